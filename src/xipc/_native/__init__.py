@@ -1,0 +1,1 @@
+"""What Python cannot do: atomics, futexes, the rescue thread, DLPack and strided copies."""

@@ -1,0 +1,216 @@
+/* The rescue thread. When a peer's socket hangs up, it fails the signals that depend on that peer
+ * and holds their words at POISON. It takes neither the GIL nor a driver lock, because either
+ * may be stuck behind the very stream wait that it has to release.
+ *
+ * Where streams cannot wait on a shared page, it also relays a slot to a word that they can. */
+#include "native.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#define HOLD_SHORTEST_NS 20000L
+#define HOLD_LONGEST_NS 10000000L
+#define RELAY_LONGEST_NS 1000000L
+
+typedef struct Guard {
+    PyObject_HEAD
+    struct Guard *next, **link; /* link is NULL once the guard is in no list */
+    Slot *slot;
+    int fd, cause, seat;
+    uint64_t until;
+    _Atomic uint64_t *mirror;
+} Guard;
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static Guard *watching, *holding, *relaying;
+static int epoll_fd = -1, nudge_fd = -1;
+
+static void leave(Guard *guard) {
+    if (!guard->link) return;
+    *guard->link = guard->next;
+    if (guard->next) guard->next->link = guard->link;
+    guard->link = NULL;
+}
+
+static void join(Guard **list, Guard *guard) {
+    leave(guard);
+    guard->next = *list;
+    if (guard->next) guard->next->link = &guard->next;
+    guard->link = list;
+    *list = guard;
+}
+
+static void fire(Guard *guard) {
+    Slot *slot = guard->slot;
+    int closed_in_time = guard->seat >= 0 && !atomic_load(&slot->shared->seats[guard->seat]);
+    int already_reached = guard->until && !atomic_load(&slot->shared->verdict) &&
+                          atomic_load(slot->word) >= guard->until;
+    if (closed_in_time || already_reached) {
+        leave(guard);
+        return;
+    }
+    slot_fail(slot, (unsigned)guard->cause);
+    join(&holding, guard);
+}
+
+static void fire_all_on(int fd) {
+    /* The number may have been closed and reused since epoll reported it. */
+    struct pollfd check = {fd, POLLRDHUP, 0};
+    if (poll(&check, 1, 0) != 1 || !(check.revents & (POLLRDHUP | POLLHUP))) return;
+    for (Guard *guard = watching, *next; guard; guard = next) {
+        next = guard->next;
+        if (guard->fd == fd) fire(guard);
+    }
+}
+
+/* Returns whether a late stream write had lowered any word. */
+static int hold(void) {
+    int lowered = 0;
+    for (Guard *guard = holding; guard; guard = guard->next)
+        lowered |= atomic_exchange(guard->slot->word, POISON) != POISON;
+    return lowered;
+}
+
+/* Returns whether any mirror rose. */
+static int relay(void) {
+    int rose = 0;
+    for (Guard *guard = relaying, *next; guard; guard = next) {
+        next = guard->next;
+        uint64_t value = atomic_load(guard->slot->word);
+        if (atomic_load(&guard->slot->shared->verdict)) value = POISON;
+        if (value > atomic_load(guard->mirror)) atomic_store(guard->mirror, value), rose = 1;
+        if (value >= guard->until) leave(guard);
+    }
+    return rose;
+}
+
+static void *rescue(void *unused) {
+    struct timespec nap = {0, HOLD_SHORTEST_NS};
+    for (int busy = 0;;) {
+        struct pollfd any = {epoll_fd, POLLIN, 0};
+        struct epoll_event events[16];
+        ppoll(&any, 1, busy ? &nap : NULL, NULL);
+        int count = epoll_wait(epoll_fd, events, 16, 0);
+        pthread_mutex_lock(&mutex);
+        for (int i = 0; i < count; i++) {
+            eventfd_t ignored;
+            if (events[i].data.fd == nudge_fd) eventfd_read(nudge_fd, &ignored);
+            else fire_all_on(events[i].data.fd);
+        }
+        long longest = relaying ? RELAY_LONGEST_NS : HOLD_LONGEST_NS;
+        if (hold() | relay() || count > 0) nap.tv_nsec = HOLD_SHORTEST_NS;
+        else if (nap.tv_nsec < longest) nap.tv_nsec += nap.tv_nsec / 4;
+        busy = holding || relaying;
+        pthread_mutex_unlock(&mutex);
+    }
+    return NULL;
+}
+
+static void close_descriptors(void) {
+    if (epoll_fd >= 0) close(epoll_fd);
+    if (nudge_fd >= 0) close(nudge_fd);
+    epoll_fd = nudge_fd = -1;
+}
+
+/* These two return 0 or an errno, and are called with the mutex held. */
+static int start(void) {
+    if (epoll_fd >= 0) return 0;
+    int error;
+    epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+    nudge_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    struct epoll_event event = {EPOLLIN, {.fd = nudge_fd}};
+    if (epoll_fd < 0 || nudge_fd < 0 || epoll_ctl(epoll_fd, EPOLL_CTL_ADD, nudge_fd, &event) < 0) {
+        error = errno;
+    } else {
+        pthread_t thread;
+        sigset_t all, before;
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &before);
+        error = pthread_create(&thread, NULL, rescue, NULL);
+        pthread_sigmask(SIG_SETMASK, &before, NULL);
+        if (!error) pthread_detach(thread);
+    }
+    if (error) close_descriptors();
+    return error;
+}
+
+static int watch(Guard *guard) {
+    /* Modifying re-arms, so a socket that has already hung up is reported again. */
+    struct epoll_event event = {EPOLLRDHUP | EPOLLONESHOT, {.fd = guard->fd}};
+    if (epoll_ctl(epoll_fd, EPOLL_CTL_MOD, guard->fd, &event) < 0 &&
+        epoll_ctl(epoll_fd, EPOLL_CTL_ADD, guard->fd, &event) < 0)
+        return errno;
+    join(&watching, guard);
+    return 0;
+}
+
+static void lock(void) { pthread_mutex_lock(&mutex); }
+static void unlock(void) { pthread_mutex_unlock(&mutex); }
+
+static void forget_in_child(void) {
+    while (watching) leave(watching);
+    while (holding) leave(holding);
+    while (relaying) leave(relaying);
+    close_descriptors();
+    unlock();
+}
+
+int guard_setup(void) {
+    if (!pthread_atfork(lock, unlock, forget_in_child)) return 0;
+    PyErr_NoMemory();
+    return -1;
+}
+
+static PyObject *guard_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"slot", "cause", "fd", "seat", "until", "mirror", NULL};
+    PyObject *slot;
+    void *mirror = NULL;
+    int cause = 1, fd = -1, seat = -1;
+    unsigned long long until = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!|iiiKO&", names, slot_type, &slot, &cause,
+                                     &fd, &seat, &until, as_address, &mirror))
+        return NULL;
+    if (cause < 1 || cause > 3 || seat >= SEATS)
+        return PyErr_Format(PyExc_ValueError, "bad cause %d or seat %d", cause, seat);
+    Guard *self = (Guard *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->slot = (Slot *)Py_NewRef(slot);
+    self->fd = fd, self->cause = cause, self->seat = seat, self->until = until;
+    self->mirror = mirror;
+
+    lock();
+    int error = start();
+    if (fd < 0) {
+        if (mirror) join(&relaying, self);
+        else fire(self); /* even with no thread to hold it */
+        if (!error) eventfd_write(nudge_fd, 1);
+    } else if (!error) {
+        error = watch(self);
+    }
+    unlock();
+    if (!error) return (PyObject *)self;
+    Py_DECREF((PyObject *)self);
+    errno = error;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static void guard_dealloc(PyObject *self) {
+    lock();
+    leave((Guard *)self);
+    unlock();
+    Py_XDECREF((PyObject *)((Guard *)self)->slot);
+    free_instance(self);
+}
+
+static PyType_Slot guard_slots[] = {
+    {Py_tp_new, guard_new}, {Py_tp_dealloc, guard_dealloc}, {0, NULL},
+};
+
+PyType_Spec guard_spec = {
+    "xipc._native.ext.Guard", sizeof(Guard), 0, Py_TPFLAGS_DEFAULT, guard_slots,
+};

@@ -1,0 +1,45 @@
+#ifndef XIPC_NATIVE_H
+#define XIPC_NATIVE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdatomic.h>
+#include <stdint.h>
+
+/* Above every legal value, and still positive for CUDA's signed comparison. */
+#define POISON (UINT64_C(1) << 62)
+#define SEATS 448
+
+/* One signal in a shared page. This layout is a released format: see docs/formats.md. */
+typedef struct {
+    _Atomic uint64_t value;
+    _Atomic uint64_t verdict;  /* 0, or cause << 62 | the last good value */
+    _Atomic uint64_t promised; /* the highest value submitted to any stream */
+    _Atomic uint64_t tickets;  /* how many records an event has begun */
+    _Atomic uint32_t wakes;    /* the futex */
+    _Atomic uint32_t sleepers;
+    uint8_t reserved[24];
+    _Atomic uint8_t seats[SEATS]; /* 1 while that importer may write */
+} SharedSlot;
+
+_Static_assert(sizeof(SharedSlot) == 512, "the slot layout is fixed");
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *owner; /* keeps the page mapped */
+    SharedSlot *shared;
+    _Atomic uint64_t *word; /* &shared->value, unless the vendor supplies the word */
+} Slot;
+
+extern PyObject *slot_type;
+extern PyType_Spec slot_spec, guard_spec;
+extern PyMethodDef word_functions[], dlpack_functions[], strided_functions[];
+
+void slot_fail(Slot *slot, unsigned cause);
+int guard_setup(void);
+
+/* An "O&" converter for an address. */
+int as_address(PyObject *object, void *out);
+void free_instance(PyObject *self);
+
+#endif

@@ -1,0 +1,71 @@
+"""The errors. Each message says what failed, why, and what to do."""
+
+import errno
+import os
+import resource
+
+
+class XipcError(Exception):
+    """The base of every error but a wrong argument's `TypeError` or `ValueError`."""
+
+
+class BackendUnavailableError(XipcError):
+    """The backend, device or ability is not there for this process."""
+
+
+class NotExportableError(XipcError):
+    """This memory cannot be shared in the way asked for."""
+
+
+class InvalidHandleError(XipcError):
+    """The handle, or what its exporter sent, is damaged, too new, or from elsewhere."""
+
+
+class StaleHandleError(XipcError):
+    """The handle was good once, but its export has ended."""
+
+
+class NameInUseError(XipcError):
+    """Another live process holds the name."""
+
+
+class PeerLostError(XipcError):
+    """The process that this operation depends on has gone."""
+
+
+class ClosedError(XipcError):
+    """The object was closed, or belongs to the process that this one was forked from."""
+
+
+class EndOfStreamError(XipcError, EOFError):
+    """The sender has closed the channel, and every message has been received."""
+
+
+class DriverError(XipcError):
+    """The driver or the operating system refused a call."""
+
+
+class WaitTimeoutError(XipcError, TimeoutError):
+    """The time-out passed first."""
+
+
+def fd_limit_error(action: str) -> DriverError:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return DriverError(
+        f"cannot {action}: process {os.getpid()} is at its limit of {limit} open files "
+        "(RLIMIT_NOFILE). Raise it with `ulimit -n`, or share fewer allocations at once."
+    )
+
+
+def os_error(action: str, error: OSError) -> DriverError:
+    if error.errno == errno.EMFILE:
+        return fd_limit_error(action)
+    return DriverError(f"cannot {action}: {error.strerror or error}")
+
+
+def check_fd_limit(action: str) -> None:
+    """Raise if no file descriptor is free, which drivers report with unrelated codes."""
+    try:
+        os.close(os.eventfd(0))
+    except OSError as error:
+        raise os_error(action, error) from None

@@ -1,0 +1,262 @@
+"""What a vendor implements.
+
+The core validates every argument, owns every lifetime and caches every mapping, so a backend is
+only driver calls. These rules hold for every method:
+
+- It may be called from any thread, and leaves that thread's context or device as it was.
+- It releases the GIL while it blocks, and raises only `XipcError`s.
+- If it fails, it first undoes what it did.
+- A stream is an int. 0 is the default stream, and every other handle is at least 4096.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, TypeAlias
+
+from xipc.backend.errors import BackendUnavailableError
+
+INTERFACE_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kind:
+    """A kind of allocation, and what this machine can really do with it."""
+
+    name: str
+    exportable: bool
+    reason: str | None = None
+    """Why it cannot be exported, or else why it is limited."""
+    growable: bool = False
+    enforces_readonly: bool = False
+    outlives_exporter: bool = False
+    """Imports stay valid after their exporter has freed the memory or died."""
+    max_nbytes: int | None = None
+    stream_waits: bool = False
+    """Streams can wait on a word of it, and the host can write that word.
+
+    If `signal` lacks this, the core relays each signal to a word of a kind that has it.
+    """
+
+
+PINNED = Kind(name="pinned", exportable=True, outlives_exporter=True)
+SIGNAL = Kind(name="signal", exportable=True, outlives_exporter=True, stream_waits=True)
+"""The core builds these two kinds on `Driver.register_host`. A backend only lists them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    index: int
+    uuid: str
+    """The same in every process, whichever devices that process can see."""
+    name: str
+
+
+class Descriptor(NamedTuple):
+    """What another process needs in order to map an allocation."""
+
+    data: bytes = b""
+    """The driver's own handle, as a program without xipc would pass it."""
+    fds: Sequence[int] = ()
+    extra: bytes = b""
+    """The backend's own additions. Empty when such a program made the handle."""
+
+
+class Allocation(NamedTuple):
+    """Memory that someone else allocated, as the driver sees it."""
+
+    kind: str
+    base: int
+    nbytes: int
+    device: int
+    identity: Hashable
+    """Never the same for two allocations, even at one address."""
+    reason: str | None = None
+    """Why it cannot be exported, if it cannot."""
+
+
+class Strided(NamedTuple):
+    """One side of a copy walks an array in row-major order, from its element number `first`."""
+
+    on_source: bool
+    itemsize: int
+    first: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes, from that side's pointer."""
+
+
+Piece: TypeAlias = tuple[int, int, int, Strided | None]
+"""One copy of a batch: `dst`, `src`, `nbytes`, and the strides if a side is not contiguous."""
+
+Batch: TypeAlias = Callable[[int, int, int], None]
+"""`batch(dst_shift, src_shift, stream)` enqueues its copies, with those added to the addresses."""
+
+
+class Memory(ABC):
+    """One allocation, or one mapping of another process's allocation."""
+
+    ptr: int
+    nbytes: int
+    """How much is really mapped at `ptr`. For an import this comes from the driver."""
+    host_ptr: int | None = None
+    """Where the CPU reaches it. Arrays on such memory are CPU arrays."""
+    stream_ordered: bool = False
+    """It exists only from its allocation's place in the stream on."""
+    free_stalls: bool = True
+    """`free` waits for other streams, so the core puts it off while a stream wait is pending."""
+
+    def export(self) -> Descriptor:
+        """Describe it for `Driver.import_memory`. The fds stay this object's, until `free`."""
+        raise NotImplementedError
+
+    def grow(self, nbytes: int) -> None:
+        """Map at least `nbytes`. If `ptr` moves, the old range stays valid until `free`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def free(self) -> None:
+        """Called once, in the background, when no stream uses the memory any more."""
+
+
+class DriverEvent(ABC):
+    """A point in a stream. It counts as done until it is recorded."""
+
+    @abstractmethod
+    def record(self, stream: int) -> None: ...
+
+    @abstractmethod
+    def done(self) -> bool:
+        """Never blocks."""
+
+    @abstractmethod
+    def wait_on(self, stream: int) -> None:
+        """Make `stream` wait for the latest record."""
+
+    def export(self) -> bytes:
+        """The driver's own handle. Needed only with `Driver.ipc_events`."""
+        raise NotImplementedError
+
+    def close(self) -> None: ...
+
+
+class Driver(ABC):
+    """One device. Making one creates no GPU context; its first use may."""
+
+    info: DeviceInfo
+    dlpack_type: int
+    """DLPack's device type: 1 for the CPU, 2 for CUDA, 10 for ROCm."""
+    ipc_events: bool = False
+    """The driver's own events can be shared."""
+    orders_across_devices: bool = False
+    """A stream wait here makes another device's earlier writes visible."""
+    inline_default_stream: bool = False
+    """The default stream is the calling thread: its work is done when the call returns."""
+
+    @property
+    @abstractmethod
+    def kinds(self) -> Mapping[str, Kind]:
+        """Includes `PINNED` and `SIGNAL`. The first one is what `kind="auto"` gives."""
+
+    @abstractmethod
+    def allocate(self, kind: str, nbytes: int, max_nbytes: int, stream: int) -> Memory:
+        """Allocate at least `nbytes`, aligned to 256. A growable kind reserves `max_nbytes`."""
+
+    @abstractmethod
+    def import_memory(
+        self, kind: str, descriptor: Descriptor, owner: DeviceInfo, readonly: bool
+    ) -> Memory:
+        """Map, for this device, what another process exported from `owner`.
+
+        The descriptor is unchecked input: refuse a bad one with `InvalidHandleError`. Its fds
+        stay the caller's.
+        """
+
+    def enable_peer(self, kind: str, owner: DeviceInfo) -> None:
+        """Let this device reach this process's own allocations on `owner`."""
+        raise BackendUnavailableError(f"{self.info.name} cannot reach memory on {owner.name}")
+
+    def locate(self, ptr: int, nbytes: int) -> Allocation | None:
+        """The allocation under these bytes, on any device; `None` for ordinary host memory."""
+        return None
+
+    def adopt(self, allocation: Allocation) -> Memory:
+        """Wrap a located allocation for export. Freeing the wrapper leaves the allocation."""
+        raise NotImplementedError
+
+    def register_host(self, address: int, nbytes: int) -> int:
+        """Make shared pages reachable from streams, and return the address that streams use."""
+        return address
+
+    def unregister_host(self, address: int) -> None: ...
+
+    def free_bytes(self) -> int | None:
+        """How much of the device's memory no process has taken, if the driver can tell."""
+        return None
+
+    def trim(self) -> None:
+        """Give back what is cached. Called in the background, a while after a free."""
+
+    @abstractmethod
+    def create_stream(self) -> int:
+        """A stream that is not ordered with the default stream."""
+
+    @abstractmethod
+    def destroy_stream(self, stream: int) -> None:
+        """Called in the background, once the stream is idle."""
+
+    @abstractmethod
+    def stream_done(self, stream: int) -> bool:
+        """Never blocks."""
+
+    def stream_capturing(self, stream: int) -> bool:
+        """Whether touching the stream would touch a graph capture."""
+        return False
+
+    def enter_background(self) -> None:
+        """Keep the calling thread from disturbing other threads' graph captures from now on."""
+
+    @abstractmethod
+    def copy(self, dst: int, src: int, nbytes: int, stream: int) -> None:
+        """Enqueue a copy. Either side may be ordinary host memory."""
+
+    def load_batch_copy(self) -> bool:
+        """Get `batch_copy` ready, and say whether there is one. Called with no stream waiting."""
+        return False
+
+    def batch_copy(self, pieces: Sequence[Piece]) -> Batch:
+        """Prepare copies within this device, none of them empty, to be enqueued as one, often."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def write_value(self, stream: int, ptr: int, value: int) -> None:
+        """Enqueue a 64-bit store that makes the stream's earlier writes visible first."""
+
+    @abstractmethod
+    def wait_value(self, stream: int, ptr: int, value: int) -> None:
+        """Enqueue a wait until the 64-bit word is at least `value`. 2**62 satisfies any wait."""
+
+    @abstractmethod
+    def create_event(self, shared: bool) -> DriverEvent:
+        """`shared` is true only with `ipc_events`."""
+
+    def import_event(self, data: bytes) -> DriverEvent:
+        """Open what `DriverEvent.export` gave another process."""
+        raise NotImplementedError
+
+
+class Backend(ABC):
+    """A vendor. Its name is that of its entry point."""
+
+    interface_version: ClassVar[int]
+    """The version that it was written against, which so far is 1."""
+    gpu: ClassVar[bool] = True
+    """Whether `backend="auto"` should consider it."""
+
+    @abstractmethod
+    def devices(self) -> Sequence[DeviceInfo]:
+        """The visible devices, by index. Raises `BackendUnavailableError` with the reason."""
+
+    @abstractmethod
+    def open(self, device: DeviceInfo) -> Driver:
+        """Called at most once per device and process."""

@@ -1,0 +1,172 @@
+"""The `virtual` kind for any vendor: chunks of memory mapped side by side in one range."""
+
+import os
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Self
+
+from xipc.backend.errors import InvalidHandleError
+from xipc.backend.interface import Descriptor, Memory
+
+_ADDRESS_SPACE = 1 << 47
+
+
+class VirtualCalls(ABC):
+    """The driver calls behind `VirtualMemory`. A chunk is an int of the vendor's choosing."""
+
+    granularity: int
+    """The minimum. Every size passed in is a multiple of it."""
+    host_visible: bool = False
+    free_stalls: bool = False
+
+    @abstractmethod
+    def create(self, nbytes: int) -> int: ...
+
+    @abstractmethod
+    def export_chunk(self, chunk: int) -> int:
+        """A new fd, which the caller owns. Called at most once per chunk."""
+
+    @abstractmethod
+    def import_chunk(self, fd: int, nbytes: int) -> int:
+        """`fd` stays the caller's, and stays open until the chunk has been made accessible."""
+
+    @abstractmethod
+    def release(self, chunk: int) -> None:
+        """A chunk's memory lasts while it is mapped."""
+
+    @abstractmethod
+    def reserve(self, nbytes: int) -> int: ...
+
+    @abstractmethod
+    def unreserve(self, ptr: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def map(self, ptr: int, nbytes: int, chunk: int) -> None:
+        """Must fail if the chunk is smaller than `nbytes`."""
+
+    @abstractmethod
+    def unmap(self, ptr: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def allow(self, ptr: int, nbytes: int, readonly: bool) -> None:
+        """Make one mapped chunk accessible."""
+
+
+class VirtualMemory(Memory):
+    """Build one with `allocate`, `from_descriptor` or `from_chunks`."""
+
+    def __init__(self, calls: VirtualCalls) -> None:
+        self.ptr = self.nbytes = self._reserved = 0
+        self.free_stalls = calls.free_stalls
+        self._calls = calls
+        self._chunks: list[tuple[int, int]] = []  # (chunk, nbytes)
+        self._fds: list[int] = []
+        self._undo = ExitStack()
+
+    @classmethod
+    def allocate(cls, calls: VirtualCalls, nbytes: int, max_nbytes: int) -> Self:
+        self = cls(calls)
+        self._extend(nbytes, max_nbytes)
+        return self
+
+    @classmethod
+    def from_descriptor(cls, calls: VirtualCalls, descriptor: Descriptor, readonly: bool) -> Self:
+        sizes = _chunk_sizes(descriptor, calls.granularity)
+        self = cls(calls)
+        with ExitStack() as undo:
+            ptr = self._reserve(undo, sum(sizes))
+            end = ptr
+            for fd, nbytes in zip(descriptor.fds, sizes, strict=True):
+                chunk = calls.import_chunk(fd, nbytes)
+                try:
+                    self._map(undo, end, nbytes, chunk, readonly)
+                finally:
+                    calls.release(chunk)
+                end += nbytes
+            self._commit(undo, ptr, end - ptr)
+        return self
+
+    @classmethod
+    def from_chunks(cls, calls: VirtualCalls, ptr: int, chunks: Iterable[tuple[int, int]]) -> Self:
+        """Take over `(chunk, nbytes)` references to what someone else mapped at `ptr`."""
+        self = cls(calls)
+        with ExitStack() as undo:
+            for chunk, nbytes in chunks:
+                undo.callback(calls.release, chunk)
+                self._chunks.append((chunk, nbytes))
+            self._commit(undo, ptr, sum(nbytes for _, nbytes in self._chunks))
+        return self
+
+    def grow(self, nbytes: int) -> None:
+        if nbytes > self.nbytes:
+            self._extend(nbytes, 2 * nbytes)
+
+    def export(self) -> Descriptor:
+        with ExitStack() as undo:
+            fresh = []
+            for chunk, _ in self._chunks[len(self._fds) :]:
+                fresh.append(self._calls.export_chunk(chunk))
+                undo.callback(os.close, fresh[-1])
+            self._fds += fresh
+            self._commit(undo, self.ptr, self.nbytes)
+        sizes = [nbytes for _, nbytes in self._chunks]
+        return Descriptor(struct.pack(f"<{len(sizes)}Q", *sizes), tuple(self._fds))
+
+    def free(self) -> None:
+        self._undo.close()
+
+    def _extend(self, nbytes: int, room: int) -> None:
+        calls = self._calls
+        nbytes += -nbytes % calls.granularity
+        added = nbytes - self.nbytes
+        ptr, reserved = self.ptr, self._reserved
+        with ExitStack() as undo:
+            chunk = calls.create(added)
+            undo.callback(calls.release, chunk)
+            if nbytes > reserved:
+                reserved = max(nbytes, room + -room % calls.granularity)
+                ptr = end = self._reserve(undo, reserved)
+                for old, size in self._chunks:
+                    self._map(undo, end, size, old, readonly=False)
+                    end += size
+            self._map(undo, ptr + self.nbytes, added, chunk, readonly=False)
+            self._chunks.append((chunk, added))
+            self._reserved = reserved
+            self._commit(undo, ptr, nbytes)
+
+    def _reserve(self, undo: ExitStack, nbytes: int) -> int:
+        ptr = self._calls.reserve(nbytes)
+        undo.callback(self._calls.unreserve, ptr, nbytes)
+        return ptr
+
+    def _map(self, undo: ExitStack, ptr: int, nbytes: int, chunk: int, readonly: bool) -> None:
+        self._calls.map(ptr, nbytes, chunk)
+        undo.callback(self._calls.unmap, ptr, nbytes)
+        self._calls.allow(ptr, nbytes, readonly)
+
+    def _commit(self, undo: ExitStack, ptr: int, nbytes: int) -> None:
+        self._undo.push(undo.pop_all())
+        self.ptr, self.nbytes = ptr, nbytes
+        self.host_ptr = ptr if self._calls.host_visible else None
+
+
+def _chunk_sizes(descriptor: Descriptor, granularity: int) -> tuple[int, ...]:
+    count = len(descriptor.fds)
+    if not count or len(descriptor.data) != 8 * count:
+        raise InvalidHandleError(
+            f"the exporter sent {count} chunks and {len(descriptor.data)} bytes of sizes for them"
+        )
+    sizes = struct.unpack(f"<{count}Q", descriptor.data)
+    for nbytes in sizes:
+        if not nbytes or nbytes % granularity:
+            raise InvalidHandleError(
+                f"the exporter sent a chunk of {nbytes} bytes, which is not a positive multiple "
+                f"of the granularity, {granularity}"
+            )
+    if sum(sizes) > _ADDRESS_SPACE:
+        raise InvalidHandleError(
+            f"the exporter's chunks add up to {sum(sizes)} bytes, which overflows the address space"
+        )
+    return sizes

@@ -1,0 +1,1 @@
+"""Process-wide plumbing: devices, deadlines, lifetimes, background clean-up and forks."""

@@ -1,0 +1,24 @@
+"""Checks of the users' numbers."""
+
+import operator
+from typing import SupportsIndex
+
+SIZE_LIMIT = 1 << 47
+
+
+def integer(name: str, value: SupportsIndex, below: int = SIZE_LIMIT, least: int = 0) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+        value = operator.index(value)
+    if not least <= value < below:
+        raise ValueError(f"{name} must be from {least} to {below - 1}, not {value}")
+    return value
+
+
+def seconds(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number of seconds or None, not {type(value).__name__}")
+    if not value >= 0:
+        raise ValueError(f"{name} must be 0 or more seconds, not {value}")
+    return value

@@ -1,0 +1,176 @@
+"""A backend's `Memory`, freed in the background when the last reference to it goes."""
+
+import itertools
+import threading
+import weakref
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from xipc.backend import Descriptor, DeviceInfo, Kind, Memory
+from xipc.runtime import fork
+from xipc.runtime.context import Context
+from xipc.runtime.pages import PAGE_KINDS, Pages
+from xipc.runtime.reaper import Job
+
+_ids = itertools.count(1)
+
+
+class Sharer(Protocol):
+    """An importing process, which may have a block's mapping in its cache."""
+
+    def evict(self, block_id: int) -> Callable[[], bool]:
+        """Ask it to unmap. The result tells whether it has."""
+
+
+class Block:
+    """`adopted` memory belongs to a framework. `origin` is a mapping's id in its exporter."""
+
+    __slots__ = (
+        "__weakref__",
+        "_addresses",
+        "_descriptor",
+        "_starts",
+        "adopted",
+        "context",
+        "id",
+        "kind",
+        "memory",
+        "origin",
+        "sharers",
+        "users",
+    )
+
+    def __init__(
+        self, context: Context, kind: Kind, memory: Memory, origin: int = 0, adopted: bool = False
+    ) -> None:
+        self.context, self.kind, self.memory = context, kind, memory
+        self.origin, self.adopted = origin, adopted
+        self.id = next(_ids)
+        self.sharers: list[weakref.ref[Sharer]] = []
+        self.users: set[weakref.ref[Any]] = set()
+        """The storages over it, for finding a framework's array again."""
+        self._descriptor: tuple[int, Descriptor] | None = None
+        self._starts: list[int] = []
+        self._addresses = addresses()
+        wait = not kind.outlives_exporter
+        job = _free(context, memory, self.id, self.sharers, wait, self._starts)
+        context.reaper.when_dropped(self, job)
+        if not adopted:
+            self._publish()
+
+    @classmethod
+    def allocate(
+        cls, context: Context, kind: Kind, nbytes: int, max_nbytes: int = 0, stream: int = 0
+    ) -> "Block":
+        driver, nbytes = context.driver, max(nbytes, 1)
+
+        def allocate() -> Memory:
+            if kind.name in PAGE_KINDS:
+                return Pages.allocate(driver, nbytes)
+            return driver.allocate(kind.name, nbytes, max(nbytes, max_nbytes), stream)
+
+        return cls(context, kind, context.with_retry(allocate))
+
+    @classmethod
+    def open(
+        cls,
+        context: Context,
+        kind: Kind,
+        descriptor: Descriptor,
+        owner: DeviceInfo,
+        readonly: bool = False,
+        origin: int = 0,
+    ) -> "Block":
+        def open_memory() -> Memory:
+            if kind.name in PAGE_KINDS:
+                return Pages.from_descriptor(context.driver, descriptor)
+            return context.driver.import_memory(kind.name, descriptor, owner, readonly)
+
+        return cls(context, kind, context.with_retry(open_memory), origin)
+
+    def grow(self, nbytes: int) -> None:
+        with self._addresses.changing:
+            self.context.with_retry(lambda: self.memory.grow(nbytes))
+            self._publish()
+
+    def descriptor(self) -> tuple[int, Descriptor]:
+        """The size that an importer will map, and how."""
+        cached = self._descriptor
+        if cached is None or cached[0] != self.memory.nbytes:
+            with self._addresses.changing:
+                descriptor = self.context.with_retry(self.memory.export)
+                cached = self._descriptor = self.memory.nbytes, descriptor
+        return cached
+
+    def _publish(self) -> None:
+        for start in {self.memory.ptr, self.memory.host_ptr or self.memory.ptr}:
+            if start not in self._starts:
+                self._starts.append(start)
+            self._addresses.add(start, self.memory.nbytes, self)
+
+
+def _free(
+    context: Context,
+    memory: Memory,
+    block_id: int,
+    sharers: list[weakref.ref[Sharer]],
+    wait_for_sharers: bool,
+    starts: list[int],
+) -> Job:
+    for start in starts:
+        addresses().remove(start)
+    unmapped = [sharer.evict(block_id) for ref in sharers if (sharer := ref())]
+    while wait_for_sharers and not all(check() for check in unmapped):
+        yield None
+
+    def free() -> None:
+        context.driver.enter_background()
+        memory.free()
+        context.trim_later()
+
+    if memory.free_stalls:
+        context.reaper.when_no_stream_waits(free)
+    else:
+        free()
+
+
+class Addresses:
+    """Which block lies at an address. Drivers cannot say this of imported memory."""
+
+    def __init__(self) -> None:
+        self.changing = threading.RLock()
+        """Held while any block's memory grows or is exported."""
+        self._lock = threading.RLock()
+        self._starts: list[int] = []
+        self._ranges: dict[int, tuple[int, list[weakref.ref[Block]]]] = {}
+
+    def add(self, start: int, nbytes: int, block: Block) -> None:
+        # Opening one handle twice can give one address, so a range may have several blocks.
+        ref = weakref.ref(block)
+        with self._lock:
+            if start in self._ranges:
+                others = [other for other in self._ranges[start][1] if other is not ref]
+                self._ranges[start] = start + nbytes, [ref, *others]
+            else:
+                self._ranges[start] = start + nbytes, [ref]
+                self._starts.insert(bisect_left(self._starts, start), start)
+
+    def remove(self, start: int) -> None:
+        with self._lock:
+            if start in self._ranges and not any(ref() for ref in self._ranges[start][1]):
+                del self._starts[bisect_left(self._starts, start)]
+                del self._ranges[start]
+
+    def find(self, ptr: int) -> tuple[int, list[Block]]:
+        """The start of the range that holds `ptr`, and its blocks."""
+        with self._lock:
+            if index := bisect_right(self._starts, ptr):
+                start = self._starts[index - 1]
+                end, refs = self._ranges[start]
+                if ptr < end:
+                    return start, [block for ref in refs if (block := ref())]
+        return 0, []
+
+
+addresses = fork.per_process(Addresses)

@@ -1,0 +1,52 @@
+"""Time-outs, and polling for what cannot be slept on."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+
+from xipc.backend.errors import WaitTimeoutError
+from xipc.runtime.arguments import seconds
+
+_SPIN = 300e-6
+
+
+class Deadline:
+    __slots__ = ("start", "timeout")
+
+    def __init__(self, timeout: float | None) -> None:
+        self.timeout = math.inf if timeout is None else seconds("timeout", timeout)
+        self.start = time.monotonic()
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self.start
+
+    def left(self, at_most: float = 3600.0) -> float:
+        return max(0.0, min(at_most, self.start + self.timeout - time.monotonic()))
+
+    def error(self, awaited: str) -> WaitTimeoutError:
+        return WaitTimeoutError(f"timed out after {self.timeout:g} s waiting for {awaited}")
+
+    def poll(self, done: Callable[[], object], awaited: str, longest: float = 1e-3) -> None:
+        """Return once `done()`. Unlike a driver's own wait, this answers Ctrl-C."""
+        start = time.monotonic()
+        while not done():
+            if not self.left():
+                raise self.error(awaited)
+            waited = time.monotonic() - start
+            if waited < _SPIN:
+                os.sched_yield()
+            else:
+                time.sleep(self.left(min(waited / 8, longest)))
+
+    async def poll_async(self, done: Callable[[], object], awaited: str) -> None:
+        import asyncio  # slow to import, and already loaded if this runs
+
+        while not done():
+            if not self.left():
+                raise self.error(awaited)
+            waited = self.elapsed()
+            await asyncio.sleep(0 if waited < _SPIN else self.left(min(waited / 8, 0.025)))
+
+
+FOREVER = Deadline(None)

@@ -1,0 +1,43 @@
+"""Holding something for a moment after its last use, in case it is wanted again."""
+
+import time
+from collections.abc import Hashable
+
+from xipc.runtime.reaper import IDLE, Job, the_reaper
+
+
+class Linger:
+    def __init__(self) -> None:
+        self._held: dict[Hashable, tuple[float, object]] = {}
+        self._sweeping = False
+
+    def __bool__(self) -> bool:
+        return bool(self._held)
+
+    def hold(self, key: Hashable, value: object) -> None:
+        self._held[key] = time.monotonic() + IDLE, value
+        if not self._sweeping:
+            self._sweeping = True
+            the_reaper().start(self._sweep())
+
+    def drop(self, key: Hashable) -> None:
+        self._held.pop(key, None)
+
+    def clear(self) -> None:
+        self._held.clear()
+
+    def _sweep(self) -> Job:
+        while True:
+            yield IDLE / 4
+            self._drop_expired()
+            if not self._held:
+                self._sweeping = False
+                if not self._held:  # else a `hold` came in between, and started no sweep
+                    return
+                self._sweeping = True
+
+    def _drop_expired(self) -> None:
+        now = time.monotonic()
+        for key, (expiry, _) in self._held.copy().items():
+            if expiry <= now:
+                self.drop(key)

@@ -1,0 +1,145 @@
+"""Background clean-up. Finalisers only queue work here, so they take no lock and call no driver.
+
+A job is a generator. It yields `None` to be polled again soon, or the seconds to sleep. Frees that
+can stall in the driver go to a second thread, so that they hold up no lease.
+"""
+
+import heapq
+import itertools
+import logging
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TypeAlias
+
+from xipc.runtime import fork
+from xipc.runtime.exiting import Stage, at_exit
+
+Job: TypeAlias = Iterator[float | None]
+
+IDLE = 1.0
+"""Seconds for which an unused mapping or connection is kept."""
+GRACE = 5.0
+"""Seconds for which a vanished peer is given the benefit of the doubt."""
+
+_POLL_SHORTEST, _POLL_LONGEST = 50e-6, 20e-3
+
+log = logging.getLogger("xipc")
+
+
+class Will(weakref.ref[object]):
+    __slots__ = ("job",)
+    job: Job
+
+
+class Reaper:
+    def __init__(self) -> None:
+        self.born = fork.generation
+        self.stream_waits: dict[object, Callable[[], bool]] = {}
+        """For each word that a stream has waited on: whether that wait is still pending."""
+        self.foreign_waits: dict[object, Callable[[], bool]] = {}
+        """The same, for streams of others, which may be ordered with the default stream."""
+        self._wills: dict[int, Will] = {}
+        self._jobs: queue.SimpleQueue[Job | Will] = queue.SimpleQueue()
+        self._frees: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._polled: set[Job] = set()
+        self._running = threading.Lock()
+        self._freeing = threading.Lock()
+        threading.Thread(target=self._run_jobs, name="xipc-reaper", daemon=True).start()
+        threading.Thread(target=self._run_frees, name="xipc-freer", daemon=True).start()
+        at_exit(self._stop, Stage.PARK_THREADS)
+
+    def when_dropped(self, target: object, job: Job) -> Will:
+        """Start `job` when `target` goes, or sooner if the result is passed to `start`.
+
+        This is not `__del__`, under which the collector would finalise what the job holds in the
+        same pass, and which Ctrl-C can interrupt.
+        """
+        will = Will(target, self._jobs.put)
+        will.job = job
+        self._wills[id(will)] = will
+        return will
+
+    def start(self, job: Job | Will) -> None:
+        """Jobs take their first step in the order that they were started."""
+        if self.born == fork.generation:
+            self._jobs.put(job)
+
+    def soon(self, call: Callable[[], object], delay: float = 0.0) -> None:
+        def job() -> Job:
+            if delay:
+                yield delay
+            call()
+
+        self.start(job())
+
+    def when_no_stream_waits(self, call: Callable[[], object]) -> None:
+        """Calls run in the order given."""
+        self._frees.put(call)
+
+    def busy(self) -> bool:
+        """Whether clean-up is under way, so that memory or fds may be about to come back."""
+        queued = not (self._jobs.empty() and self._frees.empty())
+        return queued or bool(self._polled) or self._running.locked() or self._freeing.locked()
+
+    def _run_jobs(self) -> None:
+        due: list[tuple[float, int, float, Job]] = []  # when, a tie-breaker, the last pause, job
+        order = itertools.count()
+        while True:
+            wait = min(max(0.0, due[0][0] - time.monotonic()), 3600.0) if due else None
+            with suppress(queue.Empty):
+                self._step(due, next(order), 0.0, self._job_of(self._jobs.get(timeout=wait)))
+            if due and due[0][0] <= time.monotonic():
+                self._step(due, next(order), *heapq.heappop(due)[2:])
+
+    def _job_of(self, item: Job | Will) -> Job:
+        if not isinstance(item, Will):
+            return item
+        self._wills.pop(id(item), None)
+        job, item.job = item.job, iter(())
+        return job
+
+    def _step(
+        self, due: list[tuple[float, int, float, Job]], order: int, pause: float, job: Job
+    ) -> None:
+        with self._running:
+            self._polled.discard(job)
+            try:
+                sleep = next(job)
+            except StopIteration:
+                return
+            except Exception:
+                log.exception("background clean-up failed")
+                return
+            if sleep is None:
+                sleep = pause = min(max(1.5 * pause, _POLL_SHORTEST), _POLL_LONGEST)
+                self._polled.add(job)
+            heapq.heappush(due, (time.monotonic() + sleep, order, pause, job))
+
+    def _run_frees(self) -> None:
+        while True:
+            call = self._frees.get()
+            while any_pending(self.stream_waits):
+                time.sleep(2e-3)
+            with self._freeing:
+                try:
+                    call()
+                except Exception:
+                    log.exception("freeing in the background failed")
+            del call
+
+    def _stop(self) -> None:
+        """Park both threads, so that neither is inside a driver while that unloads."""
+        if self.born == fork.generation:
+            self._running.acquire(timeout=0.2)
+            self._freeing.acquire(timeout=0.2)
+
+
+def any_pending(waits: dict[object, Callable[[], bool]]) -> bool:
+    return any(pending() for pending in list(waits.values()))
+
+
+the_reaper = fork.per_process(Reaper)

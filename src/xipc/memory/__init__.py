@@ -1,0 +1,1 @@
+"""Buffers and arrays: our own, and those of the frameworks."""

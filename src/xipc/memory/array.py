@@ -1,0 +1,100 @@
+"""A typed view that any framework can take without a copy."""
+
+from typing import Any
+
+from xipc._native import ext
+from xipc.memory import dtypes, frameworks
+from xipc.memory.layout import Layout
+from xipc.memory.storage import CPU, Storage, Window
+from xipc.runtime.lifetime import Lane
+from xipc.sync.stream import lane_of
+
+_NO_ORDERING = -1
+
+
+class Array(Window):
+    """Made by `Device.empty`, `Buffer.view` and `Device.import_`.
+
+    Hand it to a framework with that framework's `from_dlpack`. The result keeps the memory alive.
+    """
+
+    __slots__ = ("_layout",)
+
+    def __init__(
+        self, storage: Storage, offset: int, layout: Layout, parent: Window | None = None
+    ) -> None:
+        super().__init__(storage, offset, parent)
+        self._layout = layout
+
+    def __repr__(self) -> str:
+        return f"<xipc.Array {dtypes.spelled(*self._layout[:2])}, {self._whereabouts()}>"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def dtype(self) -> str:
+        return dtypes.name_of(self._layout.dtype)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes, as in NumPy."""
+        return self._layout.byte_strides
+
+    @property
+    def nbytes(self) -> int:
+        return self._layout.nbytes
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        context = self._open().context
+        return context.dlpack_device if self._host_ptr is None else CPU
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        storage, layout = self._open(), self._layout
+        if copy:
+            raise BufferError("an xipc.Array is only shared; copy the result instead")
+        device = self.__dlpack_device__()
+        if dl_device is not None:
+            wanted = int(dl_device[0]), int(dl_device[1])
+            if wanted not in (device, storage.context.dlpack_device):
+                raise BufferError(f"this array is on DLPack device {device}, not {wanted}")
+            device = wanted
+        if device == CPU:
+            ptr = self._host_ptr or 0
+            storage.hand_to(None)
+        else:
+            ptr = self._ptr
+            if stream != _NO_ORDERING:
+                storage.hand_to(lane_of(storage.context, stream))
+        versioned = max_version is not None and max_version[0] >= 1
+        return ext.make_capsule(versioned, storage, ptr, device, *layout[:3], storage.readonly)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        storage, layout = self._open(), self._layout
+        context = storage.context
+        if context.dlpack_device == CPU or layout.bits % 8:
+            raise AttributeError(f"{self!r} has no CUDA array interface")
+        # The consumer names no stream, and PyTorch ignores the one that is named to it.
+        for lane in (Lane(context), *frameworks.current_lanes(context)):
+            storage.hand_to(lane)
+        return {
+            "version": 3,
+            "shape": layout.shape,
+            "typestr": dtypes.to_typestr(layout.dtype),
+            "data": (self._ptr if layout.nbytes else 0, storage.readonly),
+            "strides": None if layout.contiguous else layout.byte_strides,
+            "stream": 1 if storage.copies or storage.lifetime.prerequisites else None,
+        }
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        array = frameworks.named("numpy").convert(self)
+        return array.__array__(dtype, copy=copy)

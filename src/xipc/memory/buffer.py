@@ -1,0 +1,119 @@
+"""Untyped bytes on a device."""
+
+import ctypes
+from collections.abc import Iterable
+from typing import Any
+
+from xipc.memory.array import Array
+from xipc.memory.layout import parse_layout
+from xipc.memory.storage import Storage, Window
+from xipc.runtime.arguments import integer
+from xipc.runtime.lifetime import Lane
+from xipc.sync.stream import lane_of
+
+
+class Buffer(Window):
+    """Made by `Device.alloc`, `Device.import_` and slicing."""
+
+    __slots__ = ("_nbytes", "_whole")
+
+    def __init__(
+        self, storage: Storage, offset: int, nbytes: int, parent: Window | None = None
+    ) -> None:
+        super().__init__(storage, offset, parent)
+        self._nbytes = nbytes
+        self._whole = parent is None and storage.loan is None
+
+    def __repr__(self) -> str:
+        return f"<xipc.Buffer of {self._nbytes} bytes, {self._whereabouts()}>"
+
+    def __getitem__(self, part: slice) -> "Buffer":
+        """A view of some of the bytes. It stays valid when this buffer is closed."""
+        if not isinstance(part, slice):
+            raise TypeError("a Buffer can only be sliced, as in buf[a:b]; read() gives its bytes")
+        start, stop, step = part.indices(self._nbytes)
+        if step != 1:
+            raise ValueError(f"a Buffer is contiguous, so a slice's step must be 1, not {step}")
+        return Buffer(self._open(), start, max(0, stop - start), self)
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    def view(
+        self, shape: Any, dtype: Any, offset: int = 0, strides: Iterable[int] | None = None
+    ) -> Array:
+        """An array over these bytes. `offset` and `strides` count bytes, as in NumPy."""
+        storage = self._open()
+        layout, offset = parse_layout(shape, dtype, strides), integer("offset", offset)
+        self._check_range(offset + layout.low, layout.high - layout.low)
+        alignment = max(1, layout.dtype[1] // 8)
+        if (self._ptr + offset) % alignment:
+            raise ValueError(
+                f"{dtype} must be aligned to {alignment} bytes, and byte "
+                f"{self._offset + offset} of the allocation is not"
+            )
+        return Array(storage, offset, layout, self)
+
+    def write(self, data: Any, offset: int = 0, stream: object = None) -> None:
+        """Copy bytes-like `data` in, after the work on `stream`. Returns when that is done."""
+        storage = self._open()
+        if storage.readonly:
+            raise ValueError("cannot write: this Buffer was exported read-only")
+        source, offset = memoryview(data), integer("offset", offset)
+        self._check_range(offset, source.nbytes)
+        if not source.nbytes:
+            return
+        if source.readonly or not source.c_contiguous:
+            held: Any = ctypes.c_char_p(data if type(data) is bytes else source.tobytes())
+            address = ctypes.cast(held, ctypes.c_void_p).value or 0
+        else:
+            held = ctypes.c_char.from_buffer(source)
+            address = ctypes.addressof(held)
+        self._transfer(storage, stream, offset, address, source.nbytes, inward=True)
+
+    def read(self, offset: int = 0, nbytes: int | None = None, stream: object = None) -> bytes:
+        """Copy bytes out, after the work on `stream`."""
+        storage = self._open()
+        offset = integer("offset", offset)
+        nbytes = max(0, self._nbytes - offset) if nbytes is None else integer("nbytes", nbytes)
+        self._check_range(offset, nbytes)
+        out = bytearray(nbytes)
+        if nbytes:
+            address = ctypes.addressof(ctypes.c_char.from_buffer(out))
+            self._transfer(storage, stream, offset, address, nbytes, inward=False)
+        return bytes(out)
+
+    def grow(self, nbytes: int) -> None:
+        """Make it `nbytes` long, with no copy. `ptr` moves only past `max_nbytes`."""
+        storage = self._open()
+        nbytes, block = integer("nbytes", nbytes), storage.block
+        if block is None or not self._whole:
+            raise ValueError("only the Buffer that alloc returned can grow, not a slice or import")
+        if not block.kind.growable:
+            raise ValueError(f'{block.kind.name!r} memory cannot grow; allocate kind="virtual"')
+        if nbytes < self._nbytes:
+            raise ValueError(f"a Buffer cannot shrink, from {self._nbytes} bytes to {nbytes}")
+        block.grow(nbytes)
+        self._ptr, self._host_ptr, self._nbytes = storage.ptr, storage.host_ptr, nbytes
+
+    def _check_range(self, offset: int, nbytes: int) -> None:
+        if offset < 0 or offset + nbytes > self._nbytes:
+            raise ValueError(
+                f"bytes {offset} to {offset + nbytes} are outside this Buffer of {self._nbytes}"
+            )
+
+    def _transfer(
+        self, storage: Storage, stream: object, offset: int, address: int, nbytes: int, inward: bool
+    ) -> None:
+        lane: Lane = lane_of(storage.context, stream)
+        # Drain first: the copy itself can be neither interrupted nor left running.
+        storage.lifetime.wait()
+        lane.synchronize()
+        here = (self._ptr if self._host_ptr is None else self._host_ptr) + offset
+        dst, src = (here, address) if inward else (address, here)
+        if self._host_ptr is not None:
+            ctypes.memmove(dst, src, nbytes)
+        else:
+            lane.context.driver.copy(dst, src, nbytes, lane.handle)
+            lane.synchronize()

@@ -1,0 +1,88 @@
+"""Shapes and strides, and which bytes they reach."""
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from xipc.memory import dtypes
+from xipc.memory.dtypes import DType
+from xipc.runtime.arguments import SIZE_LIMIT, integer
+
+MAX_DIMENSIONS = 64
+
+
+def aligned(offset: int) -> int:
+    """Where the next packed array starts. Every framework takes 256-byte alignment as it is."""
+    return offset + -offset % 256
+
+
+class Layout(NamedTuple):
+    """`strides` count elements. The array's bytes lie in `[low, high)` from its first element."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    low: int
+    high: int
+    nbytes: int
+    contiguous: bool
+    backwards: bool
+    """Some stride is negative."""
+
+    @property
+    def bits(self) -> int:
+        return self.dtype[1] * self.dtype[2]
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.bits // 8 for stride in self.strides)
+
+
+@lru_cache(maxsize=4096)
+def layout_of(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Layout:
+    bits = dtype[1] * dtype[2]
+    if len(shape) > MAX_DIMENSIONS:
+        raise ValueError(f"an array has at most {MAX_DIMENSIONS} dimensions, not {len(shape)}")
+    if bits <= 0 or min(shape, default=0) < 0:
+        raise ValueError(f"there is no array of shape {shape} and {bits}-bit elements")
+    if math.prod(max(size, 1) for size in shape) >= 1 << 62:
+        raise ValueError(f"the shape {shape} is too large")
+    dense, step = [], 1
+    for size in reversed(shape):
+        dense.append(step)
+        step *= max(size, 1)
+    dense.reverse()
+    if strides is None:
+        strides = tuple(dense)
+    if len(strides) != len(shape):
+        raise ValueError(f"the shape {shape} and the strides differ in length")
+    backwards = min(strides, default=0) < 0
+    if 0 in shape:
+        return Layout(dtype, shape, strides, 0, 0, 0, True, backwards)
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    low = sum(reach for reach in reaches if reach < 0) * bits // 8
+    high = -(-(sum(reach for reach in reaches if reach > 0) + 1) * bits // 8)
+    contiguous = all(n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True))
+    return Layout(dtype, shape, strides, low, high, -(-step * bits // 8), contiguous, backwards)
+
+
+def parse_layout(shape: Any, dtype: Any, byte_strides: Iterable[Any] | None = None) -> Layout:
+    """From a user's arguments."""
+    sizes = tuple(integer("a size", n) for n in (shape if isinstance(shape, Iterable) else [shape]))
+    return from_byte_strides(dtypes.parse(dtype), sizes, byte_strides)
+
+
+def from_byte_strides(
+    dtype: DType, shape: tuple[int, ...], byte_strides: Iterable[Any] | None
+) -> Layout:
+    if byte_strides is None:
+        return layout_of(dtype, shape, None)
+    bits = dtype[1] * dtype[2]
+    given = tuple(integer("a stride", stride, least=-SIZE_LIMIT) for stride in byte_strides)
+    if any(stride * 8 % bits for stride in given):
+        raise ValueError(
+            f"strides count bytes, and {given} are not all multiples of the {bits // 8} bytes "
+            f"of {dtypes.name_of(dtype)}"
+        )
+    return layout_of(dtype, shape, tuple(stride * 8 // bits for stride in given))

@@ -1,0 +1,105 @@
+"""Finding the allocation under an array."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from xipc.backend import Allocation, Kind
+from xipc.memory import dtypes
+from xipc.memory.layout import layout_of
+from xipc.memory.storage import CPU, Storage
+from xipc.memory.views import Reader, View
+from xipc.runtime.arguments import integer
+from xipc.runtime.block import Addresses, addresses
+from xipc.runtime.context import Context
+from xipc.runtime.lifetime import Lane
+
+PAGEABLE = "it is ordinary host memory, which no other process can map"
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """An importer of any part of the memory can reach all of `[base, base + nbytes)`."""
+
+    kind: str
+    base: int
+    nbytes: int
+    offset: int
+    device: int | None
+    exportable: bool
+    reason: str | None
+
+
+def find_storage(view: View, known: Addresses) -> None:
+    """Fill in `view.storage` if a framework's array lies in xipc's own or imported memory."""
+    if view.storage is not None:
+        return
+    low, high = view.ptr + view.layout.low, view.ptr + view.layout.high
+    start, blocks = known.find(low)
+    if not blocks:
+        return
+    storages: list[Storage] = [
+        storage
+        for block in blocks
+        if high - start <= block.memory.nbytes
+        for ref in list(block.users)
+        if (storage := ref())
+    ]
+    if len(storages) > 1:
+        # Imports share a mapping, and only the right lease keeps these very bytes from reuse.
+        covering = [s for s in storages if s.loan is None or s.loan.covers(s, low - start)]
+        storages = sorted(covering, key=lambda s: s.loan is not None) or storages
+    if storages:
+        storage = view.storage = storages[0]
+        view.twins = storages[1:]
+        view.offset, view.context = view.ptr - start, storage.context
+        view.readonly = view.readonly or storage.readonly
+
+
+def allocation_under(view: View) -> Allocation | None:
+    if view.context.dlpack_device == CPU:
+        return None
+    layout = view.layout
+    return view.context.driver.locate(view.ptr + layout.low, layout.high - layout.low)
+
+
+def refusal(context: Context, allocation: Allocation) -> str | None:
+    """Why a framework's allocation cannot be exported, if it cannot."""
+    if allocation.reason:
+        return allocation.reason
+    kind = context.driver.kinds.get(allocation.kind)
+    if kind is None:
+        return f"{context} cannot share {allocation.kind!r} memory"
+    return kind_refusal(kind, allocation.nbytes)
+
+
+def kind_refusal(kind: Kind, nbytes: int) -> str | None:
+    if not kind.exportable:
+        return f"it is {kind.name!r} memory: {kind.reason}"
+    if kind.max_nbytes is not None and nbytes > kind.max_nbytes:
+        return f"it is {nbytes} bytes of {kind.name!r} memory: {kind.reason}"
+    return None
+
+
+def inspect(home: Context, target: Any) -> Inspection:
+    if isinstance(target, int):
+        ptr = integer("the pointer", target, 1 << 64)
+        view = View(Lane(home), ptr, layout_of(dtypes.BYTE, (), None), None)
+    else:
+        view = Reader(home).read(target)
+    if view.storage is not None:
+        base, block = view.ptr - view.offset, view.storage.block
+    else:
+        base, blocks = addresses().find(view.ptr)
+        block = blocks[0] if blocks else None
+    if block is not None:
+        kind, nbytes = block.kind.name, block.memory.nbytes
+        device, reason = block.context.info.index, kind_refusal(block.kind, 0)
+    elif not view.layout.nbytes:
+        return Inspection("empty", view.ptr, 0, 0, view.context.info.index, True, None)
+    elif found := allocation_under(view):
+        kind, base, nbytes, device = found[:4]
+        reason = refusal(view.context, found)
+    else:
+        low, high = view.layout.low, view.layout.high
+        return Inspection("pageable", view.ptr + low, high - low, -low, None, False, PAGEABLE)
+    return Inspection(kind, base, nbytes, view.ptr - base, device, reason is None, reason)

@@ -1,0 +1,128 @@
+"""Giving a PyTorch module that was built on the meta device its weights, with no copy."""
+
+import copy
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+
+class _Place(NamedTuple):
+    """Where a module keeps a parameter or a buffer."""
+
+    path: str
+    owner: Any
+    attribute: str
+    saved: bool
+    """Whether a checkpoint has it."""
+
+
+def check_module(module: Any) -> None:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(module, torch.nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not {type(module).__name__}")
+
+
+def assign(module: Any, weights: Any, strict: bool) -> None:
+    """Changes nothing unless it succeeds."""
+    torch = sys.modules["torch"]
+    if not isinstance(weights, Mapping):
+        raise ValueError(f"the export is a {type(weights).__name__}, not a dict of tensors")
+    weights = {key: value for key, value in weights.items() if isinstance(value, torch.Tensor)}
+    served, own, missing = [], [], []
+    for tensor, places in _tensors(module):
+        if (weight := _weight_for(module, weights, tensor, places)) is not None:
+            served.append((tensor, places, weight))
+        elif (strict or tensor.is_meta) and any(place.saved for place in places):
+            missing.append(places[0].path)
+        else:
+            own.append((tensor, places))
+    if missing or not served:
+        raise ValueError(
+            f"the export lacks {len(missing) or 'all'} of the module's tensors, such as "
+            f"{missing[:3]}; its own keys start with {list(weights)[:3]}. If they are named "
+            "differently, import the dict, rename its keys and attach that; or export the "
+            "state_dict of a model that its own library has loaded."
+        )
+    device = served[0][2].device
+    with torch.inference_mode(False), torch.no_grad():
+        changes = [(places, _like(tensor, weight, False)) for tensor, places, weight in served]
+        for tensor, places in own:
+            value = _rebuild(module, places[0]) if tensor.is_meta else tensor.detach()
+            changes.append((places, _like(tensor, value.to(device), tensor.requires_grad)))
+    for places, value in changes:
+        for _, owner, attribute, _ in places:
+            setattr(owner, attribute, value)
+    module.eval()  # in training mode, batch norm would write to its read-only statistics
+
+
+def _tensors(module: Any) -> Iterator[tuple[Any, list[_Place]]]:
+    """Each distinct tensor, with all its places: tied weights have several."""
+    found: dict[int, tuple[Any, list[_Place]]] = {}
+    for prefix, owner in module.named_modules(remove_duplicate=False):
+        for attribute, tensor in (*owner._parameters.items(), *owner._buffers.items()):
+            if tensor is not None:
+                saved = attribute not in owner._non_persistent_buffers_set
+                place = _Place(f"{prefix}.{attribute}".lstrip("."), owner, attribute, saved)
+                found.setdefault(id(tensor), (tensor, []))[1].append(place)
+        for attribute, value in vars(owner).items():
+            if isinstance(value, sys.modules["torch"].Tensor) and value.is_meta:
+                raise _no_value(f"{prefix}.{attribute}".lstrip("."))
+    return iter(found.values())
+
+
+def _weight_for(module: Any, weights: dict[Any, Any], tensor: Any, places: list[_Place]) -> Any:
+    # A transformers checkpoint may be of the base model alone, or of that under a head.
+    base = f"{getattr(module, 'base_model_prefix', '')}."
+    offered = {}
+    for path in (place.path for place in places if place.saved):
+        if keys := [key for key in (path, path.removeprefix(base), base + path) if key in weights]:
+            offered[keys[0]] = weights[keys[0]]
+    if not offered:
+        return None
+    (key, weight), *others = offered.items()
+    if weight.shape != tensor.shape:
+        raise ValueError(
+            f"{key!r} has the shape {list(weight.shape)} in the export, and "
+            f"{list(tensor.shape)} in the module"
+        )
+    for other_key, other in others:
+        if not (other.is_set_to(weight) or weight.equal(other)):
+            raise ValueError(
+                f"the module ties {key!r} to {other_key!r}, which differ in the export"
+            )
+    return weight
+
+
+def _like(old: Any, value: Any, requires_grad: bool) -> Any:
+    parameter = sys.modules["torch"].nn.Parameter
+    return parameter(value, requires_grad) if isinstance(old, parameter) else value
+
+
+def _rebuild(module: Any, place: _Place) -> Any:
+    """A buffer that no checkpoint has. It counts as rebuilt if what it held makes no difference."""
+    one, other = (_initialised(module, place, fill) for fill in (0, 1))
+    if one.is_meta or not one.equal(other):
+        raise _no_value(place.path)
+    return one
+
+
+def _initialised(module: Any, place: _Place, fill: int) -> Any:
+    torch, steps = sys.modules["torch"], place.path.split(".")[:-1]
+    scratch = copy.deepcopy(place.owner).to("meta")
+    blank = torch.full_like(getattr(scratch, place.attribute), fill, device="cpu")
+    setattr(scratch, place.attribute, blank)
+    ancestors = [module.get_submodule(".".join(steps[:end])) for end in range(len(steps), -1, -1)]
+    model = next((ancestor for ancestor in ancestors if hasattr(ancestor, "_init_weights")), None)
+    with torch.device("cpu"):
+        if model is not None:  # the convention of transformers
+            model._init_weights(scratch)
+        if hasattr(scratch, "reset_parameters"):  # and that of PyTorch
+            scratch.reset_parameters()
+    return getattr(scratch, place.attribute)
+
+
+def _no_value(path: str) -> ValueError:
+    return ValueError(
+        f"{path!r} is on the meta device, and no checkpoint has it. Create it with device='cpu', "
+        "or make it a buffer that its module's reset_parameters() fills."
+    )

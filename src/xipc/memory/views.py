@@ -1,0 +1,187 @@
+"""Reading anyone's array: where its bytes are, what holds them, and which stream wrote them."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from xipc._native import ext
+from xipc.backend.errors import NotExportableError
+from xipc.memory import dtypes, frameworks
+from xipc.memory.array import Array
+from xipc.memory.buffer import Buffer
+from xipc.memory.layout import Layout, from_byte_strides, layout_of
+from xipc.memory.storage import CPU, Storage
+from xipc.runtime.context import Context, context_of, host
+from xipc.runtime.deadline import FOREVER
+from xipc.runtime.lifetime import Lane, Mark
+from xipc.sync.stream import any_lane, lane_of
+
+_CUDA = 2
+_HOST_TYPES = (1, 3, 11)  # DLPack's CPU, and pinned memory of CUDA and ROCm
+_MANAGED = 13
+_READ_ONLY, _PADDED = 1, 4  # DLPack's flags
+
+
+class View:
+    """`lane` is the producer's stream. `storage` and `offset` are set if the memory is xipc's.
+
+    A framework's array cannot be traced to one of several imports of the same bytes, so the
+    other candidates are its `twins`.
+    """
+
+    __slots__ = (
+        "context",
+        "keeper",
+        "lane",
+        "layout",
+        "offset",
+        "ptr",
+        "readonly",
+        "storage",
+        "twins",
+    )
+
+    def __init__(
+        self, lane: Lane, ptr: int, layout: Layout, keeper: object, readonly: bool = False
+    ) -> None:
+        self.context, self.lane, self.ptr, self.layout = lane.context, lane, ptr, layout
+        self.keeper, self.readonly = keeper, readonly
+        self.storage: Storage | None = None
+        self.twins: Sequence[Storage] = ()
+        self.offset = 0
+
+    def storages(self) -> Sequence[Storage]:
+        return () if self.storage is None else (self.storage, *self.twins)
+
+
+class Reader:
+    """Reads the arrays of one call. `stream` overrides the streams of its own device."""
+
+    def __init__(self, home: Context, stream: object = None) -> None:
+        self.home = home
+        self.given = None if stream is None else any_lane(home, stream)
+        self._lanes: dict[tuple[str | None, tuple[int, int]], Lane] = {}
+
+    def read(self, array: Any) -> View:
+        cls: type = type(array)
+        return _route(cls)(self, array)
+
+    def lane(self, context: Context, framework: str | None = None) -> Lane:
+        if self.given is not None and self.given.context is context:
+            return self.given
+        return frameworks.named(framework).current_lane(context) if framework else Lane(context)
+
+    def _lane_at(self, device: tuple[int, int], framework: str | None = None) -> Lane:
+        lane = self._lanes.get((framework, device))
+        if lane is None:
+            lane = self._lanes[framework, device] = self.lane(self._context(device), framework)
+        return lane
+
+    def _context(self, device: tuple[int, int]) -> Context:
+        if device[0] in _HOST_TYPES:
+            return host()
+        if (_CUDA if device[0] == _MANAGED else device[0]) != self.home.driver.dlpack_type:
+            raise NotExportableError(
+                f"it is on DLPack device type {device[0]}, which the backend "
+                f"{self.home.backend!r} does not drive; open a Device of that vendor's backend"
+            )
+        return context_of(self.home.backend, device[1])
+
+    def _own(self, array: Array | Buffer) -> View:
+        storage = array._open()
+        if isinstance(array, Array):
+            layout = array._layout
+        else:
+            layout = layout_of(dtypes.BYTE, (array.nbytes,), None)
+        view = View(self.lane(storage.context), array._ptr, layout, storage, storage.readonly)
+        view.storage, view.offset = storage, array._offset
+        return view
+
+    def _torch(self, tensor: Any) -> View:
+        torch = sys.modules["torch"]
+        if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized:
+            raise TypeError("only dense tensors that have memory can be shared")
+        if tensor.is_neg() or (tensor.dtype.is_complex and tensor.is_conj()):
+            raise ValueError("it is lazily negated; call resolve_conj() and resolve_neg() first")
+        api = frameworks.exchange_api(torch.Tensor)
+        if api is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            return self._dlpack(tensor.detach(), "torch")
+        ptr, device, layout, _ = ext.exchange_read(api, tensor)
+        # Not the tensor: assigning to its `.data` would give the memory back.
+        keeper = tensor.untyped_storage()
+        return View(self._lane_at(device, "torch"), ptr, layout_of(*layout), keeper)
+
+    def _cupy(self, array: Any) -> View:
+        return self._dlpack(array, "cupy")
+
+    def _dlpack(self, array: Any, framework: str | None = None) -> View:
+        kind, index = array.__dlpack_device__()
+        lane = self._lane_at((int(kind), int(index)), framework)
+        stream: int | None = lane.handle or (1 if lane.context.dlpack_device[0] == _CUDA else 0)
+        if lane.context.dlpack_device == CPU:
+            stream = None
+        elif framework:
+            stream = -1  # its current stream is known, so it has nothing to order
+        try:
+            try:
+                capsule = array.__dlpack__(stream=stream, max_version=(1, 1), copy=False)
+            except TypeError:
+                capsule = array.__dlpack__(stream=stream)
+        except BufferError as error:
+            raise TypeError(f"its framework cannot describe it through DLPack: {error}") from error
+        ptr, _, layout, flags = ext.read_capsule(capsule)
+        if flags & _PADDED:
+            raise TypeError("its elements are padded to whole bytes; view them as uint8")
+        return View(lane, ptr, layout_of(*layout), capsule, bool(flags & _READ_ONLY))
+
+    def _cuda_array(self, array: Any) -> View:
+        described = array.__cuda_array_interface__
+        if described.get("mask") is not None:
+            raise TypeError("masked arrays cannot be shared")
+        if self.home.dlpack_device == CPU:
+            self._context((_CUDA, 0))
+        ptr, readonly = described["data"]
+        dtype = dtypes.from_typestr(described["typestr"])
+        layout = from_byte_strides(dtype, tuple(described["shape"]), described.get("strides"))
+        found = self.home.driver.locate(ptr, 1) if layout.nbytes else None
+        context = context_of(self.home.backend, found.device) if found else self.home
+        lane = producer = lane_of(context, described.get("stream"))
+        if self.given is not None and self.given.context is context:
+            lane = self.given
+            if described.get("stream") is not None:
+                Mark(producer).wait_on(lane, FOREVER)
+        return View(lane, ptr or 0, layout, array, readonly)
+
+    def _other(self, array: Any) -> View:
+        if hasattr(array, "__cuda_array_interface__"):
+            return self._cuda_array(array)
+        raise TypeError(
+            f"a {type(array).__name__} is not an array: it has neither DLPack nor the CUDA "
+            "array interface"
+        )
+
+
+@cache
+def _route(cls: type) -> Callable[[Reader, Any], View]:
+    if issubclass(cls, Array | Buffer):
+        return Reader._own
+    if (torch := sys.modules.get("torch")) and issubclass(cls, torch.Tensor):
+        return Reader._torch
+    if (cupy := sys.modules.get("cupy")) and issubclass(cls, cupy.ndarray):
+        return Reader._cupy
+    return Reader._dlpack if hasattr(cls, "__dlpack_device__") else Reader._other
+
+
+def fingerprint(arrays: tuple[Any, ...]) -> bytes | None:
+    """For plain PyTorch tensors: equal only if reading them would give the same views."""
+    torch = sys.modules.get("torch")
+    if torch is None or not set(map(type, arrays)) <= {torch.Tensor, torch.nn.Parameter}:
+        return None
+    api = frameworks.exchange_api(torch.Tensor)
+    if api is None or any(map(torch.Tensor.is_neg, arrays)):
+        return None
+    try:
+        return ext.exchange_scan(api, arrays)
+    except (RuntimeError, BufferError, ValueError):  # reading them one by one will say why
+        return None

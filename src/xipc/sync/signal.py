@@ -1,0 +1,74 @@
+"""A counter that hosts and streams in any process can raise and wait for."""
+
+from xipc.runtime.arguments import integer
+from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.sync.counter import Shareable
+from xipc.sync.word import VALUE_LIMIT
+
+
+class Signal(Shareable):
+    """A counter below 2**62 that its writers only raise. Make one with `Device.signal`.
+
+    It fails for good when its exporter goes, or when an importer that may write it ends without
+    closing. Waits for values that it had reached still succeed; others raise `PeerLostError`.
+    """
+
+    def __repr__(self) -> str:
+        if self._counter is None:
+            return "<xipc.Signal closed>"
+        word = self._counter.word
+        failed = ", failed" if word.slot.failure() else ""
+        return f"<xipc.Signal at {word.slot.value()} on {word.context}{failed}>"
+
+    @property
+    def value(self) -> int:
+        """The value now, or after a failure the last good one."""
+        return self._open().word.slot.value()
+
+    @property
+    def ptr(self) -> int:
+        """The address of the 64-bit word, for kernels."""
+        return self._open().word.ptr
+
+    def set(self, value: int) -> None:
+        """Raise it now, from the host."""
+        value = integer("value", value, VALUE_LIMIT)
+        word = self._writable("set the signal").word
+        before = word.slot.raise_to(value)
+        if before > value:
+            raise word.lost("set the signal") if word.slot.failure() else _lowered(before, value)
+
+    def set_on(self, stream: object, value: int) -> None:
+        """Raise it when `stream` gets here. The caller keeps such writes in rising order."""
+        if type(value) is not int or not 0 <= value < VALUE_LIMIT:
+            value = integer("value", value, VALUE_LIMIT)
+        counter = self._writable("set the signal")
+        if (now := counter.word.slot.value()) > value:
+            raise _lowered(now, value)
+        counter.word.write_on(counter.lane(stream), value)
+
+    def wait(self, value: int, timeout: float | None = None) -> None:
+        """Block until it is at least `value`."""
+        value = integer("value", value, VALUE_LIMIT)
+        self._open().word.wait(value, Deadline(timeout), self._open)
+
+    async def wait_async(self, value: int, timeout: float | None = None) -> None:
+        """Like `wait`, without blocking the event loop. It can be cancelled."""
+        value, deadline = integer("value", value, VALUE_LIMIT), Deadline(timeout)
+        await deadline.poll_async(lambda: self._open().word.reached(value, deadline), "a signal")
+
+    def wait_on(self, stream: object, value: int) -> None:
+        """Hold back `stream`'s later work until it is at least `value`.
+
+        While a stream waits, the driver stalls frees and the first launch of any kernel. If that
+        blocks the thread which was to raise the signal, the process deadlocks: warm kernels up
+        first. If the signal fails, the stream runs on, and `wait(value)` raises.
+        """
+        if type(value) is not int or not 0 <= value < VALUE_LIMIT:
+            value = integer("value", value, VALUE_LIMIT)
+        counter = self._open()
+        counter.word.wait_on(counter.lane(stream), value, FOREVER)
+
+
+def _lowered(now: int, value: int) -> ValueError:
+    return ValueError(f"a signal only rises: it is at {now}, so it cannot be set to {value}")

@@ -1,0 +1,250 @@
+"""A slot as one process uses it: what signals, events and hand-offs are all made of."""
+
+import atexit
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from enum import IntEnum
+from functools import cached_property
+
+from xipc._native import ext
+from xipc.backend import SIGNAL, Kind
+from xipc.backend.errors import BackendUnavailableError, PeerLostError, os_error
+from xipc.runtime import fork
+from xipc.runtime.block import Block
+from xipc.runtime.context import Context
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.exiting import Stage, at_exit
+from xipc.runtime.lifetime import Lane
+from xipc.runtime.reaper import GRACE, Job
+from xipc.sync.slab import new_slot
+from xipc.sync.stream import StreamOwner
+
+VALUE_LIMIT = 1 << 62
+SLICE = 0.05  # how often a sleeping wait looks for Ctrl-C and for being closed
+_EXIT_PATIENCE = 1.0
+_PROMISED_OFFSET = 16
+
+
+class Cause(IntEnum):
+    EXPORTER_LOST = 1
+    WRITER_LOST = 2
+    OWNER_CLOSED = 3
+
+
+_EXPLANATIONS: dict[int, str] = {
+    Cause.EXPORTER_LOST: "its exporter has gone",
+    Cause.WRITER_LOST: "an importer that could write it ended without closing it",
+    Cause.OWNER_CLOSED: "its owner closed it",
+}
+
+
+class Word:
+    """With `cell`, the value lives in that word of the vendor's, and not in the slot."""
+
+    def __init__(self, block: Block, offset: int, cell: Block | None = None) -> None:
+        assert block.memory.host_ptr
+        self.block, self.offset, self.context = block, offset, block.context
+        self.kind = (cell or block).kind
+        relocated = (cell.memory.host_ptr or 0) if cell else 0
+        self.slot = ext.Slot((block, cell), block.memory.host_ptr + offset, relocated)
+        self.ptr = cell.memory.ptr if cell else block.memory.ptr + offset
+        self._announced: Lane | None = None
+        self._mirror: Block | None = None
+        self._relay_until = self._awaited_early = 0
+        self._relay: ext.Guard | None = None
+        self.written = 0
+        """The highest value that this process has asked a stream to write."""
+        self.awaited = 0
+        """The highest value that this process has asked a stream to wait for."""
+        self.seat: int | None = None
+        """Where an importer says that it may write."""
+        self.closing = False
+        self._driver = self.context.driver
+        self._inline = self._driver.inline_default_stream
+        self._guards: list[ext.Guard] = []
+
+    @classmethod
+    def new(cls, context: Context, kind: Kind = SIGNAL) -> "Word":
+        if kind.name == SIGNAL.name:
+            return cls(*new_slot(context))
+        if not kind.stream_waits:
+            raise ValueError(f"streams cannot wait on {kind.name!r} memory, so it makes no signal")
+        return cls(*new_slot(context), _new_cell(context, kind))
+
+    def guard(self, **arguments: int) -> ext.Guard:
+        try:
+            return ext.Guard(self.slot, **arguments)
+        except OSError as error:
+            raise os_error("watch a signal's peer", error) from None
+
+    def fail_with(self, fd: int, until: int = 0) -> None:
+        """Fail if the exporter at the other end of `fd` goes."""
+        self._guards.append(self.guard(cause=Cause.EXPORTER_LOST, fd=fd, until=until))
+
+    def fail(self, cause: Cause) -> None:
+        self._guards.append(self.guard(cause=cause))
+
+    def lost(self, doing: str) -> PeerLostError:
+        return PeerLostError(
+            f"cannot {doing}: the signal failed at {self.slot.value()}, because "
+            f"{_EXPLANATIONS[self.slot.failure()]}. Work that waited for a later value may have "
+            "read unfinished data; discard it, and share a new signal."
+        )
+
+    def write_on(self, lane: Lane, value: int) -> None:
+        if self._driver.stream_capturing(lane.handle):  # nothing is submitted until its launch
+            self._driver.write_value(lane.handle, self.ptr, value)
+        else:
+            self.submit_write(lane, value)
+            self.slot.promise(value)
+
+    def submit_write(self, lane: Lane, value: int) -> None:
+        """The caller is to `promise` the value."""
+        if self._inline and not lane.handle:
+            self.slot.raise_to(value)
+            return
+        self._driver.write_value(lane.handle, self.ptr, value)
+        if value > self.written:
+            if not self.written:
+                _writers()[id(self)] = self
+            self.written = value
+
+    @cached_property
+    def promises(self) -> ext.Slot:
+        """For waiting until a value has been submitted, which is before it has landed."""
+        address = (self.block.memory.host_ptr or 0) + self.offset
+        return ext.Slot(self.block, address, address + _PROMISED_OFFSET)
+
+    def wait_on(self, lane: Lane, value: int, deadline: Deadline, capturable: bool = True) -> None:
+        if self.slot.failure() or (self._inline and not lane.handle):
+            self.wait(value, deadline)
+            return
+        if value > self.awaited and not (capturable and self._driver.stream_capturing(lane.handle)):
+            self.awaited = value
+            if self.slot.promised() < value:
+                self._awaited_early = value
+        if lane is not self._announced:
+            self._announce_waits(lane)
+        ptr = self.ptr if self.kind.stream_waits else self._relayed(value)
+        self._driver.wait_value(lane.handle, ptr, value)
+
+    def wait(
+        self, value: int, deadline: Deadline, check_open: Callable[[], object] | None = None
+    ) -> None:
+        slot, start = self.slot, time.monotonic()
+        while not slot.wait(value, deadline.left(SLICE), time.monotonic() - start):
+            if self.reached(value, deadline):
+                return
+            if check_open is not None:
+                check_open()
+
+    def reached(self, value: int, deadline: Deadline) -> bool:
+        """One look. Raises if the value will not come, or not in time."""
+        failed = self.slot.failure()  # read first: the value may rise just before a failure
+        seen = self.slot.value()
+        if seen >= value:
+            return True
+        if failed:
+            raise self.lost(f"wait for {value}")
+        if not deadline.left():
+            raise deadline.error(f"a signal to reach {value}; it is at {seen}")
+        return False
+
+    def writes_pending(self) -> bool:
+        return self.slot.value() < self.written and not self.slot.failure()
+
+    def waits_pending(self) -> bool:
+        return self.slot.value() < self.awaited and not self.slot.failure()
+
+    def leave_seat(self) -> None:
+        """Say that this importer has closed, once its streams' writes have landed."""
+        self.closing = True
+        if self.writes_pending():
+            self.context.reaper.start(self._leave_seat_later())
+        else:
+            self.vacate()
+
+    def vacate(self) -> None:
+        seat, self.seat = self.seat, None
+        if seat is not None:
+            self.slot.seat(seat, False)
+
+    def abandon(self, shared: bool) -> Job:
+        """The owner is done. Let submitted work finish, then fail what may wait for ever."""
+        if not shared and (not self.waits_pending() or self.slot.promised() >= self.awaited):
+            return
+        seen, since = -1, 0.0
+        while self.writes_pending() or (shared and self.waits_pending()):
+            # Only a wait that came before its write can be what holds that write back.
+            if (value := self.slot.value()) != seen or value >= self._awaited_early:
+                seen, since = value, time.monotonic()
+            elif time.monotonic() - since > GRACE:
+                break
+            yield None
+        self.fail(Cause.OWNER_CLOSED)
+
+    def retire(self) -> None:
+        """No stream of this process uses the word any more."""
+        self.vacate()
+        self._guards.clear()
+        self._relay = None
+        self.context.reaper.stream_waits.pop(self, None)
+        self.context.reaper.foreign_waits.pop(self, None)
+
+    def _announce_waits(self, lane: Lane) -> None:
+        self._announced = lane
+        if not self._inline:
+            reaper = self.context.reaper
+            reaper.stream_waits[self] = self.waits_pending
+            if lane.handle and type(lane.owner) is not StreamOwner:
+                reaper.foreign_waits[self] = self.waits_pending
+
+    def _relayed(self, value: int) -> int:
+        """A word that streams can wait on, which the rescue thread keeps up with this one."""
+        with _relay_lock():
+            if self._mirror is None:
+                kinds = [kind for kind in self._driver.kinds.values() if kind.stream_waits]
+                if not kinds:
+                    raise BackendUnavailableError(f"streams of {self.context} cannot wait")
+                self._mirror = _new_cell(self.context, kinds[0])
+            memory = self._mirror.memory
+            self._relay_until = max(self._relay_until, value)
+            self._relay = self.guard(until=self._relay_until, mirror=memory.host_ptr or 0)
+        return memory.ptr
+
+    def _leave_seat_later(self) -> Job:
+        while self.seat is not None and self.writes_pending():
+            yield None
+        self.vacate()
+
+
+def _new_cell(context: Context, kind: Kind) -> Block:
+    cell = Block.allocate(context, kind, 8)
+    assert cell.memory.host_ptr
+    ext.store_word(cell.memory.host_ptr, 0)  # HIP's starts at 1
+    return cell
+
+
+_relay_lock = fork.per_process(threading.RLock)
+
+
+@fork.per_process
+def _writers() -> weakref.WeakValueDictionary[int, Word]:
+    writers: weakref.WeakValueDictionary[int, Word] = weakref.WeakValueDictionary()
+    born = fork.generation
+
+    def finish_writes() -> None:
+        """Exit kills the streams, and a peer may be waiting for their last writes."""
+        deadline = Deadline(_EXIT_PATIENCE)
+        for ref in writers.valuerefs() if born == fork.generation else ():
+            word = ref()
+            if word is not None and (word.block.origin or word.block.sharers):
+                landed = word.slot.wait(word.written, deadline.left(), 0.0)
+                if landed and word.closing:
+                    word.vacate()
+
+    atexit.register(finish_writes)
+    at_exit(finish_writes, Stage.FINISH_WRITES)  # multiprocessing's forked children skip atexit
+    return writers

@@ -1,0 +1,66 @@
+"""Share GPU memory and signals between processes. Start with `xipc.open`.
+
+These names, `xipc.backend` and the `xipc` command are the public interface.
+"""
+
+from xipc import pickling as _pickling
+from xipc.backend import Kind
+from xipc.backend.errors import (
+    BackendUnavailableError,
+    ClosedError,
+    DriverError,
+    EndOfStreamError,
+    InvalidHandleError,
+    NameInUseError,
+    NotExportableError,
+    PeerLostError,
+    StaleHandleError,
+    WaitTimeoutError,
+    XipcError,
+)
+from xipc.channel.receiver import Message, Receiver
+from xipc.channel.sender import Sender
+from xipc.device import Device, backends, open
+from xipc.memory.array import Array
+from xipc.memory.buffer import Buffer
+from xipc.memory.locate import Inspection
+from xipc.runtime.context import BackendStatus
+from xipc.sharing.handle import Handle
+from xipc.sharing.native import NativeHandle
+from xipc.sync.event import Event
+from xipc.sync.signal import Signal
+from xipc.sync.stream import Stream
+
+__version__ = "0.1.0"
+
+_pickling.register()
+
+__all__ = [
+    "Array",
+    "BackendStatus",
+    "BackendUnavailableError",
+    "Buffer",
+    "ClosedError",
+    "Device",
+    "DriverError",
+    "EndOfStreamError",
+    "Event",
+    "Handle",
+    "Inspection",
+    "InvalidHandleError",
+    "Kind",
+    "Message",
+    "NameInUseError",
+    "NativeHandle",
+    "NotExportableError",
+    "PeerLostError",
+    "Receiver",
+    "Sender",
+    "Signal",
+    "StaleHandleError",
+    "Stream",
+    "WaitTimeoutError",
+    "XipcError",
+    "backends",
+    "open",
+]

@@ -1,0 +1,235 @@
+"""Receiving one transfer: into the receiver's own arrays, or as views of the slots."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from xipc.backend.errors import EndOfStreamError, PeerLostError, XipcError
+from xipc.channel import headers
+from xipc.channel import ring as r
+from xipc.channel.headers import Part
+from xipc.channel.inlet import Inlet
+from xipc.channel.packing import Moves, Packer
+from xipc.memory import dtypes
+from xipc.memory.array import Array
+from xipc.memory.frameworks import Framework
+from xipc.memory.layout import Layout
+from xipc.memory.storage import Storage
+from xipc.memory.views import View
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.lifetime import Lane, Mark
+from xipc.sharing import wire
+
+
+@dataclass(slots=True)
+class _Arrival:
+    """One part, decoded. It holds for a later transfer whose parts up to it are the same."""
+
+    body: bytes
+    part: Part
+    layouts: list[Layout]
+    """Of the arrays that it announces."""
+    pieces: list[tuple[int, int, int, int]]
+    """The array's number, where in its bytes, how many bytes, and the offset in the slot."""
+    reached: tuple[int, int]
+    """The array, and the place in it, of the next byte to arrive."""
+    targets: list[View] | None = None
+    moves: Moves | None = None
+
+
+def _aborted() -> PeerLostError:
+    return PeerLostError("the sender gave up the transfer before its commit; wait for the next")
+
+
+class Inbound:
+    """Its `BEGIN` has been received already. `plan` is the parts of an earlier one, to reuse."""
+
+    def __init__(
+        self,
+        inlet: Inlet,
+        lane: Lane,
+        deadline: Deadline,
+        check_open: Callable[[], object],
+        plan: list[_Arrival],
+    ) -> None:
+        self.names: list[str] = []
+        self.layouts: list[Layout] = []
+        self._inlet, self._lane, self._deadline = inlet, lane, deadline
+        self._check_open = check_open
+        self._plan, self._count = plan, 0
+        self._ended = self.committed = False
+
+    def parts(self) -> Generator[tuple[int, int, _Arrival], None, None]:
+        """The slot, number and contents of each. It is held until the next is asked for."""
+        inlet = self._inlet
+        while not self._ended:
+            try:
+                slot, seq = inlet.peek(self._deadline, self._check)
+            except EndOfStreamError:
+                raise _aborted() from None
+            form, body, _ = inlet.ring.read_header(slot)
+            if form != r.Form.PART:
+                raise _aborted()
+            inlet.take(slot, seq, self._lane, self._deadline)
+            try:
+                yield slot, seq, self._arrive(body)
+            finally:
+                if slot in inlet.held:
+                    inlet.release(slot)
+        inlet.confirm(inlet.next_seq - 1, self._deadline)
+        inlet.check_connected()
+        self.committed = True
+
+    def discard(self) -> None:
+        """Let the sender finish."""
+        with suppress(XipcError):
+            for _ in self.parts():
+                pass
+
+    def _check(self) -> None:
+        self._check_open()
+        if self._inlet.ring.control.load(r.ABORTED) == self._inlet.next_seq - 1:
+            raise _aborted()
+
+    def _arrive(self, body: bytes) -> _Arrival:
+        plan, number = self._plan, self._count
+        if number < len(plan) and plan[number].body == body:
+            self.layouts += plan[number].layouts
+        else:
+            plan[number:] = [self._decode(body, *(plan[number - 1].reached if number else (0, 0)))]
+        arrival = plan[number]
+        self.names += arrival.part.names
+        self._count, self._ended = number + 1, arrival.part.last
+        return arrival
+
+    def _decode(self, body: bytes, index: int, position: int) -> _Arrival:
+        part, slot_bytes = wire.decode(headers.PART, body), self._inlet.ring.slot_bytes
+        distinct = [shape.layout() for shape in part.shapes]
+        if len(part.shape_of) != len(part.names) or max(part.shape_of, default=-1) >= len(distinct):
+            raise wire.malformed("a transfer's names and shapes do not agree")
+        announced = [distinct[number] for number in part.shape_of]
+        pieces, layouts = [], self.layouts
+        layouts += announced
+        for offset, nbytes in part.pieces:
+            while index < len(layouts) and position == layouts[index].nbytes:
+                index, position = index + 1, 0
+            if index == len(layouts) or position + nbytes > layouts[index].nbytes:
+                raise wire.malformed("a transfer has more bytes than its arrays")
+            itemsize = max(1, layouts[index].bits // 8)
+            if not nbytes or offset + nbytes > slot_bytes or nbytes % itemsize:
+                raise wire.malformed("a transfer's bytes lie outside their slot, or cut an element")
+            pieces.append((index, position, nbytes, offset))
+            position += nbytes
+        if part.last and sum(layout.nbytes for layout in layouts[index:]) != position:
+            raise wire.malformed("a transfer has fewer bytes than its arrays")
+        return _Arrival(body, part, announced, pieces, (index, position))
+
+    def write_into(self, targets: Mapping[str, View], packer: Packer) -> None:
+        views: list[View] = []
+        progress: list[tuple[int, int, int]] = []  # a part's number, arrays begun, and finished
+        parts, ring = self.parts(), self._inlet.ring
+        try:
+            for slot, seq, arrival in parts:
+                if arrival.targets is None:
+                    arrival.targets = self._match(targets, arrival)
+                views += arrival.targets
+                if pieces := arrival.pieces:
+                    index, position = arrival.reached
+                    whole = position == self.layouts[index].nbytes
+                    progress.append((seq, index + 1, index + whole))
+                    if arrival.moves is None:
+                        runs = [(views[i], start, size, at) for i, start, size, at in pieces]
+                        arrival.moves = packer.prepare(runs, inward=False)
+                    arrival.moves.enqueue(self._lane, ring.slot_ptr(slot), self._deadline)
+        except (ValueError, XipcError) as error:
+            parts.close()
+            failure = self._with_progress(error, progress)
+            if isinstance(error, ValueError):
+                self.discard()
+            raise failure from error.__cause__
+
+    def _match(self, targets: Mapping[str, View], arrival: _Arrival) -> list[View]:
+        views, part = [], arrival.part
+        for name, layout in zip(part.names, arrival.layouts, strict=True):
+            view = targets.get(name)
+            if view is None:
+                raise ValueError(f"the sender has {name!r}, and this side does not")
+            if view.layout is not layout and view.layout[:2] != layout[:2]:
+                raise ValueError(
+                    f"{name!r} is {dtypes.spelled(*layout[:2])} at the sender, and "
+                    f"{dtypes.spelled(*view.layout[:2])} here"
+                )
+            views.append(view)
+        if (part.planned or part.last) and len(set(self.names)) < len(targets):
+            missing = sorted(set(targets).difference(self.names))
+            raise ValueError(f"the sender does not have {_some(missing)}")
+        return views
+
+    def _with_progress(self, error: Exception, progress: list[tuple[int, int, int]]) -> Exception:
+        filled = self._inlet.filled.slot
+        if filled.failure():  # later parts were copied before they had been filled
+            good = [step for step in progress if step[0] <= filled.value()]
+        else:
+            good = [] if self._inlet.cut_off else progress
+        begun, finished = progress[-1][1] if progress else 0, good[-1][2] if good else 0
+        written, damaged = self.names[:finished], self.names[finished:begun]
+        report = f"Written: {_some(written)}." + (f" Damaged: {_some(damaged)}." if damaged else "")
+        failure: Any = type(error)(
+            f"cannot receive the transfer: {str(error).rstrip('.')}. {report}"
+        )
+        failure.written, failure.damaged = written, damaged
+        return failure  # type: ignore[no-any-return]
+
+    def views(self, framework: Framework | None) -> Generator[tuple[str, Any], None, None]:
+        given = 0
+        joined: Storage | None = None  # for an array that is larger than a slot
+        ring, lane = self._inlet.ring, self._lane
+        for slot, _, arrival in self.parts():
+            for index, position, nbytes, within in arrival.pieces:
+                layout, offset = self.layouts[index], slot * ring.stride + within
+                yield from self._empties(given, index, framework)
+                given = index
+                if nbytes == layout.nbytes:
+                    yield from self._view(index, offset, framework)
+                else:
+                    if joined is None:
+                        joined = Storage.allocate(lane, ring.context.kind("auto"), layout.nbytes)
+                    ring.context.driver.copy(
+                        joined.ptr + position, ring.ptr + offset, nbytes, lane.handle
+                    )
+                    if position + nbytes < layout.nbytes:
+                        continue
+                    joined.copies = {lane[:2]: Mark(lane)}
+                    array, joined = Array(joined, 0, layout), None
+                    yield (
+                        self.names[index],
+                        array if framework is None else framework.convert(array),
+                    )
+                    del array
+                given = index + 1
+            if arrival.part.last:
+                yield from self._empties(given, len(self.names), framework)
+
+    def _empties(
+        self, first: int, end: int, framework: Framework | None
+    ) -> Iterator[tuple[str, Any]]:
+        for index in range(first, end):
+            yield from self._view(index, 0, framework)
+
+    def _view(
+        self, index: int, offset: int, framework: Framework | None
+    ) -> Iterator[tuple[str, Any]]:
+        ring, layout = self._inlet.ring, self.layouts[index]
+        self._inlet.check_connected()
+        use = ring.use(self._lane, framework, (layout,))
+        try:
+            yield self.names[index], ring.array(use, offset, layout, framework)
+        finally:
+            if use is not None:
+                use.rejoin()
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more if names else "nothing"

@@ -1,0 +1,284 @@
+"""The receiving end of a channel."""
+
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from xipc.backend.errors import ClosedError, EndOfStreamError
+from xipc.channel import headers
+from xipc.channel.inbound import Inbound
+from xipc.channel.inlet import Inlet
+from xipc.channel.named import Recall
+from xipc.channel.packing import Packer
+from xipc.channel.ring import Form, SlotUse
+from xipc.memory import frameworks
+from xipc.memory.views import Reader
+from xipc.runtime import fork
+from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.lifetime import Lane, keep_alive
+from xipc.sharing import tree
+from xipc.sharing.wire import malformed
+
+_MESSAGE = int(Form.MESSAGE)
+
+
+class Message:
+    """`data` lies in a slot, and is valid for work that is enqueued before `release`."""
+
+    __slots__ = ("_inlet", "_slot", "_use", "data", "meta", "seq")
+
+    def __init__(self, inlet: Inlet, slot: int, seq: int) -> None:
+        self._inlet, self._slot, self.seq = inlet, slot, seq
+        self._use: SlotUse | None = None
+        self.data: Any = None
+        self.meta: Any = None
+
+    def __repr__(self) -> str:
+        return f"<xipc.Message {self.seq}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        """Give the slot back, once the work now on the message's stream has finished."""
+        held = self._inlet.held.get(self._slot)
+        if held is not None and held[0] == self.seq:
+            self._inlet.ring.storage.lifetime.check_process()
+            if self._use is not None:
+                self._use.rejoin()
+            self._inlet.release(self._slot)
+        self.data = None
+
+    def confirm(self, timeout: float | None = None) -> None:
+        """Wait until the sender has finished writing it. Raises `PeerLostError` if it never did."""
+        self._inlet.confirm(self.seq, Deadline(timeout))
+
+
+class Receiver:
+    """Made by `Device.receiver`. One thread at a time may receive; any may close."""
+
+    def __init__(self, inlet: Inlet) -> None:
+        self._inlet: Inlet | None = inlet
+        self._id = inlet.id
+        self._packer = Packer(inlet.ring.context)
+        self._recall = Recall(self._packer, "receive into")
+        self._born = fork.generation
+        self._transfer: Generator[tuple[str, Any], None, None] | None = None
+
+    def __repr__(self) -> str:
+        return f"<xipc.Receiver {self._id}{'' if self._inlet else ', closed'}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Receiver cannot be pickled; open one in each process")
+
+    def __iter__(self) -> Iterator[Message]:
+        return iter(self.messages())
+
+    def __aiter__(self) -> AsyncIterator[Message]:
+        return aiter(self.messages())
+
+    @property
+    def id(self) -> int:
+        """Its number in `Sender.receivers`."""
+        return self._id
+
+    @property
+    def dropped(self) -> int:
+        """How many messages the policy `latest` has skipped for this receiver."""
+        return self._open().dropped
+
+    def recv(
+        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
+    ) -> Message:
+        """The next message, ready in `stream`'s order. Release it, or use it in a `with`."""
+        inlet = self._open()
+        ring, deadline = inlet.ring, FOREVER if timeout is None else Deadline(timeout)
+        maker = None if framework is None else frameworks.named(framework)
+        lane = ring.lane(stream, maker)
+        slot, seq, body, meta = self._take(inlet, _MESSAGE, lane, deadline)
+        message = Message(inlet, slot, seq)
+        try:
+            layouts, offsets, skeleton = headers.decode_body(body, ring.slot_bytes)
+            message._use = use = ring.use(lane, maker, layouts)
+            base = slot * ring.stride
+            if skeleton is None:
+                message.data = ring.array(use, base + offsets[0], layouts[0], maker)
+            else:
+                places = zip(offsets, layouts, strict=True)
+                arrays = [
+                    ring.array(use, base + offset, layout, maker) for offset, layout in places
+                ]
+                message.data = tree.rebuild(skeleton[0], arrays)
+            if meta:
+                message.meta = headers.decode_meta(meta)
+        except BaseException:
+            message.release()
+            raise
+        return message
+
+    async def recv_async(
+        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
+    ) -> Message:
+        """Like `recv`, without blocking the event loop. It can be cancelled."""
+        deadline = Deadline(timeout)
+        await deadline.poll_async(self._ready_or_stuck, "a message of the channel")
+        return self.recv(framework, timeout, stream=stream)
+
+    def messages(
+        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
+    ) -> "Messages":
+        """For `for` and `async for`. Each message is released when the next is asked for."""
+        return Messages(self, {"framework": framework, "timeout": timeout, "stream": stream})
+
+    def recv_into(
+        self,
+        named_arrays: Mapping[str, Any] | Iterable[tuple[str, Any]],
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Copy the next `send_all` into these arrays, in `stream`'s order. Returns its `meta`.
+
+        An error in the middle has `.written` and `.damaged`, the names of those arrays.
+        """
+        inlet, deadline = self._open(), Deadline(timeout)
+        reader = Reader(inlet.ring.context, stream)
+        targets, keepers = self._recall.read(reader, dict(named_arrays))
+        if targets.readonly is not None:
+            raise ValueError(f"cannot receive into {targets.readonly!r}: it is read-only")
+        lane = inlet.ring.lane_for(stream, targets.leaders)
+        meta, transfer = self._begin_transfer(inlet, lane, deadline, targets.plan)
+        self._packer.order(lane, targets.leaders, stream is not None)
+        try:
+            transfer.write_into(targets.views, self._packer)
+        finally:
+            keep_alive(lane, keepers)
+        return meta
+
+    def recv_all(
+        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
+    ) -> "Transfer":
+        """The next `send_all`, as `(name, array)` pairs. Each array is valid until the next."""
+        inlet = self._open()
+        maker = None if framework is None else frameworks.named(framework)
+        meta, transfer = self._begin_transfer(
+            inlet, inlet.ring.lane(stream, maker), Deadline(timeout), []
+        )
+        self._transfer = transfer.views(maker)
+        return Transfer(meta, self._transfer, transfer)
+
+    def close(self) -> None:
+        """Release what it holds, and leave the channel."""
+        inlet, self._inlet = self._inlet, None
+        if inlet is not None and self._born == fork.generation:
+            inlet.leave()
+
+    def _open(self) -> Inlet:
+        if self._inlet is None:
+            raise ClosedError("this Receiver is closed")
+        if self._born != fork.generation:
+            raise fork.inherited()
+        return self._inlet
+
+    def _ready_or_stuck(self) -> bool:
+        """Whether `recv` would not block."""
+        inlet = self._open()
+        self._give_up_transfer()
+        while not inlet.holds_too_many():
+            if not inlet.arrived():
+                return False
+            slot = inlet.next_slot
+            if inlet.max_held or inlet.ring.read_header(slot)[0] != Form.PART:
+                break
+            inlet.skip(slot)
+        return True
+
+    def _give_up_transfer(self) -> None:
+        if self._transfer is not None:
+            self._transfer.close()
+            self._transfer = None
+
+    def _begin_transfer(
+        self, inlet: Inlet, lane: Lane, deadline: Deadline, plan: list[Any]
+    ) -> tuple[Any, Inbound]:
+        if inlet.max_held:
+            raise ValueError('this channel has policy="latest", which carries no transfers')
+        slot, _, _, meta = self._take(inlet, Form.BEGIN, lane, deadline)
+        inlet.release(slot)
+        return headers.decode_meta(meta), Inbound(inlet, lane, deadline, self._open, plan)
+
+    def _take(
+        self, inlet: Inlet, wanted: int, lane: Lane, deadline: Deadline
+    ) -> tuple[int, int, bytes, bytes]:
+        self._give_up_transfer()
+        while True:
+            slot, seq = inlet.peek(deadline, self._open)
+            form, body, meta = inlet.ring.read_header(slot)
+            if form == wanted:
+                inlet.take(slot, seq, lane, deadline)
+                return slot, seq, body, meta
+            if form == _MESSAGE:
+                raise ValueError("a message comes next, not a transfer; take it with recv")
+            if inlet.max_held or form not in (Form.BEGIN, Form.PART):
+                raise malformed(f"a message of form {form}")
+            if form == Form.BEGIN:
+                raise ValueError("a transfer comes next; take it with recv_into or recv_all")
+            inlet.skip(slot)
+
+
+class Messages:
+    def __init__(self, receiver: Receiver, arguments: dict[str, Any]) -> None:
+        self._receiver, self._arguments = receiver, arguments
+
+    def __iter__(self) -> Iterator[Message]:
+        with suppress(EndOfStreamError):
+            while True:
+                with self._receiver.recv(**self._arguments) as message:
+                    yield message
+
+    def __aiter__(self) -> AsyncIterator[Message]:
+        return _AsyncMessages(self._receiver, self._arguments)
+
+
+class _AsyncMessages(AsyncIterator[Message]):
+    """Not an async generator: after `break`, that would hold its message until the loop ran."""
+
+    def __init__(self, receiver: Receiver, arguments: dict[str, Any]) -> None:
+        self._receiver, self._arguments = receiver, arguments
+        self._current: Message | None = None
+
+    async def __anext__(self) -> Message:
+        self._release()
+        try:
+            self._current = await self._receiver.recv_async(**self._arguments)
+        except EndOfStreamError:
+            raise StopAsyncIteration from None
+        return self._current
+
+    def _release(self) -> None:
+        if self._current is not None:
+            self._current.release()
+
+    __del__ = _release
+
+
+class Transfer:
+    """Iterate over it once. The iteration ends only if the whole transfer was committed."""
+
+    def __init__(self, meta: Any, arrays: Iterator[tuple[str, Any]], inbound: Inbound) -> None:
+        self.meta = meta
+        self._arrays, self._inbound = arrays, inbound
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        yield from self._arrays
+        if not self._inbound.committed:
+            raise ClosedError("this transfer was given up before its end, by a later receive")

@@ -1,0 +1,273 @@
+"""The sending end of a channel."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from xipc.backend.errors import ClosedError, XipcError
+from xipc.channel import headers, outbound
+from xipc.channel import ring as r
+from xipc.channel.named import Recall
+from xipc.channel.outlet import Outlet
+from xipc.channel.packing import Packer, check_packable
+from xipc.memory import frameworks
+from xipc.memory.layout import aligned, layout_of
+from xipc.memory.views import Reader
+from xipc.runtime import fork
+from xipc.runtime.arguments import integer
+from xipc.runtime.context import Context
+from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.lifetime import keep_alive
+from xipc.runtime.reaper import GRACE
+from xipc.sharing import tree
+from xipc.sync.word import Cause
+
+_MESSAGE = int(r.Form.MESSAGE)
+
+
+def make_outlet(
+    context: Context,
+    slot_bytes: int,
+    slots: int | None,
+    policy: str,
+    max_receivers: int | None,
+    max_held: int | None,
+) -> Outlet:
+    slot_bytes = integer("slot_bytes", slot_bytes, least=1)
+    if slots is not None:
+        slots = integer("slots", slots, r.MAX_SLOTS + 1, least=1)
+    if max_receivers is not None:
+        max_receivers = integer("max_receivers", max_receivers, least=1)
+    if policy == "block":
+        if max_held is not None:
+            raise ValueError('max_held is for policy="latest"; under "block", slots is the limit')
+        return Outlet(context, slots or 3, slot_bytes, max_receivers, 0)
+    if policy != "latest":
+        raise ValueError(f'policy must be "block" or "latest", not {policy!r}')
+    max_held = 1 if max_held is None else integer("max_held", max_held, least=1)
+    max_receivers = max_receivers or (4 if slots is None else max(1, (slots - 2) // max_held))
+    needed = max_receivers * max_held + 2  # the newest message, and the one being written
+    if needed > (slots or r.MAX_SLOTS):
+        raise ValueError(
+            f'policy="latest" needs max_receivers * max_held + 2 = {needed} slots, and there can '
+            f"be only {slots or r.MAX_SLOTS}"
+        )
+    return Outlet(context, slots or needed, slot_bytes, max_receivers, max_held)
+
+
+class Sender:
+    """Made by `Device.sender`. One thread at a time may send; any may disconnect or close."""
+
+    def __init__(self, outlet: Outlet, policy: str, revoke: Callable[[], object]) -> None:
+        self._outlet: Outlet | None = outlet
+        self._policy, self._revoke = policy, revoke
+        self._slots, self._slot_bytes = outlet.ring.slots, outlet.ring.slot_bytes
+        self._packer = Packer(outlet.ring.context)
+        self._recall = Recall(self._packer, "send")
+        self._born = fork.generation
+        self._sending = False
+
+    def __repr__(self) -> str:
+        state = "" if self._outlet else ", closed"
+        return f"<xipc.Sender of {self._slots} x {self._slot_bytes} bytes, {self._policy}{state}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *exc_info: object) -> None:
+        self._end(cleanly=error_type is None)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Sender cannot be pickled; send its name, and open a receiver")
+
+    @property
+    def slots(self) -> int:
+        return self._slots
+
+    @property
+    def slot_bytes(self) -> int:
+        return self._slot_bytes
+
+    @property
+    def receivers(self) -> list[int]:
+        """The `Receiver.id` of each one that is connected."""
+        return [m.number for m in self._open().members if m.present and m.row.load(r.READY)]
+
+    def wait_for_receivers(self, n: int, timeout: float | None = None) -> None:
+        """Block until at least `n` are connected."""
+        n = integer("n", n)
+        Deadline(timeout).poll(lambda: len(self.receivers) >= n, f"{n} receiver(s)", longest=0.02)
+
+    def disconnect(self, receiver: int) -> None:
+        """Stop waiting for a receiver, by its id. It gets `PeerLostError`."""
+        outlet, number = self._open(), integer("receiver", receiver)
+        for member in outlet.members:
+            if member.number == number and not member.ignored:
+                outlet.disconnect(member)
+
+    def reserve(
+        self,
+        shape: Any,
+        dtype: Any,
+        meta: Any = None,
+        framework: str | None = None,
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> "Reservation":
+        """A slot to fill in place, in a `with` block. It is sent unless the block raises."""
+        return Reservation(self, shape, dtype, meta, framework, stream, timeout)
+
+    def send(
+        self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
+    ) -> int:
+        """Copy an array, or a small tree of them, into a slot. Returns the message's number."""
+        outlet, deadline = self._open(), Deadline(timeout)
+        ring, flat = outlet.ring, tree.Flattened(obj)
+        reader = Reader(ring.context, stream)
+        views, layouts, offsets, used = [], [], [], 0
+        try:
+            for leaf in flat.leaves:
+                check_packable(view := reader.read(leaf), ring.context)
+                views.append(view)
+                layouts.append(layout_of(*view.layout[:2], None))
+                offsets.append(aligned(used) if view.layout.nbytes else 0)
+                used = max(used, offsets[-1] + view.layout.nbytes)
+        except (TypeError, ValueError) as error:
+            raise tree.blame(error, "send", flat.skeleton, len(views)) from error.__cause__
+        self._check_fits(used)
+        body = headers.encode_body(layouts, offsets, flat.skeleton)
+        encoded_meta = headers.encode_meta(meta, len(body))
+        lane = ring.lane_for(stream, views)
+        self._begin()
+        try:
+            slot = outlet.acquire(lane, deadline, self._open)
+            self._packer.order(lane, views, stream is not None)
+            runs = [
+                (view, 0, view.layout.nbytes, offset)
+                for view, offset in zip(views, offsets, strict=True)
+                if view.layout.nbytes
+            ]
+            self._packer.prepare(runs, inward=True).enqueue(lane, ring.slot_ptr(slot), deadline)
+            return outlet.publish(slot, lane, _MESSAGE, body, encoded_meta)
+        finally:
+            keep_alive(lane, [view.keeper for view in views if view.keeper is not view.storage])
+            self._sending = False
+
+    async def send_async(
+        self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
+    ) -> int:
+        """Like `send`, without blocking the event loop while the ring is full."""
+        await Deadline(timeout).poll_async(lambda: not self._open().would_block(), "a free slot")
+        return self.send(obj, meta, stream=stream, timeout=timeout)
+
+    def send_all(
+        self,
+        named_arrays: Mapping[str, Any] | Iterable[tuple[str, Any]],
+        meta: Any = None,
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Move arrays of any total size through the slots, to `recv_into` or `recv_all`."""
+        outlet = self._open()
+        if self._policy != "block":
+            raise ValueError('send_all needs policy="block": "latest" could drop part of it')
+        transfer = outbound.Outbound(outlet, self._packer, stream, Deadline(timeout), self._open)
+        self._begin()
+        try:
+            transfer.send(named_arrays, meta, self._recall)
+        finally:
+            self._sending = False
+
+    def close(self) -> None:
+        """End the channel. Receivers get what was sent, and then their iteration ends."""
+        self._end(cleanly=True)
+
+    def _end(self, cleanly: bool) -> None:
+        outlet, self._outlet = self._outlet, None
+        if outlet is None or self._born != fork.generation:
+            return
+        self._revoke()
+        with outlet.lock:
+            outlet.ended = True
+            if cleanly:
+                outlet.ring.control.store(r.END, outlet.published + 1)
+                outlet.filled.slot.promise(outlet.published + 1)  # to wake them
+        if outlet.members:
+            with suppress(XipcError):  # the process may be about to exit, which kills its streams
+                outlet.filled.wait(outlet.published, Deadline(GRACE))
+        if not cleanly:
+            outlet.filled.fail(Cause.OWNER_CLOSED)
+
+    def _open(self) -> Outlet:
+        if self._outlet is None:
+            raise ClosedError("this Sender is closed")
+        if self._born != fork.generation:
+            raise fork.inherited()
+        return self._outlet
+
+    def _begin(self) -> None:
+        if self._sending:
+            raise ValueError("this Sender is in the middle of another message")
+        self._sending = True
+
+    def _check_fits(self, nbytes: int) -> None:
+        if nbytes > self._slot_bytes:
+            raise ValueError(
+                f"the message has {nbytes} bytes, and a slot has {self._slot_bytes}; raise "
+                "slot_bytes, or use send_all"
+            )
+
+
+class Reservation:
+    __slots__ = (
+        "_body",
+        "_framework",
+        "_lane",
+        "_layout",
+        "_meta",
+        "_sender",
+        "_slot",
+        "_timeout",
+        "_use",
+    )
+
+    def __init__(
+        self,
+        sender: Sender,
+        shape: Any,
+        dtype: Any,
+        meta: Any,
+        framework: str | None,
+        stream: object,
+        timeout: float | None,
+    ) -> None:
+        self._sender, self._timeout = sender, timeout
+        self._layout, self._body = headers.one_array(
+            tuple(shape) if type(shape) is list else shape, dtype
+        )
+        sender._check_fits(self._layout.nbytes)
+        self._meta = b"" if meta is None else headers.encode_meta(meta, len(self._body))
+        self._framework = None if framework is None else frameworks.named(framework)
+        self._lane = sender._open().ring.lane(stream, self._framework)
+
+    def __enter__(self) -> Any:
+        sender, lane = self._sender, self._lane
+        outlet = sender._open()
+        ring, deadline = outlet.ring, FOREVER if self._timeout is None else Deadline(self._timeout)
+        sender._begin()
+        try:
+            self._slot = outlet.acquire(lane, deadline, sender._open)
+            self._use = ring.use(lane, self._framework, (self._layout,))
+            return ring.array(self._use, self._slot * ring.stride, self._layout, self._framework)
+        except BaseException:
+            sender._sending = False
+            raise
+
+    def __exit__(self, error_type: object, *exc_info: object) -> None:
+        self._sender._sending = False
+        if self._use is not None:
+            self._use.rejoin()
+        if error_type is None:
+            self._sender._open().publish(self._slot, self._lane, _MESSAGE, self._body, self._meta)

@@ -1,0 +1,330 @@
+"""The `Device`: the one object through which users reach everything else."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import Any, Self, TypeVar
+
+from xipc.backend import Kind, plugins
+from xipc.backend.errors import ClosedError, PeerLostError
+from xipc.channel.inlet import Inlet
+from xipc.channel.receiver import Receiver
+from xipc.channel.sender import Sender, make_outlet
+from xipc.memory import copying, locate, modules
+from xipc.memory.array import Array
+from xipc.memory.buffer import Buffer
+from xipc.memory.layout import parse_layout
+from xipc.memory.locate import Inspection
+from xipc.memory.storage import Storage
+from xipc.memory.views import Reader
+from xipc.runtime import fork
+from xipc.runtime.arguments import integer, seconds
+from xipc.runtime.block import addresses
+from xipc.runtime.context import BackendStatus, Context, choose_backend, context_of, status
+from xipc.runtime.deadline import Deadline
+from xipc.sharing import exporter, names, native, tree
+from xipc.sharing.folder import default_folder
+from xipc.sharing.handle import Handle
+from xipc.sharing.importer import Import
+from xipc.sharing.native import NativeHandle
+from xipc.sharing.offer import Offer
+from xipc.sync.counter import Counter, NativeEvent, Shareable
+from xipc.sync.event import Event
+from xipc.sync.signal import Signal
+from xipc.sync.stream import Stream, any_lane, lane_of
+from xipc.sync.word import VALUE_LIMIT, Word
+
+_Closable = TypeVar("_Closable", bound=Buffer | Shareable | Stream | Receiver)
+_Module = TypeVar("_Module")
+
+
+def open(backend: str = "auto", device: int = 0) -> "Device":
+    """Open a device. `"auto"` is `XIPC_BACKEND`, else a usable GPU backend, else `"host"`."""
+    if not isinstance(backend, str):
+        raise TypeError(f"backend must be a str, not {type(backend).__name__}")
+    index = integer("device", device)
+    return Device(context_of(choose_backend() if backend == "auto" else backend, index))
+
+
+def backends() -> list[BackendStatus]:
+    """Every installed backend, and why any is unavailable. This loads their drivers."""
+    return [status(name) for name in plugins.installed()]
+
+
+class Device:
+    """Get one from `xipc.open`. Any thread may use it."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._folder = default_folder()
+        self._closed = False
+        self._made: set[weakref.ref[Any]] = set()
+        self._senders: set[Sender] = set()
+        self._shared_counters: weakref.WeakSet[Counter] = weakref.WeakSet()
+
+    def __repr__(self) -> str:
+        return f"<xipc.Device {self._context} ({self.name}){', closed' if self._closed else ''}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *exc_info: object) -> None:
+        if error_type is not None:  # receivers must not take this for the end of the stream
+            for sender in self._senders:
+                sender._end(cleanly=False)
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Device cannot be pickled; call xipc.open() in each process")
+
+    @property
+    def backend(self) -> str:
+        return self._context.backend
+
+    @property
+    def index(self) -> int:
+        return self._context.info.index
+
+    @property
+    def name(self) -> str:
+        return self._context.info.name
+
+    @property
+    def uuid(self) -> str:
+        return self._context.info.uuid
+
+    @property
+    def kinds(self) -> Mapping[str, Kind]:
+        """The kinds of memory that it allocates. The first is what `kind="auto"` gives."""
+        return MappingProxyType(self._open().driver.kinds)
+
+    def close(self) -> None:
+        """Revoke its exports, and close its channels, buffers, signals, events and streams.
+
+        Arrays, slices and tensors stay valid, and so does memory that others have imported.
+        The signals and events that it exported fail, once their pending writes have landed.
+        """
+        if self._closed or self._context.reaper.born != fork.generation:
+            return
+        self._closed = True
+        while self._senders:
+            self._senders.pop().close()
+        for counter in list(self._shared_counters):
+            self._context.reaper.start(counter.abandon())
+        exporter.exporter_in(self._folder).retire(self)
+        for ref in list(self._made):
+            if (made := ref()) is not None:
+                made.close()
+
+    def alloc(
+        self, nbytes: int, kind: str = "auto", stream: object = None, max_nbytes: int | None = None
+    ) -> Buffer:
+        """Uninitialised memory. `max_nbytes` is how far `Buffer.grow` will keep the pointer."""
+        nbytes = integer("nbytes", nbytes)
+        return self._own(Buffer(self._allocate(nbytes, kind, stream, max_nbytes), 0, nbytes))
+
+    def empty(self, shape: Any, dtype: Any, kind: str = "auto", stream: object = None) -> Array:
+        """An uninitialised, contiguous array in an allocation of its own."""
+        layout = parse_layout(shape, dtype)
+        nbytes = integer("the array's size in bytes", layout.nbytes)
+        return Array(self._allocate(nbytes, kind, stream, None), 0, layout)
+
+    def inspect(self, array_or_pointer: Any) -> Inspection:
+        """What memory lies under an array or an address, and whether it can be exported."""
+        return locate.inspect(self._open(), array_or_pointer)
+
+    def stream(self) -> Stream:
+        """A new stream, which is not ordered with the default stream."""
+        return self._own(Stream(self._open()))
+
+    def copy(self, dst: Any, src: Any, stream: object = None) -> None:
+        """Enqueue a copy between two buffers or arrays, or between two lists of them."""
+        copying.copy(self._open(), dst, src, stream)
+
+    def signal(self, initial: int = 0, kind: str = "signal") -> Signal:
+        """A new signal. Another `kind` is a vendor's own word, which may not be exportable."""
+        context, initial = self._open(), integer("initial", initial, VALUE_LIMIT)
+        word = Word.new(context, context.kind(kind))
+        word.slot.raise_to(initial)
+        return self._own(Signal(Counter(word)))
+
+    def event(self) -> Event:
+        """A new event, which counts as done until it is recorded."""
+        context = self._open()
+        counter = Counter(Word.new(context))
+        if context.driver.ipc_events:
+            counter.native = NativeEvent(context, context.driver.create_event(shared=True))
+            counter.native_handle = counter.native.data
+        return self._own(Event(counter))
+
+    def export(
+        self,
+        obj: Any,
+        name: str | None = None,
+        readonly: bool = False,
+        once: bool = False,
+        ttl: float | None = None,
+        copy: bool | None = False,
+        stream: object = None,
+    ) -> Handle:
+        """Offer a buffer, array, signal or event, or a tree of them, to other processes.
+
+        The export keeps `obj`'s memory alive until it is revoked and every import has ended.
+        Importers see the work that is on `stream` now. `once` revokes after the first import that
+        succeeds, and `ttl` after that many seconds. `copy=None` copies what cannot be shared,
+        and `copy=True` everything.
+        """
+        context = self._open()
+        if name is not None:
+            names.check_name(name)
+        if ttl is not None:
+            seconds("ttl", ttl)
+        if not (type(readonly) is type(once) is bool and (copy is None or type(copy) is bool)):
+            raise TypeError("readonly and once must be True or False, and copy that or None")
+        offer = Offer(context, obj, readonly, copy, stream)
+        handle = exporter.exporter_in(self._folder).export(self, offer, name, once, ttl)
+        if offer.counters:
+            self._shared_counters.update(offer.counters.values())
+        return handle
+
+    def import_(
+        self,
+        handle: str | bytes,
+        framework: str | None = None,
+        device: int | None = None,
+        stream: object = None,
+        timeout: float | None = 30.0,
+        on_lost: Callable[[PeerLostError], object] | None = None,
+    ) -> Any:
+        """The exported object, given its handle, the handle's text, or its name.
+
+        A name is waited for, up to `timeout`. The result is ready in `stream`'s order. `device`
+        maps it for a peer GPU. If its owner dies, `on_lost(error)` runs on a background thread.
+        """
+        context = self._open()
+        if isinstance(handle, bytes):
+            handle = handle.decode(errors="replace")
+        if not isinstance(handle, str):
+            raise TypeError(f"expected a handle or a name, not {type(handle).__name__}")
+        if on_lost is not None and not callable(on_lost):
+            raise TypeError(f"on_lost must be callable, not {type(on_lost).__name__}")
+        index = None if device is None else integer("device", device)
+        call = Import(context, self._folder, framework, index, stream, Deadline(timeout))
+        result = call.run(handle, on_lost)
+        for closable in call.closables:
+            self._own(closable)
+        return result
+
+    def attach(
+        self,
+        module: _Module,
+        weights: str | bytes | Mapping[str, Any],
+        *,
+        strict: bool = True,
+        device: int | None = None,
+        timeout: float | None = 30.0,
+        on_lost: Callable[[PeerLostError], object] | None = None,
+    ) -> _Module:
+        """Give a PyTorch module that was built on the meta device its weights, with no copy.
+
+        `weights` is a name from `xipc serve`, the handle of any `state_dict`, or its import. Unless
+        `strict`, a tensor that they lack keeps its value, if it has one. The module is returned in
+        eval mode, with those weights frozen. If this raises, the module is unchanged.
+        """
+        modules.check_module(module)
+        if not isinstance(weights, Mapping):
+            weights = self.import_(weights, "torch", device, None, timeout, on_lost)
+        modules.assign(module, weights, strict)
+        return module
+
+    def sender(
+        self,
+        name: str,
+        slot_bytes: int,
+        slots: int | None = None,
+        policy: str = "block",
+        max_receivers: int | None = None,
+        max_held: int | None = None,
+    ) -> Sender:
+        """Open a channel: a ring of slots that receivers map once.
+
+        `"block"` waits for the slowest receiver and loses nothing. `"latest"` never waits, and a
+        receiver, which may hold `max_held` messages at a time, skips to the newest.
+        """
+        context, table = self._open(), exporter.exporter_in(self._folder)
+        names.check_name(name)
+        outlet = make_outlet(context, slot_bytes, slots, policy, max_receivers, max_held)
+        handle = table.export(self, outlet.offer(), name, admit=outlet.admit)
+        sender = Sender(outlet, policy, partial(exporter.revoke, self._folder, handle))
+        self._senders = {*(other for other in self._senders if other._outlet), sender}
+        return sender
+
+    def receiver(self, name: str, timeout: float | None = 30.0) -> Receiver:
+        """Join the channel of that name, waiting up to `timeout` for it to appear."""
+        context = self._open()
+        names.check_name(name)
+        call = Import(context, self._folder, None, None, None, Deadline(timeout), as_receiver=True)
+        return self._own(Receiver(Inlet(call.run(name, None))))
+
+    def export_native(self, obj: Any) -> NativeHandle:
+        """The driver's own handle for a buffer, array or event, for a program without xipc.
+
+        It carries no lease and no stream order. Hold it for as long as that program uses it.
+        """
+        return native.export_native(self._open(), obj)
+
+    def import_native(self, handle: NativeHandle) -> Any:
+        """A Buffer or Event from another program's driver handle. Its `fds` stay the caller's."""
+        return self._own(native.import_native(self._open(), handle))
+
+    def record_stream(self, obj: Any, stream: object) -> None:
+        """Say that `obj` is used on `stream` too, which is ordered after it and keeps it alive."""
+        context = self._open()
+        lane, reader = any_lane(context, stream), Reader(context)
+        for leaf in tree.Flattened(obj).leaves:
+            if isinstance(leaf, Shareable):
+                leaf._open().lifetime.track(lane)
+                continue
+            view = reader.read(leaf)
+            locate.find_storage(view, addresses())
+            for storage in view.storages():
+                storage.hand_to(lane)
+            if view.storage is None and view.layout.nbytes:
+                raise ValueError(f"xipc neither allocated nor imported this {type(leaf).__name__}")
+
+    def revoke(self, handle: str) -> None:
+        """Allow no new imports of a handle or name. Those already made stay valid."""
+        self._open()
+        exporter.revoke(self._folder, handle)
+
+    def wait_released(self, handle: str, timeout: float | None = None) -> None:
+        """Wait until no importer holds the export and their GPU work on it is done.
+
+        For a `once` export, that includes waiting for its one import.
+        """
+        self._open()
+        exporter.wait_released(self._folder, handle, Deadline(timeout))
+
+    def _open(self) -> Context:
+        if self._closed:
+            raise ClosedError("this Device is closed")
+        fork.check(self._context.reaper.born)
+        return self._context
+
+    def _own(self, made: _Closable) -> _Closable:
+        self._made.add(weakref.ref(made, self._made.discard))
+        return made
+
+    def _allocate(self, nbytes: int, name: str, stream: object, max_nbytes: int | None) -> Storage:
+        context = self._open()
+        kind = context.kind(name)
+        if kind.max_nbytes is not None and nbytes > kind.max_nbytes:
+            raise ValueError(
+                f"cannot allocate {nbytes} bytes of {kind.name!r} memory: {kind.reason}"
+            )
+        if max_nbytes is not None:
+            if not kind.growable:
+                raise ValueError(f"{kind.name!r} memory cannot grow, so it takes no max_nbytes")
+            max_nbytes = integer("max_nbytes", max_nbytes, least=nbytes)
+        return Storage.allocate(lane_of(context, stream), kind, nbytes, max_nbytes or 0)

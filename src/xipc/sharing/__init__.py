@@ -1,0 +1,1 @@
+"""Export and import: handles, names, the wire, and the leases behind them."""

@@ -1,0 +1,245 @@
+"""The importer's one connection to an exporter: its requests, its mappings and its loss."""
+
+import ctypes
+import os
+import select
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import partial
+
+from xipc.backend.errors import DriverError, PeerLostError, StaleHandleError, XipcError, os_error
+from xipc.runtime import fork
+from xipc.runtime.block import Block
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.linger import Linger
+from xipc.runtime.reaper import IDLE, Job, log, the_reaper
+from xipc.sharing import folder as folders
+from xipc.sharing import listing, names, wire
+from xipc.sharing.exporter import exporter_in
+from xipc.sharing.handle import Address
+from xipc.sharing.link import Link, close_all
+
+OnLost = Callable[[PeerLostError], object]
+
+_syscall = ctypes.CDLL(None).syscall
+_PIDFD_OPEN = 434
+
+
+def exporter_gone() -> StaleHandleError:
+    return StaleHandleError(
+        "cannot import: the exporter has exited or closed its Device. Ask for a new handle. If "
+        "it is running in another container, both must share XIPC_DIR."
+    )
+
+
+def _own_pidfd() -> int:
+    """By its number, since conda's Python has no os.pidfd_open."""
+    return int(_syscall(*map(ctypes.c_long, (_PIDFD_OPEN, os.getpid(), 0))))
+
+
+class Connection:
+    """Get one from `connect`, and pair that with `done`."""
+
+    def __init__(self, sock: socket.socket, address: Address) -> None:
+        self.address = address
+        self.link = Link(sock)
+        self.mapped: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
+        self.idle = Linger()
+        self.lost = False
+        self.users = 0
+        self.on_lost: dict[bytes, OnLost] = {}
+        """By lease. Whoever pops a callback calls it."""
+        self._asking = threading.RLock()  # for its owner, which Ctrl-C cannot put in doubt
+        self._in_step = True
+        self._last_used = 0.0
+        self._retiring = False
+        self._retired = threading.Event()
+        self._table = _table()
+        self._notices = self._say_hello()
+        threading.Thread(target=self._watch, name="xipc-watcher", daemon=True).start()
+
+    def ask(
+        self, request: wire.Import | wire.Borrow | wire.List, deadline: Deadline
+    ) -> tuple[wire.Reply, list[int]]:
+        try:
+            while not self._asking.acquire(timeout=deadline.left(0.25)):
+                if not deadline.left():
+                    raise deadline.error("the exporter to answer an earlier import")
+            self._catch_up(deadline)
+            self._in_step = False
+            self.link.post(wire.encode(request))
+            payload, fds = self.link.receive(deadline)
+            self._in_step = True
+        except EOFError:
+            self._note_loss()
+            raise exporter_gone() from None
+        except BaseException:
+            threading.Thread(target=self._discard_reply, name="xipc-discard", daemon=True).start()
+            raise
+        finally:
+            try:  # noqa: SIM105 - `suppress` would give Ctrl-C a moment to skip the release
+                self._asking.release()
+            except RuntimeError:
+                pass
+        try:
+            return wire.decode(wire.REPLY, payload), fds
+        except BaseException:
+            close_all(fds)
+            raise
+
+    def done(self) -> None:
+        with self._table.lock:
+            self.users -= 1
+            self._last_used = time.monotonic()
+            if not self.users and not self._retiring:
+                self._retiring = True
+                the_reaper().start(self._retire_when_idle())
+
+    def report_loss(self, lease: bytes) -> None:
+        if callback := self.on_lost.pop(lease, None):
+            try:
+                callback(PeerLostError("the process that exported this import has gone"))
+            except Exception:
+                log.exception("on_lost raised")
+
+    def _say_hello(self) -> Link:
+        fds: list[int] = []
+        try:
+            with fork.lock:
+                ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+                fork.private(ours)
+            fds.append(theirs.detach())
+        except OSError as error:
+            raise os_error("connect to the exporter", error) from None
+        if (pidfd := _own_pidfd()) >= 0:  # without it, the exporter waits out a grace period
+            fds.append(pidfd)
+        with suppress(OSError):  # the reply tells why
+            self.link.send(wire.encode(listing.introduce()), fds)
+        close_all(fds)
+        return Link(ours)
+
+    def _catch_up(self, deadline: Deadline | None) -> None:
+        """Throw away the reply to a request that was given up."""
+        if self._in_step:
+            return
+        self.link.post(ping := wire.encode(wire.Ping(os.urandom(16))))
+        while not self._in_step:
+            with suppress(DriverError):  # no room for fds that are not wanted anyway
+                payload, fds = self.link.receive(deadline)
+                close_all(fds)
+                self._in_step = payload == ping
+
+    def _discard_reply(self) -> None:
+        """Unread, it would pin memory and could block the exporter."""
+        with self._asking, suppress(EOFError, OSError, XipcError):
+            self._catch_up(None)
+
+    def _watch(self) -> None:
+        poller = select.poll()
+        poller.register(self.link.socket, select.POLLRDHUP)
+        poller.register(self._notices.socket, select.POLLIN)
+        while self.link.socket.fileno() not in dict(poller.poll()):
+            try:
+                notice = wire.decode(wire.REPLY, self._notices.receive(max_fds=0)[0])
+            except (EOFError, OSError, XipcError):
+                poller.unregister(self._notices.socket)
+                continue
+            if isinstance(notice, wire.Evict):
+                self.idle.drop(notice.region)
+                self._after_unmapping(partial(self.link.post, wire.encode(notice)))
+        self._note_loss()
+        self.idle.clear()
+        if not self._retired.is_set():
+            the_reaper().soon(partial(names.sweep, self.address.folder), 0.25)
+        for lease in list(self.on_lost):
+            self.report_loss(lease)
+        if not self._retired.wait(IDLE):  # guards watch the fd for as long as there are leases
+            self._stay_visible()
+        with self._asking:
+            self.link.close()
+        self._notices.close()
+
+    def _stay_visible(self) -> None:
+        """Memory that outlives its exporter would otherwise be in nobody's listing."""
+        listing.orphaned()[id(self)] = self.mapped
+        exporter = exporter_in(self.address.folder)
+        with suppress(XipcError, RuntimeError):
+            exporter.listen(self)
+        self._retired.wait()
+        exporter.retire(self)
+
+    def _after_unmapping(self, call: Callable[[], object]) -> None:
+        reaper = the_reaper()  # the same two queues that a dropped mapping goes through
+        reaper.soon(partial(reaper.when_no_stream_waits, call))
+
+    def _retire_when_idle(self) -> Job:
+        while True:
+            if not self.lost:
+                yield IDLE / 4
+            with self._table.lock:
+                if self.users:
+                    self._retiring = False
+                    return
+                if self.lost or (not self.idle and time.monotonic() - self._last_used > IDLE):
+                    self._forget()
+                    break
+        self.idle.clear()
+        self._after_unmapping(self._hang_up)
+
+    def _hang_up(self) -> None:
+        self._retired.set()
+        self.link.shut_down()
+
+    def _note_loss(self) -> None:
+        with self._table.lock:
+            self.lost = True
+            self._forget()
+
+    def _forget(self) -> None:
+        if self._table.connections.get(self.address.socket) is self:
+            del self._table.connections[self.address.socket]
+
+
+class _Table:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.connections: dict[str, Connection] = {}
+
+
+_table = fork.per_process(_Table)
+
+
+def connect(own_folder: str, address: Address, deadline: Deadline) -> Connection:
+    """Looks in this process's folder first: a container may have the exporter's elsewhere."""
+    table = _table()
+    while True:
+        with table.lock, suppress(BlockingIOError):
+            connection = table.connections.get(address.socket)
+            if connection is None:
+                connection = table.connections[address.socket] = _dial(own_folder, address)
+            connection.users += 1
+            return connection
+        if not deadline.left():
+            raise deadline.error("the exporter to accept a connection")
+        time.sleep(2e-3)
+
+
+def _dial(own_folder: str, address: Address) -> Connection:
+    for folder in dict.fromkeys((own_folder, address.folder)):
+        there = "\0" not in folder and os.path.lexists(folders.socket_path(folder, address.socket))
+        if not (folder and there and folders.check_folder(folder, create=False)):
+            continue
+        if sock := folders.dial(folder, address.socket):
+            try:
+                if folders.peer_uid(sock) != os.geteuid():
+                    raise XipcError("cannot import: the exporter runs as another user")
+                return Connection(sock, Address(address.socket, folder))
+            except BaseException:
+                sock.close()
+                raise
+        the_reaper().soon(partial(names.sweep, folder))
+    raise exporter_gone()

@@ -1,0 +1,354 @@
+"""Turning a handle or a name into the exporter's object, in this process."""
+
+import os
+import time
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from xipc._native import ext
+from xipc.backend import DeviceInfo
+from xipc.backend.errors import (
+    InvalidHandleError,
+    StaleHandleError,
+)
+from xipc.memory import frameworks
+from xipc.memory.array import Array
+from xipc.memory.buffer import Buffer
+from xipc.memory.layout import Layout, layout_of
+from xipc.memory.storage import Storage
+from xipc.memory.views import Reader
+from xipc.runtime import collector
+from xipc.runtime.block import Block
+from xipc.runtime.context import Context, context_of, device_with, host
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.lifetime import Lifetime
+from xipc.runtime.pages import PAGE_KINDS
+from xipc.sharing import folder as folders
+from xipc.sharing import names, tree, wire
+from xipc.sharing.connection import OnLost, connect, exporter_gone
+from xipc.sharing.handle import Address, meant_as_handle, open_handle
+from xipc.sharing.lease import Lease
+from xipc.sync.counter import Counter, NativeEvent, Shareable
+from xipc.sync.event import Event
+from xipc.sync.fence import Fence
+from xipc.sync.signal import Signal
+from xipc.sync.slab import check_slot
+from xipc.sync.word import Word
+
+
+class _Mapped(NamedTuple):
+    region: wire.Region
+    block: Block
+    lease: Lease
+    readonly: bool
+
+
+def _end_all(leases: list[Lease]) -> None:
+    while leases:
+        leases.pop().end()
+
+
+class Import:
+    """One call of `Device.import_`."""
+
+    def __init__(
+        self,
+        home: Context,
+        folder: str,
+        framework: str | None,
+        device: int | None,
+        stream: object,
+        deadline: Deadline,
+        as_receiver: bool = False,
+    ) -> None:
+        self._as_receiver = as_receiver
+        self.closables: list[Buffer | Shareable] = []
+        self._home, self._folder, self._deadline = home, folder, deadline
+        self._framework = None if framework is None else frameworks.named(framework)
+        self._peer = None if device is None else context_of(home.backend, device)
+        self._reader = Reader(home, stream)
+        self._leases: list[Lease] = []
+        self._lifetime = Lifetime(home.reaper, release=partial(_end_all, self._leases))
+        self._landings: dict[tuple[str, str], tuple[Context, DeviceInfo]] = {}
+        self._mapped: list[_Mapped] = []
+        self._storages: dict[int, Storage] = {}
+        self._ordered: set[tuple[Context, bool]] = set()
+        self._writers: list[tuple[Word, int]] = []
+
+    def run(self, target: str, on_lost: OnLost | None) -> Any:
+        try:
+            lease = self._lease(target)
+            with collector.paused_for(len(lease.manifest.leaves)):
+                self._map_all(lease)
+                result = tree.rebuild(lease.manifest.tree, self._leaves(lease.manifest))
+        except BaseException:
+            self._let_go()
+            raise
+        for word, seat in self._writers:
+            word.seat = seat
+            word.slot.seat(seat, True)
+        if lease.grant.once:
+            lease.connection.link.post(wire.encode(wire.Commit(lease.id)))
+        if on_lost is not None:
+            self._watch(on_lost)
+        for held in self._leases:
+            del held.grant, held.manifest
+        return result
+
+    def _let_go(self) -> None:
+        """Now, and not when the exception and its frames are dropped."""
+        for closable in self.closables:
+            closable.close()
+        self._mapped.clear()
+        self._storages.clear()
+        self._writers.clear()
+        self._lifetime.end()
+
+    def _take(self, address: Address, request: Callable[[bytes], Any], again: bool = True) -> Lease:
+        self._leases.append(lease := Lease(connect(self._folder, address, self._deadline)))
+        try:
+            lease.take(request(lease.id), self._deadline)
+        except StaleHandleError:
+            self._leases.pop().end()  # there may be another try
+            if again and lease.connection.lost:  # a live exporter hangs up after some refusals
+                return self._take(address, request, again=False)
+            raise
+        return lease
+
+    def _lease(self, target: str) -> Lease:
+        if meant_as_handle(target):
+            address, secret = open_handle(target)
+            return self._take(address, lambda lease: wire.Import(lease, secret, None))
+        names.check_name(target)
+        while True:
+            there = folders.check_folder(self._folder, create=False)
+            if there and (socket := names.look_up(self._folder, target)):
+                try:
+                    address = Address(socket, self._folder)
+                    return self._take(
+                        address,
+                        partial(
+                            wire.Import, secret=None, name=target, as_receiver=self._as_receiver
+                        ),
+                    )
+                except StaleHandleError:
+                    pass  # its next holder may be starting
+            if not self._deadline.left():
+                raise self._deadline.error(f"an export named {target!r} in {self._folder!r}")
+            time.sleep(self._deadline.left(min(0.05, 1e-3 + self._deadline.elapsed() / 8)))
+
+    def _landing(self, backend: str, uuid: str) -> tuple[Context, DeviceInfo]:
+        """The device to map for, and the one that owns the memory."""
+        landing = self._landings.get((backend, uuid))
+        if landing is None:
+            owner = device_with(backend, uuid)
+            peer = self._peer if self._peer and self._peer.backend == backend else None
+            landing = self._landings[backend, uuid] = (
+                peer or context_of(backend, owner.index),
+                owner,
+            )
+        return landing
+
+    def _map(self, lease: Lease, region: wire.Region, readonly: bool) -> _Mapped:
+        # Pages are host memory, which any device can take. A channel's go with its ring.
+        if region.kind in PAGE_KINDS and not self._as_receiver:
+            context = self._peer or self._home
+            owner = context.info
+        else:
+            context, owner = self._landing(region.backend, region.device)
+        return _Mapped(region, lease.map(region, context, owner, readonly), lease, readonly)
+
+    def _map_all(self, lease: Lease) -> None:
+        try:
+            self._map_regions(lease)
+            for held in self._leases:
+                self._map_fences(held)
+        except InvalidHandleError as error:
+            if _hung_up(self._leases):  # a dead exporter's driver handles do not open
+                raise exporter_gone() from error
+            raise
+        finally:
+            for held in self._leases:
+                held.close_fds()
+
+    def _map_regions(self, lease: Lease) -> None:
+        rows = lease.manifest.regions
+        borrowed = self._borrow(lease.manifest) if lease.manifest.lenders else {}
+        for index, row in enumerate(rows):
+            if isinstance(row, wire.Region):
+                self._mapped.append(self._map(lease, row, row.readonly))
+            elif index in borrowed:
+                self._mapped.append(borrowed[index])
+            else:
+                raise wire.malformed("a forwarded region with no lender")
+
+    def _borrow(self, manifest: wire.Manifest) -> dict[int, _Mapped]:
+        wanted: dict[int, dict[int, wire.Forwarded]] = {}
+        words: dict[int, list[tuple[int, int]]] = {}
+        for index, row in enumerate(manifest.regions):
+            if isinstance(row, wire.Forwarded):
+                wanted.setdefault(row.lender, {})[index] = row
+        for leaf in manifest.leaves:
+            if isinstance(leaf, wire.SignalLeaf) and not leaf.readonly:
+                row = _pick(manifest.regions, leaf.region, "region")
+                if isinstance(row, wire.Forwarded):
+                    words.setdefault(row.lender, []).append((row.id, leaf.offset))
+        borrowed = {}
+        for number, rows in wanted.items():
+            lender = _pick(manifest.lenders, number, "lender")
+            ids = [row.id for row in rows.values()]
+            request = partial(
+                wire.Borrow, parent=lender.lease, regions=ids, words=words.get(number, [])
+            )
+            lease = self._take(Address(lender.socket, os.fsdecode(lender.folder)), request)
+            regions = [row for row in lease.manifest.regions if isinstance(row, wire.Region)]
+            if [region.id for region in regions] != ids:
+                raise wire.malformed("other regions than were asked for")
+            for (index, row), region in zip(rows.items(), regions, strict=True):
+                borrowed[index] = self._map(lease, region, row.readonly or region.readonly)
+        return borrowed
+
+    def _map_fences(self, lease: Lease) -> None:
+        for fence in lease.grant.fences:
+            region = fence.region
+            context, owner = self._landings.get((region.backend, region.device), (None, None))
+            if context is None or owner is None:
+                same = (region.backend, region.device) == (self._home.backend, self._home.info.uuid)
+                context = self._home if same else host()
+                owner = context.info
+            block = lease.map(region, context, owner, readonly=False)
+            check_slot(block, fence.offset)
+            word = Word(block, fence.offset)
+            if word.slot.value() < fence.value:
+                lease.fence_words.append(word)
+                word.fail_with(lease.connection.link.socket.fileno(), until=fence.value)
+                ordered = owner is context.info or context.driver.orders_across_devices
+                self._lifetime.prerequisites.append(Fence(word, fence.value, ordered))
+
+    def _leaves(self, manifest: wire.Manifest) -> list[Any]:
+        try:
+            layouts = [layout_of(row.dtype, row.shape, row.strides) for row in manifest.layouts]
+        except ValueError as error:
+            raise wire.malformed(str(error)) from None
+        leaves: list[Any] = []
+        try:
+            for leaf in manifest.leaves:
+                if type(leaf) is wire.ArrayLeaf:
+                    layout = _pick(layouts, leaf.layout, "layout")
+                    storage = self._storage(leaf, layout.low, layout.high)
+                    leaves.append(self._array(storage, leaf.offset, layout))
+                else:
+                    leaves.append(self._other_leaf(leaf, layouts))
+        except ValueError as error:
+            raise tree.blame(error, "import", manifest.tree, len(leaves)) from error.__cause__
+        return leaves
+
+    def _other_leaf(self, leaf: wire.Leaf, layouts: list[Layout]) -> Any:
+        if isinstance(leaf, wire.EmptyLeaf):
+            layout = _pick(layouts, leaf.layout, "layout")
+            if layout.nbytes:
+                raise wire.malformed("an array with elements and no memory")
+            storage = Storage(self._landing(leaf.backend, leaf.device)[0], None, self._lifetime)
+            self._order(storage)
+            return self._array(storage, 0, layout)
+        if isinstance(leaf, wire.SignalLeaf):
+            self.closables.append(self._shareable(leaf))
+        else:
+            assert isinstance(leaf, wire.BufferLeaf)
+            self.closables.append(
+                Buffer(self._storage(leaf, 0, leaf.nbytes), leaf.offset, leaf.nbytes)
+            )
+        return self.closables[-1]
+
+    def _storage(self, leaf: wire.ArrayLeaf | wire.BufferLeaf, low: int, high: int) -> Storage:
+        region, block, lease, readonly = _pick(self._mapped, leaf.region, "region")
+        low, high = leaf.offset + low, leaf.offset + high
+        if low < 0 or high > region.nbytes:
+            raise InvalidHandleError(
+                f"the exporter claims bytes {low} to {high} of memory that has {region.nbytes}"
+            )
+        lease.extents.append((block.id, low, high))
+        storage = self._storages.get(leaf.region)
+        if storage is None:
+            context = block.context
+            if self._peer is not None and self._peer.backend == context.backend:
+                context = self._peer  # an alias keeps its owner's block
+            storage = Storage(context, block, self._lifetime, readonly, lease)
+            self._storages[leaf.region] = storage
+            if (context, storage.host_ptr is None) not in self._ordered:
+                self._order(storage)
+        return storage
+
+    def _order(self, storage: Storage) -> None:
+        """Make the consumer's streams wait for the exporter's work, and note them."""
+        self._ordered.add((storage.context, storage.host_ptr is None))
+        reader, lifetime, framework = self._reader, self._lifetime, self._framework
+        if framework is not None and storage.host_ptr is not None and framework.name != "cupy":
+            lifetime.wait(self._deadline)
+        elif not any(context is storage.context for context, _ in lifetime.lanes):
+            name = framework.name if framework else None
+            lifetime.use(reader.lane(storage.context, name), self._deadline)
+            if framework is not None and reader.given is not None:
+                lifetime.track(framework.current_lane(storage.context))
+        if reader.given is not None and reader.given[:2] not in lifetime.lanes:
+            lifetime.use(reader.given, self._deadline)
+
+    def _array(self, storage: Storage, offset: int, layout: Layout) -> Any:
+        if self._framework is None:
+            return Array(storage, offset, layout)
+        if self._framework.can_make(layout):
+            return self._framework.make(storage, offset, layout)
+        return self._framework.convert(Array(storage, offset, layout))
+
+    def _shareable(self, leaf: wire.SignalLeaf) -> Shareable:
+        region, block, lease, _ = _pick(self._mapped, leaf.region, "region")
+        check_slot(block, leaf.offset)
+        seat = lease.seats.get((region.id, leaf.offset))
+        if not leaf.readonly and (seat is None or seat >= ext.SEATS):
+            raise wire.malformed("a writable signal with no seat")
+        word = Word(block, leaf.offset)
+        counter = Counter(word, leaf.readonly, lease, self._lifetime)
+        word.fail_with(lease.connection.link.socket.fileno())
+        if isinstance(leaf, wire.EventLeaf):
+            counter.spare_seat, counter.native_handle = seat, leaf.data
+            context = block.context
+            if leaf.data and (region.backend, region.device) == (
+                context.backend,
+                context.info.uuid,
+            ):
+                counter.native = NativeEvent.open(context, leaf.data)
+            return Event(counter)
+        if seat is not None and not leaf.readonly:
+            self._writers.append((word, seat))
+        return Signal(counter)
+
+    def _watch(self, on_lost: OnLost) -> None:
+        """It runs once, when an owner goes, or a forwarder whose work was unfinished."""
+        first, lifetime = self._leases[0], weakref.ref(self._lifetime)
+        self._lifetime.on_lost.append(on_lost)
+        owns = len(self._leases) == 1 or any(mapped.lease is first for mapped in self._mapped)
+
+        def report(matters: bool, error: Any) -> None:
+            if (alive := lifetime()) is None:
+                return
+            unfinished, callbacks = not all(w.done() for w in alive.prerequisites), alive.on_lost
+            del alive
+            if (matters or unfinished) and callbacks:
+                callbacks.pop()(error)
+
+        for lease in self._leases:
+            lease.connection.on_lost[lease.id] = partial(report, owns or lease is not first)
+            if lease.connection.lost:
+                lease.connection.report_loss(lease.id)
+
+
+def _pick(rows: list[Any], index: int, what: str) -> Any:
+    if index >= len(rows):
+        raise wire.malformed(f"there is no {what} {index}")
+    return rows[index]
+
+
+def _hung_up(leases: list[Lease]) -> bool:
+    return any(lease.connection.link.hung_up() for lease in leases)

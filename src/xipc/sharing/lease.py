@@ -1,0 +1,158 @@
+"""An importer's lease: asking for it, mapping what it grants, and giving it back."""
+
+import os
+import time
+from bisect import bisect_right
+from typing import Any
+
+from xipc.backend import Descriptor, DeviceInfo
+from xipc.backend.errors import (
+    BackendUnavailableError,
+    DriverError,
+    InvalidHandleError,
+    StaleHandleError,
+    XipcError,
+)
+from xipc.runtime.block import Block
+from xipc.runtime.context import Context
+from xipc.runtime.deadline import Deadline
+from xipc.sharing import wire
+from xipc.sharing.connection import Connection
+from xipc.sharing.exporter import local_exporters
+from xipc.sharing.link import close_all
+from xipc.sync.word import Word
+
+_ANSWER_TIME = 0.25  # however short the time-out, a live exporter gets to answer
+_REFUSALS: dict[str, type[XipcError]] = {
+    "stale": StaleHandleError,
+    "limit": DriverError,
+    "invalid": InvalidHandleError,
+}
+
+Spans = dict[int, tuple[list[int], list[int]]]
+
+
+class Lease:
+    """It must be ended, once, whether or not `take` succeeds."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.id = os.urandom(16)
+        self.connection = connection
+        self.address = self.connection.address
+        self.blocks: list[Block] = []
+        self.fence_words: list[Word] = []
+        self.extents: list[tuple[int, int, int]] = []
+        """Each leaf's block id and bytes. The owner keeps only these from reuse for the lease."""
+        self._spans: Spans | None = None
+        self._fds: list[int] = []
+        self._fds_taken = 0
+
+    def take(self, request: wire.Import | wire.Borrow, deadline: Deadline) -> None:
+        self.grant = self._ask(request, deadline)
+        self.manifest = wire.decode(wire.MANIFEST, self.grant.manifest)
+        self.seats = {(region, offset): seat for region, offset, seat in self.grant.seats}
+
+    def _ask(self, request: wire.Import | wire.Borrow, deadline: Deadline) -> wire.Grant:
+        while True:
+            patience = deadline if deadline.left() > _ANSWER_TIME else Deadline(_ANSWER_TIME)
+            reply, self._fds = self.connection.ask(request, patience)
+            if isinstance(reply, wire.Grant):
+                return reply
+            close_all(self._fds)
+            if not isinstance(reply, wire.Refusal):
+                raise wire.malformed(f"{type(reply).__name__} is no answer to an import")
+            message = wire.printable(reply.message)
+            if reply.code != "busy":
+                advice = ". Ask for a new handle." if reply.code == "stale" else ""
+                raise _REFUSALS.get(reply.code, XipcError)(
+                    f"the exporter refused the import: {message}{advice}"
+                )
+            if not deadline.left():
+                raise deadline.error(f"its turn: {message}")
+            time.sleep(2e-3)
+
+    def map(
+        self, region: wire.Region, context: Context, owner: DeviceInfo, readonly: bool
+    ) -> Block:
+        """Regions must be mapped in the order in which they were sent."""
+        first, self._fds_taken = self._fds_taken, self._fds_taken + region.fds
+        if self._fds_taken > len(self._fds):
+            raise wire.malformed("fewer fds than its regions need")
+        key = region.id, region.nbytes, context, readonly
+        block = self.connection.mapped.get(key) or self._alias(region, context, readonly)
+        if block is None:
+            descriptor = Descriptor(region.data, self._fds[first : self._fds_taken], region.extra)
+            block = _map_anew(region, descriptor, context, owner, readonly)
+            self.connection.mapped[key] = block
+        self.blocks.append(block)
+        return block
+
+    def close_fds(self) -> None:
+        close_all(self._fds)
+
+    def covers(self, storage: Any, offset: int) -> bool:
+        if self._spans is None:
+            self._spans = _merged(self.extents)
+        starts, ends = self._spans.get(storage.block.id, ((), ()))
+        index = bisect_right(starts, offset)
+        return index > 0 and offset < ends[index - 1]
+
+    def end(self) -> None:
+        connection = self.connection
+        self.close_fds()
+        connection.on_lost.pop(self.id, None)
+        while self.fence_words:
+            self.fence_words.pop().retire()
+        self.extents.clear()
+        self._spans = None
+        while self.blocks:
+            if self.blocks[-1].origin and not connection.lost:
+                connection.idle.hold(self.blocks[-1].origin, self.blocks[-1])
+            self.blocks.pop()
+        connection.link.post(wire.encode(wire.Release(self.id)))
+        connection.done()
+
+    def _alias(self, region: wire.Region, context: Context, readonly: bool) -> Block | None:
+        """Drivers refuse to open a process's own handles, so those imports use the original."""
+        exporter = local_exporters().get(self.address.socket)
+        export = exporter.exports.leased(self.id) if exporter else None
+        offered = export.offer.regions.get(region.id) if export and export.offer else None
+        if offered is None or readonly:
+            return None
+        if offered.block.context is context:
+            return offered.block
+        if offered.fds and offered.block.kind.outlives_exporter:
+            return None  # a mapping of its own, for the other device
+        context.driver.enable_peer(region.kind, offered.block.context.info)
+        return offered.block
+
+
+def _map_anew(
+    region: wire.Region, descriptor: Descriptor, context: Context, owner: DeviceInfo, readonly: bool
+) -> Block:
+    kind = context.driver.kinds.get(region.kind)
+    if kind is None or not kind.exportable:
+        raise BackendUnavailableError(f"{context} cannot import {region.kind!r} memory here")
+    if kind.max_nbytes is not None and region.nbytes > kind.max_nbytes:
+        raise InvalidHandleError(f"cannot import {region.nbytes} bytes: {kind.reason}")
+    if not region.id or (readonly and not kind.enforces_readonly):
+        raise wire.malformed(f"an impossible region of {kind.name!r} memory")
+    block = Block.open(context, kind, descriptor, owner, readonly, region.id)
+    if (real := block.memory.nbytes) < region.nbytes:
+        del block
+        raise InvalidHandleError(
+            f"the exporter claims {region.nbytes} bytes of memory that has {real}"
+        )
+    return block
+
+
+def _merged(extents: list[tuple[int, int, int]]) -> Spans:
+    spans: Spans = {}
+    for block, low, high in sorted(extents):
+        starts, ends = spans.setdefault(block, ([], []))
+        if ends and low <= ends[-1]:
+            ends[-1] = max(ends[-1], high)
+        else:
+            starts.append(low)
+            ends.append(high)
+    return spans

@@ -1,0 +1,123 @@
+"""Names. A name is a locked file that says which socket serves it; death drops the lock."""
+
+import fcntl
+import hashlib
+import io
+import os
+import re
+import time
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+
+from xipc.backend.errors import InvalidHandleError, NameInUseError, XipcError, os_error
+from xipc.runtime import fork
+from xipc.runtime.deadline import Deadline
+from xipc.sharing import folder as folders
+from xipc.sharing.handle import PREFIX, meant_as_handle
+from xipc.sharing.wire import SocketName
+
+MAX_NAME_BYTES = 255
+NAME_VERSION = 1
+_NAME_FILE = re.compile(r"[0-9a-f]{32}\.name")
+_SOCKET_FILE = re.compile(r"\.?[0-9a-f]{16}\.sock")
+
+
+class _Record(msgspec.Struct):
+    version: Annotated[int, msgspec.Meta(ge=1)]
+    socket: SocketName
+    name: str
+
+
+def check_name(name: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a name is a str, not {type(name).__name__}")
+    if meant_as_handle(name):
+        raise ValueError(
+            f"a name cannot hold a handle, or start with {PREFIX!r}, which marks a handle"
+        )
+    size = len(name.encode())
+    if not 0 < size <= MAX_NAME_BYTES:
+        raise ValueError(f"a name has 1 to {MAX_NAME_BYTES} bytes, not {size}")
+
+
+def _path(folder: str, name: str) -> str:
+    return os.path.join(folder, f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.name")
+
+
+def _lock(path: str, flags: int = 0) -> io.FileIO | None:
+    """The file now at `path`, locked; `None` if someone else has it or has just removed it."""
+    with fork.lock:
+        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o600)
+        file = fork.private(io.FileIO(fd, "r+"))
+    with suppress(BlockingIOError, FileNotFoundError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(fd), os.stat(path)):
+            return file
+    file.close()
+    return None
+
+
+class Claim:
+    """This process's hold on a name."""
+
+    def __init__(self, folder: str, name: str, socket: str) -> None:
+        self._path = _path(folder, name)
+        # The lock may be a sweeper's, or that of a process that is dying this moment.
+        patience = Deadline(0.25)
+        try:
+            while (file := _lock(self._path, os.O_CREAT)) is None:
+                if not patience.left():
+                    raise _in_use(folder, name)
+                time.sleep(2e-3)
+            self._file = file
+            file.truncate()
+            file.write(msgspec.json.encode(_Record(NAME_VERSION, socket, name)))
+        except OSError as error:
+            raise os_error(f"take the name {name!r}", error) from None
+
+    def release(self) -> None:
+        with suppress(OSError):
+            os.unlink(self._path)
+        self._file.close()
+
+
+def look_up(folder: str, name: str) -> str | None:
+    """The socket that last served `name`."""
+    try:
+        with open(_path(folder, name), "rb") as file:
+            record = msgspec.json.decode(file.read(4096), type=_Record)
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):  # maybe half written
+        return None
+    except OSError as error:
+        raise os_error(f"look up the name {name!r}", error) from None
+    if record.version > NAME_VERSION:
+        raise InvalidHandleError(f"the name {name!r} is held by a newer xipc; upgrade xipc here")
+    return record.socket
+
+
+def check_free(folder: str, name: str) -> None:
+    """For failing before a long preparation. Only a `Claim` settles it."""
+    socket = look_up(folder, name) if folders.check_folder(folder, create=False) else None
+    if socket is not None and folders.is_listening(folder, socket):
+        raise _in_use(folder, name)
+
+
+def _in_use(folder: str, name: str) -> NameInUseError:
+    return NameInUseError(
+        f"cannot export as {name!r}: another live process holds that name in {folder!r}. "
+        "Stop it, or choose another name."
+    )
+
+
+def sweep(folder: str) -> None:
+    """Remove the sockets and names of dead processes."""
+    with suppress(OSError):
+        for entry in list(os.scandir(folder)):
+            with suppress(OSError, XipcError):
+                if _SOCKET_FILE.fullmatch(entry.name):
+                    folders.sweep_socket(entry)
+                elif _NAME_FILE.fullmatch(entry.name) and (file := _lock(entry.path)):
+                    with file:
+                        os.unlink(entry.path)

@@ -1,0 +1,184 @@
+"""Giving every array of an export a place in a block that can be shared."""
+
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xipc.backend import Allocation, Kind, NotExportableError
+from xipc.memory.layout import aligned
+from xipc.memory.locate import PAGEABLE, allocation_under, kind_refusal, refusal
+from xipc.memory.storage import CPU, Storage
+from xipc.memory.views import View
+from xipc.runtime import fork
+from xipc.runtime.block import Block
+from xipc.runtime.context import Context, host
+from xipc.runtime.deadline import FOREVER
+from xipc.runtime.lifetime import Lane, Mark, keep_alive
+from xipc.runtime.linger import Linger
+
+
+class Spot(NamedTuple):
+    """`storage` is `None` in a framework's own allocation."""
+
+    block: Block
+    offset: int
+    storage: Storage | None
+
+
+class _Adopted:
+    """Frameworks' allocations. While one keeps its block, importers can keep their mappings."""
+
+    def __init__(self) -> None:
+        self._blocks: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
+        self._recent = Linger()
+
+    def block(self, context: Context, allocation: Allocation) -> Block:
+        key = context, allocation.identity
+        block = self._blocks.get(key)
+        if block is None:
+            kind, memory = context.driver.kinds[allocation.kind], context.driver.adopt(allocation)
+            block = self._blocks[key] = Block(context, kind, memory, adopted=True)
+        self._recent.hold(block.id, block)
+        return block
+
+
+_adopted = fork.per_process(_Adopted)
+
+
+def _low(view: View) -> int:
+    return view.ptr + view.layout.low
+
+
+def _readonly_refusal(context: Context, kind: str) -> str | None:
+    if context.driver.kinds[kind].enforces_readonly:
+        return None
+    return f"{kind!r} memory cannot enforce readonly=True"
+
+
+def place(views: Sequence[View], readonly: bool) -> dict[View, Spot | str]:
+    """Each view's spot where it lies now, or why it cannot be shared from there."""
+    spots: dict[View, Spot | str] = {}
+    foreign = []
+    for view in views:
+        storage = view.storage
+        if storage is None or storage.block is None:
+            foreign.append(view)
+            continue
+        block = storage.block
+        reason = kind_refusal(block.kind, 0)
+        if storage.loan is not None and storage.loan.connection.lost:
+            reason = "it is an import whose owner has gone, and only the owner can give a lease"
+        if readonly and not reason:
+            reason = _readonly_refusal(block.context, block.kind.name)
+        spots[view] = reason or Spot(block, view.offset, storage)
+    for allocation, members in _by_allocation(foreign):
+        context = members[0].context
+        if allocation is None:
+            spots[members[0]] = PAGEABLE
+            continue
+        reason = refusal(context, allocation)
+        if readonly and not reason:
+            reason = _readonly_refusal(context, allocation.kind)
+        if reason:
+            spots.update(dict.fromkeys(members, reason))
+            continue
+        block = _adopted().block(context, allocation)
+        for view in members:
+            spots[view] = Spot(block, view.ptr - allocation.base, None)
+    return spots
+
+
+def _by_allocation(views: list[View]) -> Iterator[tuple[Allocation | None, list[View]]]:
+    """An array can straddle chunks of virtual memory, so runs of chunks that overlap are joined."""
+    views.sort(key=_low)
+    index = 0
+    while index < len(views):
+        first = index
+        allocation = allocation_under(views[first])
+        index += 1
+        if allocation is not None:
+            end = allocation.base + allocation.nbytes
+            while index < len(views) and _low(view := views[index]) < end:
+                if view.ptr + view.layout.high > end and (further := allocation_under(view)):
+                    end = max(further.base + further.nbytes, view.ptr + view.layout.high)
+                index += 1
+            if end > allocation.base + allocation.nbytes:
+                driver = views[first].context.driver
+                allocation = driver.locate(allocation.base, end - allocation.base)
+        yield allocation, views[first:index]
+
+
+def pack(
+    views: Sequence[View], after: Sequence[Lane], readonly: bool
+) -> tuple[dict[View, Spot], list[Lane]]:
+    """Copy the views into one new allocation for each device, once `after` has caught up.
+
+    Strides are kept, and views that overlap still do. Returns the streams that do the copying.
+    """
+    groups: dict[Context, list[View]] = {}
+    for view in views:
+        on_cpu = view.context.dlpack_device == CPU or (view.storage and view.storage.host_ptr)
+        groups.setdefault(host() if on_cpu else view.context, []).append(view)
+    spots: dict[View, Spot] = {}
+    lanes = []
+    for context, members in groups.items():
+        lane = members[0].lane if members[0].lane.context is context else Lane(context)
+        for earlier in after:
+            if earlier[:2] != lane[:2] and not earlier.inline:
+                Mark(earlier).wait_on(lane, FOREVER)
+        spots.update(_pack_on(lane, _kind_for_copies(context, readonly), members))
+        lanes.append(lane)
+    return spots, lanes
+
+
+def _kind_for_copies(context: Context, readonly: bool) -> Kind:
+    for kind in context.driver.kinds.values():
+        if kind.exportable and (kind.enforces_readonly or not readonly):
+            return kind
+    raise NotExportableError(f"{context} has no memory that can enforce readonly=True")
+
+
+@dataclass(slots=True)
+class _Span:
+    """Source bytes that are copied in one piece, to `offset`."""
+
+    low: int
+    high: int
+    views: list[View]
+    offset: int = 0
+
+
+def _spans(views: list[View]) -> tuple[list[_Span], int]:
+    spans: list[_Span] = []
+    for view in sorted(views, key=_low):
+        low, high = _low(view), view.ptr + view.layout.high
+        if not spans or low >= spans[-1].high:
+            spans.append(_Span(low, high, []))
+        spans[-1].high = max(spans[-1].high, high)
+        spans[-1].views.append(view)
+    used = 0
+    for span in spans:
+        widest = max(span.views, key=lambda view: view.layout.dtype[1])
+        skew = (span.low - widest.ptr) % max(1, widest.layout.dtype[1] // 8)
+        span.offset = aligned(used) + skew
+        used = span.offset + span.high - span.low
+    return spans, used
+
+
+def _pack_on(lane: Lane, kind: Kind, views: list[View]) -> dict[View, Spot]:
+    spans, nbytes = _spans(views)
+    storage = Storage.allocate(lane, kind, nbytes)
+    assert storage.block is not None
+    spots = {}
+    try:
+        for span in spans:
+            for view in span.views:
+                spots[view] = Spot(storage.block, span.offset + view.ptr - span.low, storage)
+                for source in view.storages():
+                    source.use(lane)
+            if size := span.high - span.low:
+                lane.context.driver.copy(storage.ptr + span.offset, span.low, size, lane.handle)
+    finally:
+        keep_alive(lane, [view.keeper for view in views])
+    return spots

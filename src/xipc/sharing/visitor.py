@@ -1,0 +1,199 @@
+"""The exporter's end of one connection. Each has a thread, so a stalled one holds up no other."""
+
+import os
+import select
+import socket
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from xipc._native import ext
+from xipc.backend.errors import DriverError, XipcError
+from xipc.runtime import fork
+from xipc.runtime.block import Sharer
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.reaper import GRACE
+from xipc.sharing import listing, wire
+from xipc.sharing.exports import Export, Exports, Refused
+from xipc.sharing.folder import peer_uid
+from xipc.sharing.link import MAX_REQUEST_BYTES, Link, close_all
+from xipc.sharing.offer import Offer, Offered
+from xipc.sync.counter import Counter
+from xipc.sync.word import Cause
+
+_HELLO_TIMEOUT = 30.0
+
+
+class _Seat(NamedTuple):
+    counter: Counter
+    number: int
+    guard: ext.Guard
+
+
+class Visitor:
+    def __init__(self, sock: socket.socket, exports: Exports) -> None:
+        self._link = Link(sock, MAX_REQUEST_BYTES)
+        self._exports = exports
+        self._notices: Link | None = None
+        self._who = wire.Hello()
+        self._pidfd: list[int] = []
+        self._leases: dict[bytes, list[_Seat]] = {}
+        self._receivers: dict[bytes, tuple[Offer, Callable[[], None]]] = {}
+        self._evicting: set[int] = set()
+        self._gone = False
+
+    def serve(self) -> None:
+        try:
+            self._greet()
+            while True:
+                self._handle(wire.decode(wire.REQUEST, self._link.receive(max_fds=0)[0]))
+        except (EOFError, OSError):
+            pass
+        except Refused as refusal:
+            self.refuse(*refusal.args)
+        except XipcError as error:
+            self.refuse("limit" if isinstance(error, DriverError) else "invalid", str(error))
+        finally:
+            self._see_off()
+
+    def refuse(self, code: str, message: str) -> None:
+        with suppress(OSError):
+            self._link.send(wire.encode(wire.Refusal(code, message)))
+
+    def evict(self, block_id: int) -> Callable[[], bool]:
+        if self._notices is not None:
+            self._evicting.add(block_id)
+            self._notices.post(wire.encode(wire.Evict(block_id)))
+        return lambda: self._gone or block_id not in self._evicting
+
+    def _greet(self) -> None:
+        if peer_uid(self._link.socket) != os.geteuid():
+            raise Refused("access", "only the exporter's own user may import")
+        payload, fds = self._link.receive(Deadline(_HELLO_TIMEOUT), max_fds=2)
+        try:
+            hello = wire.decode(wire.REQUEST, payload)
+            if not isinstance(hello, wire.Hello) or not fds:
+                raise wire.malformed("a connection must start with hello")
+            self._who = wire.Hello(hello.pid, wire.printable(hello.program))
+            self._notices = Link(fork.private(socket.socket(fileno=fds[0])))
+            self._pidfd, fds = fds[1:], []
+        finally:
+            close_all(fds)
+
+    def _handle(self, request: wire.Request) -> None:
+        if isinstance(request, wire.Import | wire.Borrow):
+            try:
+                self._grant(request)
+            except Refused as refusal:
+                self._release(request.lease)
+                self.refuse(*refusal.args)
+        elif isinstance(request, wire.Release):
+            self._release(request.lease)
+        elif isinstance(request, wire.Commit):
+            self._exports.commit(request.lease)
+        elif isinstance(request, wire.Evict):
+            self._evicting.discard(request.region)
+        elif isinstance(request, wire.List):
+            self._link.send(wire.encode(listing.describe(self._exports)))
+        else:
+            self._link.send(wire.encode(request))
+
+    def _grant(self, request: wire.Import | wire.Borrow) -> None:
+        if isinstance(request, wire.Import):
+            export = self._exports.lease(
+                request.lease, self._who, request.secret, request.name, request.as_receiver
+            )
+            offer = self._open(request.lease, export)
+            if export.admit is not None:
+                offer, farewell = export.admit()
+                self._receivers[request.lease] = offer, farewell
+            self._note_sharer(offer.regions.values())
+            manifest, words, fds = offer.manifest, offer.writable, offer.fds
+            once = export.once
+        else:
+            offer = self._open(
+                request.lease, self._exports.sublease(request.lease, self._who, request.parent)
+            )
+            regions = [offer.regions.get(region) for region in request.regions]
+            lent = [offered for offered in regions if offered is not None]
+            if len(lent) < len(regions) or not set(request.words) <= set(offer.writable):
+                raise Refused("invalid", "it asks for more than was exported")
+            self._note_sharer(lent)
+            manifest = wire.encode(wire.Manifest([offered.region for offered in lent]))
+            words, fds = request.words, [fd for offered in lent for fd in offered.fds]
+            once = False
+        fences = []
+        for fence, offered in offer.fences:
+            if fence.done():
+                continue
+            self._note_sharer([offered])
+            fences.append(wire.Fence(offered.region, fence.word.offset, fence.value))
+            fds = [*fds, *offered.fds]
+        seats = [(*word, self._seat(request.lease, offer.counters[word])) for word in words]
+        self._link.send(wire.encode(wire.Grant(msgspec.Raw(manifest), fences, seats, once)), fds)
+
+    def _open(self, lease: bytes, export: Export) -> Offer:
+        self._leases[lease] = []
+        assert export.offer is not None
+        return export.offer
+
+    def _note_sharer(self, regions: Iterable[Offered]) -> None:
+        me: weakref.ref[Sharer] = weakref.ref(self)
+        for block, _, _ in regions:
+            if not block.adopted and me not in block.sharers:
+                with self._exports.changed:
+                    block.sharers[:] = [me, *(other for other in block.sharers if other())]
+
+    def _seat(self, lease: bytes, counter: Counter) -> int:
+        with self._exports.changed:
+            number = next((n for n in range(ext.SEATS) if n not in counter.lent_seats), None)
+            if number is None:
+                raise Refused(
+                    "limit",
+                    f"a signal or event has at most {ext.SEATS} writable imports at once; "
+                    "close some, or export it with readonly=True",
+                )
+            try:
+                fd = self._link.socket.fileno()
+                guard = counter.word.guard(cause=Cause.WRITER_LOST, fd=fd, seat=number)
+            except DriverError as error:
+                raise Refused("limit", str(error)) from None
+            counter.lent_seats.add(number)
+        self._leases[lease].append(_Seat(counter, number, guard))
+        return number
+
+    def _release(self, lease: bytes) -> None:
+        if lease in self._leases:
+            self._free_seats(self._leases.pop(lease))
+            if lease in self._receivers:
+                self._receivers.pop(lease)[1]()
+            self._exports.release(lease)
+
+    def _free_seats(self, seats: list[_Seat]) -> None:
+        while seats:
+            counter, number = seats[-1][:2]
+            if counter.word.slot.seat(number, False):
+                counter.word.fail(Cause.WRITER_LOST)
+            seats.pop()  # the guard goes before the number is lent again
+            counter.lent_seats.discard(number)
+
+    def _see_off(self) -> None:
+        self._link.shut_down()
+        for seats in self._leases.values():
+            self._free_seats(seats)
+        self._link.close()
+        if self._notices is not None:
+            self._notices.close()
+        if self._leases:
+            # The socket closes before the driver has stopped a dying process's kernels.
+            exit_watch = select.poll()
+            for pidfd in self._pidfd:
+                exit_watch.register(pidfd, select.POLLIN)
+            exit_watch.poll(1e3 * GRACE)
+        close_all(self._pidfd)
+        self._gone = True
+        for lease in list(self._leases):
+            self._release(lease)

@@ -1,0 +1,231 @@
+"""The messages between an importer and an exporter. The format is released: see docs/formats.md.
+
+A field may be added at the end of a struct, with a default. Nothing else may change.
+"""
+
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from xipc.backend.errors import InvalidHandleError
+
+_T = TypeVar("_T")
+
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=1 << 62)]
+Stride: TypeAlias = Annotated[int, Meta(ge=-(1 << 62), le=1 << 62)]
+Byte: TypeAlias = Annotated[int, Meta(ge=0, le=255)]
+Lanes: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
+Token: TypeAlias = Annotated[bytes, Meta(min_length=16, max_length=16)]
+SocketName: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+
+
+class _Row(Struct, array_like=True, gc=False):
+    pass
+
+
+class Region(_Row, tag=0):
+    """One allocation. Its `fds` descriptors follow those of the regions before it."""
+
+    id: Count
+    backend: str
+    device: str
+    kind: str
+    nbytes: Count
+    readonly: bool
+    data: bytes
+    fds: Count
+    extra: bytes = b""
+
+
+class Forwarded(_Row, tag=1):
+    """An allocation that the exporter itself imported. It is to be borrowed from its owner."""
+
+    id: Count
+    lender: Count
+    readonly: bool
+
+
+class Lender(_Row):
+    socket: SocketName
+    folder: bytes
+    lease: Token
+
+
+class Layout(_Row):
+    dtype: tuple[Byte, Byte, Lanes]
+    shape: tuple[Count, ...]
+    strides: tuple[Stride, ...]
+
+
+class ArrayLeaf(_Row, tag=0):
+    region: Count
+    offset: Count
+    layout: Count
+
+
+class BufferLeaf(_Row, tag=1):
+    region: Count
+    offset: Count
+    nbytes: Count
+
+
+class EmptyLeaf(_Row, tag=2):
+    backend: str
+    device: str
+    layout: Count
+
+
+class SignalLeaf(_Row, tag=3):
+    region: Count
+    offset: Count
+    readonly: bool
+
+
+class EventLeaf(SignalLeaf, tag=4):
+    data: bytes
+
+
+Leaf: TypeAlias = ArrayLeaf | BufferLeaf | EmptyLeaf | SignalLeaf | EventLeaf
+
+
+class Manifest(_Row):
+    regions: list[Region | Forwarded]
+    lenders: list[Lender] = []
+    layouts: list[Layout] = []
+    leaves: list[Leaf] = []
+    tree: Any = None
+
+
+class Fence(_Row):
+    """The exporter's work is finished once this slot reaches `value`."""
+
+    region: Region
+    offset: Count
+    value: Count
+
+
+class Hello(_Row, tag="hello"):
+    """Carries the socket for notices, then the importer's pidfd if it has one."""
+
+    pid: Count = 0
+    """For display only, as is `program`."""
+    program: str = ""
+
+
+class List(_Row, tag="list"):
+    """Answered with a `Listing`."""
+
+
+class Import(_Row, tag="import"):
+    lease: Token
+    secret: Token | None
+    name: str | None
+    as_receiver: bool = False
+
+    def __repr__(self) -> str:
+        return f"Import(name={self.name!r})"  # without the secret
+
+
+class Borrow(_Row, tag="borrow"):
+    """Lease what the live lease `parent` holds. `words` are the slots that are to be written."""
+
+    lease: Token
+    parent: Token
+    regions: list[Count]
+    words: list[tuple[Count, Count]]
+
+
+class Commit(_Row, tag="commit"):
+    """The import of a `once` export has succeeded."""
+
+    lease: Token
+
+
+class Release(_Row, tag="release"):
+    lease: Token
+
+
+class Ping(_Row, tag="ping"):
+    """Answered with itself."""
+
+    token: Token
+
+
+class Evict(_Row, tag="evict"):
+    """As a notice: unmap this region. As a request: it has been unmapped."""
+
+    region: Count
+
+
+class Grant(_Row, tag="grant"):
+    """Carries the fds of the manifest's regions, then those of the fences."""
+
+    manifest: msgspec.Raw
+    fences: list[Fence]
+    seats: list[tuple[Count, Count, Count]]  # region id, offset, seat
+    once: bool
+
+
+class Refusal(_Row, tag="refusal"):
+    code: str  # "stale", "busy", "limit", "access" or "invalid"
+    message: str
+
+
+class Holding(_Row):
+    """Allocations of one kind on one device."""
+
+    backend: str
+    index: Count
+    device: str
+    kind: str
+    nbytes: Count
+
+
+class Holder(_Row):
+    pid: Count
+    program: str
+    leases: Count
+
+
+class Listed(_Row):
+    name: str | None
+    channel: bool
+    revoked: bool
+    memory: list[Holding]
+    holders: list[Holder]
+
+
+class Listing(_Row, tag="listing"):
+    """`memory` counts each exported allocation once. `orphans` were imported from the dead."""
+
+    pid: Count
+    program: str
+    exports: list[Listed]
+    memory: list[Holding]
+    orphans: list[Holding]
+
+
+Request: TypeAlias = Hello | Import | Borrow | Commit | Release | Ping | Evict | List
+Reply: TypeAlias = Grant | Refusal | Ping | Evict | Listing
+
+encode = msgspec.msgpack.Encoder().encode
+REQUEST: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+REPLY: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+MANIFEST = msgspec.msgpack.Decoder(Manifest)
+
+
+def decode(decoder: msgspec.msgpack.Decoder[_T], payload: bytes | bytearray | msgspec.Raw) -> _T:
+    try:
+        return decoder.decode(payload)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError, TypeError) as error:
+        raise malformed(printable(str(error))) from None
+
+
+def malformed(what: str) -> InvalidHandleError:
+    return InvalidHandleError(f"the peer sent a malformed message: {what}")
+
+
+def printable(text: str) -> str:
+    """A peer's words, made safe for a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:500])

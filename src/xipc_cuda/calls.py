@@ -1,0 +1,156 @@
+"""Calling the driver: errors, contexts and opaque handles."""
+
+import ctypes
+import os
+import uuid
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from xipc.backend import (
+    BackendUnavailableError,
+    DeviceInfo,
+    DriverError,
+    InvalidHandleError,
+    check_fd_limit,
+)
+
+POSIX_FD = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+ON_DEVICE = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+PINNED_ALLOCATION = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+OUT_OF_MEMORY = cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
+HANDLE_BYTES = 64
+_PER_THREAD = 2  # the highest of the handles that stand for a default stream
+
+_INIT_HINTS = {
+    "CUDA_ERROR_NO_DEVICE": "no GPU is visible; check CUDA_VISIBLE_DEVICES and nvidia-smi",
+    "CUDA_ERROR_NOT_INITIALIZED": 'was this process forked after CUDA was used? Use "spawn"',
+}
+
+
+def check(result: tuple[Any, ...], action: str) -> Any:
+    """The one output of a call, or a tuple of several."""
+    if result[0]:
+        check_fd_limit(action)
+        advice = ": the GPU is out of memory" if result[0] == OUT_OF_MEMORY else ""
+        raise DriverError(f"cannot {action}{advice} ({result[0].name})")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+def check_import(result: tuple[Any, ...], what: str) -> Any:
+    """By now the GPU is known to be visible, so any other refusal is the handle's fault."""
+    if result[0] and result[0] != OUT_OF_MEMORY:
+        check_fd_limit(f"import the exporter's {what}")
+        raise InvalidHandleError(
+            f"the driver does not accept the exporter's {what} ({result[0].name}). It is damaged "
+            'or stale, or the two processes are too isolated for this kind; try kind="virtual".'
+        )
+    return check(result, f"import the exporter's {what}")
+
+
+def to_bytes(handle: Any) -> bytes:
+    return ctypes.string_at(handle.getPtr(), HANDLE_BYTES)
+
+
+def from_bytes(cls: Any, data: bytes) -> Any:
+    if len(data) != HANDLE_BYTES:
+        raise InvalidHandleError(f"a CUDA handle has {HANDLE_BYTES} bytes, not {len(data)}")
+    handle = cls()
+    ctypes.memmove(handle.getPtr(), data, HANDLE_BYTES)
+    return handle
+
+
+def list_devices() -> list[DeviceInfo]:
+    try:
+        (error,) = cu.cuInit(0)
+    except Exception as failure:  # its type differs between versions of the bindings
+        cause = str(failure).strip().partition("\n")[0]
+        raise BackendUnavailableError(f"NVIDIA's driver cannot be loaded ({cause})") from None
+    if error:
+        hint = _INIT_HINTS.get(error.name, "check the driver with nvidia-smi")
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            hint += f" (CUDA_VISIBLE_DEVICES is {visible!r})"
+        raise BackendUnavailableError(f"cuInit gave {error.name}: {hint}")
+    devices = []
+    for index in range(check(cu.cuDeviceGetCount(), "count the GPUs")):
+        name = check(cu.cuDeviceGetName(128, index), "name the GPU").partition(b"\0")[0].decode()
+        identity = check(cu.cuDeviceGetUuid(index), "identify the GPU")
+        raw = ctypes.string_at(identity.getPtr(), 16)
+        devices.append(DeviceInfo(index=index, uuid=f"GPU-{uuid.UUID(bytes=raw)}", name=name))
+    return devices
+
+
+class Gpu:
+    """Makes calls in a device's primary context, which the frameworks use too."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    @cached_property
+    def context(self) -> int:
+        # Never released: that would destroy memory under views which outlive their Device.
+        return int(check(cu.cuDevicePrimaryCtxRetain(self.index), "create the GPU's context"))
+
+    @cached_property
+    def own_stream(self) -> int:
+        """For frees, which must not queue behind the user's work."""
+        return self.create_stream()
+
+    def create_stream(self) -> int:
+        flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+        return int(self.call("create a stream", cu.cuStreamCreate, flags))
+
+    def ready_for(self, stream: int) -> bool:
+        """Whether a hot call may be tried bare. Only a default stream brings no context along."""
+        return stream > _PER_THREAD or int(cu.cuCtxGetCurrent()[1]) == self.context
+
+    def attempt(self, function: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+        context = self.context
+        if int(cu.cuCtxGetCurrent()[1]) == context:
+            return function(*args)  # type: ignore[no-any-return]
+        check(cu.cuCtxPushCurrent(context), "enter the GPU's context")
+        try:
+            return function(*args)  # type: ignore[no-any-return]
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def call(self, action: str, function: Callable[..., Any], *args: Any) -> Any:
+        return check(self.attempt(function, *args), action)
+
+    def is_done(self, query: Callable[..., Any], target: Any) -> bool:
+        result = self.attempt(query, target)
+        if result[0] == NOT_READY:
+            return False
+        check(result, "follow the GPU's work")
+        return True
+
+    def supports(self, attribute: str) -> int:
+        name = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")
+        error, value = cu.cuDeviceGetAttribute(name, self.index)
+        return 0 if error else int(value)
+
+    def check_peer(self, owner: DeviceInfo) -> None:
+        if owner.index == self.index:
+            return
+        if not check(cu.cuDeviceCanAccessPeer(self.index, owner.index), "query peer access"):
+            raise BackendUnavailableError(
+                f"GPU {self.index} has no peer access to GPU {owner.index}, which owns the "
+                "memory; import without device=, and copy"
+            )
+
+    def access(self, readonly: bool = False) -> list[Any]:
+        flags = cu.CUmemAccess_flags
+        access = cu.CUmemAccessDesc()
+        access.location.type, access.location.id = ON_DEVICE, self.index
+        access.flags = (
+            flags.CU_MEM_ACCESS_FLAGS_PROT_READ
+            if readonly
+            else flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        )
+        return [access]
+
+
+gpu_at = cache(Gpu)

@@ -1,0 +1,152 @@
+"""Calling the runtime: errors, the per-thread device, and hip-python's gaps."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any
+
+from hip import hip
+
+from xipc.backend import BackendUnavailableError, DeviceInfo, DriverError, check_fd_limit
+from xipc_hip.versions import Runtime
+
+Error = hip.hipError_t
+POSIX_FD = hip.hipMemAllocationHandleType.hipMemHandleTypePosixFileDescriptor
+PINNED_ALLOCATION = hip.hipMemAllocationType.hipMemAllocationTypePinned
+ON_DEVICE = hip.hipMemLocationType.hipMemLocationTypeDevice
+_NON_BLOCKING = 1
+_RELAXED = 2
+
+
+def invoke(function: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+    result: tuple[Any, ...] = function(*args)
+    if result[0]:
+        hip.hipGetLastError()  # or a framework would blame its next kernel launch
+    return result
+
+
+def check(result: tuple[Any, ...], action: str) -> Any:
+    """The one output of a call, or a tuple of several."""
+    if result[0]:
+        check_fd_limit(action)
+        advice = ": the GPU is out of memory" if result[0] == Error.hipErrorOutOfMemory else ""
+        raise DriverError(f"cannot {action}{advice} ({result[0].name})")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+@cache
+def runtime() -> Runtime:
+    return Runtime.from_number(check(invoke(hip.hipRuntimeGetVersion), "ask HIP's version"))
+
+
+def list_devices() -> list[DeviceInfo]:
+    try:
+        error, count = invoke(hip.hipGetDeviceCount)
+    except RuntimeError as failure:
+        raise BackendUnavailableError(
+            f"the HIP runtime cannot be loaded ({failure}); install ROCm, or set ROCM_PATH"
+        ) from None
+    if error:
+        raise BackendUnavailableError(
+            f"the HIP runtime finds no AMD GPU ({error.name}); check rocminfo, HIP_VISIBLE_DEVICES "
+            'and access to /dev/kfd, and start processes with "spawn", not by forking'
+        )
+    if not runtime().supported:
+        raise BackendUnavailableError(f"the HIP runtime is {runtime()}; xipc needs 6.0 or later")
+    return [_describe(index) for index in range(count)]
+
+
+def _describe(index: int) -> DeviceInfo:
+    name = check(invoke(hip.hipDeviceGetName, 128, index), "name the GPU")
+    uuid = check(invoke(hip.hipDeviceGetUuid, index), "identify the GPU")
+    bus = check(invoke(hip.hipDeviceGetPCIBusId, 32, index), "find the GPU's PCI address")
+    # The UUID is ASCII, and the same placeholder on every device that has none.
+    serial = ctypes.string_at(int(uuid), 16).partition(b"\0")[0].decode("ascii", "replace")
+    return DeviceInfo(index=index, uuid=f"GPU-{serial}@{_text(bus)}", name=_text(name))
+
+
+def _text(string: Any) -> str:
+    return ctypes.string_at(int(string)).decode(errors="replace")
+
+
+def relax_capture_mode() -> None:
+    mode = ctypes.c_int(_RELAXED)
+    if error := _exchange_capture_mode()(ctypes.byref(mode)):
+        check((Error(error),), "relax the capture mode")
+
+
+@cache
+def _exchange_capture_mode() -> Any:
+    """hip-python's wrapper takes the mode for a pure output, so call the layer under it."""
+    from rocm.bindings import cyhip
+
+    capsule = cyhip.__pyx_capi__["hipThreadExchangeStreamCaptureMode"]
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    name = name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    address = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(address)
+
+
+class Gpu:
+    """Makes calls with a device current. A new thread starts on device 0."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    @cached_property
+    def own_stream(self) -> int:
+        """For probes and frees, which must not queue behind the user's work."""
+        return self.create_stream()
+
+    def create_stream(self) -> int:
+        return int(self.call("create a stream", hip.hipStreamCreateWithFlags, _NON_BLOCKING))
+
+    def attempt(self, function: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+        before = check(invoke(hip.hipGetDevice), "ask for the current device")
+        if before == self.index:
+            return invoke(function, *args)
+        check(invoke(hip.hipSetDevice, self.index), f"switch to GPU {self.index}")
+        try:
+            return invoke(function, *args)
+        finally:
+            hip.hipSetDevice(before)
+
+    def call(self, action: str, function: Callable[..., Any], *args: Any) -> Any:
+        return check(self.attempt(function, *args), action)
+
+    def is_done(self, query: Callable[..., Any], target: Any) -> bool:
+        result = self.attempt(query, target)
+        if result[0] != Error.hipErrorNotReady:
+            check(result, "follow the GPU's work")
+        return not result[0]
+
+    def supports(self, attribute: str) -> bool:
+        name = getattr(hip.hipDeviceAttribute_t, f"hipDeviceAttribute{attribute}")
+        error, value = invoke(hip.hipDeviceGetAttribute, name, self.index)
+        return not error and bool(value)
+
+    def check_peer(self, owner: DeviceInfo) -> None:
+        query = hip.hipDeviceCanAccessPeer
+        if owner.index != self.index and not self.call(
+            "query peer access", query, self.index, owner.index
+        ):
+            raise BackendUnavailableError(
+                f"GPU {self.index} has no peer access to {owner.uuid}, which owns the memory; "
+                "import without device=, and copy"
+            )
+
+    def place(self, location: Any) -> Any:
+        location.type, location.id = ON_DEVICE, self.index
+        return location
+
+    def access(self, readonly: bool = False) -> Any:
+        flags, access = hip.hipMemAccessFlags, hip.hipMemAccessDesc()
+        self.place(access.location)
+        access.flags = (
+            flags.hipMemAccessFlagsProtRead if readonly else flags.hipMemAccessFlagsProtReadWrite
+        )
+        return access
+
+
+gpu_at = cache(Gpu)

@@ -1,0 +1,194 @@
+"""One AMD GPU, as xipc's `Driver`."""
+
+import ctypes
+import mmap
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any
+
+from hip import hip
+
+from xipc.backend import (
+    PINNED,
+    SIGNAL,
+    Allocation,
+    Descriptor,
+    DeviceInfo,
+    Driver,
+    DriverError,
+    DriverEvent,
+    Kind,
+    Memory,
+    VirtualMemory,
+)
+from xipc_hip import ipc, pointers
+from xipc_hip.calls import Error, Gpu, check, gpu_at, relax_capture_mode, runtime
+from xipc_hip.virtual import HipVirtualCalls
+
+_IPC_KINDS = [Kind(name=name, exportable=True) for name in ipc.MALLOC_FLAGS]
+_POOL = Kind(name="pool", exportable=True)
+_VIRTUAL = Kind(
+    name="virtual", exportable=True, growable=True, enforces_readonly=True, outlives_exporter=True
+)
+_MANAGED = Kind(name="managed", exportable=False, reason=pointers.MANAGED)
+_HIP_SIGNAL = Kind(
+    name="hip-signal",
+    exportable=False,
+    reason=pointers.SIGNAL_MEMORY,
+    max_nbytes=8,
+    stream_waits=True,
+)
+_RELAYED_SIGNAL = replace(
+    SIGNAL,
+    stream_waits=False,
+    reason="this runtime lets streams wait only on hip-signal memory (GPU_STREAMOPS_CP_WAIT=1), "
+    "so a host thread relays each signal to such a word",
+)
+
+_PORTABLE_AND_MAPPED = 3
+_AT_LEAST, _ALL_BITS = 0, (1 << 64) - 1
+_UNTIMED = 2
+
+_pool_of = cache(ipc.Pool)
+
+
+class HipDriver(Driver):
+    dlpack_type = 10
+    # `ipc_events` stays off: through 7.2, HIP's own complete early or break at the 33rd record.
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.info = info
+        self._gpu = gpu_at(info.index)
+        self._pool = _pool_of(self._gpu)
+
+    @cached_property
+    def kinds(self) -> Mapping[str, Kind]:
+        supports = self._gpu.supports
+        kinds = [*_IPC_KINDS]
+        if supports("MemoryPoolsSupported"):
+            kinds.append(_POOL)
+        if runtime().shares_virtual_memory and supports("VirtualMemoryManagementSupported"):
+            kinds.append(_VIRTUAL)
+        kinds += [PINNED, SIGNAL if self._streams_wait_on_pages() else _RELAYED_SIGNAL, _HIP_SIGNAL]
+        if supports("ManagedMemory"):
+            kinds.append(_MANAGED)
+        return {kind.name: kind for kind in kinds}
+
+    def _streams_wait_on_pages(self) -> bool:
+        """The attribute for this is always true, so try it, with a wait that is already over."""
+        # The page is kept: unregistering would wait for every stream, the user's included.
+        self._probe_page = page = mmap.mmap(-1, mmap.PAGESIZE)
+        ptr = self.register_host(ctypes.addressof(ctypes.c_char.from_buffer(page)), len(page))
+        stream = self._gpu.own_stream
+        result = self._gpu.attempt(hip.hipStreamWaitValue64, stream, ptr, 0, _AT_LEAST, _ALL_BITS)
+        if result[0] != Error.hipErrorInvalidValue:
+            check(result, "probe stream waits")
+        return not result[0]
+
+    @cached_property
+    def _virtual(self) -> HipVirtualCalls:
+        return HipVirtualCalls(self._gpu)
+
+    def allocate(self, kind: str, nbytes: int, max_nbytes: int, stream: int) -> Memory:
+        if kind == "virtual":
+            return VirtualMemory.allocate(self._virtual, nbytes, max_nbytes)
+        if kind == "pool":
+            return self._pool.allocate(nbytes, stream)
+        return ipc.allocate(self._gpu, kind, nbytes)
+
+    def import_memory(
+        self, kind: str, descriptor: Descriptor, owner: DeviceInfo, readonly: bool
+    ) -> Memory:
+        self._gpu.check_peer(owner)
+        if kind == "virtual":
+            return VirtualMemory.from_descriptor(self._virtual, descriptor, readonly)
+        return ipc.open_handle(self._gpu, descriptor.data)
+
+    def enable_peer(self, kind: str, owner: DeviceInfo) -> None:
+        self._gpu.check_peer(owner)
+        result = self._gpu.attempt(hip.hipDeviceEnablePeerAccess, owner.index, 0)
+        if result[0] != Error.hipErrorPeerAccessAlreadyEnabled:
+            check(result, "enable peer access")
+        if kind == "pool":
+            _pool_of(gpu_at(owner.index)).allow(self._gpu)
+
+    def locate(self, ptr: int, nbytes: int) -> Allocation | None:
+        return pointers.locate(ptr, nbytes)
+
+    def adopt(self, allocation: Allocation) -> Memory:
+        return ipc.HipMemory(self._gpu, allocation.base, allocation.nbytes)
+
+    def register_host(self, address: int, nbytes: int) -> int:
+        call = self._gpu.call
+        call(f"pin {nbytes} bytes", hip.hipHostRegister, address, nbytes, _PORTABLE_AND_MAPPED)
+        return int(call("map pinned memory", hip.hipHostGetDevicePointer, address, 0))
+
+    def unregister_host(self, address: int) -> None:
+        self._gpu.call("unpin memory", hip.hipHostUnregister, address)
+
+    def free_bytes(self) -> int:
+        return int(self._gpu.call("measure the free memory", hip.hipMemGetInfo)[0])
+
+    def trim(self) -> None:
+        self._pool.trim()
+
+    def create_stream(self) -> int:
+        return self._gpu.create_stream()
+
+    def destroy_stream(self, stream: int) -> None:
+        self._gpu.call("destroy a stream", hip.hipStreamDestroy, stream)
+
+    def stream_done(self, stream: int) -> bool:
+        return self._gpu.is_done(hip.hipStreamQuery, stream)
+
+    def stream_capturing(self, stream: int) -> bool:
+        result = self._gpu.attempt(hip.hipStreamIsCapturing, stream)
+        implicit = result[0] == Error.hipErrorStreamCaptureImplicit
+        return implicit or bool(check(result, "query a stream"))
+
+    def enter_background(self) -> None:
+        relax_capture_mode()
+
+    def copy(self, dst: int, src: int, nbytes: int, stream: int) -> None:
+        inferred = hip.hipMemcpyKind.hipMemcpyDefault
+        self._gpu.call("copy", hip.hipMemcpyAsync, dst, src, nbytes, inferred, stream)
+
+    def write_value(self, stream: int, ptr: int, value: int) -> None:
+        self._refuse_in_capture(stream)
+        self._gpu.call("enqueue a write", hip.hipStreamWriteValue64, stream, ptr, value, 0)
+
+    def wait_value(self, stream: int, ptr: int, value: int) -> None:
+        self._refuse_in_capture(stream)
+        wait = hip.hipStreamWaitValue64
+        self._gpu.call("enqueue a wait", wait, stream, ptr, value, _AT_LEAST, _ALL_BITS)
+
+    def create_event(self, shared: bool) -> DriverEvent:
+        event = self._gpu.call("create an event", hip.hipEventCreateWithFlags, _UNTIMED)
+        return _HipEvent(self._gpu, event)
+
+    def _refuse_in_capture(self, stream: int) -> None:
+        if not runtime().captures_stream_operations and self.stream_capturing(stream):
+            raise DriverError(
+                f"HIP {runtime()} cannot capture a signal's wait or write in a graph, and would "
+                "run it now; enqueue it around the graph's launch, or use ROCm 10 or later"
+            )
+
+
+class _HipEvent(DriverEvent):
+    def __init__(self, gpu: Gpu, event: Any) -> None:
+        self._gpu, self._event = gpu, event
+
+    def record(self, stream: int) -> None:
+        self._gpu.call("record an event", hip.hipEventRecord, self._event, stream)
+
+    def done(self) -> bool:
+        return self._gpu.is_done(hip.hipEventQuery, self._event)
+
+    def wait_on(self, stream: int) -> None:
+        self._gpu.call(
+            "enqueue a wait for an event", hip.hipStreamWaitEvent, stream, self._event, 0
+        )
+
+    def close(self) -> None:
+        self._gpu.call("destroy an event", hip.hipEventDestroy, self._event)

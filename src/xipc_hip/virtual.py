@@ -1,0 +1,80 @@
+"""The `virtual` kind: the runtime's virtual memory management, shared as dma-buf fds."""
+
+import ctypes
+import os
+from contextlib import suppress
+
+from hip import hip
+
+from xipc.backend import InvalidHandleError, VirtualCalls, check_fd_limit
+from xipc_hip.calls import PINNED_ALLOCATION, POSIX_FD, Gpu, runtime
+
+_HANDLE_TYPE_OFFSET = 4
+
+
+class HipVirtualCalls(VirtualCalls):
+    free_stalls = True  # mapping and unmapping wait for the default stream
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._properties = properties = hip.hipMemAllocationProp()
+        properties.type = PINNED_ALLOCATION
+        gpu.place(properties.location)
+        # hip-python has no attribute for requestedHandleType.
+        ctypes.c_int.from_address(int(properties) + _HANDLE_TYPE_OFFSET).value = int(POSIX_FD)
+        minimum = hip.hipMemAllocationGranularity_flags.hipMemAllocationGranularityMinimum
+        self.granularity = gpu.call(
+            "query the granularity", hip.hipMemGetAllocationGranularity, properties, minimum
+        )
+
+    def create(self, nbytes: int) -> int:
+        action = f"allocate {nbytes} bytes"
+        return int(self._gpu.call(action, hip.hipMemCreate, nbytes, self._properties, 0))
+
+    def export_chunk(self, chunk: int) -> int:
+        fd, export = ctypes.c_int(-1), hip.hipMemExportToShareableHandle
+        self._gpu.call("export virtual memory", export, ctypes.addressof(fd), chunk, POSIX_FD, 0)
+        os.set_inheritable(fd.value, False)
+        return fd.value
+
+    def import_chunk(self, fd: int, nbytes: int) -> int:
+        # The runtime does not know an imported chunk's size, but a dma-buf does.
+        with suppress(OSError):
+            if 0 < (size := os.lseek(fd, 0, os.SEEK_END)) < nbytes:
+                raise InvalidHandleError(f"the exporter claims {nbytes} bytes of a chunk of {size}")
+        cell = ctypes.c_int(fd)
+        argument = fd if runtime().takes_fd_by_value else ctypes.addressof(cell)
+        error, chunk = self._gpu.attempt(hip.hipMemImportFromShareableHandle, argument, POSIX_FD)
+        if error:
+            check_fd_limit("import virtual memory")
+            raise InvalidHandleError(
+                f"the runtime does not accept the exporter's fd ({error.name})"
+            )
+        return int(chunk)
+
+    def release(self, chunk: int) -> None:
+        self._gpu.call("release virtual memory", hip.hipMemRelease, chunk)
+
+    def reserve(self, nbytes: int) -> int:
+        action = f"reserve {nbytes} bytes of address space"
+        return int(self._gpu.call(action, hip.hipMemAddressReserve, nbytes, 0, None, 0))
+
+    def unreserve(self, ptr: int, nbytes: int) -> None:
+        self._gpu.call("free address space", hip.hipMemAddressFree, ptr, nbytes)
+
+    def map(self, ptr: int, nbytes: int, chunk: int) -> None:
+        self._gpu.call(f"map {nbytes} bytes", hip.hipMemMap, ptr, nbytes, 0, chunk, 0)
+        # That reports success even if it failed, and unmapping what is not mapped crashes.
+        (error,) = self._gpu.attempt(hip.hipMemSetAccess, ptr, nbytes, self._gpu.access(True), 1)
+        if error:
+            raise InvalidHandleError(
+                f"a chunk said to have {nbytes} bytes does not map ({error.name})"
+            )
+
+    def unmap(self, ptr: int, nbytes: int) -> None:
+        self._gpu.call("unmap virtual memory", hip.hipMemUnmap, ptr, nbytes)
+
+    def allow(self, ptr: int, nbytes: int, readonly: bool) -> None:
+        if not readonly:
+            action = "open virtual memory for writing"
+            self._gpu.call(action, hip.hipMemSetAccess, ptr, nbytes, self._gpu.access(), 1)

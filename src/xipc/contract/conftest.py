@@ -1,0 +1,66 @@
+"""A test that takes `kind` or a `..._kind` runs once for each declared kind that fits."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pytest
+
+import xipc
+from xipc.contract.peer import Peer
+
+_FITS: dict[str, Callable[[xipc.Kind], bool]] = {
+    "kind": lambda kind: True,
+    "shared_kind": lambda kind: kind.exportable,
+    "private_kind": lambda kind: not kind.exportable,
+    "growable_kind": lambda kind: kind.exportable and kind.growable,
+    "lasting_kind": lambda kind: kind.exportable and kind.outlives_exporter,
+    "limited_kind": lambda kind: kind.max_nbytes is not None,
+}
+
+
+def _open(config: pytest.Config) -> xipc.Device:
+    return xipc.open(config.getoption("--xipc-backend"))
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    for argument, fits in _FITS.items():
+        if argument in metafunc.fixturenames:
+            with _open(metafunc.config) as dev:  # an unusable backend fails the collection
+                names = [kind.name for kind in dev.kinds.values() if fits(kind)]
+            undeclared = pytest.mark.skip(reason=f"the backend declares no {argument}")
+            metafunc.parametrize(argument, names or [pytest.param("none", marks=undeclared)])
+
+
+@pytest.fixture
+def folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
+    monkeypatch.setenv("XIPC_DIR", str(tmp_path / "xipc"))
+    return tmp_path / "xipc"
+
+
+@pytest.fixture
+def dev(request: pytest.FixtureRequest, folder: Path) -> Iterator[xipc.Device]:
+    with _open(request.config) as device:
+        yield device
+
+
+@pytest.fixture
+def spawn(dev: xipc.Device) -> Iterator[Callable[..., Peer]]:
+    peers: list[Peer] = []
+
+    def start(*under: str, **env: str) -> Peer:
+        peers.append(Peer(dev.backend, env, under))
+        return peers[-1]
+
+    yield start
+    for peer in peers:
+        peer.close()
+
+
+@pytest.fixture
+def peer(spawn: Callable[..., Peer]) -> Peer:
+    return spawn()
+
+
+@pytest.fixture
+def third(spawn: Callable[..., Peer]) -> Peer:
+    return spawn()

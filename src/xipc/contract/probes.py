@@ -1,0 +1,132 @@
+"""Helpers for the tests. They run in the test's process, or through `Peer.run` in another."""
+
+import os
+import random
+import resource
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import xipc
+from xipc.contract.peer import DEADLINE
+from xipc.sharing import wire
+from xipc.sharing.exporter import local_exporters
+from xipc.sharing.handle import open_handle
+
+MOMENT = 0.15
+"""How long something that must not happen is given to happen."""
+
+
+def pattern(nbytes: int, seed: int = 0) -> bytes:
+    return random.Random(seed).randbytes(nbytes)
+
+
+def filled(dev: Any, data: bytes, kind: str = "auto") -> Any:
+    buffer = dev.alloc(len(data), kind)
+    buffer.write(data)
+    return buffer
+
+
+def contents(dev: xipc.Device, array: Any) -> bytes:
+    """Of a contiguous array, by way of the default stream."""
+    with dev.alloc(array.nbytes) as landed:
+        dev.copy(landed, array)
+        return landed.read()
+
+
+def eventually(condition: Callable[[], object], what: str, within: float = DEADLINE / 4) -> None:
+    deadline = time.monotonic() + within
+    while not condition():
+        assert time.monotonic() < deadline, f"waited {within} s, in vain, until {what}"
+        time.sleep(0.01)
+
+
+def held_stream(dev: Any) -> tuple[Any, Any]:
+    """A stream that stands for a slow kernel: it runs on when the gate is set to 1."""
+    stream, gate = dev.stream(), dev.signal()
+    gate.wait_on(stream, 1)
+    time.sleep(MOMENT / 5)
+    assert not stream.done, "the stream does not wait for its signal"
+    return stream, gate
+
+
+def is_allocated(dev: xipc.Device, ptr: int) -> bool:
+    """Whether xipc, the driver or the kernel still has shared memory at `ptr`."""
+    if dev.inspect(ptr).kind != "pageable":
+        return True
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
+        if start <= ptr < end:
+            return "memfd:" in line
+    return False
+
+
+def open_files() -> int:
+    return len(os.listdir("/proc/self/fd"))
+
+
+def footprint() -> tuple[int, int]:
+    """Open files, and mappings of shared memory."""
+    return open_files(), Path("/proc/self/maps").read_text().count("memfd:")
+
+
+def footprint_within(limit: tuple[int, int]) -> bool:
+    return all(now <= most for now, most in zip(footprint(), limit, strict=True))
+
+
+def leave_free_fds(count: int) -> list[int]:
+    """Use up all but `count` file descriptors. `give_back_fds` undoes it."""
+    highest = max(map(int, os.listdir("/proc/self/fd")))
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 64, hard))
+    taken: list[int] = []
+    with suppress(OSError):
+        while True:
+            taken.append(os.dup(0))
+    for _ in range(count):
+        os.close(taken.pop())
+    return taken
+
+
+def give_back_fds(taken: list[int]) -> None:
+    """Fails if xipc has closed one of them, as closing an fd twice would."""
+    for fd in taken:
+        os.close(fd)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 16), hard))
+
+
+@contextmanager
+def rewrite_export(handle: str) -> Iterator[tuple[Any, list[int]]]:
+    """Edit the manifest and fds that one of this process's exports will send."""
+    address, secret = open_handle(handle)
+    export = local_exporters()[address.socket].exports.find(secret)
+    assert export
+    assert export.offer
+    manifest = wire.MANIFEST.decode(export.offer.manifest)
+    yield manifest, export.offer.fds
+    export.offer.manifest = wire.encode(manifest)
+
+
+class Inbox:
+    """An `on_lost` callback that remembers."""
+
+    def __init__(self) -> None:
+        self.errors: list[Exception] = []
+
+    def __call__(self, error: Exception) -> None:
+        self.errors.append(error)
+
+
+def driver_exports(dev: xipc.Device, kind: str) -> bool:
+    """Whether the driver gives a handle for this kind, whatever the backend declares."""
+    memory = dev._context.driver.allocate(kind, 8, 8, 0)
+    try:
+        memory.export()
+    except (xipc.XipcError, NotImplementedError):
+        return False
+    finally:
+        memory.free()
+    return True

@@ -1,0 +1,53 @@
+"""Running out of file descriptors, at every step, is a clear error and loses nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import xipc
+from xipc import Device
+from xipc.contract.peer import Peer
+from xipc.contract.probes import (
+    eventually,
+    filled,
+    footprint,
+    footprint_within,
+    give_back_fds,
+    leave_free_fds,
+)
+
+
+def three_buffers(dev: Device, kind: str) -> list[Any]:
+    return [filled(dev, bytes([n]) * 8, kind) for n in range(3)]
+
+
+def squeeze(peer: Peer, call: Callable[[], Any]) -> Any:
+    """Repeat `call` with one more fd free in `peer` each time, until it succeeds."""
+    for free in range(40):
+        taken = peer.run(leave_free_fds, free)
+        try:
+            result = call()
+        except xipc.DriverError as error:
+            assert "RLIMIT_NOFILE" in str(error)
+        else:
+            assert free, "it needed no fd, so the limit was not tested"
+            return result
+        finally:
+            peer.run(give_back_fds, taken)
+    raise AssertionError("40 free fds were not enough")
+
+
+def test_an_importer_runs_out(dev: Device, peer: Peer, third: Peer) -> None:
+    peer.dev.import_(third.dev.export([third.dev.alloc(8), third.dev.signal()]))[0].read()
+    limit = peer.run(footprint)
+    handle = dev.export([*three_buffers(dev, "auto"), dev.signal()], once=True)
+    imported = squeeze(peer, lambda: peer.dev.import_(handle))
+    assert [buffer.read() for buffer in imported[:3]] == [bytes([n]) * 8 for n in range(3)]
+    del imported
+    eventually(lambda: peer.run(footprint_within, limit), "the importer has leaked nothing")
+
+
+def test_an_exporter_runs_out(dev: Device, peer: Peer) -> None:
+    buffers = peer.run(three_buffers, peer.dev, "auto")
+    handle = squeeze(peer, lambda: peer.dev.export(buffers, name="tight"))
+    imported = squeeze(peer, lambda: dev.import_(handle))
+    assert [buffer.read() for buffer in imported] == [bytes([n]) * 8 for n in range(3)]

@@ -1,0 +1,26 @@
+"""The contract's fixtures, and the size and seed of the run."""
+
+import random
+from collections.abc import Callable
+
+import pytest
+
+from xipc.contract.conftest import dev, folder, peer, spawn, third
+
+__all__ = ["dev", "folder", "peer", "spawn", "third"]
+
+
+@pytest.fixture
+def long(request: pytest.FixtureRequest) -> bool:
+    return bool(request.config.getoption("--xipc-long"))
+
+
+@pytest.fixture
+def chance(request: pytest.FixtureRequest) -> random.Random:
+    return random.Random(f"{request.config.getoption('--xipc-seed')} {request.node.name}")
+
+
+@pytest.fixture
+def report(request: pytest.FixtureRequest) -> Callable[[str], None]:
+    """Adds a line to the figures at the end of the run."""
+    return lambda text: request.node.user_properties.append(("xipc", text))

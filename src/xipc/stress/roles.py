@@ -1,0 +1,198 @@
+"""Both sides of each crash: what the victim does until it is killed, and what its peer checks.
+
+A peer's function returns the time at which it noticed, or `None` if it had nothing yet to lose.
+"""
+
+import itertools
+import random
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import xipc
+from xipc import Device
+from xipc.contract.peer import DEADLINE
+from xipc.contract.probes import eventually, filled, pattern
+from xipc.stress.victim import Victim, holding_a_slot, streams_waiting
+
+FRAME, KINDS_OF_FRAME = 1 << 16, 5
+_FRAMES = [pattern(FRAME, seed) for seed in range(KINDS_OF_FRAME)]
+_CHUNKS = 260  # more than one packet holds fds
+_GLANCE = 0.01
+
+
+def _frames(dev: Device) -> list[Any]:
+    return [filled(dev, data) for data in _FRAMES]
+
+
+def _check(found: bytes, number: int) -> None:
+    assert found == _FRAMES[number % KINDS_OF_FRAME], f"frame {number} has wrong bytes, undetected"
+
+
+def make_table(dev: Device, kind: str, many_fds: bool) -> dict[str, Any]:
+    """One side puts frame n in the cell and raises `ready`. The other checks it, raises `seen`."""
+    table: dict[str, Any] = {"cell": filled(dev, _FRAMES[0], kind)}
+    if many_fds:
+        table["ballast"] = [dev.alloc(8, "pinned") for _ in range(_CHUNKS)]
+    return {**table, "ready": dev.signal(), "seen": dev.signal()}
+
+
+def _fill_turns(dev: Device, table: dict[str, Any]) -> Iterator[None]:
+    stream, frames = dev.stream(), _frames(dev)
+    for turn in itertools.count(1):
+        table["seen"].wait_on(stream, turn - 1)
+        dev.copy(table["cell"], frames[turn % KINDS_OF_FRAME], stream)
+        table["ready"].set_on(stream, turn)
+        streams_waiting()
+        table["seen"].wait(turn - 1, DEADLINE)
+        yield
+
+
+def _check_turns(dev: Device, table: dict[str, Any], lasting: bool) -> Iterator[None]:
+    """Ends by `PeerLostError`, with a wait pending on its stream, which must then drain."""
+    stream, landed = dev.stream(), dev.alloc(FRAME)
+    try:
+        for turn in itertools.count(table["seen"].value + 1):
+            table["ready"].wait_on(stream, turn)
+            if lasting:  # other memory may not be touched once its owner has gone
+                dev.copy(landed, table["cell"], stream)
+            table["ready"].wait(turn, DEADLINE)
+            if lasting:
+                _check(landed.read(stream=stream), turn)
+            table["seen"].set(turn)
+            yield
+    except xipc.PeerLostError:
+        stream.synchronize(DEADLINE)
+        raise
+
+
+def exporter(dev: Device, table: dict[str, Any]) -> None:
+    dev.export(table, name="victim")  # its last holder has only just been killed
+    for _ in _fill_turns(dev, table):
+        dev.revoke(dev.export(table["cell"], name="passing"))
+
+
+def outlive_exporter(dev: Device, victim: Victim, chance: random.Random) -> float | None:
+    kind = dev.kinds[chance.choice([kind.name for kind in dev.kinds.values() if kind.exportable])]
+    many_fds, stream = victim.moment == "between fd batches", dev.stream()
+    victim.play(exporter, victim.peer.run(make_table, victim.peer.dev, kind.name, many_fds))
+    while not victim.dead:
+        with suppress(xipc.WaitTimeoutError):
+            table = dev.import_("victim", timeout=_GLANCE, stream=stream)
+            break
+    else:
+        return None
+    with suppress(xipc.PeerLostError):
+        for _ in _check_turns(dev, table, kind.outlives_exporter):
+            with suppress(xipc.WaitTimeoutError):  # by name, it waits for the next holder
+                dev.import_("victim", timeout=_GLANCE, stream=stream)
+    return time.monotonic()
+
+
+def importer(dev: Device, handle: str) -> None:
+    for _ in _fill_turns(dev, dev.import_(handle)):
+        dev.import_(handle)
+
+
+def outlive_importer(dev: Device, victim: Victim, chance: random.Random) -> float | None:
+    kind = chance.choice([kind.name for kind in dev.kinds.values() if kind.exportable])
+    table = make_table(dev, kind, victim.moment == "between fd batches")
+    handle = dev.export(table)
+    victim.play(importer, handle)
+    with suppress(xipc.PeerLostError):
+        while not victim.dead:
+            with suppress(xipc.WaitTimeoutError):  # nothing fails unless its import succeeded
+                table["ready"].wait(1, _GLANCE)
+                break
+        if table["ready"].value:
+            for _ in _check_turns(dev, table, lasting=True):
+                pass
+    dev.revoke(handle)
+    dev.wait_released(handle, DEADLINE)
+    return time.monotonic()
+
+
+def sender(dev: Device, policy: str, transfers: bool) -> None:
+    tx, stream, frames = dev.sender("victim", FRAME, policy=policy), dev.stream(), _frames(dev)
+    tx.wait_for_receivers(1, DEADLINE)
+    for number in itertools.count(1):
+        if transfers:
+            tx.send_all(_filling(frames, number), number, stream=stream)
+            continue
+        with tx.reserve(FRAME, "uint8", number, stream=stream) as out:
+            dev.copy(out, frames[number % KINDS_OF_FRAME], stream)
+            holding_a_slot()
+        streams_waiting()
+
+
+def _filling(frames: list[Any], number: int) -> Iterator[tuple[str, Any]]:
+    for name in "abcd":
+        yield name, frames[number % KINDS_OF_FRAME]
+        holding_a_slot()
+        streams_waiting()
+
+
+def _receive_one(dev: Device, rx: xipc.Receiver, stream: xipc.Stream, landed: Any) -> int:
+    with rx.recv(stream=stream, timeout=DEADLINE) as message:
+        dev.copy(landed, message.data, stream)
+        streams_waiting()
+        holding_a_slot()
+    message.confirm(DEADLINE)
+    _check(landed.read(stream=stream), message.meta)
+    return message.seq
+
+
+def outlive_sender(dev: Device, victim: Victim, chance: random.Random) -> float | None:
+    policy, transfers = chance.choice([("block", False), ("block", True), ("latest", False)])
+    stream, own = dev.stream(), {name: dev.alloc(FRAME) for name in "abcd"}
+    victim.play(sender, policy, transfers)
+    while not victim.dead:
+        with suppress(xipc.WaitTimeoutError):
+            rx = dev.receiver("victim", _GLANCE)
+            break
+    else:
+        return None
+    number = 0
+    try:
+        with rx:
+            for number in itertools.count(1):
+                if transfers:
+                    assert rx.recv_into(own, stream=stream, timeout=DEADLINE) == number
+                    _check(own["d"].read(stream=stream), number)
+                else:
+                    seq = _receive_one(dev, rx, stream, own["a"])
+                    assert policy == "latest" or seq == number, "a message was lost"
+    except xipc.PeerLostError as error:
+        stream.synchronize(DEADLINE)
+        for name in getattr(error, "written", ()):
+            _check(own[name].read(), number)
+    return time.monotonic()
+
+
+def receiver(dev: Device) -> None:
+    rx, stream, landed = dev.receiver("survivor"), dev.stream(), dev.alloc(FRAME)
+    while True:
+        _receive_one(dev, rx, stream, landed)
+
+
+def outlive_receiver(dev: Device, victim: Victim, chance: random.Random) -> float | None:
+    """A second receiver must get every frame, whole, throughout."""
+    stream, frames, landed = dev.stream(), _frames(dev), dev.alloc(FRAME)
+    policy, numbers = chance.choice(["block", "latest"]), itertools.count(1)
+    with dev.sender("survivor", FRAME, policy=policy) as tx, dev.receiver("survivor") as rx:
+
+        def relay() -> None:
+            number = next(numbers)
+            tx.send(frames[number % KINDS_OF_FRAME], number, stream=stream, timeout=DEADLINE)
+            assert _receive_one(dev, rx, stream, landed) == number
+
+        victim.play(receiver)
+        met = False
+        while not victim.dead and (not met or len(tx.receivers) > 1):
+            met = met or len(tx.receivers) > 1
+            relay()
+        for _ in range(tx.slots + 1):
+            relay()
+        eventually(lambda: tx.receivers == [rx.id], "the sender has noticed")
+        return time.monotonic()

@@ -1,0 +1,66 @@
+"""A killed process costs its peer one clear error: no hang, no wrong bytes, and nothing lost."""
+
+import random
+import statistics
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+from xipc import Device
+from xipc.contract.peer import Peer
+from xipc.stress import census, roles
+from xipc.stress.victim import MOMENTS, Victim
+
+NOTICE = 0.25
+_SURVIVORS = {
+    "exporter": (roles.outlive_exporter, "holding a slot"),
+    "importer": (roles.outlive_importer, "holding a slot"),
+    "sender": (roles.outlive_sender, "between fd batches"),
+    "receiver": (roles.outlive_receiver, "between fd batches"),
+}
+"""What outlives each victim, and the moment that such a victim never has."""
+
+
+@pytest.mark.parametrize("role", _SURVIVORS)
+def test_a_kill_is_survived(
+    dev: Device,
+    spawn: Callable[..., Peer],
+    role: str,
+    long: bool,
+    chance: random.Random,
+    report: Callable[[str], None],
+    tmp_path: Path,
+) -> None:
+    outlive, never = _SURVIVORS[role]
+    moments = [moment for moment in MOMENTS if moment != never]
+    kills = (300 if dev.backend == "host" else 30) if long else 10
+    before, delays = census.at_rest(dev), []
+    hits: Counter[str] = Counter()
+    for number in range(kills):
+        victim = Victim(
+            Peer(dev.backend), moments[number % len(moments)], chance, tmp_path / "note"
+        )
+        try:
+            noticed = outlive(dev, victim, chance)
+            killed, moment = victim.death()
+        finally:
+            victim.close()
+        hits[moment] += 1
+        if noticed is not None:
+            delays.append(noticed - killed)
+    # One that nobody had met leaves its files to the next exporter.
+    restarted = spawn()
+    restarted.dev.export(None, name="victim")
+    restarted.exit()
+    restarted.close()
+    assert min(delays) > 0, "a live peer was taken for dead"
+    assert set(hits) == set(moments) or not long
+    census.returns_to(dev, before)
+    median, slowest = statistics.median(delays), max(delays)
+    report(
+        f"{kills} kills; noticed and drained in {1e3 * median:.0f} ms (median) and "
+        f"{1e3 * slowest:.0f} ms (most), over {len(delays)}; {dict(hits)}"
+    )
+    assert slowest < NOTICE or not long  # the short run shares its machine

@@ -1,0 +1,136 @@
+"""The `xipc` command."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console, Group
+
+import xipc
+from xipc.cli import bench, demo, doctor, ls, serve
+from xipc.cli.bench.chart import chart
+from xipc.cli.checkpoint import CheckpointError
+from xipc.cli.partner import PartnerError
+from xipc.sharing.names import check_name
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+BackendOption = Annotated[str, typer.Option(help="The backend to use.")]
+DeviceOption = Annotated[int, typer.Option(min=0, help="The GPU's index.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"xipc {xipc.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _describe(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Share GPU memory and signals between processes."""
+
+
+@app.command("doctor")
+def _doctor(
+    backend: Annotated[str | None, typer.Option(help="Try only this backend.")] = None,
+    device: DeviceOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Try each backend with two real processes, and name the settings that break sharing."""
+    report = doctor.examine(None if backend == "auto" else backend, device, Console(stderr=True))
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        Console().print(Group(*doctor.show(report)))
+    raise typer.Exit(0 if report["ok"] else 1)
+
+
+@app.command("ls")
+def _ls(as_json: JsonOption = False) -> None:
+    """Show what is shared right now, by whom, how large it is, and who holds it."""
+    report = ls.survey()
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        Console().print(ls.show(report))
+
+
+@app.command("serve")
+def _serve(
+    path: Annotated[Path, typer.Argument(help="A safetensors file, or a model's folder.")],
+    name: Annotated[str, typer.Option(help="The name that workers attach to.")],
+    backend: BackendOption = "auto",
+    device: DeviceOption = 0,
+) -> None:
+    """Load a model into shared, read-only memory once, and hold it until stopped."""
+    try:
+        check_name(name)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--name") from None
+    with xipc.open(backend, device) as dev:
+        serve.run(dev, path, name)
+
+
+@app.command("demo")
+def _demo(
+    backend: BackendOption = "auto",
+    turns: Annotated[
+        int, typer.Option(min=1, max=1_000_000, help="Turns for each process.")
+    ] = 1000,
+) -> None:
+    """Let two processes take turns on one tensor, ordered only by a signal."""
+    with xipc.open(backend) as dev:
+        if not demo.run(dev, turns, print):
+            raise typer.Exit(1)
+
+
+@app.command("bench")
+def _bench(
+    backend: BackendOption = "auto",
+    only: Annotated[
+        list[str] | None, typer.Option(help=f"Run only these: {', '.join(bench.CASES)}.")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Small sizes and few repeats.")] = False,
+    as_json: JsonOption = False,
+    svg: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Also draw a chart, to this file.")
+    ] = None,
+) -> None:
+    """Time xipc beside what it replaces, in one run."""
+    if unknown := set(only or ()) - set(bench.CASES):
+        raise typer.BadParameter(f"{min(unknown)!r} is not one of {', '.join(bench.CASES)}")
+    with xipc.open(backend) as dev:
+        report = bench.run(dev, only or list(bench.CASES), quick, Console(stderr=True))
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        Console().print(bench.table(report))
+    if svg is not None:
+        svg.write_text(chart(report), encoding="utf-8")
+
+
+def main() -> None:
+    try:
+        try:
+            app(prog_name="xipc")
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # as in `xipc demo | head -1`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (xipc.XipcError, PartnerError, CheckpointError, OSError) as error:
+        sys.exit(f"xipc: {error}")

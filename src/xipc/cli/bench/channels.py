@@ -1,0 +1,347 @@
+"""One frame to another process and a reply, with PyTorch tensors on both sides.
+
+A method is a step for the producer and a step for the consumer. The producer's is timed, from
+before it touches the frame until it has the reply. Then the consumer checks what it was given.
+"""
+
+import importlib.util
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+from typing import Any
+
+import xipc
+from xipc.cli.bench.sharing import MIB, torch_and_place
+from xipc.cli.bench.timing import Skipped, Timing, summarise
+from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
+
+Step = Callable[[], Any]
+_WARM_UP = 20
+
+
+class Side:
+    """What one process needs for any method. Every frame holds ones, so a sum counts frames."""
+
+    def __init__(self, dev: xipc.Device, pipe: Connection, producer: bool, nbytes: int) -> None:
+        self.dev, self.pipe, self.producer = dev, pipe, producer
+        self.torch, self.place = torch_and_place(dev)
+        self.on_gpu = self.place != "cpu"
+        self.shape, self.dtype = (nbytes // 4,), self.torch.int32
+        self.total = self.frame().zero_()
+        self.total.add_(self.frame()).zero_()  # a kernel must be loaded before any stream waits
+        self.drain()
+
+    def frame(self) -> Any:
+        return self.torch.ones(self.shape, dtype=self.dtype, device=self.place)
+
+    def drain(self) -> None:
+        if self.on_gpu:
+            self.torch.cuda.current_stream().synchronize()
+
+    def from_producer(self, make: Callable[[], Any]) -> Any:
+        if not self.producer:
+            return receive(self.pipe)
+        self.pipe.send(made := make())
+        return made
+
+    def shared(self, make: Callable[[], Any]) -> Any:
+        if not self.producer:
+            return self.dev.import_(receive(self.pipe), framework="torch")
+        self.pipe.send(self.dev.export(made := make(), once=True))
+        return made
+
+    def call_and_answer(self, produce: Step, consume: Step) -> Step:
+        """Steps that speak over the pipe. `produce` sends, and `consume` receives."""
+        pipe = self.pipe
+
+        def ask() -> None:
+            produce()
+            pipe.recv_bytes()
+
+        def answer() -> Any:
+            frame = consume()
+            pipe.send_bytes(b".")
+            return frame
+
+        return ask if self.producer else answer
+
+
+def _channel(side: Side, fill: Callable[[Any], Any] | None, kernel: bool) -> Step:
+    dev, shape, dtype, total = side.dev, side.shape, side.dtype, side.total
+    reply = side.shared(dev.signal)
+    if side.producer:
+        tx = dev.sender("frames", 4 * shape[0], slots=2)
+        for _ in range(tx.slots):  # to nobody yet, so that every slot holds ones
+            with tx.reserve(shape, dtype, framework="torch") as out:
+                out.fill_(fill is None)
+    side.from_producer(lambda: None)
+    seq = 2
+
+    def produce() -> None:
+        nonlocal seq
+        with tx.reserve(shape, dtype, framework="torch") as out:
+            if fill is not None:
+                fill(out)
+        seq += 1
+        reply.wait(seq, PATIENCE)
+
+    def consume() -> Any:
+        with rx.recv("torch", PATIENCE) as message:
+            frame = message.data
+            if kernel:
+                total.add_(frame)
+            reply.set_on(None, message.seq)
+        return frame
+
+    if side.producer:
+        tx.wait_for_receivers(1, PATIENCE)
+        return produce
+    rx = dev.receiver("frames")
+    return consume
+
+
+def _torch_multiprocessing(side: Side, kernels: bool) -> Step:
+    frame, pipe = side.frame(), side.pipe
+
+    def produce() -> None:
+        pipe.send(frame.fill_(1) if kernels else frame)
+
+    def consume() -> Any:
+        received = pipe.recv()
+        if kernels:
+            side.total.add_(received)
+            side.drain()
+        return received
+
+    return side.call_and_answer(produce, consume)
+
+
+def _pinned_staging(side: Side) -> Step:
+    stage = side.shared(
+        lambda: side.torch.from_dlpack(side.dev.empty(side.shape, side.dtype, "pinned"))
+    )
+    own = side.frame() * side.producer
+
+    def produce() -> None:
+        stage.copy_(own)
+        side.pipe.send_bytes(b".")
+
+    def consume() -> Any:
+        side.pipe.recv_bytes()
+        return own.copy_(stage)
+
+    return side.call_and_answer(produce, consume)
+
+
+def _cuda_core(side: Side) -> Step:
+    core = importlib.import_module("cuda.core")
+    device = core.Device(side.dev.index)
+    device.set_current()
+    stream, torch = device.default_stream, side.torch
+    options = core.DeviceMemoryResourceOptions(max_size=64 * MIB, ipc_enabled=True)
+    pool = side.from_producer(lambda: core.DeviceMemoryResource(device, options))
+    if side.producer:
+        buffer = pool.allocate(4 * side.shape[0], stream=stream)
+        torch.from_dlpack(buffer).view(side.dtype).fill_(1)
+        side.drain()
+
+    imported: list[Any] = []
+
+    def consume() -> Any:
+        descriptor = side.pipe.recv()
+        if imported:
+            imported.pop().close()  # it is the same pointer, so it must go before it comes again
+        imported.append(core.Buffer.from_ipc_descriptor(pool, descriptor, stream=stream))
+        return torch.from_dlpack(imported[0]).view(side.dtype)
+
+    return side.call_and_answer(lambda: side.pipe.send(buffer.ipc_descriptor), consume)
+
+
+def _events_and_pipe(side: Side, source: Any) -> Step:
+    cuda, pipe = side.torch.cuda, side.pipe
+    frame = side.from_producer(lambda: side.frame().zero_())
+    ours = cuda.Event(interprocess=True)
+    ours.record()
+    pipe.send(ours)
+    theirs = receive(pipe)
+
+    def produce() -> None:
+        frame.copy_(source, non_blocking=True)
+        ours.record()
+        pipe.send_bytes(b".")
+        pipe.recv_bytes()
+        theirs.synchronize()
+
+    def consume() -> Any:
+        pipe.recv_bytes()
+        theirs.wait()
+        side.total.add_(frame)
+        ours.record()
+        pipe.send_bytes(b".")
+        return frame
+
+    return produce if side.producer else consume
+
+
+def _bare_calls(side: Side) -> Step:
+    dev, driver, count = side.dev, side.dev._context.driver, 0
+    frame, sent, reply = side.shared(
+        lambda: (
+            side.torch.from_dlpack(dev.empty(side.shape, side.dtype)),
+            dev.signal(),
+            dev.signal(),
+        )
+    )
+    sent_ptr, reply_ptr, promises = sent.ptr, reply.ptr, reply._open().word.slot
+
+    def step() -> Any:
+        nonlocal count
+        count += 1
+        if side.producer:
+            frame.fill_(1)
+            driver.write_value(0, sent_ptr, count)
+            promises.promise(count)  # so that the host polls as closely as xipc's does
+        else:
+            driver.wait_value(0, sent_ptr, count)
+            side.total.add_(frame)
+            driver.write_value(0, reply_ptr, count)
+        reply.wait(count, PATIENCE)
+        return frame, sent
+
+    return step if side.producer else lambda: step()[0]
+
+
+def _hand_over(side: Side) -> dict[str, Step]:
+    steps = {
+        "xipc": _channel(side, None, False),
+        "torch.multiprocessing": _torch_multiprocessing(side, False),
+    }
+    if side.dev.backend == "cuda" and importlib.util.find_spec("cuda.core"):
+        steps["cuda.core, pool sent once"] = _cuda_core(side)
+    if side.on_gpu:
+        steps["through pinned host memory"] = _pinned_staging(side)
+    return steps
+
+
+def _upload(side: Side) -> dict[str, Step]:
+    source = side.frame().cpu().pin_memory()
+    return {
+        "xipc": _channel(side, lambda out: out.copy_(source, non_blocking=True), True),
+        "IPC events and a pipe": _events_and_pipe(side, source),
+    }
+
+
+def _kernels(side: Side) -> dict[str, Step]:
+    return {
+        "xipc": _channel(side, lambda out: out.fill_(1), True),
+        "the backend's bare calls": _bare_calls(side),
+        "torch.multiprocessing": _torch_multiprocessing(side, True),
+    }
+
+
+def _consumer(pipe: Connection, backend: str, methods: Any, nbytes: int) -> None:
+    with xipc.open(backend) as dev:
+        side = Side(dev, pipe, False, nbytes)
+        steps = methods(side)
+        while order := receive(pipe):
+            step, rounds = steps[order[0]], order[1]
+            side.total.zero_()
+            side.drain()
+            pipe.send("ready")
+            for _ in range(rounds):
+                frame = step()
+            expected = 0 if methods is _hand_over else rounds
+            pipe.send(bool((frame == 1).all() and (side.total == expected).all()))
+            del frame
+
+
+def _duel(dev: xipc.Device, quick: bool, work: str, methods: Any, nbytes: int) -> Iterator[Timing]:
+    torch_and_place(dev)
+    rounds, repeats = (10, 1) if quick else (400, 5)
+    with partner(_consumer, dev.backend, methods, nbytes) as pipe, xipc.open(dev.backend) as own:
+        steps = methods(Side(own, pipe, True, nbytes))
+        samples: dict[str, list[float]] = {method: [] for method in steps}
+        for _ in range(repeats):
+            for method, step in steps.items():
+                pipe.send((method, _WARM_UP + rounds))
+                receive(pipe)
+                samples[method] += timed(step, rounds)
+                if not receive(pipe):
+                    raise PartnerError(f"{method} delivered wrong values")
+        pipe.send(None)
+    for method, times in samples.items():
+        yield summarise(work, method, times)
+
+
+def timed(step: Step, rounds: int) -> list[float]:
+    times = []
+    for _ in range(_WARM_UP + rounds):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return times[_WARM_UP:]
+
+
+def slot(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
+    return _duel(dev, quick, "A 24 MiB slot and a reply, no kernels", _hand_over, 24 * MIB)
+
+
+def _needs_a_gpu(dev: xipc.Device) -> None:
+    if torch_and_place(dev)[1] == "cpu":
+        raise Skipped("it needs a GPU")
+
+
+def upload(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
+    _needs_a_gpu(dev)
+    return _duel(dev, quick, "Upload 256 KiB, a kernel on it, a reply", _upload, MIB // 4)
+
+
+def kernels(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
+    _needs_a_gpu(dev)
+    return _duel(dev, quick, "A kernel on each side and a reply", _kernels, 24 * MIB)
+
+
+def _listener(pipe: Connection, backend: str) -> None:
+    with xipc.open(backend) as dev:
+        torch_and_place(dev)
+        reply = dev.import_(receive(pipe))
+        pipe.send("ready")
+        receive(pipe)
+        for message in dev.receiver("fan").messages("torch", PATIENCE):
+            frame = message.data
+            reply.set_on(None, message.seq)
+        pipe.send(bool((frame == 1).all()))
+
+
+def fan_out(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
+    torch, shape, seq = torch_and_place(dev)[0], (6 * MIB,), 2
+    counts = (1, 2) if quick else (1, 4, 8)
+    with ExitStack() as stack:
+        pipes = [stack.enter_context(partner(_listener, dev.backend)) for _ in range(counts[-1])]
+        replies = [dev.signal() for _ in pipes]
+        for pipe, reply in zip(pipes, replies, strict=True):
+            pipe.send(dev.export(reply, once=True))
+        for pipe in pipes:
+            receive(pipe)
+        with dev.sender("fan", 24 * MIB, slots=2) as tx:
+            for _ in range(tx.slots):
+                with tx.reserve(shape, torch.int32, framework="torch") as out:
+                    out.fill_(1)
+
+            def step() -> None:
+                nonlocal seq
+                with tx.reserve(shape, torch.int32, framework="torch"):
+                    seq += 1
+                for reply in awaited:
+                    reply.wait(seq, PATIENCE)
+
+            for count in counts:
+                for pipe in pipes[len(tx.receivers) : count]:
+                    pipe.send("join")
+                tx.wait_for_receivers(count, PATIENCE)
+                awaited = replies[:count]
+                times = timed(step, 10 if quick else 2000)
+                yield summarise(f"A 24 MiB slot to {count} receiver(s), and replies", "xipc", times)
+        if not all(receive(pipe) for pipe in pipes):
+            raise PartnerError("a receiver was given wrong values")

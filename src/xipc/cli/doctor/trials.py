@@ -1,0 +1,128 @@
+"""Live tests of one backend. Its driver runs only in other processes, which may crash or hang."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import xipc
+from xipc.contract.peer import Peer, PeerDiedError
+from xipc.contract.probes import driver_exports, filled, pattern
+from xipc.runtime.context import devices_of, status
+
+PASSED, FAILED, REFUSED, EXPORTS_NOW = "passed", "failed", "refused, as declared", "exports now"
+_PATIENCE = 30.0
+_NBYTES = 4096
+
+
+class _Pair:
+    """Two processes with the device open. After a failure there are two new ones."""
+
+    def __init__(self, backend: str, index: int) -> None:
+        self._backend, self._index = backend, index
+        self._sides: list[tuple[Peer, Any]] = []
+        self._peers: list[Peer] = []
+
+    def start(self) -> Peer:
+        self._peers.append(peer := Peer(self._backend))
+        peer.patience = _PATIENCE
+        return peer
+
+    def side(self, number: int) -> tuple[Peer, Any]:
+        while len(self._sides) <= number:
+            peer = self.start()
+            self._sides.append((peer, peer.run(xipc.open, self._backend, self._index)))
+        return self._sides[number]
+
+    def close(self) -> None:
+        for peer, dev in self._sides:
+            peer.patience = 1.0
+            with suppress(Exception):  # so that it leaves no socket behind
+                dev.close()
+        self._sides.clear()
+        while self._peers:
+            self._peers.pop().close()
+
+
+def examine(backend: str, index: int) -> dict[str, Any]:
+    found: dict[str, Any] = {"name": backend, "available": False, "reason": None}
+    found |= {"devices": [], "tried": None, "kinds": [], "tests": []}
+    with closing(_Pair(backend, index)) as pair:
+        try:
+            found |= pair.start().run(_describe, backend, index)
+        except Exception as error:
+            found["reason"] = _cause(error)
+        if not found["available"]:
+            return found
+        for kind in found["kinds"]:
+            trial = _share if kind["exportable"] else _try_the_driver
+            found["tests"].append(_test(kind["name"], pair, partial(trial, pair, kind)))
+        found["tests"].append(_test("stream waits", pair, partial(_take_turns, pair)))
+    return found
+
+
+def _describe(backend: str, index: int) -> dict[str, Any]:
+    found = asdict(status(backend))
+    if found["available"]:
+        devices = devices_of(backend)
+        kinds = [asdict(kind) for kind in xipc.open(backend, index).kinds.values()]
+        found |= {"devices": [asdict(device) for device in devices], "tried": index, "kinds": kinds}
+    return found
+
+
+def _test(name: str, pair: _Pair, trial: Callable[[], tuple[str, str | None]]) -> dict[str, Any]:
+    try:
+        result, detail = trial()
+    except Exception as error:
+        result, detail = FAILED, _cause(error)
+        pair.close()
+    return {"name": name, "result": result, "detail": detail}
+
+
+def _cause(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    return f"the process died with {text}" if isinstance(error, PeerDiedError) else text
+
+
+def _share(pair: _Pair, kind: dict[str, Any]) -> tuple[str, str | None]:
+    (owner, owners), (_, users) = pair.side(0), pair.side(1)
+    nbytes = min(_NBYTES, kind["max_nbytes"] or _NBYTES)
+    buffer = owner.run(filled, owners, pattern(nbytes, 1), kind["name"])
+    imported = users.import_(owners.export(buffer, once=True))
+    if imported.read() != pattern(nbytes, 1):
+        return FAILED, "the importer reads other bytes than the exporter wrote"
+    imported.write(pattern(nbytes, 2))
+    if buffer.read() != pattern(nbytes, 2):
+        return FAILED, "the exporter does not see the importer's writes"
+    return PASSED, None
+
+
+def _try_the_driver(pair: _Pair, kind: dict[str, Any]) -> tuple[str, str | None]:
+    peer, dev = pair.side(0)
+    try:
+        exports = peer.run(driver_exports, dev, kind["name"])
+    except PeerDiedError:
+        pair.close()
+        return REFUSED, f"{kind['reason']} (asking for a handle crashes the runtime)"
+    if not exports:
+        return REFUSED, kind["reason"]
+    return EXPORTS_NOW, (
+        "this runtime gives a handle for it, although the backend declares that it cannot. xipc "
+        "still refuses it; please report this, with the runtime's version."
+    )
+
+
+def _take_turns(pair: _Pair) -> tuple[str, str | None]:
+    (_, owners), (_, users) = pair.side(0), pair.side(1)
+    signal, ours, theirs = owners.signal(), owners.stream(), users.stream()
+    imported = users.import_(owners.export(signal, once=True))
+    imported.wait_on(theirs, 1)
+    imported.set_on(theirs, 2)
+    time.sleep(0.05)
+    if signal.value:
+        return FAILED, "a stream ran past its wait for a signal"
+    signal.set_on(ours, 1)
+    signal.wait(2, _PATIENCE / 3)
+    return PASSED, None

@@ -1,0 +1,111 @@
+"""`xipc ls`: asking every process that listens in the folder what it shares."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from rich.console import RenderableType
+from rich.table import Table
+
+from xipc.backend.errors import StaleHandleError, WaitTimeoutError, XipcError
+from xipc.cli.terminal import plain, size
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.pages import PAGE_KINDS
+from xipc.sharing import wire
+from xipc.sharing.connection import connect
+from xipc.sharing.folder import check_folder, default_folder, peer_pid
+from xipc.sharing.handle import Address
+from xipc.sharing.link import close_all
+
+_PATIENCE = 2.0
+
+
+def survey() -> dict[str, Any]:
+    folder = default_folder()
+    there = check_folder(folder, create=False)
+    sockets = [path.stem for path in Path(folder).glob("[0-9a-f]" * 16 + ".sock")] if there else []
+    with ThreadPoolExecutor(32) as pool:
+        found = [process for process in pool.map(partial(_ask, folder), sockets) if process]
+    return {"folder": folder, "processes": sorted(found, key=lambda process: process["pid"])}
+
+
+def _ask(folder: str, socket: str) -> dict[str, Any] | None:
+    deadline, listing, pid, problem = Deadline(_PATIENCE), wire.Listing(0, "", [], [], []), 0, None
+    try:
+        connection = connect(folder, Address(socket, folder), deadline)
+        try:
+            pid = peer_pid(connection.link.socket)
+            reply, fds = connection.ask(wire.List(), deadline)
+        finally:
+            connection.done()
+        close_all(fds)
+        if isinstance(reply, wire.Listing):
+            listing = reply
+        else:
+            problem = reply.message if isinstance(reply, wire.Refusal) else "it gave no listing"
+    except StaleHandleError:
+        return None
+    except WaitTimeoutError:
+        problem = "it does not answer: it is stopped, or holds its GIL"
+    except XipcError as error:
+        problem = str(error)
+    return {**_as_json(listing), "pid": pid or listing.pid, "problem": problem}
+
+
+def _as_json(node: Any) -> Any:
+    if isinstance(node, msgspec.Struct):
+        return {name: _as_json(value) for name, value in msgspec.structs.asdict(node).items()}
+    return [_as_json(child) for child in node] if isinstance(node, list) else node
+
+
+def show(report: dict[str, Any]) -> RenderableType:
+    table = Table(box=None, pad_edge=False)
+    for heading in ("Process", "What", "Memory", "Held by"):
+        table.add_column(heading, overflow="fold")
+    for process in report["processes"]:
+        for row in _rows(process):
+            table.add_row(*map(plain, (_who(process), *row)))
+    return table if table.rows else plain(f"Nothing is shared in {report['folder']!r}.")
+
+
+def _rows(process: dict[str, Any]) -> list[tuple[str, str, str]]:
+    rows = [
+        (_what(export), _memory(export["memory"]), ", ".join(map(_holder, export["holders"])))
+        for export in process["exports"]
+    ]
+    rows = [
+        (what if count == 1 else f"{count} x {what}", memory, holders or "nobody")
+        for (what, memory, holders), count in Counter(rows).items()
+    ]
+    if len(process["exports"]) > 1:
+        rows.append(("in all", _memory(process["memory"]), ""))
+    if process["orphans"]:
+        rows.append(("imports whose exporter has gone", _memory(process["orphans"]), "itself"))
+    if process["problem"]:
+        rows.append((process["problem"], "", ""))
+    return rows
+
+
+def _what(export: dict[str, Any]) -> str:
+    name = "" if export["name"] is None else f" {export['name']!r}"
+    state = ", revoked" if export["revoked"] else ""
+    return f"{'channel' if export['channel'] else 'export'}{name}{state}"
+
+
+def _memory(holdings: list[dict[str, Any]]) -> str:
+    sizes: Counter[str] = Counter()
+    for holding in holdings:
+        pages = holding["backend"] == "host" or holding["kind"] in PAGE_KINDS
+        sizes["host" if pages else f"{holding['backend']}:{holding['index']}"] += holding["nbytes"]
+    return ", ".join(f"{size(nbytes)} on {place}" for place, nbytes in sizes.most_common())
+
+
+def _who(process: dict[str, Any]) -> str:
+    return f"{process['pid']} {process['program']}".strip()
+
+
+def _holder(holder: dict[str, Any]) -> str:
+    return _who(holder) + (f" ({holder['leases']} times)" if holder["leases"] > 1 else "")

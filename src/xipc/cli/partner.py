@@ -1,0 +1,74 @@
+"""The second process of the demo and the benchmarks."""
+
+import multiprocessing
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from typing import Any
+
+from xipc.memory.storage import CPU
+
+PATIENCE = 120.0
+_CUDA, _ROCM = 2, 10  # DLPack's device types
+
+
+class PartnerError(Exception):
+    """The other process died, stalled, or found wrong data."""
+
+
+def _be_partner(work: Callable[..., None], *args: object) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process ends this one
+    try:
+        work(*args)
+    except Exception:
+        first = multiprocessing.parent_process()
+        assert first is not None
+        first.join(0.5)
+        if first.is_alive():  # else its end was the cause, and nobody is left to tell
+            raise
+
+
+@contextmanager
+def partner(work: Callable[..., None], *args: object) -> Iterator[Connection]:
+    """Run `work(pipe, *args)` in a fresh interpreter, which inherits no GPU state."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_be_partner, args=(work, theirs, *args), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        yield ours
+        process.join(PATIENCE)
+    except (EOFError, ConnectionError):
+        process.join(2)
+        if process.exitcode is None:  # some other pipe, such as stdout
+            raise
+        raise PartnerError(f"the other process ended with status {process.exitcode}") from None
+    finally:
+        process.kill()
+        process.join()
+        ours.close()
+
+
+def receive(pipe: Connection) -> Any:
+    if not pipe.poll(PATIENCE):
+        raise PartnerError(f"the other process said nothing for {PATIENCE:g} s")
+    return pipe.recv()
+
+
+def torch_on(dev: Any) -> Any:
+    """PyTorch, if it is installed and can compute on this device's memory; else `None`."""
+    try:
+        import torch
+    except ImportError:
+        return None
+    if on_cpu(dev):
+        return torch
+    built_for = {_CUDA: torch.version.cuda, _ROCM: torch.version.hip}
+    usable = built_for.get(dev._context.driver.dlpack_type) and torch.cuda.is_available()
+    return torch if usable else None
+
+
+def on_cpu(dev: Any) -> bool:
+    return bool(dev._context.dlpack_device == CPU)

@@ -1,0 +1,16 @@
+"""Showing other people's text, and sizes."""
+
+from rich.filesize import pick_unit_and_suffix
+from rich.text import Text
+
+from xipc.sharing.wire import printable
+
+
+def plain(text: object, style: str = "") -> Text:
+    """With neither rich's markup nor a terminal's escapes in effect."""
+    return Text(printable(str(text)), style)
+
+
+def size(nbytes: int) -> str:
+    unit, suffix = pick_unit_and_suffix(nbytes, ["bytes", "KiB", "MiB", "GiB", "TiB"], 1024)
+    return f"{nbytes / unit:,.{0 if unit == 1 else 1}f} {suffix}"

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+BACKENDS := $(wildcard src/xipc_*/pyproject.toml)
+PYTEST := $(BIN)/python -m pytest -q -n 4
+CONTRACT := $(PYTEST) --pyargs xipc.contract
+STRESS := $(BIN)/python -m pytest -q --pyargs xipc.stress
+# A real GPU's free memory is counted for all processes together.
+SIDE_BY_SIDE := $(if $(wildcard /dev/nvidiactl),,-n 4)
+BACKEND ?= auto
+SEED ?= 0
+
+.PHONY: test lint contract stress demo bench
+
+test: lint contract
+	$(STRESS) -n 4 --xipc-backend=host
+	$(BIN)/python tests/standins.py cuda $(STRESS) --xipc-backend=cuda $(SIDE_BY_SIDE)
+	$(PYTEST) tests
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# standins.py puts test drivers under the real bindings: a libamdhip64 that forwards to libcuda,
+# and, where there is no NVIDIA GPU, a stand-in libcuda.
+contract: $(READY)
+	$(CONTRACT) --xipc-backend=host
+	$(BIN)/python tests/standins.py cuda $(CONTRACT) --xipc-backend=cuda
+	$(BIN)/python tests/standins.py hip-6.4 $(CONTRACT) --xipc-backend=hip
+	$(BIN)/python tests/standins.py hip-7.2 $(CONTRACT) --xipc-backend=hip
+	GPU_STREAMOPS_CP_WAIT=1 $(BIN)/python tests/standins.py hip-7.2 $(CONTRACT) --xipc-backend=hip \
+		-k "signals or events or ordering"
+
+stress: $(READY)
+	$(STRESS) --xipc-long --xipc-backend=$(BACKEND) --xipc-seed=$(SEED)
+
+demo: $(READY)
+	$(BIN)/xipc demo
+
+bench: $(READY)
+	$(BIN)/xipc bench
+
+$(READY): pyproject.toml CMakeLists.txt $(BACKENDS) $(wildcard src/xipc/_native/*.[ch])
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q "pip>=25.1"
+	$(BIN)/pip install -q --group dev -e . $(addprefix -e ,$(dir $(BACKENDS)))
+	touch $@

@@ -1,0 +1,68 @@
+"""Two nodes on one machine. Run it in namespaces of its own, where there is only loopback.
+
+A node is a mount namespace with its own boot id and XIPC_DIR, which is all that xipc can tell.
+"""
+
+import fcntl
+import os
+import secrets
+import socket
+import struct
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+SIOCSIFFLAGS, UP = 0x8914, 1
+
+
+def on_new_node(*command):
+    node = Path(str(uuid.uuid4())).resolve()
+    node.write_text(node.name)
+    enter = 'mount --bind "$0" /proc/sys/kernel/random/boot_id && exec "$@"'
+    env = {**os.environ, "XIPC_DIR": f"{node}.xipc"}
+    return subprocess.Popen(["unshare", "--mount", "sh", "-c", enter, node, *command], env=env)
+
+
+def torchrun():
+    import torch
+
+    torch.save({"weight": torch.ones(8, 8), "bias": torch.full((8,), 2.0)}, "model.pt")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
+    launch += ["--master-addr=127.0.0.1", "--master-port=29500"]
+    script = [EXAMPLES / "torchrun_ranks.py", "model.pt"]
+    nodes = [on_new_node(*launch, f"--node-rank={rank}", *script) for rank in (0, 1)]
+    assert [node.wait(240) for node in nodes] == [0, 0]
+
+
+def ray():
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
+    import ray
+
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(EXAMPLES), os.environ.get("PYTHONPATH", "")])
+    sys.path.insert(0, str(EXAMPLES))
+    import ray_actors
+
+    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--num-cpus=2"]
+    start += ["--disable-usage-stats", f"--object-store-memory={80 << 20}"]
+    head = ["--head", "--port=6379", "--include-dashboard=false", '--resources={"one": 1}']
+    for arguments in (head, ["--address=127.0.0.1:6379", '--resources={"other": 1}']):
+        assert on_new_node(*start, *arguments).wait(120) == 0
+    ray.init("127.0.0.1:6379")
+    ray_actors.main()
+    owner, far = (
+        ray_actors.Worker.options(resources={node: 1}).remote() for node in ("one", "other")
+    )
+    try:
+        ray.get(far.double.remote(owner.share.remote()), timeout=120)
+    except ray.exceptions.RayTaskError as error:
+        print(f"the other node gets {type(error.cause).__name__}: {error.cause}")
+
+
+if __name__ == "__main__":
+    assert [name for _, name in socket.if_nameindex()] == ["lo"]
+    with socket.socket() as sock:
+        fcntl.ioctl(sock, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", UP))
+    socket.sethostname("localhost")
+    {"torchrun": torchrun, "ray": ray}[sys.argv[1]]()

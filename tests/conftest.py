@@ -1,0 +1,86 @@
+import os
+import subprocess
+import sys
+
+import hypothesis
+import pytest
+
+import xipc
+from xipc.contract.peer import Peer
+
+
+def pytest_configure(config):
+    hypothesis.settings.register_profile(
+        "xipc",
+        max_examples=5000 if config.getoption("--xipc-long") else 150,
+        derandomize=not config.getoption("--xipc-long"),
+        database=None,
+        phases=[hypothesis.Phase.generate],  # a case that hung would take hours to shrink
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("xipc")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XIPC_DIR", str(tmp_path / "xipc"))
+    monkeypatch.delenv("XIPC_BACKEND", raising=False)
+    return tmp_path / "xipc"
+
+
+@pytest.fixture
+def dev(folder):
+    with xipc.open("host") as device:
+        yield device
+
+
+@pytest.fixture
+def spawn():
+    peers = []
+
+    def start(backend="host", **env):
+        peers.append(Peer(backend, env))
+        return peers[-1]
+
+    yield start
+    for peer in peers:
+        peer.close()
+
+
+@pytest.fixture
+def peer(spawn):
+    return spawn()
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs the interpreter outside the checkout."""
+
+    def run(*args, timeout=300, **env):
+        return subprocess.run(
+            [sys.executable, *args],
+            env={**os.environ, **env},
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+
+    return run
+
+
+@pytest.fixture
+def install(tmp_path):
+    """Registers entry points as an installed package would. Returns the environment to use."""
+
+    def register(**targets):
+        info = tmp_path / "site" / "outside-1.dist-info"
+        info.mkdir(parents=True, exist_ok=True)
+        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: outside\nVersion: 1\n")
+        lines = [f"{name} = {target}" for name, target in targets.items()]
+        (info / "entry_points.txt").write_text("\n".join(["[xipc]", *lines]))
+        paths = [str(info.parent), os.path.dirname(__file__), os.environ.get("PYTHONPATH", "")]
+        return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+    return register

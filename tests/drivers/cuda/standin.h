@@ -1,0 +1,124 @@
+/* A stand-in libcuda with two devices. Device memory is shared host memory, and a stream is a
+ * thread. It refuses and stalls where the real driver does. cuda-bindings finds each call by its
+ * plain name, through cuGetProcAddress_v2. */
+#ifndef STANDIN_H
+#define STANDIN_H
+
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum {
+    OK = 0,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    NOT_INITIALIZED = 3,
+    NO_DEVICE = 100,
+    INVALID_DEVICE = 101,
+    INVALID_CONTEXT = 201,
+    OPERATING_SYSTEM = 304,
+    INVALID_HANDLE = 400,
+    NOT_FOUND = 500,
+    NOT_READY = 600,
+    PEER_ACCESS_ALREADY_ENABLED = 704,
+    ALREADY_REGISTERED = 712,
+    NOT_REGISTERED = 713,
+    NOT_SUPPORTED = 801,
+    CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED = 901,
+    CAPTURE_IMPLICIT = 906,
+    UNKNOWN = 999,
+};
+
+#define DEVICES 2
+#define GRANULARITY (2u << 20)
+
+typedef struct Stream Stream;
+typedef struct {
+    int ordinal, physical, active;
+    unsigned peers; /* a bit for each ordinal whose cuMemAlloc memory it reaches */
+    Stream *default_stream;
+} Context;
+
+typedef struct {
+    int type, id;
+} Location;
+
+typedef struct {
+    Location location;
+    int flags;
+} Access;
+
+typedef struct Pool {
+    int ordinal, handle_types, exported, imported;
+    unsigned access;
+    uint64_t id;
+} Pool;
+
+typedef enum { LEGACY, MANAGED, POOLED, MAPPED, REGISTERED } RangeKind;
+
+typedef struct Range {
+    struct Range *next;
+    char *base;
+    size_t size;
+    RangeKind kind;
+    int ordinal, fd, imported, opens;
+    unsigned readers, writers; /* a bit for each ordinal */
+    uint64_t id, inode;
+    Pool *pool;
+    struct Chunk *chunk;
+} Range;
+
+/* What a 64-byte handle holds: the way to another process's memfd. */
+typedef struct {
+    uint64_t magic, inode, size, pool;
+    int pid, fd, physical;
+    char padding[20];
+} Handle;
+
+extern pthread_mutex_t lock;
+extern pthread_cond_t changed;
+extern Context contexts[DEVICES];
+extern int visible;
+
+int ready(void);
+Context *current(void);
+int ordinal_of(int physical);
+Range *range_at(const void *ptr);
+Range *add_range(char *base, size_t size, RangeKind kind, int ordinal);
+void remove_range(Range *range);
+int reachable(const void *ptr, size_t size, int write);
+int make_handle(Handle *handle, int fd, size_t size, int ordinal);
+int open_handle(const Handle *handle, int *fd);
+int new_file(const char *name, size_t size, int *fd);
+int chunk_shareable(const struct Chunk *chunk);
+void run_batch_copy(const uint64_t *table, uint64_t blocks);
+int unsafe_in_capture(void);
+void drain_all_streams(void);
+int enqueue_unmap(Stream *stream, void *base, size_t size);
+
+static inline void unlock_on_exit(int *unused) { pthread_mutex_unlock(&lock); }
+
+#define TRY(call) \
+    do { \
+        int error_ = (call); \
+        if (error_) return error_; \
+    } while (0)
+
+/* Holds the lock to the end of the function. */
+#define ENTER \
+    TRY(ready()); \
+    __attribute__((cleanup(unlock_on_exit))) int held_ = pthread_mutex_lock(&lock)
+
+#define ENTER_CONTEXT \
+    ENTER; \
+    Context *context = current(); \
+    if (!context) return INVALID_CONTEXT
+
+#endif

@@ -1,0 +1,324 @@
+"""What is particular to CUDA. It runs on the GPU if there is one, and else on the stand-in.
+
+Tests that need two GPUs always use the stand-in.
+"""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from cuda.bindings import driver as cu
+
+import standins
+import xipc
+from xipc.contract.peer import DEADLINE
+from xipc.contract.probes import MOMENT, contents, eventually, filled, held_stream, is_allocated
+
+GPU_KINDS = ["virtual", "device", "pool"]
+MIB = 1 << 20
+
+
+@pytest.fixture
+def pair(spawn):
+    return spawn("cuda", **standins.cuda()), spawn("cuda", **standins.cuda())
+
+
+@pytest.fixture
+def two_gpus(spawn):
+    def start(visible="0,1", **env):
+        return spawn("cuda", **standins.standin_cuda(), CUDA_VISIBLE_DEVICES=visible, **env)
+
+    return start
+
+
+def call(name, *args):
+    error, *outputs = getattr(cu, name)(*args)
+    assert not error, f"{name}: {error.name}"
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def enter_context():
+    call("cuInit", 0)
+    call("cuCtxSetCurrent", call("cuDevicePrimaryCtxRetain", 0))
+
+
+def contexts():
+    return [call("cuDevicePrimaryCtxGetState", i)[1] for i in range(call("cuDeviceGetCount"))]
+
+
+class Foreign:
+    """Another library's array."""
+
+    def __init__(self, ptr, nbytes):
+        self.ptr = int(ptr)
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (self.ptr, False),
+        }
+
+
+def foreign(allocator, nbytes, *args):
+    enter_context()
+    return Foreign(call(allocator, nbytes, *args), nbytes)
+
+
+def test_opening_makes_no_context(pair):
+    owner, _ = pair
+    assert set(owner.run(list, owner.dev.kinds)) == {*GPU_KINDS, "pinned", "signal", "managed"}
+    assert not any(owner.run(contexts))
+    assert owner.dev.alloc(8).kind == "virtual"
+    assert owner.run(contexts)[0]
+
+
+def everything(dev, theirs):
+    stream, signal, event = dev.stream(), dev.signal(), dev.event()
+    for kind in dev.kinds:
+        buffer = filled(dev, b"8 bytes!", kind)
+        dev.inspect(buffer.ptr)
+        dev.export([buffer, signal, event], copy=None)
+    assert [buffer.read() for buffer in dev.import_(theirs)] == [b"theirs"] * 3
+    for lane in (stream, None):
+        signal.set_on(lane, 1)
+        signal.wait_on(lane, 1)
+        event.record(lane)
+    stream.synchronize(DEADLINE)
+
+
+def context_around_everything(dev, theirs, enter):
+    def work():
+        if enter:
+            enter_context()
+        before = int(call("cuCtxGetCurrent"))
+        everything(dev, theirs)
+        return before, int(call("cuCtxGetCurrent"))
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def export_each_kind(owner, dev):
+    return dev.export([owner.run(filled, dev, b"theirs", kind) for kind in GPU_KINDS])
+
+
+def test_a_fresh_thread_is_left_without_a_context(pair):
+    owner, user = pair
+    theirs = export_each_kind(owner, owner.dev)
+    assert user.run(context_around_everything, user.dev, theirs, False) == (0, 0)
+
+
+def test_a_thread_keeps_its_context_on_another_gpu(two_gpus):
+    owner, user = two_gpus("1"), two_gpus()
+    theirs, dev = export_each_kind(owner, owner.dev), user.run(xipc.open, "cuda", 1)
+    before, after = user.run(context_around_everything, dev, theirs, True)
+    assert before == after != 0
+
+
+def test_an_import_lands_on_its_gpu_and_touches_no_other(two_gpus):
+    owner, user = two_gpus("1"), two_gpus("0,1")
+    imported = user.dev.import_(export_each_kind(owner, owner.dev))
+    assert [(buffer.device, buffer.read()) for buffer in imported] == [(1, b"theirs")] * 3
+    assert user.run(contexts) == [0, 1]
+
+
+def test_a_hidden_gpu_is_named(two_gpus):
+    owner, user = two_gpus("1"), two_gpus("0")
+    with pytest.raises(xipc.BackendUnavailableError, match=f"{owner.dev.uuid}.*cannot see"):
+        user.dev.import_(export_each_kind(owner, owner.dev))
+
+
+def test_signals_and_events_cross_to_a_process_that_sees_another_gpu(two_gpus):
+    owner, user = two_gpus("1"), two_gpus("0")
+    signal, event = owner.dev.signal(), owner.dev.event()
+    their_signal, their_event = user.dev.import_(owner.dev.export([signal, event]))
+    their_signal.set_on(user.dev.stream(), 1)
+    their_event.record()
+    signal.wait(1, DEADLINE / 2)
+    event.wait(DEADLINE / 2)
+    assert (signal.value, event.done) == (1, True)
+
+
+@pytest.mark.parametrize("same_process", [False, True])
+def test_device_maps_for_a_peer_gpu(two_gpus, same_process):
+    owner = two_gpus()
+    user = owner if same_process else two_gpus()
+    imported = user.dev.import_(export_each_kind(owner, owner.dev), device=1)
+    assert [(buffer.device, buffer.read()) for buffer in imported] == [(1, b"theirs")] * 3
+    assert same_process or user.run(contexts) == [0, 1]
+
+
+def test_a_peer_gpu_without_access_is_refused(two_gpus):
+    owner, user = two_gpus(), two_gpus(STANDIN_NO_PEER_ACCESS="1")
+    with pytest.raises(xipc.BackendUnavailableError, match="no peer access"):
+        user.dev.import_(export_each_kind(owner, owner.dev), device=1)
+
+
+def test_the_host_waits_for_a_hand_off_between_gpus(two_gpus):
+    owner, user = two_gpus(), two_gpus()
+    stream, gate = owner.run(held_stream, owner.dev)
+    handle = owner.dev.export(owner.dev.alloc(8), stream=stream)
+    with pytest.raises(xipc.WaitTimeoutError):
+        user.dev.import_(handle, device=1, timeout=2 * MOMENT)
+    gate.set(1)
+    assert user.dev.import_(handle, device=1).device == 1
+
+
+def test_legacy_memory_is_shared_from_an_interior_pointer(pair):
+    owner, user = pair
+    whole = owner.run(foreign, "cuMemAlloc", 4096)
+    parts = [owner.run(Foreign, whole.ptr + offset, 5) for offset in (512, 1001)]
+    for part, data in zip(parts, (b"first", b"other"), strict=True):
+        owner.dev.copy(part, owner.run(filled, owner.dev, data))
+    found = owner.dev.inspect(parts[1])
+    assert (found.kind, found.base, found.nbytes, found.offset) == ("device", whole.ptr, 4096, 1001)
+    imported = user.dev.import_(owner.dev.export(parts))
+    assert [user.run(contents, user.dev, array) for array in imported] == [b"first", b"other"]
+    assert imported[1].ptr - imported[0].ptr == 489
+
+
+@pytest.mark.parametrize(
+    ("allocator", "argument", "named"),
+    [("cuMemAllocAsync", 0, "cudaMallocAsync"), ("cuMemAllocManaged", 1, "managed")],
+)
+def test_unshareable_allocators_are_named_and_can_be_copied(pair, allocator, argument, named):
+    owner, user = pair
+    array = owner.run(foreign, allocator, 4, argument)
+    owner.dev.copy(array, owner.run(filled, owner.dev, b"data"))
+    assert not owner.dev.inspect(array).exportable
+    with pytest.raises(xipc.NotExportableError, match=rf"\['kv'\].*{named}.*copy=None"):
+        owner.dev.export({"kv": array})
+    imported = user.dev.import_(owner.dev.export({"kv": array}, copy=None))
+    assert user.run(contents, user.dev, imported["kv"]) == b"data"
+
+
+def imported_pools(dev):
+    return len(dev._context.driver._pools._pools)
+
+
+def test_a_pool_is_imported_once_and_goes_when_it_is_empty(pair):
+    owner, user = pair
+    handles = [owner.dev.export(owner.dev.alloc(MIB, "pool"), once=True) for _ in range(5)]
+    imported = [user.dev.import_(handle) for handle in handles]
+    assert user.run(imported_pools, user.dev) == 1
+    del imported
+    for side in (user, owner):
+        eventually(lambda side=side: not side.run(imported_pools, side.dev), "the pool has gone")
+
+
+def test_the_largest_pool_allocation_imports_wherever_it_starts(pair):
+    owner, user = pair
+    limit = owner.dev.kinds["pool"].max_nbytes
+    buffers = [owner.dev.alloc(nbytes, "pool") for nbytes in (31 * MIB + 512, limit)]
+    buffers[1].write(b"end", limit - 3)
+    assert user.dev.import_(owner.dev.export(buffers))[1].read(limit - 3) == b"end"
+
+
+def test_frees_are_put_off_while_a_stream_waits_and_hold_up_no_lease(pair):
+    owner, user = pair
+    handle = owner.dev.export(owner.dev.alloc(8, "device"), once=True)
+    imported, own = user.dev.import_(handle), user.dev.alloc(8, "device")
+    ptr, (_stream, gate) = own.ptr, user.run(held_stream, user.dev)
+    own.close()
+    imported.close()
+    owner.dev.wait_released(handle, DEADLINE / 2)
+    time.sleep(MOMENT)
+    assert user.run(is_allocated, user.dev, ptr)
+    gate.set(1)
+    eventually(lambda: not user.run(is_allocated, user.dev, ptr), "it is freed")
+
+
+def drop_during_capture(dev, handle, blocking):
+    enter_context()
+    stream = int(call("cuStreamCreate", 0 if blocking else 1))
+    imports = [dev.import_(handle, stream=stream), dev.import_(handle), dev.alloc(8, "device")]
+    signal = dev.signal()
+    call("cuStreamBeginCapture", stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    signal.wait_on(stream, 1)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(imports.clear).result()
+    time.sleep(1.6)  # long enough for idle mappings to go too
+    signal.set_on(stream, 2)
+    graph = call("cuGraphInstantiate", call("cuStreamEndCapture", stream), 0)
+    call("cuGraphLaunch", graph, stream)
+    time.sleep(MOMENT)
+    early = signal.value
+    signal.set(1)
+    signal.wait(2, DEADLINE)
+    return early
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+def test_dropping_imports_does_not_disturb_a_capture(pair, blocking):
+    owner, user = pair
+    handle = export_each_kind(owner, owner.dev)
+    assert user.run(drop_during_capture, user.dev, handle, blocking) == 0
+    owner.dev.wait_released(handle, DEADLINE / 2)
+    assert not user.output()
+
+
+def drop_between_a_wait_and_its_write(dev):
+    enter_context()
+    waiter, writer = (int(call("cuStreamCreate", 0)) for _ in "12")
+    signal, buffer = dev.signal(), dev.alloc(8)
+    signal.wait_on(waiter, 1)
+    buffer.close()
+    time.sleep(MOMENT)
+    signal.set_on(writer, 1)
+    signal.wait(1, DEADLINE / 4)
+    return signal.value
+
+
+def test_clean_up_puts_no_barrier_between_blocking_streams(pair):
+    assert pair[0].run(drop_between_a_wait_and_its_write, pair[0].dev) == 1
+
+
+def native_event_is_done(event):
+    return event._counter.native.event.done()
+
+
+def test_an_event_carries_the_drivers_ipc_event(pair):
+    owner, user = pair
+    event, (stream, gate) = owner.dev.event(), owner.run(held_stream, owner.dev)
+    theirs = user.dev.import_(owner.dev.export(event))
+    event.record(stream)
+    assert not user.run(native_event_is_done, theirs)
+    gate.set(1)
+    eventually(lambda: user.run(native_event_is_done, theirs), "the driver's event is done")
+
+
+def open_in_a_fork(backend):
+    if not (pid := os.fork()):
+        try:
+            xipc.open(backend)
+        except xipc.BackendUnavailableError as error:
+            os._exit(7 if "spawn" in str(error) else 1)
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+@pytest.mark.parametrize("backend", ["cuda", "auto"])
+def test_a_fork_after_the_gpu_was_used_is_told_to_spawn(pair, backend):
+    owner, _ = pair
+    buffer = owner.run(filled, owner.dev, b"parent")
+    assert owner.run(open_in_a_fork, backend) == 7
+    assert buffer.read() == b"parent"
+
+
+def wait_outlasts_a_new_record(dev):
+    enter_context()
+    (slow, gate), waiting, idle = held_stream(dev), dev.stream(), dev.stream()
+    event = call("cuEventCreate", 0)
+    call("cuEventRecord", event, slow.handle)
+    call("cuStreamWaitEvent", waiting.handle, event, 0)
+    call("cuEventRecord", event, idle.handle)
+    time.sleep(MOMENT)
+    held = not waiting.done
+    gate.set(1)
+    waiting.synchronize(DEADLINE / 2)
+    return held
+
+
+def test_a_wait_is_for_the_record_before_it_so_events_can_be_recycled(pair):
+    assert pair[0].run(wait_outlasts_a_new_record, pair[0].dev)

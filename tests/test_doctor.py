@@ -1,0 +1,93 @@
+"""`xipc doctor`, on backends that work and on backends that are broken on purpose."""
+
+import json
+
+import pytest
+
+import standins
+
+
+@pytest.fixture
+def doctor(python):
+    def run(*arguments, **env):
+        result = python("-m", "xipc", "doctor", "--json", *arguments, **env)
+        report = json.loads(result.stdout)
+        assert (result.returncode, result.stderr) == (0 if report["ok"] else 1, "")
+        return report
+
+    return run
+
+
+def results(report, backend):
+    [found] = [found for found in report["backends"] if found["name"] == backend]
+    return {test["name"]: test["result"] for test in found["tests"]}
+
+
+def test_every_kind_of_every_backend_is_tried(doctor):
+    report = doctor(**standins.hip("7.2"))
+    assert report["ok"]
+    for backend, refused in (
+        ("host", []),
+        ("cuda", ["managed"]),
+        ("hip", ["hip-signal", "managed"]),
+    ):
+        tried = results(report, backend)
+        assert {"virtual", "device", "pinned", "signal", "stream waits"} <= set(tried)
+        others = {name: result for name, result in tried.items() if result != "passed"}
+        assert others == dict.fromkeys(refused, "refused, as declared")
+
+
+@pytest.mark.parametrize(
+    ("fault", "test", "result"),
+    [
+        ("copies", "device", "failed"),
+        ("claims_exportable", "private", "failed"),
+        ("does_not_wait", "stream waits", "failed"),
+        ("crashes_on_import", "device", "failed"),
+        ("denies_exportable", "device", "exports now"),
+    ],
+)
+def test_a_platform_where_sharing_is_broken_is_found(doctor, install, fault, test, result):
+    report = doctor("--backend", "outside", **install(outside=f"broken_backends:{fault}"))
+    tried = results(report, "outside")
+    assert (tried[test], report["ok"]) == (result, result != "failed")
+    assert tried["pinned"] == "passed"
+
+
+def test_the_table_gives_reasons_and_fixes(python, install):
+    env = install(idle="broken_backends:no_devices", absent="no_such_module")
+    result = python("-m", "xipc", "doctor", **env, XIPC_BACKEND="[b]\x1b", COLUMNS="200")
+    assert result.returncode == 1
+    for text in ("idle is not usable: it sees no device", "No module named 'no_such_module'"):
+        assert text in result.stdout
+    assert "it names '[b]\\x1b', which is not usable.\nFix: unset it" in result.stdout
+
+
+def test_settings_that_break_sharing_are_named_with_their_fixes(doctor, python, folder):
+    settings = {
+        "PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64, backend:cudaMallocAsync",
+        "PYTORCH_HIP_ALLOC_CONF": "expandable_segments:True",
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
+        "CUDA_VISIBLE_DEVICES": "0",
+        "HSA_ENABLE_IPC_MODE_LEGACY": "1",
+        "GPU_STREAMOPS_CP_WAIT": "1",
+    }
+    report = doctor("--backend", "hip", **standins.hip("7.2"), **settings)
+    assert {finding["setting"] for finding in report["findings"]} - {"ulimit -n"} == set(settings)
+    assert all(finding["fix"] for finding in report["findings"])
+    folder.chmod(0o777)
+    few_fds = "import resource as r, xipc.cli; r.setrlimit(r.RLIMIT_NOFILE, (256, 4096)); "
+    result = python("-c", f"{few_fds}xipc.cli.main()", "doctor", "--backend=host", COLUMNS="300")
+    assert result.returncode == 1
+    for text in (
+        "only 256 files",
+        "`ulimit -n 4096`",
+        "other users can write",
+        "Fix: set XIPC_DIR",
+    ):
+        assert text in result.stdout
+
+
+def test_a_named_backend_or_device_that_is_unusable_fails(doctor):
+    assert not doctor("--device", "99")["ok"]
+    assert not doctor("--backend", "absent")["ok"]

@@ -1,0 +1,42 @@
+"""torchrun and Ray, for real, on two nodes that can reach nothing but each other."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+CLUSTER = Path(__file__).with_name("cluster.py")
+# When the script ends, so does every process that it started, since it is pid 1.
+ISOLATED = ["--map-root-user", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo", "XIPC_BACKEND": "host"}
+
+
+def run_cluster(engine):
+    with tempfile.TemporaryDirectory() as folder:  # pytest's is too long for Ray's sockets
+        result = subprocess.run(
+            ["unshare", *ISOLATED, sys.executable, CLUSTER, engine],
+            env={**os.environ, **QUIET, "RAY_TMPDIR": folder, "HOME": folder},
+            cwd=folder,
+            capture_output=True,
+            text=True,
+            timeout=400,
+        )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_under_torchrun_one_rank_on_each_node_loads_and_the_others_attach():
+    assert sorted(run_cluster("torchrun").splitlines()) == [
+        "rank 0 loaded: 80",
+        "rank 1 attached: 80",
+        "rank 2 loaded: 80",
+        "rank 3 attached: 80",
+    ]
+
+
+def test_ray_actors_share_on_a_node_and_another_node_is_told_the_remedy():
+    printed = run_cluster("ray")
+    assert "the owner sees [2.0, 2.0, 2.0, 2.0]" in printed
+    assert "the other node gets InvalidHandleError: the handle is from another machine" in printed
+    assert "STRICT_PACK" in printed

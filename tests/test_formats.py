@@ -1,0 +1,182 @@
+"""Format 1, byte by byte as docs/formats.md gives it. Never edit these to fit the code."""
+
+import fcntl
+import hashlib
+import json
+import mmap
+import os
+import struct
+import time
+from pathlib import Path
+
+import pytest
+from msgspec import msgpack
+
+import xipc
+from by_hand import HEADER, LEASE, new_socket, read_handle, receive, send, visit, write_handle
+from xipc.contract.probes import filled, held_stream, rewrite_export
+
+
+def test_a_format_1_importer_is_served(dev):
+    buffer, signal = filled(dev, b"payload!"), dev.signal(7)
+    handle = dev.export({"array": buffer.view((2,), "int16", 2), "rest": (signal, buffer[1:], 1.5)})
+    with visit(handle) as (sock, secret):
+        send(sock, ["import", LEASE, secret, None])
+        (tag, manifest, fences, seats, once), fds = receive(sock)
+        (memory, page), lenders, layouts, leaves, tree = manifest[:5]
+        assert (tag, fences, once, lenders) == ("grant", [], False, [])
+        size = mmap.PAGESIZE
+        assert memory[2:9] == ["host", "host", "virtual", size, False, struct.pack("<Q", size), 1]
+        assert layouts == [[[0, 16, 1], [2], [1]]]
+        slot = leaves[1][2]
+        assert leaves == [[0, 0, 2, 0], [3, 1, slot, False], [1, 0, 1, 7]]
+        assert tree == [3, ["array", "rest"], [[0, 0], [2, [[0, 1], [0, 2], 1.5]]]]
+        assert seats == [[page[1], slot, 0]]
+        assert os.pread(fds[0], 8, 0) == b"payload!"
+        assert os.pread(fds[1], 12, 0) == b"xipcslab\x01\0\0\0"
+        assert os.pread(fds[1], 16, slot) == struct.pack("<QQ", 7, 0)
+        os.pwrite(fds[1], b"\x01", slot + 64)  # take the seat, and then go without leaving it
+    with pytest.raises(xipc.PeerLostError):
+        signal.wait(8, timeout=30)
+    assert os.pread(fds[1], 16, slot) == struct.pack("<QQ", 1 << 62, 2 << 62 | 7)
+    for fd in fds:
+        os.close(fd)
+
+
+def test_a_format_1_exporter_is_understood(peer, folder):
+    folder.mkdir(0o700)
+    fd = os.memfd_create("old", os.MFD_ALLOW_SEALING)
+    os.write(fd, b"an old exporter".ljust(mmap.PAGESIZE))
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    size = mmap.PAGESIZE
+    region = [0, 1, "host", "host", "virtual", size, True, struct.pack("<Q", size), 1]
+    manifest = [[region], [], [], [[1, 0, 3, 3]], [1, [[0, 0], [5, "0x10000000000000000"]]]]
+    with new_socket() as listener:
+        listener.bind(str(folder / f"{'ab' * 8}.sock"))
+        listener.listen()
+        peer.begin(peer.dev.import_, write_handle(b"\xab" * 8, b"s" * 16))
+        with listener.accept()[0] as sock:
+            sock.settimeout(30)
+            hello, their_fds = receive(sock)
+            tag, lease, secret, name = receive(sock)[0][:4]
+            assert hello == ["hello", peer.process.pid, "python"]
+            assert (tag, secret, name) == ("import", b"s" * 16, None)
+            send(sock, ["grant", manifest, [], [], True, "a field from the future"], [fd])
+            imported, number = peer.result()
+            assert (imported.read(), imported.readonly, number) == (b"old", True, 1 << 64)
+            imported.close()
+            assert [receive(sock)[0] for _ in "12"] == [["commit", lease], ["release", lease]]
+    for each in (fd, *their_fds):
+        os.close(each)
+
+
+def test_a_name_is_a_locked_json_file(dev, folder):
+    path, _ = read_handle(dev.export(1, name="модель"))
+    digest = hashlib.sha256("модель".encode()).hexdigest()[:32]
+    with open(folder / f"{digest}.name") as file:
+        assert json.load(file) == {"version": 1, "socket": Path(path).stem, "name": "модель"}
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_unfinished_work_is_sent_as_a_fence(dev):
+    stream, _gate = held_stream(dev)
+    with visit(dev.export(dev.alloc(8), stream=stream)) as (sock, secret):
+        send(sock, ["import", LEASE, secret, None])
+        (_, _, [(region, offset, value)], _, _), fds = receive(sock)
+        reached, _, promised = struct.unpack("<QQQ", os.pread(fds[1], 24, offset))
+        assert (region[4], promised) == ("signal", value)
+        assert reached < value
+        for fd in fds:
+            os.close(fd)
+
+
+def test_a_newer_wire_format_is_refused_by_name(dev):
+    with visit(dev.export(1), header=b"xipc\x02\x00\x03\x00") as (sock, _):
+        tag, code, message = receive(sock)[0]
+    assert (tag, code) == ("refusal", "invalid")
+    assert "wire format 2" in message
+
+
+def test_a_lease_is_held_back_while_its_process_may_still_run(dev):
+    handle = dev.export(dev.alloc(8))
+    with visit(handle) as (sock, secret):  # sends no pidfd
+        send(sock, ["import", LEASE, secret, None])
+        os.close(*receive(sock)[1])
+    gone = time.monotonic()
+    dev.wait_released(handle, timeout=60)
+    assert time.monotonic() - gone > 4.5
+
+
+def test_silent_and_babbling_visitors_hold_up_nobody(dev, peer):
+    handle = dev.export("served")
+    with new_socket() as silent, visit(handle) as (babbling, _):
+        silent.connect(read_handle(handle)[0])
+        babbling.send(HEADER + b"\xc1 nonsense")
+        assert receive(babbling)[0][:2] == ["refusal", "invalid"]
+        assert peer.dev.import_(handle) == "served"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "manifest.leaves[0].region = 9",
+        "manifest.leaves[0].layout = 9",
+        "manifest.layouts[0].strides = (-1,)",
+        "manifest.layouts[0].strides = ()",
+        "manifest.layouts[0].dtype = (0, 0, 1)",
+        "manifest.leaves[1].offset += 8",
+        "manifest.leaves[1].offset = 1 << 40",
+        "manifest.leaves[1].region = 0",
+        "manifest.tree = [0, 9]",
+        "manifest.tree = [3, [[1, []]], [1]]",
+        "manifest.tree = {}",
+        "manifest.regions[0].nbytes = -1",
+        "fds.pop()",
+    ],
+)
+def test_a_malformed_manifest_is_a_typed_error_and_ends_its_lease(dev, peer, damage):
+    signal = dev.signal()
+    handle = dev.export([dev.empty(4, "int8"), signal])
+    with rewrite_export(handle) as (manifest, fds):
+        exec(damage, {"manifest": manifest, "fds": fds})
+    with pytest.raises(xipc.InvalidHandleError):
+        peer.dev.import_(handle)
+    dev.wait_released(handle, timeout=30)
+    signal.set(1)
+
+
+def test_a_format_1_receiver_is_served(dev):
+    tx = dev.sender("frames", 300, slots=2)
+    with visit(dev.export(None)) as (sock, _):
+        send(sock, ["import", LEASE, None, "frames", True])
+        (_, (regions, _, _, leaves, (_, keys, values)), _, _, _), fds = receive(sock)
+        welcome = dict(zip(keys, values, strict=True))
+        numbers = [
+            welcome[key] for key in ("version", "slots", "slot_bytes", "max_held", "id", "first")
+        ]
+        assert numbers == [1, 2, 300, 0, 1, 1]
+        assert len(regions) == len(fds)
+
+        def read(key, offset, nbytes):
+            leaf = leaves[welcome[key][1]]
+            return os.pread(fds[leaf[1]], nbytes, leaf[2] + offset)
+
+        tx.send(filled(dev, b"one"))
+        tx.send(filled(dev, b"two"), meta="m")
+        body = msgpack.encode([[[[1, 8, 1], [3]]], [0], [0, 0]])
+        header = struct.pack("<III", 1, len(body), 2) + body + b"\xa1m"
+        assert read("control", 2 * 256 * 1024, len(header)) == header
+        assert (read("data", 0, 3), read("data", 512, 3)) == (b"one", b"two")
+        assert read("filled", 0, 24) == struct.pack("<QQQ", 2, 0, 2)
+
+        with pytest.raises(xipc.WaitTimeoutError):
+            tx.send(None, timeout=0)
+        row, done = (leaves[welcome[key][1]] for key in ("row", "done"))
+        os.pwrite(fds[done[1]], struct.pack("<QQQ", 1, 0, 1), done[2])
+        os.pwrite(fds[row[1]], struct.pack("<QQQ", 1, 1, 1), row[2])
+        assert (tx.send(None, timeout=0), tx.receivers) == (3, [1])
+        tx.close()
+        assert read("control", 8, 8) == struct.pack("<Q", 4)
+    for fd in fds:
+        os.close(fd)

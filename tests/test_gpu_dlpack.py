@@ -1,0 +1,79 @@
+"""An xipc.Array in PyTorch and CuPy, on a real GPU: the streams that they name are honoured."""
+
+import time
+
+import pytest
+
+import standins
+from xipc.contract.peer import DEADLINE
+from xipc.contract.probes import MOMENT, filled, held_stream
+
+pytestmark = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
+
+
+def consume(dev, handle, route, ready):
+    """Read an import, whose exporter has not finished writing it, on a stream of our own."""
+    if route.startswith("torch"):
+        import torch
+
+        take = {"torch-dlpack": torch.from_dlpack}.get(
+            route, lambda a: torch.as_tensor(a, device="cuda")
+        )
+        stream, warm = (
+            torch.cuda.stream(torch.cuda.Stream()),
+            torch.zeros(7, dtype=torch.uint8).cuda(),
+        )
+    else:
+        import cupy
+
+        take = cupy.from_dlpack if route == "cupy-dlpack" else cupy.asarray
+        stream, warm = cupy.cuda.Stream(non_blocking=True), cupy.zeros(7, "uint8")
+    (warm + 0).tolist()
+    array = dev.import_(handle, stream=dev.stream())
+    ready.set(1)
+    with stream:
+        taken = take(array)
+        ptr = taken.data_ptr() if route.startswith("torch") else taken.data.ptr
+        return bytes((taken + 0).tolist()), ptr == array.ptr
+
+
+@pytest.mark.parametrize("route", ["torch-dlpack", "torch-cai", "cupy-dlpack", "cupy-cai"])
+def test_a_consumers_stream_waits_for_the_exporter(spawn, route):
+    owner, user = spawn("cuda"), spawn("cuda")
+    buffer, source = (owner.run(filled, owner.dev, data) for data in (b"not yet", b"written"))
+    ready, (stream, gate) = owner.dev.signal(), owner.run(held_stream, owner.dev)
+    owner.dev.copy(buffer, source, stream)
+    handle = owner.dev.export(buffer.view(7, "uint8"), once=True)
+    their_ready = user.dev.import_(owner.dev.export(ready))
+    user.begin(consume, user.dev, handle, route, their_ready)
+    ready.wait(1, DEADLINE * 0.9)
+    time.sleep(2 * MOMENT)
+    gate.set(1)
+    assert user.result() == (b"written", True)
+    owner.dev.wait_released(handle, DEADLINE / 2)
+    assert (user.exit(), user.output()) == (0, "")
+
+
+def capture_while_dropping(dev, handle):
+    from concurrent.futures import ThreadPoolExecutor
+
+    import torch
+
+    imports = [dev.import_(handle, framework="torch")]
+    counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        counter += 1
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(imports.clear).result()
+        time.sleep(1.6)
+        counter += 1
+    graph.replay()
+    return counter.item()
+
+
+def test_dropping_tensors_does_not_disturb_pytorchs_capture(spawn):
+    owner, user = spawn("cuda"), spawn("cuda")
+    kinds = ["virtual", "device", "pool", "pinned"]
+    handle = owner.dev.export([owner.dev.empty(8, "float32", kind) for kind in kinds])
+    assert user.run(capture_while_dropping, user.dev, handle) == 2
+    owner.dev.wait_released(handle, DEADLINE / 2)

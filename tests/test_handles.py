@@ -1,0 +1,116 @@
+"""Handle text, names and the folder."""
+
+import os
+import stat
+
+import pytest
+
+import xipc
+from xipc.sharing import handle as handles
+from xipc.sharing import names
+
+
+def test_every_cut_is_reported_as_one(dev):
+    text = str(dev.export(1))
+    for length in range(len("xipc:"), len(text)):
+        with pytest.raises(xipc.InvalidHandleError, match="cut short"):
+            dev.import_(text[:length])
+
+
+def test_every_changed_character_is_refused(dev):
+    text = str(dev.export(1))
+    start = len("xipc:1:")
+    for at in range(start, len(text)):
+        for other in {"A", "z", "!"} - {text[at]}:
+            cause = "altered" if at > start + 2 else "altered|cut short"  # those hold the length
+            with pytest.raises(xipc.InvalidHandleError, match=cause):
+                xipc.Handle.parse(text[:at] + other + text[at + 1 :])
+
+
+def test_newer_foreign_and_unrelated_text_are_told_apart(dev, monkeypatch):
+    with pytest.raises(xipc.InvalidHandleError, match="newer xipc"):
+        dev.import_("xipc:2:anything")
+    with pytest.raises(xipc.InvalidHandleError, match="not a handle"):
+        xipc.Handle.parse("hello")
+    with monkeypatch.context() as patch:
+        patch.setattr(handles, "_machine", lambda: b"another machine!")
+        foreign = dev.export(1)
+    with pytest.raises(xipc.InvalidHandleError, match="another machine"):
+        dev.import_(foreign)
+
+
+def test_a_wrong_secret_gets_nothing(dev, peer):
+    address, _ = handles.open_handle(dev.export(1))
+    with pytest.raises(xipc.StaleHandleError):
+        peer.dev.import_(handles.make_handle(address, bytes(16)))
+
+
+def test_only_the_exporter_controls_an_export(dev, peer):
+    with pytest.raises(xipc.InvalidHandleError, match="another process"):
+        dev.revoke(peer.dev.export(1))
+
+
+def test_the_repr_hides_the_secret(dev):
+    handle = dev.export(1)
+    assert handle[7:30] not in repr([handle])
+    assert type(str(handle)) is str
+
+
+@pytest.mark.parametrize("name", ["../up", "a/b", ".", " ", "модель", "\0\x1b[2J", "n" * 255])
+def test_any_name_stays_inside_the_folder(dev, peer, folder, name):
+    dev.export(name, name=name)
+    assert peer.dev.import_(name) == name
+    assert [path.name for path in folder.parent.iterdir()] == ["xipc"]
+    assert sorted(path.suffix for path in folder.iterdir()) == [".name", ".sock"]
+
+
+@pytest.mark.parametrize("depth", [1, 4])
+def test_a_long_folder_works(spawn, tmp_path, depth):
+    folder = str(tmp_path.joinpath(*["long" * 40] * depth))
+    owner, user = spawn(XIPC_DIR=folder), spawn(XIPC_DIR=folder)
+    handle = owner.dev.export("far away")
+    assert len(handle) < 512
+    assert user.dev.import_(handle) == "far away"
+
+
+def test_the_folder_and_its_files_are_private(dev, folder):
+    dev.export(1, name="one")
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
+
+
+def test_a_folder_that_others_can_write_is_refused_on_both_ends(dev, peer, folder):
+    handle = peer.dev.export(1)
+    folder.chmod(0o777)
+    for call in (lambda: dev.export(1), lambda: dev.import_(handle), lambda: dev.import_("name")):
+        with pytest.raises(xipc.XipcError, match="other users can write"):
+            call()
+
+
+def test_another_users_folder_is_refused(dev, folder, monkeypatch):
+    folder.mkdir(0o700)
+    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    with pytest.raises(xipc.XipcError, match="another user owns it"):
+        dev.export(1)
+
+
+def test_each_end_checks_the_others_user(dev, peer, monkeypatch):
+    ours, theirs = dev.export(1), peer.dev.export(1)
+    for user in ("xipc.sharing.visitor.peer_uid", "xipc.sharing.folder.peer_uid"):
+        monkeypatch.setattr(user, lambda sock: os.geteuid() + 1)
+    with pytest.raises(xipc.XipcError, match="only the exporter's own user"):
+        peer.dev.import_(ours)
+    with pytest.raises(xipc.XipcError, match="another user"):
+        dev.import_(theirs)
+
+
+def test_a_sweep_may_take_a_socket_that_is_being_made(dev, peer, folder, monkeypatch):
+    def sweep_first(path, mode):
+        monkeypatch.setattr(os, "chmod", chmod)
+        names.sweep(str(folder))
+        assert not list(folder.iterdir())
+        chmod(path, mode)
+
+    chmod = os.chmod
+    monkeypatch.setattr(os, "chmod", sweep_first)
+    assert peer.dev.import_(dev.export("served")) == "served"

@@ -1,0 +1,140 @@
+"""Corners of the core's lifetimes, which do not depend on the backend."""
+
+import gc
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import xipc
+from xipc.contract.probes import MOMENT, eventually, filled, held_stream
+from xipc.sync import word
+
+
+def test_a_dropped_event_keeps_its_order_however_long_the_work(dev, monkeypatch):
+    monkeypatch.setattr(word, "GRACE", 0.01)
+    (slow, gate), waiting = held_stream(dev), dev.stream()
+    with dev.event() as event:
+        event.record(slow)
+        event.wait_on(waiting)
+    time.sleep(MOMENT)
+    assert not waiting.done
+    gate.set(1)
+    waiting.synchronize(30)
+
+
+def test_a_record_that_failed_does_not_block_later_ones(dev, monkeypatch):
+    event = dev.event()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(word.Word, "write_on", lambda *args: 1 / 0)
+        event.record()
+    event.record(dev.stream())
+    event.wait(30)
+    assert event.done
+
+
+@pytest.mark.parametrize("end", ["revoke", "replace", "once"])
+def test_waiting_by_name_covers_exports_that_have_lost_the_name(dev, peer, end):
+    dev.export(dev.alloc(8), name="w", once=end == "once")
+    imported = peer.dev.import_("w")
+    if end == "revoke":
+        dev.revoke("w")
+    elif end == "replace":
+        dev.export(dev.alloc(8), name="w")
+    with pytest.raises(xipc.WaitTimeoutError):
+        dev.wait_released("w", MOMENT)
+    imported.close()
+    dev.wait_released("w", 30)
+
+
+def test_threads_may_export_one_new_name_at_once(dev):
+    with ThreadPoolExecutor(8) as pool:
+        for name in map(str, range(10)):
+            list(pool.map(lambda value, name=name: dev.export(value, name=name), range(8)))
+            assert dev.import_(name) in range(8)
+
+
+def test_record_stream_holds_each_import_that_the_array_may_be(dev, peer):
+    array = peer.dev.empty(8, "uint8")
+    handles = [peer.dev.export(array) for _ in "12"]
+    arrays = [dev.import_(handle, framework="numpy") for handle in handles]
+    stream, gate = held_stream(dev)
+    dev.record_stream(arrays, stream)
+    del arrays
+    for handle in handles:
+        with pytest.raises(xipc.WaitTimeoutError):
+            peer.dev.wait_released(handle, MOMENT)
+    gate.set(1)
+    peer.dev.wait_released(handles[0], 30)
+
+
+def test_record_stream_refuses_memory_that_is_not_xipcs(dev):
+    with pytest.raises(ValueError, match="neither allocated nor imported"):
+        dev.record_stream(np.zeros(1), None)
+
+
+def test_an_object_that_is_its_own_on_lost_handler_is_collected(dev, peer):
+    class Holder:
+        def lost(self, error):
+            pass
+
+    handle, holder = peer.dev.export(peer.dev.alloc(8), once=True), Holder()
+    holder.buffer = dev.import_(handle, on_lost=holder.lost)
+    del holder
+    gc.collect()
+    assert peer.dev.wait_released(handle, 30) is None
+
+
+def test_closed_streams_are_not_kept_by_what_they_used(dev):
+    signal, before = dev.signal(), threading.active_count()
+    for value in range(100):
+        with dev.stream() as stream:
+            signal.set_on(stream, value)
+            stream.synchronize(30)
+    eventually(lambda: threading.active_count() < before + 12, "their threads have ended")
+
+
+def test_an_interrupted_import_leaves_the_connection_usable(dev, peer, monkeypatch):
+    from xipc.sharing.link import Link
+
+    first, second = (peer.dev.export(peer.run(filled, peer.dev, data)) for data in (b"1", b"2"))
+    receive = Link.receive
+
+    def interrupted(*args, **kwargs):
+        monkeypatch.setattr(Link, "receive", receive)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Link, "receive", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        dev.import_(first)
+    assert dev.import_(second).read() == b"2"
+    peer.dev.wait_released(first, 30)
+
+
+FORKED_WRITER = """
+import multiprocessing, time, xipc
+
+def child(handle):
+    dev = xipc.open("host")
+    stream, gate = dev.stream(), dev.signal()
+    with dev.import_(handle) as signal:
+        gate.wait_on(stream, 1)
+        signal.set_on(stream, 1)
+    time.sleep(0.2)
+    gate.set(1)
+
+dev = xipc.open("host")
+signal = dev.signal()
+handle = dev.export(signal, once=True)
+process = multiprocessing.get_context("fork").Process(target=child, args=[handle])
+process.start()
+dev.wait_released(handle, 60)
+signal.set(2)
+print(signal.value)
+"""
+
+
+def test_a_worker_that_closes_with_a_write_pending_fails_nothing(python):
+    assert python("-c", FORKED_WRITER).stdout == "2\n"

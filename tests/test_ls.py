@@ -1,0 +1,79 @@
+"""`xipc ls` answers "who has my GPU memory?"."""
+
+import json
+import os
+
+import pytest
+
+import standins
+from xipc.contract.probes import eventually
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def ls(python):
+    def run(as_json=True):
+        result = python("-m", "xipc", "ls", *["--json"] * as_json, COLUMNS="200")
+        assert (result.returncode, result.stderr) == (0, "")
+        if not as_json:
+            return result.stdout
+        return {process["pid"]: process for process in json.loads(result.stdout)["processes"]}
+
+    return run
+
+
+def sizes(holdings):
+    return {(holding["backend"], holding["kind"]): holding["nbytes"] for holding in holdings}
+
+
+def test_it_says_who_shares_what_with_whom(spawn, ls, folder):
+    assert ("Nothing is shared" in ls(as_json=False), folder.exists()) == (True, False)
+    owner, user = spawn("cuda", **standins.cuda()), spawn("cuda", **standins.cuda())
+    buffer = owner.dev.alloc(4 * MIB)
+    handle = owner.dev.export([buffer, buffer[8:]], name="[red]\x1b[2Jmodel")
+    owner.dev.export(buffer)
+    held = [user.dev.import_(handle), user.dev.import_(handle)]
+    [(pid, process)] = ls().items()
+    named, unnamed = process["exports"]
+    assert (pid, named["name"], unnamed["holders"]) == (owner.process.pid, "[red]\x1b[2Jmodel", [])
+    assert named["holders"] == [{"pid": user.process.pid, "program": "python", "leases": len(held)}]
+    assert sizes(named["memory"]) == sizes(process["memory"]) == {("cuda", "virtual"): 4 * MIB}
+    table = ls(as_json=False)
+    for text in (
+        r"'[red]\x1b[2Jmodel'",
+        "4.0 MiB on cuda:0",
+        f"{user.process.pid} python (2 times)",
+    ):
+        assert text in table
+    assert handle[-30:] not in table + json.dumps(process)
+
+
+def test_it_shows_a_channels_receivers(dev, peer, ls):
+    dev.sender("frames", MIB)
+    rx = peer.dev.receiver("frames")
+    [channel] = ls()[os.getpid()]["exports"]
+    assert (channel["channel"], channel["holders"][0]["pid"], rx.id) == (True, peer.process.pid, 1)
+    assert sizes(channel["memory"])["host", "virtual"] == 3 * MIB
+
+
+def test_memory_stays_visible_after_its_exporter_has_closed_or_died(dev, peer, ls, folder):
+    imported = dev.import_(peer.dev.export(peer.dev.alloc(MIB), name="model"))
+    peer.dev.close()
+    [export] = ls()[peer.process.pid]["exports"]
+    assert (export["revoked"], export["holders"][0]["pid"]) == (True, os.getpid())
+    peer.kill()
+    eventually(lambda: os.getpid() in ls(), "the importer is listed")
+    assert sizes(ls()[os.getpid()]["orphans"]) == {("host", "virtual"): MIB}
+    assert "whose exporter has gone  1.0 MiB on host" in ls(as_json=False)
+    imported.close()
+    eventually(lambda: not list(folder.iterdir()), "nothing is left")
+
+
+def test_a_stopped_process_is_named_and_hides_no_other(dev, peer, ls):
+    dev.export(1, name="served")
+    peer.dev.export(2)
+    peer.stop()
+    found = ls()
+    assert "does not answer" in found[peer.process.pid]["problem"]
+    assert found[os.getpid()]["exports"][0]["name"] == "served"

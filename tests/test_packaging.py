@@ -1,0 +1,104 @@
+"""The distributions, installed as a user would, in a clean venv outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import standins
+
+ROOT = Path(__file__).resolve().parent.parent
+BACKENDS = sorted(path.parent.name for path in ROOT.glob("src/xipc_*/pyproject.toml"))
+NAMES = [package.removeprefix("xipc_") for package in BACKENDS]
+
+
+def run(*command, cwd, **env):
+    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(
+        command, cwd=cwd, env={**clean, **env}, capture_output=True, text=True, timeout=800
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+class Venv:
+    def __init__(self, path):
+        self.path = path
+        run(sys.executable, "-m", "venv", path / "venv", cwd=path)
+
+    def python(self, *args, **env):
+        return run(self.path / "venv/bin/python", *args, cwd=self.path, **env)
+
+    def pip(self, *args):
+        return self.python("-m", "pip", "-q", *args)
+
+    def backends(self):
+        script = "import xipc; print(*(b.name for b in xipc.backends()))"
+        return set(self.python("-c", script).split())
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A repository of the working tree's sources."""
+    copy = tmp_path / "source"
+    litter = shutil.ignore_patterns(".*", "build", "__pycache__", "*.egg-info")
+    shutil.copytree(ROOT, copy, ignore=litter)
+    run("git", "init", "-q", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    run(
+        "git",
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@test.invalid",
+        "commit",
+        "-qmx",
+        cwd=copy,
+    )
+    return copy
+
+
+def test_wheels_add_and_remove_backends(tmp_path, source):
+    venv, wheels = Venv(tmp_path), tmp_path / "wheels"
+    projects = [
+        source,
+        *(source / "src" / name for name in BACKENDS),
+        source / "examples/toy_backend",
+    ]
+    venv.pip("wheel", "--no-deps", "-w", wheels, *projects)
+    shutil.rmtree(source)
+    built = {wheel.name.split("-")[0]: wheel for wheel in wheels.iterdir()}
+    assert "-abi3-" in built["xipc"].name
+    for package, wheel in built.items():
+        with zipfile.ZipFile(wheel) as archive:
+            files = archive.namelist()
+            metadata = archive.read(next(name for name in files if name.endswith("/METADATA")))
+        assert {name.split("/")[0].split("-")[0].removesuffix(".py") for name in files} == {package}
+        assert not [name for name in files if name.endswith(".c") or "/lib" in name]
+        assert str(tmp_path).encode() not in metadata
+
+    venv.pip("install", f"{built.pop('xipc')}[contract]", "pytest-xdist")
+    assert venv.backends() == {"host"}
+    venv.pip("install", *built.values())
+    assert venv.backends() == {"host", "toy", *NAMES}
+    demo = venv.python("-m", "xipc", "demo", "--turns", "20", **standins.cuda())
+    assert "Backend cuda" in demo
+    contract = venv.python(
+        "-m", "pytest", "-q", "-n3", "--pyargs", "xipc.contract", "--xipc-backend=toy"
+    )
+    assert " passed" in contract
+    venv.pip("uninstall", "-y", *built)
+    assert venv.backends() == {"host"}
+
+
+def test_a_git_url_adds_and_removes_backends(tmp_path, source):
+    venv, url = Venv(tmp_path), f"git+{source.as_uri()}"
+    folders = [*(f"src/{name}" for name in BACKENDS), "examples/toy_backend"]
+    venv.pip("install", url, *(f"{url}#subdirectory={folder}" for folder in folders))
+    assert venv.backends() == {"host", "toy", *NAMES}
+    venv.pip("uninstall", "-y", "xipc-toy", *BACKENDS)
+    assert venv.backends() == {"host"}

@@ -1,0 +1,111 @@
+"""Nested containers and plain values, and their limits."""
+
+import tracemalloc
+from collections import OrderedDict, namedtuple
+
+import pytest
+
+from xipc.contract.probes import filled
+from xipc.sharing import link, tree
+
+PLAIN = {
+    "z": [None, True, -1, 1 << 80, -(1 << 63), 1.5, float("inf"), 2j, "тест", b"\0", (), [], {}],
+    3: (("a", 1), [[0, 0]]),
+    (1, ("k", None)): OrderedDict(b=1, a=2),
+    b"key": {False: 0, 2.5: 1},
+    None: "",
+}
+
+
+def spell(dev, handle):
+    return repr(dev.import_(handle))
+
+
+def test_order_types_and_values_are_kept(dev, peer):
+    assert peer.run(spell, peer.dev, dev.export(PLAIN)) == repr(PLAIN)
+
+
+def test_subclasses_arrive_as_their_plain_base(dev):
+    handle = dev.export(1)
+    imported = dev.import_(dev.export([namedtuple("Pair", "a b")(1, 2), handle]))
+    assert imported == [(1, 2), handle]
+    assert [type(item) for item in imported] == [tuple, str]
+
+
+def test_an_object_that_occurs_twice_is_one_object(dev):
+    buffer, signal = filled(dev, b"tied"), dev.signal()
+    imported = dev.import_(dev.export({"a": buffer, "b": [buffer, signal, signal]}))
+    assert imported["a"] is imported["b"][0]
+    assert imported["b"][1] is imported["b"][2]
+
+
+def nested(depth):
+    root = 0
+    for _ in range(depth):
+        root = [root]
+    return root
+
+
+def test_depth_is_limited(dev):
+    assert dev.import_(dev.export(nested(tree.MAX_DEPTH))) == nested(tree.MAX_DEPTH)
+    for depth in (tree.MAX_DEPTH + 1, 10_000):
+        with pytest.raises(ValueError, match="64 containers deep"):
+            dev.export(nested(depth))
+
+
+def test_a_cycle_is_refused(dev):
+    cycle = {"rest": []}
+    cycle["rest"].append(cycle)
+    with pytest.raises(ValueError, match="cyclic"):
+        dev.export(cycle)
+
+
+def test_too_many_values_are_refused_before_they_are_walked(dev):
+    doubling = [0]
+    for _ in range(60):
+        doubling = [doubling, doubling]
+    for root in ([object()] * tree.MAX_NODES, doubling):
+        with pytest.raises(ValueError, match=f"more than {tree.MAX_NODES}"):
+            dev.export(root)
+
+
+def test_metadata_is_limited(dev, peer):
+    assert peer.dev.import_(dev.export(b"x" * (8 << 20))) == b"x" * (8 << 20)
+    for root in (bytes(link.MAX_MESSAGE_BYTES), [bytes(1 << 20)] * 1_000_000):
+        with pytest.raises(ValueError, match="put bulk data in a Buffer"):
+            dev.export(root)
+
+
+def test_a_key_must_be_plain(dev):
+    buffer = dev.alloc(8)
+    for root in ({buffer: 1}, [buffer, {(1, buffer): 1}]):
+        with pytest.raises(TypeError, match=r"key must be a plain value.*Buffer"):
+            dev.export(root)
+
+
+def views(dev, count):
+    buffer = dev.alloc(count)
+    return {f"key.{i}": buffer.view(1, "uint8", i) for i in range(count)}
+
+
+def offsets_are_right(dev, handle):
+    imported = dev.import_(handle, timeout=60)
+    base = imported["key.0"].ptr
+    return sum(array.ptr - base == int(key[4:]) for key, array in imported.items())
+
+
+def test_a_million_leaves_fit_behind_a_short_handle(dev, peer):
+    handle = dev.export(views(dev, 1_000_000))
+    assert len(handle) < 512
+    assert peer.run(offsets_are_right, peer.dev, handle) == 1_000_000
+
+
+def test_memory_grows_linearly_with_the_leaves(dev):
+    peaks = []
+    for count in (10_000, 100_000):
+        root = views(dev, count)
+        tracemalloc.start()
+        dev.import_(dev.export(root, once=True))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 13 * peaks[0]

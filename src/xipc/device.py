@@ -71,7 +71,7 @@ class Device:
 
     def __exit__(self, error_type: object, *exc_info: object) -> None:
         if error_type is not None:  # receivers must not take this for the end of the stream
-            for sender in self._senders:
+            for sender in list(self._senders):
                 sender._end(cleanly=False)
         self.close()
 
@@ -257,7 +257,8 @@ class Device:
         outlet = make_outlet(context, slot_bytes, slots, policy, max_receivers, max_held)
         handle = table.export(self, outlet.offer(), name, admit=outlet.admit)
         sender = Sender(outlet, policy, partial(exporter.revoke, self._folder, handle))
-        self._senders = {*(other for other in self._senders if other._outlet), sender}
+        self._senders.difference_update([old for old in list(self._senders) if not old._outlet])
+        self._senders.add(sender)
         return sender
 
     def receiver(self, name: str, timeout: float | None = 30.0) -> Receiver:

@@ -151,3 +151,25 @@ print(signal.value)
 
 def test_a_worker_that_closes_with_a_write_pending_fails_nothing(python):
     assert python("-c", FORKED_WRITER).stdout == "2\n"
+
+
+STUCK_WRITER = """
+import xipc
+from xipc.sync import word
+
+class Counted(word.Deadline):
+    def __init__(self, timeout):
+        super().__init__(timeout)
+        print(round(timeout, 1))
+
+dev = xipc.open("host")
+stream, gate, signal = dev.stream(), dev.signal(), dev.signal()
+imported = dev.import_(dev.export(signal))
+gate.wait_on(stream, 1)
+signal.set_on(stream, 1)
+word.Deadline = Counted
+"""
+
+
+def test_exit_gives_a_stuck_write_one_second_in_all(python):
+    assert sum(map(float, python("-c", STUCK_WRITER).stdout.split())) == 1

@@ -233,17 +233,19 @@ _relay_lock = fork.per_process(threading.RLock)
 @fork.per_process
 def _writers() -> weakref.WeakValueDictionary[int, Word]:
     writers: weakref.WeakValueDictionary[int, Word] = weakref.WeakValueDictionary()
-    born = fork.generation
+    born, patience = fork.generation, _EXIT_PATIENCE
 
     def finish_writes() -> None:
         """Exit kills the streams, and a peer may be waiting for their last writes."""
-        deadline = Deadline(_EXIT_PATIENCE)
+        nonlocal patience
+        deadline = Deadline(patience)
         for ref in writers.valuerefs() if born == fork.generation else ():
             word = ref()
             if word is not None and (word.block.origin or word.block.sharers):
                 landed = word.slot.wait(word.written, deadline.left(), 0.0)
                 if landed and word.closing:
                     word.vacate()
+        patience = deadline.left()
 
     atexit.register(finish_writes)
     at_exit(finish_writes, Stage.FINISH_WRITES)  # multiprocessing's forked children skip atexit

@@ -11,7 +11,7 @@ from xipc.channel.named import NamedArrays, Recall, read_each
 from xipc.channel.outlet import Outlet
 from xipc.channel.packing import Moves, Packer, Run
 from xipc.memory.layout import aligned
-from xipc.memory.views import Reader, View
+from xipc.memory.views import Reader, View, foreign_keepers
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import keep_alive
 from xipc.sharing import wire
@@ -149,7 +149,7 @@ class Outbound:
                 # Now: the generator may refill or free this array to make the next.
                 self._take(_Step(cutter.pending_moves(), None))
             finally:
-                keep_alive(self._lane, [view.keeper])
+                keep_alive(self._lane, foreign_keepers([view]))
         self._take(cutter.end_slot(last=True))
 
     def _take(self, step: _Step) -> None:

@@ -12,7 +12,7 @@ from xipc.channel.outlet import Outlet
 from xipc.channel.packing import Packer, check_packable
 from xipc.memory import frameworks
 from xipc.memory.layout import aligned, layout_of
-from xipc.memory.views import Reader
+from xipc.memory.views import Reader, foreign_keepers
 from xipc.runtime import fork
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
@@ -151,7 +151,7 @@ class Sender:
             self._packer.prepare(runs, inward=True).enqueue(lane, ring.slot_ptr(slot), deadline)
             return outlet.publish(slot, lane, _MESSAGE, body, encoded_meta)
         finally:
-            keep_alive(lane, [view.keeper for view in views if view.keeper is not view.storage])
+            keep_alive(lane, foreign_keepers(views))
             self._sending = False
 
     async def send_async(

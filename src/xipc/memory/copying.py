@@ -7,7 +7,7 @@ from xipc.memory import dtypes
 from xipc.memory.buffer import Buffer
 from xipc.memory.locate import find_storage
 from xipc.memory.storage import CPU
-from xipc.memory.views import Reader, View
+from xipc.memory.views import Reader, View, foreign_keepers
 from xipc.runtime.block import addresses
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
@@ -67,7 +67,7 @@ def _producers_lane(home: Context, views: Sequence[View]) -> Lane:
 
 def _enqueue(lane: Lane, pairs: Sequence[tuple[View, View]]) -> None:
     driver = lane.context.driver
-    foreign = [view.keeper for pair in pairs for view in pair if view.keeper is not view.storage]
+    foreign = foreign_keepers(view for pair in pairs for view in pair)
     try:
         for dst, src in pairs:
             for storage in (*dst.storages(), *src.storages()):

@@ -1,7 +1,7 @@
 """Reading anyone's array: where its bytes are, what holds them, and which stream wrote them."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -53,6 +53,11 @@ class View:
 
     def storages(self) -> Sequence[Storage]:
         return () if self.storage is None else (self.storage, *self.twins)
+
+
+def foreign_keepers(views: Iterable[View]) -> list[object]:
+    """What must be held while a stream uses these. xipc's own arrays follow their streams."""
+    return [view.keeper for view in views if view.keeper is not view.storage]
 
 
 class Reader:

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from xipc.backend.errors import XipcError, os_error
 from xipc.runtime import fork
 
+REMEDY = "Set XIPC_DIR to a folder of your own with mode 0700."
 _SUN_PATH = 107
 _CREDENTIALS = struct.Struct("iII")
 
@@ -40,10 +41,7 @@ def check_folder(folder: str, create: bool) -> bool:
 
 
 def _unusable(folder: str, why: str | None) -> XipcError:
-    return XipcError(
-        f"cannot use {folder!r} for sockets and names: {why}. "
-        "Set XIPC_DIR to a folder of your own with mode 0700."
-    )
+    return XipcError(f"cannot use {folder!r} for sockets and names: {why}. {REMEDY}")
 
 
 def socket_path(folder: str, name: str) -> str:

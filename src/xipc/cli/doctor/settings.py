@@ -9,7 +9,7 @@ from typing import Any
 from xipc.backend.errors import XipcError
 from xipc.cli.doctor.trials import FAILED
 from xipc.runtime.context import unused_gpus
-from xipc.sharing.folder import check_folder, default_folder
+from xipc.sharing.folder import REMEDY, check_folder, default_folder
 
 _FEW_FDS = 4096
 _TORCH = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
@@ -42,8 +42,8 @@ def findings(backends: list[dict[str, Any]], named: bool, device: int) -> Iterat
     try:
         check_folder(default_folder(), create=False)
     except XipcError as error:
-        problem, _, fix = str(error).rpartition(". Set ")
-        yield Finding("XIPC_DIR", problem, f"set {fix}", fatal=True)
+        problem = str(error).removesuffix(f" {REMEDY}")
+        yield Finding("XIPC_DIR", problem, REMEDY[0].lower() + REMEDY[1:], fatal=True)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _FEW_FDS:
         yield Finding(

@@ -1,5 +1,6 @@
 """Helpers for the tests. They run in the test's process, or through `Peer.run` in another."""
 
+import operator
 import os
 import random
 import resource
@@ -76,8 +77,8 @@ def footprint_within(limit: tuple[int, int]) -> bool:
     return all(now <= most for now, most in zip(footprint(), limit, strict=True))
 
 
-def leave_free_fds(count: int) -> list[int]:
-    """Use up all but `count` file descriptors. `give_back_fds` undoes it."""
+def _leave_free_fds(count: int) -> list[int]:
+    """Use up all but `count` file descriptors. `_give_back_fds` undoes it."""
     highest = max(map(int, os.listdir("/proc/self/fd")))
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 64, hard))
@@ -90,12 +91,30 @@ def leave_free_fds(count: int) -> list[int]:
     return taken
 
 
-def give_back_fds(taken: list[int]) -> None:
+def _give_back_fds(taken: list[int]) -> None:
     """Fails if xipc has closed one of them, as closing an fd twice would."""
     for fd in taken:
         os.close(fd)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 16), hard))
+
+
+def with_fewest_fds(
+    call: Callable[[], Any], run: Callable[..., Any] = operator.call
+) -> tuple[Any, int]:
+    """Repeat `call`, with one more fd free each time in the process that `run` runs things in.
+
+    Returns its result, and how many times it was refused.
+    """
+    for free in range(40):
+        taken = run(_leave_free_fds, free)
+        try:
+            return call(), free
+        except xipc.DriverError as error:
+            assert "RLIMIT_NOFILE" in str(error)
+        finally:
+            run(_give_back_fds, taken)
+    raise AssertionError("40 free fds were not enough")
 
 
 @contextmanager

@@ -3,17 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import xipc
 from xipc import Device
 from xipc.contract.peer import Peer
-from xipc.contract.probes import (
-    eventually,
-    filled,
-    footprint,
-    footprint_within,
-    give_back_fds,
-    leave_free_fds,
-)
+from xipc.contract.probes import eventually, filled, footprint, footprint_within, with_fewest_fds
 
 
 def three_buffers(dev: Device, kind: str) -> list[Any]:
@@ -21,19 +13,9 @@ def three_buffers(dev: Device, kind: str) -> list[Any]:
 
 
 def squeeze(peer: Peer, call: Callable[[], Any]) -> Any:
-    """Repeat `call` with one more fd free in `peer` each time, until it succeeds."""
-    for free in range(40):
-        taken = peer.run(leave_free_fds, free)
-        try:
-            result = call()
-        except xipc.DriverError as error:
-            assert "RLIMIT_NOFILE" in str(error)
-        else:
-            assert free, "it needed no fd, so the limit was not tested"
-            return result
-        finally:
-            peer.run(give_back_fds, taken)
-    raise AssertionError("40 free fds were not enough")
+    result, refusals = with_fewest_fds(call, peer.run)
+    assert refusals, "it needed no fd, so the limit was not tested"
+    return result
 
 
 def test_an_importer_runs_out(dev: Device, peer: Peer, third: Peer) -> None:

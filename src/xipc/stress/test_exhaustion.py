@@ -8,7 +8,7 @@ import pytest
 import xipc
 from xipc import Device
 from xipc.contract.peer import Peer
-from xipc.contract.probes import contents, filled, give_back_fds, leave_free_fds
+from xipc.contract.probes import contents, filled, with_fewest_fds
 from xipc.stress import census
 
 MIB = 1 << 20
@@ -40,16 +40,9 @@ def short_of_fds(backend: str, theirs: str) -> int:
 
     def step(call: Callable[[], Any]) -> Any:
         nonlocal refusals
-        for free in range(60):
-            taken = leave_free_fds(free)
-            try:
-                return call()
-            except xipc.DriverError as error:
-                assert "RLIMIT_NOFILE" in str(error)
-                refusals += 1
-            finally:
-                give_back_fds(taken)
-        raise AssertionError("60 free fds were not enough")
+        result, refused = with_fewest_fds(call)
+        refusals += refused
+        return result
 
     use_everything(backend, theirs, step)
     return refusals

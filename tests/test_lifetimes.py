@@ -1,10 +1,8 @@
 """Corners of the core's lifetimes, which do not depend on the backend."""
 
 import gc
-import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -48,25 +46,6 @@ def test_waiting_by_name_covers_exports_that_have_lost_the_name(dev, peer, end):
         dev.wait_released("w", MOMENT)
     imported.close()
     dev.wait_released("w", 30)
-
-
-def test_threads_may_export_one_new_name_at_once(dev):
-    with ThreadPoolExecutor(8) as pool:
-        for name in map(str, range(10)):
-            list(pool.map(lambda value, name=name: dev.export(value, name=name), range(8)))
-            assert dev.import_(name) in range(8)
-
-
-def test_closing_a_device_ends_the_channels_that_threads_opened_at_once(dev):
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    try:
-        with ThreadPoolExecutor(8) as pool:
-            senders = list(pool.map(lambda n: dev.sender(str(n), 8, slots=1), range(100)))
-    finally:
-        sys.setswitchinterval(usual)
-    dev.close()
-    assert [tx for tx in senders if "closed" not in repr(tx)] == []
 
 
 def test_record_stream_holds_each_import_that_the_array_may_be(dev, peer):

@@ -1,8 +1,12 @@
 """A point in a stream that other processes can wait for."""
 
+import threading
+from contextlib import nullcontext
+
 from xipc.backend import DriverEvent
+from xipc.runtime import fork
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.lifetime import PER_THREAD
+from xipc.runtime.lifetime import PER_THREAD, Lane
 from xipc.runtime.reaper import Job
 from xipc.sync.counter import Counter, Shareable
 from xipc.sync.word import Word
@@ -35,6 +39,24 @@ class Event(Shareable):
         word, lane = counter.word, counter.lane(stream)
         if word.context.driver.stream_capturing(lane.handle):
             raise ValueError("an Event cannot be recorded in a graph; use Signal.set_on")
+        # Another thread's wait for this ticket must not get into the stream ahead of its write.
+        with nullcontext() if lane.inline else _recording(word.offset):
+            self._record(counter, lane)
+
+    def wait(self, timeout: float | None = None) -> None:
+        word = self._open().word
+        word.wait(word.slot.promised(), Deadline(timeout), self._open)
+
+    def wait_on(self, stream: object = None) -> None:
+        """Hold back `stream`'s later work until the latest record."""
+        counter = self._open()
+        word, lane = counter.word, counter.lane(stream)
+        latest = word.slot.promised()
+        if word.slot.value() < latest:
+            word.wait_on(lane, latest, FOREVER)
+
+    def _record(self, counter: Counter, lane: Lane) -> None:
+        word = counter.word
         if counter.spare_seat is not None:
             word.seat, counter.spare_seat = counter.spare_seat, None
             word.slot.seat(word.seat, True)
@@ -50,18 +72,6 @@ class Event(Shareable):
             word.context.reaper.start(_skip(word, ticket))
             raise
         self._last = ticket, lane.handle
-
-    def wait(self, timeout: float | None = None) -> None:
-        word = self._open().word
-        word.wait(word.slot.promised(), Deadline(timeout), self._open)
-
-    def wait_on(self, stream: object = None) -> None:
-        """Hold back `stream`'s later work until the latest record."""
-        counter = self._open()
-        word, lane = counter.word, counter.lane(stream)
-        latest = word.slot.promised()
-        if word.slot.value() < latest:
-            word.wait_on(lane, latest, FOREVER)
 
 
 class ForeignEvent(Event):
@@ -87,6 +97,12 @@ class ForeignEvent(Event):
 
     def _refusal(self) -> str:
         return "it is another program's event; pass on its NativeHandle instead"
+
+
+@fork.per_process
+def _recording(offset: int) -> threading.RLock:
+    """By the place in the page, which all imports of one event agree on."""
+    return threading.RLock()
 
 
 def _skip(word: Word, ticket: int) -> Job:

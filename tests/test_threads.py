@@ -1,0 +1,61 @@
+"""Any thread may make any call."""
+
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from xipc.contract.probes import MOMENT
+from xipc.sync.word import Word
+
+
+@pytest.fixture
+def pool():
+    """Its threads switch as often as Python allows."""
+    usual, executor = sys.getswitchinterval(), ThreadPoolExecutor(8)
+    sys.setswitchinterval(1e-6)
+    yield executor
+    sys.setswitchinterval(usual)
+    executor.shutdown(wait=False)
+
+
+def slow_once(monkeypatch, owner, name, after=False):
+    """The first call dawdles, as one does whose driver has let another thread run."""
+    real, entered = getattr(owner, name), threading.Event()
+
+    def call(*args):
+        first = not entered.is_set()
+        result = real(*args) if after else None
+        entered.set()
+        time.sleep(MOMENT * first)
+        return result if after else real(*args)
+
+    monkeypatch.setattr(owner, name, call)
+    return entered
+
+
+def test_threads_may_export_one_new_name_at_once(dev, pool):
+    for name in map(str, range(10)):
+        list(pool.map(lambda value, name=name: dev.export(value, name=name), range(8)))
+        assert dev.import_(name) in range(8)
+
+
+def test_closing_a_device_ends_the_channels_that_threads_opened_at_once(dev, pool):
+    senders = list(pool.map(lambda n: dev.sender(str(n), 8, slots=1), range(100)))
+    dev.close()
+    assert [tx for tx in senders if "closed" not in repr(tx)] == []
+
+
+@pytest.mark.parametrize("imported", [False, True])
+def test_threads_may_record_one_event_on_one_stream(dev, pool, monkeypatch, imported):
+    event, stream = dev.event(), dev.stream()
+    other = dev.import_(dev.export(event)) if imported else event
+    entered = slow_once(monkeypatch, Word, "write_on")
+    first = pool.submit(event.record, stream)
+    assert entered.wait(30)
+    other.record(stream)
+    first.result(30)
+    stream.synchronize(10)
+    assert event.done

@@ -5,9 +5,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
-from xipc.contract.probes import MOMENT
+from xipc.contract.probes import MOMENT, filled
+from xipc.memory import copying
 from xipc.sync.word import Word
 
 
@@ -59,3 +61,25 @@ def test_threads_may_record_one_event_on_one_stream(dev, pool, monkeypatch, impo
     first.result(30)
     stream.synchronize(10)
     assert event.done
+
+
+def test_a_consumer_waits_for_the_copies_of_every_thread(dev, pool, monkeypatch):
+    target, source, stream, gate = dev.alloc(2), filled(dev, b"ab"), dev.stream(), dev.signal()
+    entered = slow_once(monkeypatch, copying, "Mark", after=True)
+    first = pool.submit(dev.copy, target[:1], source[:1], stream)
+    assert entered.wait(30)
+    gate.wait_on(stream, 1)
+    dev.copy(target[1:], source[1:], stream)
+    first.result(30)
+    threading.Timer(MOMENT, gate.set, [1]).start()
+    assert np.from_dlpack(target.view(2, "uint8")).tobytes() == b"ab"
+
+
+def test_a_buffer_that_threads_grow_has_the_largest_size(dev, pool, monkeypatch):
+    buffer = dev.alloc(8)
+    entered = slow_once(monkeypatch, type(buffer._open().block), "grow")
+    smaller = pool.submit(buffer.grow, 1 << 16)
+    assert entered.wait(30)
+    buffer.grow(1 << 20)
+    smaller.result(30)
+    assert buffer.nbytes == 1 << 20

@@ -8,6 +8,7 @@ from xipc.memory.array import Array
 from xipc.memory.layout import parse_layout
 from xipc.memory.storage import Storage, Window
 from xipc.runtime.arguments import integer
+from xipc.runtime.block import addresses
 from xipc.runtime.lifetime import Lane
 from xipc.sync.stream import lane_of
 
@@ -92,10 +93,11 @@ class Buffer(Window):
             raise ValueError("only the Buffer that alloc returned can grow, not a slice or import")
         if not block.kind.growable:
             raise ValueError(f'{block.kind.name!r} memory cannot grow; allocate kind="virtual"')
-        if nbytes < self._nbytes:
-            raise ValueError(f"a Buffer cannot shrink, from {self._nbytes} bytes to {nbytes}")
-        block.grow(nbytes)
-        self._ptr, self._host_ptr, self._nbytes = storage.ptr, storage.host_ptr, nbytes
+        with addresses().changing:
+            if nbytes < self._nbytes:
+                raise ValueError(f"a Buffer cannot shrink, from {self._nbytes} bytes to {nbytes}")
+            block.grow(nbytes)
+            self._ptr, self._host_ptr, self._nbytes = storage.ptr, storage.host_ptr, nbytes
 
     def _check_range(self, offset: int, nbytes: int) -> None:
         if offset < 0 or offset + nbytes > self._nbytes:

@@ -1,13 +1,15 @@
 """Asynchronous copies between arrays."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 from xipc.memory import dtypes
 from xipc.memory.buffer import Buffer
 from xipc.memory.locate import find_storage
-from xipc.memory.storage import CPU
+from xipc.memory.storage import CPU, Storage
 from xipc.memory.views import Reader, View, foreign_keepers
+from xipc.runtime import fork
 from xipc.runtime.block import addresses
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
@@ -76,8 +78,16 @@ def _enqueue(lane: Lane, pairs: Sequence[tuple[View, View]]) -> None:
                 driver.copy(dst.ptr, src.ptr, dst.layout.nbytes, lane.handle)
     finally:
         keep_alive(lane, foreign)
-    written = [dst.storage for dst, _ in pairs if dst.storage is not None]
-    if written and not lane.inline and not driver.stream_capturing(lane.handle):
-        mark = Mark(lane)
-        for storage in written:
-            storage.copies = {**(storage.copies or {}), lane[:2]: mark}
+    note_writes(lane, [dst.storage for dst, _ in pairs if dst.storage is not None])
+
+
+def note_writes(lane: Lane, written: Sequence[Storage]) -> None:
+    """Later consumers of these are to wait for the work that is on `lane` now."""
+    if written and not lane.inline and not lane.context.driver.stream_capturing(lane.handle):
+        with _noting():  # or another thread's older mark could replace this one
+            mark = Mark(lane)
+            for storage in written:
+                storage.copies = {**(storage.copies or {}), lane[:2]: mark}
+
+
+_noting = fork.per_process(threading.RLock)

@@ -8,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import xipc
 from xipc.contract.probes import MOMENT, filled
 from xipc.memory import copying
+from xipc.sharing.exporter import Exporter
 from xipc.sync.word import Word
 
 
@@ -83,3 +85,45 @@ def test_a_buffer_that_threads_grow_has_the_largest_size(dev, pool, monkeypatch)
     buffer.grow(1 << 20)
     smaller.result(30)
     assert buffer.nbytes == 1 << 20
+
+
+@pytest.mark.parametrize("call", ["export", "sender"])
+def test_a_name_that_is_taken_while_its_device_closes_is_given_up(pool, monkeypatch, call):
+    dev = xipc.open("host")
+    entered = slow_once(monkeypatch, Exporter, "listen")
+    late = (
+        pool.submit(dev.sender, "late", 8)
+        if call == "sender"
+        else pool.submit(dev.export, 1, "late")
+    )
+    assert entered.wait(30)
+    dev.close()
+    with pytest.raises(xipc.ClosedError):
+        late.result(30)
+    with pytest.raises(xipc.WaitTimeoutError):
+        xipc.open("host").import_("late", timeout=0)
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda dev: dev.import_("nobody's", timeout=60),
+        lambda dev: dev.receiver("nobody's", timeout=60),
+        lambda dev: dev.signal().wait_on(None, 1),
+    ],
+    ids=["import_", "receiver", "wait_on"],
+)
+def test_closing_a_device_ends_the_waits_of_other_threads(dev, wait):
+    errors = []
+
+    def block():
+        try:
+            wait(dev)
+        except xipc.XipcError as error:
+            errors.append(type(error))
+
+    (waiter := threading.Thread(target=block, daemon=True)).start()
+    time.sleep(MOMENT)
+    dev.close()
+    waiter.join(10)
+    assert errors == [xipc.ClosedError]

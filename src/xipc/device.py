@@ -23,6 +23,7 @@ from xipc.runtime.arguments import integer, seconds
 from xipc.runtime.block import addresses
 from xipc.runtime.context import BackendStatus, Context, choose_backend, context_of, status
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.weak import note_weakly, still_alive
 from xipc.sharing import exporter, names, native, tree
 from xipc.sharing.folder import default_folder
 from xipc.sharing.handle import Handle
@@ -61,7 +62,7 @@ class Device:
         self._closed = False
         self._made: set[weakref.ref[Any]] = set()
         self._senders: set[Sender] = set()
-        self._shared_counters: weakref.WeakSet[Counter] = weakref.WeakSet()
+        self._shared_counters: set[weakref.ref[Counter]] = set()
 
     def __repr__(self) -> str:
         return f"<xipc.Device {self._context} ({self.name}){', closed' if self._closed else ''}>"
@@ -108,14 +109,7 @@ class Device:
         if self._closed or self._context.reaper.born != fork.generation:
             return
         self._closed = True
-        while self._senders:
-            self._senders.pop().close()
-        for counter in list(self._shared_counters):
-            self._context.reaper.start(counter.abandon())
-        exporter.exporter_in(self._folder).retire(self)
-        for ref in list(self._made):
-            if (made := ref()) is not None:
-                made.close()
+        self._close_all()
 
     def alloc(
         self, nbytes: int, kind: str = "auto", stream: object = None, max_nbytes: int | None = None
@@ -184,8 +178,9 @@ class Device:
             raise TypeError("readonly and once must be True or False, and copy that or None")
         offer = Offer(context, obj, readonly, copy, stream)
         handle = exporter.exporter_in(self._folder).export(self, offer, name, once, ttl)
-        if offer.counters:
-            self._shared_counters.update(offer.counters.values())
+        for counter in offer.counters.values():
+            note_weakly(self._shared_counters, counter)
+        self._check_not_overtaken()
         return handle
 
     def import_(
@@ -211,7 +206,7 @@ class Device:
             raise TypeError(f"on_lost must be callable, not {type(on_lost).__name__}")
         index = None if device is None else integer("device", device)
         call = Import(context, self._folder, framework, index, stream, Deadline(timeout))
-        result = call.run(handle, on_lost)
+        result = call.run(handle, self._open, on_lost)
         for closable in call.closables:
             self._own(closable)
         return result
@@ -259,6 +254,7 @@ class Device:
         sender = Sender(outlet, policy, partial(exporter.revoke, self._folder, handle))
         self._senders.difference_update([old for old in list(self._senders) if not old._outlet])
         self._senders.add(sender)
+        self._check_not_overtaken()
         return sender
 
     def receiver(self, name: str, timeout: float | None = 30.0) -> Receiver:
@@ -266,7 +262,7 @@ class Device:
         context = self._open()
         names.check_name(name)
         call = Import(context, self._folder, None, None, None, Deadline(timeout), as_receiver=True)
-        return self._own(Receiver(Inlet(call.run(name, None))))
+        return self._own(Receiver(Inlet(call.run(name, self._open))))
 
     def export_native(self, obj: Any) -> NativeHandle:
         """The driver's own handle for a buffer, array or event, for a program without xipc.
@@ -314,8 +310,24 @@ class Device:
         return self._context
 
     def _own(self, made: _Closable) -> _Closable:
-        self._made.add(weakref.ref(made, self._made.discard))
+        note_weakly(self._made, made)
+        self._check_not_overtaken()
         return made
+
+    def _check_not_overtaken(self) -> None:
+        """Another thread's `close` may have missed what this call has made since it began."""
+        if self._closed:
+            self._close_all()
+            self._open()
+
+    def _close_all(self) -> None:
+        for sender in list(self._senders):
+            sender.close()
+        for counter in still_alive(self._shared_counters):
+            self._context.reaper.start(counter.abandon())
+        exporter.exporter_in(self._folder).retire(self)
+        for made in still_alive(self._made):
+            made.close()
 
     def _allocate(self, nbytes: int, name: str, stream: object, max_nbytes: int | None) -> Storage:
         context = self._open()

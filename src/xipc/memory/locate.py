@@ -12,6 +12,7 @@ from xipc.runtime.arguments import integer
 from xipc.runtime.block import Addresses, addresses
 from xipc.runtime.context import Context
 from xipc.runtime.lifetime import Lane
+from xipc.runtime.weak import still_alive
 
 PAGEABLE = "it is ordinary host memory, which no other process can map"
 
@@ -41,8 +42,7 @@ def find_storage(view: View, known: Addresses) -> None:
         storage
         for block in blocks
         if high - start <= block.memory.nbytes
-        for ref in list(block.users)
-        if (storage := ref())
+        for storage in still_alive(block.users)
     ]
     if len(storages) > 1:
         # Imports share a mapping, and only the right lease keeps these very bytes from reuse.

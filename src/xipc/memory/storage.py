@@ -1,6 +1,5 @@
 """One claim on a block, shared by every buffer, array and tensor made from it."""
 
-import weakref
 from typing import Any, Self
 
 from xipc.backend import Kind
@@ -9,6 +8,7 @@ from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
 from xipc.runtime.lifetime import Lane, Lifetime, Mark
+from xipc.runtime.weak import note_weakly
 
 CPU = (1, 0)
 
@@ -31,7 +31,7 @@ class Storage:
         self.copies: dict[tuple[Context, int], Mark] | None = None
         """On each stream, the latest `Device.copy` into it."""
         if block is not None:
-            block.users.add(weakref.ref(self, block.users.discard))
+            note_weakly(block.users, self)
 
     @classmethod
     def allocate(cls, lane: Lane, kind: Kind, nbytes: int, max_nbytes: int = 0) -> Self:

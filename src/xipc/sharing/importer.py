@@ -77,9 +77,11 @@ class Import:
         self._ordered: set[tuple[Context, bool]] = set()
         self._writers: list[tuple[Word, int]] = []
 
-    def run(self, target: str, on_lost: OnLost | None) -> Any:
+    def run(
+        self, target: str, check_open: Callable[[], object], on_lost: OnLost | None = None
+    ) -> Any:
         try:
-            lease = self._lease(target)
+            lease = self._lease(target, check_open)
             with collector.paused_for(len(lease.manifest.leaves)):
                 self._map_all(lease)
                 result = tree.rebuild(lease.manifest.tree, self._leaves(lease.manifest))
@@ -117,7 +119,7 @@ class Import:
             raise
         return lease
 
-    def _lease(self, target: str) -> Lease:
+    def _lease(self, target: str, check_open: Callable[[], object]) -> Lease:
         if meant_as_handle(target):
             address, secret = open_handle(target)
             return self._take(address, lambda lease: wire.Import(lease, secret, None))
@@ -135,6 +137,7 @@ class Import:
                     )
                 except StaleHandleError:
                     pass  # its next holder may be starting
+            check_open()
             if not self._deadline.left():
                 raise self._deadline.error(f"an export named {target!r} in {self._folder!r}")
             time.sleep(self._deadline.left(min(0.05, 1e-3 + self._deadline.elapsed() / 8)))

@@ -67,7 +67,7 @@ class Signal(Shareable):
         if type(value) is not int or not 0 <= value < VALUE_LIMIT:
             value = integer("value", value, VALUE_LIMIT)
         counter = self._open()
-        counter.word.wait_on(counter.lane(stream), value, FOREVER)
+        counter.word.wait_on(counter.lane(stream), value, FOREVER, True, self._open)
 
 
 def _lowered(now: int, value: int) -> ValueError:

@@ -117,9 +117,16 @@ class Word:
         address = (self.block.memory.host_ptr or 0) + self.offset
         return ext.Slot(self.block, address, address + _PROMISED_OFFSET)
 
-    def wait_on(self, lane: Lane, value: int, deadline: Deadline, capturable: bool = True) -> None:
+    def wait_on(
+        self,
+        lane: Lane,
+        value: int,
+        deadline: Deadline,
+        capturable: bool = True,
+        check_open: Callable[[], object] | None = None,
+    ) -> None:
         if self.slot.failure() or (self._inline and not lane.handle):
-            self.wait(value, deadline)
+            self.wait(value, deadline, check_open)
             return
         if value > self.awaited and not (capturable and self._driver.stream_capturing(lane.handle)):
             self.awaited = value

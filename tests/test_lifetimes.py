@@ -1,6 +1,7 @@
 """Corners of the core's lifetimes, which do not depend on the backend."""
 
 import gc
+import sys
 import threading
 import time
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import xipc
-from xipc.contract.probes import MOMENT, eventually, filled, held_stream
+from xipc.contract.probes import MOMENT, Inbox, eventually, filled, held_stream
 from xipc.sync import word
 
 
@@ -152,3 +153,36 @@ word.Deadline = Counted
 
 def test_exit_gives_a_stuck_write_one_second_in_all(python):
     assert sum(map(float, python("-c", STUCK_WRITER).stdout.split())) == 1
+
+
+def test_a_finaliser_in_a_cycle_cannot_use_memory_that_is_being_freed(dev, peer):
+    errors = []
+
+    class Holder:
+        def __del__(self):
+            for use in (self.buffer.read, lambda: self.signal.value):
+                try:
+                    use()
+                except xipc.ClosedError as error:
+                    errors.append(str(error))
+            self.buffer.close()
+            self.signal.close()
+
+    holder = Holder()
+    holder.cycle, holder.buffer = holder, dev.alloc(8)
+    holder.signal = dev.import_(peer.dev.export(peer.dev.signal()))
+    del holder
+    gc.collect()
+    assert ["reference cycle" in error for error in errors] == [True, True]
+
+
+def test_a_loop_over_messages_that_is_collected_in_a_cycle_ends_quietly(dev, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", (inbox := Inbox()))
+    tx = dev.sender("frames", 8, slots=1)
+    cycle = [iter(dev.receiver("frames"))]
+    cycle.append(cycle)
+    tx.send(None)
+    next(cycle[0])
+    del cycle
+    gc.collect()
+    assert (tx.send(None, timeout=30), inbox.errors) == (2, [])

@@ -45,8 +45,9 @@ class Message:
     def release(self) -> None:
         """Give the slot back, once the work now on the message's stream has finished."""
         held = self._inlet.held.get(self._slot)
-        if held is not None and held[0] == self.seq:
-            self._inlet.ring.storage.lifetime.check_process()
+        lifetime = self._inlet.ring.storage.lifetime
+        if held is not None and held[0] == self.seq and not lifetime.collected:
+            lifetime.check_usable()
             if self._use is not None:
                 self._use.rejoin()
             self._inlet.release(self._slot)

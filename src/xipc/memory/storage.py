@@ -127,7 +127,7 @@ class Window:
         storage = self._storage
         if storage is None:
             raise ClosedError(f"this {type(self).__name__} is closed")
-        storage.lifetime.check_process()
+        storage.lifetime.check_usable()
         return storage
 
     def _whereabouts(self) -> str:

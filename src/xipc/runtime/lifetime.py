@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from xipc.backend.errors import ClosedError
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
@@ -88,8 +89,19 @@ class Lifetime:
     def end(self) -> None:
         self._reaper.start(self._will)
 
-    def check_process(self) -> None:
-        fork.check(self._reaper.born)
+    @property
+    def collected(self) -> bool:
+        """The collector starts the clean-up of a cycle before it runs that cycle's finalisers."""
+        return self._will() is None
+
+    def check_usable(self) -> None:
+        if self._reaper.born != fork.generation:
+            raise fork.inherited()
+        if self._will() is None:
+            raise ClosedError(
+                "this object was dropped as part of a reference cycle, and is being freed, so "
+                "__del__ cannot use it; finish with it in a close() method instead"
+            )
 
     def track(self, lane: Lane) -> None:
         key = lane[:2]

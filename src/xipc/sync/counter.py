@@ -59,7 +59,6 @@ class Counter:
         """An imported event's seat, taken at its first record."""
         self.lent_seats: set[int] = set()
         """The seats that the owner's importers have been given."""
-        self.born = fork.generation
         self._default, self._latest = Lane(word.context), Lane(word.context)
         kept = [lease_lifetime]
 
@@ -128,8 +127,7 @@ class Shareable:
         counter = self._counter
         if counter is None:
             raise ClosedError(f"this {type(self).__name__} is closed")
-        if counter.born != fork.generation:
-            raise fork.inherited()
+        counter.lifetime.check_usable()
         return counter
 
     def _refusal(self) -> str | None:

@@ -186,3 +186,26 @@ def test_a_loop_over_messages_that_is_collected_in_a_cycle_ends_quietly(dev, mon
     del cycle
     gc.collect()
     assert (tx.send(None, timeout=30), inbox.errors) == (2, [])
+
+
+def test_an_on_lost_that_blocks_or_exits_holds_up_no_other(dev, peer):
+    handle, inbox, end = peer.dev.export(peer.dev.alloc(8)), Inbox(), threading.Event()
+    callbacks = [lambda error: end.wait(60), sys.exit, inbox]
+    imports = [dev.import_(handle, on_lost=callback) for callback in callbacks]
+    peer.kill()
+    try:
+        eventually(lambda: inbox.errors, "the last callback has run")
+    finally:
+        end.set()
+    assert len(imports[-1].read()) == 8
+
+
+def test_imports_that_time_out_on_a_stopped_exporter_leave_one_thread(dev, peer):
+    handle = peer.dev.export(1)
+    peer.stop()
+    for _ in range(4):
+        with pytest.raises(xipc.WaitTimeoutError):
+            dev.import_(handle, timeout=0)
+    assert [thread.name for thread in threading.enumerate()].count("xipc-discard") == 1
+    peer.resume()
+    assert dev.import_(handle) == 1

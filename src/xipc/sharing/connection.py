@@ -41,6 +41,18 @@ def _own_pidfd() -> int:
     return int(_syscall(*map(ctypes.c_long, (_PIDFD_OPEN, os.getpid(), 0))))
 
 
+def _in_background(name: str, call: Callable[[], object]) -> None:
+    threading.Thread(target=call, name=name, daemon=True).start()
+
+
+def _report(callback: OnLost) -> None:
+    try:
+        with suppress(SystemExit):  # as in any thread, it ends that thread alone
+            callback(PeerLostError("the process that exported this import has gone"))
+    except Exception:
+        log.exception("on_lost raised")
+
+
 class Connection:
     """Get one from `connect`, and pair that with `done`."""
 
@@ -60,15 +72,17 @@ class Connection:
         self._retired = threading.Event()
         self._table = _table()
         self._notices = self._say_hello()
-        threading.Thread(target=self._watch, name="xipc-watcher", daemon=True).start()
+        _in_background("xipc-watcher", self._watch)
 
     def ask(
         self, request: wire.Import | wire.Borrow | wire.List, deadline: Deadline
     ) -> tuple[wire.Reply, list[int]]:
+        had_a_turn = False
         try:
             while not self._asking.acquire(timeout=deadline.left(0.25)):
                 if not deadline.left():
                     raise deadline.error("the exporter to answer an earlier import")
+            had_a_turn = True
             self._catch_up(deadline)
             self._in_step = False
             self.link.post(wire.encode(request))
@@ -78,7 +92,8 @@ class Connection:
             self._note_loss()
             raise exporter_gone() from None
         except BaseException:
-            threading.Thread(target=self._discard_reply, name="xipc-discard", daemon=True).start()
+            if had_a_turn:
+                _in_background("xipc-discard", self._discard_reply)
             raise
         finally:
             try:  # noqa: SIM105 - `suppress` would give Ctrl-C a moment to skip the release
@@ -100,11 +115,10 @@ class Connection:
                 the_reaper().start(self._retire_when_idle())
 
     def report_loss(self, lease: bytes) -> None:
+        """Each callback has its own thread, as one may well wait for the exporter's successor."""
         if callback := self.on_lost.pop(lease, None):
-            try:
-                callback(PeerLostError("the process that exported this import has gone"))
-            except Exception:
-                log.exception("on_lost raised")
+            with suppress(RuntimeError):  # the interpreter is exiting
+                _in_background("xipc-on-lost", partial(_report, callback))
 
     def _say_hello(self) -> Link:
         fds: list[int] = []

@@ -1,6 +1,7 @@
 """Turning a handle or a name into the exporter's object, in this process."""
 
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -331,6 +332,7 @@ class Import:
         """It runs once, when an owner goes, or a forwarder whose work was unfinished."""
         first, lifetime = self._leases[0], weakref.ref(self._lifetime)
         self._lifetime.on_lost.append(on_lost)
+        once = threading.Lock()
         owns = len(self._leases) == 1 or any(mapped.lease is first for mapped in self._mapped)
 
         def report(matters: bool, error: Any) -> None:
@@ -338,7 +340,7 @@ class Import:
                 return
             unfinished, callbacks = not all(w.done() for w in alive.prerequisites), alive.on_lost
             del alive
-            if (matters or unfinished) and callbacks:
+            if (matters or unfinished) and callbacks and once.acquire(blocking=False):
                 callbacks.pop()(error)
 
         for lease in self._leases:

@@ -71,9 +71,12 @@ class Device:
         return self
 
     def __exit__(self, error_type: object, *exc_info: object) -> None:
-        if error_type is not None:  # receivers must not take this for the end of the stream
+        if error_type is not None:  # peers must not take this for a job that is done
             for sender in list(self._senders):
                 sender._end(cleanly=False)
+            for made in still_alive(self._made):
+                if isinstance(made, Shareable):
+                    made._desert()
         self.close()
 
     def __reduce__(self) -> Any:

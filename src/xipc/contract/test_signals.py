@@ -211,6 +211,29 @@ def test_an_importer_that_exits_without_closing_fails_it_for_all(
         staying.wait(2, DEADLINE / 2)
 
 
+def raise_inside(holder: Any) -> None:
+    with holder:
+        raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("block", ["device", "signal"])
+def test_an_importer_that_leaves_by_an_exception_fails_it(
+    dev: Device, peer: Peer, block: str
+) -> None:
+    signal, watched, stream = dev.signal(), dev.signal(), dev.stream()
+    theirs = peer.dev.import_(dev.export(signal))
+    their_watched = peer.dev.import_(dev.export(watched, readonly=True))
+    theirs.set(1)
+    signal.wait_on(stream, 2)
+    for holder in [peer.dev] if block == "device" else [theirs, their_watched]:
+        with pytest.raises(ZeroDivisionError):
+            peer.run(raise_inside, holder)
+    with pytest.raises(xipc.PeerLostError, match="failed at 1"):
+        signal.wait(2, DEADLINE / 4)
+    stream.synchronize(DEADLINE / 2)
+    watched.set(1)
+
+
 def test_a_readonly_importer_cannot_write_and_its_death_is_harmless(
     dev: Device, peer: Peer
 ) -> None:

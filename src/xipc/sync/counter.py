@@ -1,6 +1,7 @@
 """What `Signal` and `Event` have in common: a word, and who keeps it alive."""
 
 import weakref
+from contextlib import suppress
 from typing import Any, Self
 
 from xipc.backend import DriverEvent
@@ -101,7 +102,9 @@ class Shareable:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, error_type: object, *exc_info: object) -> None:
+        if error_type is not None:
+            self._desert()
         self.close()
 
     def __reduce__(self) -> Any:
@@ -122,6 +125,11 @@ class Shareable:
             return
         self._counter = None
         counter.word.leave_seat()
+
+    def _desert(self) -> None:
+        """An importer that an exception took away has not written all that was expected of it."""
+        with suppress(ClosedError):
+            self._open().word.desert()
 
     def _open(self) -> Counter:
         counter = self._counter

@@ -10,7 +10,8 @@ class Signal(Shareable):
     """A counter below 2**62 that its writers only raise. Make one with `Device.signal`.
 
     It fails for good when its exporter goes, or when an importer that may write it ends without
-    closing. Waits for values that it had reached still succeed; others raise `PeerLostError`.
+    closing or leaves a `with` by an exception. Waits for values that it had reached still succeed;
+    others raise `PeerLostError`.
     """
 
     def __repr__(self) -> str:

@@ -35,7 +35,7 @@ class Cause(IntEnum):
 
 _EXPLANATIONS: dict[int, str] = {
     Cause.EXPORTER_LOST: "its exporter has gone",
-    Cause.WRITER_LOST: "an importer that could write it ended without closing it",
+    Cause.WRITER_LOST: "an importer that could write it raised, or ended without closing it",
     Cause.OWNER_CLOSED: "its owner closed it",
 }
 
@@ -172,6 +172,12 @@ class Word:
             self.context.reaper.start(self._leave_seat_later())
         else:
             self.vacate()
+
+    def desert(self) -> None:
+        """The seat stays taken, so that the exporter goes on holding the word once this ends."""
+        seat, self.seat = self.seat, None
+        if seat is not None:
+            self.fail(Cause.WRITER_LOST)
 
     def vacate(self) -> None:
         seat, self.seat = self.seat, None

@@ -171,3 +171,23 @@ def test_a_pools_tasks_may_simply_drop_their_signals(dev, method):
     time.sleep(MOMENT)
     bump(signal)
     assert signal.value == 9
+
+
+def wait_for_more(signal, outbox):
+    outbox.put("waiting")
+    try:
+        signal.wait(1, DEADLINE / 4)
+    except xipc.XipcError as error:
+        outbox.put(type(error))
+
+
+def test_a_passed_signal_fails_when_the_device_that_made_it_closes(dev):
+    context = multiprocessing.get_context("spawn")
+    outbox = context.Queue()
+    process = context.Process(target=wait_for_more, args=(signal := dev.signal(), outbox))
+    process.start()
+    assert outbox.get(timeout=DEADLINE) == "waiting"
+    signal.close()
+    dev.close()
+    assert outbox.get(timeout=DEADLINE) is xipc.PeerLostError
+    process.join(DEADLINE)

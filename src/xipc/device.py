@@ -144,12 +144,12 @@ class Device:
         context, initial = self._open(), integer("initial", initial, VALUE_LIMIT)
         word = Word.new(context, context.kind(kind))
         word.slot.raise_to(initial)
-        return self._own(Signal(Counter(word)))
+        return self._own(Signal(self._counter_on(word)))
 
     def event(self) -> Event:
         """A new event, which counts as done until it is recorded."""
         context = self._open()
-        counter = Counter(Word.new(context))
+        counter = self._counter_on(Word.new(context))
         if context.driver.ipc_events:
             counter.native = NativeEvent(context, context.driver.create_event(shared=True))
             counter.native_handle = counter.native.data
@@ -331,6 +331,11 @@ class Device:
         exporter.exporter_in(self._folder).retire(self)
         for made in still_alive(self._made):
             made.close()
+
+    def _counter_on(self, word: Word) -> Counter:
+        counter = Counter(word)
+        counter.makers_exports = self._shared_counters
+        return counter
 
     def _allocate(self, nbytes: int, name: str, stream: object, max_nbytes: int | None) -> Storage:
         context = self._open()

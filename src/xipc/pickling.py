@@ -26,6 +26,7 @@ from xipc.runtime.context import Context, context_of, devices_of
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import Stage, at_exit
 from xipc.runtime.reaper import GRACE, IDLE, Job, the_reaper
+from xipc.runtime.weak import note_weakly
 from xipc.sharing import exporter
 from xipc.sharing.exports import Export
 from xipc.sharing.folder import default_folder
@@ -53,6 +54,8 @@ class _Courier:
     def send(self, thing: Window | Shareable, context: Context) -> str:
         ttl, dev = _ttl(), self.device(context)
         handle = dev.export(thing, once=True)
+        if isinstance(thing, Shareable) and (counter := thing._open()).makers_exports is not None:
+            note_weakly(counter.makers_exports, counter)
         for export in exporter.own_exports(dev._folder, handle)[1]:
             self._unclaimed[export] = get_spawning_popen()
             context.reaper.start(self._expire(dev, handle, export, weakref.ref(thing), ttl))

@@ -60,6 +60,8 @@ class Counter:
         """An imported event's seat, taken at its first record."""
         self.lent_seats: set[int] = set()
         """The seats that the owner's importers have been given."""
+        self.makers_exports: set[weakref.ref[Counter]] | None = None
+        """The counters that fail when the `Device` that made this one closes."""
         self._default, self._latest = Lane(word.context), Lane(word.context)
         kept = [lease_lifetime]
 

@@ -201,11 +201,13 @@ def test_an_on_lost_that_blocks_or_exits_holds_up_no_other(dev, peer):
 
 
 def test_imports_that_time_out_on_a_stopped_exporter_leave_one_thread(dev, peer):
-    handle = peer.dev.export(1)
+    handle, before = peer.dev.export(1), set(threading.enumerate())
     peer.stop()
     for _ in range(4):
         with pytest.raises(xipc.WaitTimeoutError):
             dev.import_(handle, timeout=0)
-    assert [thread.name for thread in threading.enumerate()].count("xipc-discard") == 1
+    assert [thread.name for thread in set(threading.enumerate()) - before].count(
+        "xipc-discard"
+    ) == 1
     peer.resume()
     assert dev.import_(handle) == 1

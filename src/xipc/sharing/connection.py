@@ -117,8 +117,10 @@ class Connection:
     def report_loss(self, lease: bytes) -> None:
         """Each callback has its own thread, as one may well wait for the exporter's successor."""
         if callback := self.on_lost.pop(lease, None):
-            with suppress(RuntimeError):  # the interpreter is exiting
+            try:
                 _in_background("xipc-on-lost", partial(_report, callback))
+            except RuntimeError:  # no more threads
+                _report(callback)
 
     def _say_hello(self) -> Link:
         fds: list[int] = []

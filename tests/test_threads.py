@@ -127,3 +127,17 @@ def test_closing_a_device_ends_the_waits_of_other_threads(dev, wait):
     dev.close()
     waiter.join(10)
     assert errors == [xipc.ClosedError]
+
+
+@pytest.mark.parametrize("other", ["release", "close"])
+def test_threads_may_give_back_slots_at_once(dev, pool, monkeypatch, other):
+    tx, rx = dev.sender("frames", 8, slots=2), dev.receiver("frames")
+    assert [tx.send(None), tx.send(None)] == [1, 2]
+    first, second = rx.recv(), rx.recv()
+    entered = slow_once(monkeypatch, Word, "submit_write")
+    releasing = pool.submit(first.release if other == "release" else rx.close)
+    assert entered.wait(30)
+    second.release()
+    releasing.result(30)
+    assert [tx.send(None, timeout=5), tx.send(None, timeout=5)] == [3, 4]
+    assert tx.receivers == [rx.id] * (other == "release")

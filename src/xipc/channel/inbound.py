@@ -75,8 +75,7 @@ class Inbound:
             try:
                 yield slot, seq, self._arrive(body)
             finally:
-                if slot in inlet.held:
-                    inlet.release(slot)
+                inlet.release(slot, seq)
         inlet.confirm(inlet.next_seq - 1, self._deadline)
         inlet.check_connected()
         self.committed = True
@@ -188,10 +187,10 @@ class Inbound:
         for slot, _, arrival in self.parts():
             for index, position, nbytes, within in arrival.pieces:
                 layout, offset = self.layouts[index], slot * ring.stride + within
-                yield from self._empties(given, index, framework)
+                yield from self._empties(given, index, slot, framework)
                 given = index
                 if nbytes == layout.nbytes:
-                    yield from self._view(index, offset, framework)
+                    yield from self._view(index, slot, within, framework)
                 else:
                     if joined is None:
                         joined = Storage.allocate(lane, ring.context.kind("auto"), layout.nbytes)
@@ -209,22 +208,22 @@ class Inbound:
                     del array
                 given = index + 1
             if arrival.part.last:
-                yield from self._empties(given, len(self.names), framework)
+                yield from self._empties(given, len(self.names), slot, framework)
 
     def _empties(
-        self, first: int, end: int, framework: Framework | None
+        self, first: int, end: int, slot: int, framework: Framework | None
     ) -> Iterator[tuple[str, Any]]:
         for index in range(first, end):
-            yield from self._view(index, 0, framework)
+            yield from self._view(index, slot, 0, framework)
 
     def _view(
-        self, index: int, offset: int, framework: Framework | None
+        self, index: int, slot: int, within: int, framework: Framework | None
     ) -> Iterator[tuple[str, Any]]:
         ring, layout = self._inlet.ring, self.layouts[index]
         self._inlet.check_connected()
-        use = ring.use(self._lane, framework, (layout,))
+        self._inlet.uses[slot] = use = ring.use(self._lane, framework, (layout,))
         try:
-            yield self.names[index], ring.array(use, offset, layout, framework)
+            yield self.names[index], ring.array(use, slot * ring.stride + within, layout, framework)
         finally:
             if use is not None:
                 use.rejoin()

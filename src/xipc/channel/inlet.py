@@ -1,12 +1,13 @@
 """A receiver's end of the ring: waiting for a slot, holding it, and letting go."""
 
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 from xipc.backend.errors import ClosedError, EndOfStreamError, InvalidHandleError, PeerLostError
 from xipc.channel import ring as r
-from xipc.channel.ring import HostWords, Ring
+from xipc.channel.ring import HostWords, Ring, SlotUse
 from xipc.memory.buffer import Buffer
 from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.lifetime import Lane, drain
@@ -46,6 +47,9 @@ class Inlet:
         self.dropped = 0
         self.held: dict[int, tuple[int, Lane]] = {}
         """By slot: the message's number, and the stream that uses it."""
+        self.uses: dict[int, SlotUse | None] = {}
+        """By slot: what knows of the other streams that were handed its arrays."""
+        self._releasing = threading.RLock()
         self._filled_counter: Counter = _field(welcome, "filled", Signal)._open()
         self._done_signal: Signal = _field(welcome, "done", Signal)
         self._done_counter: Counter = self._done_signal._open()
@@ -144,22 +148,30 @@ class Inlet:
         self.dropped += seq - self.next_seq
         self.next_seq, self.held[slot] = seq + 1, (seq, lane)
 
-    def release(self, slot: int) -> None:
-        seq, lane = self.held.pop(slot)
-        if self._done.slot.failure():
-            return
-        self.ring.switch_to(lane)
-        self._done.submit_write(lane, self._tickets + 1)
-        self._tickets += 1
-        self._row.store(r.TICKET + 2 * slot, self._tickets)
-        self._row.store(r.RELEASED + 2 * slot, seq)
-        self._done.slot.promise(self._tickets)
+    def release(self, slot: int, seq: int) -> None:
+        """Does nothing unless that message is still held. Any thread may call it."""
+        with self._releasing:
+            held = self.held.get(slot)
+            if held is None or held[0] != seq:
+                return
+            if (use := self.uses.pop(slot, None)) is not None:
+                use.rejoin()
+            if self._done.slot.failure():
+                del self.held[slot]
+                return
+            self.ring.switch_to(held[1])
+            self._done.submit_write(held[1], self._tickets + 1)
+            self._tickets += 1
+            del self.held[slot]
+            self._row.store(r.TICKET + 2 * slot, self._tickets)
+            self._row.store(r.RELEASED + 2 * slot, seq)
+            self._done.slot.promise(self._tickets)
 
     def skip(self, slot: int) -> None:
         """Pass over the next slot, the rest of a transfer that this side gave up, unread."""
         self.held[slot] = self.next_seq, self._tracked or Lane(self.ring.context)
         self.next_seq += 1
-        self.release(slot)
+        self.release(slot, self.next_seq - 1)
 
     def confirm(self, seq: int, deadline: Deadline = FOREVER) -> None:
         try:
@@ -170,8 +182,8 @@ class Inlet:
 
     def leave(self) -> None:
         self._left = True
-        for slot in list(self.held):
-            self.release(slot)
+        for slot, (seq, _) in self.held.copy().items():
+            self.release(slot, seq)
         self._done.slot.promise(r.LEFT)
         self._done_signal.close()
 

@@ -10,7 +10,7 @@ from xipc.channel.inbound import Inbound
 from xipc.channel.inlet import Inlet
 from xipc.channel.named import Recall
 from xipc.channel.packing import Packer
-from xipc.channel.ring import Form, SlotUse
+from xipc.channel.ring import Form
 from xipc.memory import frameworks
 from xipc.memory.views import Reader
 from xipc.runtime import fork
@@ -25,11 +25,10 @@ _MESSAGE = int(Form.MESSAGE)
 class Message:
     """`data` lies in a slot, and is valid for work that is enqueued before `release`."""
 
-    __slots__ = ("_inlet", "_slot", "_use", "data", "meta", "seq")
+    __slots__ = ("_inlet", "_slot", "data", "meta", "seq")
 
     def __init__(self, inlet: Inlet, slot: int, seq: int) -> None:
         self._inlet, self._slot, self.seq = inlet, slot, seq
-        self._use: SlotUse | None = None
         self.data: Any = None
         self.meta: Any = None
 
@@ -44,13 +43,11 @@ class Message:
 
     def release(self) -> None:
         """Give the slot back, once the work now on the message's stream has finished."""
-        held = self._inlet.held.get(self._slot)
-        lifetime = self._inlet.ring.storage.lifetime
-        if held is not None and held[0] == self.seq and not lifetime.collected:
+        inlet = self._inlet
+        lifetime = inlet.ring.storage.lifetime
+        if self._slot in inlet.held and not lifetime.collected:
             lifetime.check_usable()
-            if self._use is not None:
-                self._use.rejoin()
-            self._inlet.release(self._slot)
+            inlet.release(self._slot, self.seq)
         self.data = None
 
     def confirm(self, timeout: float | None = None) -> None:
@@ -59,7 +56,7 @@ class Message:
 
 
 class Receiver:
-    """Made by `Device.receiver`. One thread at a time may receive; any may close."""
+    """Made by `Device.receiver`. One thread at a time may receive; any may release or close."""
 
     def __init__(self, inlet: Inlet) -> None:
         self._inlet: Inlet | None = inlet
@@ -109,7 +106,7 @@ class Receiver:
         message = Message(inlet, slot, seq)
         try:
             layouts, offsets, skeleton = headers.decode_body(body, ring.slot_bytes)
-            message._use = use = ring.use(lane, maker, layouts)
+            inlet.uses[slot] = use = ring.use(lane, maker, layouts)
             base = slot * ring.stride
             if skeleton is None:
                 message.data = ring.array(use, base + offsets[0], layouts[0], maker)
@@ -213,8 +210,8 @@ class Receiver:
     ) -> tuple[Any, Inbound]:
         if inlet.max_held:
             raise ValueError('this channel has policy="latest", which carries no transfers')
-        slot, _, _, meta = self._take(inlet, Form.BEGIN, lane, deadline)
-        inlet.release(slot)
+        slot, seq, _, meta = self._take(inlet, Form.BEGIN, lane, deadline)
+        inlet.release(slot, seq)
         return headers.decode_meta(meta), Inbound(inlet, lane, deadline, self._open, plan)
 
     def _take(

@@ -341,3 +341,16 @@ def test_channels_leak_nothing(spawn: Callable[..., Peer]) -> None:
         ends = use()
     eventually(lambda: user.run(footprint_within, limits[1]), "the receiver has leaked nothing")
     eventually(lambda: owner.run(footprint_within, limits[0]), "the sender has leaked nothing")
+
+
+def test_closing_keeps_a_slot_for_every_stream_that_was_handed_its_message(dev: Device) -> None:
+    tx, rx = dev.sender("frames", FRAME, slots=1), dev.receiver("frames")
+    (old, new), landed, ours = frames(dev, 2), dev.alloc(FRAME), dev.stream()
+    tx.send(old, stream=ours)
+    message, (slow, gate) = rx.recv(stream=dev.stream()), held_stream(dev)
+    dev.copy(landed, message.data, slow)
+    rx.close()
+    tx.send(new, stream=ours)
+    time.sleep(MOMENT)
+    gate.set(1)
+    assert landed.read(stream=slow) == old.read()

@@ -322,3 +322,51 @@ def wait_outlasts_a_new_record(dev):
 
 def test_a_wait_is_for_the_record_before_it_so_events_can_be_recycled(pair):
     assert pair[0].run(wait_outlasts_a_new_record, pair[0].dev)
+
+
+class OnStream:
+    """A framework's array, whose current stream is `stream`."""
+
+    def __init__(self, buffer, stream):
+        self.buffer = buffer
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "shape": (buffer.nbytes,),
+            "typestr": "|u1",
+            "data": (buffer.ptr, False),
+            "stream": stream.handle,
+        }
+
+
+def use_on_its_own_stream_after(dev, call):
+    """The call takes its stream from a first array, on a slow one. What becomes of the second?"""
+    tx, rx = dev.sender("weights", 4096, slots=8), dev.receiver("weights")
+    first, second, next_step, landed = (filled(dev, t) for t in (b"1st", b"2nd", b"new", b"..."))
+    if call == "recv_into":
+        tx.send_all({"a": next_step.view(3, "uint8"), "b": next_step.view(3, "uint8")})
+    targets = {"a": dev.empty(3, "uint8"), "b": landed.view(3, "uint8")}
+    quick, (slow, gate) = dev.stream(), held_stream(dev)
+    arrays = {"a": OnStream(first, slow), "b": OnStream(second, quick)}
+    handle = {
+        "send": lambda: tx.send(arrays),
+        "send_all": lambda: tx.send_all(arrays),
+        "recv_into": lambda: rx.recv_into(arrays),
+        "copy": lambda: dev.copy(list(targets.values()), list(arrays.values())),
+        "export": lambda: dev.export(arrays, copy=True),
+    }[call]()
+    dev.copy(*((landed, second) if call == "recv_into" else (second, next_step)), quick)
+    time.sleep(MOMENT)
+    gate.set(1)
+    slow.synchronize(DEADLINE / 2)
+    quick.synchronize(DEADLINE / 2)
+    if call == "send_all":
+        rx.recv_into(targets)
+    if call in ("send", "export"):
+        dev.copy(landed, (rx.recv().data if call == "send" else dev.import_(handle))["b"])
+    return landed.read()
+
+
+@pytest.mark.parametrize("call", ["send", "send_all", "recv_into", "copy", "export"])
+def test_a_copy_of_arrays_on_several_streams_is_in_the_order_of_each(pair, call):
+    expected = b"new" if call == "recv_into" else b"2nd"
+    assert pair[0].run(use_on_its_own_stream_after, pair[0].dev, call) == expected

@@ -13,7 +13,7 @@ from xipc.channel.packing import Moves, Packer, Run
 from xipc.memory.layout import aligned
 from xipc.memory.views import Reader, View, foreign_keepers
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import keep_alive
+from xipc.runtime.lifetime import keep_alive, lead
 from xipc.sharing import wire
 
 _MAX_PIECES = 512  # in one slot, so that one kernel launch takes them all
@@ -126,11 +126,14 @@ class Outbound:
                     keep_alive(self._lane, keepers)
 
     def _send_known(self, named: NamedArrays) -> None:
-        self._packer.order(self._lane, named.leaders, self._stream is not None)
+        others = self._packer.order(self._lane, named.leaders, self._stream is not None)
         steps = []
-        for step in named.plan or self._cutter.cut_all(named.views):
-            self._take(step)
-            steps.append(step)
+        try:
+            for step in named.plan or self._cutter.cut_all(named.views):
+                self._take(step)
+                steps.append(step)
+        finally:
+            lead(self._lane, others)
         named.plan = steps
 
     def _send_as_they_come(self, arrays: Iterator[tuple[str, View]]) -> None:

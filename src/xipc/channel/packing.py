@@ -11,8 +11,8 @@ from xipc.memory.storage import CPU
 from xipc.memory.views import View
 from xipc.runtime.block import addresses
 from xipc.runtime.context import Context
-from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.lifetime import Lane, Mark
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.lifetime import Lane, follow, others_among
 from xipc.runtime.reaper import any_pending
 
 Run = tuple[View, int, int, int]
@@ -41,19 +41,21 @@ class Packer:
         if not any_pending(self._context.reaper.stream_waits):  # loading would stall behind one
             self._batches = self._context.driver.load_batch_copy()
 
-    def order(self, lane: Lane, views: Sequence[View], stream_was_named: bool) -> None:
-        """Put `lane` behind the arrays' own streams, and keep xipc's arrays alive on it."""
-        latest, known = lane, addresses()
+    def order(self, lane: Lane, views: Sequence[View], stream_was_named: bool) -> list[Lane]:
+        """Put `lane` behind the arrays' own streams, and keep xipc's arrays alive on it.
+
+        Returns those streams, which the caller is to `lead` once its copies are enqueued.
+        """
+        others = [] if stream_was_named else others_among([view.lane for view in views], lane)
+        follow(lane, others)
+        known = addresses()
         for view in views:
-            if view.lane is not latest and not stream_was_named:
-                latest = view.lane
-                if latest[:2] != lane[:2] and not latest.inline:
-                    Mark(latest).wait_on(lane, FOREVER)
             if stream_was_named:
                 find_storage(view, known)  # a framework's own stream is ordered already
             if view.storage is not None:
                 for storage in view.storages():
                     storage.hand_to(lane)
+        return others
 
     def prepare(self, runs: Sequence[Run], inward: bool) -> "Moves":
         """The copies into a slot if `inward`, else out of it."""

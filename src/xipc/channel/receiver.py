@@ -15,7 +15,7 @@ from xipc.memory import frameworks
 from xipc.memory.views import Reader
 from xipc.runtime import fork
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.lifetime import Lane, keep_alive
+from xipc.runtime.lifetime import Lane, keep_alive, lead
 from xipc.sharing import tree
 from xipc.sharing.wire import malformed
 
@@ -155,11 +155,12 @@ class Receiver:
             raise ValueError(f"cannot receive into {targets.readonly!r}: it is read-only")
         lane = inlet.ring.lane_for(stream, targets.leaders)
         meta, transfer = self._begin_transfer(inlet, lane, deadline, targets.plan)
-        self._packer.order(lane, targets.leaders, stream is not None)
+        others = self._packer.order(lane, targets.leaders, stream is not None)
         try:
             transfer.write_into(targets.views, self._packer)
         finally:
             keep_alive(lane, keepers)
+            lead(lane, others)
         return meta
 
     def recv_all(

@@ -17,7 +17,7 @@ from xipc.runtime import fork
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.lifetime import keep_alive
+from xipc.runtime.lifetime import Lane, keep_alive, lead
 from xipc.runtime.reaper import GRACE
 from xipc.sharing import tree
 from xipc.sync.word import Cause
@@ -139,10 +139,11 @@ class Sender:
         body = headers.encode_body(layouts, offsets, flat.skeleton)
         encoded_meta = headers.encode_meta(meta, len(body))
         lane = ring.lane_for(stream, views)
+        others: list[Lane] = []
         self._begin()
         try:
             slot = outlet.acquire(lane, deadline, self._open)
-            self._packer.order(lane, views, stream is not None)
+            others = self._packer.order(lane, views, stream is not None)
             runs = [
                 (view, 0, view.layout.nbytes, offset)
                 for view, offset in zip(views, offsets, strict=True)
@@ -153,6 +154,7 @@ class Sender:
         finally:
             keep_alive(lane, foreign_keepers(views))
             self._sending = False
+            lead(lane, others)
 
     async def send_async(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None

@@ -12,8 +12,7 @@ from xipc.memory.views import Reader, View, foreign_keepers
 from xipc.runtime import fork
 from xipc.runtime.block import addresses
 from xipc.runtime.context import Context
-from xipc.runtime.deadline import FOREVER
-from xipc.runtime.lifetime import Lane, Mark, keep_alive
+from xipc.runtime.lifetime import Lane, Mark, follow, keep_alive, lead, others_among
 
 
 def copy(home: Context, dst: Any, src: Any, stream: object) -> None:
@@ -38,11 +37,10 @@ def copy(home: Context, dst: Any, src: Any, stream: object) -> None:
     for view in views:
         if view.context.dlpack_device != CPU and view.context.backend != lane.context.backend:
             raise ValueError(f"a stream of {lane.context} cannot copy memory of {view.context}")
-    if reader.given is None:
-        for producer in {view.lane[:2]: view.lane for view in views if view.lane.handle}.values():
-            if producer[:2] != lane[:2]:
-                Mark(producer).wait_on(lane, FOREVER)
+    others = [] if reader.given else others_among((v.lane for v in views if v.lane.handle), lane)
+    follow(lane, others)
     _enqueue(lane, pairs)
+    lead(lane, others)
 
 
 def _mismatch(dst: View, src: View, typed: bool) -> str | None:

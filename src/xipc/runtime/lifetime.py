@@ -1,6 +1,6 @@
 """Keeping things alive until nothing refers to them and their streams have moved on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from xipc.backend.errors import ClosedError
@@ -125,6 +125,27 @@ class Lifetime:
         """Wait on the host for the prerequisites."""
         for prerequisite in self.prerequisites:
             prerequisite.wait(deadline)
+
+
+def others_among(lanes: Iterable[Lane], lane: Lane) -> list[Lane]:
+    """The distinct ones that are not `lane`, nor the calling thread."""
+    others = {other[:2]: other for other in lanes if other is not lane and not other.inline}
+    others.pop(lane[:2], None)
+    return list(others.values())
+
+
+def follow(lane: Lane, others: Iterable[Lane]) -> None:
+    """Put `lane`'s later work behind what the others have now."""
+    for other in others:
+        Mark(other).wait_on(lane, FOREVER)
+
+
+def lead(lane: Lane, others: Sequence[Lane]) -> None:
+    """Put the others' later work behind what `lane` has now, such as a copy of their arrays."""
+    if others and not lane.inline:
+        mark = Mark(lane)
+        for other in others:
+            mark.wait_on(other, FOREVER)
 
 
 def keep_alive(lane: Lane, keepers: list[object]) -> None:

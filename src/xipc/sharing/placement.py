@@ -13,8 +13,7 @@ from xipc.memory.views import View
 from xipc.runtime import fork
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context, host
-from xipc.runtime.deadline import FOREVER
-from xipc.runtime.lifetime import Lane, Mark, keep_alive
+from xipc.runtime.lifetime import Lane, follow, keep_alive, lead, others_among
 from xipc.runtime.linger import Linger
 
 
@@ -124,10 +123,9 @@ def pack(
     lanes = []
     for context, members in groups.items():
         lane = members[0].lane if members[0].lane.context is context else Lane(context)
-        for earlier in after:
-            if earlier[:2] != lane[:2] and not earlier.inline:
-                Mark(earlier).wait_on(lane, FOREVER)
+        follow(lane, others_among(after, lane))
         spots.update(_pack_on(lane, _kind_for_copies(context, readonly), members))
+        lead(lane, others_among((view.lane for view in members), lane))
         lanes.append(lane)
     return spots, lanes
 

@@ -12,6 +12,7 @@ from xipc.channel.named import Recall
 from xipc.channel.packing import Packer
 from xipc.channel.ring import Form
 from xipc.memory import frameworks
+from xipc.memory.copying import note_writes
 from xipc.memory.views import Reader
 from xipc.runtime import fork
 from xipc.runtime.deadline import FOREVER, Deadline
@@ -161,6 +162,7 @@ class Receiver:
         finally:
             keep_alive(lane, keepers)
             lead(lane, others)
+            note_writes(lane, [view.storage for view in targets.leaders if view.storage])
         return meta
 
     def recv_all(

@@ -1,5 +1,6 @@
 """Transfers: named arrays of any total size, through a ring of fixed size."""
 
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,7 +10,7 @@ import pytest
 import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
-from xipc.contract.probes import contents, filled, held_stream, pattern
+from xipc.contract.probes import MOMENT, contents, filled, held_stream, pattern
 
 SLOT = 100_000
 SHAPES = {
@@ -203,3 +204,15 @@ def test_transfers_and_messages_are_told_apart(dev: Device) -> None:
     with pytest.raises(ValueError, match="recv_into"):
         rx.recv()
     assert rx.recv_into({}) == "transfer"
+
+
+def test_an_array_that_was_received_into_is_handed_on_in_order(dev: Device) -> None:
+    tx, rx, target = dev.sender("weights", SLOT), dev.receiver("weights"), filled(dev, b"old")
+    tx.send_all({"w": filled(dev, b"new")})
+    (slow, gate), consumer = held_stream(dev), dev.stream()
+    rx.recv_into({"w": target}, stream=slow)
+    dev.record_stream(target, consumer)
+    time.sleep(MOMENT)
+    assert not consumer.done
+    gate.set(1)
+    assert target.read(stream=consumer) == b"new"

@@ -29,7 +29,7 @@ class Storage:
         self.context, self.block, self.lifetime = context, block, lifetime
         self.readonly, self.loan = readonly, loan
         self.copies: dict[tuple[Context, int], Mark] | None = None
-        """On each stream, the latest `Device.copy` into it."""
+        """On each stream, the latest copy that xipc has enqueued into it."""
         if block is not None:
             note_weakly(block.users, self)
 

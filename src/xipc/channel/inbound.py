@@ -1,11 +1,11 @@
 """Receiving one transfer: into the receiver's own arrays, or as views of the slots."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from xipc.backend.errors import EndOfStreamError, PeerLostError, XipcError
+from xipc.backend.errors import EndOfStreamError, PeerLostError, WaitTimeoutError, XipcError
 from xipc.channel import headers
 from xipc.channel import ring as r
 from xipc.channel.headers import Part
@@ -43,7 +43,10 @@ def _aborted() -> PeerLostError:
 
 
 class Inbound:
-    """Its `BEGIN` has been received already. `plan` is the parts of an earlier one, to reuse."""
+    """Its `BEGIN` has been received already. `plan` is the parts of an earlier one, to reuse.
+
+    `backlog` is the `preamble` of an earlier try at this one.
+    """
 
     def __init__(
         self,
@@ -52,17 +55,23 @@ class Inbound:
         deadline: Deadline,
         check_open: Callable[[], object],
         plan: list[_Arrival],
+        backlog: Sequence[bytes],
     ) -> None:
         self.names: list[str] = []
         self.layouts: list[Layout] = []
         self._inlet, self._lane, self._deadline = inlet, lane, deadline
         self._check_open = check_open
         self._plan, self._count = plan, 0
+        self._backlog = list(backlog)
+        self.preamble: list[bytes] | None = []
+        """The parts so far, as long as they have only announced arrays."""
         self._ended = self.committed = False
 
     def parts(self) -> Generator[tuple[int, int, _Arrival], None, None]:
         """The slot, number and contents of each. It is held until the next is asked for."""
         inlet = self._inlet
+        while self._backlog:
+            yield 0, 0, self._arrive(self._backlog.pop(0))
         while not self._ended:
             try:
                 slot, seq = inlet.peek(self._deadline, self._check)
@@ -76,7 +85,7 @@ class Inbound:
                 yield slot, seq, self._arrive(body)
             finally:
                 inlet.release(slot, seq)
-        inlet.confirm(inlet.next_seq - 1, self._deadline)
+        inlet.confirm(inlet.next_seq - 1, self._deadline, self._check_open)
         inlet.check_connected()
         self.committed = True
 
@@ -99,6 +108,10 @@ class Inbound:
             plan[number:] = [self._decode(body, *(plan[number - 1].reached if number else (0, 0)))]
         arrival = plan[number]
         self.names += arrival.part.names
+        if arrival.pieces:
+            self.preamble = None
+        elif self.preamble is not None:
+            self.preamble.append(body)
         self._count, self._ended = number + 1, arrival.part.last
         return arrival
 
@@ -126,27 +139,29 @@ class Inbound:
 
     def write_into(self, targets: Mapping[str, View], packer: Packer) -> None:
         views: list[View] = []
-        progress: list[tuple[int, int, int]] = []  # a part's number, arrays begun, and finished
-        parts, ring = self.parts(), self._inlet.ring
+        begun, ring = 0, self._inlet.ring
+        progress: list[tuple[int, int]] = []  # a part's number, and the arrays that it finishes
         try:
-            for slot, seq, arrival in parts:
-                if arrival.targets is None:
-                    arrival.targets = self._match(targets, arrival)
-                views += arrival.targets
-                if pieces := arrival.pieces:
-                    index, position = arrival.reached
-                    whole = position == self.layouts[index].nbytes
-                    progress.append((seq, index + 1, index + whole))
+            with closing(self.parts()) as parts:
+                for slot, seq, arrival in parts:
+                    if arrival.targets is None:
+                        arrival.targets = self._match(targets, arrival)
+                    views += arrival.targets
+                    if not arrival.pieces:
+                        continue
                     if arrival.moves is None:
-                        runs = [(views[i], start, size, at) for i, start, size, at in pieces]
+                        runs = [
+                            (views[i], start, size, at) for i, start, size, at in arrival.pieces
+                        ]
                         arrival.moves = packer.prepare(runs, inward=False)
+                    index, position = arrival.reached
+                    begun = index + 1
                     arrival.moves.enqueue(self._lane, ring.slot_ptr(slot), self._deadline)
+                    progress.append((seq, index + (position == self.layouts[index].nbytes)))
         except (ValueError, XipcError) as error:
-            parts.close()
-            failure = self._with_progress(error, progress)
             if isinstance(error, ValueError):
                 self.discard()
-            raise failure from error.__cause__
+            raise self._failure(error, self._finished(progress), begun) from error.__cause__
 
     def _match(self, targets: Mapping[str, View], arrival: _Arrival) -> list[View]:
         views, part = [], arrival.part
@@ -165,15 +180,20 @@ class Inbound:
             raise ValueError(f"the sender does not have {_some(missing)}")
         return views
 
-    def _with_progress(self, error: Exception, progress: list[tuple[int, int, int]]) -> Exception:
-        filled = self._inlet.filled.slot
-        if filled.failure():  # later parts were copied before they had been filled
-            good = [step for step in progress if step[0] <= filled.value()]
-        else:
-            good = [] if self._inlet.cut_off else progress
-        begun, finished = progress[-1][1] if progress else 0, good[-1][2] if good else 0
+    def _finished(self, progress: list[tuple[int, int]]) -> int:
+        """How many arrays will be right. A part is copied although its sender never fills it."""
+        inlet = self._inlet
+        if progress and not inlet.cut_off:
+            with suppress(XipcError):
+                inlet.confirm(progress[-1][0], self._deadline, self._check_open)
+        filled = 0 if inlet.cut_off else inlet.filled.slot.value()
+        return max((arrays for seq, arrays in progress if seq <= filled), default=0)
+
+    def _failure(self, error: Exception, finished: int, begun: int) -> Exception:
         written, damaged = self.names[:finished], self.names[finished:begun]
         report = f"Written: {_some(written)}." + (f" Damaged: {_some(damaged)}." if damaged else "")
+        if begun and isinstance(error, WaitTimeoutError):
+            report += " The next receive skips the rest, so have it sent again."
         failure: Any = type(error)(
             f"cannot receive the transfer: {str(error).rstrip('.')}. {report}"
         )

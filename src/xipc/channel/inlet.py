@@ -9,7 +9,7 @@ from xipc.backend.errors import ClosedError, EndOfStreamError, InvalidHandleErro
 from xipc.channel import ring as r
 from xipc.channel.ring import HostWords, Ring, SlotUse
 from xipc.memory.buffer import Buffer
-from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import Lane, drain
 from xipc.runtime.reaper import Job
 from xipc.sharing.wire import malformed
@@ -173,9 +173,11 @@ class Inlet:
         self.next_seq += 1
         self.release(slot, self.next_seq - 1)
 
-    def confirm(self, seq: int, deadline: Deadline = FOREVER) -> None:
+    def confirm(
+        self, seq: int, deadline: Deadline, check: Callable[[], object] | None = None
+    ) -> None:
         try:
-            self.filled.wait(seq, deadline)
+            self.filled.wait(seq, deadline, check)
         except PeerLostError:
             raise self._lost(seq) from None
         self._check_not_disconnected()

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mappin
 from contextlib import suppress
 from typing import Any, Self
 
-from xipc.backend.errors import ClosedError, EndOfStreamError
+from xipc.backend.errors import ClosedError, EndOfStreamError, WaitTimeoutError, XipcError
 from xipc.channel import headers
 from xipc.channel.inbound import Inbound
 from xipc.channel.inlet import Inlet
@@ -21,6 +21,7 @@ from xipc.sharing import tree
 from xipc.sharing.wire import malformed
 
 _MESSAGE = int(Form.MESSAGE)
+_TRANSFER_NEXT = "a transfer comes next; take it with recv_into or recv_all"
 
 
 class Message:
@@ -66,6 +67,8 @@ class Receiver:
         self._recall = Recall(self._packer, "receive into")
         self._born = fork.generation
         self._transfer: Generator[tuple[str, Any], None, None] | None = None
+        self._paused: tuple[Any, list[bytes]] | None = None
+        """The meta and preamble of a transfer whose `recv_into` timed out before any write."""
 
     def __repr__(self) -> str:
         return f"<xipc.Receiver {self._id}{'' if self._inlet else ', closed'}>"
@@ -147,23 +150,15 @@ class Receiver:
     ) -> Any:
         """Copy the next `send_all` into these arrays, in `stream`'s order. Returns its `meta`.
 
-        An error in the middle has `.written` and `.damaged`, the names of those arrays.
+        An error has `.written` and `.damaged`, the names of those arrays. After a time-out with
+        neither, the same transfer is still to come.
         """
-        inlet, deadline = self._open(), Deadline(timeout)
-        reader = Reader(inlet.ring.context, stream)
-        targets, keepers = self._recall.read(reader, dict(named_arrays))
-        if targets.readonly is not None:
-            raise ValueError(f"cannot receive into {targets.readonly!r}: it is read-only")
-        lane = inlet.ring.lane_for(stream, targets.leaders)
-        meta, transfer = self._begin_transfer(inlet, lane, deadline, targets.plan)
-        others = self._packer.order(lane, targets.leaders, stream is not None)
         try:
-            transfer.write_into(targets.views, self._packer)
-        finally:
-            keep_alive(lane, keepers)
-            lead(lane, others)
-            note_writes(lane, [view.storage for view in targets.leaders if view.storage])
-        return meta
+            return self._recv_into(named_arrays, stream, Deadline(timeout))
+        except (ValueError, XipcError) as error:
+            for names in ("written", "damaged"):
+                vars(error).setdefault(names, [])
+            raise
 
     def recv_all(
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
@@ -190,11 +185,32 @@ class Receiver:
             raise fork.inherited()
         return self._inlet
 
+    def _recv_into(self, named_arrays: Any, stream: object, deadline: Deadline) -> Any:
+        inlet = self._open()
+        reader = Reader(inlet.ring.context, stream)
+        targets, keepers = self._recall.read(reader, dict(named_arrays))
+        if targets.readonly is not None:
+            raise ValueError(f"cannot receive into {targets.readonly!r}: it is read-only")
+        lane = inlet.ring.lane_for(stream, targets.leaders)
+        meta, transfer = self._begin_transfer(inlet, lane, deadline, targets.plan)
+        others = self._packer.order(lane, targets.leaders, stream is not None)
+        try:
+            transfer.write_into(targets.views, self._packer)
+        except WaitTimeoutError:
+            if transfer.preamble is not None:
+                self._paused = meta, transfer.preamble
+            raise
+        finally:
+            keep_alive(lane, keepers)
+            lead(lane, others)
+            note_writes(lane, [view.storage for view in targets.leaders if view.storage])
+        return meta
+
     def _ready_or_stuck(self) -> bool:
         """Whether `recv` would not block."""
         inlet = self._open()
         self._give_up_transfer()
-        while not inlet.holds_too_many():
+        while not (self._paused or inlet.holds_too_many()):
             if not inlet.arrived():
                 return False
             slot = inlet.next_slot
@@ -213,14 +229,26 @@ class Receiver:
     ) -> tuple[Any, Inbound]:
         if inlet.max_held:
             raise ValueError('this channel has policy="latest", which carries no transfers')
-        slot, seq, _, meta = self._take(inlet, Form.BEGIN, lane, deadline)
-        inlet.release(slot, seq)
-        return headers.decode_meta(meta), Inbound(inlet, lane, deadline, self._open, plan)
+        self._give_up_transfer()
+        if inlet.held:
+            inlet.check_connected()
+            raise ValueError(
+                "a transfer needs every slot, and this receiver still holds a message; release it "
+                "first, as with msg.release() in a loop over messages"
+            )
+        paused, self._paused = self._paused, None
+        if paused is None:
+            slot, seq, _, meta = self._take(inlet, Form.BEGIN, lane, deadline)
+            inlet.release(slot, seq)
+            paused = headers.decode_meta(meta), []
+        return paused[0], Inbound(inlet, lane, deadline, self._open, plan, paused[1])
 
     def _take(
         self, inlet: Inlet, wanted: int, lane: Lane, deadline: Deadline
     ) -> tuple[int, int, bytes, bytes]:
         self._give_up_transfer()
+        if self._paused:
+            raise ValueError(_TRANSFER_NEXT)
         while True:
             slot, seq = inlet.peek(deadline, self._open)
             form, body, meta = inlet.ring.read_header(slot)
@@ -232,7 +260,7 @@ class Receiver:
             if inlet.max_held or form not in (Form.BEGIN, Form.PART):
                 raise malformed(f"a message of form {form}")
             if form == Form.BEGIN:
-                raise ValueError("a transfer comes next; take it with recv_into or recv_all")
+                raise ValueError(_TRANSFER_NEXT)
             inlet.skip(slot)
 
 
@@ -279,7 +307,15 @@ class Transfer:
         self.meta = meta
         self._arrays, self._inbound = arrays, inbound
 
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
-        yield from self._arrays
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[str, Any]:
+        pair = next(self._arrays, None)
+        if pair is not None:
+            return pair
         if not self._inbound.committed:
-            raise ClosedError("this transfer was given up before its end, by a later receive")
+            raise ClosedError(
+                "this transfer was given up before its end, by an error or a later receive"
+            )
+        raise StopIteration

@@ -216,3 +216,60 @@ def test_an_array_that_was_received_into_is_handed_on_in_order(dev: Device) -> N
     assert not consumer.done
     gate.set(1)
     assert target.read(stream=consumer) == b"new"
+
+
+def test_a_time_out_counts_as_written_only_what_the_sender_has_filled(
+    dev: Device, peer: Peer
+) -> None:
+    tx, rx = peer.dev.sender("weights", SLOT), dev.receiver("weights")
+    source, (their_stream, _gate) = peer.dev.alloc(8), peer.run(held_stream, peer.dev)
+    tx.send_all({"w": source}, stream=their_stream)
+    with pytest.raises(xipc.WaitTimeoutError, match="skips the rest") as caught:
+        rx.recv_into({"w": dev.alloc(8)}, stream=dev.stream(), timeout=MOMENT)
+    assert vars(caught.value) == {"written": [], "damaged": ["w"]}
+
+
+def test_a_time_out_before_the_first_write_loses_nothing(dev: Device) -> None:
+    tx, rx = dev.sender("weights", SLOT, slots=4), dev.receiver("weights")
+    source, target = filled(dev, b"new"), filled(dev, b"old")
+
+    def poll_in_vain() -> None:
+        with pytest.raises(xipc.WaitTimeoutError) as caught:
+            rx.recv_into({"w": target}, timeout=0)
+        assert vars(caught.value) == {"written": [], "damaged": []}
+
+    def slow_to_start() -> Iterator[tuple[str, Any]]:
+        poll_in_vain()
+        poll_in_vain()
+        with pytest.raises(ValueError, match="a transfer comes next"):
+            rx.recv(timeout=0)
+        yield "w", source
+
+    poll_in_vain()
+    tx.send_all(slow_to_start(), "meta")
+    assert (rx.recv_into({"w": target}, timeout=DEADLINE / 4), target.read()) == ("meta", b"new")
+
+
+def test_a_transfer_is_kept_for_a_receiver_that_still_holds_a_message(dev: Device) -> None:
+    tx, rx = dev.sender("weights", SLOT, slots=4), dev.receiver("weights")
+    target = filled(dev, b"old")
+    tx.send(None)
+    tx.send_all({"w": filled(dev, b"new")})
+    with rx.recv(), pytest.raises(ValueError, match="release"):
+        rx.recv_into({"w": target})
+    assert target.read() == b"old"
+    rx.recv_into({"w": target})
+    assert target.read() == b"new"
+
+
+def test_a_view_lasts_until_the_next_is_asked_for_although_its_loop_is_left(dev: Device) -> None:
+    tx, rx = dev.sender("weights", 8, slots=3), dev.receiver("weights")
+    arrays = {name: filled(dev, name.encode() * 8) for name in "abcdef"}
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(tx.send_all, arrays, stream=dev.stream(), timeout=DEADLINE / 4)
+        transfer = rx.recv_all(timeout=DEADLINE / 4)
+        _, first = next(iter(transfer))
+        time.sleep(MOMENT)
+        assert contents(dev, first) == b"a" * 8
+        assert [name for name, _ in transfer] == list("bcdef")
+        sending.result()

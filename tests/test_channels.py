@@ -368,3 +368,27 @@ def test_a_transfer_holds_tensors_that_their_owner_lets_go_of(dev):
         assert storage() is not None
         tx.send_all(source)
         waiting.result(DEADLINE)
+
+
+FORKED_LOADER = """
+import gc, os, numpy as np, xipc
+
+dev = xipc.open("host")
+tx, rx = dev.sender("weights", 8, slots=3), dev.receiver("weights")
+tx.send_all({"w": np.ones(1)})
+name, view = next(rx.recv_all())
+if not os.fork():
+    del rx
+    gc.collect()  # which ends its copy of the transfer
+    os._exit(0)
+os.wait()
+tx.send(None), tx.send(None)
+try:
+    tx.send(np.zeros(1), timeout=0.2)
+except xipc.WaitTimeoutError:
+    print(np.asarray(view)[0])
+"""
+
+
+def test_a_forked_child_does_not_release_its_parents_slot(python):
+    assert python("-c", FORKED_LOADER).stdout == "1.0\n"

@@ -150,6 +150,8 @@ class Inlet:
 
     def release(self, slot: int, seq: int) -> None:
         """Does nothing unless that message is still held. Any thread may call it."""
+        if not self.ring.storage.lifetime.usable:
+            return
         with self._releasing:
             held = self.held.get(slot)
             if held is None or held[0] != seq:

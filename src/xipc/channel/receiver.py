@@ -46,9 +46,8 @@ class Message:
     def release(self) -> None:
         """Give the slot back, once the work now on the message's stream has finished."""
         inlet = self._inlet
-        lifetime = inlet.ring.storage.lifetime
-        if self._slot in inlet.held and not lifetime.collected:
-            lifetime.check_usable()
+        if self._slot in inlet.held:
+            fork.check(inlet.ring.context.reaper.born)
             inlet.release(self._slot, self.seq)
         self.data = None
 

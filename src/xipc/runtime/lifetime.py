@@ -90,9 +90,9 @@ class Lifetime:
         self._reaper.start(self._will)
 
     @property
-    def collected(self) -> bool:
-        """The collector starts the clean-up of a cycle before it runs that cycle's finalisers."""
-        return self._will() is None
+    def usable(self) -> bool:
+        """Not in a forked child, nor in a finaliser of a cycle, whose clean-up starts first."""
+        return self._reaper.born == fork.generation and self._will() is not None
 
     def check_usable(self) -> None:
         if self._reaper.born != fork.generation:

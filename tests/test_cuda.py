@@ -4,6 +4,7 @@ Tests that need two GPUs always use the stand-in.
 """
 
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -370,3 +371,20 @@ def use_on_its_own_stream_after(dev, call):
 def test_a_copy_of_arrays_on_several_streams_is_in_the_order_of_each(pair, call):
     expected = b"new" if call == "recv_into" else b"2nd"
     assert pair[0].run(use_on_its_own_stream_after, pair[0].dev, call) == expected
+
+
+def consumer_waits_for_another_gpus_copy():
+    here, there = xipc.open("cuda", 0), xipc.open("cuda", 1)
+    target, source, (slow, gate) = (
+        filled(here, b"old", "pinned"),
+        filled(there, b"new"),
+        held_stream(there),
+    )
+    there.copy(target, source, slow)
+    threading.Timer(MOMENT, gate.set, [1]).start()
+    here.record_stream(target, None)
+    return target.read()
+
+
+def test_a_default_stream_waits_for_a_copy_on_another_gpu(two_gpus):
+    assert two_gpus().run(consumer_waits_for_another_gpus_copy) == b"new"

@@ -64,7 +64,10 @@ class Mark:
         deadline.poll(self._event.done, "a stream's work")
 
     def wait_on(self, lane: Lane, deadline: Deadline) -> None:
-        if lane.context.backend != self._lane.context.backend or lane.inline:
+        ours = self._lane.context
+        # The event's driver would take another device's default stream for its own.
+        ambiguous = lane.context is not ours and lane.handle <= PER_THREAD
+        if ambiguous or lane.context.backend != ours.backend or lane.inline:
             self.wait(deadline)
         elif lane[:2] != self._lane[:2] or lane.handle == PER_THREAD:
             self._event.wait_on(lane.handle)

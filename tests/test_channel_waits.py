@@ -1,5 +1,6 @@
 """A channel's waits on the CPU: for its own stream, or, on the host, for the other side's."""
 
+import asyncio
 import threading
 
 import numpy as np
@@ -7,14 +8,14 @@ import pytest
 
 import xipc
 from xipc.channel.packing import Moves
-from xipc.contract.probes import held_stream
+from xipc.contract.probes import MOMENT, held_stream
 
 
 @pytest.fixture
 def held(dev):
     """A slow stream. It runs on by itself in the end, so that a wait which is deaf returns."""
     stream, gate = held_stream(dev)
-    (timer := threading.Timer(10, gate.set, [1])).start()
+    (timer := threading.Timer(20, gate.set, [1])).start()
     yield stream, gate
     timer.cancel()
 
@@ -46,3 +47,72 @@ def test_a_retry_takes_a_transfer_whose_names_had_come_already(dev, monkeypatch)
     monkeypatch.setattr(Moves, "enqueue", poll_first)
     tx.send_all({"w": np.ones(1)}, "meta")
     assert (rx.recv_into({"w": target}, timeout=5), target[0]) == ("meta", 1)
+
+
+def release_on(dev, stream):
+    """A channel whose one slot is free once `stream` has run."""
+    tx, rx = dev.sender("frames", 64, slots=1), dev.receiver("frames")
+    tx.send(None)
+    rx.recv(stream=stream).release()
+    return tx, rx
+
+
+def test_a_time_out_fires_while_the_cpu_waits_for_its_own_stream(dev, held):
+    (slow, gate), column = held, np.zeros((2, 2))[:, 0]
+    tx, rx = dev.sender("frames", 64, slots=8), dev.receiver("frames")
+    weights, loader = dev.sender("weights", 64), dev.receiver("weights")
+    latest = dev.sender("latest", 64, policy="latest")
+    tx.send(np.ones(1))
+    weights.send_all({"w": column})
+    latest.send(None, stream=slow)
+    for call in (
+        lambda: tx.send(column, stream=slow, timeout=0.01),
+        lambda: tx.reserve(1, "int8", framework="numpy", stream=slow, timeout=0.01).__enter__(),
+        lambda: rx.recv("numpy", stream=slow, timeout=0.01),
+        lambda: loader.recv_into({"w": column}, stream=slow, timeout=0.01),
+        lambda: latest.send(None, timeout=0.01),
+    ):
+        with pytest.raises(xipc.WaitTimeoutError):
+            call()
+    gate.set(1)
+    assert (rx.recv("numpy", 5).data[0], tx.send(None)) == (1, 2)
+
+
+@pytest.mark.parametrize("end", ["sender", "receiver"])
+def test_close_ends_a_wait_for_the_other_sides_stream(dev, held, end):
+    tx, rx = release_on(dev, held[0])
+    if end == "receiver":
+        tx.send(None, stream=dev.stream())
+    threading.Timer(MOMENT, tx.close if end == "sender" else rx.close).start()
+    with pytest.raises(xipc.ClosedError):
+        tx.send(None) if end == "sender" else rx.recv()
+    assert not held[0].done
+
+
+@pytest.mark.parametrize("end", ["sender", "receiver"])
+def test_an_async_call_leaves_the_loop_free_while_a_stream_works(dev, held, end):
+    tx, rx = release_on(dev, held[0])
+    if end == "receiver":
+        tx.send(None, stream=dev.stream())
+
+    async def main():
+        call = asyncio.ensure_future(
+            tx.send_async(np.ones(1)) if end == "sender" else rx.recv_async()
+        )
+        await asyncio.sleep(MOMENT)
+        assert not call.done()
+        held[1].set(1)
+        return await asyncio.wait_for(call, 30)
+
+    result = asyncio.run(main())
+    assert (result if end == "sender" else result.seq) == 2
+
+
+@pytest.mark.parametrize("policy", ["block", "latest"])
+def test_a_message_that_a_framework_refuses_can_be_received_again(dev, policy):
+    tx, rx = dev.sender("frames", 64, policy=policy), dev.receiver("frames")
+    tx.send(dev.empty(2, "bfloat16"), "kept")
+    with pytest.raises(ValueError, match="another framework"):
+        rx.recv("numpy")
+    with rx.recv(timeout=5) as message:
+        assert (message.meta, message.data.dtype, rx.dropped) == ("kept", "bfloat16", 0)

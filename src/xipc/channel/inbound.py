@@ -241,7 +241,7 @@ class Inbound:
     ) -> Iterator[tuple[str, Any]]:
         ring, layout = self._inlet.ring, self.layouts[index]
         self._inlet.check_connected()
-        self._inlet.uses[slot] = use = ring.use(self._lane, framework, (layout,))
+        self._inlet.uses[slot] = use = ring.use(self._lane, framework, (layout,), self._deadline)
         try:
             yield self.names[index], ring.array(use, slot * ring.stride + within, layout, framework)
         finally:

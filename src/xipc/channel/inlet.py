@@ -85,6 +85,10 @@ class Inlet:
         # With the sender gone, nothing is overwritten, and this side's signal no longer counts.
         return not self.max_held or unfinished < self.max_held or bool(self._done.slot.failure())
 
+    def landed(self) -> bool:
+        """Whether the sender's stream has filled the next message, or never will."""
+        return self.filled.slot.value() >= self.next_seq or bool(self.filled.slot.failure())
+
     def peek(self, deadline: Deadline, check: Callable[[], object]) -> tuple[int, int]:
         """The next message's slot and number. Under `latest`, `take` must follow."""
         if self.held and self.holds_too_many():
@@ -138,7 +142,9 @@ class Inlet:
             self._tracked = lane
         try:
             if self.filled.slot.value() < seq:
-                self.filled.wait_on(lane, seq, deadline, capturable=False)
+                self.filled.wait_on(
+                    lane, seq, deadline, capturable=False, check_open=self.check_connected
+                )
         except BaseException as error:
             if self.max_held:
                 self._row.store(r.TICKET + 2 * slot, 0)
@@ -168,6 +174,15 @@ class Inlet:
             self._row.store(r.TICKET + 2 * slot, self._tickets)
             self._row.store(r.RELEASED + 2 * slot, seq)
             self._done.slot.promise(self._tickets)
+
+    def put_back(self, slot: int) -> None:
+        """Undo `take`, for a message of which the user has seen nothing."""
+        with self._releasing:
+            self.uses.pop(slot, None)
+            if held := self.held.pop(slot, None):
+                self.next_seq = held[0]
+                if self.max_held:
+                    self._row.store(r.TICKET + 2 * slot, 0)
 
     def skip(self, slot: int) -> None:
         """Pass over the next slot, the rest of a transfer that this side gave up, unread."""

@@ -143,7 +143,7 @@ class Outbound:
                 raise ValueError(f"two of the arrays are named {name!r}")
             seen.add(name)
             if view.lane.context is self._ring.context and view.lane[:2] != self._lane[:2]:
-                self._ring.switch_to(view.lane)
+                self._ring.switch_to(view.lane, self._deadline)
                 self._lane = view.lane
             self._packer.order(self._lane, [view], self._stream is not None)
             try:

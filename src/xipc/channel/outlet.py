@@ -149,7 +149,7 @@ class Outlet:
 
     def acquire(self, lane: Lane, deadline: Deadline, check_open: Callable[[], object]) -> int:
         """A slot that work enqueued on `lane` from now on may overwrite."""
-        self.ring.switch_to(lane)
+        self.ring.switch_to(lane, deadline)
         if self._max_held:
             return self._take_unheld()
         slot, previous = self._next_slot()
@@ -161,14 +161,21 @@ class Outlet:
                 self._await_release(member, slot, previous, deadline, check_open)
             ticket = words[r.TICKET + 2 * slot]
             if member.done.slot.value() < ticket and not member.ignored:
-                self._await_ticket(member, lane, ticket, deadline)
+                self._await_ticket(member, lane, ticket, deadline, check_open)
         return slot
 
-    def would_block(self) -> bool:
+    def would_block(self, on_the_cpu: bool) -> bool:
+        """A sender that fills the slot `on_the_cpu` must wait for the receivers' streams too."""
         slot, previous = self._next_slot()
         return not self._max_held and any(
-            member.first_seq <= previous and self._owes(member, slot, previous)
+            self._owes(member, slot, previous) or (on_the_cpu and self._reads(member, slot))
             for member in self.members
+            if member.first_seq <= previous
+        )
+
+    def _reads(self, member: Member, slot: int) -> bool:
+        return not member.ignored and member.done.slot.value() < member.row.load(
+            r.TICKET + 2 * slot
         )
 
     def _next_slot(self) -> tuple[int, int]:
@@ -203,10 +210,17 @@ class Outlet:
                     promised + 1, deadline.left(SLICE), time.monotonic() - start
                 )
 
-    def _await_ticket(self, member: Member, lane: Lane, ticket: int, deadline: Deadline) -> None:
+    def _await_ticket(
+        self,
+        member: Member,
+        lane: Lane,
+        ticket: int,
+        deadline: Deadline,
+        check_open: Callable[[], object],
+    ) -> None:
         member.counter.lifetime.track(lane)
         try:
-            member.done.wait_on(lane, ticket, deadline, capturable=False)
+            member.done.wait_on(lane, ticket, deadline, capturable=False, check_open=check_open)
         except PeerLostError:
             deadline.poll(
                 lambda: member.ignored, f"the process of receiver {member.number} to exit"

@@ -57,6 +57,10 @@ class Packer:
                     storage.hand_to(lane)
         return others
 
+    def holds_the_caller(self, views: Sequence[View]) -> bool:
+        """Whether copying these makes the calling thread wait for the stream."""
+        return any(_holds_the_caller(view, self._context, bool(self._batches)) for view in views)
+
     def prepare(self, runs: Sequence[Run], inward: bool) -> "Moves":
         """The copies into a slot if `inward`, else out of it."""
         if self._batches is None:
@@ -81,12 +85,13 @@ class Moves:
                 pieces.append(piece)
                 continue
             self._singles.append((view, piece))
-            # A framework's CPU array has no stream, so its owner may touch it once we return.
-            foreign = view.storage is None or view.keeper is not view.storage
-            self._must_finish |= foreign and view.context.dlpack_device == CPU
+            self._must_finish |= _holds_the_caller(view, context, batches)
         self._batch = context.driver.batch_copy(pieces) if pieces else None
 
     def enqueue(self, lane: Lane, slot_ptr: int, deadline: Deadline) -> None:
+        must_finish = self._must_finish and not lane.inline
+        if must_finish:  # first, since these copies can be neither interrupted nor left running
+            lane.synchronize(deadline)
         to, of = (slot_ptr, 0) if self._inward else (0, slot_ptr)
         for view, (dst, src, nbytes, strided) in self._singles:
             if strided is None:
@@ -95,8 +100,16 @@ class Moves:
                 _through_the_host(lane, view, (dst + to, src + of, nbytes, strided), strided)
         if self._batch is not None:
             self._batch(to, of, lane.handle)
-        if self._must_finish and not lane.inline:
-            lane.synchronize(deadline)
+        if must_finish:
+            lane.synchronize()
+
+
+def _holds_the_caller(view: View, context: Context, batches: bool) -> bool:
+    if not view.layout.contiguous and not (batches and view.context is context):
+        return True
+    # A framework's CPU array has no stream, so its owner may touch it once we return.
+    foreign = view.storage is None or view.keeper is not view.storage
+    return foreign and view.context.dlpack_device == CPU
 
 
 def _strided(layout: Layout, start: int, on_source: bool) -> Strided:

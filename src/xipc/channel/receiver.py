@@ -4,7 +4,13 @@ from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mappin
 from contextlib import suppress
 from typing import Any, Self
 
-from xipc.backend.errors import ClosedError, EndOfStreamError, WaitTimeoutError, XipcError
+from xipc.backend.errors import (
+    ClosedError,
+    EndOfStreamError,
+    InvalidHandleError,
+    WaitTimeoutError,
+    XipcError,
+)
 from xipc.channel import headers
 from xipc.channel.inbound import Inbound
 from xipc.channel.inlet import Inlet
@@ -109,7 +115,7 @@ class Receiver:
         message = Message(inlet, slot, seq)
         try:
             layouts, offsets, skeleton = headers.decode_body(body, ring.slot_bytes)
-            inlet.uses[slot] = use = ring.use(lane, maker, layouts)
+            inlet.uses[slot] = use = ring.use(lane, maker, layouts, deadline)
             base = slot * ring.stride
             if skeleton is None:
                 message.data = ring.array(use, base + offsets[0], layouts[0], maker)
@@ -121,8 +127,11 @@ class Receiver:
                 message.data = tree.rebuild(skeleton[0], arrays)
             if meta:
                 message.meta = headers.decode_meta(meta)
-        except BaseException:
+        except InvalidHandleError:  # no other try would read it either
             message.release()
+            raise
+        except BaseException:
+            inlet.put_back(slot)
             raise
         return message
 
@@ -130,8 +139,11 @@ class Receiver:
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
     ) -> Message:
         """Like `recv`, without blocking the event loop. It can be cancelled."""
-        deadline = Deadline(timeout)
-        await deadline.poll_async(self._ready_or_stuck, "a message of the channel")
+        ring, deadline = self._open().ring, Deadline(timeout)
+        on_the_cpu = ring.on_host and (framework is not None or ring.lane(stream, None).inline)
+        await deadline.poll_async(
+            lambda: self._ready_or_stuck(on_the_cpu), "a message of the channel"
+        )
         return self.recv(framework, timeout, stream=stream)
 
     def messages(
@@ -205,7 +217,7 @@ class Receiver:
             note_writes(lane, [view.storage for view in targets.leaders if view.storage])
         return meta
 
-    def _ready_or_stuck(self) -> bool:
+    def _ready_or_stuck(self, on_the_cpu: bool) -> bool:
         """Whether `recv` would not block."""
         inlet = self._open()
         self._give_up_transfer()
@@ -214,7 +226,7 @@ class Receiver:
                 return False
             slot = inlet.next_slot
             if inlet.max_held or inlet.ring.read_header(slot)[0] != Form.PART:
-                break
+                return not on_the_cpu or inlet.landed()
             inlet.skip(slot)
         return True
 

@@ -14,7 +14,7 @@ from xipc.memory.layout import Layout, aligned
 from xipc.memory.storage import Storage
 from xipc.memory.views import View
 from xipc.runtime.context import host
-from xipc.runtime.deadline import FOREVER
+from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.lifetime import Lane, Mark
 from xipc.sharing.wire import malformed
 from xipc.sync.stream import lane_of
@@ -113,7 +113,7 @@ class Ring:
         self.storage = data._open()
         self.context, self.ptr = self.storage.context, data.ptr
         self.control = HostWords(control, control_bytes(slots))
-        self._on_host = self.storage.host_ptr is not None
+        self.on_host = self.storage.host_ptr is not None
         self._latest = self._default = Lane(self.context)
 
     def lane(self, stream: object, framework: Framework | None) -> Lane:
@@ -130,12 +130,12 @@ class Ring:
     def slot_ptr(self, slot: int) -> int:
         return self.ptr + slot * self.stride
 
-    def switch_to(self, lane: Lane) -> None:
+    def switch_to(self, lane: Lane, deadline: Deadline = FOREVER) -> None:
         """This end has one signal, so its streams must write it in turn."""
         if lane.handle != self._latest.handle:
             self.storage.lifetime.track(lane)
             if not self._latest.inline:
-                Mark(self._latest).wait_on(lane, FOREVER)
+                Mark(self._latest).wait_on(lane, deadline)
             self._latest = lane
 
     def array(
@@ -148,12 +148,14 @@ class Ring:
         array = Array(use, offset, layout)
         return array if framework is None else framework.convert(array)
 
-    def use(self, lane: Lane, framework: Framework | None, layouts: Any) -> SlotUse | None:
+    def use(
+        self, lane: Lane, framework: Framework | None, layouts: Any, deadline: Deadline
+    ) -> SlotUse | None:
         """`None` when the framework's arrays can be made without asking it for a stream."""
+        if self.on_host and framework is not None and not lane.inline:
+            lane.synchronize(deadline)  # the framework would wait too, but with no time-out
         direct = framework is not None and all(map(framework.can_make, layouts))
-        return (
-            None if direct and (not self._on_host or lane.inline) else SlotUse(self.storage, lane)
-        )
+        return None if direct and (not self.on_host or lane.inline) else SlotUse(self.storage, lane)
 
     def write_header(self, slot: int, form: int, body: bytes, meta: bytes) -> None:
         header = _HEAD.pack(form, len(body), len(meta)) + body + meta

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from xipc.backend.errors import ClosedError, XipcError
 from xipc.channel import headers, outbound
@@ -12,17 +12,26 @@ from xipc.channel.outlet import Outlet
 from xipc.channel.packing import Packer, check_packable
 from xipc.memory import frameworks
 from xipc.memory.layout import aligned, layout_of
-from xipc.memory.views import Reader, foreign_keepers
+from xipc.memory.views import Reader, View, foreign_keepers
 from xipc.runtime import fork
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.lifetime import Lane, keep_alive, lead
+from xipc.runtime.lifetime import Lane, Mark, keep_alive, lead
 from xipc.runtime.reaper import GRACE
 from xipc.sharing import tree
 from xipc.sync.word import Cause
 
 _MESSAGE = int(r.Form.MESSAGE)
+
+
+class _Outgoing(NamedTuple):
+    views: list[View]
+    offsets: list[int]
+    body: bytes
+    meta: bytes
+    lane: Lane
+    stream_was_named: bool
 
 
 def make_outlet(
@@ -122,46 +131,23 @@ class Sender:
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> int:
         """Copy an array, or a small tree of them, into a slot. Returns the message's number."""
-        outlet, deadline = self._open(), Deadline(timeout)
-        ring, flat = outlet.ring, tree.Flattened(obj)
-        reader = Reader(ring.context, stream)
-        views, layouts, offsets, used = [], [], [], 0
-        try:
-            for leaf in flat.leaves:
-                check_packable(view := reader.read(leaf), ring.context)
-                views.append(view)
-                layouts.append(layout_of(*view.layout[:2], None))
-                offsets.append(aligned(used) if view.layout.nbytes else 0)
-                used = max(used, offsets[-1] + view.layout.nbytes)
-        except (TypeError, ValueError) as error:
-            raise tree.blame(error, "send", flat.skeleton, len(views)) from error.__cause__
-        self._check_fits(used)
-        body = headers.encode_body(layouts, offsets, flat.skeleton)
-        encoded_meta = headers.encode_meta(meta, len(body))
-        lane = ring.lane_for(stream, views)
-        others: list[Lane] = []
-        self._begin()
-        try:
-            slot = outlet.acquire(lane, deadline, self._open)
-            others = self._packer.order(lane, views, stream is not None)
-            runs = [
-                (view, 0, view.layout.nbytes, offset)
-                for view, offset in zip(views, offsets, strict=True)
-                if view.layout.nbytes
-            ]
-            self._packer.prepare(runs, inward=True).enqueue(lane, ring.slot_ptr(slot), deadline)
-            return outlet.publish(slot, lane, _MESSAGE, body, encoded_meta)
-        finally:
-            keep_alive(lane, foreign_keepers(views))
-            self._sending = False
-            lead(lane, others)
+        deadline = Deadline(timeout)
+        return self._deliver(self._read(obj, meta, stream), deadline)
 
     async def send_async(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> int:
         """Like `send`, without blocking the event loop while the ring is full."""
-        await Deadline(timeout).poll_async(lambda: not self._open().would_block(), "a free slot")
-        return self.send(obj, meta, stream=stream, timeout=timeout)
+        deadline, message = Deadline(timeout), self._read(obj, meta, stream)
+        lane = message.lane
+        on_the_cpu = lane.inline or self._packer.holds_the_caller(message.views)
+        earlier = Mark(lane) if on_the_cpu and not lane.inline else None
+
+        def ready() -> bool:
+            return not self._open().would_block(on_the_cpu) and (earlier is None or earlier.done())
+
+        await deadline.poll_async(ready, "a free slot")
+        return self._deliver(message, Deadline(timeout))
 
     def send_all(
         self,
@@ -185,6 +171,46 @@ class Sender:
     def close(self) -> None:
         """End the channel. Receivers get what was sent, and then their iteration ends."""
         self._end(cleanly=True)
+
+    def _read(self, obj: Any, meta: Any, stream: object) -> _Outgoing:
+        ring, flat = self._open().ring, tree.Flattened(obj)
+        reader = Reader(ring.context, stream)
+        views, layouts, offsets, used = [], [], [], 0
+        try:
+            for leaf in flat.leaves:
+                check_packable(view := reader.read(leaf), ring.context)
+                views.append(view)
+                layouts.append(layout_of(*view.layout[:2], None))
+                offsets.append(aligned(used) if view.layout.nbytes else 0)
+                used = max(used, offsets[-1] + view.layout.nbytes)
+        except (TypeError, ValueError) as error:
+            raise tree.blame(error, "send", flat.skeleton, len(views)) from error.__cause__
+        self._check_fits(used)
+        body = headers.encode_body(layouts, offsets, flat.skeleton)
+        encoded_meta = headers.encode_meta(meta, len(body))
+        lane = ring.lane_for(stream, views)
+        return _Outgoing(views, offsets, body, encoded_meta, lane, stream is not None)
+
+    def _deliver(self, message: _Outgoing, deadline: Deadline) -> int:
+        outlet, (views, offsets, body, meta, lane, stream_was_named) = self._open(), message
+        others: list[Lane] = []
+        self._begin()
+        try:
+            slot = outlet.acquire(lane, deadline, self._open)
+            others = self._packer.order(lane, views, stream_was_named)
+            runs = [
+                (view, 0, view.layout.nbytes, offset)
+                for view, offset in zip(views, offsets, strict=True)
+                if view.layout.nbytes
+            ]
+            self._packer.prepare(runs, inward=True).enqueue(
+                lane, outlet.ring.slot_ptr(slot), deadline
+            )
+            return outlet.publish(slot, lane, _MESSAGE, body, meta)
+        finally:
+            keep_alive(lane, foreign_keepers(views))
+            self._sending = False
+            lead(lane, others)
 
     def _end(self, cleanly: bool) -> None:
         outlet, self._outlet = self._outlet, None
@@ -261,7 +287,7 @@ class Reservation:
         sender._begin()
         try:
             self._slot = outlet.acquire(lane, deadline, sender._open)
-            self._use = ring.use(lane, self._framework, (self._layout,))
+            self._use = ring.use(lane, self._framework, (self._layout,), deadline)
             return ring.array(self._use, self._slot * ring.stride, self._layout, self._framework)
         except BaseException:
             sender._sending = False

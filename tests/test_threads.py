@@ -90,16 +90,15 @@ def test_a_buffer_that_threads_grow_has_the_largest_size(dev, pool, monkeypatch)
 @pytest.mark.parametrize("call", ["export", "sender"])
 def test_a_name_that_is_taken_while_its_device_closes_is_given_up(pool, monkeypatch, call):
     dev = xipc.open("host")
-    entered = slow_once(monkeypatch, Exporter, "listen")
-    late = (
-        pool.submit(dev.sender, "late", 8)
-        if call == "sender"
-        else pool.submit(dev.export, 1, "late")
-    )
-    assert entered.wait(30)
-    dev.close()
+    listen = Exporter.listen
+
+    def overtaken(*args):
+        pool.submit(dev.close).result(30)
+        listen(*args)
+
+    monkeypatch.setattr(Exporter, "listen", overtaken)
     with pytest.raises(xipc.ClosedError):
-        late.result(30)
+        dev.sender("late", 8) if call == "sender" else dev.export(1, "late")
     with pytest.raises(xipc.WaitTimeoutError):
         xipc.open("host").import_("late", timeout=0)
 

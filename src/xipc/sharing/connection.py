@@ -66,7 +66,7 @@ class Connection:
         self.on_lost: dict[bytes, OnLost] = {}
         """By lease. Whoever pops a callback calls it."""
         self._asking = threading.RLock()  # for its owner, which Ctrl-C cannot put in doubt
-        self._in_step = True
+        self._in_step, self._discarding = True, False
         self._last_used = 0.0
         self._retiring = False
         self._retired = threading.Event()
@@ -92,7 +92,8 @@ class Connection:
             self._note_loss()
             raise exporter_gone() from None
         except BaseException:
-            if had_a_turn:
+            if had_a_turn and not self._discarding:
+                self._discarding = True
                 _in_background("xipc-discard", self._discard_reply)
             raise
         finally:
@@ -152,6 +153,7 @@ class Connection:
     def _discard_reply(self) -> None:
         """Unread, it would pin memory and could block the exporter."""
         with self._asking, suppress(EOFError, OSError, XipcError):
+            self._discarding = False
             self._catch_up(None)
 
     def _watch(self) -> None:

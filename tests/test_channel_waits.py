@@ -116,3 +116,21 @@ def test_a_message_that_a_framework_refuses_can_be_received_again(dev, policy):
         rx.recv("numpy")
     with rx.recv(timeout=5) as message:
         assert (message.meta, message.data.dtype, rx.dropped) == ("kept", "bfloat16", 0)
+
+
+LEFT_OPEN = """
+import numpy as np, xipc
+
+dev = xipc.open("host")
+tx, rx, stream = dev.sender("weights", 8), dev.receiver("weights"), dev.stream()
+tx.send_all({"w": np.ones(1)})
+for name, view in rx.recv_all():
+    (gate := dev.signal()).wait_on(stream, 1)
+    dev.copy(dev.alloc(8), view, stream)
+    break
+"""
+
+
+def test_exit_does_not_wait_for_a_transfer_that_was_left(python):
+    result = python("-c", LEFT_OPEN, timeout=60)
+    assert (result.returncode, result.stderr) == (0, "")

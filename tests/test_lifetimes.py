@@ -211,3 +211,50 @@ def test_imports_that_time_out_on_a_stopped_exporter_leave_one_thread(dev, peer)
     ) == 1
     peer.resume()
     assert dev.import_(handle) == 1
+
+
+ENDINGS = {
+    "finaliser": """
+class Worker:
+    def __del__(self):
+        self.signal.set(1)
+        self.signal.close()
+
+worker = Worker()
+worker.signal = xipc.open("host").import_("turn")
+""",
+    "sys.exit": """
+with xipc.open("host") as dev:
+    signal = dev.import_("turn")
+    signal.set_on(dev.stream(), 1)
+    sys.exit()
+""",
+    "break": """
+def turns():
+    with xipc.open("host").import_("turn") as signal:
+        yield signal
+
+for signal in turns():
+    signal.set(1)
+    break
+""",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_an_ordinary_end_of_an_importer_fails_nothing(dev, python, ending):
+    handle = dev.export(signal := dev.signal(), "turn", once=True)
+    result = python("-c", f"import sys, xipc{ENDINGS[ending]}")
+    dev.wait_released(handle, 30)
+    assert (result.returncode, result.stderr, signal.value) == (0, "", 1)
+    signal.set(2)
+
+
+def test_writes_that_came_before_an_exception_still_count(dev):
+    signal, (slow, gate) = dev.signal(), held_stream(dev)
+    with pytest.raises(ZeroDivisionError), dev.import_(dev.export(signal)) as imported:
+        imported.set_on(slow, 1)
+        raise ZeroDivisionError
+    gate.set(1)
+    with pytest.raises(xipc.PeerLostError, match="failed at 1"):
+        signal.wait(2, 30)

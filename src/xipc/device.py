@@ -70,13 +70,13 @@ class Device:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: object, *exc_info: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         if error_type is not None:  # peers must not take this for a job that is done
             for sender in list(self._senders):
                 sender._end(cleanly=False)
             for made in still_alive(self._made):
                 if isinstance(made, Shareable):
-                    made._desert()
+                    made._note_exit(error)
         self.close()
 
     def __reduce__(self) -> Any:

@@ -100,7 +100,7 @@ class SlotUse(Storage):
 
     def rejoin(self) -> None:
         """Make the message's stream wait for every other one that was handed its arrays."""
-        while self.others:
+        while self.others and self.lifetime.usable:
             Mark(self.others.pop()).wait_on(self.lane, FOREVER)
 
 

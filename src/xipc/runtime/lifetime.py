@@ -1,5 +1,6 @@
 """Keeping things alive until nothing refers to them and their streams have moved on."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -94,13 +95,15 @@ class Lifetime:
 
     @property
     def usable(self) -> bool:
-        """Not in a forked child, nor in a finaliser of a cycle, whose clean-up starts first."""
-        return self._reaper.born == fork.generation and self._will() is not None
+        """Whether xipc's own finalisers may wait on or write to what it holds."""
+        ours = self._reaper.born == fork.generation
+        return ours and self._will() is not None and not sys.is_finalizing()
 
     def check_usable(self) -> None:
         if self._reaper.born != fork.generation:
             raise fork.inherited()
-        if self._will() is None:
+        # The collector starts a cycle's clean-up before its finalisers. At exit, nothing is freed.
+        if self._will() is None and not sys.is_finalizing():
             raise ClosedError(
                 "this object was dropped as part of a reference cycle, and is being freed, so "
                 "__del__ cannot use it; finish with it in a close() method instead"

@@ -104,9 +104,8 @@ class Shareable:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: object, *exc_info: object) -> None:
-        if error_type is not None:
-            self._desert()
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        self._note_exit(error)
         self.close()
 
     def __reduce__(self) -> Any:
@@ -128,8 +127,12 @@ class Shareable:
         self._counter = None
         counter.word.leave_seat()
 
-    def _desert(self) -> None:
-        """An importer that an exception took away has not written all that was expected of it."""
+    def _note_exit(self, error: BaseException | None) -> None:
+        """An importer that an error took away has not written all that was expected of it."""
+        if isinstance(error, GeneratorExit | None) or (
+            isinstance(error, SystemExit) and not error.code
+        ):
+            return
         with suppress(ClosedError):
             self._open().word.desert()
 

@@ -177,7 +177,7 @@ class Word:
         """The seat stays taken, so that the exporter goes on holding the word once this ends."""
         seat, self.seat = self.seat, None
         if seat is not None:
-            self.fail(Cause.WRITER_LOST)
+            self.context.reaper.start(self._fail_after_writes())
 
     def vacate(self) -> None:
         seat, self.seat = self.seat, None
@@ -226,6 +226,11 @@ class Word:
             self._relay_until = max(self._relay_until, value)
             self._relay = self.guard(until=self._relay_until, mirror=memory.host_ptr or 0)
         return memory.ptr
+
+    def _fail_after_writes(self) -> Job:
+        while self.writes_pending():
+            yield None
+        self.fail(Cause.WRITER_LOST)
 
     def _leave_seat_later(self) -> Job:
         while self.seat is not None and self.writes_pending():

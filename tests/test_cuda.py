@@ -388,3 +388,53 @@ def consumer_waits_for_another_gpus_copy():
 
 def test_a_default_stream_waits_for_a_copy_on_another_gpu(two_gpus):
     assert two_gpus().run(consumer_waits_for_another_gpus_copy) == b"new"
+
+
+def copy_between_a_side_stream_and_the_default(dev, slow_one):
+    """A Buffer's own stream is the default one, whichever stream the copy takes."""
+    buffer, other, late = (filled(dev, text) for text in (b"old", b"old", b"new"))
+    side, gate = dev.stream(), dev.signal()
+    gate.wait_on(side if slow_one == "side" else None, 1)
+    dev.copy(*((other, late, side) if slow_one == "side" else (buffer, late)))
+    threading.Timer(MOMENT, gate.set, [1]).start()
+    if slow_one == "side":
+        dev.copy(buffer, OnStream(other, side))
+        return buffer.read()
+    dev.copy(OnStream(other, side), buffer)
+    return other.read(stream=side)
+
+
+@pytest.mark.parametrize("slow_one", ["side", "default"])
+def test_a_copy_is_in_the_default_streams_order_too(pair, slow_one):
+    assert pair[0].run(copy_between_a_side_stream_and_the_default, pair[0].dev, slow_one) == b"new"
+
+
+def copy_from_a_busy_gpu(stream_is_named):
+    here, there = xipc.open("cuda", 0), xipc.open("cuda", 1)
+    target, source, late = filled(here, b"old"), filled(there, b"old"), filled(there, b"new")
+    stream, gate = here.stream() if stream_is_named else None, there.signal()
+    gate.wait_on(None, 1)
+    there.copy(source, late)
+    threading.Timer(MOMENT, gate.set, [1]).start()
+    here.copy(target, source, stream)
+    return target.read(stream=stream)
+
+
+@pytest.mark.parametrize("stream_is_named", [False, True])
+def test_a_copy_follows_the_other_gpus_stream(two_gpus, stream_is_named):
+    assert two_gpus().run(copy_from_a_busy_gpu, stream_is_named) == b"new"
+
+
+def copy_between_gpus(kind):
+    here, there = xipc.open("cuda", 0), xipc.open("cuda", 1)
+    chain = [filled(here, b"new", kind), there.alloc(3, kind), there.alloc(3), here.alloc(3, kind)]
+    here.copy(chain[1:], chain[:-1])
+    here.copy(landed := here.alloc(3, "pinned"), chain[2])
+    with pytest.raises(ValueError, match="between the host and cuda:1"):
+        here.copy(landed, chain[2], here.stream())
+    return chain[-1].read(), landed.read()
+
+
+@pytest.mark.parametrize("kind", GPU_KINDS)
+def test_a_copy_between_gpus_needs_no_peer_access(two_gpus, kind):
+    assert two_gpus(STANDIN_NO_PEER_ACCESS="1").run(copy_between_gpus, kind) == (b"new", b"new")

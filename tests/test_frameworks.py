@@ -181,3 +181,10 @@ def test_jax_consumes_forwards_and_produces(dev, spawn):
     assert seen == source.tolist()
     assert dev.import_(forwarded).ptr == source.data_ptr()
     assert dev.import_(doubled, framework="numpy").tolist() == (2 * source).tolist()
+
+
+def test_a_copy_ignores_the_stride_of_a_dimension_of_one(dev):
+    source, target = np.arange(6).reshape(2, 3).T[:, None], np.zeros((2, 1, 3), int).T
+    assert source.strides != target.strides
+    dev.copy(target, source)
+    assert target.tolist() == source.tolist()

@@ -148,6 +148,13 @@ class CudaDriver(Driver):
     def copy(self, dst: int, src: int, nbytes: int, stream: int) -> None:
         self._gpu.call("copy", cu.cuMemcpyAsync, dst, src, nbytes, stream)
 
+    def copy_across(
+        self, dst: int, to: DeviceInfo, src: int, of: DeviceInfo, nbytes: int, stream: int
+    ) -> None:
+        # Without peer access, a plain copy reaches only what cuMemAlloc made.
+        target, source = gpu_at(to.index).context, gpu_at(of.index).context
+        self._gpu.call("copy", cu.cuMemcpyPeerAsync, dst, target, src, source, nbytes, stream)
+
     @cached_property
     def _batch(self) -> BatchCopy | None:
         try:

@@ -220,6 +220,12 @@ class Driver(ABC):
     def copy(self, dst: int, src: int, nbytes: int, stream: int) -> None:
         """Enqueue a copy. Either side may be ordinary host memory."""
 
+    def copy_across(
+        self, dst: int, to: DeviceInfo, src: int, of: DeviceInfo, nbytes: int, stream: int
+    ) -> None:
+        """Like `copy`, for device memory of which a side is another device's."""
+        self.copy(dst, src, nbytes, stream)
+
     def load_batch_copy(self) -> bool:
         """Get `batch_copy` ready, and say whether there is one. Called with no stream waiting."""
         return False

@@ -6,6 +6,7 @@ from typing import Any
 
 from xipc.memory import dtypes
 from xipc.memory.buffer import Buffer
+from xipc.memory.layout import Layout
 from xipc.memory.locate import find_storage
 from xipc.memory.storage import CPU, Storage
 from xipc.memory.views import Reader, View, foreign_keepers
@@ -34,13 +35,15 @@ def copy(home: Context, dst: Any, src: Any, stream: object) -> None:
         pairs.append(pair)
     views = [view for pair in pairs for view in pair]
     lane = reader.given or _producers_lane(home, views)
-    for view in views:
-        if view.context.dlpack_device != CPU and view.context.backend != lane.context.backend:
-            raise ValueError(f"a stream of {lane.context} cannot copy memory of {view.context}")
-    others = [] if reader.given else others_among((v.lane for v in views if v.lane.handle), lane)
+    for pair in pairs:
+        _check_reach(lane.context, pair)
+    others = others_among((view.lane for view in views), lane)
+    if others and lane.context.driver.stream_capturing(lane.handle):
+        others = [other for other in others if other.handle]  # a default stream cannot join a graph
     follow(lane, others)
     _enqueue(lane, pairs)
-    lead(lane, others)
+    if reader.given is None:
+        lead(lane, others)
 
 
 def _mismatch(dst: View, src: View, typed: bool) -> str | None:
@@ -52,17 +55,40 @@ def _mismatch(dst: View, src: View, typed: bool) -> str | None:
         return f"the destination is {ours} and the source is {theirs}"
     if to.nbytes != of.nbytes:
         return f"the destination has {to.nbytes} bytes and the source has {of.nbytes}"
-    alike = to.strides == of.strides and to.high == to.nbytes and not to.low
-    if not (to.contiguous and of.contiguous) and not (typed and alike):
-        return "both sides must be contiguous, or have the same strides and no gaps"
+    if not (to.contiguous and of.contiguous) and not (typed and _alike(to, of)):
+        return "both sides must be contiguous, or have the same positive strides and no gaps"
     if dst.ptr != src.ptr and abs(dst.ptr - src.ptr) < to.nbytes:
         return "the two sides overlap"
     return None
 
 
+def _alike(to: Layout, of: Layout) -> bool:
+    steps = zip(to.shape, to.strides, of.strides, strict=True)
+    return to.high == to.nbytes and not to.low and all(n == 1 or a == b for n, a, b in steps)
+
+
 def _producers_lane(home: Context, views: Sequence[View]) -> Lane:
-    on_gpu = [view.lane for view in views if view.lane.context.dlpack_device != CPU]
-    return max(on_gpu, key=lambda lane: bool(lane.handle), default=Lane(home))
+    on_gpu = [view for view in views if view.lane.context.dlpack_device != CPU]
+    if not on_gpu:
+        return Lane(home)
+    return max(on_gpu, key=lambda view: (bool(view.lane.handle), not view.in_host_memory)).lane
+
+
+def _elsewhere(context: Context, pair: tuple[View, View]) -> list[Context]:
+    return [
+        view.context for view in pair if view.context is not context and not view.in_host_memory
+    ]
+
+
+def _check_reach(context: Context, pair: tuple[View, View]) -> None:
+    for view in pair:
+        if view.context.dlpack_device != CPU and view.context.backend != context.backend:
+            raise ValueError(f"a stream of {context} cannot copy memory of {view.context}")
+    if (others := _elsewhere(context, pair)) and any(view.in_host_memory for view in pair):
+        raise ValueError(
+            f"a stream of {context} cannot copy between the host and {others[0]}; copy that "
+            "GPU's arrays in a call of their own, on one of its streams"
+        )
 
 
 def _enqueue(lane: Lane, pairs: Sequence[tuple[View, View]]) -> None:
@@ -72,8 +98,14 @@ def _enqueue(lane: Lane, pairs: Sequence[tuple[View, View]]) -> None:
         for dst, src in pairs:
             for storage in (*dst.storages(), *src.storages()):
                 storage.use(lane)
-            if dst.layout.nbytes and dst.ptr != src.ptr:
-                driver.copy(dst.ptr, src.ptr, dst.layout.nbytes, lane.handle)
+            nbytes = dst.layout.nbytes
+            if not nbytes or dst.ptr == src.ptr:
+                continue
+            if _elsewhere(lane.context, (dst, src)):
+                to, of = dst.context.info, src.context.info
+                driver.copy_across(dst.ptr, to, src.ptr, of, nbytes, lane.handle)
+            else:
+                driver.copy(dst.ptr, src.ptr, nbytes, lane.handle)
     finally:
         keep_alive(lane, foreign)
     note_writes(lane, [dst.storage for dst, _ in pairs if dst.storage is not None])

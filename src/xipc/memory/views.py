@@ -51,6 +51,11 @@ class View:
         self.twins: Sequence[Storage] = ()
         self.offset = 0
 
+    @property
+    def in_host_memory(self) -> bool:
+        """Pinned memory counts, although it has a GPU's streams."""
+        return self.context.dlpack_device == CPU or bool(self.storage and self.storage.host_ptr)
+
     def storages(self) -> Sequence[Storage]:
         return () if self.storage is None else (self.storage, *self.twins)
 

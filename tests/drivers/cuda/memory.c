@@ -36,9 +36,8 @@ void remove_range(Range *range) {
     free(range);
 }
 
-/* Whether the current context may touch these bytes, which must be known to the driver. */
-int reachable(const void *ptr, size_t size, int write) {
-    const Context *context = current();
+/* Whether the context may touch these bytes, which must be known to the driver. */
+int reachable(const Context *context, const void *ptr, size_t size, int write) {
     for (const char *at = ptr; at < (char *)ptr + size;) {
         Range *range = range_at(at);
         if (!range) return 0;

@@ -93,7 +93,7 @@ int ordinal_of(int physical);
 Range *range_at(const void *ptr);
 Range *add_range(char *base, size_t size, RangeKind kind, int ordinal);
 void remove_range(Range *range);
-int reachable(const void *ptr, size_t size, int write);
+int reachable(const Context *context, const void *ptr, size_t size, int write);
 int make_handle(Handle *handle, int fd, size_t size, int ordinal);
 int open_handle(const Handle *handle, int *fd);
 int new_file(const char *name, size_t size, int *fd);

@@ -195,14 +195,21 @@ int cuStreamSynchronize(Stream *stream) { return follow(stream, 1); }
 
 int cuMemcpyAsync(char *dst, const char *src, size_t size, Stream *stream) {
     ENTER_CONTEXT;
-    if (range_at(dst) && !reachable(dst, size, 1)) return INVALID_VALUE;
-    if (range_at(src) && !reachable(src, size, 0)) return INVALID_VALUE;
+    if (range_at(dst) && !reachable(context, dst, size, 1)) return INVALID_VALUE;
+    if (range_at(src) && !reachable(context, src, size, 0)) return INVALID_VALUE;
     Work work = {.type = COPY, .dst = dst, .src = src, .value = size};
     /* Pageable memory is staged on the way in, and waited for on the way out. */
     if (!range_at(src)) work.src = work.staging = memcpy(malloc(size), src, size);
     TRY(enqueue(stream, work));
     if (!range_at(dst) && !resolve(&stream)) drain(stream);
     return OK;
+}
+
+int cuMemcpyPeerAsync(char *dst, Context *to, const char *src, Context *of, size_t size,
+                      Stream *stream) {
+    ENTER_CONTEXT;
+    if (!reachable(to, dst, size, 1) || !reachable(of, src, size, 0)) return INVALID_VALUE;
+    return enqueue(stream, (Work){.type = COPY, .dst = dst, .src = src, .value = size});
 }
 
 /* Loading stalls behind a waiting stream. */
@@ -225,7 +232,8 @@ int cuLaunchKernel(void *kernel, unsigned blocks, unsigned y, unsigned z, unsign
 
 static int word_operation(Stream *stream, Work work) {
     ENTER_CONTEXT;
-    if ((uintptr_t)work.dst % 8 || !reachable(work.dst, 8, work.type == STORE)) return INVALID_VALUE;
+    if ((uintptr_t)work.dst % 8) return INVALID_VALUE;
+    if (!reachable(current(), work.dst, 8, work.type == STORE)) return INVALID_VALUE;
     return enqueue(stream, work);
 }
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import xipc
 from tensors import LAYOUTS, TORCH_DTYPES, describe, describe_import, layouts_of
@@ -136,12 +137,40 @@ def test_a_forwarded_tensor_holds_the_export_that_it_came_from(dev, spawn):
     assert whole.tolist() == [0, 0, 0, 9]
 
 
+def freed():
+    tensor = torch.ones(8)[2:]
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+def fake():
+    with FakeTensorMode():
+        return torch.ones(4)
+
+
+class Wrapper(torch.Tensor):
+    """Built as a DTensor is."""
+
+    def __new__(cls):
+        return torch.Tensor._make_wrapper_subclass(cls, (4,))
+
+    @classmethod
+    def __torch_dispatch__(cls, *args, **kwargs):
+        return cls()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("make", "error", "cause"),
     [
         (lambda: torch.eye(2).to_sparse(), TypeError, "dense"),
         (lambda: torch.empty(2, device="meta"), TypeError, "dense"),
         (lambda: torch.ones(2, dtype=torch.cfloat).conj(), ValueError, "resolve_conj"),
+        (freed, TypeError, "no memory"),
+        (fake, TypeError, "no memory"),
+        (Wrapper, TypeError, "to_local"),
+        (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), TypeError, "DLPack"),
+        (lambda: torch.empty(2, dtype=torch.bits8), TypeError, "DLPack"),
         (lambda: np.array(["text"]), TypeError, "DLPack"),
         (lambda: np.ones(2, ">i4"), TypeError, "DLPack"),
     ],

@@ -114,12 +114,14 @@ class Reader:
             raise TypeError("only dense tensors that have memory can be shared")
         if tensor.is_neg() or (tensor.dtype.is_complex and tensor.is_conj()):
             raise ValueError("it is lazily negated; call resolve_conj() and resolve_neg() first")
+        keeper = _storage_of(tensor)  # not the tensor: assigning to its `.data` frees the memory
         api = frameworks.exchange_api(torch.Tensor)
         if api is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             return self._dlpack(tensor.detach(), "torch")
-        ptr, device, layout, _ = ext.exchange_read(api, tensor)
-        # Not the tensor: assigning to its `.data` would give the memory back.
-        keeper = tensor.untyped_storage()
+        try:
+            ptr, device, layout, _ = ext.exchange_read(api, tensor)
+        except (BufferError, RuntimeError) as error:
+            raise _indescribable(error) from error
         return View(self._lane_at(device, "torch"), ptr, layout_of(*layout), keeper)
 
     def _cupy(self, array: Any) -> View:
@@ -138,8 +140,8 @@ class Reader:
                 capsule = array.__dlpack__(stream=stream, max_version=(1, 1), copy=False)
             except TypeError:
                 capsule = array.__dlpack__(stream=stream)
-        except BufferError as error:
-            raise TypeError(f"its framework cannot describe it through DLPack: {error}") from error
+        except (BufferError, RuntimeError) as error:
+            raise _indescribable(error) from error
         ptr, _, layout, flags = ext.read_capsule(capsule)
         if flags & _PADDED:
             raise TypeError("its elements are padded to whole bytes; view them as uint8")
@@ -170,6 +172,25 @@ class Reader:
             f"a {type(array).__name__} is not an array: it has neither DLPack nor the CUDA "
             "array interface"
         )
+
+
+def _storage_of(tensor: Any) -> Any:
+    """PyTorch describes a tensor with no memory as one at the address of its offset."""
+    try:
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() or not tensor.numel():
+            return storage
+    except RuntimeError:
+        pass
+    raise TypeError(
+        "it has no memory of its own: it is fake, its storage was freed, or it wraps other "
+        "tensors. For a DTensor, pass to_local() or full_tensor()."
+    )
+
+
+def _indescribable(error: Exception) -> TypeError:
+    reason = str(error).partition("\n")[0]  # PyTorch's C++ stack follows
+    return TypeError(f"its framework cannot describe it through DLPack: {reason}")
 
 
 @cache

@@ -438,3 +438,26 @@ def copy_between_gpus(kind):
 @pytest.mark.parametrize("kind", GPU_KINDS)
 def test_a_copy_between_gpus_needs_no_peer_access(two_gpus, kind):
     assert two_gpus(STANDIN_NO_PEER_ACCESS="1").run(copy_between_gpus, kind) == (b"new", b"new")
+
+
+def write_again_after_a_snapshot(dev):
+    buffer, next_step = filled(dev, b"old"), filled(dev, b"new")
+    quick, gate = dev.stream(), dev.signal()
+    dev.record_stream(buffer, quick)
+    gate.wait_on(None, 1)
+    handle = dev.export(buffer, copy=True)
+    dev.copy(OnStream(buffer, quick), OnStream(next_step, quick))
+    time.sleep(MOMENT)
+    gate.set(1)
+    return dev.import_(handle).read()
+
+
+def test_a_snapshot_is_ahead_of_every_stream_that_was_handed_the_buffer(pair):
+    assert pair[0].run(write_again_after_a_snapshot, pair[0].dev) == b"old"
+
+
+def test_an_empty_pinned_array_arrives_on_the_host(pair):
+    owner, user = pair
+    arrays = [owner.dev.alloc(8, "pinned").view(length, "uint8") for length in (0, 8)]
+    imported = user.dev.import_(owner.dev.export(arrays), framework="numpy")
+    assert [array.shape for array in imported] == [(0,), (8,)]

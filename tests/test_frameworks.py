@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import xipc
 from tensors import LAYOUTS, TORCH_DTYPES, describe, describe_import, layouts_of
-from xipc.contract.probes import MOMENT
+from xipc.contract.probes import MOMENT, held_stream
 from xipc.memory import dtypes, frameworks
 
 
@@ -135,6 +135,23 @@ def test_a_forwarded_tensor_holds_the_export_that_it_came_from(dev, spawn):
         dev.wait_released(handles[1], MOMENT)
     imported.fill(9)
     assert whole.tolist() == [0, 0, 0, 9]
+
+
+def pass_on_behind_a_slow_write(dev, handle, writer):
+    imports = [dev.import_(handle), dev.import_(handle)]
+    tensor, (slow, gate) = torch.from_dlpack(imports[writer]), held_stream(dev)
+    dev.copy(imports[writer], np.full(4, 7, "int8"), slow)
+    return dev.export(tensor), gate
+
+
+@pytest.mark.parametrize("writer", [0, 1])
+def test_a_tensor_of_memory_imported_twice_follows_the_streams_of_both(dev, peer, writer):
+    first = dev.export(dev.empty(4, "int8"))
+    sent = peer.run(pass_on_behind_a_slow_write, peer.dev, first, writer)
+    with pytest.raises(xipc.WaitTimeoutError):
+        dev.import_(sent[0], framework="numpy", timeout=2 * MOMENT)
+    sent[1].set(1)
+    assert dev.import_(sent[0], framework="numpy").tolist() == [7] * 4
 
 
 def freed():

@@ -136,7 +136,8 @@ class Offer:
     def _memory_leaf(self, leaf: object, view: View, spots: dict[View, Spot]) -> wire.Leaf:
         spot = spots.get(view)
         if spot is None:
-            return wire.EmptyLeaf(view.context.backend, view.context.info.uuid, self._layout(view))
+            home = placement.home_of(view)
+            return wire.EmptyLeaf(home.backend, home.info.uuid, self._layout(view))
         block, offset, storage = spot
         self._kept.append(view.keeper)
         if storage is None:
@@ -214,14 +215,14 @@ def _producers(reader: Reader, views: Sequence[View | None]) -> dict[tuple[Conte
             continue
         if view.lane is not latest:
             latest = lanes[view.lane[:2]] = view.lane
-        storage = view.storage
-        if storage is None or (storage, view.lane[:2]) in seen:
-            continue
-        seen.add((storage, view.lane[:2]))
-        if reader.given is None:  # any stream that was handed the memory may have written it
-            lanes.update(storage.lifetime.lanes)
-        else:
-            storage.hand_to(reader.given)
+        for storage in view.storages():
+            if (storage, view.lane[:2]) in seen:
+                continue
+            seen.add((storage, view.lane[:2]))
+            if reader.given is None:  # any stream that was handed the memory may have written it
+                lanes.update(storage.lifetime.lanes)
+            else:
+                storage.hand_to(reader.given)
     if lanes and reader.given is not None:
         lanes[reader.given[:2]] = reader.given
     return lanes

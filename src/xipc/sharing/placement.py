@@ -8,7 +8,7 @@ from typing import NamedTuple
 from xipc.backend import Allocation, Kind, NotExportableError
 from xipc.memory.layout import aligned
 from xipc.memory.locate import PAGEABLE, allocation_under, kind_refusal, refusal
-from xipc.memory.storage import CPU, Storage
+from xipc.memory.storage import Storage
 from xipc.memory.views import View
 from xipc.runtime import fork
 from xipc.runtime.block import Block
@@ -117,17 +117,30 @@ def pack(
     """
     groups: dict[Context, list[View]] = {}
     for view in views:
-        on_cpu = view.context.dlpack_device == CPU or (view.storage and view.storage.host_ptr)
-        groups.setdefault(host() if on_cpu else view.context, []).append(view)
+        groups.setdefault(home_of(view), []).append(view)
     spots: dict[View, Spot] = {}
     lanes = []
     for context, members in groups.items():
         lane = members[0].lane if members[0].lane.context is context else Lane(context)
         follow(lane, others_among(after, lane))
         spots.update(_pack_on(lane, _kind_for_copies(context, readonly), members))
-        lead(lane, others_among((view.lane for view in members), lane))
+        lead(lane, others_among(_writers(members, after), lane))
         lanes.append(lane)
     return spots, lanes
+
+
+def home_of(view: View) -> Context:
+    """The device for an array that stands in for this one."""
+    return host() if view.in_host_memory else view.context
+
+
+def _writers(views: list[View], known: Sequence[Lane]) -> Iterator[Lane]:
+    """The streams that may go on to write the views."""
+    yield from (view.lane for view in views)
+    storages = {storage for view in views for storage in view.storages()}
+    for lane in known:
+        if any(lane[:2] in storage.lifetime.lanes for storage in storages):
+            yield lane
 
 
 def _kind_for_copies(context: Context, readonly: bool) -> Kind:

@@ -108,6 +108,20 @@ def test_an_async_call_leaves_the_loop_free_while_a_stream_works(dev, held, end)
     assert (result if end == "sender" else result.seq) == 2
 
 
+def test_an_async_receive_leaves_the_loop_free_while_its_own_stream_works(dev, held):
+    tx, rx = dev.sender("frames", 64), dev.receiver("frames")
+    tx.send(np.ones(1))
+
+    async def main():
+        call = asyncio.ensure_future(rx.recv_async("numpy", stream=held[0]))
+        await asyncio.sleep(MOMENT)
+        assert not call.done()
+        held[1].set(1)
+        return await asyncio.wait_for(call, 30)
+
+    assert asyncio.run(main()).data[0] == 1
+
+
 @pytest.mark.parametrize("policy", ["block", "latest"])
 def test_a_message_that_a_framework_refuses_can_be_received_again(dev, policy):
     tx, rx = dev.sender("frames", 64, policy=policy), dev.receiver("frames")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import xipc
-from xipc.contract.probes import MOMENT, filled
+from xipc.contract.probes import MOMENT, filled, held_stream
 from xipc.memory import copying
 from xipc.sharing.exporter import Exporter
 from xipc.sync.word import Word
@@ -126,6 +126,17 @@ def test_closing_a_device_ends_the_waits_of_other_threads(dev, wait):
     dev.close()
     waiter.join(10)
     assert errors == [xipc.ClosedError]
+
+
+def test_closing_an_event_ends_the_default_streams_wait_for_it(dev):
+    event, (slow, gate) = dev.event(), held_stream(dev)
+    event.record(slow)
+    threading.Timer(MOMENT, event.close).start()
+    (give_up := threading.Timer(10, gate.set, [1])).start()
+    with pytest.raises(xipc.ClosedError):
+        event.wait_on(None)
+    give_up.cancel()
+    gate.set(1)
 
 
 @pytest.mark.parametrize("other", ["release", "close"])

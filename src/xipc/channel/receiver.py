@@ -22,7 +22,7 @@ from xipc.memory.copying import note_writes
 from xipc.memory.views import Reader
 from xipc.runtime import fork
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.lifetime import Lane, keep_alive, lead
+from xipc.runtime.lifetime import Lane, Mark, keep_alive, lead
 from xipc.sharing import tree
 from xipc.sharing.wire import malformed
 
@@ -140,10 +140,14 @@ class Receiver:
     ) -> Message:
         """Like `recv`, without blocking the event loop. It can be cancelled."""
         ring, deadline = self._open().ring, Deadline(timeout)
-        on_the_cpu = ring.on_host and (framework is not None or ring.lane(stream, None).inline)
-        await deadline.poll_async(
-            lambda: self._ready_or_stuck(on_the_cpu), "a message of the channel"
-        )
+        lane = ring.lane(stream, None)
+        on_the_cpu = ring.on_host and (framework is not None or lane.inline)
+        earlier = Mark(lane) if on_the_cpu and not lane.inline else None
+
+        def ready() -> bool:
+            return self._ready_or_stuck(on_the_cpu) and (earlier is None or earlier.done())
+
+        await deadline.poll_async(ready, "a message of the channel")
         return self.recv(framework, timeout, stream=stream)
 
     def messages(

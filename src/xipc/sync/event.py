@@ -53,7 +53,7 @@ class Event(Shareable):
         word, lane = counter.word, counter.lane(stream)
         latest = word.slot.promised()
         if word.slot.value() < latest:
-            word.wait_on(lane, latest, FOREVER)
+            word.wait_on(lane, latest, FOREVER, check_open=self._open)
 
     def _record(self, counter: Counter, lane: Lane) -> None:
         word = counter.word

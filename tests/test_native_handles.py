@@ -90,6 +90,17 @@ def test_memory_goes_by_the_drivers_handle(spawn, hand_over, backend, kind):
     assert buffer.read() == b"012....789"
     with pytest.raises(xipc.NotExportableError, match="no lease"):
         user.dev.export(imported)
+    with pytest.raises(ValueError, match="not a slice or import"):
+        imported.grow(1 << 22)
+
+
+def host_memory_through_a_gpu(dev):
+    return dev.import_native(dev.export_native(filled(xipc.open("host"), b"host"))).read()
+
+
+def test_a_gpus_device_takes_the_handle_that_it_gave_for_host_memory(spawn):
+    peer = spawn("cuda", **standins.cuda())
+    assert peer.run(host_memory_through_a_gpu, peer.dev) == b"host"
 
 
 def test_an_event_goes_by_the_drivers_handle(spawn, hand_over):

@@ -11,7 +11,7 @@ from xipc.memory.storage import Storage
 from xipc.memory.views import Reader
 from xipc.runtime.arguments import integer
 from xipc.runtime.block import Block, addresses
-from xipc.runtime.context import Context, context_of, device_with
+from xipc.runtime.context import Context, context_of, device_with, host
 from xipc.runtime.lifetime import Lane, Lifetime
 from xipc.sharing import placement
 from xipc.sync.counter import Counter, NativeEvent
@@ -76,9 +76,7 @@ def import_native(home: Context, handle: NativeHandle) -> Buffer | Event:
     if not isinstance(handle, NativeHandle):
         raise TypeError(f"expected an xipc.NativeHandle, not {type(handle).__name__}")
     data = bytes(memoryview(handle.data))
-    context = home
-    if handle.device is not None:
-        context = context_of(home.backend, device_with(home.backend, handle.device).index)
+    context = _owner(home, handle.device)
     if handle.kind == _EVENT:
         if not context.driver.ipc_events:
             raise BackendUnavailableError(f"{context} cannot import the driver's events")
@@ -103,4 +101,12 @@ def import_native(home: Context, handle: NativeHandle) -> Buffer | Event:
         )
     storage = Storage(context, block, Lifetime(context.reaper, block))
     storage.lifetime.track(Lane(context))
-    return Buffer(storage, offset, mapped - offset if nbytes is None else nbytes)
+    return Buffer(storage, 0, mapped)[offset : None if nbytes is None else offset + nbytes]
+
+
+def _owner(home: Context, uuid: str | None) -> Context:
+    if uuid is None:
+        return home
+    if uuid == host().info.uuid:
+        return host()
+    return context_of(home.backend, device_with(home.backend, uuid).index)

@@ -63,6 +63,8 @@ def test_a_module_takes_the_exports_dtype_follows_its_writes_and_keeps_its_own(d
     imported = dev.import_(dev.export({"kernel": weight}), framework="torch")
     with pytest.raises(ValueError, match=r"lacks 1 .*bias"):
         dev.attach(layer, {"weight": imported["kernel"]})
+    with pytest.raises(TypeError, match='framework="torch"'):
+        dev.attach(layer, dev.import_(dev.export({"weight": weight})), strict=False)
     with torch.device("meta"), torch.inference_mode():
         dev.attach(layer, {"weight": imported["kernel"]}, strict=False)
     weight.fill_(2)

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from xipc.memory.array import Array
+
 
 class _Place(NamedTuple):
     """Where a module keeps a parameter or a buffer."""
@@ -27,6 +29,8 @@ def assign(module: Any, weights: Any, strict: bool) -> None:
     torch = sys.modules["torch"]
     if not isinstance(weights, Mapping):
         raise ValueError(f"the export is a {type(weights).__name__}, not a dict of tensors")
+    if any(isinstance(value, Array) for value in weights.values()):
+        raise TypeError('the weights are xipc Arrays; import them with framework="torch"')
     weights = {key: value for key, value in weights.items() if isinstance(value, torch.Tensor)}
     served, own, missing = [], [], []
     for tensor, places in _tensors(module):

@@ -16,13 +16,13 @@ from xipc.channel.inbound import Inbound
 from xipc.channel.inlet import Inlet
 from xipc.channel.named import Recall
 from xipc.channel.packing import Packer
-from xipc.channel.ring import Form
+from xipc.channel.ring import Form, catching_up
 from xipc.memory import frameworks
 from xipc.memory.copying import note_writes
 from xipc.memory.views import Reader
 from xipc.runtime import fork
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.lifetime import Lane, Mark, keep_alive, lead
+from xipc.runtime.lifetime import Lane, keep_alive, lead
 from xipc.sharing import tree
 from xipc.sharing.wire import malformed
 
@@ -142,12 +142,10 @@ class Receiver:
         ring, deadline = self._open().ring, Deadline(timeout)
         lane = ring.lane(stream, None)
         on_the_cpu = ring.on_host and (framework is not None or lane.inline)
-        earlier = Mark(lane) if on_the_cpu and not lane.inline else None
-
-        def ready() -> bool:
-            return self._ready_or_stuck(on_the_cpu) and (earlier is None or earlier.done())
-
-        await deadline.poll_async(ready, "a message of the channel")
+        caught_up = catching_up(lane, on_the_cpu)
+        await deadline.poll_async(
+            lambda: self._ready_or_stuck(on_the_cpu) and caught_up(), "a message of the channel"
+        )
         return self.recv(framework, timeout, stream=stream)
 
     def messages(
@@ -196,8 +194,7 @@ class Receiver:
     def _open(self) -> Inlet:
         if self._inlet is None:
             raise ClosedError("this Receiver is closed")
-        if self._born != fork.generation:
-            raise fork.inherited()
+        fork.check(self._born)
         return self._inlet
 
     def _recv_into(self, named_arrays: Any, stream: object, deadline: Deadline) -> Any:

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -54,6 +54,11 @@ def row_bytes(slots: int) -> int:
 
 def control_bytes(slots: int) -> int:
     return HEADER_BYTES * (1 + slots)
+
+
+def catching_up(lane: Lane, on_the_cpu: bool) -> Callable[[], bool]:
+    """An end that touches its slot `on_the_cpu` must first see out the work now on its stream."""
+    return Mark(lane).done if on_the_cpu and not lane.inline else lambda: True
 
 
 class HostWords:

@@ -17,7 +17,7 @@ from xipc.runtime import fork
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.lifetime import Lane, Mark, keep_alive, lead
+from xipc.runtime.lifetime import Lane, keep_alive, lead
 from xipc.runtime.reaper import GRACE
 from xipc.sharing import tree
 from xipc.sync.word import Cause
@@ -139,14 +139,11 @@ class Sender:
     ) -> int:
         """Like `send`, without blocking the event loop while the ring is full."""
         deadline, message = Deadline(timeout), self._read(obj, meta, stream)
-        lane = message.lane
-        on_the_cpu = lane.inline or self._packer.holds_the_caller(message.views)
-        earlier = Mark(lane) if on_the_cpu and not lane.inline else None
-
-        def ready() -> bool:
-            return not self._open().would_block(on_the_cpu) and (earlier is None or earlier.done())
-
-        await deadline.poll_async(ready, "a free slot")
+        on_the_cpu = message.lane.inline or self._packer.holds_the_caller(message.views)
+        caught_up = r.catching_up(message.lane, on_the_cpu)
+        await deadline.poll_async(
+            lambda: not self._open().would_block(on_the_cpu) and caught_up(), "a free slot"
+        )
         return self._deliver(message, Deadline(timeout))
 
     def send_all(
@@ -231,8 +228,7 @@ class Sender:
     def _open(self) -> Outlet:
         if self._outlet is None:
             raise ClosedError("this Sender is closed")
-        if self._born != fork.generation:
-            raise fork.inherited()
+        fork.check(self._born)
         return self._outlet
 
     def _begin(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from xipc.memory import dtypes
 from xipc.memory.buffer import Buffer
-from xipc.memory.layout import Layout
+from xipc.memory.layout import Layout, same_steps
 from xipc.memory.locate import find_storage
 from xipc.memory.storage import CPU, Storage
 from xipc.memory.views import Reader, View, foreign_keepers
@@ -63,8 +63,7 @@ def _mismatch(dst: View, src: View, typed: bool) -> str | None:
 
 
 def _alike(to: Layout, of: Layout) -> bool:
-    steps = zip(to.shape, to.strides, of.strides, strict=True)
-    return to.high == to.nbytes and not to.low and all(n == 1 or a == b for n, a, b in steps)
+    return to.gapless and same_steps(to.shape, to.strides, of.strides)
 
 
 def _producers_lane(home: Context, views: Sequence[View]) -> Lane:

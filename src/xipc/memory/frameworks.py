@@ -137,7 +137,7 @@ class _Jax(Framework):
         layout = array._layout
         if layout.nbytes and array.ptr % 64:
             raise self._refusal(array, "it would copy memory that is not aligned to 64 bytes")
-        if layout.low or layout.high != layout.nbytes:
+        if not layout.gapless:
             raise self._refusal(array, "it takes only arrays with no gaps or negative strides")
         wide = array.dtype in ("int64", "uint64", "float64", "complex128")
         if wide and not self._jax.config.jax_enable_x64:

@@ -1,7 +1,7 @@
 """Shapes and strides, and which bytes they reach."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -35,8 +35,18 @@ class Layout(NamedTuple):
         return self.dtype[1] * self.dtype[2]
 
     @property
+    def gapless(self) -> bool:
+        """It spans just its own size, upwards from its first element, in whatever order."""
+        return not self.low and self.high == self.nbytes
+
+    @property
     def byte_strides(self) -> tuple[int, ...]:
         return tuple(stride * self.bits // 8 for stride in self.strides)
+
+
+def same_steps(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
+    """A dimension of one takes no step, so its stride does not count."""
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, others, strict=True))
 
 
 @lru_cache(maxsize=4096)
@@ -63,7 +73,7 @@ def layout_of(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | N
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     low = sum(reach for reach in reaches if reach < 0) * bits // 8
     high = -(-(sum(reach for reach in reaches if reach > 0) + 1) * bits // 8)
-    contiguous = all(n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True))
+    contiguous = same_steps(shape, strides, dense)
     return Layout(dtype, shape, strides, low, high, -(-step * bits // 8), contiguous, backwards)
 
 

@@ -7,6 +7,7 @@ from xipc.backend.errors import ClosedError
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
+from xipc.runtime.exportable import Exportable
 from xipc.runtime.lifetime import Lane, Lifetime, Mark
 from xipc.runtime.weak import note_weakly
 
@@ -71,7 +72,7 @@ class Storage:
                 copy.wait_on(lane, FOREVER)
 
 
-class Window:
+class Window(Exportable):
     """The base of `Buffer` and `Array`: a place in a storage."""
 
     __slots__ = ("__weakref__", "_host_ptr", "_offset", "_ptr", "_storage")
@@ -87,17 +88,8 @@ class Window:
         self._ptr: int = ptr + offset
         self._host_ptr: int | None = None if host_ptr is None else host_ptr + offset
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exc_info: object) -> None:
         self.close()
-
-    def __reduce__(self) -> Any:
-        raise TypeError(
-            f"only multiprocessing can pickle an xipc.{type(self).__name__}; "
-            "export it and send the handle"
-        )
 
     @property
     def ptr(self) -> int:

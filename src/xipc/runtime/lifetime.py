@@ -100,8 +100,7 @@ class Lifetime:
         return ours and self._will() is not None and not sys.is_finalizing()
 
     def check_usable(self) -> None:
-        if self._reaper.born != fork.generation:
-            raise fork.inherited()
+        fork.check(self._reaper.born)
         # The collector starts a cycle's clean-up before its finalisers. At exit, nothing is freed.
         if self._will() is None and not sys.is_finalizing():
             raise ClosedError(

@@ -2,12 +2,13 @@
 
 import weakref
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 from xipc.backend import DriverEvent
 from xipc.backend.errors import ClosedError
 from xipc.runtime import fork
 from xipc.runtime.context import Context
+from xipc.runtime.exportable import Exportable
 from xipc.runtime.lifetime import Lane, Lifetime
 from xipc.runtime.reaper import Job
 from xipc.sync.stream import Stream, lane_of
@@ -95,24 +96,15 @@ def _abandon(word: Word, lifetime: Lifetime) -> Job:
     del lifetime
 
 
-class Shareable:
+class Shareable(Exportable):
     """The base of `Signal` and `Event`."""
 
     def __init__(self, counter: Counter) -> None:
         self._counter: Counter | None = counter
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         self._note_exit(error)
         self.close()
-
-    def __reduce__(self) -> Any:
-        raise TypeError(
-            f"only multiprocessing can pickle an xipc.{type(self).__name__}; "
-            "export it and send the handle"
-        )
 
     @property
     def readonly(self) -> bool:

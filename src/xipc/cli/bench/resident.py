@@ -15,6 +15,7 @@ import xipc
 from xipc.cli import checkpoint, serve
 from xipc.cli.bench.sharing import (
     SETTLE,
+    drain,
     give_memory_back,
     is_small,
     model_shapes,
@@ -49,8 +50,7 @@ def _worker(pipe: Connection, backend: str, path: Path, shapes: Sequence[tuple[i
                 dev.attach(module, "resident")
             else:
                 module.load_state_dict(load_file(path, device=place), assign=True)
-            if place != "cpu":
-                torch.cuda.synchronize()
+            drain(torch, place)
             result = time.perf_counter() - start, _checksums(torch, module)
             del module
             give_memory_back()

@@ -65,6 +65,11 @@ def give_memory_back() -> None:
         torch.cuda.empty_cache()
 
 
+def drain(torch: Any, place: str) -> None:
+    if place != "cpu":
+        torch.cuda.synchronize()
+
+
 def free_bytes(torch: Any, place: str) -> int:
     return 0 if place == "cpu" else int(torch.cuda.mem_get_info(place)[0])
 
@@ -103,8 +108,7 @@ def _hand_over(
     """The time of each hand-over, and how much GPU memory the last one was taking."""
     torch, place = torch_and_place(dev)
     copy = None if place == "cpu" else False  # torch.multiprocessing copies CPU tensors too
-    if place != "cpu":
-        torch.cuda.synchronize()
+    drain(torch, place)
     pipe.send((method, count, seed, keep))
     pipe.recv_bytes()
     free, times = free_bytes(torch, place), []

@@ -12,6 +12,7 @@ from typing import Any
 import xipc
 from xipc.cli.bench.sharing import (
     MIB,
+    drain,
     free_bytes,
     is_numbered,
     is_small,
@@ -26,11 +27,6 @@ from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
 SLOTS, SLOT_BYTES = 4, 256 * MIB
 _BUCKET = "one bucket, cat + _foreach_copy_"
 _CACHED = "the same, with its views kept"
-
-
-def _drain(torch: Any, place: str) -> None:
-    if place != "cpu":
-        torch.cuda.synchronize()
 
 
 def _loads(torch: Any, tensors: dict[str, Any], bucket: Any) -> Iterator[tuple[list[Any], Any]]:
@@ -63,17 +59,17 @@ def _receiver(pipe: Connection, backend: str, shapes: Sequence[tuple[int, ...]])
         kept = list(split())
         while method := receive(pipe):
             torch._foreach_zero_(list(own.values()))
-            _drain(torch, place)
+            drain(torch, place)
             pipe.send("ready")
             if method == "xipc":
                 rx.recv_into(own, timeout=PATIENCE)
-                _drain(torch, place)
+                drain(torch, place)
                 pipe.send_bytes(b".")
             else:
                 for flats, views in kept if method == _CACHED else split():
                     pipe.recv_bytes()
                     torch._foreach_copy_(flats, views)
-                    _drain(torch, place)
+                    drain(torch, place)
                     pipe.send_bytes(b".")
             pipe.recv_bytes()
             pipe.send(is_numbered(torch, own, 1))
@@ -102,7 +98,7 @@ def _copy(
             def through_the_bucket(loads: Any) -> None:
                 for flats, part in loads:
                     torch.cat(flats, out=part)
-                    _drain(torch, place)
+                    drain(torch, place)
                     pipe.send_bytes(b".")
                     pipe.recv_bytes()
 
@@ -133,10 +129,10 @@ def _two_copies(torch: Any, place: str, tensors: dict[str, Any]) -> list[float]:
     one, other = (torch.ones(elements, dtype=torch.bfloat16, device=place) for _ in range(2))
     times = []
     for _ in range(6):
-        _drain(torch, place)
+        drain(torch, place)
         start = time.perf_counter()
         one.copy_(other.copy_(one))
-        _drain(torch, place)
+        drain(torch, place)
         times.append(time.perf_counter() - start)
     return times[1:]
 

@@ -1,0 +1,16 @@
+"""What buffers, arrays, signals and events have in common."""
+
+from typing import Any, Self
+
+
+class Exportable:
+    __slots__ = ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            f"only multiprocessing can pickle an xipc.{type(self).__name__}; "
+            "export it and send the handle"
+        )

@@ -10,6 +10,7 @@ import pytest
 
 import xipc
 from xipc.contract.probes import MOMENT, Inbox, eventually, filled, held_stream
+from xipc.runtime.reaper import the_reaper
 from xipc.sync import word
 
 
@@ -258,3 +259,10 @@ def test_writes_that_came_before_an_exception_still_count(dev):
     gate.set(1)
     with pytest.raises(xipc.PeerLostError, match="failed at 1"):
         signal.wait(2, 30)
+
+
+def test_clean_up_that_is_due_in_a_moment_is_not_slept_through():
+    for step in range(20_000):
+        done = threading.Event()
+        the_reaper().soon(done.set, delay=step % 200 * 1e-7)
+        assert done.wait(10)

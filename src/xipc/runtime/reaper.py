@@ -12,10 +12,10 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import TypeAlias
 
 from xipc.runtime import fork
+from xipc.runtime.alarm import Alarm
 from xipc.runtime.exiting import Stage, at_exit
 
 Job: TypeAlias = Iterator[float | None]
@@ -43,8 +43,9 @@ class Reaper:
         self.foreign_waits: dict[object, Callable[[], bool]] = {}
         """The same, for streams of others, which may be ordered with the default stream."""
         self._wills: dict[int, Will] = {}
-        self._jobs: queue.SimpleQueue[Job | Will] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Job | Will | None] = queue.SimpleQueue()
         self._frees: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._alarm = Alarm(lambda: self._jobs.put(None))
         self._polled: set[Job] = set()
         self._running = threading.Lock()
         self._freeing = threading.Lock()
@@ -89,11 +90,15 @@ class Reaper:
         due: list[tuple[float, int, float, Job]] = []  # when, a tie-breaker, the last pause, job
         order = itertools.count()
         while True:
-            wait = min(max(0.0, due[0][0] - time.monotonic()), 3600.0) if due else None
-            with suppress(queue.Empty):
-                self._step(due, next(order), 0.0, self._job_of(self._jobs.get(timeout=wait)))
             if due and due[0][0] <= time.monotonic():
                 self._step(due, next(order), *heapq.heappop(due)[2:])
+                if self._jobs.empty():
+                    continue
+            elif due:
+                self._alarm.ring_by(due[0][0])
+            if (item := self._jobs.get()) is not None:
+                self._step(due, next(order), 0.0, self._job_of(item))
+            del item
 
     def _job_of(self, item: Job | Will) -> Job:
         if not isinstance(item, Will):

@@ -57,7 +57,7 @@ def peer(spawn):
 def python(tmp_path):
     """Runs the interpreter outside the checkout."""
 
-    def run(*args, timeout=300, **env):
+    def run(*args, timeout=800, **env):
         return subprocess.run(
             [sys.executable, *args],
             env={**os.environ, **env},

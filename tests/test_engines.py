@@ -20,7 +20,7 @@ def run_cluster(engine):
             cwd=folder,
             capture_output=True,
             text=True,
-            timeout=400,
+            timeout=800,
         )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

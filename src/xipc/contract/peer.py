@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from operator import getitem
@@ -178,6 +179,8 @@ def _answer(request: bytes) -> bytes:
         function, args, kwargs = _loads(request, _objects.__getitem__)
         outcome = False, _hold(function(*args, **kwargs))
     except (Exception, KeyboardInterrupt) as error:
+        if isinstance(error, AssertionError):  # pytest explains only its own process's asserts
+            error.add_note("In the peer:\n" + "".join(traceback.format_tb(error.__traceback__)))
         outcome = True, pickle.dumps(error)
     return _dumps(outcome, lambda value: int(value) if type(value) is _Held else None)
 

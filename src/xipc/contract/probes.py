@@ -111,7 +111,7 @@ def with_fewest_fds(
         try:
             return call(), free
         except xipc.DriverError as error:
-            assert "RLIMIT_NOFILE" in str(error)
+            assert "RLIMIT_NOFILE" in str(error), f"with {free} free fds: {error}"
         finally:
             run(_give_back_fds, taken)
     raise AssertionError("40 free fds were not enough")

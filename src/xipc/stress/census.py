@@ -43,6 +43,7 @@ def _turn_the_page(dev: xipc.Device) -> None:
 
 def _warm_up(dev: xipc.Device) -> None:
     """Make what a process makes once and keeps: its context, threads, pools and kernels."""
+    dev.event()
     stream, gate = held_stream(dev)
     with dev.sender("warm", 8), dev.receiver("warm"):
         kinds = [kind.name for kind in dev.kinds.values() if kind.exportable]
@@ -69,8 +70,12 @@ def returns_to(dev: xipc.Device, before: Census) -> None:
     deadline = time.monotonic() + DEADLINE / 4
     most = before._replace(gpu_bytes=before.gpu_bytes + _DRIVERS_OWN)
     while not all(map(int.__le__, now := _count(dev), most)):
-        assert time.monotonic() < deadline, f"it began with {before}, and ends with {now}"
+        assert time.monotonic() < deadline, f"{before} became {now}; open: {_open_files()}"
         time.sleep(0.05)
+
+
+def _open_files() -> list[str]:
+    return sorted(Path(os.path.realpath(fd)).name for fd in Path("/proc/self/fd").iterdir())
 
 
 def heap() -> tuple[int, int]:

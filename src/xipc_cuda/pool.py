@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from xipc.backend import Descriptor, InvalidHandleError, Memory
+from xipc.backend import Descriptor, InvalidHandleError, Memory, check_fd_limit
 from xipc_cuda.calls import (
     ON_DEVICE,
     PINNED_ALLOCATION,
@@ -123,6 +123,8 @@ class _PoolMemory(Memory):
         gpu, pool = self._pools.gpu, self._pool
         with self._pools.lock:
             if pool.fd is None:  # a pointer exports only after its pool has
+                # If the driver itself runs out of fds, the pool is spoilt for good.
+                check_fd_limit("export a pool")
                 export = cu.cuMemPoolExportToShareableHandle
                 pool.fd = int(gpu.call("export a pool", export, pool.handle, POSIX_FD, 0))
                 os.set_inheritable(pool.fd, False)

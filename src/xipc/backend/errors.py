@@ -3,6 +3,9 @@
 import errno
 import os
 import resource
+from contextlib import ExitStack
+
+_FDS_OF_A_CALL = 8  # a driver call may open several, and closes them again when it fails
 
 
 class XipcError(Exception):
@@ -64,8 +67,10 @@ def os_error(action: str, error: OSError) -> DriverError:
 
 
 def check_fd_limit(action: str) -> None:
-    """Raise if no file descriptor is free, which drivers report with unrelated codes."""
-    try:
-        os.close(os.eventfd(0))
-    except OSError as error:
-        raise os_error(action, error) from None
+    """Raise unless a few file descriptors are free. Drivers report that with unrelated codes."""
+    with ExitStack() as probes:
+        try:
+            for _ in range(_FDS_OF_A_CALL):
+                probes.callback(os.close, os.eventfd(0))
+        except OSError as error:
+            raise os_error(action, error) from None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xipc import Device
-from xipc.contract.peer import Peer
+from xipc.contract.peer import DEADLINE, Peer
 from xipc.contract.probes import eventually, filled, footprint, footprint_within, with_fewest_fds
 
 
@@ -33,3 +33,23 @@ def test_an_exporter_runs_out(dev: Device, peer: Peer) -> None:
     handle = squeeze(peer, lambda: peer.dev.export(buffers, name="tight"))
     imported = squeeze(peer, lambda: dev.import_(handle))
     assert [buffer.read() for buffer in imported] == [bytes([n]) * 8 for n in range(3)]
+
+
+def test_the_first_share_of_a_kind_survives_it(peer: Peer, third: Peer, shared_kind: str) -> None:
+    """A driver sets up what a kind needs at its first use, and may not try that twice."""
+    buffer = peer.run(filled, peer.dev, b"first", shared_kind)
+    third.dev.alloc(8).read()
+    handle = squeeze(peer, lambda: peer.dev.export(buffer, once=True))
+    assert squeeze(third, lambda: third.dev.import_(handle)).read() == b"first"
+    assert [(each.exit(), each.output()) for each in (third, peer)] == [(0, "")] * 2
+
+
+def test_the_first_share_of_an_event_survives_it(peer: Peer, third: Peer) -> None:
+    for each in (peer, third):
+        each.dev.alloc(8).read()
+    event = squeeze(peer, peer.dev.event)
+    event.record(None)
+    handle = squeeze(peer, lambda: peer.dev.export(event))
+    imported = squeeze(third, lambda: third.dev.import_(handle))
+    imported.wait(DEADLINE / 2)
+    assert imported.done

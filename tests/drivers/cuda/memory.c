@@ -194,7 +194,8 @@ int cuMemFreeAsync(char *ptr, Stream *stream) {
 int cuMemPoolExportToShareableHandle(int *fd, Pool *pool, int type, uint64_t flags) {
     ENTER;
     if (type != 1 || pool->handle_types != 1 || pool->imported) return INVALID_VALUE;
-    TRY(new_file("standin-pool", 16, fd));
+    /* As on the real driver, one export that finds no free fd spoils the pool for good. */
+    if (pool->spoilt || new_file("standin-pool", 16, fd)) return pool->spoilt = 1, OPERATING_SYSTEM;
     uint64_t contents[] = {MAGIC, pool->id};
     pool->exported = 1;
     return pwrite(*fd, contents, sizeof contents, 0) < 0 ? UNKNOWN : OK;

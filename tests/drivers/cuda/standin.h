@@ -59,6 +59,7 @@ typedef struct Pool {
     int ordinal, handle_types, exported, imported;
     unsigned access;
     uint64_t id;
+    int spoilt;
 } Pool;
 
 typedef enum { LEGACY, MANAGED, POOLED, MAPPED, REGISTERED } RangeKind;

@@ -51,11 +51,11 @@ class Recall:
         # A named stream needs each array looked up, as it may be one that xipc has to order.
         remember = reader.given is None and self._packer.settled
         scan = fingerprint(tuple(arrays.values())) if remember else None
-        key, latest = None if scan is None else (scan, tuple(arrays)), self._latest
-        if latest is not None and latest.key == key:
+        key, latest = scan and (scan[0], tuple(arrays)), self._latest
+        if scan and latest is not None and latest.key == key:
             lanes = [view.lane for view in latest.leaders]
             if all(reader.lane(lane.context, "torch")[:2] == lane[:2] for lane in lanes):
-                return latest, [tensor.untyped_storage() for tensor in arrays.values()]
+                return latest, scan[1]
         with collector.paused_for(len(arrays)):
             views = dict(read_each(reader, arrays.items(), self._doing))
         keepers = [view.keeper for view in views.values()]

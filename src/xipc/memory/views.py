@@ -21,6 +21,7 @@ _CUDA = 2
 _HOST_TYPES = (1, 3, 11)  # DLPack's CPU, and pinned memory of CUDA and ROCm
 _MANAGED = 13
 _READ_ONLY, _PADDED = 1, 4  # DLPack's flags
+_FIT_THE_CACHE = 128  # tensors, so that only the first of several passes waits for memory
 
 
 class View:
@@ -204,15 +205,20 @@ def _route(cls: type) -> Callable[[Reader, Any], View]:
     return Reader._dlpack if hasattr(cls, "__dlpack_device__") else Reader._other
 
 
-def fingerprint(arrays: tuple[Any, ...]) -> bytes | None:
-    """For plain PyTorch tensors: equal only if reading them would give the same views."""
+def fingerprint(arrays: tuple[Any, ...]) -> tuple[list[bytes], list[object]] | None:
+    """For plain PyTorch tensors: what is equal only if their views would be, and their keepers."""
     torch = sys.modules.get("torch")
-    if torch is None or not set(map(type, arrays)) <= {torch.Tensor, torch.nn.Parameter}:
+    if torch is None or (api := frameworks.exchange_api(torch.Tensor)) is None:
         return None
-    api = frameworks.exchange_api(torch.Tensor)
-    if api is None or any(map(torch.Tensor.is_neg, arrays)):
-        return None
+    plain, scans = {torch.Tensor, torch.nn.Parameter}, []
+    keepers: list[object] = []
     try:
-        return ext.exchange_scan(api, arrays)
+        for start in range(0, len(arrays), _FIT_THE_CACHE):
+            some = arrays[start : start + _FIT_THE_CACHE]
+            if not plain.issuperset(map(type, some)) or any(map(torch.Tensor.is_neg, some)):
+                return None
+            keepers += map(torch.Tensor.untyped_storage, some)
+            scans.append(ext.exchange_scan(api, some))
     except (RuntimeError, BufferError, ValueError):  # reading them one by one will say why
         return None
+    return scans, keepers

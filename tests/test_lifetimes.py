@@ -26,6 +26,20 @@ def test_a_dropped_event_keeps_its_order_however_long_the_work(dev, monkeypatch)
     waiting.synchronize(30)
 
 
+def test_an_importer_that_raises_fails_a_signal_that_its_own_stream_waits_for(
+    dev, peer, monkeypatch
+):
+    monkeypatch.setattr(word, "GRACE", 0.01)
+    theirs, stream = peer.dev.signal(), dev.stream()
+    with pytest.raises(ZeroDivisionError), dev.import_(peer.dev.export(theirs)) as signal:
+        signal.wait_on(stream, 2)
+        signal.set_on(stream, 3)
+        signal.set(1 // 0)  # the exporter would have answered with 2
+    with pytest.raises(xipc.PeerLostError, match="failed at 0"):
+        theirs.wait(1, 10)
+    stream.synchronize(30)
+
+
 def test_a_record_that_failed_does_not_block_later_ones(dev, monkeypatch):
     event = dev.event()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

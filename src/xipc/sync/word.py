@@ -177,7 +177,7 @@ class Word:
         """The seat stays taken, so that the exporter goes on holding the word once this ends."""
         seat, self.seat = self.seat, None
         if seat is not None:
-            self.context.reaper.start(self._fail_after_writes())
+            self.context.reaper.start(self._fail_after_work(Cause.WRITER_LOST, waits_too=False))
 
     def vacate(self) -> None:
         seat, self.seat = self.seat, None
@@ -188,15 +188,7 @@ class Word:
         """The owner is done. Let submitted work finish, then fail what may wait for ever."""
         if not shared and (not self.waits_pending() or self.slot.promised() >= self.awaited):
             return
-        seen, since = -1, 0.0
-        while self.writes_pending() or (shared and self.waits_pending()):
-            # Only a wait that came before its write can be what holds that write back.
-            if (value := self.slot.value()) != seen or value >= self._awaited_early:
-                seen, since = value, time.monotonic()
-            elif time.monotonic() - since > GRACE:
-                break
-            yield None
-        self.fail(Cause.OWNER_CLOSED)
+        yield from self._fail_after_work(Cause.OWNER_CLOSED, waits_too=shared)
 
     def retire(self) -> None:
         """No stream of this process uses the word any more."""
@@ -227,10 +219,16 @@ class Word:
             self._relay = self.guard(until=self._relay_until, mirror=memory.host_ptr or 0)
         return memory.ptr
 
-    def _fail_after_writes(self) -> Job:
-        while self.writes_pending():
+    def _fail_after_work(self, cause: Cause, waits_too: bool) -> Job:
+        seen, since = -1, 0.0
+        while self.writes_pending() or (waits_too and self.waits_pending()):
+            # Only a wait that came before its write can be what holds that write back.
+            if (value := self.slot.value()) != seen or value >= self._awaited_early:
+                seen, since = value, time.monotonic()
+            elif time.monotonic() - since > GRACE:
+                break
             yield None
-        self.fail(Cause.WRITER_LOST)
+        self.fail(cause)
 
     def _leave_seat_later(self) -> Job:
         while self.seat is not None and self.writes_pending():

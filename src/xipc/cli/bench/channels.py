@@ -5,6 +5,7 @@ before it touches the frame until it has the reply. Then the consumer checks wha
 """
 
 import importlib.util
+import multiprocessing
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -135,6 +136,7 @@ def _pinned_staging(side: Side) -> Step:
 
 
 def _cuda_core(side: Side) -> Step:
+    multiprocessing.set_start_method("spawn", force=True)  # or cuda.core warns of fork
     core = importlib.import_module("cuda.core")
     device = core.Device(side.dev.index)
     device.set_current()

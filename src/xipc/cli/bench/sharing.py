@@ -151,7 +151,7 @@ def tensor(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
 
 
 def _first_time(
-    dev: xipc.Device, quick: bool, work: str, shapes: Sequence[tuple[int, ...]]
+    dev: xipc.Device, quick: bool, work: str, shapes: Sequence[tuple[int, ...]], repeats: int
 ) -> Iterator[Timing]:
     torch, place = torch_and_place(dev)
     samples: dict[str, list[float]] = {method: [] for method in METHODS}
@@ -159,7 +159,7 @@ def _first_time(
     with partner(_consumer, dev.backend) as pipe:
         for method in METHODS:  # imports and first calls, on other memory
             _hand_over(dev, pipe, method, numbered(torch, place, [(1,)], 0), 1, 0)
-        for seed in range(1 if quick else 3):
+        for seed in range(1 if quick else repeats):
             for method in METHODS:
                 time.sleep(0 if quick else SETTLE)
                 give_memory_back()
@@ -179,12 +179,13 @@ def is_small(dev: xipc.Device, quick: bool) -> bool:
 
 def model(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     shapes = model_shapes(16 if is_small(dev, quick) else 1)
-    return _first_time(dev, quick, f"{size_of(shapes)}, first time", shapes)
+    return _first_time(dev, quick, f"{size_of(shapes)}, first time", shapes, 7)
 
 
 def many(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     count = 200 if is_small(dev, quick) else 10_000
-    return _first_time(dev, quick, f"{count:,} tensors of 1 MiB, first time", [(MIB // 2,)] * count)
+    shapes = [(MIB // 2,)] * count
+    return _first_time(dev, quick, f"{count:,} tensors of 1 MiB, first time", shapes, 3)
 
 
 def _importer(pipe: Connection, backend: str) -> None:

@@ -121,6 +121,8 @@ def _copy(
             pipe.send(None)
     for method, times in samples.items():  # the first warms up
         yield summarise(work, method, times[1:], taken if method == "xipc" else None)
+        if method == "xipc":  # it makes a plan, which the later ones reuse
+            yield summarise(work, "xipc's first transfer", times[:1])
     yield summarise(work, "two plain copies, in one process", _two_copies(torch, place, tensors))
 
 

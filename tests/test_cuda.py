@@ -461,3 +461,36 @@ def test_an_empty_pinned_array_arrives_on_the_host(pair):
     arrays = [owner.dev.alloc(8, "pinned").view(length, "uint8") for length in (0, 8)]
     imported = user.dev.import_(owner.dev.export(arrays), framework="numpy")
     assert [array.shape for array in imported] == [(0,), (8,)]
+
+
+def wait_as_a_stalling_call_begins(dev, method):
+    """Whether the call returns while the stream that began to wait just then is still waiting."""
+    driver, stream, gate = dev._context.driver, dev.stream(), dev.signal()
+    real, entered, returned = getattr(driver, method), threading.Event(), threading.Event()
+
+    def late(*args):
+        entered.set()
+        time.sleep(MOMENT)
+        try:
+            return real(*args)
+        finally:
+            returned.set()
+
+    setattr(driver, method, late)
+    with ThreadPoolExecutor() as pool:
+        if method == "unregister_host":
+            dev.alloc(8, "pinned").close()
+        else:
+            pool.submit(dev.sender, "frames", 8)
+        assert entered.wait(DEADLINE / 4)
+        gate.wait_on(stream, 1)
+        outcome = returned.wait(DEADLINE / 8), stream.done
+        gate.set(1)
+    return outcome
+
+
+@pytest.mark.parametrize("method", ["unregister_host", "load_batch_copy"])
+def test_a_new_stream_wait_does_not_catch_a_call_that_it_would_stall(spawn, method):
+    """The stalled call would hold the driver's lock against whoever was to end the wait."""
+    peer = spawn("cuda", **standins.cuda())
+    assert peer.run(wait_as_a_stalling_call_begins, peer.dev, method) == (True, False)

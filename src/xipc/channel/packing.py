@@ -13,7 +13,6 @@ from xipc.runtime.block import addresses
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import Lane, follow, others_among
-from xipc.runtime.reaper import any_pending
 
 Run = tuple[View, int, int, int]
 """An array, where in its bytes the run starts, the run's size, and its offset in the slot."""
@@ -38,8 +37,10 @@ class Packer:
         return self._batches is not None
 
     def _load(self) -> None:
-        if not any_pending(self._context.reaper.stream_waits):  # loading would stall behind one
+        def load() -> None:
             self._batches = self._context.driver.load_batch_copy()
+
+        self._context.reaper.stream_waits.unless_any(load)
 
     def order(self, lane: Lane, views: Sequence[View], stream_was_named: bool) -> list[Lane]:
         """Put `lane` behind the arrays' own streams, and keep xipc's arrays alive on it.

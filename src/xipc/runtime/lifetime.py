@@ -8,7 +8,7 @@ from xipc.backend.errors import ClosedError
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.reaper import Job, Reaper, any_pending, log
+from xipc.runtime.reaper import Job, Reaper, log
 
 _MANY_LANES = 8
 PER_THREAD = 2
@@ -194,7 +194,7 @@ def _drain(lane: Lane) -> Job:
     driver = lane.context.driver
     driver.enter_background()
     while True:
-        if not lane.handle and any_pending(lane.context.reaper.foreign_waits):
+        if not lane.handle and lane.context.reaper.stream_waits.any_foreign():
             # A mark here would hold every blocking stream behind that wait, its writer included.
             if lane.idle():
                 return

@@ -17,6 +17,7 @@ from typing import TypeAlias
 from xipc.runtime import fork
 from xipc.runtime.alarm import Alarm
 from xipc.runtime.exiting import Stage, at_exit
+from xipc.runtime.waits import StreamWaits
 
 Job: TypeAlias = Iterator[float | None]
 
@@ -38,10 +39,7 @@ class Will(weakref.ref[object]):
 class Reaper:
     def __init__(self) -> None:
         self.born = fork.generation
-        self.stream_waits: dict[object, Callable[[], bool]] = {}
-        """For each word that a stream has waited on: whether that wait is still pending."""
-        self.foreign_waits: dict[object, Callable[[], bool]] = {}
-        """The same, for streams of others, which may be ordered with the default stream."""
+        self.stream_waits = StreamWaits()
         self._wills: dict[int, Will] = {}
         self._jobs: queue.SimpleQueue[Job | Will | None] = queue.SimpleQueue()
         self._frees: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -127,24 +125,23 @@ class Reaper:
     def _run_frees(self) -> None:
         while True:
             call = self._frees.get()
-            while any_pending(self.stream_waits):
+            while not self._try_free(call):
                 time.sleep(2e-3)
-            with self._freeing:
-                try:
-                    call()
-                except Exception:
-                    log.exception("freeing in the background failed")
             del call
+
+    def _try_free(self, call: Callable[[], object]) -> bool:
+        with self._freeing:
+            try:
+                return self.stream_waits.unless_any(call)
+            except Exception:
+                log.exception("freeing in the background failed")
+                return True
 
     def _stop(self) -> None:
         """Park both threads, so that neither is inside a driver while that unloads."""
         if self.born == fork.generation:
             self._running.acquire(timeout=0.2)
             self._freeing.acquire(timeout=0.2)
-
-
-def any_pending(waits: dict[object, Callable[[], bool]]) -> bool:
-    return any(pending() for pending in list(waits.values()))
 
 
 the_reaper = fork.per_process(Reaper)

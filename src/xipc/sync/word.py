@@ -61,7 +61,7 @@ class Word:
         self.seat: int | None = None
         """Where an importer says that it may write."""
         self.closing = False
-        self._driver = self.context.driver
+        self._driver, self._waits = self.context.driver, self.context.reaper.stream_waits
         self._inline = self._driver.inline_default_stream
         self._guards: list[ext.Guard] = []
 
@@ -134,6 +134,8 @@ class Word:
                 self._awaited_early = value
         if lane is not self._announced:
             self._announce_waits(lane)
+        if self._waits.callers:
+            self._waits.see_callers_out(self.waits_pending, deadline)
         ptr = self.ptr if self.kind.stream_waits else self._relayed(value)
         self._driver.wait_value(lane.handle, ptr, value)
 
@@ -195,16 +197,13 @@ class Word:
         self.vacate()
         self._guards.clear()
         self._relay = None
-        self.context.reaper.stream_waits.pop(self, None)
-        self.context.reaper.foreign_waits.pop(self, None)
+        self._waits.forget(self)
 
     def _announce_waits(self, lane: Lane) -> None:
         self._announced = lane
         if not self._inline:
-            reaper = self.context.reaper
-            reaper.stream_waits[self] = self.waits_pending
-            if lane.handle and type(lane.owner) is not StreamOwner:
-                reaper.foreign_waits[self] = self.waits_pending
+            foreign = bool(lane.handle) and type(lane.owner) is not StreamOwner
+            self._waits.announce(self, self.waits_pending, foreign)
 
     def _relayed(self, value: int) -> int:
         """A word that streams can wait on, which the rescue thread keeps up with this one."""

@@ -1,0 +1,51 @@
+"""Keeping stream waits apart from the driver calls that they stall: frees, and loading a kernel.
+
+A stalled call holds the driver's lock, so the thread that was to end the wait may never get to.
+Each side announces itself and then looks for the other, so they never both go ahead.
+"""
+
+import threading
+from collections.abc import Callable
+
+from xipc.runtime.deadline import Deadline
+
+Pending = Callable[[], bool]
+_CALL_TIME = 0.25  # however short the time-out, an ordinary free gets to finish
+
+
+class StreamWaits:
+    def __init__(self) -> None:
+        self._all: dict[object, Pending] = {}
+        self._foreign: dict[object, Pending] = {}
+        self.callers: set[int] = set()
+        """The threads that may be inside a call which a wait would stall."""
+
+    def announce(self, word: object, pending: Pending, foreign: bool) -> None:
+        """A `foreign` stream is not xipc's own, so it may be ordered with the default stream."""
+        self._all[word] = pending
+        if foreign:
+            self._foreign[word] = pending
+
+    def forget(self, word: object) -> None:
+        self._all.pop(word, None)
+        self._foreign.pop(word, None)
+
+    def any_foreign(self) -> bool:
+        return any(pending() for pending in list(self._foreign.values()))
+
+    def unless_any(self, call: Callable[[], object]) -> bool:
+        """Make the call, unless a stream is waiting. Returns whether it was made."""
+        self.callers.add(thread := threading.get_ident())
+        try:
+            if any(pending() for pending in list(self._all.values())):
+                return False
+            call()
+            return True
+        finally:
+            self.callers.discard(thread)
+
+    def see_callers_out(self, pending: Pending, deadline: Deadline) -> None:
+        """For a wait that is announced and not yet enqueued. A finaliser may be its own caller."""
+        own = {threading.get_ident()}
+        patience = deadline if deadline.left() > _CALL_TIME else Deadline(_CALL_TIME)
+        patience.poll(lambda: self.callers <= own or not pending(), "the driver to finish a free")

@@ -34,7 +34,7 @@ _INIT_HINTS = {
 def check(result: tuple[Any, ...], action: str) -> Any:
     """The one output of a call, or a tuple of several."""
     if result[0]:
-        check_fd_limit(action)
+        check_fd_limit(f"{action} ({result[0].name})")
         advice = ": the GPU is out of memory" if result[0] == OUT_OF_MEMORY else ""
         raise DriverError(f"cannot {action}{advice} ({result[0].name})")
     return result[1] if len(result) == 2 else result[1:]
@@ -43,7 +43,7 @@ def check(result: tuple[Any, ...], action: str) -> Any:
 def check_import(result: tuple[Any, ...], what: str) -> Any:
     """By now the GPU is known to be visible, so any other refusal is the handle's fault."""
     if result[0] and result[0] != OUT_OF_MEMORY:
-        check_fd_limit(f"import the exporter's {what}")
+        check_fd_limit(f"import the exporter's {what} ({result[0].name})")
         raise InvalidHandleError(
             f"the driver does not accept the exporter's {what} ({result[0].name}). It is damaged "
             'or stale, or the two processes are too isolated for this kind; try kind="virtual".'

@@ -28,7 +28,7 @@ def invoke(function: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
 def check(result: tuple[Any, ...], action: str) -> Any:
     """The one output of a call, or a tuple of several."""
     if result[0]:
-        check_fd_limit(action)
+        check_fd_limit(f"{action} ({result[0].name})")
         advice = ": the GPU is out of memory" if result[0] == Error.hipErrorOutOfMemory else ""
         raise DriverError(f"cannot {action}{advice} ({result[0].name})")
     return result[1] if len(result) == 2 else result[1:]

@@ -68,7 +68,7 @@ def open_handle(gpu: Gpu, data: bytes) -> Memory:
     ctypes.memmove(int(handle), data, HANDLE_BYTES)
     error, opened = gpu.attempt(hip.hipIpcOpenMemHandle, handle, _LAZY_PEER_ACCESS)
     if error:
-        check_fd_limit("import memory")
+        check_fd_limit(f"import memory ({error.name})")
         raise InvalidHandleError(
             f"the runtime does not accept the exporter's handle ({error.name}): "
             f'{_OPEN_HINTS.get(error, _ATTACH_HINT)}. kind="virtual" has none of these limits.'

@@ -46,7 +46,7 @@ class HipVirtualCalls(VirtualCalls):
         argument = fd if runtime().takes_fd_by_value else ctypes.addressof(cell)
         error, chunk = self._gpu.attempt(hip.hipMemImportFromShareableHandle, argument, POSIX_FD)
         if error:
-            check_fd_limit("import virtual memory")
+            check_fd_limit(f"import virtual memory ({error.name})")
             raise InvalidHandleError(
                 f"the runtime does not accept the exporter's fd ({error.name})"
             )

@@ -69,7 +69,7 @@ class Context:
         except WaitTimeoutError:
             pass  # the second attempt reports what is really wrong
         else:
-            self.driver.trim()
+            self.reaper.stream_waits.unless_any(self.driver.trim)
         return acquire()
 
     def trim_later(self) -> None:

@@ -4,6 +4,7 @@ A stalled call holds the driver's lock, so the thread that was to end the wait m
 Each side announces itself and then looks for the other, so they never both go ahead.
 """
 
+import sys
 import threading
 from collections.abc import Callable
 
@@ -19,6 +20,8 @@ class StreamWaits:
         self._foreign: dict[object, Pending] = {}
         self.callers: set[int] = set()
         """The threads that may be inside a call which a wait would stall."""
+        self.arriving: set[object] = set()
+        """A token for each wait that is about to be pending."""
 
     def announce(self, word: object, pending: Pending, foreign: bool) -> None:
         """A `foreign` stream is not xipc's own, so it may be ordered with the default stream."""
@@ -35,17 +38,19 @@ class StreamWaits:
 
     def unless_any(self, call: Callable[[], object]) -> bool:
         """Make the call, unless a stream is waiting. Returns whether it was made."""
-        self.callers.add(thread := threading.get_ident())
+        thread = threading.get_ident()
         try:
-            if any(pending() for pending in list(self._all.values())):
+            self.callers.add(thread)
+            if self.arriving or any(pending() for pending in list(self._all.values())):
                 return False
             call()
             return True
         finally:
             self.callers.discard(thread)
 
-    def see_callers_out(self, pending: Pending, deadline: Deadline) -> None:
-        """For a wait that is announced and not yet enqueued. A finaliser may be its own caller."""
-        own = {threading.get_ident()}
+    def see_callers_out(self, settled: Callable[[], object], deadline: Deadline) -> None:
+        """For an arriving wait, which stalls nothing once it is `settled`."""
+        own = {threading.get_ident()}  # a finaliser can run inside a call
         patience = deadline if deadline.left() > _CALL_TIME else Deadline(_CALL_TIME)
-        patience.poll(lambda: self.callers <= own or not pending(), "the driver to finish a free")
+        if not sys.is_finalizing():  # by then, the other threads never return
+            patience.poll(lambda: self.callers <= own or settled(), "the driver to finish a free")

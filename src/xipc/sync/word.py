@@ -128,14 +128,10 @@ class Word:
         if self.slot.failure() or (self._inline and not lane.handle):
             self.wait(value, deadline, check_open)
             return
-        if value > self.awaited and not (capturable and self._driver.stream_capturing(lane.handle)):
-            self.awaited = value
-            if self.slot.promised() < value:
-                self._awaited_early = value
         if lane is not self._announced:
             self._announce_waits(lane)
-        if self._waits.callers:
-            self._waits.see_callers_out(self.waits_pending, deadline)
+        if value > self.awaited and not (capturable and self._driver.stream_capturing(lane.handle)):
+            self._expect(value, deadline)
         ptr = self.ptr if self.kind.stream_waits else self._relayed(value)
         self._driver.wait_value(lane.handle, ptr, value)
 
@@ -200,10 +196,25 @@ class Word:
         self._waits.forget(self)
 
     def _announce_waits(self, lane: Lane) -> None:
-        self._announced = lane
         if not self._inline:
             foreign = bool(lane.handle) and type(lane.owner) is not StreamOwner
             self._waits.announce(self, self.waits_pending, foreign)
+        self._announced = lane
+
+    def _expect(self, value: int, deadline: Deadline) -> None:
+        """Make a wait count as pending, once no call that it would stall is under way."""
+        slot, waits, token = self.slot, self._waits, object()
+        try:
+            waits.arriving.add(token)
+            if waits.callers:
+                waits.see_callers_out(lambda: slot.value() >= value or slot.failure(), deadline)
+            early = slot.promised() < value
+            if value > self.awaited:  # another thread may have come by; none can from here on
+                self.awaited = value
+                if early:
+                    self._awaited_early = value
+        finally:
+            waits.arriving.discard(token)
 
     def _relayed(self, value: int) -> int:
         """A word that streams can wait on, which the rescue thread keeps up with this one."""

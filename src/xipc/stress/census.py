@@ -70,7 +70,9 @@ def returns_to(dev: xipc.Device, before: Census) -> None:
     deadline = time.monotonic() + DEADLINE / 4
     most = before._replace(gpu_bytes=before.gpu_bytes + _DRIVERS_OWN)
     while not all(map(int.__le__, now := _count(dev), most)):
-        assert time.monotonic() < deadline, f"{before} became {now}; open: {_open_files()}"
+        assert time.monotonic() < deadline, (
+            f"it began with {before}, and ends with {now}; open: {_open_files()}"
+        )
         time.sleep(0.05)
 
 

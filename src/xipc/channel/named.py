@@ -50,12 +50,14 @@ class Recall:
         """The arrays, and what must be held for as long as their memory is in use."""
         # A named stream needs each array looked up, as it may be one that xipc has to order.
         remember = reader.given is None and self._packer.settled
-        scan = fingerprint(tuple(arrays.values())) if remember else None
-        key, latest = scan and (scan[0], tuple(arrays)), self._latest
-        if scan and latest is not None and latest.key == key:
-            lanes = [view.lane for view in latest.leaders]
-            if all(reader.lane(lane.context, "torch")[:2] == lane[:2] for lane in lanes):
-                return latest, scan[1]
+        key, latest = None, self._latest
+        if remember and (found := fingerprint(tuple(arrays.values()))):
+            scans, keepers = found
+            key = scans, tuple(arrays)
+            if latest is not None and latest.key == key:
+                lanes = [view.lane for view in latest.leaders]
+                if all(reader.lane(lane.context, "torch")[:2] == lane[:2] for lane in lanes):
+                    return latest, keepers
         with collector.paused_for(len(arrays)):
             views = dict(read_each(reader, arrays.items(), self._doing))
         keepers = [view.keeper for view in views.values()]

@@ -206,7 +206,7 @@ def _route(cls: type) -> Callable[[Reader, Any], View]:
 
 
 def fingerprint(arrays: tuple[Any, ...]) -> tuple[list[bytes], list[object]] | None:
-    """For plain PyTorch tensors: what is equal only if their views would be, and their keepers."""
+    """For plain PyTorch tensors: scans that match only if the views would, and the keepers."""
     torch = sys.modules.get("torch")
     if torch is None or (api := frameworks.exchange_api(torch.Tensor)) is None:
         return None

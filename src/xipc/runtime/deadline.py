@@ -24,6 +24,10 @@ class Deadline:
     def left(self, at_most: float = 3600.0) -> float:
         return max(0.0, min(at_most, self.start + self.timeout - time.monotonic()))
 
+    def at_least(self, span: float) -> "Deadline":
+        """This one, unless it leaves no more than `span` seconds."""
+        return self if self.left() > span else Deadline(span)
+
     def error(self, awaited: str) -> WaitTimeoutError:
         return WaitTimeoutError(f"timed out after {self.timeout:g} s waiting for {awaited}")
 

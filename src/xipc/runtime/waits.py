@@ -14,6 +14,10 @@ Pending = Callable[[], bool]
 _CALL_TIME = 0.25  # however short the time-out, an ordinary free gets to finish
 
 
+def _any_pending(waits: dict[object, Pending]) -> bool:
+    return any(pending() for pending in list(waits.values()))
+
+
 class StreamWaits:
     def __init__(self) -> None:
         self._all: dict[object, Pending] = {}
@@ -34,14 +38,14 @@ class StreamWaits:
         self._foreign.pop(word, None)
 
     def any_foreign(self) -> bool:
-        return any(pending() for pending in list(self._foreign.values()))
+        return _any_pending(self._foreign)
 
     def unless_any(self, call: Callable[[], object]) -> bool:
         """Make the call, unless a stream is waiting. Returns whether it was made."""
         thread = threading.get_ident()
         try:
             self.callers.add(thread)
-            if self.arriving or any(pending() for pending in list(self._all.values())):
+            if self.arriving or _any_pending(self._all):
                 return False
             call()
             return True
@@ -51,6 +55,6 @@ class StreamWaits:
     def see_callers_out(self, settled: Callable[[], object], deadline: Deadline) -> None:
         """For an arriving wait, which stalls nothing once it is `settled`."""
         own = {threading.get_ident()}  # a finaliser can run inside a call
-        patience = deadline if deadline.left() > _CALL_TIME else Deadline(_CALL_TIME)
+        patience = deadline.at_least(_CALL_TIME)
         if not sys.is_finalizing():  # by then, the other threads never return
             patience.poll(lambda: self.callers <= own or settled(), "the driver to finish a free")

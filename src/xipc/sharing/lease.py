@@ -54,8 +54,7 @@ class Lease:
 
     def _ask(self, request: wire.Import | wire.Borrow, deadline: Deadline) -> wire.Grant:
         while True:
-            patience = deadline if deadline.left() > _ANSWER_TIME else Deadline(_ANSWER_TIME)
-            reply, self._fds = self.connection.ask(request, patience)
+            reply, self._fds = self.connection.ask(request, deadline.at_least(_ANSWER_TIME))
             if isinstance(reply, wire.Grant):
                 return reply
             close_all(self._fds)

@@ -15,6 +15,8 @@ SEED ?= 0
 test: lint contract
 	$(STRESS) -n 4 --xipc-backend=host
 	$(BIN)/python tests/standins.py cuda $(STRESS) --xipc-backend=cuda $(SIDE_BY_SIDE)
+	CUDA_DEVICE_MAX_CONNECTIONS=1 $(BIN)/python tests/standins.py cuda $(STRESS) --xipc-backend=cuda \
+		$(SIDE_BY_SIDE)
 	$(PYTEST) tests
 
 lint: $(READY)

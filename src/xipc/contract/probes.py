@@ -45,7 +45,10 @@ def eventually(condition: Callable[[], object], what: str, within: float = DEADL
 
 
 def held_stream(dev: Any) -> tuple[Any, Any]:
-    """A stream that stands for a slow kernel: it runs on when the gate is set to 1."""
+    """A stream that stands for a slow kernel: it runs on when the gate is set to 1.
+
+    Until then it may hold up the process's other streams, so wait for none of them.
+    """
     stream, gate = dev.stream(), dev.signal()
     gate.wait_on(stream, 1)
     time.sleep(MOMENT / 5)

@@ -12,10 +12,11 @@ from xipc.contract.peer import DEADLINE, Peer
 from xipc.contract.probes import MOMENT, Inbox, eventually, filled, held_stream, pattern
 
 
-def test_a_stream_runs_its_work_in_order_and_on_its_own(dev: Device) -> None:
-    chain = [filled(dev, data) for data in (b"first", b"empty", b"empty")]
-    stream, gate = held_stream(dev)
-    dev.copy(chain[1:], chain[:-1], stream)
+def test_a_stream_runs_its_work_in_order_and_on_its_own(peer: Peer) -> None:
+    """In a new process, whose two streams have no cause to share a hardware queue."""
+    chain = [peer.run(filled, peer.dev, data) for data in (b"first", b"empty", b"empty")]
+    stream, gate = peer.run(held_stream, peer.dev)
+    peer.dev.copy(chain[1:], chain[:-1], stream)
     with pytest.raises(xipc.WaitTimeoutError):
         stream.synchronize(MOMENT)
     assert (stream.done, chain[1].read()) == (False, b"empty")
@@ -24,17 +25,19 @@ def test_a_stream_runs_its_work_in_order_and_on_its_own(dev: Device) -> None:
     assert (stream.done, chain[2].read()) == (True, b"first")
 
 
-def copy_from_garbage(dev: Device, landed: Any, stream: Any) -> None:
+def copy_from_garbage(dev: Device, landed: Any) -> tuple[Any, Any]:
     source: list[Any] = [filled(dev, b"collected")]
     source.append(source)
+    stream, gate = held_stream(dev)
     dev.copy(landed, source[0], stream)
     del source
     gc.collect()
+    return stream, gate
 
 
 def test_memory_in_a_collected_cycle_outlasts_its_streams(dev: Device, peer: Peer) -> None:
-    landed, (stream, gate) = peer.dev.alloc(9), peer.run(held_stream, peer.dev)
-    peer.run(copy_from_garbage, peer.dev, landed, stream)
+    landed = peer.dev.alloc(9)
+    stream, gate = peer.run(copy_from_garbage, peer.dev, landed)
     time.sleep(MOMENT)
     gate.set(1)
     assert landed.read(stream=stream) == b"collected"

@@ -44,11 +44,11 @@ def _turn_the_page(dev: xipc.Device) -> None:
 def _warm_up(dev: xipc.Device) -> None:
     """Make what a process makes once and keeps: its context, threads, pools and kernels."""
     dev.event()
-    stream, gate = held_stream(dev)
     with dev.sender("warm", 8), dev.receiver("warm"):
         kinds = [kind.name for kind in dev.kinds.values() if kind.exportable]
         dev.import_(dev.export([filled(dev, b"8", kind) for kind in kinds], once=True))
-        dev.revoke(dev.export(dev.alloc(8), stream=stream))
+    stream, gate = held_stream(dev)
+    dev.revoke(dev.export(dev.alloc(8), stream=stream))
     gate.set(1)
 
 

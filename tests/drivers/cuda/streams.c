@@ -133,11 +133,18 @@ static int append(Stream *stream, Work work) {
     return pthread_cond_broadcast(&changed), OK;
 }
 
+/* The real driver's streams share hardware queues at random. With one, they always do. */
+static int one_queue(void) {
+    static int known = -1;
+    if (known < 0) known = !strcmp(getenv("CUDA_DEVICE_MAX_CONNECTIONS") ?: "", "1");
+    return known;
+}
+
 /* The default stream and the blocking streams of its context wait for each other. */
 static int ordered_with(const Stream *one, const Stream *other) {
     const Stream *legacy = one->context->default_stream;
-    return one->context == other->context &&
-           ((one == legacy && other->blocking) || (other == legacy && one->blocking));
+    return one != other && one->context == other->context &&
+           (one_queue() || (one == legacy && other->blocking) || (other == legacy && one->blocking));
 }
 
 static int enqueue(Stream *stream, Work work) {

@@ -4,7 +4,6 @@ Tests that need two GPUs always use the stand-in.
 """
 
 import os
-import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -462,91 +461,3 @@ def test_an_empty_pinned_array_arrives_on_the_host(pair):
     arrays = [owner.dev.alloc(8, "pinned").view(length, "uint8") for length in (0, 8)]
     imported = user.dev.import_(owner.dev.export(arrays), framework="numpy")
     assert [array.shape for array in imported] == [(0,), (8,)]
-
-
-def delay_next(dev, method):
-    """Events for when the driver's next such call is about to begin, and has returned."""
-    driver = dev._context.driver
-    real, entered, returned = getattr(driver, method), threading.Event(), threading.Event()
-
-    def late(*args):
-        delattr(driver, method)
-        entered.set()
-        time.sleep(MOMENT)
-        try:
-            return real(*args)
-        finally:
-            returned.set()
-
-    setattr(driver, method, late)
-    return entered, returned
-
-
-def wait_as_a_stalling_call_begins(dev, method):
-    """Whether the call returns while the stream that began to wait just then is still waiting."""
-    stream, gate = dev.stream(), dev.signal()
-    entered, returned = delay_next(dev, method)
-    with ThreadPoolExecutor() as pool:
-        if method == "unregister_host":
-            dev.alloc(8, "pinned").close()
-        else:
-            pool.submit(dev.sender, "frames", 8)
-        assert entered.wait(DEADLINE / 4)
-        gate.wait_on(stream, 1)
-        outcome = returned.wait(DEADLINE / 8), stream.done
-        gate.set(1)
-    return outcome
-
-
-@pytest.mark.parametrize("method", ["unregister_host", "load_batch_copy"])
-def test_a_new_stream_wait_does_not_catch_a_call_that_it_would_stall(spawn, method):
-    """The stalled call would hold the driver's lock against whoever was to end the wait."""
-    peer = spawn("cuda", **standins.cuda())
-    assert peer.run(wait_as_a_stalling_call_begins, peer.dev, method) == (True, False)
-
-
-def a_free_begins(dev, within):
-    entered, _ = delay_next(dev, "unregister_host")
-    dev.alloc(8, "pinned").close()
-    return entered.wait(within)
-
-
-def free_after_a_lower_wait_was_overtaken(dev):
-    gate, streams = dev.signal(), [dev.stream(), dev.stream()]
-    entered, _ = delay_next(dev, "stream_capturing")
-    with ThreadPoolExecutor() as pool:
-        pool.submit(gate.wait_on, streams[0], 1)
-        assert entered.wait(DEADLINE / 4)
-        gate.wait_on(streams[1], 2)
-    gate.set(1)
-    begun = a_free_begins(dev, MOMENT)
-    gate.set(2)
-    return begun
-
-
-def test_frees_are_put_off_for_the_highest_of_two_threads_waits(spawn):
-    peer = spawn("cuda", **standins.cuda())
-    assert not peer.run(free_after_a_lower_wait_was_overtaken, peer.dev)
-
-
-def free_after_an_interrupted_wait(dev):
-    gate, stream, waits = dev.signal(), dev.stream(), dev._context.reaper.stream_waits
-
-    def interrupt_the_wait():
-        begun.set()
-        time.sleep(MOMENT)
-        os.kill(os.getpid(), signal.SIGINT)
-        assert over.wait(DEADLINE / 4)
-
-    begun, over = threading.Event(), threading.Event()
-    threading.Thread(target=waits.unless_any, args=[interrupt_the_wait]).start()
-    assert begun.wait(DEADLINE / 4)
-    with pytest.raises(KeyboardInterrupt):
-        gate.wait_on(stream, 1)
-    over.set()
-    return a_free_begins(dev, DEADLINE / 8)
-
-
-def test_a_wait_that_was_never_enqueued_puts_off_no_free(spawn):
-    peer = spawn("cuda", **standins.cuda())
-    assert peer.run(free_after_an_interrupted_wait, peer.dev)

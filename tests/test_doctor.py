@@ -69,10 +69,11 @@ def test_settings_that_break_sharing_are_named_with_their_fixes(doctor, python, 
         "PYTORCH_HIP_ALLOC_CONF": "expandable_segments:True",
         "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
         "CUDA_VISIBLE_DEVICES": "0",
+        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
         "HSA_ENABLE_IPC_MODE_LEGACY": "1",
         "GPU_STREAMOPS_CP_WAIT": "1",
     }
-    report = doctor("--backend", "hip", **standins.hip("7.2"), **settings)
+    report = doctor("--backend", "hip", **standins.hip("7.2"), **settings, GPU_MAX_HW_QUEUES="4")
     assert {finding["setting"] for finding in report["findings"]} - {"ulimit -n"} == set(settings)
     assert all(finding["fix"] for finding in report["findings"])
     folder.chmod(0o777)

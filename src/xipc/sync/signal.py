@@ -61,9 +61,9 @@ class Signal(Shareable):
     def wait_on(self, stream: object, value: int) -> None:
         """Hold back `stream`'s later work until it is at least `value`.
 
-        While a stream waits, the driver stalls frees and the first launch of any kernel. If that
-        blocks the thread which was to raise the signal, the process deadlocks: warm kernels up
-        first. If the signal fails, the stream runs on, and `wait(value)` raises.
+        A waiting stream stalls frees and the first launch of any kernel, and can hold up other
+        streams. So warm kernels up, and enqueue all that the signal's write depends on, first.
+        If the signal fails, the stream runs on, and `wait(value)` raises.
         """
         if type(value) is not int or not 0 <= value < VALUE_LIMIT:
             value = integer("value", value, VALUE_LIMIT)

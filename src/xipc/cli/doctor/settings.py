@@ -19,6 +19,7 @@ _ASYNC_ALLOCATORS = {
     "TF_GPU_ALLOCATOR": "cuda_malloc_async",
 }
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_USUAL_QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": 8, "GPU_MAX_HW_QUEUES": 4}
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ def findings(backends: list[dict[str, Any]], named: bool, device: int) -> Iterat
         yield Finding("--device", problem, "run without it, to list the devices.", fatal=True)
     yield from _allocators(usable)
     yield from _visibility()
+    yield from _queues()
     yield from _rocm(backends)
     try:
         check_folder(default_folder(), create=False)
@@ -96,6 +98,17 @@ def _visibility() -> Iterator[Finding]:
                 variable,
                 f"{value!r} hides {hidden}, and memory on a hidden GPU cannot be imported.",
                 "unset it, or list the exporter's GPU in it. The order does not matter.",
+            )
+
+
+def _queues() -> Iterator[Finding]:
+    for variable, usual in _USUAL_QUEUES.items():
+        if (value := os.environ.get(variable, "").strip()) in map(str, range(1, usual)):
+            yield Finding(
+                variable,
+                f"it is {value}, so streams share hardware queues more often, and one that waits "
+                "for a signal holds up the others in its queue.",
+                "unset it, or enqueue all that a signal's write depends on before its wait_on.",
             )
 
 

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import xipc
-from xipc.contract.probes import MOMENT, filled, held_stream
+from xipc.contract.peer import DEADLINE
+from xipc.contract.probes import MOMENT, eventually, filled, held_stream
 from xipc.memory import copying
 from xipc.sharing.exporter import Exporter
+from xipc.sharing.lease import Lease
 from xipc.sync.word import Word
 
 
@@ -151,3 +153,31 @@ def test_threads_may_give_back_slots_at_once(dev, pool, monkeypatch, other):
     releasing.result(30)
     assert [tx.send(None, timeout=5), tx.send(None, timeout=5)] == [3, 4]
     assert tx.receivers == [rx.id] * (other == "release")
+
+
+def import_and_close_ahead_of_the_clean_up(dev, handle, count):
+    def end_slowly(lease, end=Lease.end):
+        time.sleep(0.01)
+        end(lease)
+
+    Lease.end = end_slowly
+    for _ in range(count):
+        dev.import_(handle).close()
+
+
+def test_closed_imports_do_not_use_up_a_signals_writers(dev, peer):
+    handle = dev.export(signal := dev.signal())
+    peer.run(import_and_close_ahead_of_the_clean_up, peer.dev, handle, 1000)
+    dev.wait_released(handle, DEADLINE)
+    signal.set(1)
+
+
+def test_a_writer_past_the_limit_is_refused_until_one_closes(dev):
+    handle = dev.export(signal := dev.signal())
+    writers = [dev.import_(handle) for _ in range(448)]
+    with pytest.raises(xipc.DriverError, match="at most 448 writable imports"):
+        dev.import_(handle)
+    writers.pop().close()
+    eventually(lambda: len(signal._counter.lent_seats) < 448, "its lease has ended")
+    dev.import_(handle).set(1)
+    assert writers[0].value == 1

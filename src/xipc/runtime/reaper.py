@@ -79,6 +79,13 @@ class Reaper:
         """Calls run in the order given."""
         self._frees.put(call)
 
+    def catch_up(self, within: float) -> None:
+        """Wait for the jobs started so far to take a step: busy threads can outrun this one."""
+        if not self._jobs.empty():
+            reached = threading.Event()
+            self.soon(reached.set)
+            reached.wait(within)
+
     def busy(self) -> bool:
         """Whether clean-up is under way, so that memory or fds may be about to come back."""
         queued = not (self._jobs.empty() and self._frees.empty())

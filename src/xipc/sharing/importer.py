@@ -26,6 +26,7 @@ from xipc.runtime.context import Context, context_of, device_with, host
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import Lifetime
 from xipc.runtime.pages import PAGE_KINDS
+from xipc.runtime.reaper import IDLE
 from xipc.sharing import folder as folders
 from xipc.sharing import names, tree, wire
 from xipc.sharing.connection import OnLost, connect, exporter_gone
@@ -118,6 +119,9 @@ class Import:
             if again and lease.connection.lost:  # a live exporter hangs up after some refusals
                 return self._take(address, request, again=False)
             raise
+        if lease.seats and max(lease.seats.values()) >= ext.SEATS // 2:
+            # Closed imports keep their seats until the background has ended their leases.
+            self._home.reaper.catch_up(self._deadline.left(IDLE))
         return lease
 
     def _lease(self, target: str, check_open: Callable[[], object]) -> Lease:

@@ -13,9 +13,9 @@ import pytest
 
 import xipc
 from by_hand import LEASE, read_handle, receive, send, visit
-from xipc.sharing import wire
-from xipc.sharing.exporter import local_exporters
-from xipc.sharing.handle import make_handle, open_handle
+from xipc.sharing.exporting.server import local_exporters
+from xipc.sharing.protocol import messages
+from xipc.sharing.protocol.handle import make_handle, open_handle
 
 NOBODY = 65533
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="this user cannot become another")
@@ -86,7 +86,7 @@ def test_the_secret_is_in_no_repr_log_or_error(dev, peer, caplog):
     own = dev.export(1)
     address, secret = open_handle(handle)
     shown = [repr(dev.import_(handle, on_lost=lambda error: 1 / 0)), repr([handle, own])]
-    shown.append(repr(wire.Import(LEASE, secret, None)))
+    shown.append(repr(messages.Import(LEASE, secret, None)))
     shown.append(repr(local_exporters()[open_handle(own)[0].socket].exports.named(None)))
     peer.dev.revoke(handle)
     text = str(handle)

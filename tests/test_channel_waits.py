@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import xipc
-from xipc.channel.packing import Moves
+from xipc.channel.transfer.copies import Moves
 from xipc.contract.probes import MOMENT, held_stream
 
 

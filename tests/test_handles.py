@@ -6,8 +6,8 @@ import stat
 import pytest
 
 import xipc
-from xipc.sharing import handle as handles
-from xipc.sharing import names
+from xipc.sharing.protocol import handle as handles
+from xipc.sharing.protocol import names
 
 
 def test_every_cut_is_reported_as_one(dev):
@@ -96,7 +96,10 @@ def test_another_users_folder_is_refused(dev, folder, monkeypatch):
 
 def test_each_end_checks_the_others_user(dev, peer, monkeypatch):
     ours, theirs = dev.export(1), peer.dev.export(1)
-    for user in ("xipc.sharing.visitor.peer_uid", "xipc.sharing.folder.peer_uid"):
+    for user in (
+        "xipc.sharing.exporting.session.peer_uid",
+        "xipc.sharing.protocol.socket_dir.peer_uid",
+    ):
         monkeypatch.setattr(user, lambda sock: os.geteuid() + 1)
     with pytest.raises(xipc.XipcError, match="only the exporter's own user"):
         peer.dev.import_(ours)

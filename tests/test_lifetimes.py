@@ -11,11 +11,11 @@ import pytest
 import xipc
 from xipc.contract.probes import MOMENT, Inbox, eventually, filled, held_stream
 from xipc.runtime.reaper import the_reaper
-from xipc.sync import word
+from xipc.sync import timeline
 
 
 def test_a_dropped_event_keeps_its_order_however_long_the_work(dev, monkeypatch):
-    monkeypatch.setattr(word, "GRACE", 0.01)
+    monkeypatch.setattr(timeline, "GRACE", 0.01)
     (slow, gate), waiting = held_stream(dev), dev.stream()
     with dev.event() as event:
         event.record(slow)
@@ -29,7 +29,7 @@ def test_a_dropped_event_keeps_its_order_however_long_the_work(dev, monkeypatch)
 def test_an_importer_that_raises_fails_a_signal_that_its_own_stream_waits_for(
     dev, peer, monkeypatch
 ):
-    monkeypatch.setattr(word, "GRACE", 0.01)
+    monkeypatch.setattr(timeline, "GRACE", 0.01)
     theirs, stream = peer.dev.signal(), dev.stream()
     with pytest.raises(ZeroDivisionError), dev.import_(peer.dev.export(theirs)) as signal:
         signal.wait_on(stream, 2)
@@ -43,7 +43,7 @@ def test_an_importer_that_raises_fails_a_signal_that_its_own_stream_waits_for(
 def test_a_record_that_failed_does_not_block_later_ones(dev, monkeypatch):
     event = dev.event()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(word.Word, "write_on", lambda *args: 1 / 0)
+        patch.setattr(timeline.Word, "write_on", lambda *args: 1 / 0)
         event.record()
     event.record(dev.stream())
     event.wait(30)
@@ -105,7 +105,7 @@ def test_closed_streams_are_not_kept_by_what_they_used(dev):
 
 
 def test_an_interrupted_import_leaves_the_connection_usable(dev, peer, monkeypatch):
-    from xipc.sharing.link import Link
+    from xipc.sharing.protocol.transport import Link
 
     first, second = (peer.dev.export(peer.run(filled, peer.dev, data)) for data in (b"1", b"2"))
     receive = Link.receive
@@ -150,9 +150,9 @@ def test_a_worker_that_closes_with_a_write_pending_fails_nothing(python):
 
 STUCK_WRITER = """
 import xipc
-from xipc.sync import word
+from xipc.sync import timeline
 
-class Counted(word.Deadline):
+class Counted(timeline.Deadline):
     def __init__(self, timeout):
         super().__init__(timeout)
         print(round(timeout, 1))
@@ -162,7 +162,7 @@ stream, gate, signal = dev.stream(), dev.signal(), dev.signal()
 imported = dev.import_(dev.export(signal))
 gate.wait_on(stream, 1)
 signal.set_on(stream, 1)
-word.Deadline = Counted
+timeline.Deadline = Counted
 """
 
 

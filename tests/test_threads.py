@@ -12,9 +12,9 @@ import xipc
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, eventually, filled, held_stream
 from xipc.memory import copying
-from xipc.sharing.exporter import Exporter
-from xipc.sharing.lease import Lease
-from xipc.sync.word import Word
+from xipc.sharing.exporting.server import Exporter
+from xipc.sharing.importing.lease import Lease
+from xipc.sync.timeline import Word
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from collections import OrderedDict, namedtuple
 import pytest
 
 from xipc.contract.probes import filled
-from xipc.sharing import link, tree
+from xipc.sharing.protocol import transport, tree
 
 PLAIN = {
     "z": [None, True, -1, 1 << 80, -(1 << 63), 1.5, float("inf"), 2j, "тест", b"\0", (), [], {}],
@@ -71,7 +71,7 @@ def test_too_many_values_are_refused_before_they_are_walked(dev):
 
 def test_metadata_is_limited(dev, peer):
     assert peer.dev.import_(dev.export(b"x" * (8 << 20))) == b"x" * (8 << 20)
-    for root in (bytes(link.MAX_MESSAGE_BYTES), [bytes(1 << 20)] * 1_000_000):
+    for root in (bytes(transport.MAX_MESSAGE_BYTES), [bytes(1 << 20)] * 1_000_000):
         with pytest.raises(ValueError, match="put bulk data in a Buffer"):
             dev.export(root)
 

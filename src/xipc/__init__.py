@@ -3,7 +3,6 @@
 These names, `xipc.backend` and the `xipc` command are the public interface.
 """
 
-from xipc import pickling as _pickling
 from xipc.backend import Kind
 from xipc.backend.errors import (
     BackendUnavailableError,
@@ -21,19 +20,20 @@ from xipc.backend.errors import (
 from xipc.channel.receiver import Message, Receiver
 from xipc.channel.sender import Sender
 from xipc.device import Device, backends, open
+from xipc.integrations import multiprocessing as _multiprocessing
 from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
 from xipc.memory.locate import Inspection
 from xipc.runtime.context import BackendStatus
-from xipc.sharing.handle import Handle
 from xipc.sharing.native import NativeHandle
+from xipc.sharing.protocol.handle import Handle
 from xipc.sync.event import Event
 from xipc.sync.signal import Signal
 from xipc.sync.stream import Stream
 
 __version__ = "0.1.0"
 
-_pickling.register()
+_multiprocessing.register()
 
 __all__ = [
     "Array",

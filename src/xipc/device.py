@@ -8,8 +8,8 @@ from typing import Any, Self, TypeVar
 
 from xipc.backend import Kind, plugins
 from xipc.backend.errors import ClosedError, PeerLostError
-from xipc.channel.inlet import Inlet
 from xipc.channel.receiver import Receiver
+from xipc.channel.receiver_ring import Inlet
 from xipc.channel.sender import Sender, make_outlet
 from xipc.memory import copying, locate, modules
 from xipc.memory.array import Array
@@ -24,17 +24,19 @@ from xipc.runtime.block import addresses
 from xipc.runtime.context import BackendStatus, Context, choose_backend, context_of, status
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.weak import note_weakly, still_alive
-from xipc.sharing import exporter, names, native, tree
-from xipc.sharing.folder import default_folder
-from xipc.sharing.handle import Handle
-from xipc.sharing.importer import Import
+from xipc.sharing import native
+from xipc.sharing.exporting import server
+from xipc.sharing.exporting.manifest import Offer
+from xipc.sharing.importing.rebuild import Import
 from xipc.sharing.native import NativeHandle
-from xipc.sharing.offer import Offer
+from xipc.sharing.protocol import names, tree
+from xipc.sharing.protocol.handle import Handle
+from xipc.sharing.protocol.socket_dir import default_folder
 from xipc.sync.counter import Counter, NativeEvent, Shareable
 from xipc.sync.event import Event
 from xipc.sync.signal import Signal
 from xipc.sync.stream import Stream, any_lane, lane_of
-from xipc.sync.word import VALUE_LIMIT, Word
+from xipc.sync.timeline import VALUE_LIMIT, Word
 
 _Closable = TypeVar("_Closable", bound=Buffer | Shareable | Stream | Receiver)
 _Module = TypeVar("_Module")
@@ -180,7 +182,7 @@ class Device:
         if not (type(readonly) is type(once) is bool and (copy is None or type(copy) is bool)):
             raise TypeError("readonly and once must be True or False, and copy that or None")
         offer = Offer(context, obj, readonly, copy, stream)
-        handle = exporter.exporter_in(self._folder).export(self, offer, name, once, ttl)
+        handle = server.exporter_in(self._folder).export(self, offer, name, once, ttl)
         for counter in offer.counters.values():
             note_weakly(self._shared_counters, counter)
         self._check_not_overtaken()
@@ -250,11 +252,11 @@ class Device:
         `"block"` waits for the slowest receiver and loses nothing. `"latest"` never waits, and a
         receiver, which may hold `max_held` messages at a time, skips to the newest.
         """
-        context, table = self._open(), exporter.exporter_in(self._folder)
+        context, table = self._open(), server.exporter_in(self._folder)
         names.check_name(name)
         outlet = make_outlet(context, slot_bytes, slots, policy, max_receivers, max_held)
         handle = table.export(self, outlet.offer(), name, admit=outlet.admit)
-        sender = Sender(outlet, policy, partial(exporter.revoke, self._folder, handle))
+        sender = Sender(outlet, policy, partial(server.revoke, self._folder, handle))
         self._senders.difference_update([old for old in list(self._senders) if not old._outlet])
         self._senders.add(sender)
         self._check_not_overtaken()
@@ -296,7 +298,7 @@ class Device:
     def revoke(self, handle: str) -> None:
         """Allow no new imports of a handle or name. Those already made stay valid."""
         self._open()
-        exporter.revoke(self._folder, handle)
+        server.revoke(self._folder, handle)
 
     def wait_released(self, handle: str, timeout: float | None = None) -> None:
         """Wait until no importer holds the export and their GPU work on it is done.
@@ -304,7 +306,7 @@ class Device:
         For a `once` export, that includes waiting for its one import.
         """
         self._open()
-        exporter.wait_released(self._folder, handle, Deadline(timeout))
+        server.wait_released(self._folder, handle, Deadline(timeout))
 
     def _open(self) -> Context:
         if self._closed:
@@ -328,7 +330,7 @@ class Device:
             sender.close()
         for counter in still_alive(self._shared_counters):
             self._context.reaper.start(counter.abandon())
-        exporter.exporter_in(self._folder).retire(self)
+        server.exporter_in(self._folder).retire(self)
         for made in still_alive(self._made):
             made.close()
 

@@ -7,23 +7,23 @@ import msgspec
 
 from xipc.channel.ring import HEADER_ROOM
 from xipc.memory.layout import Layout, layout_of, parse_layout
-from xipc.sharing import tree, wire
+from xipc.sharing.protocol import messages, tree
 
 
 class Shape(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    dtype: tuple[wire.Byte, wire.Byte, wire.Lanes]
-    shape: tuple[wire.Count, ...]
+    dtype: tuple[messages.Byte, messages.Byte, messages.Lanes]
+    shape: tuple[messages.Count, ...]
 
     def layout(self) -> Layout:
         try:
             return layout_of(self.dtype, self.shape, None)
         except ValueError as error:
-            raise wire.malformed(str(error)) from None
+            raise messages.malformed(str(error)) from None
 
 
 class Body(msgspec.Struct, array_like=True):
     shapes: list[Shape]
-    offsets: list[wire.Count]
+    offsets: list[messages.Count]
     tree: Any
 
 
@@ -33,10 +33,10 @@ class Part(msgspec.Struct, array_like=True):
     names: list[str] = []
     shapes: list[Shape] = []
     """The distinct ones among the arrays that this part announces."""
-    shape_of: list[wire.Count] = []
+    shape_of: list[messages.Count] = []
     planned: bool = False
     """Every array of the transfer has now been announced, and none has been sent."""
-    pieces: list[tuple[wire.Count, wire.Count]] = []
+    pieces: list[tuple[messages.Count, messages.Count]] = []
     """The slot offset and size of each next run of the arrays' bytes."""
     last: bool = False
 
@@ -55,7 +55,7 @@ _ONE_ARRAY = [0, 0]
 
 
 def encode_body(layouts: list[Layout], offsets: list[int], skeleton: object) -> bytes:
-    return wire.encode(Body([Shape(*layout[:2]) for layout in layouts], offsets, skeleton))
+    return messages.encode(Body([Shape(*layout[:2]) for layout in layouts], offsets, skeleton))
 
 
 @lru_cache(maxsize=256, typed=True)
@@ -66,13 +66,15 @@ def one_array(shape: Any, dtype: Any) -> tuple[Layout, bytes]:
 
 @lru_cache(maxsize=64)
 def decode_body(encoded: bytes, slot_bytes: int) -> Contents:
-    body = wire.decode(_BODY, encoded)
+    body = messages.decode(_BODY, encoded)
     layouts = [shape.layout() for shape in body.shapes]
     if len(layouts) != len(body.offsets):
-        raise wire.malformed("a message's shapes and offsets differ in number")
+        raise messages.malformed("a message's shapes and offsets differ in number")
     for layout, offset in zip(layouts, body.offsets, strict=True):
         if offset + layout.nbytes > slot_bytes:
-            raise wire.malformed(f"bytes up to {offset + layout.nbytes} in a slot of {slot_bytes}")
+            raise messages.malformed(
+                f"bytes up to {offset + layout.nbytes} in a slot of {slot_bytes}"
+            )
     if body.tree == _ONE_ARRAY and len(layouts) == 1:
         return Contents(layouts, body.offsets, None)
     return Contents(layouts, body.offsets, [body.tree])
@@ -84,7 +86,7 @@ def encode_meta(meta: object, body_bytes: int) -> bytes:
         flat = tree.Flattened(meta)
         if flat.leaves:
             raise TypeError(f"meta holds only plain values, not a {type(flat.leaves[0]).__name__}")
-        encoded = wire.encode(flat.skeleton)
+        encoded = messages.encode(flat.skeleton)
     if len(encoded) + body_bytes > HEADER_ROOM:
         raise ValueError(
             f"the message's meta, keys and shapes take {len(encoded) + body_bytes} bytes, and the "
@@ -94,4 +96,4 @@ def encode_meta(meta: object, body_bytes: int) -> bytes:
 
 
 def decode_meta(encoded: bytes) -> Any:
-    return tree.rebuild(wire.decode(_ANYTHING, encoded), ()) if encoded else None
+    return tree.rebuild(messages.decode(_ANYTHING, encoded), ()) if encoded else None

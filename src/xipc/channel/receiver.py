@@ -12,19 +12,19 @@ from xipc.backend.errors import (
     XipcError,
 )
 from xipc.channel import headers
-from xipc.channel.inbound import Inbound
-from xipc.channel.inlet import Inlet
-from xipc.channel.named import Recall
-from xipc.channel.packing import Packer
+from xipc.channel.receiver_ring import Inlet
 from xipc.channel.ring import Form, catching_up
+from xipc.channel.transfer.copies import Packer
+from xipc.channel.transfer.plan import Recall
+from xipc.channel.transfer.receive import Inbound
 from xipc.memory import frameworks
 from xipc.memory.copying import note_writes
 from xipc.memory.views import Reader
 from xipc.runtime import fork
 from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.lifetime import Lane, keep_alive, lead
-from xipc.sharing import tree
-from xipc.sharing.wire import malformed
+from xipc.sharing.protocol import tree
+from xipc.sharing.protocol.messages import malformed
 
 _MESSAGE = int(Form.MESSAGE)
 _TRANSFER_NEXT = "a transfer comes next; take it with recv_into or recv_all"

@@ -16,7 +16,7 @@ from xipc.memory.views import View
 from xipc.runtime.context import host
 from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.lifetime import Lane, Mark
-from xipc.sharing.wire import malformed
+from xipc.sharing.protocol.messages import malformed
 from xipc.sync.stream import lane_of
 
 CHANNEL_VERSION = 1

@@ -5,11 +5,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from xipc.backend.errors import ClosedError, XipcError
-from xipc.channel import headers, outbound
+from xipc.channel import headers
 from xipc.channel import ring as r
-from xipc.channel.named import Recall
-from xipc.channel.outlet import Outlet
-from xipc.channel.packing import Packer, check_packable
+from xipc.channel.sender_ring import Outlet
+from xipc.channel.transfer import send
+from xipc.channel.transfer.copies import Packer, check_packable
+from xipc.channel.transfer.plan import Recall
 from xipc.memory import frameworks
 from xipc.memory.layout import aligned, layout_of
 from xipc.memory.views import Reader, View, foreign_keepers
@@ -19,8 +20,8 @@ from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.lifetime import Lane, keep_alive, lead
 from xipc.runtime.reaper import GRACE
-from xipc.sharing import tree
-from xipc.sync.word import Cause
+from xipc.sharing.protocol import tree
+from xipc.sync.timeline import Cause
 
 _MESSAGE = int(r.Form.MESSAGE)
 
@@ -158,7 +159,7 @@ class Sender:
         outlet = self._open()
         if self._policy != "block":
             raise ValueError('send_all needs policy="block": "latest" could drop part of it')
-        transfer = outbound.Outbound(outlet, self._packer, stream, Deadline(timeout), self._open)
+        transfer = send.Outbound(outlet, self._packer, stream, Deadline(timeout), self._open)
         self._begin()
         try:
             transfer.send(named_arrays, meta, self._recall)

@@ -14,7 +14,7 @@ from xipc.cli import bench, demo, doctor, ls, serve
 from xipc.cli.bench.chart import chart
 from xipc.cli.checkpoint import CheckpointError
 from xipc.cli.partner import PartnerError
-from xipc.sharing.names import check_name
+from xipc.sharing.protocol.names import check_name
 
 app = typer.Typer(
     add_completion=False,

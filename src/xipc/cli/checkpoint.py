@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from xipc.memory.layout import parse_layout
-from xipc.sharing.wire import printable
+from xipc.sharing.protocol.messages import printable
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 _DTYPES = {

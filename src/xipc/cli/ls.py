@@ -14,11 +14,11 @@ from xipc.backend.errors import StaleHandleError, WaitTimeoutError, XipcError
 from xipc.cli.terminal import plain, size
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.pages import PAGE_KINDS
-from xipc.sharing import wire
-from xipc.sharing.connection import connect
-from xipc.sharing.folder import check_folder, default_folder, peer_pid
-from xipc.sharing.handle import Address
-from xipc.sharing.link import close_all
+from xipc.sharing.importing.client import connect
+from xipc.sharing.protocol import messages
+from xipc.sharing.protocol.handle import Address
+from xipc.sharing.protocol.socket_dir import check_folder, default_folder, peer_pid
+from xipc.sharing.protocol.transport import close_all
 
 _PATIENCE = 2.0
 
@@ -33,19 +33,24 @@ def survey() -> dict[str, Any]:
 
 
 def _ask(folder: str, socket: str) -> dict[str, Any] | None:
-    deadline, listing, pid, problem = Deadline(_PATIENCE), wire.Listing(0, "", [], [], []), 0, None
+    deadline, listing, pid, problem = (
+        Deadline(_PATIENCE),
+        messages.Listing(0, "", [], [], []),
+        0,
+        None,
+    )
     try:
         connection = connect(folder, Address(socket, folder), deadline)
         try:
             pid = peer_pid(connection.link.socket)
-            reply, fds = connection.ask(wire.List(), deadline)
+            reply, fds = connection.ask(messages.List(), deadline)
         finally:
             connection.done()
         close_all(fds)
-        if isinstance(reply, wire.Listing):
+        if isinstance(reply, messages.Listing):
             listing = reply
         else:
-            problem = reply.message if isinstance(reply, wire.Refusal) else "it gave no listing"
+            problem = reply.message if isinstance(reply, messages.Refusal) else "it gave no listing"
     except StaleHandleError:
         return None
     except WaitTimeoutError:

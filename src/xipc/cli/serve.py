@@ -17,7 +17,7 @@ from xipc.cli import checkpoint
 from xipc.cli.checkpoint import CheckpointError, Stored
 from xipc.cli.terminal import size
 from xipc.memory.layout import aligned
-from xipc.sharing import names
+from xipc.sharing.protocol import names
 
 _STAGE_BYTES = 16 << 20
 

@@ -3,7 +3,7 @@
 from rich.filesize import pick_unit_and_suffix
 from rich.text import Text
 
-from xipc.sharing.wire import printable
+from xipc.sharing.protocol.messages import printable
 
 
 def plain(text: object, style: str = "") -> Text:

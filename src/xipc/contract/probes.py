@@ -12,9 +12,9 @@ from typing import Any
 
 import xipc
 from xipc.contract.peer import DEADLINE
-from xipc.sharing import wire
-from xipc.sharing.exporter import local_exporters
-from xipc.sharing.handle import open_handle
+from xipc.sharing.exporting.server import local_exporters
+from xipc.sharing.protocol import messages
+from xipc.sharing.protocol.handle import open_handle
 
 MOMENT = 0.15
 """How long something that must not happen is given to happen."""
@@ -127,9 +127,9 @@ def rewrite_export(handle: str) -> Iterator[tuple[Any, list[int]]]:
     export = local_exporters()[address.socket].exports.find(secret)
     assert export
     assert export.offer
-    manifest = wire.MANIFEST.decode(export.offer.manifest)
+    manifest = messages.MANIFEST.decode(export.offer.manifest)
     yield manifest, export.offer.fds
-    export.offer.manifest = wire.encode(manifest)
+    export.offer.manifest = messages.encode(manifest)
 
 
 class Inbox:

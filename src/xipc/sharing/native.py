@@ -13,10 +13,10 @@ from xipc.runtime.arguments import integer
 from xipc.runtime.block import Block, addresses
 from xipc.runtime.context import Context, context_of, device_with, host
 from xipc.runtime.lifetime import Lane, Lifetime
-from xipc.sharing import placement
+from xipc.sharing.exporting import placement
 from xipc.sync.counter import Counter, NativeEvent
 from xipc.sync.event import Event, ForeignEvent
-from xipc.sync.word import Word
+from xipc.sync.timeline import Word
 
 _EVENT = "event"
 _NOT_OURS = "another program owns it, and xipc holds no lease that it could pass on"

@@ -15,7 +15,7 @@ from xipc.contract.peer import DEADLINE, Peer
 
 TIMER = "by a timer"
 _LATEST = 3.0  # the timer is also for a moment that never comes
-_HANDSHAKE = ("connection.py", "lease.py", "exports.py", "visitor.py", "link.py")
+_HANDSHAKE = ("client.py", "lease.py", "registry.py", "session.py", "transport.py")
 
 
 def holding_a_slot() -> None:

@@ -12,7 +12,7 @@ from xipc.runtime.exportable import Exportable
 from xipc.runtime.lifetime import Lane, Lifetime
 from xipc.runtime.reaper import Job
 from xipc.sync.stream import Stream, lane_of
-from xipc.sync.word import Word
+from xipc.sync.timeline import Word
 
 
 class NativeEvent:

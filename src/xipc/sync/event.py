@@ -9,7 +9,7 @@ from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.lifetime import PER_THREAD, Lane
 from xipc.runtime.reaper import Job
 from xipc.sync.counter import Counter, Shareable
-from xipc.sync.word import Word
+from xipc.sync.timeline import Word
 
 
 class Event(Shareable):

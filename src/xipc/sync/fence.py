@@ -8,7 +8,7 @@ from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import Lane
-from xipc.sync.word import Word
+from xipc.sync.timeline import Word
 
 
 class Fence:

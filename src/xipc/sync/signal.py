@@ -3,7 +3,7 @@
 from xipc.runtime.arguments import integer
 from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.sync.counter import Shareable
-from xipc.sync.word import VALUE_LIMIT
+from xipc.sync.timeline import VALUE_LIMIT
 
 
 class Signal(Shareable):

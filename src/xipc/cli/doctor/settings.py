@@ -9,7 +9,7 @@ from typing import Any
 from xipc.backend.errors import XipcError
 from xipc.cli.doctor.trials import FAILED
 from xipc.runtime.context import unused_gpus
-from xipc.sharing.folder import REMEDY, check_folder, default_folder
+from xipc.sharing.protocol.socket_dir import REMEDY, check_folder, default_folder
 
 _FEW_FDS = 4096
 _TORCH = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")

@@ -13,8 +13,8 @@ from xipc.memory.views import View
 from xipc.runtime import fork
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context, host
+from xipc.runtime.idle_cache import Linger
 from xipc.runtime.lifetime import Lane, follow, keep_alive, lead, others_among
-from xipc.runtime.linger import Linger
 
 
 class Spot(NamedTuple):

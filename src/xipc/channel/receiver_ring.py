@@ -12,10 +12,10 @@ from xipc.memory.buffer import Buffer
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import Lane, drain
 from xipc.runtime.reaper import Job
-from xipc.sharing.wire import malformed
+from xipc.sharing.protocol.messages import malformed
 from xipc.sync.counter import Counter
 from xipc.sync.signal import Signal
-from xipc.sync.word import SLICE, Cause, Word
+from xipc.sync.timeline import SLICE, Cause, Word
 
 
 def _field(welcome: Any, key: str, cls: type, low: int = 0, high: int = 1 << 62) -> Any:

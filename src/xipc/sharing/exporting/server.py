@@ -14,13 +14,12 @@ from xipc.runtime import fork
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import Stage, at_exit
 from xipc.runtime.reaper import IDLE, Job, the_reaper
-from xipc.sharing import folder as folders
-from xipc.sharing import names, wire
-from xipc.sharing.exports import Admit, Export, Exports
-from xipc.sharing.handle import Address, Handle, make_handle, meant_as_handle, open_handle
-from xipc.sharing.link import Link
-from xipc.sharing.offer import Offer
-from xipc.sharing.visitor import Visitor
+from xipc.sharing.exporting.manifest import Offer
+from xipc.sharing.exporting.registry import Admit, Export, Exports
+from xipc.sharing.exporting.session import Visitor
+from xipc.sharing.protocol import messages, names, socket_dir
+from xipc.sharing.protocol.handle import Address, Handle, make_handle, meant_as_handle, open_handle
+from xipc.sharing.protocol.transport import Link
 
 
 class Exporter:
@@ -81,21 +80,21 @@ class Exporter:
         if listener is not None and not self._owners:
             self._listener = None
             with suppress(OSError):
-                os.unlink(folders.socket_path(self.address.folder, self.address.socket))
+                os.unlink(socket_dir.socket_path(self.address.folder, self.address.socket))
             listener.shutdown(socket.SHUT_RDWR)
 
     def listen(self, owner: object) -> None:
         with self._lock:
             if self._listener is None:
                 folder = self.address.folder
-                folders.check_folder(folder, create=True)
+                socket_dir.check_folder(folder, create=True)
                 names.sweep(folder)
                 try:
                     spare = os.eventfd(0)
                 except OSError as error:
                     raise os_error(f"listen in {folder!r}", error) from None
                 try:
-                    self._listener = folders.listen(folder, self.address.socket)
+                    self._listener = socket_dir.listen(folder, self.address.socket)
                 except BaseException:
                     os.close(spare)
                     raise
@@ -136,12 +135,12 @@ class Exporter:
 
 def _turn_away(listener: socket.socket, spare: list[int]) -> None:
     """Spend the spare fd on telling an importer why it cannot be served."""
-    refusal = wire.Refusal("limit", str(fd_limit_error("accept the connection")))
+    refusal = messages.Refusal("limit", str(fd_limit_error("accept the connection")))
     with suppress(OSError):
         if spare:
             os.close(spare.pop())
             with listener.accept()[0] as sock:
-                Link(sock).send(wire.encode(refusal))
+                Link(sock).send(messages.encode(refusal))
     with suppress(OSError):
         spare.append(os.eventfd(0))
 

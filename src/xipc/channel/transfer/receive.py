@@ -9,8 +9,8 @@ from xipc.backend.errors import EndOfStreamError, PeerLostError, WaitTimeoutErro
 from xipc.channel import headers
 from xipc.channel import ring as r
 from xipc.channel.headers import Part
-from xipc.channel.inlet import Inlet
-from xipc.channel.packing import Moves, Packer
+from xipc.channel.receiver_ring import Inlet
+from xipc.channel.transfer.copies import Moves, Packer
 from xipc.memory import dtypes
 from xipc.memory.array import Array
 from xipc.memory.frameworks import Framework
@@ -19,7 +19,7 @@ from xipc.memory.storage import Storage
 from xipc.memory.views import View
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import Lane, Mark
-from xipc.sharing import wire
+from xipc.sharing.protocol import messages
 
 
 @dataclass(slots=True)
@@ -116,10 +116,10 @@ class Inbound:
         return arrival
 
     def _decode(self, body: bytes, index: int, position: int) -> _Arrival:
-        part, slot_bytes = wire.decode(headers.PART, body), self._inlet.ring.slot_bytes
+        part, slot_bytes = messages.decode(headers.PART, body), self._inlet.ring.slot_bytes
         distinct = [shape.layout() for shape in part.shapes]
         if len(part.shape_of) != len(part.names) or max(part.shape_of, default=-1) >= len(distinct):
-            raise wire.malformed("a transfer's names and shapes do not agree")
+            raise messages.malformed("a transfer's names and shapes do not agree")
         announced = [distinct[number] for number in part.shape_of]
         pieces, layouts = [], self.layouts
         layouts += announced
@@ -127,14 +127,16 @@ class Inbound:
             while index < len(layouts) and position == layouts[index].nbytes:
                 index, position = index + 1, 0
             if index == len(layouts) or position + nbytes > layouts[index].nbytes:
-                raise wire.malformed("a transfer has more bytes than its arrays")
+                raise messages.malformed("a transfer has more bytes than its arrays")
             itemsize = max(1, layouts[index].bits // 8)
             if not nbytes or offset + nbytes > slot_bytes or nbytes % itemsize:
-                raise wire.malformed("a transfer's bytes lie outside their slot, or cut an element")
+                raise messages.malformed(
+                    "a transfer's bytes lie outside their slot, or cut an element"
+                )
             pieces.append((index, position, nbytes, offset))
             position += nbytes
         if part.last and sum(layout.nbytes for layout in layouts[index:]) != position:
-            raise wire.malformed("a transfer has fewer bytes than its arrays")
+            raise messages.malformed("a transfer has fewer bytes than its arrays")
         return _Arrival(body, part, announced, pieces, (index, position))
 
     def write_into(self, targets: Mapping[str, View], packer: Packer) -> None:

@@ -16,11 +16,11 @@ from xipc.backend.errors import (
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
-from xipc.sharing import wire
-from xipc.sharing.connection import Connection
-from xipc.sharing.exporter import local_exporters
-from xipc.sharing.link import close_all
-from xipc.sync.word import Word
+from xipc.sharing.exporting.server import local_exporters
+from xipc.sharing.importing.client import Connection
+from xipc.sharing.protocol import messages
+from xipc.sharing.protocol.transport import close_all
+from xipc.sync.timeline import Word
 
 _ANSWER_TIME = 0.25  # however short the time-out, a live exporter gets to answer
 _REFUSALS: dict[str, type[XipcError]] = {
@@ -47,20 +47,22 @@ class Lease:
         self._fds: list[int] = []
         self._fds_taken = 0
 
-    def take(self, request: wire.Import | wire.Borrow, deadline: Deadline) -> None:
+    def take(self, request: messages.Import | messages.Borrow, deadline: Deadline) -> None:
         self.grant = self._ask(request, deadline)
-        self.manifest = wire.decode(wire.MANIFEST, self.grant.manifest)
+        self.manifest = messages.decode(messages.MANIFEST, self.grant.manifest)
         self.seats = {(region, offset): seat for region, offset, seat in self.grant.seats}
 
-    def _ask(self, request: wire.Import | wire.Borrow, deadline: Deadline) -> wire.Grant:
+    def _ask(
+        self, request: messages.Import | messages.Borrow, deadline: Deadline
+    ) -> messages.Grant:
         while True:
             reply, self._fds = self.connection.ask(request, deadline.at_least(_ANSWER_TIME))
-            if isinstance(reply, wire.Grant):
+            if isinstance(reply, messages.Grant):
                 return reply
             close_all(self._fds)
-            if not isinstance(reply, wire.Refusal):
-                raise wire.malformed(f"{type(reply).__name__} is no answer to an import")
-            message = wire.printable(reply.message)
+            if not isinstance(reply, messages.Refusal):
+                raise messages.malformed(f"{type(reply).__name__} is no answer to an import")
+            message = messages.printable(reply.message)
             if reply.code != "busy":
                 advice = ". Ask for a new handle." if reply.code == "stale" else ""
                 raise _REFUSALS.get(reply.code, XipcError)(
@@ -71,12 +73,12 @@ class Lease:
             time.sleep(2e-3)
 
     def map(
-        self, region: wire.Region, context: Context, owner: DeviceInfo, readonly: bool
+        self, region: messages.Region, context: Context, owner: DeviceInfo, readonly: bool
     ) -> Block:
         """Regions must be mapped in the order in which they were sent."""
         first, self._fds_taken = self._fds_taken, self._fds_taken + region.fds
         if self._fds_taken > len(self._fds):
-            raise wire.malformed("fewer fds than its regions need")
+            raise messages.malformed("fewer fds than its regions need")
         key = region.id, region.nbytes, context, readonly
         block = self.connection.mapped.get(key) or self._alias(region, context, readonly)
         if block is None:
@@ -108,10 +110,10 @@ class Lease:
             if self.blocks[-1].origin and not connection.lost:
                 connection.idle.hold(self.blocks[-1].origin, self.blocks[-1])
             self.blocks.pop()
-        connection.link.post(wire.encode(wire.Release(self.id)))
+        connection.link.post(messages.encode(messages.Release(self.id)))
         connection.done()
 
-    def _alias(self, region: wire.Region, context: Context, readonly: bool) -> Block | None:
+    def _alias(self, region: messages.Region, context: Context, readonly: bool) -> Block | None:
         """Drivers refuse to open a process's own handles, so those imports use the original."""
         exporter = local_exporters().get(self.address.socket)
         export = exporter.exports.leased(self.id) if exporter else None
@@ -127,7 +129,11 @@ class Lease:
 
 
 def _map_anew(
-    region: wire.Region, descriptor: Descriptor, context: Context, owner: DeviceInfo, readonly: bool
+    region: messages.Region,
+    descriptor: Descriptor,
+    context: Context,
+    owner: DeviceInfo,
+    readonly: bool,
 ) -> Block:
     kind = context.driver.kinds.get(region.kind)
     if kind is None or not kind.exportable:
@@ -135,7 +141,7 @@ def _map_anew(
     if kind.max_nbytes is not None and region.nbytes > kind.max_nbytes:
         raise InvalidHandleError(f"cannot import {region.nbytes} bytes: {kind.reason}")
     if not region.id or (readonly and not kind.enforces_readonly):
-        raise wire.malformed(f"an impossible region of {kind.name!r} memory")
+        raise messages.malformed(f"an impossible region of {kind.name!r} memory")
     block = Block.open(context, kind, descriptor, owner, readonly, region.id)
     if (real := block.memory.nbytes) < region.nbytes:
         del block

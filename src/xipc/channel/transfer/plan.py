@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from xipc.channel.packing import Packer, check_packable
+from xipc.channel.transfer.copies import Packer, check_packable
 from xipc.memory.views import Reader, View, fingerprint
 from xipc.runtime import collector
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 from xipc.backend.errors import InvalidHandleError, fd_limit_error
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import Job, the_reaper
-from xipc.sharing.wire import malformed
+from xipc.sharing.protocol.messages import malformed
 
 WIRE_VERSION = 1
 MAX_MESSAGE_BYTES = 256 << 20

@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from xipc.sharing.handle import Handle
-from xipc.sharing.wire import malformed
+from xipc.sharing.protocol.handle import Handle
+from xipc.sharing.protocol.messages import malformed
 
 MAX_DEPTH = 64
 MAX_NODES = 1 << 22

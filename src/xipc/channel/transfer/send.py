@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from xipc.channel import headers
 from xipc.channel import ring as r
 from xipc.channel.headers import Part, Shape
-from xipc.channel.named import NamedArrays, Recall, read_each
-from xipc.channel.outlet import Outlet
-from xipc.channel.packing import Moves, Packer, Run
+from xipc.channel.sender_ring import Outlet
+from xipc.channel.transfer.copies import Moves, Packer, Run
+from xipc.channel.transfer.plan import NamedArrays, Recall, read_each
 from xipc.memory.layout import aligned
 from xipc.memory.views import Reader, View, foreign_keepers
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import keep_alive, lead
-from xipc.sharing import wire
+from xipc.sharing.protocol import messages
 
 _MAX_PIECES = 512  # in one slot, so that one kernel launch takes them all
 _ANNOUNCE_ROOM = r.HEADER_ROOM - 32 * 1024
@@ -82,7 +82,7 @@ class _Cutter:
 
     def end_slot(self, last: bool = False) -> _Step:
         self._part.last = last
-        step = _Step(self.pending_moves(), wire.encode(self._part))
+        step = _Step(self.pending_moves(), messages.encode(self._part))
         self._part, self._shape_numbers = Part(), {}
         self._used = self._announced_bytes = 0
         return step

@@ -17,9 +17,10 @@ from xipc.runtime import collector
 from xipc.runtime.block import Block, addresses
 from xipc.runtime.context import Context
 from xipc.runtime.lifetime import Lane
-from xipc.sharing import placement, tree, wire
-from xipc.sharing.link import MAX_FDS
-from xipc.sharing.placement import Spot
+from xipc.sharing.exporting import placement
+from xipc.sharing.exporting.placement import Spot
+from xipc.sharing.protocol import messages, tree
+from xipc.sharing.protocol.transport import MAX_FDS
 from xipc.sync.counter import Counter, Shareable
 from xipc.sync.event import Event
 from xipc.sync.fence import Fence, fence_after
@@ -27,14 +28,14 @@ from xipc.sync.fence import Fence, fence_after
 
 class Offered(NamedTuple):
     block: Block
-    region: wire.Region
+    region: messages.Region
     fds: Sequence[int]
 
 
 def _offered(block: Block, readonly: bool) -> Offered:
     nbytes, (data, fds, extra) = block.descriptor()
     context = block.context
-    region = wire.Region(
+    region = messages.Region(
         block.id,
         context.backend,
         context.info.uuid,
@@ -72,7 +73,7 @@ class Offer:
         self.fences: list[tuple[Fence, Offered]] = []
         self._kept: list[object] = []
         self._readonly = readonly
-        self._rows: list[wire.Region | wire.Forwarded] = []
+        self._rows: list[messages.Region | messages.Forwarded] = []
         self._row_of: dict[tuple[int, object], int] = {}
         self._lenders: dict[Any, int] = {}
         self._layouts: dict[Layout, int] = {}
@@ -92,12 +93,12 @@ class Offer:
             for leaf, view in zip(flat.leaves, views, strict=True)
         ]
         lenders = [
-            wire.Lender(loan.address.socket, os.fsencode(loan.address.folder), loan.id)
+            messages.Lender(loan.address.socket, os.fsencode(loan.address.folder), loan.id)
             for loan in self._lenders
         ]
-        layouts = [wire.Layout(*layout[:3]) for layout in self._layouts]
-        self.manifest = wire.encode(
-            wire.Manifest(self._rows, lenders, layouts, leaves, flat.skeleton)
+        layouts = [messages.Layout(*layout[:3]) for layout in self._layouts]
+        self.manifest = messages.encode(
+            messages.Manifest(self._rows, lenders, layouts, leaves, flat.skeleton)
         )
         self.fds = [fd for offered in self.regions.values() for fd in offered.fds]
         self._check_limits()
@@ -133,11 +134,11 @@ class Offer:
                 view.keeper = None
         return spots
 
-    def _memory_leaf(self, leaf: object, view: View, spots: dict[View, Spot]) -> wire.Leaf:
+    def _memory_leaf(self, leaf: object, view: View, spots: dict[View, Spot]) -> messages.Leaf:
         spot = spots.get(view)
         if spot is None:
             home = placement.home_of(view)
-            return wire.EmptyLeaf(home.backend, home.info.uuid, self._layout(view))
+            return messages.EmptyLeaf(home.backend, home.info.uuid, self._layout(view))
         block, offset, storage = spot
         self._kept.append(view.keeper)
         if storage is None:
@@ -146,10 +147,10 @@ class Offer:
             self._kept.append(storage)
             row = self._row(block, storage.loan, self._readonly or storage.readonly)
         if isinstance(leaf, Buffer):
-            return wire.BufferLeaf(row, offset, view.layout.nbytes)
-        return wire.ArrayLeaf(row, offset, self._layout(view))
+            return messages.BufferLeaf(row, offset, view.layout.nbytes)
+        return messages.ArrayLeaf(row, offset, self._layout(view))
 
-    def _counter_leaf(self, leaf: Shareable) -> wire.Leaf:
+    def _counter_leaf(self, leaf: Shareable) -> messages.Leaf:
         counter = leaf._open()
         word, readonly = counter.word, self._readonly or counter.readonly or leaf is self._watched
         self._kept.append(counter)
@@ -159,8 +160,8 @@ class Offer:
             if not readonly:
                 self.writable.append((word.block.id, word.offset))
         if isinstance(leaf, Event):
-            return wire.EventLeaf(row, word.offset, readonly, counter.native_handle)
-        return wire.SignalLeaf(row, word.offset, readonly)
+            return messages.EventLeaf(row, word.offset, readonly, counter.native_handle)
+        return messages.SignalLeaf(row, word.offset, readonly)
 
     def _layout(self, view: View) -> int:
         return self._layouts.setdefault(view.layout, len(self._layouts))
@@ -174,7 +175,7 @@ class Offer:
             self._rows.append(offered.region)
         else:
             lender = self._lenders.setdefault(loan, len(self._lenders))
-            self._rows.append(wire.Forwarded(block.origin or block.id, lender, readonly))
+            self._rows.append(messages.Forwarded(block.origin or block.id, lender, readonly))
         return row
 
     def _check_limits(self) -> None:

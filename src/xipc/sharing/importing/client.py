@@ -15,13 +15,13 @@ from xipc.backend.errors import DriverError, PeerLostError, StaleHandleError, Xi
 from xipc.runtime import fork
 from xipc.runtime.block import Block
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.linger import Linger
+from xipc.runtime.idle_cache import Linger
 from xipc.runtime.reaper import IDLE, Job, log, the_reaper
-from xipc.sharing import folder as folders
-from xipc.sharing import listing, names, wire
-from xipc.sharing.exporter import exporter_in
-from xipc.sharing.handle import Address
-from xipc.sharing.link import Link, close_all
+from xipc.sharing.exporting import listing
+from xipc.sharing.exporting.server import exporter_in
+from xipc.sharing.protocol import messages, names, socket_dir
+from xipc.sharing.protocol.handle import Address
+from xipc.sharing.protocol.transport import Link, close_all
 
 OnLost = Callable[[PeerLostError], object]
 
@@ -75,8 +75,8 @@ class Connection:
         _in_background("xipc-watcher", self._watch)
 
     def ask(
-        self, request: wire.Import | wire.Borrow | wire.List, deadline: Deadline
-    ) -> tuple[wire.Reply, list[int]]:
+        self, request: messages.Import | messages.Borrow | messages.List, deadline: Deadline
+    ) -> tuple[messages.Reply, list[int]]:
         had_a_turn = False
         try:
             while not self._asking.acquire(timeout=deadline.left(0.25)):
@@ -85,7 +85,7 @@ class Connection:
             had_a_turn = True
             self._catch_up(deadline)
             self._in_step = False
-            self.link.post(wire.encode(request))
+            self.link.post(messages.encode(request))
             payload, fds = self.link.receive(deadline)
             self._in_step = True
         except EOFError:
@@ -102,7 +102,7 @@ class Connection:
             except RuntimeError:
                 pass
         try:
-            return wire.decode(wire.REPLY, payload), fds
+            return messages.decode(messages.REPLY, payload), fds
         except BaseException:
             close_all(fds)
             raise
@@ -135,7 +135,7 @@ class Connection:
         if (pidfd := _own_pidfd()) >= 0:  # without it, the exporter waits out a grace period
             fds.append(pidfd)
         with suppress(OSError):  # the reply tells why
-            self.link.send(wire.encode(listing.introduce()), fds)
+            self.link.send(messages.encode(listing.introduce()), fds)
         close_all(fds)
         return Link(ours)
 
@@ -143,7 +143,7 @@ class Connection:
         """Throw away the reply to a request that was given up."""
         if self._in_step:
             return
-        self.link.post(ping := wire.encode(wire.Ping(os.urandom(16))))
+        self.link.post(ping := messages.encode(messages.Ping(os.urandom(16))))
         while not self._in_step:
             with suppress(DriverError):  # no room for fds that are not wanted anyway
                 payload, fds = self.link.receive(deadline)
@@ -162,13 +162,13 @@ class Connection:
         poller.register(self._notices.socket, select.POLLIN)
         while self.link.socket.fileno() not in dict(poller.poll()):
             try:
-                notice = wire.decode(wire.REPLY, self._notices.receive(max_fds=0)[0])
+                notice = messages.decode(messages.REPLY, self._notices.receive(max_fds=0)[0])
             except (EOFError, OSError, XipcError):
                 poller.unregister(self._notices.socket)
                 continue
-            if isinstance(notice, wire.Evict):
+            if isinstance(notice, messages.Evict):
                 self.idle.drop(notice.region)
-                self._after_unmapping(partial(self.link.post, wire.encode(notice)))
+                self._after_unmapping(partial(self.link.post, messages.encode(notice)))
         self._note_loss()
         self.idle.clear()
         if not self._retired.is_set():
@@ -248,12 +248,14 @@ def connect(own_folder: str, address: Address, deadline: Deadline) -> Connection
 
 def _dial(own_folder: str, address: Address) -> Connection:
     for folder in dict.fromkeys((own_folder, address.folder)):
-        there = "\0" not in folder and os.path.lexists(folders.socket_path(folder, address.socket))
-        if not (folder and there and folders.check_folder(folder, create=False)):
+        there = "\0" not in folder and os.path.lexists(
+            socket_dir.socket_path(folder, address.socket)
+        )
+        if not (folder and there and socket_dir.check_folder(folder, create=False)):
             continue
-        if sock := folders.dial(folder, address.socket):
+        if sock := socket_dir.dial(folder, address.socket):
             try:
-                if folders.peer_uid(sock) != os.geteuid():
+                if socket_dir.peer_uid(sock) != os.geteuid():
                     raise XipcError("cannot import: the exporter runs as another user")
                 return Connection(sock, Address(address.socket, folder))
             except BaseException:

@@ -16,13 +16,14 @@ from xipc.runtime import fork
 from xipc.runtime.block import Sharer
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import GRACE
-from xipc.sharing import listing, wire
-from xipc.sharing.exports import Export, Exports, Refused
-from xipc.sharing.folder import peer_uid
-from xipc.sharing.link import MAX_REQUEST_BYTES, Link, close_all
-from xipc.sharing.offer import Offer, Offered
+from xipc.sharing.exporting import listing
+from xipc.sharing.exporting.manifest import Offer, Offered
+from xipc.sharing.exporting.registry import Export, Exports, Refused
+from xipc.sharing.protocol import messages
+from xipc.sharing.protocol.socket_dir import peer_uid
+from xipc.sharing.protocol.transport import MAX_REQUEST_BYTES, Link, close_all
 from xipc.sync.counter import Counter
-from xipc.sync.word import Cause
+from xipc.sync.timeline import Cause
 
 _HELLO_TIMEOUT = 30.0
 
@@ -38,7 +39,7 @@ class Visitor:
         self._link = Link(sock, MAX_REQUEST_BYTES)
         self._exports = exports
         self._notices: Link | None = None
-        self._who = wire.Hello()
+        self._who = messages.Hello()
         self._pidfd: list[int] = []
         self._leases: dict[bytes, list[_Seat]] = {}
         self._receivers: dict[bytes, tuple[Offer, Callable[[], None]]] = {}
@@ -49,7 +50,7 @@ class Visitor:
         try:
             self._greet()
             while True:
-                self._handle(wire.decode(wire.REQUEST, self._link.receive(max_fds=0)[0]))
+                self._handle(messages.decode(messages.REQUEST, self._link.receive(max_fds=0)[0]))
         except (EOFError, OSError):
             pass
         except Refused as refusal:
@@ -61,12 +62,12 @@ class Visitor:
 
     def refuse(self, code: str, message: str) -> None:
         with suppress(OSError):
-            self._link.send(wire.encode(wire.Refusal(code, message)))
+            self._link.send(messages.encode(messages.Refusal(code, message)))
 
     def evict(self, block_id: int) -> Callable[[], bool]:
         if self._notices is not None:
             self._evicting.add(block_id)
-            self._notices.post(wire.encode(wire.Evict(block_id)))
+            self._notices.post(messages.encode(messages.Evict(block_id)))
         return lambda: self._gone or block_id not in self._evicting
 
     def _greet(self) -> None:
@@ -74,35 +75,35 @@ class Visitor:
             raise Refused("access", "only the exporter's own user may import")
         payload, fds = self._link.receive(Deadline(_HELLO_TIMEOUT), max_fds=2)
         try:
-            hello = wire.decode(wire.REQUEST, payload)
-            if not isinstance(hello, wire.Hello) or not fds:
-                raise wire.malformed("a connection must start with hello")
-            self._who = wire.Hello(hello.pid, wire.printable(hello.program))
+            hello = messages.decode(messages.REQUEST, payload)
+            if not isinstance(hello, messages.Hello) or not fds:
+                raise messages.malformed("a connection must start with hello")
+            self._who = messages.Hello(hello.pid, messages.printable(hello.program))
             self._notices = Link(fork.private(socket.socket(fileno=fds[0])))
             self._pidfd, fds = fds[1:], []
         finally:
             close_all(fds)
 
-    def _handle(self, request: wire.Request) -> None:
-        if isinstance(request, wire.Import | wire.Borrow):
+    def _handle(self, request: messages.Request) -> None:
+        if isinstance(request, messages.Import | messages.Borrow):
             try:
                 self._grant(request)
             except Refused as refusal:
                 self._release(request.lease)
                 self.refuse(*refusal.args)
-        elif isinstance(request, wire.Release):
+        elif isinstance(request, messages.Release):
             self._release(request.lease)
-        elif isinstance(request, wire.Commit):
+        elif isinstance(request, messages.Commit):
             self._exports.commit(request.lease)
-        elif isinstance(request, wire.Evict):
+        elif isinstance(request, messages.Evict):
             self._evicting.discard(request.region)
-        elif isinstance(request, wire.List):
-            self._link.send(wire.encode(listing.describe(self._exports)))
+        elif isinstance(request, messages.List):
+            self._link.send(messages.encode(listing.describe(self._exports)))
         else:
-            self._link.send(wire.encode(request))
+            self._link.send(messages.encode(request))
 
-    def _grant(self, request: wire.Import | wire.Borrow) -> None:
-        if isinstance(request, wire.Import):
+    def _grant(self, request: messages.Import | messages.Borrow) -> None:
+        if isinstance(request, messages.Import):
             export = self._exports.lease(
                 request.lease, self._who, request.secret, request.name, request.as_receiver
             )
@@ -122,7 +123,7 @@ class Visitor:
             if len(lent) < len(regions) or not set(request.words) <= set(offer.writable):
                 raise Refused("invalid", "it asks for more than was exported")
             self._note_sharer(lent)
-            manifest = wire.encode(wire.Manifest([offered.region for offered in lent]))
+            manifest = messages.encode(messages.Manifest([offered.region for offered in lent]))
             words, fds = request.words, [fd for offered in lent for fd in offered.fds]
             once = False
         fences = []
@@ -130,10 +131,12 @@ class Visitor:
             if fence.done():
                 continue
             self._note_sharer([offered])
-            fences.append(wire.Fence(offered.region, fence.word.offset, fence.value))
+            fences.append(messages.Fence(offered.region, fence.word.offset, fence.value))
             fds = [*fds, *offered.fds]
         seats = [(*word, self._seat(request.lease, offer.counters[word])) for word in words]
-        self._link.send(wire.encode(wire.Grant(msgspec.Raw(manifest), fences, seats, once)), fds)
+        self._link.send(
+            messages.encode(messages.Grant(msgspec.Raw(manifest), fences, seats, once)), fds
+        )
 
     def _open(self, lease: bytes, export: Export) -> Offer:
         self._leases[lease] = []

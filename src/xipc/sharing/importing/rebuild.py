@@ -27,21 +27,20 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import Lifetime
 from xipc.runtime.pages import PAGE_KINDS
 from xipc.runtime.reaper import IDLE
-from xipc.sharing import folder as folders
-from xipc.sharing import names, tree, wire
-from xipc.sharing.connection import OnLost, connect, exporter_gone
-from xipc.sharing.handle import Address, meant_as_handle, open_handle
-from xipc.sharing.lease import Lease
+from xipc.sharing.importing.client import OnLost, connect, exporter_gone
+from xipc.sharing.importing.lease import Lease
+from xipc.sharing.protocol import messages, names, socket_dir, tree
+from xipc.sharing.protocol.handle import Address, meant_as_handle, open_handle
 from xipc.sync.counter import Counter, NativeEvent, Shareable
 from xipc.sync.event import Event
 from xipc.sync.fence import Fence
 from xipc.sync.signal import Signal
-from xipc.sync.slab import check_slot
-from xipc.sync.word import Word
+from xipc.sync.signal_pages import check_slot
+from xipc.sync.timeline import Word
 
 
 class _Mapped(NamedTuple):
-    region: wire.Region
+    region: messages.Region
     block: Block
     lease: Lease
     readonly: bool
@@ -94,7 +93,7 @@ class Import:
             word.seat = seat
             word.slot.seat(seat, True)
         if lease.grant.once:
-            lease.connection.link.post(wire.encode(wire.Commit(lease.id)))
+            lease.connection.link.post(messages.encode(messages.Commit(lease.id)))
         if on_lost is not None:
             self._watch(on_lost)
         for held in self._leases:
@@ -127,17 +126,17 @@ class Import:
     def _lease(self, target: str, check_open: Callable[[], object]) -> Lease:
         if meant_as_handle(target):
             address, secret = open_handle(target)
-            return self._take(address, lambda lease: wire.Import(lease, secret, None))
+            return self._take(address, lambda lease: messages.Import(lease, secret, None))
         names.check_name(target)
         while True:
-            there = folders.check_folder(self._folder, create=False)
+            there = socket_dir.check_folder(self._folder, create=False)
             if there and (socket := names.look_up(self._folder, target)):
                 try:
                     address = Address(socket, self._folder)
                     return self._take(
                         address,
                         partial(
-                            wire.Import, secret=None, name=target, as_receiver=self._as_receiver
+                            messages.Import, secret=None, name=target, as_receiver=self._as_receiver
                         ),
                     )
                 except StaleHandleError:
@@ -159,7 +158,7 @@ class Import:
             )
         return landing
 
-    def _map(self, lease: Lease, region: wire.Region, readonly: bool) -> _Mapped:
+    def _map(self, lease: Lease, region: messages.Region, readonly: bool) -> _Mapped:
         # Pages are host memory, which any device can take. A channel's go with its ring.
         if region.kind in PAGE_KINDS and not self._as_receiver:
             context = self._peer or self._home
@@ -185,35 +184,35 @@ class Import:
         rows = lease.manifest.regions
         borrowed = self._borrow(lease.manifest) if lease.manifest.lenders else {}
         for index, row in enumerate(rows):
-            if isinstance(row, wire.Region):
+            if isinstance(row, messages.Region):
                 self._mapped.append(self._map(lease, row, row.readonly))
             elif index in borrowed:
                 self._mapped.append(borrowed[index])
             else:
-                raise wire.malformed("a forwarded region with no lender")
+                raise messages.malformed("a forwarded region with no lender")
 
-    def _borrow(self, manifest: wire.Manifest) -> dict[int, _Mapped]:
-        wanted: dict[int, dict[int, wire.Forwarded]] = {}
+    def _borrow(self, manifest: messages.Manifest) -> dict[int, _Mapped]:
+        wanted: dict[int, dict[int, messages.Forwarded]] = {}
         words: dict[int, list[tuple[int, int]]] = {}
         for index, row in enumerate(manifest.regions):
-            if isinstance(row, wire.Forwarded):
+            if isinstance(row, messages.Forwarded):
                 wanted.setdefault(row.lender, {})[index] = row
         for leaf in manifest.leaves:
-            if isinstance(leaf, wire.SignalLeaf) and not leaf.readonly:
+            if isinstance(leaf, messages.SignalLeaf) and not leaf.readonly:
                 row = _pick(manifest.regions, leaf.region, "region")
-                if isinstance(row, wire.Forwarded):
+                if isinstance(row, messages.Forwarded):
                     words.setdefault(row.lender, []).append((row.id, leaf.offset))
         borrowed = {}
         for number, rows in wanted.items():
             lender = _pick(manifest.lenders, number, "lender")
             ids = [row.id for row in rows.values()]
             request = partial(
-                wire.Borrow, parent=lender.lease, regions=ids, words=words.get(number, [])
+                messages.Borrow, parent=lender.lease, regions=ids, words=words.get(number, [])
             )
             lease = self._take(Address(lender.socket, os.fsdecode(lender.folder)), request)
-            regions = [row for row in lease.manifest.regions if isinstance(row, wire.Region)]
+            regions = [row for row in lease.manifest.regions if isinstance(row, messages.Region)]
             if [region.id for region in regions] != ids:
-                raise wire.malformed("other regions than were asked for")
+                raise messages.malformed("other regions than were asked for")
             for (index, row), region in zip(rows.items(), regions, strict=True):
                 borrowed[index] = self._map(lease, region, row.readonly or region.readonly)
         return borrowed
@@ -235,15 +234,15 @@ class Import:
                 ordered = owner is context.info or context.driver.orders_across_devices
                 self._lifetime.prerequisites.append(Fence(word, fence.value, ordered))
 
-    def _leaves(self, manifest: wire.Manifest) -> list[Any]:
+    def _leaves(self, manifest: messages.Manifest) -> list[Any]:
         try:
             layouts = [layout_of(row.dtype, row.shape, row.strides) for row in manifest.layouts]
         except ValueError as error:
-            raise wire.malformed(str(error)) from None
+            raise messages.malformed(str(error)) from None
         leaves: list[Any] = []
         try:
             for leaf in manifest.leaves:
-                if type(leaf) is wire.ArrayLeaf:
+                if type(leaf) is messages.ArrayLeaf:
                     layout = _pick(layouts, leaf.layout, "layout")
                     storage = self._storage(leaf, layout.low, layout.high)
                     leaves.append(self._array(storage, leaf.offset, layout))
@@ -253,24 +252,26 @@ class Import:
             raise tree.blame(error, "import", manifest.tree, len(leaves)) from error.__cause__
         return leaves
 
-    def _other_leaf(self, leaf: wire.Leaf, layouts: list[Layout]) -> Any:
-        if isinstance(leaf, wire.EmptyLeaf):
+    def _other_leaf(self, leaf: messages.Leaf, layouts: list[Layout]) -> Any:
+        if isinstance(leaf, messages.EmptyLeaf):
             layout = _pick(layouts, leaf.layout, "layout")
             if layout.nbytes:
-                raise wire.malformed("an array with elements and no memory")
+                raise messages.malformed("an array with elements and no memory")
             storage = Storage(self._landing(leaf.backend, leaf.device)[0], None, self._lifetime)
             self._order(storage)
             return self._array(storage, 0, layout)
-        if isinstance(leaf, wire.SignalLeaf):
+        if isinstance(leaf, messages.SignalLeaf):
             self.closables.append(self._shareable(leaf))
         else:
-            assert isinstance(leaf, wire.BufferLeaf)
+            assert isinstance(leaf, messages.BufferLeaf)
             self.closables.append(
                 Buffer(self._storage(leaf, 0, leaf.nbytes), leaf.offset, leaf.nbytes)
             )
         return self.closables[-1]
 
-    def _storage(self, leaf: wire.ArrayLeaf | wire.BufferLeaf, low: int, high: int) -> Storage:
+    def _storage(
+        self, leaf: messages.ArrayLeaf | messages.BufferLeaf, low: int, high: int
+    ) -> Storage:
         region, block, lease, readonly = _pick(self._mapped, leaf.region, "region")
         low, high = leaf.offset + low, leaf.offset + high
         if low < 0 or high > region.nbytes:
@@ -310,16 +311,16 @@ class Import:
             return self._framework.make(storage, offset, layout)
         return self._framework.convert(Array(storage, offset, layout))
 
-    def _shareable(self, leaf: wire.SignalLeaf) -> Shareable:
+    def _shareable(self, leaf: messages.SignalLeaf) -> Shareable:
         region, block, lease, _ = _pick(self._mapped, leaf.region, "region")
         check_slot(block, leaf.offset)
         seat = lease.seats.get((region.id, leaf.offset))
         if not leaf.readonly and (seat is None or seat >= ext.SEATS):
-            raise wire.malformed("a writable signal with no seat")
+            raise messages.malformed("a writable signal with no seat")
         word = Word(block, leaf.offset)
         counter = Counter(word, leaf.readonly, lease, self._lifetime)
         word.fail_with(lease.connection.link.socket.fileno())
-        if isinstance(leaf, wire.EventLeaf):
+        if isinstance(leaf, messages.EventLeaf):
             counter.spare_seat, counter.native_handle = seat, leaf.data
             context = block.context
             if leaf.data and (region.backend, region.device) == (
@@ -355,7 +356,7 @@ class Import:
 
 def _pick(rows: list[Any], index: int, what: str) -> Any:
     if index >= len(rows):
-        raise wire.malformed(f"there is no {what} {index}")
+        raise messages.malformed(f"there is no {what} {index}")
     return rows[index]
 
 

@@ -16,11 +16,11 @@ from xipc.memory.storage import Storage
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import Lane
-from xipc.sharing.exports import Refused
-from xipc.sharing.offer import Offer
+from xipc.sharing.exporting.manifest import Offer
+from xipc.sharing.exporting.registry import Refused
 from xipc.sync.counter import Counter
 from xipc.sync.signal import Signal
-from xipc.sync.word import SLICE, Cause, Word
+from xipc.sync.timeline import SLICE, Cause, Word
 
 _DOOR_TIME = 0.02  # a receiver that was turned away asks again every 2 ms
 _CLAIM_TIME = 0.1

@@ -14,9 +14,9 @@ import msgspec
 from xipc.backend.errors import InvalidHandleError, NameInUseError, XipcError, os_error
 from xipc.runtime import fork
 from xipc.runtime.deadline import Deadline
-from xipc.sharing import folder as folders
-from xipc.sharing.handle import PREFIX, meant_as_handle
-from xipc.sharing.wire import SocketName
+from xipc.sharing.protocol import socket_dir
+from xipc.sharing.protocol.handle import PREFIX, meant_as_handle
+from xipc.sharing.protocol.messages import SocketName
 
 MAX_NAME_BYTES = 255
 NAME_VERSION = 1
@@ -99,8 +99,8 @@ def look_up(folder: str, name: str) -> str | None:
 
 def check_free(folder: str, name: str) -> None:
     """For failing before a long preparation. Only a `Claim` settles it."""
-    socket = look_up(folder, name) if folders.check_folder(folder, create=False) else None
-    if socket is not None and folders.is_listening(folder, socket):
+    socket = look_up(folder, name) if socket_dir.check_folder(folder, create=False) else None
+    if socket is not None and socket_dir.is_listening(folder, socket):
         raise _in_use(folder, name)
 
 
@@ -117,7 +117,7 @@ def sweep(folder: str) -> None:
         for entry in list(os.scandir(folder)):
             with suppress(OSError, XipcError):
                 if _SOCKET_FILE.fullmatch(entry.name):
-                    folders.sweep_socket(entry)
+                    socket_dir.sweep_socket(entry)
                 elif _NAME_FILE.fullmatch(entry.name) and (file := _lock(entry.path)):
                     with file:
                         os.unlink(entry.path)

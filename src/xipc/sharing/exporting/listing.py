@@ -9,8 +9,8 @@ from typing import Any
 
 from xipc.runtime import fork
 from xipc.runtime.block import Block
-from xipc.sharing import wire
-from xipc.sharing.exports import Exports
+from xipc.sharing.exporting.registry import Exports
+from xipc.sharing.protocol import messages
 
 
 @fork.per_process
@@ -19,24 +19,26 @@ def orphaned() -> weakref.WeakValueDictionary[int, Mapping[Any, Block]]:
     return weakref.WeakValueDictionary()
 
 
-def introduce() -> wire.Hello:
+def introduce() -> messages.Hello:
     folder, script = os.path.split(sys.argv[0] if sys.argv else "")
     program = os.path.basename(folder) if script == "__main__.py" else script
-    return wire.Hello(os.getpid(), wire.printable("python" if program in ("", "-c") else program))
+    return messages.Hello(
+        os.getpid(), messages.printable("python" if program in ("", "-c") else program)
+    )
 
 
-def describe(exports: Exports) -> wire.Listing:
+def describe(exports: Exports) -> messages.Listing:
     rows, everything = [], set()
     for export, offer, holders in exports.snapshot():
         blocks = [offered.block for offered in offer.regions.values()]
         everything.update(blocks)
         counts = Counter((hello.pid, hello.program) for hello in holders)
-        who = [wire.Holder(*holder, leases) for holder, leases in counts.items()]
+        who = [messages.Holder(*holder, leases) for holder, leases in counts.items()]
         channel = export.admit is not None
-        rows.append(wire.Listed(export.name, channel, export.revoked, _holdings(blocks), who))
+        rows.append(messages.Listed(export.name, channel, export.revoked, _holdings(blocks), who))
     orphans = [block for mapped in _live(orphaned()) for block in _live(mapped)]
     me = introduce()
-    return wire.Listing(me.pid, me.program, rows, _holdings(everything), _holdings(orphans))
+    return messages.Listing(me.pid, me.program, rows, _holdings(everything), _holdings(orphans))
 
 
 def _live(table: Any) -> list[Any]:
@@ -44,9 +46,9 @@ def _live(table: Any) -> list[Any]:
     return [value for ref in table.valuerefs() if (value := ref()) is not None]
 
 
-def _holdings(blocks: Iterable[Block]) -> list[wire.Holding]:
+def _holdings(blocks: Iterable[Block]) -> list[messages.Holding]:
     sizes: Counter[tuple[str, int, str, str]] = Counter()
     for block in blocks:
         info = block.context.info
         sizes[block.context.backend, info.index, info.uuid, block.kind.name] += block.memory.nbytes
-    return [wire.Holding(*place, nbytes) for place, nbytes in sorted(sizes.items())]
+    return [messages.Holding(*place, nbytes) for place, nbytes in sorted(sizes.items())]

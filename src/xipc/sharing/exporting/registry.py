@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from xipc.runtime.deadline import Deadline
-from xipc.sharing.names import Claim
-from xipc.sharing.offer import Offer
-from xipc.sharing.wire import Hello
+from xipc.sharing.exporting.manifest import Offer
+from xipc.sharing.protocol.messages import Hello
+from xipc.sharing.protocol.names import Claim
 
 Admit: TypeAlias = Callable[[], tuple[Offer, Callable[[], None]]]
 """A channel's: gives a new receiver its own offer, and what to call when its lease ends."""

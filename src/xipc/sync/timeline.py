@@ -18,7 +18,7 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import Stage, at_exit
 from xipc.runtime.lifetime import Lane
 from xipc.runtime.reaper import GRACE, Job
-from xipc.sync.slab import new_slot
+from xipc.sync.signal_pages import new_slot
 from xipc.sync.stream import StreamOwner
 
 VALUE_LIMIT = 1 << 62

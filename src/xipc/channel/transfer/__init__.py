@@ -1,0 +1,1 @@
+"""Moving named arrays of any total size through a channel's slots."""

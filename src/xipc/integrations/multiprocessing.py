@@ -1,0 +1,176 @@
+"""Buffers, arrays, signals and events pass through `multiprocessing`, as exports for one import.
+
+Only its pickler learns this: a pickle that is stored, or leaves the machine, could never be loaded.
+"""
+
+import multiprocessing
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import util
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NoReturn
+
+from xipc.backend.errors import ClosedError, StaleHandleError, WaitTimeoutError, XipcError
+from xipc.device import Device
+from xipc.memory.array import Array
+from xipc.memory.buffer import Buffer
+from xipc.memory.storage import Window
+from xipc.runtime import fork
+from xipc.runtime.arguments import seconds
+from xipc.runtime.context import Context, context_of, devices_of
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.exiting import Stage, at_exit
+from xipc.runtime.reaper import GRACE, IDLE, Job, the_reaper
+from xipc.runtime.weak import note_weakly
+from xipc.sharing.exporting import server
+from xipc.sharing.exporting.registry import Export
+from xipc.sharing.protocol.socket_dir import default_folder
+from xipc.sync.counter import Shareable
+from xipc.sync.event import Event
+from xipc.sync.signal import Signal
+
+_DEFAULT_TTL = 300.0
+_DROP_TIME = 0.5
+
+
+class _Courier:
+    """Owns the exports, since the objects do not know which `Device` made them."""
+
+    def __init__(self) -> None:
+        self._devices: dict[tuple[Context, str], Device] = {}
+        self._unclaimed: dict[Export, object] = {}
+        """With the starter of the child, if it is among that child's arguments."""
+        self._patience: Deadline | None = None
+
+    def device(self, context: Context) -> Device:
+        key = context, default_folder()
+        return self._devices.get(key) or self._devices.setdefault(key, Device(context))
+
+    def send(self, thing: Window | Shareable, context: Context) -> str:
+        ttl, dev = _ttl(), self.device(context)
+        handle = dev.export(thing, once=True)
+        if isinstance(thing, Shareable) and (counter := thing._open()).makers_exports is not None:
+            note_weakly(counter.makers_exports, counter)
+        for export in server.own_exports(dev._folder, handle)[1]:
+            self._unclaimed[export] = get_spawning_popen()
+            context.reaper.start(self._expire(dev, handle, export, weakref.ref(thing), ttl))
+        return handle
+
+    def wait_for_claims(self) -> None:
+        """A worker that returns an object, or puts it in a queue, may exit the next moment."""
+        while waiting := [
+            pair[1] for pair in self._unclaimed.copy().items() if not pair[0].revoked
+        ]:
+            self._patience = self._patience or Deadline(GRACE)
+            children = {
+                child.pid for child in multiprocessing.active_children() if not child.daemon
+            }
+            starting = any(getattr(starter, "pid", 0) in children for starter in waiting)
+            if not (self._patience.left() or starting):
+                return
+            time.sleep(2e-3)
+
+    def finish_dropping(self) -> None:
+        """A signal that a pool's last task has dropped is closed in the background."""
+        if self._devices:
+            with suppress(WaitTimeoutError):
+                Deadline(_DROP_TIME).poll(lambda: not the_reaper().busy(), "clean-up")
+
+    def _expire(
+        self, dev: Device, handle: str, export: Export, ref: Callable[[], Any], ttl: float
+    ) -> Job:
+        """While the sender has the object itself, the export pins nothing more."""
+        step, dropped_for = min(IDLE, ttl / 4 + 1e-3), 0.0
+        while not export.revoked and dropped_for <= ttl + step:
+            yield step
+            dropped_for = 0.0 if _is_open(ref()) else dropped_for + step
+        dev.revoke(handle)
+        del self._unclaimed[export]
+
+
+_courier = fork.per_process(_Courier)
+
+
+def _ttl() -> float:
+    text = os.environ.get("XIPC_PICKLE_TTL", "").strip()
+    try:
+        return seconds("XIPC_PICKLE_TTL", float(text or _DEFAULT_TTL))
+    except ValueError:
+        raise ValueError(f"XIPC_PICKLE_TTL must be 0 or more seconds, not {text!r}") from None
+
+
+def _is_open(thing: Window | Shareable | None) -> bool:
+    with suppress(ClosedError):
+        return thing is not None and thing._open() is not None
+    return False
+
+
+class _Undelivered:
+    """Arrives in place of an object, and raises at its first use.
+
+    An error in pickling makes a queue lose the message, and one in unpickling hangs a pool.
+    """
+
+    def __init__(self, cls: type[Exception], why: str) -> None:
+        self._cls, self._message = cls, f"this xipc object did not survive multiprocessing: {why}"
+
+    def __repr__(self) -> str:
+        return f"<{self._message}>"
+
+    def __getattr__(self, name: object = None) -> NoReturn:
+        raise self._cls(self._message)
+
+    __enter__ = __exit__ = __getitem__ = __reduce__ = __getattr__
+
+
+def _reduce(thing: Window | Shareable) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    try:
+        context = thing._open().context if isinstance(thing, Window) else thing._open().word.context
+        return _rebuild, (context.backend, context.info.uuid, _courier().send(thing, context))
+    except ClosedError as error:
+        return _Undelivered, (ClosedError, f"{error}. A queue pickles later, so keep it open.")
+    except (XipcError, ValueError) as error:
+        return _Undelivered, (type(error), str(error))
+
+
+def _rebuild(backend: str, uuid: str, handle: str) -> Any:
+    try:
+        index = next((info.index for info in devices_of(backend) if info.uuid == uuid), 0)
+        return _courier().device(context_of(backend, index)).import_(handle, timeout=None)
+    except StaleHandleError:
+        return _Undelivered(
+            StaleHandleError,
+            "its sender or its owner has exited, it was unpickled before, or its sender let go of "
+            "it more than XIPC_PICKLE_TTL seconds ago. Take it from the queue before you join "
+            "its sender.",
+        )
+    except XipcError as error:
+        return _Undelivered(type(error), str(error))
+
+
+# A peer of another release finds them only under the name that the first release gave them.
+_rebuild.__module__ = _Undelivered.__module__ = "xipc.pickling"
+
+
+def _wait_for_claims() -> None:
+    _courier().wait_for_claims()
+    _courier().finish_dropping()
+
+
+def _wait_at_exit(unused: object = None) -> None:
+    at_exit(_wait_for_claims, Stage.DELIVER_PICKLES)
+
+
+def register() -> None:
+    for cls in (Buffer, Array, Signal, Event):
+        ForkingPickler.register(cls, _reduce)
+    _wait_at_exit()
+    util.register_after_fork(_wait_at_exit, _wait_at_exit)  # a new child forgets its finalisers
+    # Sooner too: by then, Python 3.12 refuses to start the thread that would serve an importer.
+    with suppress(AttributeError, RuntimeError):
+        threading._register_atexit(_wait_for_claims)  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""The exporter's side: describing an object, keeping the books, and serving importers."""

@@ -1,0 +1,1 @@
+"""The importer's side: connecting, leasing, mapping and rebuilding the object."""

@@ -1,0 +1,1 @@
+"""What passes between an exporter and an importer: handles, names, messages and trees."""

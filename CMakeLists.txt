@@ -6,7 +6,7 @@ find_package(Threads REQUIRED)
 
 Python_add_library(ext MODULE USE_SABI 3.11 WITH_SOABI
   src/xipc/_native/module.c
-  src/xipc/_native/slot.c
+  src/xipc/_native/cell.c
   src/xipc/_native/guard.c
   src/xipc/_native/strided.c
   src/xipc/_native/dlpack.c)

@@ -13,7 +13,7 @@ import pytest
 
 import xipc
 from by_hand import LEASE, read_handle, receive, send, visit
-from xipc.sharing.exporting.server import local_exporters
+from xipc.sharing.exporting.server import local_servers
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import make_handle, open_handle
 
@@ -87,7 +87,7 @@ def test_the_secret_is_in_no_repr_log_or_error(dev, peer, caplog):
     address, secret = open_handle(handle)
     shown = [repr(dev.import_(handle, on_lost=lambda error: 1 / 0)), repr([handle, own])]
     shown.append(repr(messages.Import(LEASE, secret, None)))
-    shown.append(repr(local_exporters()[open_handle(own)[0].socket].exports.named(None)))
+    shown.append(repr(local_servers()[open_handle(own)[0].socket].exports.named(None)))
     peer.dev.revoke(handle)
     text = str(handle)
     for call, argument in [

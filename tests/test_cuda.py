@@ -81,10 +81,10 @@ def everything(dev, theirs):
         dev.inspect(buffer.ptr)
         dev.export([buffer, signal, event], copy=None)
     assert [buffer.read() for buffer in dev.import_(theirs)] == [b"theirs"] * 3
-    for lane in (stream, None):
-        signal.set_on(lane, 1)
-        signal.wait_on(lane, 1)
-        event.record(lane)
+    for ref in (stream, None):
+        signal.set_on(ref, 1)
+        signal.wait_on(ref, 1)
+        event.record(ref)
     stream.synchronize(DEADLINE)
 
 

@@ -140,7 +140,7 @@ class Last:
         print("enqueued")
 
 last = Last(xipc.open("cuda"))
-waits, never = last.gate._counter.word._waits, threading.Event()
+waits, never = last.gate._counter.timeline._waits, threading.Event()
 threading.Thread(target=waits.unless_any, args=[never.wait], daemon=True).start()
 while not waits.callers:
     pass

@@ -22,7 +22,7 @@ def test_a_format_1_importer_is_served(dev):
     handle = dev.export({"array": buffer.view((2,), "int16", 2), "rest": (signal, buffer[1:], 1.5)})
     with visit(handle) as (sock, secret):
         send(sock, ["import", LEASE, secret, None])
-        (tag, manifest, fences, seats, once), fds = receive(sock)
+        (tag, manifest, fences, writer_ids, once), fds = receive(sock)
         (memory, page), lenders, layouts, leaves, tree = manifest[:5]
         assert (tag, fences, once, lenders) == ("grant", [], False, [])
         size = mmap.PAGESIZE
@@ -31,7 +31,7 @@ def test_a_format_1_importer_is_served(dev):
         slot = leaves[1][2]
         assert leaves == [[0, 0, 2, 0], [3, 1, slot, False], [1, 0, 1, 7]]
         assert tree == [3, ["array", "rest"], [[0, 0], [2, [[0, 1], [0, 2], 1.5]]]]
-        assert seats == [[page[1], slot, 0]]
+        assert writer_ids == [[page[1], slot, 0]]
         assert os.pread(fds[0], 8, 0) == b"payload!"
         assert os.pread(fds[1], 12, 0) == b"xipcslab\x01\0\0\0"
         assert os.pread(fds[1], 16, slot) == struct.pack("<QQ", 7, 0)

@@ -271,7 +271,7 @@ def receive_from_a_damaged_ring(dev, how, header, changes):
         arrays = {"a": dev.empty(4, "int16"), "b": dev.empty((2, 2), "int8")}
         transfer = how in ("recv_into", "recv_all")
         (tx.send_all if transfer else tx.send)(arrays)
-        control, start = tx._outlet.ring.control, ring.HEADER_BYTES * (1 + transfer)
+        control, start = tx._ring_end.ring.control, ring.HEADER_BYTES * (1 + transfer)
         control.bytes[start : start + len(header)] = header
         scribble(control.words[:8], changes)
         if how == "recv_into":
@@ -317,7 +317,7 @@ def test_a_receiver_survives_any_header(subject, how):
 def send_past_a_damaged_receiver(dev, policy, changes):
     with dev.sender("frames", 8, 3, policy) as tx, dev.receiver("frames") as rx:
         for _ in range(5):
-            scribble(rx._inlet._row.words, changes)
+            scribble(rx._ring_end._row.words, changes)
             tx.send(None, timeout=0.02)
         tx.receivers.sort()
 

@@ -43,7 +43,7 @@ def test_an_importer_that_raises_fails_a_signal_that_its_own_stream_waits_for(
 def test_a_record_that_failed_does_not_block_later_ones(dev, monkeypatch):
     event = dev.event()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(timeline.Word, "write_on", lambda *args: 1 / 0)
+        patch.setattr(timeline.Timeline, "write_on", lambda *args: 1 / 0)
         event.record()
     event.record(dev.stream())
     event.wait(30)
@@ -105,16 +105,16 @@ def test_closed_streams_are_not_kept_by_what_they_used(dev):
 
 
 def test_an_interrupted_import_leaves_the_connection_usable(dev, peer, monkeypatch):
-    from xipc.sharing.protocol.transport import Link
+    from xipc.sharing.protocol.transport import Transport
 
     first, second = (peer.dev.export(peer.run(filled, peer.dev, data)) for data in (b"1", b"2"))
-    receive = Link.receive
+    receive = Transport.receive
 
     def interrupted(*args, **kwargs):
-        monkeypatch.setattr(Link, "receive", receive)
+        monkeypatch.setattr(Transport, "receive", receive)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Link, "receive", interrupted)
+    monkeypatch.setattr(Transport, "receive", interrupted)
     with pytest.raises(KeyboardInterrupt):
         dev.import_(first)
     assert dev.import_(second).read() == b"2"

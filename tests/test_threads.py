@@ -12,9 +12,9 @@ import xipc
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, eventually, filled, held_stream
 from xipc.memory import copying
-from xipc.sharing.exporting.server import Exporter
+from xipc.sharing.exporting.server import Server
 from xipc.sharing.importing.lease import Lease
-from xipc.sync.timeline import Word
+from xipc.sync.timeline import Timeline
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_closing_a_device_ends_the_channels_that_threads_opened_at_once(dev, poo
 def test_threads_may_record_one_event_on_one_stream(dev, pool, monkeypatch, imported):
     event, stream = dev.event(), dev.stream()
     other = dev.import_(dev.export(event)) if imported else event
-    entered = slow_once(monkeypatch, Word, "write_on")
+    entered = slow_once(monkeypatch, Timeline, "write_on")
     first = pool.submit(event.record, stream)
     assert entered.wait(30)
     other.record(stream)
@@ -69,7 +69,7 @@ def test_threads_may_record_one_event_on_one_stream(dev, pool, monkeypatch, impo
 
 def test_a_consumer_waits_for_the_copies_of_every_thread(dev, pool, monkeypatch):
     target, source, stream, gate = dev.alloc(2), filled(dev, b"ab"), dev.stream(), dev.signal()
-    entered = slow_once(monkeypatch, copying, "Mark", after=True)
+    entered = slow_once(monkeypatch, copying, "StreamMarker", after=True)
     first = pool.submit(dev.copy, target[:1], source[:1], stream)
     assert entered.wait(30)
     gate.wait_on(stream, 1)
@@ -81,7 +81,7 @@ def test_a_consumer_waits_for_the_copies_of_every_thread(dev, pool, monkeypatch)
 
 def test_a_buffer_that_threads_grow_has_the_largest_size(dev, pool, monkeypatch):
     buffer = dev.alloc(8)
-    entered = slow_once(monkeypatch, type(buffer._open().block), "grow")
+    entered = slow_once(monkeypatch, type(buffer._checked().block), "grow")
     smaller = pool.submit(buffer.grow, 1 << 16)
     assert entered.wait(30)
     buffer.grow(1 << 20)
@@ -92,13 +92,13 @@ def test_a_buffer_that_threads_grow_has_the_largest_size(dev, pool, monkeypatch)
 @pytest.mark.parametrize("call", ["export", "sender"])
 def test_a_name_that_is_taken_while_its_device_closes_is_given_up(pool, monkeypatch, call):
     dev = xipc.open("host")
-    listen = Exporter.listen
+    listen = Server.listen
 
     def overtaken(*args):
         pool.submit(dev.close).result(30)
         listen(*args)
 
-    monkeypatch.setattr(Exporter, "listen", overtaken)
+    monkeypatch.setattr(Server, "listen", overtaken)
     with pytest.raises(xipc.ClosedError):
         dev.sender("late", 8) if call == "sender" else dev.export(1, "late")
     with pytest.raises(xipc.WaitTimeoutError):
@@ -146,7 +146,7 @@ def test_threads_may_give_back_slots_at_once(dev, pool, monkeypatch, other):
     tx, rx = dev.sender("frames", 8, slots=2), dev.receiver("frames")
     assert [tx.send(None), tx.send(None)] == [1, 2]
     first, second = rx.recv(), rx.recv()
-    entered = slow_once(monkeypatch, Word, "submit_write")
+    entered = slow_once(monkeypatch, Timeline, "submit_write")
     releasing = pool.submit(first.release if other == "release" else rx.close)
     assert entered.wait(30)
     second.release()
@@ -178,6 +178,6 @@ def test_a_writer_past_the_limit_is_refused_until_one_closes(dev):
     with pytest.raises(xipc.DriverError, match="at most 448 writable imports"):
         dev.import_(handle)
     writers.pop().close()
-    eventually(lambda: len(signal._counter.lent_seats) < 448, "its lease has ended")
+    eventually(lambda: len(signal._counter.lent_writer_ids) < 448, "its lease has ended")
     dev.import_(handle).set(1)
     assert writers[0].value == 1

@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 from xipc.backend import Kind, plugins
 from xipc.backend.errors import ClosedError, PeerLostError
 from xipc.channel.receiver import Receiver
-from xipc.channel.receiver_ring import Inlet
-from xipc.channel.sender import Sender, make_outlet
+from xipc.channel.receiver_ring import ReceiverRing
+from xipc.channel.sender import Sender, make_ring
 from xipc.memory import copying, locate, modules
 from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
@@ -35,8 +35,8 @@ from xipc.sharing.protocol.socket_dir import default_folder
 from xipc.sync.counter import Counter, NativeEvent, Shareable
 from xipc.sync.event import Event
 from xipc.sync.signal import Signal
-from xipc.sync.stream import Stream, any_lane, lane_of
-from xipc.sync.timeline import VALUE_LIMIT, Word
+from xipc.sync.stream import Stream, any_stream, stream_of
+from xipc.sync.timeline import VALUE_LIMIT, Timeline
 
 _Closable = TypeVar("_Closable", bound=Buffer | Shareable | Stream | Receiver)
 _Module = TypeVar("_Module")
@@ -103,7 +103,7 @@ class Device:
     @property
     def kinds(self) -> Mapping[str, Kind]:
         """The kinds of memory that it allocates. The first is what `kind="auto"` gives."""
-        return MappingProxyType(self._open().driver.kinds)
+        return MappingProxyType(self._checked().driver.kinds)
 
     def close(self) -> None:
         """Revoke its exports, and close its channels, buffers, signals, events and streams.
@@ -131,27 +131,27 @@ class Device:
 
     def inspect(self, array_or_pointer: Any) -> Inspection:
         """What memory lies under an array or an address, and whether it can be exported."""
-        return locate.inspect(self._open(), array_or_pointer)
+        return locate.inspect(self._checked(), array_or_pointer)
 
     def stream(self) -> Stream:
         """A new stream, which is not ordered with the default stream."""
-        return self._own(Stream(self._open()))
+        return self._own(Stream(self._checked()))
 
     def copy(self, dst: Any, src: Any, stream: object = None) -> None:
         """Enqueue a copy between two buffers or arrays, or between two lists of them."""
-        copying.copy(self._open(), dst, src, stream)
+        copying.copy(self._checked(), dst, src, stream)
 
     def signal(self, initial: int = 0, kind: str = "signal") -> Signal:
         """A new signal. Another `kind` is a vendor's own word, which may not be exportable."""
-        context, initial = self._open(), integer("initial", initial, VALUE_LIMIT)
-        word = Word.new(context, context.kind(kind))
-        word.slot.raise_to(initial)
-        return self._own(Signal(self._counter_on(word)))
+        context, initial = self._checked(), integer("initial", initial, VALUE_LIMIT)
+        timeline = Timeline.new(context, context.kind(kind))
+        timeline.cell.raise_to(initial)
+        return self._own(Signal(self._counter_on(timeline)))
 
     def event(self) -> Event:
         """A new event, which counts as done until it is recorded."""
-        context = self._open()
-        counter = self._counter_on(Word.new(context))
+        context = self._checked()
+        counter = self._counter_on(Timeline.new(context))
         if context.driver.ipc_events:
             counter.native = NativeEvent(context, context.driver.create_event(shared=True))
             counter.native_handle = counter.native.data
@@ -174,7 +174,7 @@ class Device:
         succeeds, and `ttl` after that many seconds. `copy=None` copies what cannot be shared,
         and `copy=True` everything.
         """
-        context = self._open()
+        context = self._checked()
         if name is not None:
             names.check_name(name)
         if ttl is not None:
@@ -182,7 +182,7 @@ class Device:
         if not (type(readonly) is type(once) is bool and (copy is None or type(copy) is bool)):
             raise TypeError("readonly and once must be True or False, and copy that or None")
         offer = Offer(context, obj, readonly, copy, stream)
-        handle = server.exporter_in(self._folder).export(self, offer, name, once, ttl)
+        handle = server.server_in(self._folder).export(self, offer, name, once, ttl)
         for counter in offer.counters.values():
             note_weakly(self._shared_counters, counter)
         self._check_not_overtaken()
@@ -202,7 +202,7 @@ class Device:
         A name is waited for, up to `timeout`. The result is ready in `stream`'s order. `device`
         maps it for a peer GPU. If its owner dies, `on_lost(error)` runs on a background thread.
         """
-        context = self._open()
+        context = self._checked()
         if isinstance(handle, bytes):
             handle = handle.decode(errors="replace")
         if not isinstance(handle, str):
@@ -211,7 +211,7 @@ class Device:
             raise TypeError(f"on_lost must be callable, not {type(on_lost).__name__}")
         index = None if device is None else integer("device", device)
         call = Import(context, self._folder, framework, index, stream, Deadline(timeout))
-        result = call.run(handle, self._open, on_lost)
+        result = call.run(handle, self._checked, on_lost)
         for closable in call.closables:
             self._own(closable)
         return result
@@ -252,52 +252,52 @@ class Device:
         `"block"` waits for the slowest receiver and loses nothing. `"latest"` never waits, and a
         receiver, which may hold `max_held` messages at a time, skips to the newest.
         """
-        context, table = self._open(), server.exporter_in(self._folder)
+        context, table = self._checked(), server.server_in(self._folder)
         names.check_name(name)
-        outlet = make_outlet(context, slot_bytes, slots, policy, max_receivers, max_held)
-        handle = table.export(self, outlet.offer(), name, admit=outlet.admit)
-        sender = Sender(outlet, policy, partial(server.revoke, self._folder, handle))
-        self._senders.difference_update([old for old in list(self._senders) if not old._outlet])
+        end = make_ring(context, slot_bytes, slots, policy, max_receivers, max_held)
+        handle = table.export(self, end.offer(), name, admit=end.admit)
+        sender = Sender(end, policy, partial(server.revoke, self._folder, handle))
+        self._senders.difference_update([old for old in list(self._senders) if not old._ring_end])
         self._senders.add(sender)
         self._check_not_overtaken()
         return sender
 
     def receiver(self, name: str, timeout: float | None = 30.0) -> Receiver:
         """Join the channel of that name, waiting up to `timeout` for it to appear."""
-        context = self._open()
+        context = self._checked()
         names.check_name(name)
         call = Import(context, self._folder, None, None, None, Deadline(timeout), as_receiver=True)
-        return self._own(Receiver(Inlet(call.run(name, self._open))))
+        return self._own(Receiver(ReceiverRing(call.run(name, self._checked))))
 
     def export_native(self, obj: Any) -> NativeHandle:
         """The driver's own handle for a buffer, array or event, for a program without xipc.
 
         It carries no lease and no stream order. Hold it for as long as that program uses it.
         """
-        return native.export_native(self._open(), obj)
+        return native.export_native(self._checked(), obj)
 
     def import_native(self, handle: NativeHandle) -> Any:
         """A Buffer or Event from another program's driver handle. Its `fds` stay the caller's."""
-        return self._own(native.import_native(self._open(), handle))
+        return self._own(native.import_native(self._checked(), handle))
 
     def record_stream(self, obj: Any, stream: object) -> None:
         """Say that `obj` is used on `stream` too, which is ordered after it and keeps it alive."""
-        context = self._open()
-        lane, reader = any_lane(context, stream), Reader(context)
+        context = self._checked()
+        ref, reader = any_stream(context, stream), Reader(context)
         for leaf in tree.Flattened(obj).leaves:
             if isinstance(leaf, Shareable):
-                leaf._open().lifetime.track(lane)
+                leaf._checked().lifetime.track(ref)
                 continue
             view = reader.read(leaf)
             locate.find_storage(view, addresses())
             for storage in view.storages():
-                storage.hand_to(lane)
+                storage.hand_to(ref)
             if view.storage is None and view.layout.nbytes:
                 raise ValueError(f"xipc neither allocated nor imported this {type(leaf).__name__}")
 
     def revoke(self, handle: str) -> None:
         """Allow no new imports of a handle or name. Those already made stay valid."""
-        self._open()
+        self._checked()
         server.revoke(self._folder, handle)
 
     def wait_released(self, handle: str, timeout: float | None = None) -> None:
@@ -305,10 +305,10 @@ class Device:
 
         For a `once` export, that includes waiting for its one import.
         """
-        self._open()
+        self._checked()
         server.wait_released(self._folder, handle, Deadline(timeout))
 
-    def _open(self) -> Context:
+    def _checked(self) -> Context:
         if self._closed:
             raise ClosedError("this Device is closed")
         fork.check(self._context.reaper.born)
@@ -323,24 +323,24 @@ class Device:
         """Another thread's `close` may have missed what this call has made since it began."""
         if self._closed:
             self._close_all()
-            self._open()
+            self._checked()
 
     def _close_all(self) -> None:
         for sender in list(self._senders):
             sender.close()
         for counter in still_alive(self._shared_counters):
             self._context.reaper.start(counter.abandon())
-        server.exporter_in(self._folder).retire(self)
+        server.server_in(self._folder).retire(self)
         for made in still_alive(self._made):
             made.close()
 
-    def _counter_on(self, word: Word) -> Counter:
-        counter = Counter(word)
+    def _counter_on(self, timeline: Timeline) -> Counter:
+        counter = Counter(timeline)
         counter.makers_exports = self._shared_counters
         return counter
 
     def _allocate(self, nbytes: int, name: str, stream: object, max_nbytes: int | None) -> Storage:
-        context = self._open()
+        context = self._checked()
         kind = context.kind(name)
         if kind.max_nbytes is not None and nbytes > kind.max_nbytes:
             raise ValueError(
@@ -350,4 +350,4 @@ class Device:
             if not kind.growable:
                 raise ValueError(f"{kind.name!r} memory cannot grow, so it takes no max_nbytes")
             max_nbytes = integer("max_nbytes", max_nbytes, least=nbytes)
-        return Storage.allocate(lane_of(context, stream), kind, nbytes, max_nbytes or 0)
+        return Storage.allocate(stream_of(context, stream), kind, nbytes, max_nbytes or 0)

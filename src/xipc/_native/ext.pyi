@@ -1,10 +1,10 @@
 from typing import Any, TypeAlias
 
-SLOT_BYTES: int
-SEATS: int
+CELL_BYTES: int
+MAX_WRITERS: int
 
-class Slot:
-    """A signal's slot at `address`. `owner` keeps it mapped; `word` relocates its value."""
+class Cell:
+    """A signal's cell at `address`. `owner` keeps it mapped; `word` relocates its value."""
 
     def __init__(self, owner: object, address: int, word: int = 0, /) -> None: ...
     def value(self) -> int:
@@ -16,24 +16,24 @@ class Slot:
     def raise_to(self, value: int, /) -> int:
         """Raise the value, wake sleepers, and return the word as it was."""
     def promise(self, value: int, /) -> int: ...
-    def seat(self, index: int, taken: bool, /) -> bool:
-        """Set a writer's seat, and return what it was."""
+    def set_writer(self, index: int, taken: bool, /) -> bool:
+        """Set a writer's writer_id, and return what it was."""
     def wait(self, value: int, budget: float, waited: float, /) -> bool:
         """Whether `value` came within `budget` seconds. `waited` carries the back-off on."""
 
 class Guard:
-    """Fails `slot` when `fd` hangs up (with no `fd`, now) and holds it failed until dropped.
+    """Fails `cell` when `fd` hangs up (with no `fd`, now) and holds it failed until dropped.
 
-    It stands down if `seat` is empty by then, or if the slot has reached `until`.
-    With `mirror` it fails nothing, and copies the slot's word there until that reaches `until`.
+    It stands down if `writer_id` is empty by then, or if the cell has reached `until`.
+    With `mirror` it fails nothing, and copies the cell's word there until that reaches `until`.
     """
 
     def __init__(
         self,
-        slot: Slot,
+        cell: Cell,
         cause: int = 1,
         fd: int = -1,
-        seat: int = -1,
+        writer_id: int = -1,
         until: int = 0,
         mirror: int = 0,
     ) -> None: ...

@@ -2,7 +2,7 @@
  * and holds their words at POISON. It takes neither the GIL nor a driver lock, because either
  * may be stuck behind the very stream wait that it has to release.
  *
- * Where streams cannot wait on a shared page, it also relays a slot to a word that they can. */
+ * Where streams cannot wait on a shared page, it also relays a cell to a word that they can. */
 #include "native.h"
 
 #include <errno.h>
@@ -20,8 +20,8 @@
 typedef struct Guard {
     PyObject_HEAD
     struct Guard *next, **link; /* link is NULL once the guard is in no list */
-    Slot *slot;
-    int fd, cause, seat;
+    Cell *cell;
+    int fd, cause, writer_id;
     uint64_t until;
     _Atomic uint64_t *mirror;
 } Guard;
@@ -46,15 +46,15 @@ static void join(Guard **list, Guard *guard) {
 }
 
 static void fire(Guard *guard) {
-    Slot *slot = guard->slot;
-    int closed_in_time = guard->seat >= 0 && !atomic_load(&slot->shared->seats[guard->seat]);
-    int already_reached = guard->until && !atomic_load(&slot->shared->verdict) &&
-                          atomic_load(slot->word) >= guard->until;
+    Cell *cell = guard->cell;
+    int closed_in_time = guard->writer_id >= 0 && !atomic_load(&cell->shared->writers[guard->writer_id]);
+    int already_reached = guard->until && !atomic_load(&cell->shared->verdict) &&
+                          atomic_load(cell->word) >= guard->until;
     if (closed_in_time || already_reached) {
         leave(guard);
         return;
     }
-    slot_fail(slot, (unsigned)guard->cause);
+    cell_fail(cell, (unsigned)guard->cause);
     join(&holding, guard);
 }
 
@@ -72,7 +72,7 @@ static void fire_all_on(int fd) {
 static int hold(void) {
     int lowered = 0;
     for (Guard *guard = holding; guard; guard = guard->next)
-        lowered |= atomic_exchange(guard->slot->word, POISON) != POISON;
+        lowered |= atomic_exchange(guard->cell->word, POISON) != POISON;
     return lowered;
 }
 
@@ -81,8 +81,8 @@ static int relay(void) {
     int rose = 0;
     for (Guard *guard = relaying, *next; guard; guard = next) {
         next = guard->next;
-        uint64_t value = atomic_load(guard->slot->word);
-        if (atomic_load(&guard->slot->shared->verdict)) value = POISON;
+        uint64_t value = atomic_load(guard->cell->word);
+        if (atomic_load(&guard->cell->shared->verdict)) value = POISON;
         if (value > atomic_load(guard->mirror)) atomic_store(guard->mirror, value), rose = 1;
         if (value >= guard->until) leave(guard);
     }
@@ -167,20 +167,20 @@ int guard_setup(void) {
 }
 
 static PyObject *guard_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"slot", "cause", "fd", "seat", "until", "mirror", NULL};
-    PyObject *slot;
+    static char *names[] = {"cell", "cause", "fd", "writer_id", "until", "mirror", NULL};
+    PyObject *cell;
     void *mirror = NULL;
-    int cause = 1, fd = -1, seat = -1;
+    int cause = 1, fd = -1, writer_id = -1;
     unsigned long long until = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!|iiiKO&", names, slot_type, &slot, &cause,
-                                     &fd, &seat, &until, as_address, &mirror))
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!|iiiKO&", names, cell_type, &cell, &cause,
+                                     &fd, &writer_id, &until, as_address, &mirror))
         return NULL;
-    if (cause < 1 || cause > 3 || seat >= SEATS)
-        return PyErr_Format(PyExc_ValueError, "bad cause %d or seat %d", cause, seat);
+    if (cause < 1 || cause > 3 || writer_id >= MAX_WRITERS)
+        return PyErr_Format(PyExc_ValueError, "bad cause %d or writer_id %d", cause, writer_id);
     Guard *self = (Guard *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    self->slot = (Slot *)Py_NewRef(slot);
-    self->fd = fd, self->cause = cause, self->seat = seat, self->until = until;
+    self->cell = (Cell *)Py_NewRef(cell);
+    self->fd = fd, self->cause = cause, self->writer_id = writer_id, self->until = until;
     self->mirror = mirror;
 
     lock();
@@ -203,7 +203,7 @@ static void guard_dealloc(PyObject *self) {
     lock();
     leave((Guard *)self);
     unlock();
-    Py_XDECREF((PyObject *)((Guard *)self)->slot);
+    Py_XDECREF((PyObject *)((Guard *)self)->cell);
     free_instance(self);
 }
 

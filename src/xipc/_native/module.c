@@ -1,6 +1,6 @@
 #include "native.h"
 
-PyObject *slot_type;
+PyObject *cell_type;
 
 int as_address(PyObject *object, void *out) {
     *(void **)out = PyLong_AsVoidPtr(object);
@@ -18,16 +18,16 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ext", 
 PyMODINIT_FUNC PyInit_ext(void) {
     PyObject *module = PyModule_Create(&definition);
     if (!module) return NULL;
-    slot_type = PyType_FromSpec(&slot_spec);
-    PyObject *guard_type = slot_type ? PyType_FromSpec(&guard_spec) : NULL;
+    cell_type = PyType_FromSpec(&cell_spec);
+    PyObject *guard_type = cell_type ? PyType_FromSpec(&guard_spec) : NULL;
     if (!guard_type || guard_setup() < 0 ||
-        PyModule_AddObjectRef(module, "Slot", slot_type) < 0 ||
+        PyModule_AddObjectRef(module, "Cell", cell_type) < 0 ||
         PyModule_AddObjectRef(module, "Guard", guard_type) < 0 ||
         PyModule_AddFunctions(module, word_functions) < 0 ||
         PyModule_AddFunctions(module, dlpack_functions) < 0 ||
         PyModule_AddFunctions(module, strided_functions) < 0 ||
-        PyModule_AddIntConstant(module, "SLOT_BYTES", sizeof(SharedSlot)) < 0 ||
-        PyModule_AddIntConstant(module, "SEATS", SEATS) < 0)
+        PyModule_AddIntConstant(module, "CELL_BYTES", sizeof(SharedCell)) < 0 ||
+        PyModule_AddIntConstant(module, "MAX_WRITERS", MAX_WRITERS) < 0)
         Py_CLEAR(module);
     Py_XDECREF(guard_type);
     return module;

@@ -5,10 +5,11 @@
 #include <Python.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <string.h>
 
 /* Above every legal value, and still positive for CUDA's signed comparison. */
 #define POISON (UINT64_C(1) << 62)
-#define SEATS 448
+#define MAX_WRITERS 448
 
 /* One signal in a shared page. This layout is a released format: see docs/formats.md. */
 typedef struct {
@@ -19,23 +20,23 @@ typedef struct {
     _Atomic uint32_t wakes;    /* the futex */
     _Atomic uint32_t sleepers;
     uint8_t reserved[24];
-    _Atomic uint8_t seats[SEATS]; /* 1 while that importer may write */
-} SharedSlot;
+    _Atomic uint8_t writers[MAX_WRITERS]; /* 1 while that importer may write */
+} SharedCell;
 
-_Static_assert(sizeof(SharedSlot) == 512, "the slot layout is fixed");
+_Static_assert(sizeof(SharedCell) == 512, "the cell layout is fixed");
 
 typedef struct {
     PyObject_HEAD
     PyObject *owner; /* keeps the page mapped */
-    SharedSlot *shared;
+    SharedCell *shared;
     _Atomic uint64_t *word; /* &shared->value, unless the vendor supplies the word */
-} Slot;
+} Cell;
 
-extern PyObject *slot_type;
-extern PyType_Spec slot_spec, guard_spec;
+extern PyObject *cell_type;
+extern PyType_Spec cell_spec, guard_spec;
 extern PyMethodDef word_functions[], dlpack_functions[], strided_functions[];
 
-void slot_fail(Slot *slot, unsigned cause);
+void cell_fail(Cell *cell, unsigned cause);
 int guard_setup(void);
 
 /* An "O&" converter for an address. */

@@ -12,17 +12,17 @@ from xipc.backend.errors import (
     XipcError,
 )
 from xipc.channel import headers
-from xipc.channel.receiver_ring import Inlet
+from xipc.channel.receiver_ring import ReceiverRing
 from xipc.channel.ring import Form, catching_up
 from xipc.channel.transfer.copies import Packer
 from xipc.channel.transfer.plan import Recall
-from xipc.channel.transfer.receive import Inbound
+from xipc.channel.transfer.receive import TransferReader
 from xipc.memory import frameworks
 from xipc.memory.copying import note_writes
 from xipc.memory.views import Reader
 from xipc.runtime import fork
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.lifetime import Lane, keep_alive, lead
+from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.messages import malformed
 
@@ -33,10 +33,10 @@ _TRANSFER_NEXT = "a transfer comes next; take it with recv_into or recv_all"
 class Message:
     """`data` lies in a slot, and is valid for work that is enqueued before `release`."""
 
-    __slots__ = ("_inlet", "_slot", "data", "meta", "seq")
+    __slots__ = ("_ring_end", "_slot", "data", "meta", "seq")
 
-    def __init__(self, inlet: Inlet, slot: int, seq: int) -> None:
-        self._inlet, self._slot, self.seq = inlet, slot, seq
+    def __init__(self, end: ReceiverRing, slot: int, seq: int) -> None:
+        self._ring_end, self._slot, self.seq = end, slot, seq
         self.data: Any = None
         self.meta: Any = None
 
@@ -51,24 +51,24 @@ class Message:
 
     def release(self) -> None:
         """Give the slot back, once the work now on the message's stream has finished."""
-        inlet = self._inlet
-        if self._slot in inlet.held:
-            fork.check(inlet.ring.context.reaper.born)
-            inlet.release(self._slot, self.seq)
+        end = self._ring_end
+        if self._slot in end.held:
+            fork.check(end.ring.context.reaper.born)
+            end.release(self._slot, self.seq)
         self.data = None
 
     def confirm(self, timeout: float | None = None) -> None:
         """Wait until the sender has finished writing it. Raises `PeerLostError` if it never did."""
-        self._inlet.confirm(self.seq, Deadline(timeout))
+        self._ring_end.confirm(self.seq, Deadline(timeout))
 
 
 class Receiver:
     """Made by `Device.receiver`. One thread at a time may receive; any may release or close."""
 
-    def __init__(self, inlet: Inlet) -> None:
-        self._inlet: Inlet | None = inlet
-        self._id = inlet.id
-        self._packer = Packer(inlet.ring.context)
+    def __init__(self, end: ReceiverRing) -> None:
+        self._ring_end: ReceiverRing | None = end
+        self._id = end.id
+        self._packer = Packer(end.ring.context)
         self._recall = Recall(self._packer, "receive into")
         self._born = fork.generation
         self._transfer: Generator[tuple[str, Any], None, None] | None = None
@@ -76,7 +76,7 @@ class Receiver:
         """The meta and preamble of a transfer whose `recv_into` timed out before any write."""
 
     def __repr__(self) -> str:
-        return f"<xipc.Receiver {self._id}{'' if self._inlet else ', closed'}>"
+        return f"<xipc.Receiver {self._id}{'' if self._ring_end else ', closed'}>"
 
     def __enter__(self) -> Self:
         return self
@@ -101,21 +101,21 @@ class Receiver:
     @property
     def dropped(self) -> int:
         """How many messages the policy `latest` has skipped for this receiver."""
-        return self._open().dropped
+        return self._checked().dropped
 
     def recv(
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
     ) -> Message:
         """The next message, ready in `stream`'s order. Release it, or use it in a `with`."""
-        inlet = self._open()
-        ring, deadline = inlet.ring, FOREVER if timeout is None else Deadline(timeout)
+        end = self._checked()
+        ring, deadline = end.ring, FOREVER if timeout is None else Deadline(timeout)
         maker = None if framework is None else frameworks.named(framework)
-        lane = ring.lane(stream, maker)
-        slot, seq, body, meta = self._take(inlet, _MESSAGE, lane, deadline)
-        message = Message(inlet, slot, seq)
+        ref = ring.stream(stream, maker)
+        slot, seq, body, meta = self._take(end, _MESSAGE, ref, deadline)
+        message = Message(end, slot, seq)
         try:
             layouts, offsets, skeleton = headers.decode_body(body, ring.slot_bytes)
-            inlet.uses[slot] = use = ring.use(lane, maker, layouts, deadline)
+            end.uses[slot] = use = ring.use(ref, maker, layouts, deadline)
             base = slot * ring.stride
             if skeleton is None:
                 message.data = ring.array(use, base + offsets[0], layouts[0], maker)
@@ -131,7 +131,7 @@ class Receiver:
             message.release()
             raise
         except BaseException:
-            inlet.put_back(slot)
+            end.put_back(slot)
             raise
         return message
 
@@ -139,10 +139,10 @@ class Receiver:
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
     ) -> Message:
         """Like `recv`, without blocking the event loop. It can be cancelled."""
-        ring, deadline = self._open().ring, Deadline(timeout)
-        lane = ring.lane(stream, None)
-        on_the_cpu = ring.on_host and (framework is not None or lane.inline)
-        caught_up = catching_up(lane, on_the_cpu)
+        ring, deadline = self._checked().ring, Deadline(timeout)
+        ref = ring.stream(stream, None)
+        on_the_cpu = ring.on_host and (framework is not None or ref.inline)
+        caught_up = catching_up(ref, on_the_cpu)
         await deadline.poll_async(
             lambda: self._ready_or_stuck(on_the_cpu) and caught_up(), "a message of the channel"
         )
@@ -177,35 +177,35 @@ class Receiver:
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
     ) -> "Transfer":
         """The next `send_all`, as `(name, array)` pairs. Each array is valid until the next."""
-        inlet = self._open()
+        end = self._checked()
         maker = None if framework is None else frameworks.named(framework)
         meta, transfer = self._begin_transfer(
-            inlet, inlet.ring.lane(stream, maker), Deadline(timeout), []
+            end, end.ring.stream(stream, maker), Deadline(timeout), []
         )
         self._transfer = transfer.views(maker)
         return Transfer(meta, self._transfer, transfer)
 
     def close(self) -> None:
         """Release what it holds, and leave the channel."""
-        inlet, self._inlet = self._inlet, None
-        if inlet is not None and self._born == fork.generation:
-            inlet.leave()
+        end, self._ring_end = self._ring_end, None
+        if end is not None and self._born == fork.generation:
+            end.leave()
 
-    def _open(self) -> Inlet:
-        if self._inlet is None:
+    def _checked(self) -> ReceiverRing:
+        if self._ring_end is None:
             raise ClosedError("this Receiver is closed")
         fork.check(self._born)
-        return self._inlet
+        return self._ring_end
 
     def _recv_into(self, named_arrays: Any, stream: object, deadline: Deadline) -> Any:
-        inlet = self._open()
-        reader = Reader(inlet.ring.context, stream)
+        end = self._checked()
+        reader = Reader(end.ring.context, stream)
         targets, keepers = self._recall.read(reader, dict(named_arrays))
         if targets.readonly is not None:
             raise ValueError(f"cannot receive into {targets.readonly!r}: it is read-only")
-        lane = inlet.ring.lane_for(stream, targets.leaders)
-        meta, transfer = self._begin_transfer(inlet, lane, deadline, targets.plan)
-        others = self._packer.order(lane, targets.leaders, stream is not None)
+        ref = end.ring.stream_for(stream, targets.leaders)
+        meta, transfer = self._begin_transfer(end, ref, deadline, targets.plan)
+        others = self._packer.order(ref, targets.leaders, stream is not None)
         try:
             transfer.write_into(targets.views, self._packer)
         except WaitTimeoutError:
@@ -213,22 +213,22 @@ class Receiver:
                 self._paused = meta, transfer.preamble
             raise
         finally:
-            keep_alive(lane, keepers)
-            lead(lane, others)
-            note_writes(lane, [view.storage for view in targets.leaders if view.storage])
+            keep_alive(ref, keepers)
+            lead(ref, others)
+            note_writes(ref, [view.storage for view in targets.leaders if view.storage])
         return meta
 
     def _ready_or_stuck(self, on_the_cpu: bool) -> bool:
         """Whether `recv` would not block."""
-        inlet = self._open()
+        end = self._checked()
         self._give_up_transfer()
-        while not (self._paused or inlet.holds_too_many()):
-            if not inlet.arrived():
+        while not (self._paused or end.holds_too_many()):
+            if not end.arrived():
                 return False
-            slot = inlet.next_slot
-            if inlet.max_held or inlet.ring.read_header(slot)[0] != Form.PART:
-                return not on_the_cpu or inlet.landed()
-            inlet.skip(slot)
+            slot = end.next_slot
+            if end.max_held or end.ring.read_header(slot)[0] != Form.PART:
+                return not on_the_cpu or end.landed()
+            end.skip(slot)
         return True
 
     def _give_up_transfer(self) -> None:
@@ -237,43 +237,43 @@ class Receiver:
             self._transfer = None
 
     def _begin_transfer(
-        self, inlet: Inlet, lane: Lane, deadline: Deadline, plan: list[Any]
-    ) -> tuple[Any, Inbound]:
-        if inlet.max_held:
+        self, end: ReceiverRing, stream: StreamRef, deadline: Deadline, plan: list[Any]
+    ) -> tuple[Any, TransferReader]:
+        if end.max_held:
             raise ValueError('this channel has policy="latest", which carries no transfers')
         self._give_up_transfer()
-        if inlet.held:
-            inlet.check_connected()
+        if end.held:
+            end.check_connected()
             raise ValueError(
                 "a transfer needs every slot, and this receiver still holds a message; release it "
                 "first, as with msg.release() in a loop over messages"
             )
         paused, self._paused = self._paused, None
         if paused is None:
-            slot, seq, _, meta = self._take(inlet, Form.BEGIN, lane, deadline)
-            inlet.release(slot, seq)
+            slot, seq, _, meta = self._take(end, Form.BEGIN, stream, deadline)
+            end.release(slot, seq)
             paused = headers.decode_meta(meta), []
-        return paused[0], Inbound(inlet, lane, deadline, self._open, plan, paused[1])
+        return paused[0], TransferReader(end, stream, deadline, self._checked, plan, paused[1])
 
     def _take(
-        self, inlet: Inlet, wanted: int, lane: Lane, deadline: Deadline
+        self, end: ReceiverRing, wanted: int, stream: StreamRef, deadline: Deadline
     ) -> tuple[int, int, bytes, bytes]:
         self._give_up_transfer()
         if self._paused:
             raise ValueError(_TRANSFER_NEXT)
         while True:
-            slot, seq = inlet.peek(deadline, self._open)
-            form, body, meta = inlet.ring.read_header(slot)
+            slot, seq = end.peek(deadline, self._checked)
+            form, body, meta = end.ring.read_header(slot)
             if form == wanted:
-                inlet.take(slot, seq, lane, deadline)
+                end.take(slot, seq, stream, deadline)
                 return slot, seq, body, meta
             if form == _MESSAGE:
                 raise ValueError("a message comes next, not a transfer; take it with recv")
-            if inlet.max_held or form not in (Form.BEGIN, Form.PART):
+            if end.max_held or form not in (Form.BEGIN, Form.PART):
                 raise malformed(f"a message of form {form}")
             if form == Form.BEGIN:
                 raise ValueError(_TRANSFER_NEXT)
-            inlet.skip(slot)
+            end.skip(slot)
 
 
 class Messages:
@@ -315,9 +315,11 @@ class _AsyncMessages(AsyncIterator[Message]):
 class Transfer:
     """Iterate over it once. The iteration ends only if the whole transfer was committed."""
 
-    def __init__(self, meta: Any, arrays: Iterator[tuple[str, Any]], inbound: Inbound) -> None:
+    def __init__(
+        self, meta: Any, arrays: Iterator[tuple[str, Any]], reader: TransferReader
+    ) -> None:
         self.meta = meta
-        self._arrays, self._inbound = arrays, inbound
+        self._arrays, self._reader = arrays, reader
 
     def __iter__(self) -> Self:
         return self
@@ -326,7 +328,7 @@ class Transfer:
         pair = next(self._arrays, None)
         if pair is not None:
             return pair
-        if not self._inbound.committed:
+        if not self._reader.committed:
             raise ClosedError(
                 "this transfer was given up before its end, by an error or a later receive"
             )

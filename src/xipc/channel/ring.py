@@ -15,9 +15,9 @@ from xipc.memory.storage import Storage
 from xipc.memory.views import View
 from xipc.runtime.context import host
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.lifetime import Lane, Mark
+from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.sharing.protocol.messages import malformed
-from xipc.sync.stream import lane_of
+from xipc.sync.stream import stream_of
 
 CHANNEL_VERSION = 1
 MAX_SLOTS = 1024
@@ -45,7 +45,7 @@ class Form(IntEnum):
 
 def host_buffer(nbytes: int) -> Buffer:
     context = host()
-    return Buffer(Storage.allocate(Lane(context), context.kind("device"), nbytes), 0, nbytes)
+    return Buffer(Storage.allocate(StreamRef(context), context.kind("device"), nbytes), 0, nbytes)
 
 
 def row_bytes(slots: int) -> int:
@@ -56,9 +56,9 @@ def control_bytes(slots: int) -> int:
     return HEADER_BYTES * (1 + slots)
 
 
-def catching_up(lane: Lane, on_the_cpu: bool) -> Callable[[], bool]:
+def catching_up(stream: StreamRef, on_the_cpu: bool) -> Callable[[], bool]:
     """An end that touches its slot `on_the_cpu` must first see out the work now on its stream."""
-    return Mark(lane).done if on_the_cpu and not lane.inline else lambda: True
+    return StreamMarker(stream).done if on_the_cpu and not stream.inline else lambda: True
 
 
 class HostWords:
@@ -69,7 +69,7 @@ class HostWords:
             raise malformed("a channel's control memory is missing or too small")
         if buffer.readonly or buffer._host_ptr % 8:
             raise malformed("a channel's control memory is read-only or misaligned")
-        self._storage, self._address = buffer._open(), buffer._host_ptr
+        self._storage, self._address = buffer._checked(), buffer._host_ptr
         self.bytes = memoryview((ctypes.c_char * nbytes).from_address(self._address)).cast("B")
         self.words = self.bytes.cast("Q")
 
@@ -83,30 +83,30 @@ class HostWords:
 class SlotUse(Storage):
     """The ring, as one message's arrays see it: their consumers wait for that message's stream."""
 
-    __slots__ = ("lane", "others")
+    __slots__ = ("others", "stream")
 
-    def __init__(self, ring: Storage, lane: Lane) -> None:
-        super().__init__(ring.context, None, ring.lifetime, ring.readonly, ring.loan)
-        self.block, self.lane = ring.block, lane  # set here, so as not to be listed as its user
-        self.others: list[Lane] = []
+    def __init__(self, ring: Storage, stream: StreamRef) -> None:
+        super().__init__(ring.context, None, ring.lifetime, ring.readonly, ring.lease)
+        self.block, self.stream = ring.block, stream  # set here, so as not to be listed as its user
+        self.others: list[StreamRef] = []
 
-    def use(self, lane: Lane) -> None:
-        self.lifetime.track(lane)
-        if lane[:2] != self.lane[:2]:
-            Mark(self.lane).wait_on(lane, FOREVER)
-            if all(lane[:2] != other[:2] for other in self.others):
-                self.others.append(lane)
+    def use(self, stream: StreamRef) -> None:
+        self.lifetime.track(stream)
+        if stream[:2] != self.stream[:2]:
+            StreamMarker(self.stream).wait_on(stream, FOREVER)
+            if all(stream[:2] != other[:2] for other in self.others):
+                self.others.append(stream)
 
-    def hand_to(self, lane: Lane | None) -> None:
-        if lane is None:
-            self.lane.synchronize()
+    def hand_to(self, stream: StreamRef | None) -> None:
+        if stream is None:
+            self.stream.synchronize()
         else:
-            self.use(lane)
+            self.use(stream)
 
     def rejoin(self) -> None:
         """Make the message's stream wait for every other one that was handed its arrays."""
         while self.others and self.lifetime.usable:
-            Mark(self.others.pop()).wait_on(self.lane, FOREVER)
+            StreamMarker(self.others.pop()).wait_on(self.stream, FOREVER)
 
 
 class Ring:
@@ -115,33 +115,35 @@ class Ring:
         self.stride = aligned(slot_bytes)
         if data.nbytes < slots * self.stride or data._offset:
             raise malformed("a channel's ring is smaller than its slots")
-        self.storage = data._open()
+        self.storage = data._checked()
         self.context, self.ptr = self.storage.context, data.ptr
         self.control = HostWords(control, control_bytes(slots))
         self.on_host = self.storage.host_ptr is not None
-        self._latest = self._default = Lane(self.context)
+        self._latest = self._default = StreamRef(self.context)
 
-    def lane(self, stream: object, framework: Framework | None) -> Lane:
+    def stream(self, stream: object, framework: Framework | None) -> StreamRef:
         if stream is None:
-            return self._default if framework is None else framework.current_lane(self.context)
-        return lane_of(self.context, stream)
+            return self._default if framework is None else framework.current_stream(self.context)
+        return stream_of(self.context, stream)
 
-    def lane_for(self, stream: object, views: Sequence[View]) -> Lane:
+    def stream_for(self, stream: object, views: Sequence[View]) -> StreamRef:
         """The named stream, else the current one of the first array that is on this device."""
         if stream is None:
-            return next((v.lane for v in views if v.lane.context is self.context), self._default)
-        return lane_of(self.context, stream)
+            return next(
+                (v.stream for v in views if v.stream.context is self.context), self._default
+            )
+        return stream_of(self.context, stream)
 
     def slot_ptr(self, slot: int) -> int:
         return self.ptr + slot * self.stride
 
-    def switch_to(self, lane: Lane, deadline: Deadline = FOREVER) -> None:
+    def switch_to(self, stream: StreamRef, deadline: Deadline = FOREVER) -> None:
         """This end has one signal, so its streams must write it in turn."""
-        if lane.handle != self._latest.handle:
-            self.storage.lifetime.track(lane)
+        if stream.handle != self._latest.handle:
+            self.storage.lifetime.track(stream)
             if not self._latest.inline:
-                Mark(self._latest).wait_on(lane, deadline)
-            self._latest = lane
+                StreamMarker(self._latest).wait_on(stream, deadline)
+            self._latest = stream
 
     def array(
         self, use: SlotUse | None, offset: int, layout: Layout, framework: Framework | None
@@ -154,13 +156,17 @@ class Ring:
         return array if framework is None else framework.convert(array)
 
     def use(
-        self, lane: Lane, framework: Framework | None, layouts: Any, deadline: Deadline
+        self, stream: StreamRef, framework: Framework | None, layouts: Any, deadline: Deadline
     ) -> SlotUse | None:
         """`None` when the framework's arrays can be made without asking it for a stream."""
-        if self.on_host and framework is not None and not lane.inline:
-            lane.synchronize(deadline)  # the framework would wait too, but with no time-out
+        if self.on_host and framework is not None and not stream.inline:
+            stream.synchronize(deadline)  # the framework would wait too, but with no time-out
         direct = framework is not None and all(map(framework.can_make, layouts))
-        return None if direct and (not self.on_host or lane.inline) else SlotUse(self.storage, lane)
+        return (
+            None
+            if direct and (not self.on_host or stream.inline)
+            else SlotUse(self.storage, stream)
+        )
 
     def write_header(self, slot: int, form: int, body: bytes, meta: bytes) -> None:
         header = _HEAD.pack(form, len(body), len(meta)) + body + meta

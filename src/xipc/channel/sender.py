@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from xipc.backend.errors import ClosedError, XipcError
 from xipc.channel import headers
 from xipc.channel import ring as r
-from xipc.channel.sender_ring import Outlet
+from xipc.channel.sender_ring import SenderRing
 from xipc.channel.transfer import send
 from xipc.channel.transfer.copies import Packer, check_packable
 from xipc.channel.transfer.plan import Recall
@@ -18,7 +18,7 @@ from xipc.runtime import fork
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.lifetime import Lane, keep_alive, lead
+from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 from xipc.runtime.reaper import GRACE
 from xipc.sharing.protocol import tree
 from xipc.sync.timeline import Cause
@@ -31,18 +31,18 @@ class _Outgoing(NamedTuple):
     offsets: list[int]
     body: bytes
     meta: bytes
-    lane: Lane
+    stream: StreamRef
     stream_was_named: bool
 
 
-def make_outlet(
+def make_ring(
     context: Context,
     slot_bytes: int,
     slots: int | None,
     policy: str,
     max_receivers: int | None,
     max_held: int | None,
-) -> Outlet:
+) -> SenderRing:
     slot_bytes = integer("slot_bytes", slot_bytes, least=1)
     if slots is not None:
         slots = integer("slots", slots, r.MAX_SLOTS + 1, least=1)
@@ -51,7 +51,7 @@ def make_outlet(
     if policy == "block":
         if max_held is not None:
             raise ValueError('max_held is for policy="latest"; under "block", slots is the limit')
-        return Outlet(context, slots or 3, slot_bytes, max_receivers, 0)
+        return SenderRing(context, slots or 3, slot_bytes, max_receivers, 0)
     if policy != "latest":
         raise ValueError(f'policy must be "block" or "latest", not {policy!r}')
     max_held = 1 if max_held is None else integer("max_held", max_held, least=1)
@@ -62,23 +62,23 @@ def make_outlet(
             f'policy="latest" needs max_receivers * max_held + 2 = {needed} slots, and there can '
             f"be only {slots or r.MAX_SLOTS}"
         )
-    return Outlet(context, slots or needed, slot_bytes, max_receivers, max_held)
+    return SenderRing(context, slots or needed, slot_bytes, max_receivers, max_held)
 
 
 class Sender:
     """Made by `Device.sender`. One thread at a time may send; any may disconnect or close."""
 
-    def __init__(self, outlet: Outlet, policy: str, revoke: Callable[[], object]) -> None:
-        self._outlet: Outlet | None = outlet
+    def __init__(self, end: SenderRing, policy: str, revoke: Callable[[], object]) -> None:
+        self._ring_end: SenderRing | None = end
         self._policy, self._revoke = policy, revoke
-        self._slots, self._slot_bytes = outlet.ring.slots, outlet.ring.slot_bytes
-        self._packer = Packer(outlet.ring.context)
+        self._slots, self._slot_bytes = end.ring.slots, end.ring.slot_bytes
+        self._packer = Packer(end.ring.context)
         self._recall = Recall(self._packer, "send")
         self._born = fork.generation
         self._sending = False
 
     def __repr__(self) -> str:
-        state = "" if self._outlet else ", closed"
+        state = "" if self._ring_end else ", closed"
         return f"<xipc.Sender of {self._slots} x {self._slot_bytes} bytes, {self._policy}{state}>"
 
     def __enter__(self) -> Self:
@@ -101,7 +101,7 @@ class Sender:
     @property
     def receivers(self) -> list[int]:
         """The `Receiver.id` of each one that is connected."""
-        return [m.number for m in self._open().members if m.present and m.row.load(r.READY)]
+        return [m.number for m in self._checked().members if m.present and m.row.load(r.READY)]
 
     def wait_for_receivers(self, n: int, timeout: float | None = None) -> None:
         """Block until at least `n` are connected."""
@@ -110,10 +110,10 @@ class Sender:
 
     def disconnect(self, receiver: int) -> None:
         """Stop waiting for a receiver, by its id. It gets `PeerLostError`."""
-        outlet, number = self._open(), integer("receiver", receiver)
-        for member in outlet.members:
+        end, number = self._checked(), integer("receiver", receiver)
+        for member in end.members:
             if member.number == number and not member.ignored:
-                outlet.disconnect(member)
+                end.disconnect(member)
 
     def reserve(
         self,
@@ -140,10 +140,10 @@ class Sender:
     ) -> int:
         """Like `send`, without blocking the event loop while the ring is full."""
         deadline, message = Deadline(timeout), self._read(obj, meta, stream)
-        on_the_cpu = message.lane.inline or self._packer.holds_the_caller(message.views)
-        caught_up = r.catching_up(message.lane, on_the_cpu)
+        on_the_cpu = message.stream.inline or self._packer.holds_the_caller(message.views)
+        caught_up = r.catching_up(message.stream, on_the_cpu)
         await deadline.poll_async(
-            lambda: not self._open().would_block(on_the_cpu) and caught_up(), "a free slot"
+            lambda: not self._checked().would_block(on_the_cpu) and caught_up(), "a free slot"
         )
         return self._deliver(message, Deadline(timeout))
 
@@ -156,10 +156,10 @@ class Sender:
         timeout: float | None = None,
     ) -> None:
         """Move arrays of any total size through the slots, to `recv_into` or `recv_all`."""
-        outlet = self._open()
+        end = self._checked()
         if self._policy != "block":
             raise ValueError('send_all needs policy="block": "latest" could drop part of it')
-        transfer = send.Outbound(outlet, self._packer, stream, Deadline(timeout), self._open)
+        transfer = send.TransferWriter(end, self._packer, stream, Deadline(timeout), self._checked)
         self._begin()
         try:
             transfer.send(named_arrays, meta, self._recall)
@@ -171,7 +171,7 @@ class Sender:
         self._end(cleanly=True)
 
     def _read(self, obj: Any, meta: Any, stream: object) -> _Outgoing:
-        ring, flat = self._open().ring, tree.Flattened(obj)
+        ring, flat = self._checked().ring, tree.Flattened(obj)
         reader = Reader(ring.context, stream)
         views, layouts, offsets, used = [], [], [], 0
         try:
@@ -186,51 +186,51 @@ class Sender:
         self._check_fits(used)
         body = headers.encode_body(layouts, offsets, flat.skeleton)
         encoded_meta = headers.encode_meta(meta, len(body))
-        lane = ring.lane_for(stream, views)
-        return _Outgoing(views, offsets, body, encoded_meta, lane, stream is not None)
+        ref = ring.stream_for(stream, views)
+        return _Outgoing(views, offsets, body, encoded_meta, ref, stream is not None)
 
     def _deliver(self, message: _Outgoing, deadline: Deadline) -> int:
-        outlet, (views, offsets, body, meta, lane, stream_was_named) = self._open(), message
-        others: list[Lane] = []
+        end, (views, offsets, body, meta, stream, stream_was_named) = self._checked(), message
+        others: list[StreamRef] = []
         self._begin()
         try:
-            slot = outlet.acquire(lane, deadline, self._open)
-            others = self._packer.order(lane, views, stream_was_named)
+            slot = end.acquire(stream, deadline, self._checked)
+            others = self._packer.order(stream, views, stream_was_named)
             runs = [
                 (view, 0, view.layout.nbytes, offset)
                 for view, offset in zip(views, offsets, strict=True)
                 if view.layout.nbytes
             ]
             self._packer.prepare(runs, inward=True).enqueue(
-                lane, outlet.ring.slot_ptr(slot), deadline
+                stream, end.ring.slot_ptr(slot), deadline
             )
-            return outlet.publish(slot, lane, _MESSAGE, body, meta)
+            return end.publish(slot, stream, _MESSAGE, body, meta)
         finally:
-            keep_alive(lane, foreign_keepers(views))
+            keep_alive(stream, foreign_keepers(views))
             self._sending = False
-            lead(lane, others)
+            lead(stream, others)
 
     def _end(self, cleanly: bool) -> None:
-        outlet, self._outlet = self._outlet, None
-        if outlet is None or self._born != fork.generation:
+        end, self._ring_end = self._ring_end, None
+        if end is None or self._born != fork.generation:
             return
         self._revoke()
-        with outlet.lock:
-            outlet.ended = True
+        with end.lock:
+            end.ended = True
             if cleanly:
-                outlet.ring.control.store(r.END, outlet.published + 1)
-                outlet.filled.slot.promise(outlet.published + 1)  # to wake them
-        if outlet.members:
+                end.ring.control.store(r.END, end.published + 1)
+                end.filled.cell.promise(end.published + 1)  # to wake them
+        if end.members:
             with suppress(XipcError):  # the process may be about to exit, which kills its streams
-                outlet.filled.wait(outlet.published, Deadline(GRACE))
+                end.filled.wait(end.published, Deadline(GRACE))
         if not cleanly:
-            outlet.filled.fail(Cause.OWNER_CLOSED)
+            end.filled.fail(Cause.OWNER_CLOSED)
 
-    def _open(self) -> Outlet:
-        if self._outlet is None:
+    def _checked(self) -> SenderRing:
+        if self._ring_end is None:
             raise ClosedError("this Sender is closed")
         fork.check(self._born)
-        return self._outlet
+        return self._ring_end
 
     def _begin(self) -> None:
         if self._sending:
@@ -249,9 +249,9 @@ class Reservation:
     __slots__ = (
         "_body",
         "_framework",
-        "_lane",
         "_layout",
         "_meta",
+        "_ref",
         "_sender",
         "_slot",
         "_timeout",
@@ -275,16 +275,16 @@ class Reservation:
         sender._check_fits(self._layout.nbytes)
         self._meta = b"" if meta is None else headers.encode_meta(meta, len(self._body))
         self._framework = None if framework is None else frameworks.named(framework)
-        self._lane = sender._open().ring.lane(stream, self._framework)
+        self._ref = sender._checked().ring.stream(stream, self._framework)
 
     def __enter__(self) -> Any:
-        sender, lane = self._sender, self._lane
-        outlet = sender._open()
-        ring, deadline = outlet.ring, FOREVER if self._timeout is None else Deadline(self._timeout)
+        sender, stream = self._sender, self._ref
+        end = sender._checked()
+        ring, deadline = end.ring, FOREVER if self._timeout is None else Deadline(self._timeout)
         sender._begin()
         try:
-            self._slot = outlet.acquire(lane, deadline, sender._open)
-            self._use = ring.use(lane, self._framework, (self._layout,), deadline)
+            self._slot = end.acquire(stream, deadline, sender._checked)
+            self._use = ring.use(stream, self._framework, (self._layout,), deadline)
             return ring.array(self._use, self._slot * ring.stride, self._layout, self._framework)
         except BaseException:
             sender._sending = False
@@ -295,4 +295,4 @@ class Reservation:
         if self._use is not None:
             self._use.rejoin()
         if error_type is None:
-            self._sender._open().publish(self._slot, self._lane, _MESSAGE, self._body, self._meta)
+            self._sender._checked().publish(self._slot, self._ref, _MESSAGE, self._body, self._meta)

@@ -15,12 +15,12 @@ from xipc.memory.layout import aligned
 from xipc.memory.storage import Storage
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import Lane
+from xipc.runtime.lifetime import StreamRef
 from xipc.sharing.exporting.manifest import Offer
 from xipc.sharing.exporting.registry import Refused
 from xipc.sync.counter import Counter
 from xipc.sync.signal import Signal
-from xipc.sync.timeline import SLICE, Cause, Word
+from xipc.sync.timeline import SLICE, Cause, Timeline
 
 _DOOR_TIME = 0.02  # a receiver that was turned away asks again every 2 ms
 _CLAIM_TIME = 0.1
@@ -33,19 +33,19 @@ class Member:
         self.number = number
         self.buffer = r.host_buffer(r.row_bytes(slots))
         self.row = HostWords(self.buffer, self.buffer.nbytes)
-        self.counter = Counter(Word.new(context))
-        self.done = self.counter.word
+        self.counter = Counter(Timeline.new(context))
+        self.done = self.counter.timeline
         self.first_seq = 0
         self.ignored = False
         """It was disconnected, or its lease has ended."""
 
     @property
     def present(self) -> bool:
-        slot = self.done.slot
+        slot = self.done.cell
         return not (self.ignored or slot.failure() or slot.promised() == r.LEFT)
 
 
-class Outlet:
+class SenderRing:
     def __init__(
         self,
         context: Context,
@@ -56,18 +56,18 @@ class Outlet:
     ) -> None:
         """`max_held` is 0 for the policy `block`."""
         nbytes = slots * aligned(slot_bytes)
-        data = Buffer(Storage.allocate(Lane(context), context.kind("auto"), nbytes), 0, nbytes)
+        data = Buffer(Storage.allocate(StreamRef(context), context.kind("auto"), nbytes), 0, nbytes)
         control = r.host_buffer(r.control_bytes(slots))
         self.ring = Ring(data, control, slots, slot_bytes)
-        self.counter = Counter(Word.new(context))
-        self.filled = self.counter.word
+        self.counter = Counter(Timeline.new(context))
+        self.filled = self.counter.timeline
         self.members: tuple[Member, ...] = ()
         self.published = 0
         self.ended = self._in_transfer = self._joiner_waits = False
         self.lock = threading.RLock()
         self._max_receivers, self._max_held = max_receivers, max_held
         self._newest_slot = -1
-        self._tracked: Lane | None = None
+        self._tracked: StreamRef | None = None
         self._numbers = itertools.count(1)
         self._signal = Signal(self.counter)
         self._common = {
@@ -117,10 +117,10 @@ class Outlet:
 
     def _counts(self, member: Member) -> bool:
         """One that has left counts until its GPU work is done, as that still holds slots."""
-        if member.done.slot.promised() != r.LEFT:
+        if member.done.cell.promised() != r.LEFT:
             return True
         tickets = member.row.words[r.TICKET :: 2]
-        return bool(self._max_held) and member.done.slot.value() < max(tickets)
+        return bool(self._max_held) and member.done.cell.value() < max(tickets)
 
     def _forget(self, member: Member) -> None:
         member.ignored = True
@@ -147,9 +147,11 @@ class Outlet:
         member.ignored = True
         member.done.fail(Cause.OWNER_CLOSED)
 
-    def acquire(self, lane: Lane, deadline: Deadline, check_open: Callable[[], object]) -> int:
-        """A slot that work enqueued on `lane` from now on may overwrite."""
-        self.ring.switch_to(lane, deadline)
+    def acquire(
+        self, stream: StreamRef, deadline: Deadline, check_open: Callable[[], object]
+    ) -> int:
+        """A slot that work enqueued on `stream` from now on may overwrite."""
+        self.ring.switch_to(stream, deadline)
         if self._max_held:
             return self._take_unheld()
         slot, previous = self._next_slot()
@@ -160,8 +162,8 @@ class Outlet:
             if member.row.load(r.RELEASED + 2 * slot) < previous:
                 self._await_release(member, slot, previous, deadline, check_open)
             ticket = words[r.TICKET + 2 * slot]
-            if member.done.slot.value() < ticket and not member.ignored:
-                self._await_ticket(member, lane, ticket, deadline, check_open)
+            if member.done.cell.value() < ticket and not member.ignored:
+                self._await_ticket(member, stream, ticket, deadline, check_open)
         return slot
 
     def would_block(self, on_the_cpu: bool) -> bool:
@@ -174,7 +176,7 @@ class Outlet:
         )
 
     def _reads(self, member: Member, slot: int) -> bool:
-        return not member.ignored and member.done.slot.value() < member.row.load(
+        return not member.ignored and member.done.cell.value() < member.row.load(
             r.TICKET + 2 * slot
         )
 
@@ -184,7 +186,7 @@ class Outlet:
         return self.published % slots, self.published + 1 - slots
 
     def _owes(self, member: Member, slot: int, seq: int) -> bool:
-        left = member.done.slot.promised() == r.LEFT
+        left = member.done.cell.promised() == r.LEFT
         return not (member.ignored or left or member.row.load(r.RELEASED + 2 * slot) >= seq)
 
     def _await_release(
@@ -197,13 +199,13 @@ class Outlet:
     ) -> None:
         start = time.monotonic()
         while True:
-            promised = member.done.slot.promised()
+            promised = member.done.cell.promised()
             if not self._owes(member, slot, seq):
                 return
             check_open()
             if not deadline.left():
                 raise deadline.error(f"receiver {member.number} to release message {seq}")
-            if member.done.slot.failure():  # its kernels may run until its lease has ended
+            if member.done.cell.failure():  # its kernels may run until its lease has ended
                 time.sleep(deadline.left(1e-3))
             else:
                 member.done.promises.wait(
@@ -213,14 +215,14 @@ class Outlet:
     def _await_ticket(
         self,
         member: Member,
-        lane: Lane,
+        stream: StreamRef,
         ticket: int,
         deadline: Deadline,
         check_open: Callable[[], object],
     ) -> None:
-        member.counter.lifetime.track(lane)
+        member.counter.lifetime.track(stream)
         try:
-            member.done.wait_on(lane, ticket, deadline, capturable=False, check_open=check_open)
+            member.done.wait_on(stream, ticket, deadline, capturable=False, check_open=check_open)
         except PeerLostError:
             deadline.poll(
                 lambda: member.ignored, f"the process of receiver {member.number} to exit"
@@ -237,7 +239,7 @@ class Outlet:
                 continue
             control.store(r.SLOT_SEQ + slot, 0)
             index = r.TICKET + 2 * slot
-            if all(m.ignored or m.row.load(index) <= m.done.slot.value() for m in self.members):
+            if all(m.ignored or m.row.load(index) <= m.done.cell.value() for m in self.members):
                 break
         return slot
 
@@ -245,24 +247,26 @@ class Outlet:
         """Only claims in passing can fill the ring, unless a receiver's row is damaged."""
         os.sched_yield()
         for member in () if stuck.left() else self.members:
-            done = member.done.slot.value()
+            done = member.done.cell.value()
             if sum(ticket > done for ticket in member.row.words[r.TICKET :: 2]) > self._max_held:
                 self.disconnect(member)
 
-    def publish(self, slot: int, lane: Lane, form: int, body: bytes, meta: bytes = b"") -> int:
+    def publish(
+        self, slot: int, stream: StreamRef, form: int, body: bytes, meta: bytes = b""
+    ) -> int:
         self.ring.write_header(slot, form, body, meta)
-        if lane is not self._tracked:
-            self.counter.lifetime.track(lane)
-            self._tracked = lane
+        if stream is not self._tracked:
+            self.counter.lifetime.track(stream)
+            self._tracked = stream
         with self.lock:
             if self.ended:
                 raise ClosedError("this Sender was closed before the message could be sent")
             seq = self.published + 1
-            self.filled.submit_write(lane, seq)
+            self.filled.submit_write(stream, seq)
             if self._max_held:
                 self._newest_slot = slot
                 self.ring.control.store(r.SLOT_SEQ + slot, seq)
                 self.ring.control.store(r.NEWEST, seq << r.SLOT_BITS | slot)
             self.published = seq
-            self.filled.slot.promise(seq)
+            self.filled.cell.promise(seq)
         return seq

@@ -42,7 +42,7 @@ def _ask(folder: str, socket: str) -> dict[str, Any] | None:
     try:
         connection = connect(folder, Address(socket, folder), deadline)
         try:
-            pid = peer_pid(connection.link.socket)
+            pid = peer_pid(connection.transport.socket)
             reply, fds = connection.ask(messages.List(), deadline)
         finally:
             connection.done()

@@ -12,7 +12,7 @@ from typing import Any
 
 import xipc
 from xipc.contract.peer import DEADLINE
-from xipc.sharing.exporting.server import local_exporters
+from xipc.sharing.exporting.server import local_servers
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import open_handle
 
@@ -124,7 +124,7 @@ def with_fewest_fds(
 def rewrite_export(handle: str) -> Iterator[tuple[Any, list[int]]]:
     """Edit the manifest and fds that one of this process's exports will send."""
     address, secret = open_handle(handle)
-    export = local_exporters()[address.socket].exports.find(secret)
+    export = local_servers()[address.socket].exports.find(secret)
     assert export
     assert export.offer
     manifest = messages.MANIFEST.decode(export.offer.manifest)

@@ -307,7 +307,7 @@ def test_steady_state_makes_no_allocation_import_or_socket_call(
         for call in ("allocate", "import_memory", "register_host"):
             patch.setattr(dev._context.driver, call, forbidden)
         for call in ("send", "post"):
-            patch.setattr(f"xipc.sharing.protocol.transport.Link.{call}", forbidden)
+            patch.setattr(f"xipc.sharing.protocol.transport.Transport.{call}", forbidden)
         for seq in range(1, 20):
             tx.send(frame, timeout=DEADLINE)
             with rx.recv(timeout=DEADLINE) as message:

@@ -54,7 +54,10 @@ class _Courier:
     def send(self, thing: Window | Shareable, context: Context) -> str:
         ttl, dev = _ttl(), self.device(context)
         handle = dev.export(thing, once=True)
-        if isinstance(thing, Shareable) and (counter := thing._open()).makers_exports is not None:
+        if (
+            isinstance(thing, Shareable)
+            and (counter := thing._checked()).makers_exports is not None
+        ):
             note_weakly(counter.makers_exports, counter)
         for export in server.own_exports(dev._folder, handle)[1]:
             self._unclaimed[export] = get_spawning_popen()
@@ -106,7 +109,7 @@ def _ttl() -> float:
 
 def _is_open(thing: Window | Shareable | None) -> bool:
     with suppress(ClosedError):
-        return thing is not None and thing._open() is not None
+        return thing is not None and thing._checked() is not None
     return False
 
 
@@ -130,7 +133,11 @@ class _Undelivered:
 
 def _reduce(thing: Window | Shareable) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     try:
-        context = thing._open().context if isinstance(thing, Window) else thing._open().word.context
+        context = (
+            thing._checked().context
+            if isinstance(thing, Window)
+            else thing._checked().timeline.context
+        )
         return _rebuild, (context.backend, context.info.uuid, _courier().send(thing, context))
     except ClosedError as error:
         return _Undelivered, (ClosedError, f"{error}. A queue pickles later, so keep it open.")

@@ -6,8 +6,8 @@ from xipc._native import ext
 from xipc.memory import dtypes, frameworks
 from xipc.memory.layout import Layout
 from xipc.memory.storage import CPU, Storage, Window
-from xipc.runtime.lifetime import Lane
-from xipc.sync.stream import lane_of
+from xipc.runtime.lifetime import StreamRef
+from xipc.sync.stream import stream_of
 
 _NO_ORDERING = -1
 
@@ -47,7 +47,7 @@ class Array(Window):
         return self._layout.nbytes
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        context = self._open().context
+        context = self._checked().context
         return context.dlpack_device if self._host_ptr is None else CPU
 
     def __dlpack__(
@@ -58,7 +58,7 @@ class Array(Window):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        storage, layout = self._open(), self._layout
+        storage, layout = self._checked(), self._layout
         if copy:
             raise BufferError("an xipc.Array is only shared; copy the result instead")
         device = self.__dlpack_device__()
@@ -73,19 +73,19 @@ class Array(Window):
         else:
             ptr = self._ptr
             if stream != _NO_ORDERING:
-                storage.hand_to(lane_of(storage.context, stream))
+                storage.hand_to(stream_of(storage.context, stream))
         versioned = max_version is not None and max_version[0] >= 1
         return ext.make_capsule(versioned, storage, ptr, device, *layout[:3], storage.readonly)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        storage, layout = self._open(), self._layout
+        storage, layout = self._checked(), self._layout
         context = storage.context
         if context.dlpack_device == CPU or layout.bits % 8:
             raise AttributeError(f"{self!r} has no CUDA array interface")
         # The consumer names no stream, and PyTorch ignores the one that is named to it.
-        for lane in (Lane(context), *frameworks.current_lanes(context)):
-            storage.hand_to(lane)
+        for stream in (StreamRef(context), *frameworks.current_streams(context)):
+            storage.hand_to(stream)
         return {
             "version": 3,
             "shape": layout.shape,

@@ -9,8 +9,8 @@ from xipc.memory.layout import parse_layout
 from xipc.memory.storage import Storage, Window
 from xipc.runtime.arguments import integer
 from xipc.runtime.block import addresses
-from xipc.runtime.lifetime import Lane
-from xipc.sync.stream import lane_of
+from xipc.runtime.lifetime import StreamRef
+from xipc.sync.stream import stream_of
 
 
 class Buffer(Window):
@@ -23,7 +23,7 @@ class Buffer(Window):
     ) -> None:
         super().__init__(storage, offset, parent)
         self._nbytes = nbytes
-        self._whole = parent is None and storage.loan is None
+        self._whole = parent is None and storage.lease is None
 
     def __repr__(self) -> str:
         return f"<xipc.Buffer of {self._nbytes} bytes, {self._whereabouts()}>"
@@ -35,7 +35,7 @@ class Buffer(Window):
         start, stop, step = part.indices(self._nbytes)
         if step != 1:
             raise ValueError(f"a Buffer is contiguous, so a slice's step must be 1, not {step}")
-        return Buffer(self._open(), start, max(0, stop - start), self)
+        return Buffer(self._checked(), start, max(0, stop - start), self)
 
     @property
     def nbytes(self) -> int:
@@ -45,7 +45,7 @@ class Buffer(Window):
         self, shape: Any, dtype: Any, offset: int = 0, strides: Iterable[int] | None = None
     ) -> Array:
         """An array over these bytes. `offset` and `strides` count bytes, as in NumPy."""
-        storage = self._open()
+        storage = self._checked()
         layout, offset = parse_layout(shape, dtype, strides), integer("offset", offset)
         self._check_range(offset + layout.low, layout.high - layout.low)
         alignment = max(1, layout.dtype[1] // 8)
@@ -58,7 +58,7 @@ class Buffer(Window):
 
     def write(self, data: Any, offset: int = 0, stream: object = None) -> None:
         """Copy bytes-like `data` in, after the work on `stream`. Returns when that is done."""
-        storage = self._open()
+        storage = self._checked()
         if storage.readonly:
             raise ValueError("cannot write: this Buffer was exported read-only")
         source, offset = memoryview(data), integer("offset", offset)
@@ -75,7 +75,7 @@ class Buffer(Window):
 
     def read(self, offset: int = 0, nbytes: int | None = None, stream: object = None) -> bytes:
         """Copy bytes out, after the work on `stream`."""
-        storage = self._open()
+        storage = self._checked()
         offset = integer("offset", offset)
         nbytes = max(0, self._nbytes - offset) if nbytes is None else integer("nbytes", nbytes)
         self._check_range(offset, nbytes)
@@ -87,7 +87,7 @@ class Buffer(Window):
 
     def grow(self, nbytes: int) -> None:
         """Make it `nbytes` long, with no copy. `ptr` moves only past `max_nbytes`."""
-        storage = self._open()
+        storage = self._checked()
         nbytes, block = integer("nbytes", nbytes), storage.block
         if block is None or not self._whole:
             raise ValueError("only the Buffer that alloc returned can grow, not a slice or import")
@@ -108,14 +108,14 @@ class Buffer(Window):
     def _transfer(
         self, storage: Storage, stream: object, offset: int, address: int, nbytes: int, inward: bool
     ) -> None:
-        lane: Lane = lane_of(storage.context, stream)
+        ref: StreamRef = stream_of(storage.context, stream)
         # Drain first: the copy itself can be neither interrupted nor left running.
         storage.lifetime.wait()
-        lane.synchronize()
+        ref.synchronize()
         here = (self._ptr if self._host_ptr is None else self._host_ptr) + offset
         dst, src = (here, address) if inward else (address, here)
         if self._host_ptr is not None:
             ctypes.memmove(dst, src, nbytes)
         else:
-            lane.context.driver.copy(dst, src, nbytes, lane.handle)
-            lane.synchronize()
+            ref.context.driver.copy(dst, src, nbytes, ref.handle)
+            ref.synchronize()

@@ -13,7 +13,7 @@ from xipc.memory.views import Reader, View, foreign_keepers
 from xipc.runtime import fork
 from xipc.runtime.block import addresses
 from xipc.runtime.context import Context
-from xipc.runtime.lifetime import Lane, Mark, follow, keep_alive, lead, others_among
+from xipc.runtime.lifetime import StreamMarker, StreamRef, follow, keep_alive, lead, others_among
 
 
 def copy(home: Context, dst: Any, src: Any, stream: object) -> None:
@@ -34,16 +34,16 @@ def copy(home: Context, dst: Any, src: Any, stream: object) -> None:
             raise ValueError(f"cannot copy{f' pair {index}' if many else ''}: {problem}")
         pairs.append(pair)
     views = [view for pair in pairs for view in pair]
-    lane = reader.given or _producers_lane(home, views)
+    ref = reader.given or _producers_stream(home, views)
     for pair in pairs:
-        _check_reach(lane.context, pair)
-    others = others_among((view.lane for view in views), lane)
-    if others and lane.context.driver.stream_capturing(lane.handle):
+        _check_reach(ref.context, pair)
+    others = others_among((view.stream for view in views), ref)
+    if others and ref.context.driver.stream_capturing(ref.handle):
         others = [other for other in others if other.handle]  # a default stream cannot join a graph
-    follow(lane, others)
-    _enqueue(lane, pairs)
+    follow(ref, others)
+    _enqueue(ref, pairs)
     if reader.given is None:
-        lead(lane, others)
+        lead(ref, others)
 
 
 def _mismatch(dst: View, src: View, typed: bool) -> str | None:
@@ -66,11 +66,11 @@ def _alike(to: Layout, of: Layout) -> bool:
     return to.gapless and same_steps(to.shape, to.strides, of.strides)
 
 
-def _producers_lane(home: Context, views: Sequence[View]) -> Lane:
-    on_gpu = [view for view in views if view.lane.context.dlpack_device != CPU]
+def _producers_stream(home: Context, views: Sequence[View]) -> StreamRef:
+    on_gpu = [view for view in views if view.stream.context.dlpack_device != CPU]
     if not on_gpu:
-        return Lane(home)
-    return max(on_gpu, key=lambda view: (bool(view.lane.handle), not view.in_host_memory)).lane
+        return StreamRef(home)
+    return max(on_gpu, key=lambda view: (bool(view.stream.handle), not view.in_host_memory)).stream
 
 
 def _elsewhere(context: Context, pair: tuple[View, View]) -> list[Context]:
@@ -90,33 +90,33 @@ def _check_reach(context: Context, pair: tuple[View, View]) -> None:
         )
 
 
-def _enqueue(lane: Lane, pairs: Sequence[tuple[View, View]]) -> None:
-    driver = lane.context.driver
+def _enqueue(stream: StreamRef, pairs: Sequence[tuple[View, View]]) -> None:
+    driver = stream.context.driver
     foreign = foreign_keepers(view for pair in pairs for view in pair)
     try:
         for dst, src in pairs:
             for storage in (*dst.storages(), *src.storages()):
-                storage.use(lane)
+                storage.use(stream)
             nbytes = dst.layout.nbytes
             if not nbytes or dst.ptr == src.ptr:
                 continue
-            if _elsewhere(lane.context, (dst, src)):
+            if _elsewhere(stream.context, (dst, src)):
                 to, of = dst.context.info, src.context.info
-                driver.copy_across(dst.ptr, to, src.ptr, of, nbytes, lane.handle)
+                driver.copy_across(dst.ptr, to, src.ptr, of, nbytes, stream.handle)
             else:
-                driver.copy(dst.ptr, src.ptr, nbytes, lane.handle)
+                driver.copy(dst.ptr, src.ptr, nbytes, stream.handle)
     finally:
-        keep_alive(lane, foreign)
-    note_writes(lane, [dst.storage for dst, _ in pairs if dst.storage is not None])
+        keep_alive(stream, foreign)
+    note_writes(stream, [dst.storage for dst, _ in pairs if dst.storage is not None])
 
 
-def note_writes(lane: Lane, written: Sequence[Storage]) -> None:
-    """Later consumers of these are to wait for the work that is on `lane` now."""
-    if written and not lane.inline and not lane.context.driver.stream_capturing(lane.handle):
-        with _noting():  # or another thread's older mark could replace this one
-            mark = Mark(lane)
+def note_writes(stream: StreamRef, written: Sequence[Storage]) -> None:
+    """Later consumers of these are to wait for the work that is on `stream` now."""
+    if written and not stream.inline and not stream.context.driver.stream_capturing(stream.handle):
+        with _noting():  # or another thread's older marker could replace this one
+            marker = StreamMarker(stream)
             for storage in written:
-                storage.copies = {**(storage.copies or {}), lane[:2]: mark}
+                storage.copies = {**(storage.copies or {}), stream[:2]: marker}
 
 
 _noting = fork.per_process(threading.RLock)

@@ -10,8 +10,8 @@ from xipc.memory import dtypes
 from xipc.memory.layout import Layout
 from xipc.memory.storage import CPU, Storage
 from xipc.runtime.context import Context
-from xipc.runtime.lifetime import Lane
-from xipc.sync.stream import lane_of
+from xipc.runtime.lifetime import StreamRef
+from xipc.sync.stream import stream_of
 
 if TYPE_CHECKING:
     from xipc.memory.array import Array
@@ -30,8 +30,8 @@ class Framework:
     def __init__(self, module: Any) -> None:
         self.module = module
 
-    def current_lane(self, context: Context) -> Lane:
-        return Lane(context)
+    def current_stream(self, context: Context) -> StreamRef:
+        return StreamRef(context)
 
     def can_make(self, layout: Layout) -> bool:
         return False
@@ -68,13 +68,13 @@ class _NumPy(Framework):
 class _CuPy(Framework):
     name = "cupy"
 
-    def current_lane(self, context: Context) -> Lane:
+    def current_stream(self, context: Context) -> StreamRef:
         if context.dlpack_device == CPU:
-            return Lane(context)
-        return lane_of(context, self.module.cuda.get_current_stream(context.info.index))
+            return StreamRef(context)
+        return stream_of(context, self.module.cuda.get_current_stream(context.info.index))
 
     def convert(self, array: "Array") -> Any:
-        if array._open().context.dlpack_device == CPU:
+        if array._checked().context.dlpack_device == CPU:
             return _load("numpy").convert(array)  # CuPy's own counterpart on the host
         with self.module.cuda.Device(array.device):  # CuPy takes only the current device's arrays
             if array.__dlpack_device__() == CPU:
@@ -88,22 +88,22 @@ class _Torch(Framework):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self._api = exchange_api(module.Tensor)
-        self._lanes: dict[tuple[Context, int], Lane] = {}
+        self._streams: dict[tuple[Context, int], StreamRef] = {}
 
-    def current_lane(self, context: Context) -> Lane:
+    def current_stream(self, context: Context) -> StreamRef:
         if context.dlpack_device == CPU:
-            return Lane(context)
-        if self._api is not None and (self._lanes or self.module.cuda.is_initialized()):
+            return StreamRef(context)
+        if self._api is not None and (self._streams or self.module.cuda.is_initialized()):
             key = context, ext.exchange_stream(self._api, context.dlpack_device)
-            lane = self._lanes.get(key)
-            if lane is None:
-                lane = lane_of(*key)
-                if lane.owner is None:  # PyTorch's own streams are few, and never destroyed
-                    self._lanes[key] = lane
-            return lane
+            stream = self._streams.get(key)
+            if stream is None:
+                stream = stream_of(*key)
+                if stream.owner is None:  # PyTorch's own streams are few, and never destroyed
+                    self._streams[key] = stream
+            return stream
         if not self.module.cuda.is_available():
             raise ValueError(f"this PyTorch has no GPU support, so it cannot use {context}")
-        return lane_of(context, self.module.cuda.current_stream(context.info.index))
+        return stream_of(context, self.module.cuda.current_stream(context.info.index))
 
     def can_make(self, layout: Layout) -> bool:
         return self._api is not None and not layout.backwards and _torch_has(layout.dtype)
@@ -165,8 +165,8 @@ def named(name: str) -> Framework:
     return _load(name)
 
 
-def current_lanes(context: Context) -> list[Lane]:
+def current_streams(context: Context) -> list[StreamRef]:
     """The current streams of the GPU frameworks that this process has started."""
     torch = sys.modules.get("torch")
     started = {"torch": torch and torch.cuda.is_initialized(), "cupy": "cupy.cuda" in sys.modules}
-    return [_load(name).current_lane(context) for name, on in started.items() if on]
+    return [_load(name).current_stream(context) for name, on in started.items() if on]

@@ -11,7 +11,7 @@ from xipc.memory.views import Reader, View
 from xipc.runtime.arguments import integer
 from xipc.runtime.block import Addresses, addresses
 from xipc.runtime.context import Context
-from xipc.runtime.lifetime import Lane
+from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.weak import still_alive
 
 PAGEABLE = "it is ordinary host memory, which no other process can map"
@@ -46,8 +46,8 @@ def find_storage(view: View, known: Addresses) -> None:
     ]
     if len(storages) > 1:
         # Imports share a mapping, and only the right lease keeps these very bytes from reuse.
-        covering = [s for s in storages if s.loan is None or s.loan.covers(s, low - start)]
-        storages = sorted(covering, key=lambda s: s.loan is not None) or storages
+        covering = [s for s in storages if s.lease is None or s.lease.covers(s, low - start)]
+        storages = sorted(covering, key=lambda s: s.lease is not None) or storages
     if storages:
         storage = view.storage = storages[0]
         view.twins = storages[1:]
@@ -83,7 +83,7 @@ def kind_refusal(kind: Kind, nbytes: int) -> str | None:
 def inspect(home: Context, target: Any) -> Inspection:
     if isinstance(target, int):
         ptr = integer("the pointer", target, 1 << 64)
-        view = View(Lane(home), ptr, layout_of(dtypes.BYTE, (), None), None)
+        view = View(StreamRef(home), ptr, layout_of(dtypes.BYTE, (), None), None)
     else:
         view = Reader(home).read(target)
     if view.storage is not None:

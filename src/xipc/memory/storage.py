@@ -8,16 +8,16 @@ from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
 from xipc.runtime.exportable import Exportable
-from xipc.runtime.lifetime import Lane, Lifetime, Mark
+from xipc.runtime.lifetime import Lifetime, StreamMarker, StreamRef
 from xipc.runtime.weak import note_weakly
 
 CPU = (1, 0)
 
 
 class Storage:
-    """`loan` is an import's lease. An imported empty array has no block."""
+    """`lease` is an import's lease. An imported empty array has no block."""
 
-    __slots__ = ("__weakref__", "block", "context", "copies", "lifetime", "loan", "readonly")
+    __slots__ = ("__weakref__", "block", "context", "copies", "lease", "lifetime", "readonly")
 
     def __init__(
         self,
@@ -25,23 +25,23 @@ class Storage:
         block: Block | None,
         lifetime: Lifetime,
         readonly: bool = False,
-        loan: Any = None,
+        lease: Any = None,
     ) -> None:
         self.context, self.block, self.lifetime = context, block, lifetime
-        self.readonly, self.loan = readonly, loan
-        self.copies: dict[tuple[Context, int], Mark] | None = None
+        self.readonly, self.lease = readonly, lease
+        self.copies: dict[tuple[Context, int], StreamMarker] | None = None
         """On each stream, the latest copy that xipc has enqueued into it."""
         if block is not None:
             note_weakly(block.users, self)
 
     @classmethod
-    def allocate(cls, lane: Lane, kind: Kind, nbytes: int, max_nbytes: int = 0) -> Self:
-        context = lane.context
-        block = Block.allocate(context, kind, nbytes, max_nbytes, lane.handle)
+    def allocate(cls, stream: StreamRef, kind: Kind, nbytes: int, max_nbytes: int = 0) -> Self:
+        context = stream.context
+        block = Block.allocate(context, kind, nbytes, max_nbytes, stream.handle)
         lifetime = Lifetime(context.reaper, block)
-        lifetime.track(lane)
+        lifetime.track(stream)
         if block.memory.stream_ordered:
-            lifetime.prerequisites.append(Mark(lane))
+            lifetime.prerequisites.append(StreamMarker(stream))
         return cls(context, block, lifetime)
 
     @property
@@ -54,22 +54,22 @@ class Storage:
             return 0 if self.context.dlpack_device == CPU else None
         return self.block.memory.host_ptr
 
-    def use(self, lane: Lane) -> None:
-        """Order `lane` after the memory's arrival, and outlast its work."""
-        self.lifetime.use(lane)
+    def use(self, stream: StreamRef) -> None:
+        """Order `stream` after the memory's arrival, and outlast its work."""
+        self.lifetime.use(stream)
 
-    def hand_to(self, lane: Lane | None) -> None:
+    def hand_to(self, stream: StreamRef | None) -> None:
         """Order a consumer after all that xipc has enqueued. `None` is the CPU."""
         copies = list(self.copies.values()) if self.copies else ()
-        if lane is None:
+        if stream is None:
             self.lifetime.wait()
             for copy in copies:
                 copy.wait(FOREVER)
             return
-        self.use(lane)
-        if copies and not lane.context.driver.stream_capturing(lane.handle):
+        self.use(stream)
+        if copies and not stream.context.driver.stream_capturing(stream.handle):
             for copy in copies:
-                copy.wait_on(lane, FOREVER)
+                copy.wait_on(stream, FOREVER)
 
 
 class Window(Exportable):
@@ -94,28 +94,28 @@ class Window(Exportable):
     @property
     def ptr(self) -> int:
         """The address that this device's kernels use."""
-        self._open()
+        self._checked()
         return self._ptr
 
     @property
     def kind(self) -> str:
-        storage = self._open()
+        storage = self._checked()
         return (storage.block.kind if storage.block else storage.context.kind("auto")).name
 
     @property
     def readonly(self) -> bool:
-        return self._open().readonly
+        return self._checked().readonly
 
     @property
     def device(self) -> int:
         """The index of the device that it is mapped for."""
-        return self._open().context.info.index
+        return self._checked().context.info.index
 
     def close(self) -> None:
         """Let go of it. The memory stays while views, tensors, exports or streams use it."""
         self._storage = None
 
-    def _open(self) -> Storage:
+    def _checked(self) -> Storage:
         storage = self._storage
         if storage is None:
             raise ClosedError(f"this {type(self).__name__} is closed")

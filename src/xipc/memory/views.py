@@ -14,8 +14,8 @@ from xipc.memory.layout import Layout, from_byte_strides, layout_of
 from xipc.memory.storage import CPU, Storage
 from xipc.runtime.context import Context, context_of, host
 from xipc.runtime.deadline import FOREVER
-from xipc.runtime.lifetime import Lane, Mark
-from xipc.sync.stream import any_lane, lane_of
+from xipc.runtime.lifetime import StreamMarker, StreamRef
+from xipc.sync.stream import any_stream, stream_of
 
 _CUDA = 2
 _HOST_TYPES = (1, 3, 11)  # DLPack's CPU, and pinned memory of CUDA and ROCm
@@ -25,7 +25,7 @@ _FIT_THE_CACHE = 128  # tensors, so that only the first of several passes waits 
 
 
 class View:
-    """`lane` is the producer's stream. `storage` and `offset` are set if the memory is xipc's.
+    """`stream` is the producer's stream. `storage` and `offset` are set if the memory is xipc's.
 
     A framework's array cannot be traced to one of several imports of the same bytes, so the
     other candidates are its `twins`.
@@ -34,19 +34,19 @@ class View:
     __slots__ = (
         "context",
         "keeper",
-        "lane",
         "layout",
         "offset",
         "ptr",
         "readonly",
         "storage",
+        "stream",
         "twins",
     )
 
     def __init__(
-        self, lane: Lane, ptr: int, layout: Layout, keeper: object, readonly: bool = False
+        self, stream: StreamRef, ptr: int, layout: Layout, keeper: object, readonly: bool = False
     ) -> None:
-        self.context, self.lane, self.ptr, self.layout = lane.context, lane, ptr, layout
+        self.context, self.stream, self.ptr, self.layout = stream.context, stream, ptr, layout
         self.keeper, self.readonly = keeper, readonly
         self.storage: Storage | None = None
         self.twins: Sequence[Storage] = ()
@@ -71,23 +71,27 @@ class Reader:
 
     def __init__(self, home: Context, stream: object = None) -> None:
         self.home = home
-        self.given = None if stream is None else any_lane(home, stream)
-        self._lanes: dict[tuple[str | None, tuple[int, int]], Lane] = {}
+        self.given = None if stream is None else any_stream(home, stream)
+        self._streams: dict[tuple[str | None, tuple[int, int]], StreamRef] = {}
 
     def read(self, array: Any) -> View:
         cls: type = type(array)
         return _route(cls)(self, array)
 
-    def lane(self, context: Context, framework: str | None = None) -> Lane:
+    def stream(self, context: Context, framework: str | None = None) -> StreamRef:
         if self.given is not None and self.given.context is context:
             return self.given
-        return frameworks.named(framework).current_lane(context) if framework else Lane(context)
+        return (
+            frameworks.named(framework).current_stream(context) if framework else StreamRef(context)
+        )
 
-    def _lane_at(self, device: tuple[int, int], framework: str | None = None) -> Lane:
-        lane = self._lanes.get((framework, device))
-        if lane is None:
-            lane = self._lanes[framework, device] = self.lane(self._context(device), framework)
-        return lane
+    def _stream_at(self, device: tuple[int, int], framework: str | None = None) -> StreamRef:
+        stream = self._streams.get((framework, device))
+        if stream is None:
+            stream = self._streams[framework, device] = self.stream(
+                self._context(device), framework
+            )
+        return stream
 
     def _context(self, device: tuple[int, int]) -> Context:
         if device[0] in _HOST_TYPES:
@@ -100,12 +104,12 @@ class Reader:
         return context_of(self.home.backend, device[1])
 
     def _own(self, array: Array | Buffer) -> View:
-        storage = array._open()
+        storage = array._checked()
         if isinstance(array, Array):
             layout = array._layout
         else:
             layout = layout_of(dtypes.BYTE, (array.nbytes,), None)
-        view = View(self.lane(storage.context), array._ptr, layout, storage, storage.readonly)
+        view = View(self.stream(storage.context), array._ptr, layout, storage, storage.readonly)
         view.storage, view.offset = storage, array._offset
         return view
 
@@ -123,16 +127,16 @@ class Reader:
             ptr, device, layout, _ = ext.exchange_read(api, tensor)
         except (BufferError, RuntimeError) as error:
             raise _indescribable(error) from error
-        return View(self._lane_at(device, "torch"), ptr, layout_of(*layout), keeper)
+        return View(self._stream_at(device, "torch"), ptr, layout_of(*layout), keeper)
 
     def _cupy(self, array: Any) -> View:
         return self._dlpack(array, "cupy")
 
     def _dlpack(self, array: Any, framework: str | None = None) -> View:
         kind, index = array.__dlpack_device__()
-        lane = self._lane_at((int(kind), int(index)), framework)
-        stream: int | None = lane.handle or (1 if lane.context.dlpack_device[0] == _CUDA else 0)
-        if lane.context.dlpack_device == CPU:
+        ref = self._stream_at((int(kind), int(index)), framework)
+        stream: int | None = ref.handle or (1 if ref.context.dlpack_device[0] == _CUDA else 0)
+        if ref.context.dlpack_device == CPU:
             stream = None
         elif framework:
             stream = -1  # its current stream is known, so it has nothing to order
@@ -146,7 +150,7 @@ class Reader:
         ptr, _, layout, flags = ext.read_capsule(capsule)
         if flags & _PADDED:
             raise TypeError("its elements are padded to whole bytes; view them as uint8")
-        return View(lane, ptr, layout_of(*layout), capsule, bool(flags & _READ_ONLY))
+        return View(ref, ptr, layout_of(*layout), capsule, bool(flags & _READ_ONLY))
 
     def _cuda_array(self, array: Any) -> View:
         described = array.__cuda_array_interface__
@@ -159,12 +163,12 @@ class Reader:
         layout = from_byte_strides(dtype, tuple(described["shape"]), described.get("strides"))
         found = self.home.driver.locate(ptr, 1) if layout.nbytes else None
         context = context_of(self.home.backend, found.device) if found else self.home
-        lane = producer = lane_of(context, described.get("stream"))
+        stream = producer = stream_of(context, described.get("stream"))
         if self.given is not None and self.given.context is context:
-            lane = self.given
+            stream = self.given
             if described.get("stream") is not None:
-                Mark(producer).wait_on(lane, FOREVER)
-        return View(lane, ptr or 0, layout, array, readonly)
+                StreamMarker(producer).wait_on(stream, FOREVER)
+        return View(stream, ptr or 0, layout, array, readonly)
 
     def _other(self, array: Any) -> View:
         if hasattr(array, "__cuda_array_interface__"):

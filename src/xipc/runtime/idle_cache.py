@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from xipc.runtime.reaper import IDLE, Job, the_reaper
 
 
-class Linger:
+class IdleCache:
     def __init__(self) -> None:
         self._held: dict[Hashable, tuple[float, object]] = {}
         self._sweeping = False

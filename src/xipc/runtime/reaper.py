@@ -31,7 +31,7 @@ _POLL_SHORTEST, _POLL_LONGEST = 50e-6, 20e-3
 log = logging.getLogger("xipc")
 
 
-class Will(weakref.ref[object]):
+class Finalizer(weakref.ref[object]):
     __slots__ = ("job",)
     job: Job
 
@@ -40,8 +40,8 @@ class Reaper:
     def __init__(self) -> None:
         self.born = fork.generation
         self.stream_waits = StreamWaits()
-        self._wills: dict[int, Will] = {}
-        self._jobs: queue.SimpleQueue[Job | Will | None] = queue.SimpleQueue()
+        self._finalizers: dict[int, Finalizer] = {}
+        self._jobs: queue.SimpleQueue[Job | Finalizer | None] = queue.SimpleQueue()
         self._frees: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._alarm = Alarm(lambda: self._jobs.put(None))
         self._polled: set[Job] = set()
@@ -51,18 +51,18 @@ class Reaper:
         threading.Thread(target=self._run_frees, name="xipc-freer", daemon=True).start()
         at_exit(self._stop, Stage.PARK_THREADS)
 
-    def when_dropped(self, target: object, job: Job) -> Will:
+    def when_dropped(self, target: object, job: Job) -> Finalizer:
         """Start `job` when `target` goes, or sooner if the result is passed to `start`.
 
         This is not `__del__`, under which the collector would finalise what the job holds in the
         same pass, and which Ctrl-C can interrupt.
         """
-        will = Will(target, self._jobs.put)
-        will.job = job
-        self._wills[id(will)] = will
-        return will
+        finalizer = Finalizer(target, self._jobs.put)
+        finalizer.job = job
+        self._finalizers[id(finalizer)] = finalizer
+        return finalizer
 
-    def start(self, job: Job | Will) -> None:
+    def start(self, job: Job | Finalizer) -> None:
         """Jobs take their first step in the order that they were started."""
         if self.born == fork.generation:
             self._jobs.put(job)
@@ -105,10 +105,10 @@ class Reaper:
                 self._step(due, next(order), 0.0, self._job_of(item))
             del item
 
-    def _job_of(self, item: Job | Will) -> Job:
-        if not isinstance(item, Will):
+    def _job_of(self, item: Job | Finalizer) -> Job:
+        if not isinstance(item, Finalizer):
             return item
-        self._wills.pop(id(item), None)
+        self._finalizers.pop(id(item), None)
         job, item.job = item.job, iter(())
         return job
 

@@ -12,11 +12,11 @@ from xipc.memory.views import Reader
 from xipc.runtime.arguments import integer
 from xipc.runtime.block import Block, addresses
 from xipc.runtime.context import Context, context_of, device_with, host
-from xipc.runtime.lifetime import Lane, Lifetime
+from xipc.runtime.lifetime import Lifetime, StreamRef
 from xipc.sharing.exporting import placement
 from xipc.sync.counter import Counter, NativeEvent
 from xipc.sync.event import Event, ForeignEvent
-from xipc.sync.timeline import Word
+from xipc.sync.timeline import Timeline
 
 _EVENT = "event"
 _NOT_OURS = "another program owns it, and xipc holds no lease that it could pass on"
@@ -43,10 +43,10 @@ class NativeHandle:
 
 def export_native(home: Context, source: Any) -> NativeHandle:
     if isinstance(source, Event):
-        counter = source._open()
+        counter = source._checked()
         if counter.native is None:
             raise NotExportableError(
-                f"{counter.word.context} has no driver event that can be shared"
+                f"{counter.timeline.context} has no driver event that can be shared"
             )
         native = counter.native
         return NativeHandle(_EVENT, native.data, device=native.context.info.uuid, _kept=counter)
@@ -80,7 +80,7 @@ def import_native(home: Context, handle: NativeHandle) -> Buffer | Event:
     if handle.kind == _EVENT:
         if not context.driver.ipc_events:
             raise BackendUnavailableError(f"{context} cannot import the driver's events")
-        counter = Counter(Word.new(context))
+        counter = Counter(Timeline.new(context))
         counter.native = NativeEvent.open(context, data)
         return ForeignEvent(counter)
     kind = context.kind(handle.kind)
@@ -100,7 +100,7 @@ def import_native(home: Context, handle: NativeHandle) -> Buffer | Event:
             f"the handle claims bytes up to {offset + (nbytes or 0)} of memory that has {mapped}"
         )
     storage = Storage(context, block, Lifetime(context.reaper, block))
-    storage.lifetime.track(Lane(context))
+    storage.lifetime.track(StreamRef(context))
     return Buffer(storage, 0, mapped)[offset : None if nbytes is None else offset + nbytes]
 
 

@@ -1,4 +1,4 @@
-"""What `Signal` and `Event` have in common: a word, and who keeps it alive."""
+"""What `Signal` and `Event` have in common: a timeline, and who keeps it alive."""
 
 import weakref
 from contextlib import suppress
@@ -9,10 +9,10 @@ from xipc.backend.errors import ClosedError
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.exportable import Exportable
-from xipc.runtime.lifetime import Lane, Lifetime
+from xipc.runtime.lifetime import Lifetime, StreamRef
 from xipc.runtime.reaper import Job
-from xipc.sync.stream import Stream, lane_of
-from xipc.sync.timeline import Word
+from xipc.sync.stream import Stream, stream_of
+from xipc.sync.timeline import Timeline
 
 
 class NativeEvent:
@@ -45,54 +45,54 @@ def _native_events() -> weakref.WeakValueDictionary[bytes, NativeEvent]:
 
 
 class Counter:
-    """Held by the user's object and by each export of it. `loan` is an import's lease."""
+    """Held by the user's object and by each export of it. `lease` is an import's lease."""
 
     def __init__(
         self,
-        word: Word,
+        timeline: Timeline,
         readonly: bool = False,
-        loan: Any = None,
+        lease: Any = None,
         lease_lifetime: Lifetime | None = None,
     ) -> None:
-        self.word, self.readonly, self.loan = word, readonly, loan
+        self.timeline, self.readonly, self.lease = timeline, readonly, lease
         self.native: NativeEvent | None = None
         self.native_handle = b""
-        self.spare_seat: int | None = None
-        """An imported event's seat, taken at its first record."""
-        self.lent_seats: set[int] = set()
-        """The seats that the owner's importers have been given."""
+        self.spare_writer_id: int | None = None
+        """An imported event's writer id, taken at its first record."""
+        self.lent_writer_ids: set[int] = set()
+        """The writer ids that the owner's importers have been given."""
         self.makers_exports: set[weakref.ref[Counter]] | None = None
         """The counters that fail when the `Device` that made this one closes."""
-        self._default, self._latest = Lane(word.context), Lane(word.context)
+        self._default, self._latest = StreamRef(timeline.context), StreamRef(timeline.context)
         kept = [lease_lifetime]
 
         def release() -> None:
-            word.retire()  # first: the seat and the socket go with the lease
+            timeline.retire()  # first: the writer id and the socket go with the lease
             kept.clear()
 
-        self.lifetime = Lifetime(word.context.reaper, release=release)
-        if loan is None:
-            word.context.reaper.when_dropped(self, _abandon(word, self.lifetime))
+        self.lifetime = Lifetime(timeline.context.reaper, release=release)
+        if lease is None:
+            timeline.context.reaper.when_dropped(self, _abandon(timeline, self.lifetime))
 
-    def lane(self, stream: object) -> Lane:
+    def stream(self, stream: object) -> StreamRef:
         latest = self._latest
         if (
-            (stream._lane is latest)
+            (stream._ref is latest)
             if type(stream) is Stream
             else (stream is None and latest is self._default)
         ):
             return latest  # the hot path: a loop on one stream
-        lane = self._default if stream is None else lane_of(self.word.context, stream)
-        self.lifetime.track(lane)
-        self._latest = lane
-        return lane
+        ref = self._default if stream is None else stream_of(self.timeline.context, stream)
+        self.lifetime.track(ref)
+        self._latest = ref
+        return ref
 
     def abandon(self) -> Job:
-        yield from self.word.abandon(shared=True)
+        yield from self.timeline.abandon(shared=True)
 
 
-def _abandon(word: Word, lifetime: Lifetime) -> Job:
-    yield from word.abandon(shared=False)
+def _abandon(timeline: Timeline, lifetime: Lifetime) -> Job:
+    yield from timeline.abandon(shared=False)
     del lifetime
 
 
@@ -108,16 +108,16 @@ class Shareable(Exportable):
 
     @property
     def readonly(self) -> bool:
-        return self._open().readonly
+        return self._checked().readonly
 
     def close(self) -> None:
         """Let go of it. An importer that may write must close, or its end fails the others."""
         try:
-            counter = self._open()
+            counter = self._checked()
         except ClosedError:
             return
         self._counter = None
-        counter.word.leave_seat()
+        counter.timeline.close_writer()
 
     def _note_exit(self, error: BaseException | None) -> None:
         """An importer that an error took away has not written all that was expected of it."""
@@ -126,9 +126,9 @@ class Shareable(Exportable):
         ):
             return
         with suppress(ClosedError):
-            self._open().word.desert()
+            self._checked().timeline.fail_as_writer()
 
-    def _open(self) -> Counter:
+    def _checked(self) -> Counter:
         counter = self._counter
         if counter is None:
             raise ClosedError(f"this {type(self).__name__} is closed")
@@ -140,9 +140,9 @@ class Shareable(Exportable):
         return None
 
     def _writable(self, doing: str) -> Counter:
-        counter = self._open()
+        counter = self._checked()
         if counter.readonly:
             raise ValueError(f"cannot {doing}: this {type(self).__name__} was exported read-only")
-        if counter.word.slot.failure():
-            raise counter.word.lost(doing)
+        if counter.timeline.cell.failure():
+            raise counter.timeline.lost(doing)
         return counter

@@ -6,10 +6,10 @@ from contextlib import nullcontext
 from xipc.backend import DriverEvent
 from xipc.runtime import fork
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.lifetime import PER_THREAD, Lane
+from xipc.runtime.lifetime import PER_THREAD, StreamRef
 from xipc.runtime.reaper import Job
 from xipc.sync.counter import Counter, Shareable
-from xipc.sync.timeline import Word
+from xipc.sync.timeline import Timeline
 
 
 class Event(Shareable):
@@ -25,53 +25,57 @@ class Event(Shareable):
         self._last = (0, -1)  # this object's latest record, and its stream
 
     def __repr__(self) -> str:
-        return f"<xipc.Event {f'on {self._counter.word.context}' if self._counter else 'closed'}>"
+        return (
+            f"<xipc.Event {f'on {self._counter.timeline.context}' if self._counter else 'closed'}>"
+        )
 
     @property
     def done(self) -> bool:
         """Whether the latest record has been reached. True if there is none."""
-        word = self._open().word
-        return word.reached(word.slot.promised(), FOREVER)
+        timeline = self._checked().timeline
+        return timeline.reached(timeline.cell.promised(), FOREVER)
 
     def record(self, stream: object = None) -> None:
         """Mark the work now on `stream`. Records complete in the order that they were made."""
         counter = self._writable("record the event")
-        word, lane = counter.word, counter.lane(stream)
-        if word.context.driver.stream_capturing(lane.handle):
+        timeline, ref = counter.timeline, counter.stream(stream)
+        if timeline.context.driver.stream_capturing(ref.handle):
             raise ValueError("an Event cannot be recorded in a graph; use Signal.set_on")
         # Another thread's wait for this ticket must not get into the stream ahead of its write.
-        with nullcontext() if lane.inline else _recording(word.offset):
-            self._record(counter, lane)
+        with nullcontext() if ref.inline else _recording(timeline.offset):
+            self._record(counter, ref)
 
     def wait(self, timeout: float | None = None) -> None:
-        word = self._open().word
-        word.wait(word.slot.promised(), Deadline(timeout), self._open)
+        timeline = self._checked().timeline
+        timeline.wait(timeline.cell.promised(), Deadline(timeout), self._checked)
 
     def wait_on(self, stream: object = None) -> None:
         """Hold back `stream`'s later work until the latest record."""
-        counter = self._open()
-        word, lane = counter.word, counter.lane(stream)
-        latest = word.slot.promised()
-        if word.slot.value() < latest:
-            word.wait_on(lane, latest, FOREVER, check_open=self._open)
+        counter = self._checked()
+        timeline, ref = counter.timeline, counter.stream(stream)
+        latest = timeline.cell.promised()
+        if timeline.cell.value() < latest:
+            timeline.wait_on(ref, latest, FOREVER, check_open=self._checked)
 
-    def _record(self, counter: Counter, lane: Lane) -> None:
-        word = counter.word
-        if counter.spare_seat is not None:
-            word.seat, counter.spare_seat = counter.spare_seat, None
-            word.slot.seat(word.seat, True)
+    def _record(self, counter: Counter, stream: StreamRef) -> None:
+        timeline = counter.timeline
+        if counter.spare_writer_id is not None:
+            timeline.writer_id, counter.spare_writer_id = counter.spare_writer_id, None
+            timeline.cell.set_writer(timeline.writer_id, True)
         if counter.native is not None:
-            counter.native.event.record(lane.handle)
-        ticket = word.slot.ticket()
+            counter.native.event.record(stream.handle)
+        ticket = timeline.cell.ticket()
         try:
-            in_order = self._last == (ticket - 1, lane.handle) and lane.handle != PER_THREAD
-            if not in_order and word.slot.value() < ticket - 1:
-                word.wait_on(lane, ticket - 1, FOREVER)  # or the earlier one would lower the word
-            word.write_on(lane, ticket)
+            in_order = self._last == (ticket - 1, stream.handle) and stream.handle != PER_THREAD
+            if not in_order and timeline.cell.value() < ticket - 1:
+                timeline.wait_on(
+                    stream, ticket - 1, FOREVER
+                )  # or the earlier one would lower the word
+            timeline.write_on(stream, ticket)
         except BaseException:
-            word.context.reaper.start(_skip(word, ticket))
+            timeline.context.reaper.start(_skip(timeline, ticket))
             raise
-        self._last = ticket, lane.handle
+        self._last = ticket, stream.handle
 
 
 class ForeignEvent(Event):
@@ -82,16 +86,16 @@ class ForeignEvent(Event):
         return self._driver_event().done()
 
     def record(self, stream: object = None) -> None:
-        self._driver_event().record(self._open().lane(stream).handle)
+        self._driver_event().record(self._checked().stream(stream).handle)
 
     def wait(self, timeout: float | None = None) -> None:
         Deadline(timeout).poll(lambda: self.done, "another program's event")
 
     def wait_on(self, stream: object = None) -> None:
-        self._driver_event().wait_on(self._open().lane(stream).handle)
+        self._driver_event().wait_on(self._checked().stream(stream).handle)
 
     def _driver_event(self) -> DriverEvent:
-        native = self._open().native
+        native = self._checked().native
         assert native is not None
         return native.event
 
@@ -105,8 +109,8 @@ def _recording(offset: int) -> threading.RLock:
     return threading.RLock()
 
 
-def _skip(word: Word, ticket: int) -> Job:
+def _skip(timeline: Timeline, ticket: int) -> Job:
     """Later records wait for this one, so it must complete although it was never enqueued."""
-    while word.slot.value() < ticket - 1 and not word.slot.failure():
+    while timeline.cell.value() < ticket - 1 and not timeline.cell.failure():
         yield None
-    word.slot.raise_to(ticket)
+    timeline.cell.raise_to(ticket)

@@ -17,46 +17,52 @@ class Signal(Shareable):
     def __repr__(self) -> str:
         if self._counter is None:
             return "<xipc.Signal closed>"
-        word = self._counter.word
-        failed = ", failed" if word.slot.failure() else ""
-        return f"<xipc.Signal at {word.slot.value()} on {word.context}{failed}>"
+        timeline = self._counter.timeline
+        failed = ", failed" if timeline.cell.failure() else ""
+        return f"<xipc.Signal at {timeline.cell.value()} on {timeline.context}{failed}>"
 
     @property
     def value(self) -> int:
         """The value now, or after a failure the last good one."""
-        return self._open().word.slot.value()
+        return self._checked().timeline.cell.value()
 
     @property
     def ptr(self) -> int:
         """The address of the 64-bit word, for kernels."""
-        return self._open().word.ptr
+        return self._checked().timeline.ptr
 
     def set(self, value: int) -> None:
         """Raise it now, from the host."""
         value = integer("value", value, VALUE_LIMIT)
-        word = self._writable("set the signal").word
-        before = word.slot.raise_to(value)
+        timeline = self._writable("set the signal").timeline
+        before = timeline.cell.raise_to(value)
         if before > value:
-            raise word.lost("set the signal") if word.slot.failure() else _lowered(before, value)
+            raise (
+                timeline.lost("set the signal")
+                if timeline.cell.failure()
+                else _lowered(before, value)
+            )
 
     def set_on(self, stream: object, value: int) -> None:
         """Raise it when `stream` gets here. The caller keeps such writes in rising order."""
         if type(value) is not int or not 0 <= value < VALUE_LIMIT:
             value = integer("value", value, VALUE_LIMIT)
         counter = self._writable("set the signal")
-        if (now := counter.word.slot.value()) > value:
+        if (now := counter.timeline.cell.value()) > value:
             raise _lowered(now, value)
-        counter.word.write_on(counter.lane(stream), value)
+        counter.timeline.write_on(counter.stream(stream), value)
 
     def wait(self, value: int, timeout: float | None = None) -> None:
         """Block until it is at least `value`."""
         value = integer("value", value, VALUE_LIMIT)
-        self._open().word.wait(value, Deadline(timeout), self._open)
+        self._checked().timeline.wait(value, Deadline(timeout), self._checked)
 
     async def wait_async(self, value: int, timeout: float | None = None) -> None:
         """Like `wait`, without blocking the event loop. It can be cancelled."""
         value, deadline = integer("value", value, VALUE_LIMIT), Deadline(timeout)
-        await deadline.poll_async(lambda: self._open().word.reached(value, deadline), "a signal")
+        await deadline.poll_async(
+            lambda: self._checked().timeline.reached(value, deadline), "a signal"
+        )
 
     def wait_on(self, stream: object, value: int) -> None:
         """Hold back `stream`'s later work until it is at least `value`.
@@ -67,8 +73,8 @@ class Signal(Shareable):
         """
         if type(value) is not int or not 0 <= value < VALUE_LIMIT:
             value = integer("value", value, VALUE_LIMIT)
-        counter = self._open()
-        counter.word.wait_on(counter.lane(stream), value, FOREVER, True, self._open)
+        counter = self._checked()
+        counter.timeline.wait_on(counter.stream(stream), value, FOREVER, True, self._checked)
 
 
 def _lowered(now: int, value: int) -> ValueError:

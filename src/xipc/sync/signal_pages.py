@@ -1,4 +1,4 @@
-"""Shared pages of signal slots. Registering a page is slow, so one slab serves many signals."""
+"""Shared pages of signal cells. Registering a page is slow, so one page serves many signals."""
 
 import ctypes
 import itertools
@@ -11,14 +11,14 @@ from xipc.runtime import fork
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 
-_SLAB_BYTES = 64 * 1024
+_PAGE_BYTES = 64 * 1024
 _HEADER = struct.Struct("<8sI")
 _MAGIC = b"xipcslab"
 PAGE_VERSION = 1
 
 
-class _Slabs:
-    """No slot is used twice: a dead peer's stream might still write to it."""
+class _SignalPages:
+    """No cell is used twice: a dead peer's stream might still write to it."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -28,23 +28,23 @@ class _Slabs:
         while True:
             if self._current is not None:
                 block, offsets = self._current
-                if (offset := next(offsets)) < _SLAB_BYTES:
+                if (offset := next(offsets)) < _PAGE_BYTES:
                     return block, offset
-            block = Block.allocate(self._context, self._context.kind(SIGNAL.name), _SLAB_BYTES)
+            block = Block.allocate(self._context, self._context.kind(SIGNAL.name), _PAGE_BYTES)
             assert block.memory.host_ptr
             ctypes.memmove(block.memory.host_ptr, _HEADER.pack(_MAGIC, PAGE_VERSION), _HEADER.size)
-            self._current = block, itertools.count(ext.SLOT_BYTES, ext.SLOT_BYTES)
+            self._current = block, itertools.count(ext.CELL_BYTES, ext.CELL_BYTES)
 
 
-_slabs = fork.per_process(_Slabs)
+_pages = fork.per_process(_SignalPages)
 
 
-def new_slot(context: Context) -> tuple[Block, int]:
-    return _slabs(context).take()
+def new_cell(context: Context) -> tuple[Block, int]:
+    return _pages(context).take()
 
 
-def check_slot(block: Block, offset: int) -> None:
-    """Refuse a peer's claim that a slot lies at `offset`, unless one does."""
+def check_cell(block: Block, offset: int) -> None:
+    """Refuse a peer's claim that a cell lies at `offset`, unless one does."""
     memory = block.memory
     if block.kind.name != SIGNAL.name or not memory.host_ptr:
         raise InvalidHandleError(f"the exporter put a signal in {block.kind.name!r} memory")
@@ -56,5 +56,5 @@ def check_slot(block: Block, offset: int) -> None:
             f"the exporter's signal page has format {version}, and this xipc knows format "
             f"{PAGE_VERSION}; upgrade xipc here"
         )
-    if offset % ext.SLOT_BYTES or not 0 < offset <= memory.nbytes - ext.SLOT_BYTES:
-        raise InvalidHandleError(f"the exporter put a signal at {offset}, where no slot is")
+    if offset % ext.CELL_BYTES or not 0 < offset <= memory.nbytes - ext.CELL_BYTES:
+        raise InvalidHandleError(f"the exporter put a signal at {offset}, where no cell is")

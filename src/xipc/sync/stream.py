@@ -8,7 +8,7 @@ from xipc.backend.errors import ClosedError
 from xipc.runtime import fork
 from xipc.runtime.context import Context, context_of
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import PER_THREAD, Lane, drain
+from xipc.runtime.lifetime import PER_THREAD, StreamRef, drain
 from xipc.runtime.reaper import Job
 
 _LEGACY = 1  # DLPack's number for the default stream
@@ -21,17 +21,17 @@ class StreamOwner:
     def __init__(self, context: Context, stream: "Stream") -> None:
         self.handle = context.driver.create_stream()
         self._stream = weakref.ref(stream)
-        context.reaper.when_dropped(self, _destroy(Lane(context, self.handle)))
+        context.reaper.when_dropped(self, _destroy(StreamRef(context, self.handle)))
 
     @property
     def xipc_stream_closed(self) -> bool:
         stream = self._stream()
-        return stream is None or stream._lane is None
+        return stream is None or stream._ref is None
 
 
-def _destroy(lane: Lane) -> Job:
-    yield from drain({lane[:2]: lane})  # HIP's call would wait for the work
-    lane.context.driver.destroy_stream(lane.handle)
+def _destroy(stream: StreamRef) -> Job:
+    yield from drain({stream[:2]: stream})  # HIP's call would wait for the work
+    stream.context.driver.destroy_stream(stream.handle)
 
 
 @fork.per_process
@@ -45,11 +45,11 @@ class Stream:
     def __init__(self, context: Context) -> None:
         owner = StreamOwner(context, self)
         _owners(context.backend)[owner.handle] = owner
-        self._lane: Lane | None = Lane(context, owner.handle, owner)
+        self._ref: StreamRef | None = StreamRef(context, owner.handle, owner)
 
     def __repr__(self) -> str:
-        lane = self._lane
-        return f"<xipc.Stream {f'{lane.handle:#x} on {lane.context}' if lane else 'closed'}>"
+        stream = self._ref
+        return f"<xipc.Stream {f'{stream.handle:#x} on {stream.context}' if stream else 'closed'}>"
 
     def __enter__(self) -> Self:
         return self
@@ -66,44 +66,44 @@ class Stream:
     @property
     def handle(self) -> int:
         """The driver's handle, as `torch.cuda.ExternalStream` takes it."""
-        return self._open().handle
+        return self._checked().handle
 
     @property
     def done(self) -> bool:
         """Whether all its work has finished."""
-        lane = self._open()
-        return lane.context.driver.stream_done(lane.handle)
+        stream = self._checked()
+        return stream.context.driver.stream_done(stream.handle)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the work that is on it now."""
-        self._open().synchronize(Deadline(timeout))
+        self._checked().synchronize(Deadline(timeout))
 
     def close(self) -> None:
         """Let go of it. Work already enqueued still runs."""
-        self._lane = None
+        self._ref = None
 
-    def _open(self) -> Lane:
-        lane = self._lane
-        if lane is None:
+    def _checked(self) -> StreamRef:
+        stream = self._ref
+        if stream is None:
             raise ClosedError("this Stream is closed")
-        fork.check(lane.context.reaper.born)
-        return lane
+        fork.check(stream.context.reaper.born)
+        return stream
 
 
-def lane_of(context: Context, stream: Any) -> Lane:
+def stream_of(context: Context, stream: Any) -> StreamRef:
     """Whatever a user passes as `stream=`, which must be a stream of `context`."""
-    lane = any_lane(context, stream)
-    if lane.context is not context:
-        raise ValueError(f"the stream belongs to {lane.context}, but this is on {context}")
-    return lane
+    ref = any_stream(context, stream)
+    if ref.context is not context:
+        raise ValueError(f"the stream belongs to {stream.context}, but this is on {context}")
+    return ref
 
 
-def any_lane(context: Context, stream: Any) -> Lane:
+def any_stream(context: Context, stream: Any) -> StreamRef:
     """A stream that does not name its device is taken for one of `context`."""
     if stream is None:
-        return Lane(context)
+        return StreamRef(context)
     if type(stream) is Stream:
-        return stream._open()
+        return stream._checked()
     if type(stream) is int:
         handle, owner = stream, None
     else:
@@ -112,15 +112,15 @@ def any_lane(context: Context, stream: Any) -> Lane:
         if index >= 0 and index != context.info.index:
             context = context_of(context.backend, index)
     if handle in (0, _LEGACY):
-        return Lane(context)
+        return StreamRef(context)
     if handle == PER_THREAD and not context.driver.inline_default_stream:
-        return Lane(context, handle)
+        return StreamRef(context, handle)
     if not _LOWEST_HANDLE <= handle < 1 << 64:
         raise ValueError(f"{handle} is not a stream's handle")
     own = _owners(context.backend).get(handle)
     if own is None and context.driver.inline_default_stream:
         raise ValueError(f"{handle:#x} is not a stream of {context}")
-    return Lane(context, handle, own or (owner if owner is not None else _cupy_owner(handle)))
+    return StreamRef(context, handle, own or (owner if owner is not None else _cupy_owner(handle)))
 
 
 def _device_and_handle(stream: Any) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""A slot as one process uses it: what signals, events and hand-offs are all made of."""
+"""A cell as one process uses it: what signals, events and hand-offs are all made of."""
 
 import atexit
 import threading
@@ -16,9 +16,9 @@ from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import Stage, at_exit
-from xipc.runtime.lifetime import Lane
+from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE, Job
-from xipc.sync.signal_pages import new_slot
+from xipc.sync.signal_pages import new_cell
 from xipc.sync.stream import StreamOwner
 
 VALUE_LIMIT = 1 << 62
@@ -40,17 +40,17 @@ _EXPLANATIONS: dict[int, str] = {
 }
 
 
-class Word:
-    """With `cell`, the value lives in that word of the vendor's, and not in the slot."""
+class Timeline:
+    """With `vendor_word`, the value lives in that word of the vendor's, and not in the cell."""
 
-    def __init__(self, block: Block, offset: int, cell: Block | None = None) -> None:
+    def __init__(self, block: Block, offset: int, vendor_word: Block | None = None) -> None:
         assert block.memory.host_ptr
         self.block, self.offset, self.context = block, offset, block.context
-        self.kind = (cell or block).kind
-        relocated = (cell.memory.host_ptr or 0) if cell else 0
-        self.slot = ext.Slot((block, cell), block.memory.host_ptr + offset, relocated)
-        self.ptr = cell.memory.ptr if cell else block.memory.ptr + offset
-        self._announced: Lane | None = None
+        self.kind = (vendor_word or block).kind
+        relocated = (vendor_word.memory.host_ptr or 0) if vendor_word else 0
+        self.cell = ext.Cell((block, vendor_word), block.memory.host_ptr + offset, relocated)
+        self.ptr = vendor_word.memory.ptr if vendor_word else block.memory.ptr + offset
+        self._announced: StreamRef | None = None
         self._mirror: Block | None = None
         self._relay_until = self._awaited_early = 0
         self._relay: ext.Guard | None = None
@@ -58,7 +58,7 @@ class Word:
         """The highest value that this process has asked a stream to write."""
         self.awaited = 0
         """The highest value that this process has asked a stream to wait for."""
-        self.seat: int | None = None
+        self.writer_id: int | None = None
         """Where an importer says that it may write."""
         self.closing = False
         self._driver, self._waits = self.context.driver, self.context.reaper.stream_waits
@@ -66,16 +66,16 @@ class Word:
         self._guards: list[ext.Guard] = []
 
     @classmethod
-    def new(cls, context: Context, kind: Kind = SIGNAL) -> "Word":
+    def new(cls, context: Context, kind: Kind = SIGNAL) -> "Timeline":
         if kind.name == SIGNAL.name:
-            return cls(*new_slot(context))
+            return cls(*new_cell(context))
         if not kind.stream_waits:
             raise ValueError(f"streams cannot wait on {kind.name!r} memory, so it makes no signal")
-        return cls(*new_slot(context), _new_cell(context, kind))
+        return cls(*new_cell(context), _new_vendor_word(context, kind))
 
     def guard(self, **arguments: int) -> ext.Guard:
         try:
-            return ext.Guard(self.slot, **arguments)
+            return ext.Guard(self.cell, **arguments)
         except OSError as error:
             raise os_error("watch a signal's peer", error) from None
 
@@ -88,58 +88,60 @@ class Word:
 
     def lost(self, doing: str) -> PeerLostError:
         return PeerLostError(
-            f"cannot {doing}: the signal failed at {self.slot.value()}, because "
-            f"{_EXPLANATIONS[self.slot.failure()]}. Work that waited for a later value may have "
+            f"cannot {doing}: the signal failed at {self.cell.value()}, because "
+            f"{_EXPLANATIONS[self.cell.failure()]}. Work that waited for a later value may have "
             "read unfinished data; discard it, and share a new signal."
         )
 
-    def write_on(self, lane: Lane, value: int) -> None:
-        if self._driver.stream_capturing(lane.handle):  # nothing is submitted until its launch
-            self._driver.write_value(lane.handle, self.ptr, value)
+    def write_on(self, stream: StreamRef, value: int) -> None:
+        if self._driver.stream_capturing(stream.handle):  # nothing is submitted until its launch
+            self._driver.write_value(stream.handle, self.ptr, value)
         else:
-            self.submit_write(lane, value)
-            self.slot.promise(value)
+            self.submit_write(stream, value)
+            self.cell.promise(value)
 
-    def submit_write(self, lane: Lane, value: int) -> None:
+    def submit_write(self, stream: StreamRef, value: int) -> None:
         """The caller is to `promise` the value."""
-        if self._inline and not lane.handle:
-            self.slot.raise_to(value)
+        if self._inline and not stream.handle:
+            self.cell.raise_to(value)
             return
-        self._driver.write_value(lane.handle, self.ptr, value)
+        self._driver.write_value(stream.handle, self.ptr, value)
         if value > self.written:
             if not self.written:
                 _writers()[id(self)] = self
             self.written = value
 
     @cached_property
-    def promises(self) -> ext.Slot:
+    def promises(self) -> ext.Cell:
         """For waiting until a value has been submitted, which is before it has landed."""
         address = (self.block.memory.host_ptr or 0) + self.offset
-        return ext.Slot(self.block, address, address + _PROMISED_OFFSET)
+        return ext.Cell(self.block, address, address + _PROMISED_OFFSET)
 
     def wait_on(
         self,
-        lane: Lane,
+        stream: StreamRef,
         value: int,
         deadline: Deadline,
         capturable: bool = True,
         check_open: Callable[[], object] | None = None,
     ) -> None:
-        if self.slot.failure() or (self._inline and not lane.handle):
+        if self.cell.failure() or (self._inline and not stream.handle):
             self.wait(value, deadline, check_open)
             return
-        if lane is not self._announced:
-            self._announce_waits(lane)
-        if value > self.awaited and not (capturable and self._driver.stream_capturing(lane.handle)):
+        if stream is not self._announced:
+            self._announce_waits(stream)
+        if value > self.awaited and not (
+            capturable and self._driver.stream_capturing(stream.handle)
+        ):
             self._expect(value, deadline)
         ptr = self.ptr if self.kind.stream_waits else self._relayed(value)
-        self._driver.wait_value(lane.handle, ptr, value)
+        self._driver.wait_value(stream.handle, ptr, value)
 
     def wait(
         self, value: int, deadline: Deadline, check_open: Callable[[], object] | None = None
     ) -> None:
-        slot, start = self.slot, time.monotonic()
-        while not slot.wait(value, deadline.left(SLICE), time.monotonic() - start):
+        cell, start = self.cell, time.monotonic()
+        while not cell.wait(value, deadline.left(SLICE), time.monotonic() - start):
             if self.reached(value, deadline):
                 return
             if check_open is not None:
@@ -147,8 +149,8 @@ class Word:
 
     def reached(self, value: int, deadline: Deadline) -> bool:
         """One look. Raises if the value will not come, or not in time."""
-        failed = self.slot.failure()  # read first: the value may rise just before a failure
-        seen = self.slot.value()
+        failed = self.cell.failure()  # read first: the value may rise just before a failure
+        seen = self.cell.value()
         if seen >= value:
             return True
         if failed:
@@ -158,57 +160,57 @@ class Word:
         return False
 
     def writes_pending(self) -> bool:
-        return self.slot.value() < self.written and not self.slot.failure()
+        return self.cell.value() < self.written and not self.cell.failure()
 
     def waits_pending(self) -> bool:
-        return self.slot.value() < self.awaited and not self.slot.failure()
+        return self.cell.value() < self.awaited and not self.cell.failure()
 
-    def leave_seat(self) -> None:
+    def close_writer(self) -> None:
         """Say that this importer has closed, once its streams' writes have landed."""
         self.closing = True
         if self.writes_pending():
-            self.context.reaper.start(self._leave_seat_later())
+            self.context.reaper.start(self._close_writer_later())
         else:
-            self.vacate()
+            self.clear_writer()
 
-    def desert(self) -> None:
-        """The seat stays taken, so that the exporter goes on holding the word once this ends."""
-        seat, self.seat = self.seat, None
-        if seat is not None:
+    def fail_as_writer(self) -> None:
+        """The writer's flag stays set, so that the exporter holds it failed once this ends."""
+        writer_id, self.writer_id = self.writer_id, None
+        if writer_id is not None:
             self.context.reaper.start(self._fail_after_work(Cause.WRITER_LOST, waits_too=False))
 
-    def vacate(self) -> None:
-        seat, self.seat = self.seat, None
-        if seat is not None:
-            self.slot.seat(seat, False)
+    def clear_writer(self) -> None:
+        writer_id, self.writer_id = self.writer_id, None
+        if writer_id is not None:
+            self.cell.set_writer(writer_id, False)
 
     def abandon(self, shared: bool) -> Job:
         """The owner is done. Let submitted work finish, then fail what may wait for ever."""
-        if not shared and (not self.waits_pending() or self.slot.promised() >= self.awaited):
+        if not shared and (not self.waits_pending() or self.cell.promised() >= self.awaited):
             return
         yield from self._fail_after_work(Cause.OWNER_CLOSED, waits_too=shared)
 
     def retire(self) -> None:
         """No stream of this process uses the word any more."""
-        self.vacate()
+        self.clear_writer()
         self._guards.clear()
         self._relay = None
         self._waits.forget(self)
 
-    def _announce_waits(self, lane: Lane) -> None:
+    def _announce_waits(self, stream: StreamRef) -> None:
         if not self._inline:
-            foreign = bool(lane.handle) and type(lane.owner) is not StreamOwner
+            foreign = bool(stream.handle) and type(stream.owner) is not StreamOwner
             self._waits.announce(self, self.waits_pending, foreign)
-        self._announced = lane
+        self._announced = stream
 
     def _expect(self, value: int, deadline: Deadline) -> None:
         """Make a wait count as pending, once no call that it would stall is under way."""
-        slot, waits, token = self.slot, self._waits, object()
+        cell, waits, token = self.cell, self._waits, object()
         try:
             waits.arriving.add(token)
             if waits.callers:
-                waits.see_callers_out(lambda: slot.value() >= value or slot.failure(), deadline)
-            early = slot.promised() < value
+                waits.see_callers_out(lambda: cell.value() >= value or cell.failure(), deadline)
+            early = cell.promised() < value
             if value > self.awaited:  # another thread may have come by; none can from here on
                 self.awaited = value
                 if early:
@@ -223,7 +225,7 @@ class Word:
                 kinds = [kind for kind in self._driver.kinds.values() if kind.stream_waits]
                 if not kinds:
                     raise BackendUnavailableError(f"streams of {self.context} cannot wait")
-                self._mirror = _new_cell(self.context, kinds[0])
+                self._mirror = _new_vendor_word(self.context, kinds[0])
             memory = self._mirror.memory
             self._relay_until = max(self._relay_until, value)
             self._relay = self.guard(until=self._relay_until, mirror=memory.host_ptr or 0)
@@ -233,32 +235,32 @@ class Word:
         seen, since = -1, 0.0
         while self.writes_pending() or (waits_too and self.waits_pending()):
             # Only a wait that came before its write can be what holds that write back.
-            if (value := self.slot.value()) != seen or value >= self._awaited_early:
+            if (value := self.cell.value()) != seen or value >= self._awaited_early:
                 seen, since = value, time.monotonic()
             elif time.monotonic() - since > GRACE:
                 break
             yield None
         self.fail(cause)
 
-    def _leave_seat_later(self) -> Job:
-        while self.seat is not None and self.writes_pending():
+    def _close_writer_later(self) -> Job:
+        while self.writer_id is not None and self.writes_pending():
             yield None
-        self.vacate()
+        self.clear_writer()
 
 
-def _new_cell(context: Context, kind: Kind) -> Block:
-    cell = Block.allocate(context, kind, 8)
-    assert cell.memory.host_ptr
-    ext.store_word(cell.memory.host_ptr, 0)  # HIP's starts at 1
-    return cell
+def _new_vendor_word(context: Context, kind: Kind) -> Block:
+    vendor_word = Block.allocate(context, kind, 8)
+    assert vendor_word.memory.host_ptr
+    ext.store_word(vendor_word.memory.host_ptr, 0)  # HIP's starts at 1
+    return vendor_word
 
 
 _relay_lock = fork.per_process(threading.RLock)
 
 
 @fork.per_process
-def _writers() -> weakref.WeakValueDictionary[int, Word]:
-    writers: weakref.WeakValueDictionary[int, Word] = weakref.WeakValueDictionary()
+def _writers() -> weakref.WeakValueDictionary[int, Timeline]:
+    writers: weakref.WeakValueDictionary[int, Timeline] = weakref.WeakValueDictionary()
     born, patience = fork.generation, _EXIT_PATIENCE
 
     def finish_writes() -> None:
@@ -266,11 +268,11 @@ def _writers() -> weakref.WeakValueDictionary[int, Word]:
         nonlocal patience
         deadline = Deadline(patience)
         for ref in writers.valuerefs() if born == fork.generation else ():
-            word = ref()
-            if word is not None and (word.block.origin or word.block.sharers):
-                landed = word.slot.wait(word.written, deadline.left(), 0.0)
-                if landed and word.closing:
-                    word.vacate()
+            timeline = ref()
+            if timeline is not None and (timeline.block.origin or timeline.block.sharers):
+                landed = timeline.cell.wait(timeline.written, deadline.left(), 0.0)
+                if landed and timeline.closing:
+                    timeline.clear_writer()
         patience = deadline.left()
 
     atexit.register(finish_writes)

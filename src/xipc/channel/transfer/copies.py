@@ -12,7 +12,7 @@ from xipc.memory.views import View
 from xipc.runtime.block import addresses
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import Lane, follow, others_among
+from xipc.runtime.lifetime import StreamRef, follow, others_among
 
 Run = tuple[View, int, int, int]
 """An array, where in its bytes the run starts, the run's size, and its offset in the slot."""
@@ -42,20 +42,22 @@ class Packer:
 
         self._context.reaper.stream_waits.unless_any(load)
 
-    def order(self, lane: Lane, views: Sequence[View], stream_was_named: bool) -> list[Lane]:
-        """Put `lane` behind the arrays' own streams, and keep xipc's arrays alive on it.
+    def order(
+        self, stream: StreamRef, views: Sequence[View], stream_was_named: bool
+    ) -> list[StreamRef]:
+        """Put `stream` behind the arrays' own streams, and keep xipc's arrays alive on it.
 
         Returns those streams, which the caller is to `lead` once its copies are enqueued.
         """
-        others = [] if stream_was_named else others_among([view.lane for view in views], lane)
-        follow(lane, others)
+        others = [] if stream_was_named else others_among([view.stream for view in views], stream)
+        follow(stream, others)
         known = addresses()
         for view in views:
             if stream_was_named:
                 find_storage(view, known)  # a framework's own stream is ordered already
             if view.storage is not None:
                 for storage in view.storages():
-                    storage.hand_to(lane)
+                    storage.hand_to(stream)
         return others
 
     def holds_the_caller(self, views: Sequence[View]) -> bool:
@@ -89,20 +91,20 @@ class Moves:
             self._must_finish |= _holds_the_caller(view, context, batches)
         self._batch = context.driver.batch_copy(pieces) if pieces else None
 
-    def enqueue(self, lane: Lane, slot_ptr: int, deadline: Deadline) -> None:
-        must_finish = self._must_finish and not lane.inline
+    def enqueue(self, stream: StreamRef, slot_ptr: int, deadline: Deadline) -> None:
+        must_finish = self._must_finish and not stream.inline
         if must_finish:  # first, since these copies can be neither interrupted nor left running
-            lane.synchronize(deadline)
+            stream.synchronize(deadline)
         to, of = (slot_ptr, 0) if self._inward else (0, slot_ptr)
         for view, (dst, src, nbytes, strided) in self._singles:
             if strided is None:
-                lane.context.driver.copy(dst + to, src + of, nbytes, lane.handle)
+                stream.context.driver.copy(dst + to, src + of, nbytes, stream.handle)
             else:
-                _through_the_host(lane, view, (dst + to, src + of, nbytes, strided), strided)
+                _through_the_host(stream, view, (dst + to, src + of, nbytes, strided), strided)
         if self._batch is not None:
-            self._batch(to, of, lane.handle)
+            self._batch(to, of, stream.handle)
         if must_finish:
-            lane.synchronize()
+            stream.synchronize()
 
 
 def _holds_the_caller(view: View, context: Context, batches: bool) -> bool:
@@ -118,17 +120,17 @@ def _strided(layout: Layout, start: int, on_source: bool) -> Strided:
     return Strided(on_source, itemsize, start // itemsize, layout.shape, layout.byte_strides)
 
 
-def _through_the_host(lane: Lane, view: View, piece: Piece, strided: Strided) -> None:
+def _through_the_host(stream: StreamRef, view: View, piece: Piece, strided: Strided) -> None:
     """With no kernel, the CPU gathers or scatters, and whatever is on a GPU is staged."""
-    driver, layout, nbytes = lane.context.driver, view.layout, piece[2]
+    driver, layout, nbytes = stream.context.driver, view.layout, piece[2]
     ring = piece[0] if strided.on_source else piece[1]
     low, span = view.ptr + layout.low, layout.high - layout.low
 
     def copy_now(dst: int, src: int, size: int) -> None:
-        driver.copy(dst, src, size, lane.handle)
-        lane.synchronize()
+        driver.copy(dst, src, size, stream.handle)
+        stream.synchronize()
 
-    lane.synchronize()
+    stream.synchronize()
     packed = (ctypes.c_char * nbytes)()
     staged = None if view.context.dlpack_device == CPU else (ctypes.c_char * span)()
     first = view.ptr

@@ -55,8 +55,10 @@ class Recall:
             scans, keepers = found
             key = scans, tuple(arrays)
             if latest is not None and latest.key == key:
-                lanes = [view.lane for view in latest.leaders]
-                if all(reader.lane(lane.context, "torch")[:2] == lane[:2] for lane in lanes):
+                streams = [view.stream for view in latest.leaders]
+                if all(
+                    reader.stream(stream.context, "torch")[:2] == stream[:2] for stream in streams
+                ):
                     return latest, keepers
         with collector.paused_for(len(arrays)):
             views = dict(read_each(reader, arrays.items(), self._doing))

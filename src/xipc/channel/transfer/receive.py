@@ -9,7 +9,7 @@ from xipc.backend.errors import EndOfStreamError, PeerLostError, WaitTimeoutErro
 from xipc.channel import headers
 from xipc.channel import ring as r
 from xipc.channel.headers import Part
-from xipc.channel.receiver_ring import Inlet
+from xipc.channel.receiver_ring import ReceiverRing
 from xipc.channel.transfer.copies import Moves, Packer
 from xipc.memory import dtypes
 from xipc.memory.array import Array
@@ -18,7 +18,7 @@ from xipc.memory.layout import Layout
 from xipc.memory.storage import Storage
 from xipc.memory.views import View
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import Lane, Mark
+from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.sharing.protocol import messages
 
 
@@ -42,7 +42,7 @@ def _aborted() -> PeerLostError:
     return PeerLostError("the sender gave up the transfer before its commit; wait for the next")
 
 
-class Inbound:
+class TransferReader:
     """Its `BEGIN` has been received already. `plan` is the parts of an earlier one, to reuse.
 
     `backlog` is the `preamble` of an earlier try at this one.
@@ -50,8 +50,8 @@ class Inbound:
 
     def __init__(
         self,
-        inlet: Inlet,
-        lane: Lane,
+        end: ReceiverRing,
+        stream: StreamRef,
         deadline: Deadline,
         check_open: Callable[[], object],
         plan: list[_Arrival],
@@ -59,7 +59,7 @@ class Inbound:
     ) -> None:
         self.names: list[str] = []
         self.layouts: list[Layout] = []
-        self._inlet, self._lane, self._deadline = inlet, lane, deadline
+        self._ring_end, self._ref, self._deadline = end, stream, deadline
         self._check_open = check_open
         self._plan, self._count = plan, 0
         self._backlog = list(backlog)
@@ -69,24 +69,24 @@ class Inbound:
 
     def parts(self) -> Generator[tuple[int, int, _Arrival], None, None]:
         """The slot, number and contents of each. It is held until the next is asked for."""
-        inlet = self._inlet
+        end = self._ring_end
         while self._backlog:
             yield 0, 0, self._arrive(self._backlog.pop(0))
         while not self._ended:
             try:
-                slot, seq = inlet.peek(self._deadline, self._check)
+                slot, seq = end.peek(self._deadline, self._check)
             except EndOfStreamError:
                 raise _aborted() from None
-            form, body, _ = inlet.ring.read_header(slot)
+            form, body, _ = end.ring.read_header(slot)
             if form != r.Form.PART:
                 raise _aborted()
-            inlet.take(slot, seq, self._lane, self._deadline)
+            end.take(slot, seq, self._ref, self._deadline)
             try:
                 yield slot, seq, self._arrive(body)
             finally:
-                inlet.release(slot, seq)
-        inlet.confirm(inlet.next_seq - 1, self._deadline, self._check_open)
-        inlet.check_connected()
+                end.release(slot, seq)
+        end.confirm(end.next_seq - 1, self._deadline, self._check_open)
+        end.check_connected()
         self.committed = True
 
     def discard(self) -> None:
@@ -97,7 +97,7 @@ class Inbound:
 
     def _check(self) -> None:
         self._check_open()
-        if self._inlet.ring.control.load(r.ABORTED) == self._inlet.next_seq - 1:
+        if self._ring_end.ring.control.load(r.ABORTED) == self._ring_end.next_seq - 1:
             raise _aborted()
 
     def _arrive(self, body: bytes) -> _Arrival:
@@ -116,7 +116,7 @@ class Inbound:
         return arrival
 
     def _decode(self, body: bytes, index: int, position: int) -> _Arrival:
-        part, slot_bytes = messages.decode(headers.PART, body), self._inlet.ring.slot_bytes
+        part, slot_bytes = messages.decode(headers.PART, body), self._ring_end.ring.slot_bytes
         distinct = [shape.layout() for shape in part.shapes]
         if len(part.shape_of) != len(part.names) or max(part.shape_of, default=-1) >= len(distinct):
             raise messages.malformed("a transfer's names and shapes do not agree")
@@ -141,7 +141,7 @@ class Inbound:
 
     def write_into(self, targets: Mapping[str, View], packer: Packer) -> None:
         views: list[View] = []
-        begun, ring = 0, self._inlet.ring
+        begun, ring = 0, self._ring_end.ring
         progress: list[tuple[int, int]] = []  # a part's number, and the arrays that it finishes
         try:
             with closing(self.parts()) as parts:
@@ -158,7 +158,7 @@ class Inbound:
                         arrival.moves = packer.prepare(runs, inward=False)
                     index, position = arrival.reached
                     begun = index + 1
-                    arrival.moves.enqueue(self._lane, ring.slot_ptr(slot), self._deadline)
+                    arrival.moves.enqueue(self._ref, ring.slot_ptr(slot), self._deadline)
                     progress.append((seq, index + (position == self.layouts[index].nbytes)))
         except (ValueError, XipcError) as error:
             if isinstance(error, ValueError):
@@ -184,11 +184,11 @@ class Inbound:
 
     def _finished(self, progress: list[tuple[int, int]]) -> int:
         """How many arrays will be right. A part is copied although its sender never fills it."""
-        inlet = self._inlet
-        if progress and not inlet.cut_off:
+        end = self._ring_end
+        if progress and not end.cut_off:
             with suppress(XipcError):
-                inlet.confirm(progress[-1][0], self._deadline, self._check_open)
-        filled = 0 if inlet.cut_off else inlet.filled.slot.value()
+                end.confirm(progress[-1][0], self._deadline, self._check_open)
+        filled = 0 if end.cut_off else end.filled.cell.value()
         return max((arrays for seq, arrays in progress if seq <= filled), default=0)
 
     def _failure(self, error: Exception, finished: int, begun: int) -> Exception:
@@ -205,7 +205,7 @@ class Inbound:
     def views(self, framework: Framework | None) -> Generator[tuple[str, Any], None, None]:
         given = 0
         joined: Storage | None = None  # for an array that is larger than a slot
-        ring, lane = self._inlet.ring, self._lane
+        ring, stream = self._ring_end.ring, self._ref
         for slot, _, arrival in self.parts():
             for index, position, nbytes, within in arrival.pieces:
                 layout, offset = self.layouts[index], slot * ring.stride + within
@@ -215,13 +215,13 @@ class Inbound:
                     yield from self._view(index, slot, within, framework)
                 else:
                     if joined is None:
-                        joined = Storage.allocate(lane, ring.context.kind("auto"), layout.nbytes)
+                        joined = Storage.allocate(stream, ring.context.kind("auto"), layout.nbytes)
                     ring.context.driver.copy(
-                        joined.ptr + position, ring.ptr + offset, nbytes, lane.handle
+                        joined.ptr + position, ring.ptr + offset, nbytes, stream.handle
                     )
                     if position + nbytes < layout.nbytes:
                         continue
-                    joined.copies = {lane[:2]: Mark(lane)}
+                    joined.copies = {stream[:2]: StreamMarker(stream)}
                     array, joined = Array(joined, 0, layout), None
                     yield (
                         self.names[index],
@@ -241,9 +241,9 @@ class Inbound:
     def _view(
         self, index: int, slot: int, within: int, framework: Framework | None
     ) -> Iterator[tuple[str, Any]]:
-        ring, layout = self._inlet.ring, self.layouts[index]
-        self._inlet.check_connected()
-        self._inlet.uses[slot] = use = ring.use(self._lane, framework, (layout,), self._deadline)
+        ring, layout = self._ring_end.ring, self.layouts[index]
+        self._ring_end.check_connected()
+        self._ring_end.uses[slot] = use = ring.use(self._ref, framework, (layout,), self._deadline)
         try:
             yield self.names[index], ring.array(use, slot * ring.stride + within, layout, framework)
         finally:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from xipc.channel import headers
 from xipc.channel import ring as r
 from xipc.channel.headers import Part, Shape
-from xipc.channel.sender_ring import Outlet
+from xipc.channel.sender_ring import SenderRing
 from xipc.channel.transfer.copies import Moves, Packer, Run
 from xipc.channel.transfer.plan import NamedArrays, Recall, read_each
 from xipc.memory.layout import aligned
@@ -88,18 +88,18 @@ class _Cutter:
         return step
 
 
-class Outbound:
+class TransferWriter:
     def __init__(
         self,
-        outlet: Outlet,
+        end: SenderRing,
         packer: Packer,
         stream: object,
         deadline: Deadline,
         check_open: Callable[[], object],
     ) -> None:
-        self._outlet, self._ring, self._packer = outlet, outlet.ring, packer
+        self._ring_end, self._ring, self._packer = end, end.ring, packer
         self._stream, self._deadline, self._check_open = stream, deadline, check_open
-        self._lane = self._ring.lane_for(stream, ())
+        self._ref = self._ring.stream_for(stream, ())
         self._cutter = _Cutter(packer, self._ring.slot_bytes)
         self._slot: int | None = None
 
@@ -113,27 +113,27 @@ class Outbound:
         named = None
         if isinstance(arrays, Mapping):
             named, keepers = recall.read(reader, dict(arrays))
-            self._lane = self._ring.lane_for(self._stream, named.leaders)
-        with self._outlet.transfer():
-            slot = self._outlet.acquire(self._lane, self._deadline, self._check_open)
-            self._outlet.publish(slot, self._lane, r.Form.BEGIN, b"", encoded_meta)
+            self._ref = self._ring.stream_for(self._stream, named.leaders)
+        with self._ring_end.transfer():
+            slot = self._ring_end.acquire(self._ref, self._deadline, self._check_open)
+            self._ring_end.publish(slot, self._ref, r.Form.BEGIN, b"", encoded_meta)
             if named is None:
                 self._send_as_they_come(read_each(reader, arrays, "send"))
             else:
                 try:
                     self._send_known(named)
                 finally:
-                    keep_alive(self._lane, keepers)
+                    keep_alive(self._ref, keepers)
 
     def _send_known(self, named: NamedArrays) -> None:
-        others = self._packer.order(self._lane, named.leaders, self._stream is not None)
+        others = self._packer.order(self._ref, named.leaders, self._stream is not None)
         steps = []
         try:
             for step in named.plan or self._cutter.cut_all(named.views):
                 self._take(step)
                 steps.append(step)
         finally:
-            lead(self._lane, others)
+            lead(self._ref, others)
         named.plan = steps
 
     def _send_as_they_come(self, arrays: Iterator[tuple[str, View]]) -> None:
@@ -142,24 +142,24 @@ class Outbound:
             if name in seen:
                 raise ValueError(f"two of the arrays are named {name!r}")
             seen.add(name)
-            if view.lane.context is self._ring.context and view.lane[:2] != self._lane[:2]:
-                self._ring.switch_to(view.lane, self._deadline)
-                self._lane = view.lane
-            self._packer.order(self._lane, [view], self._stream is not None)
+            if view.stream.context is self._ring.context and view.stream[:2] != self._ref[:2]:
+                self._ring.switch_to(view.stream, self._deadline)
+                self._ref = view.stream
+            self._packer.order(self._ref, [view], self._stream is not None)
             try:
                 for step in chain(cutter.announce(name, view), cutter.add(view)):
                     self._take(step)
                 # Now: the generator may refill or free this array to make the next.
                 self._take(_Step(cutter.pending_moves(), None))
             finally:
-                keep_alive(self._lane, foreign_keepers([view]))
+                keep_alive(self._ref, foreign_keepers([view]))
         self._take(cutter.end_slot(last=True))
 
     def _take(self, step: _Step) -> None:
         if self._slot is None:
-            self._slot = self._outlet.acquire(self._lane, self._deadline, self._check_open)
+            self._slot = self._ring_end.acquire(self._ref, self._deadline, self._check_open)
         if step.moves is not None:
-            step.moves.enqueue(self._lane, self._ring.slot_ptr(self._slot), self._deadline)
+            step.moves.enqueue(self._ref, self._ring.slot_ptr(self._slot), self._deadline)
         if step.body is not None:
-            self._outlet.publish(self._slot, self._lane, r.Form.PART, step.body)
+            self._ring_end.publish(self._slot, self._ref, r.Form.PART, step.body)
             self._slot = None

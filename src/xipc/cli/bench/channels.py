@@ -195,7 +195,7 @@ def _bare_calls(side: Side) -> Step:
             dev.signal(),
         )
     )
-    sent_ptr, reply_ptr, promises = sent.ptr, reply.ptr, reply._open().word.slot
+    sent_ptr, reply_ptr, promises = sent.ptr, reply.ptr, reply._checked().timeline.cell
 
     def step() -> Any:
         nonlocal count

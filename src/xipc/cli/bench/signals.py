@@ -27,13 +27,13 @@ def _rallies(dev: xipc.Device, pipe: Connection, side: int) -> dict[str, Rally]:
         pipe.send(dev.export((signal, bare), once=True))
     played = {signal: 0, bare: 0}
 
-    def values(word: xipc.Signal, rounds: int) -> range:
-        played[word] += 2 * rounds
-        return range(played[word] - 2 * rounds + side, played[word], 2)
+    def values(timeline: xipc.Signal, rounds: int) -> range:
+        played[timeline] += 2 * rounds
+        return range(played[timeline] - 2 * rounds + side, played[timeline], 2)
 
-    def finish(word: xipc.Signal) -> None:
-        word.wait(played[word], PATIENCE)
-        if word.value > played[word] + 1:
+    def finish(timeline: xipc.Signal) -> None:
+        timeline.wait(played[timeline], PATIENCE)
+        if timeline.value > played[timeline] + 1:
             raise PartnerError("a stream ran ahead of its signal")
 
     def with_xipc(rounds: int) -> None:
@@ -44,7 +44,7 @@ def _rallies(dev: xipc.Device, pipe: Connection, side: int) -> dict[str, Rally]:
 
     def with_bare_calls(rounds: int) -> None:
         ptr = bare.ptr
-        bare._open().word.slot.promise(played[bare] + 2 * rounds)  # the same close polling
+        bare._checked().timeline.cell.promise(played[bare] + 2 * rounds)  # the same close polling
         for value in values(bare, rounds):
             driver.wait_value(handle, ptr, value)
             driver.write_value(handle, ptr, value + 1)

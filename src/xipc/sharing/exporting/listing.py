@@ -9,7 +9,7 @@ from typing import Any
 
 from xipc.runtime import fork
 from xipc.runtime.block import Block
-from xipc.sharing.exporting.registry import Exports
+from xipc.sharing.exporting.registry import Registry
 from xipc.sharing.protocol import messages
 
 
@@ -27,7 +27,7 @@ def introduce() -> messages.Hello:
     )
 
 
-def describe(exports: Exports) -> messages.Listing:
+def describe(exports: Registry) -> messages.Listing:
     rows, everything = [], set()
     for export, offer, holders in exports.snapshot():
         blocks = [offered.block for offered in offer.regions.values()]

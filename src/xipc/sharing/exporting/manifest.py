@@ -16,7 +16,7 @@ from xipc.memory.views import Reader, View
 from xipc.runtime import collector
 from xipc.runtime.block import Block, addresses
 from xipc.runtime.context import Context
-from xipc.runtime.lifetime import Lane
+from xipc.runtime.lifetime import StreamRef
 from xipc.sharing.exporting import placement
 from xipc.sharing.exporting.placement import Spot
 from xipc.sharing.protocol import messages, tree
@@ -86,15 +86,15 @@ class Offer:
         self, flat: tree.Flattened, reader: Reader, copy: bool | None, ordered: bool
     ) -> None:
         views = _read(reader, flat)
-        lanes = _producers(reader, views) if ordered else {}
-        spots = self._place(flat, views, copy, lanes)
+        streams = _producers(reader, views) if ordered else {}
+        spots = self._place(flat, views, copy, streams)
         leaves = [
             self._counter_leaf(leaf) if view is None else self._memory_leaf(leaf, view, spots)
             for leaf, view in zip(flat.leaves, views, strict=True)
         ]
         lenders = [
-            messages.Lender(loan.address.socket, os.fsencode(loan.address.folder), loan.id)
-            for loan in self._lenders
+            messages.Lender(lease.address.socket, os.fsencode(lease.address.folder), lease.id)
+            for lease in self._lenders
         ]
         layouts = [messages.Layout(*layout[:3]) for layout in self._layouts]
         self.manifest = messages.encode(
@@ -102,16 +102,16 @@ class Offer:
         )
         self.fds = [fd for offered in self.regions.values() for fd in offered.fds]
         self._check_limits()
-        for lane in lanes.values():
-            if fence := fence_after(lane):
-                self.fences.append((fence, _offered(fence.word.block, readonly=False)))
+        for stream in streams.values():
+            if fence := fence_after(stream):
+                self.fences.append((fence, _offered(fence.timeline.block, readonly=False)))
 
     def _place(
         self,
         flat: tree.Flattened,
         views: Sequence[View | None],
         copy: bool | None,
-        lanes: dict[tuple[Context, int], Lane],
+        streams: dict[tuple[Context, int], StreamRef],
     ) -> dict[View, Any]:
         wanted = [
             view
@@ -127,9 +127,9 @@ class Offer:
             )
             raise tree.blame(error, "export", flat.skeleton, views.index(stranded[0]))
         if stranded:
-            packed, copying = placement.pack(stranded, list(lanes.values()), self._readonly)
+            packed, copying = placement.pack(stranded, list(streams.values()), self._readonly)
             spots.update(packed)
-            lanes.update((lane[:2], lane) for lane in copying)
+            streams.update((stream[:2], stream) for stream in copying)
             for view in stranded:
                 view.keeper = None
         return spots
@@ -145,36 +145,39 @@ class Offer:
             row = self._row(block, None, self._readonly)
         else:
             self._kept.append(storage)
-            row = self._row(block, storage.loan, self._readonly or storage.readonly)
+            row = self._row(block, storage.lease, self._readonly or storage.readonly)
         if isinstance(leaf, Buffer):
             return messages.BufferLeaf(row, offset, view.layout.nbytes)
         return messages.ArrayLeaf(row, offset, self._layout(view))
 
     def _counter_leaf(self, leaf: Shareable) -> messages.Leaf:
-        counter = leaf._open()
-        word, readonly = counter.word, self._readonly or counter.readonly or leaf is self._watched
+        counter = leaf._checked()
+        timeline, readonly = (
+            counter.timeline,
+            self._readonly or counter.readonly or leaf is self._watched,
+        )
         self._kept.append(counter)
-        row = self._row(word.block, counter.loan, readonly=False)
-        if counter.loan is None:
-            self.counters[word.block.id, word.offset] = counter
+        row = self._row(timeline.block, counter.lease, readonly=False)
+        if counter.lease is None:
+            self.counters[timeline.block.id, timeline.offset] = counter
             if not readonly:
-                self.writable.append((word.block.id, word.offset))
+                self.writable.append((timeline.block.id, timeline.offset))
         if isinstance(leaf, Event):
-            return messages.EventLeaf(row, word.offset, readonly, counter.native_handle)
-        return messages.SignalLeaf(row, word.offset, readonly)
+            return messages.EventLeaf(row, timeline.offset, readonly, counter.native_handle)
+        return messages.SignalLeaf(row, timeline.offset, readonly)
 
     def _layout(self, view: View) -> int:
         return self._layouts.setdefault(view.layout, len(self._layouts))
 
-    def _row(self, block: Block, loan: Any, readonly: bool) -> int:
-        row = self._row_of.setdefault((block.id, loan), len(self._rows))
+    def _row(self, block: Block, lease: Any, readonly: bool) -> int:
+        row = self._row_of.setdefault((block.id, lease), len(self._rows))
         if row < len(self._rows):
             return row
-        if loan is None:
+        if lease is None:
             offered = self.regions[block.id] = _offered(block, readonly)
             self._rows.append(offered.region)
         else:
-            lender = self._lenders.setdefault(loan, len(self._lenders))
+            lender = self._lenders.setdefault(lease, len(self._lenders))
             self._rows.append(messages.Forwarded(block.origin or block.id, lender, readonly))
         return row
 
@@ -195,7 +198,7 @@ def _read(reader: Reader, flat: tree.Flattened) -> list[View | None]:
     try:
         for leaf in flat.leaves:
             if isinstance(leaf, Shareable):
-                if reason := leaf._refusal() or kind_refusal(leaf._open().word.kind, 0):
+                if reason := leaf._refusal() or kind_refusal(leaf._checked().timeline.kind, 0):
                     raise NotExportableError(reason)
                 views.append(None)
                 continue
@@ -207,23 +210,25 @@ def _read(reader: Reader, flat: tree.Flattened) -> list[View | None]:
     return views
 
 
-def _producers(reader: Reader, views: Sequence[View | None]) -> dict[tuple[Context, int], Lane]:
+def _producers(
+    reader: Reader, views: Sequence[View | None]
+) -> dict[tuple[Context, int], StreamRef]:
     """The streams whose work so far the importer must see."""
-    lanes: dict[tuple[Context, int], Lane] = {}
+    streams: dict[tuple[Context, int], StreamRef] = {}
     latest, seen = None, set()
     for view in views:
         if view is None:
             continue
-        if view.lane is not latest:
-            latest = lanes[view.lane[:2]] = view.lane
+        if view.stream is not latest:
+            latest = streams[view.stream[:2]] = view.stream
         for storage in view.storages():
-            if (storage, view.lane[:2]) in seen:
+            if (storage, view.stream[:2]) in seen:
                 continue
-            seen.add((storage, view.lane[:2]))
+            seen.add((storage, view.stream[:2]))
             if reader.given is None:  # any stream that was handed the memory may have written it
-                lanes.update(storage.lifetime.lanes)
+                streams.update(storage.lifetime.streams)
             else:
                 storage.hand_to(reader.given)
-    if lanes and reader.given is not None:
-        lanes[reader.given[:2]] = reader.given
-    return lanes
+    if streams and reader.given is not None:
+        streams[reader.given[:2]] = reader.given
+    return streams

@@ -13,8 +13,8 @@ from xipc.memory.views import View
 from xipc.runtime import fork
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context, host
-from xipc.runtime.idle_cache import Linger
-from xipc.runtime.lifetime import Lane, follow, keep_alive, lead, others_among
+from xipc.runtime.idle_cache import IdleCache
+from xipc.runtime.lifetime import StreamRef, follow, keep_alive, lead, others_among
 
 
 class Spot(NamedTuple):
@@ -30,7 +30,7 @@ class _Adopted:
 
     def __init__(self) -> None:
         self._blocks: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
-        self._recent = Linger()
+        self._recent = IdleCache()
 
     def block(self, context: Context, allocation: Allocation) -> Block:
         key = context, allocation.identity
@@ -66,7 +66,7 @@ def place(views: Sequence[View], readonly: bool) -> dict[View, Spot | str]:
             continue
         block = storage.block
         reason = kind_refusal(block.kind, 0)
-        if storage.loan is not None and storage.loan.connection.lost:
+        if storage.lease is not None and storage.lease.connection.lost:
             reason = "it is an import whose owner has gone, and only the owner can give a lease"
         if readonly and not reason:
             reason = _readonly_refusal(block.context, block.kind.name)
@@ -109,8 +109,8 @@ def _by_allocation(views: list[View]) -> Iterator[tuple[Allocation | None, list[
 
 
 def pack(
-    views: Sequence[View], after: Sequence[Lane], readonly: bool
-) -> tuple[dict[View, Spot], list[Lane]]:
+    views: Sequence[View], after: Sequence[StreamRef], readonly: bool
+) -> tuple[dict[View, Spot], list[StreamRef]]:
     """Copy the views into one new allocation for each device, once `after` has caught up.
 
     Strides are kept, and views that overlap still do. Returns the streams that do the copying.
@@ -119,14 +119,14 @@ def pack(
     for view in views:
         groups.setdefault(home_of(view), []).append(view)
     spots: dict[View, Spot] = {}
-    lanes = []
+    streams = []
     for context, members in groups.items():
-        lane = members[0].lane if members[0].lane.context is context else Lane(context)
-        follow(lane, others_among(after, lane))
-        spots.update(_pack_on(lane, _kind_for_copies(context, readonly), members))
-        lead(lane, others_among(_writers(members, after), lane))
-        lanes.append(lane)
-    return spots, lanes
+        stream = members[0].stream if members[0].stream.context is context else StreamRef(context)
+        follow(stream, others_among(after, stream))
+        spots.update(_pack_on(stream, _kind_for_copies(context, readonly), members))
+        lead(stream, others_among(_writers(members, after), stream))
+        streams.append(stream)
+    return spots, streams
 
 
 def home_of(view: View) -> Context:
@@ -134,13 +134,13 @@ def home_of(view: View) -> Context:
     return host() if view.in_host_memory else view.context
 
 
-def _writers(views: list[View], known: Sequence[Lane]) -> Iterator[Lane]:
+def _writers(views: list[View], known: Sequence[StreamRef]) -> Iterator[StreamRef]:
     """The streams that may go on to write the views."""
-    yield from (view.lane for view in views)
+    yield from (view.stream for view in views)
     storages = {storage for view in views for storage in view.storages()}
-    for lane in known:
-        if any(lane[:2] in storage.lifetime.lanes for storage in storages):
-            yield lane
+    for stream in known:
+        if any(stream[:2] in storage.lifetime.streams for storage in storages):
+            yield stream
 
 
 def _kind_for_copies(context: Context, readonly: bool) -> Kind:
@@ -177,9 +177,9 @@ def _spans(views: list[View]) -> tuple[list[_Span], int]:
     return spans, used
 
 
-def _pack_on(lane: Lane, kind: Kind, views: list[View]) -> dict[View, Spot]:
+def _pack_on(stream: StreamRef, kind: Kind, views: list[View]) -> dict[View, Spot]:
     spans, nbytes = _spans(views)
-    storage = Storage.allocate(lane, kind, nbytes)
+    storage = Storage.allocate(stream, kind, nbytes)
     assert storage.block is not None
     spots = {}
     try:
@@ -187,9 +187,9 @@ def _pack_on(lane: Lane, kind: Kind, views: list[View]) -> dict[View, Spot]:
             for view in span.views:
                 spots[view] = Spot(storage.block, span.offset + view.ptr - span.low, storage)
                 for source in view.storages():
-                    source.use(lane)
+                    source.use(stream)
             if size := span.high - span.low:
-                lane.context.driver.copy(storage.ptr + span.offset, span.low, size, lane.handle)
+                stream.context.driver.copy(storage.ptr + span.offset, span.low, size, stream.handle)
     finally:
-        keep_alive(lane, [view.keeper for view in views])
+        keep_alive(stream, [view.keeper for view in views])
     return spots

@@ -34,7 +34,7 @@ class Export:
     """The lease whose import of a `once` export is under way."""
 
 
-class Exports:
+class Registry:
     def __init__(self, folder: str, socket: str) -> None:
         self._folder, self._socket = folder, socket
         # Re-entrant, as a user's finaliser may call back in from the garbage collector.

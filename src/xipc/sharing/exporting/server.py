@@ -15,25 +15,25 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import Stage, at_exit
 from xipc.runtime.reaper import IDLE, Job, the_reaper
 from xipc.sharing.exporting.manifest import Offer
-from xipc.sharing.exporting.registry import Admit, Export, Exports
-from xipc.sharing.exporting.session import Visitor
+from xipc.sharing.exporting.registry import Admit, Export, Registry
+from xipc.sharing.exporting.session import Session
 from xipc.sharing.protocol import messages, names, socket_dir
 from xipc.sharing.protocol.handle import Address, Handle, make_handle, meant_as_handle, open_handle
-from xipc.sharing.protocol.transport import Link
+from xipc.sharing.protocol.transport import Transport
 
 
-class Exporter:
+class Server:
     """It listens while an owner (a `Device` that has exported) is open, or an export is held."""
 
     def __init__(self, folder: str) -> None:
         self.address = Address(os.urandom(8).hex(), folder)
-        self.exports = Exports(folder, self.address.socket)
+        self.exports = Registry(folder, self.address.socket)
         self._born = fork.generation
         self._owners: set[object] = set()
         self._listener: socket.socket | None = None
         self._winding_down = False
         self._lock = threading.RLock()
-        local_exporters()[self.address.socket] = self
+        local_servers()[self.address.socket] = self
         at_exit(self._remove_files, Stage.STOP_SERVING)
 
     def export(
@@ -114,9 +114,9 @@ class Exporter:
                     _turn_away(listener, spare)
                 time.sleep(1e-3)
                 continue
-            serve = Visitor(sock, self.exports).serve
+            serve = Session(sock, self.exports).serve
             try:
-                threading.Thread(target=serve, name="xipc-visitor", daemon=True).start()
+                threading.Thread(target=serve, name="xipc-session", daemon=True).start()
             except RuntimeError:  # no more threads
                 sock.close()
             del serve
@@ -140,33 +140,33 @@ def _turn_away(listener: socket.socket, spare: list[int]) -> None:
         if spare:
             os.close(spare.pop())
             with listener.accept()[0] as sock:
-                Link(sock).send(messages.encode(refusal))
+                Transport(sock).send(messages.encode(refusal))
     with suppress(OSError):
         spare.append(os.eventfd(0))
 
 
 @fork.per_process
-def local_exporters() -> dict[str, Exporter]:
+def local_servers() -> dict[str, Server]:
     """This process's exporters, by socket name."""
     return {}
 
 
-exporter_in = fork.per_process(Exporter)
+server_in = fork.per_process(Server)
 
 
-def own_exports(folder: str, target: str) -> tuple[Exports, list[Export]]:
+def own_exports(folder: str, target: str) -> tuple[Registry, list[Export]]:
     if not isinstance(target, str):
         raise TypeError(f"expected a handle or a name, not {type(target).__name__}")
     if not meant_as_handle(target):
         names.check_name(target)
-        exports = exporter_in(folder).exports
+        exports = server_in(folder).exports
         return exports, exports.named(target)
     address, secret = open_handle(target)
-    exporter = local_exporters().get(address.socket)
-    if exporter is None:
+    server = local_servers().get(address.socket)
+    if server is None:
         raise InvalidHandleError("another process made this handle, and only it controls it")
-    export = exporter.exports.find(secret)
-    return exporter.exports, [export] if export else []
+    export = server.exports.find(secret)
+    return server.exports, [export] if export else []
 
 
 def revoke(folder: str, target: str) -> None:

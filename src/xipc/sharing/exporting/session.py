@@ -18,30 +18,30 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import GRACE
 from xipc.sharing.exporting import listing
 from xipc.sharing.exporting.manifest import Offer, Offered
-from xipc.sharing.exporting.registry import Export, Exports, Refused
+from xipc.sharing.exporting.registry import Export, Refused, Registry
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.socket_dir import peer_uid
-from xipc.sharing.protocol.transport import MAX_REQUEST_BYTES, Link, close_all
+from xipc.sharing.protocol.transport import MAX_REQUEST_BYTES, Transport, close_all
 from xipc.sync.counter import Counter
 from xipc.sync.timeline import Cause
 
 _HELLO_TIMEOUT = 30.0
 
 
-class _Seat(NamedTuple):
+class _Writer(NamedTuple):
     counter: Counter
     number: int
     guard: ext.Guard
 
 
-class Visitor:
-    def __init__(self, sock: socket.socket, exports: Exports) -> None:
-        self._link = Link(sock, MAX_REQUEST_BYTES)
+class Session:
+    def __init__(self, sock: socket.socket, exports: Registry) -> None:
+        self._transport = Transport(sock, MAX_REQUEST_BYTES)
         self._exports = exports
-        self._notices: Link | None = None
+        self._notices: Transport | None = None
         self._who = messages.Hello()
         self._pidfd: list[int] = []
-        self._leases: dict[bytes, list[_Seat]] = {}
+        self._leases: dict[bytes, list[_Writer]] = {}
         self._receivers: dict[bytes, tuple[Offer, Callable[[], None]]] = {}
         self._evicting: set[int] = set()
         self._gone = False
@@ -50,7 +50,9 @@ class Visitor:
         try:
             self._greet()
             while True:
-                self._handle(messages.decode(messages.REQUEST, self._link.receive(max_fds=0)[0]))
+                self._handle(
+                    messages.decode(messages.REQUEST, self._transport.receive(max_fds=0)[0])
+                )
         except (EOFError, OSError):
             pass
         except Refused as refusal:
@@ -58,11 +60,11 @@ class Visitor:
         except XipcError as error:
             self.refuse("limit" if isinstance(error, DriverError) else "invalid", str(error))
         finally:
-            self._see_off()
+            self._finish()
 
     def refuse(self, code: str, message: str) -> None:
         with suppress(OSError):
-            self._link.send(messages.encode(messages.Refusal(code, message)))
+            self._transport.send(messages.encode(messages.Refusal(code, message)))
 
     def evict(self, block_id: int) -> Callable[[], bool]:
         if self._notices is not None:
@@ -71,15 +73,15 @@ class Visitor:
         return lambda: self._gone or block_id not in self._evicting
 
     def _greet(self) -> None:
-        if peer_uid(self._link.socket) != os.geteuid():
+        if peer_uid(self._transport.socket) != os.geteuid():
             raise Refused("access", "only the exporter's own user may import")
-        payload, fds = self._link.receive(Deadline(_HELLO_TIMEOUT), max_fds=2)
+        payload, fds = self._transport.receive(Deadline(_HELLO_TIMEOUT), max_fds=2)
         try:
             hello = messages.decode(messages.REQUEST, payload)
             if not isinstance(hello, messages.Hello) or not fds:
                 raise messages.malformed("a connection must start with hello")
             self._who = messages.Hello(hello.pid, messages.printable(hello.program))
-            self._notices = Link(fork.private(socket.socket(fileno=fds[0])))
+            self._notices = Transport(fork.private(socket.socket(fileno=fds[0])))
             self._pidfd, fds = fds[1:], []
         finally:
             close_all(fds)
@@ -98,24 +100,24 @@ class Visitor:
         elif isinstance(request, messages.Evict):
             self._evicting.discard(request.region)
         elif isinstance(request, messages.List):
-            self._link.send(messages.encode(listing.describe(self._exports)))
+            self._transport.send(messages.encode(listing.describe(self._exports)))
         else:
-            self._link.send(messages.encode(request))
+            self._transport.send(messages.encode(request))
 
     def _grant(self, request: messages.Import | messages.Borrow) -> None:
         if isinstance(request, messages.Import):
             export = self._exports.lease(
                 request.lease, self._who, request.secret, request.name, request.as_receiver
             )
-            offer = self._open(request.lease, export)
+            offer = self._start_lease(request.lease, export)
             if export.admit is not None:
-                offer, farewell = export.admit()
-                self._receivers[request.lease] = offer, farewell
+                offer, on_leave = export.admit()
+                self._receivers[request.lease] = offer, on_leave
             self._note_sharer(offer.regions.values())
             manifest, words, fds = offer.manifest, offer.writable, offer.fds
             once = export.once
         else:
-            offer = self._open(
+            offer = self._start_lease(
                 request.lease, self._exports.sublease(request.lease, self._who, request.parent)
             )
             regions = [offer.regions.get(region) for region in request.regions]
@@ -131,14 +133,17 @@ class Visitor:
             if fence.done():
                 continue
             self._note_sharer([offered])
-            fences.append(messages.Fence(offered.region, fence.word.offset, fence.value))
+            fences.append(messages.Fence(offered.region, fence.timeline.offset, fence.value))
             fds = [*fds, *offered.fds]
-        seats = [(*word, self._seat(request.lease, offer.counters[word])) for word in words]
-        self._link.send(
-            messages.encode(messages.Grant(msgspec.Raw(manifest), fences, seats, once)), fds
+        writer_ids = [
+            (*timeline, self._add_writer(request.lease, offer.counters[timeline]))
+            for timeline in words
+        ]
+        self._transport.send(
+            messages.encode(messages.Grant(msgspec.Raw(manifest), fences, writer_ids, once)), fds
         )
 
-    def _open(self, lease: bytes, export: Export) -> Offer:
+    def _start_lease(self, lease: bytes, export: Export) -> Offer:
         self._leases[lease] = []
         assert export.offer is not None
         return export.offer
@@ -150,44 +155,46 @@ class Visitor:
                 with self._exports.changed:
                     block.sharers[:] = [me, *(other for other in block.sharers if other())]
 
-    def _seat(self, lease: bytes, counter: Counter) -> int:
+    def _add_writer(self, lease: bytes, counter: Counter) -> int:
         with self._exports.changed:
-            number = next((n for n in range(ext.SEATS) if n not in counter.lent_seats), None)
+            number = next(
+                (n for n in range(ext.MAX_WRITERS) if n not in counter.lent_writer_ids), None
+            )
             if number is None:
                 raise Refused(
                     "limit",
-                    f"a signal or event has at most {ext.SEATS} writable imports at once; "
+                    f"a signal or event has at most {ext.MAX_WRITERS} writable imports at once; "
                     "close some, or export it with readonly=True",
                 )
             try:
-                fd = self._link.socket.fileno()
-                guard = counter.word.guard(cause=Cause.WRITER_LOST, fd=fd, seat=number)
+                fd = self._transport.socket.fileno()
+                guard = counter.timeline.guard(cause=Cause.WRITER_LOST, fd=fd, writer_id=number)
             except DriverError as error:
                 raise Refused("limit", str(error)) from None
-            counter.lent_seats.add(number)
-        self._leases[lease].append(_Seat(counter, number, guard))
+            counter.lent_writer_ids.add(number)
+        self._leases[lease].append(_Writer(counter, number, guard))
         return number
 
     def _release(self, lease: bytes) -> None:
         if lease in self._leases:
-            self._free_seats(self._leases.pop(lease))
+            self._free_writers(self._leases.pop(lease))
             if lease in self._receivers:
                 self._receivers.pop(lease)[1]()
             self._exports.release(lease)
 
-    def _free_seats(self, seats: list[_Seat]) -> None:
-        while seats:
-            counter, number = seats[-1][:2]
-            if counter.word.slot.seat(number, False):
-                counter.word.fail(Cause.WRITER_LOST)
-            seats.pop()  # the guard goes before the number is lent again
-            counter.lent_seats.discard(number)
+    def _free_writers(self, writer_ids: list[_Writer]) -> None:
+        while writer_ids:
+            counter, number = writer_ids[-1][:2]
+            if counter.timeline.cell.set_writer(number, False):
+                counter.timeline.fail(Cause.WRITER_LOST)
+            writer_ids.pop()  # the guard goes before the number is lent again
+            counter.lent_writer_ids.discard(number)
 
-    def _see_off(self) -> None:
-        self._link.shut_down()
-        for seats in self._leases.values():
-            self._free_seats(seats)
-        self._link.close()
+    def _finish(self) -> None:
+        self._transport.shut_down()
+        for writer_ids in self._leases.values():
+            self._free_writers(writer_ids)
+        self._transport.close()
         if self._notices is not None:
             self._notices.close()
         if self._leases:

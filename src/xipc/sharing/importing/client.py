@@ -15,13 +15,13 @@ from xipc.backend.errors import DriverError, PeerLostError, StaleHandleError, Xi
 from xipc.runtime import fork
 from xipc.runtime.block import Block
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.idle_cache import Linger
+from xipc.runtime.idle_cache import IdleCache
 from xipc.runtime.reaper import IDLE, Job, log, the_reaper
 from xipc.sharing.exporting import listing
-from xipc.sharing.exporting.server import exporter_in
+from xipc.sharing.exporting.server import server_in
 from xipc.sharing.protocol import messages, names, socket_dir
 from xipc.sharing.protocol.handle import Address
-from xipc.sharing.protocol.transport import Link, close_all
+from xipc.sharing.protocol.transport import Transport, close_all
 
 OnLost = Callable[[PeerLostError], object]
 
@@ -58,9 +58,9 @@ class Connection:
 
     def __init__(self, sock: socket.socket, address: Address) -> None:
         self.address = address
-        self.link = Link(sock)
+        self.transport = Transport(sock)
         self.mapped: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
-        self.idle = Linger()
+        self.idle = IdleCache()
         self.lost = False
         self.users = 0
         self.on_lost: dict[bytes, OnLost] = {}
@@ -85,8 +85,8 @@ class Connection:
             had_a_turn = True
             self._catch_up(deadline)
             self._in_step = False
-            self.link.post(messages.encode(request))
-            payload, fds = self.link.receive(deadline)
+            self.transport.post(messages.encode(request))
+            payload, fds = self.transport.receive(deadline)
             self._in_step = True
         except EOFError:
             self._note_loss()
@@ -123,7 +123,7 @@ class Connection:
             except RuntimeError:  # no more threads
                 _report(callback)
 
-    def _say_hello(self) -> Link:
+    def _say_hello(self) -> Transport:
         fds: list[int] = []
         try:
             with fork.lock:
@@ -135,18 +135,18 @@ class Connection:
         if (pidfd := _own_pidfd()) >= 0:  # without it, the exporter waits out a grace period
             fds.append(pidfd)
         with suppress(OSError):  # the reply tells why
-            self.link.send(messages.encode(listing.introduce()), fds)
+            self.transport.send(messages.encode(listing.introduce()), fds)
         close_all(fds)
-        return Link(ours)
+        return Transport(ours)
 
     def _catch_up(self, deadline: Deadline | None) -> None:
         """Throw away the reply to a request that was given up."""
         if self._in_step:
             return
-        self.link.post(ping := messages.encode(messages.Ping(os.urandom(16))))
+        self.transport.post(ping := messages.encode(messages.Ping(os.urandom(16))))
         while not self._in_step:
             with suppress(DriverError):  # no room for fds that are not wanted anyway
-                payload, fds = self.link.receive(deadline)
+                payload, fds = self.transport.receive(deadline)
                 close_all(fds)
                 self._in_step = payload == ping
 
@@ -158,9 +158,9 @@ class Connection:
 
     def _watch(self) -> None:
         poller = select.poll()
-        poller.register(self.link.socket, select.POLLRDHUP)
+        poller.register(self.transport.socket, select.POLLRDHUP)
         poller.register(self._notices.socket, select.POLLIN)
-        while self.link.socket.fileno() not in dict(poller.poll()):
+        while self.transport.socket.fileno() not in dict(poller.poll()):
             try:
                 notice = messages.decode(messages.REPLY, self._notices.receive(max_fds=0)[0])
             except (EOFError, OSError, XipcError):
@@ -168,7 +168,7 @@ class Connection:
                 continue
             if isinstance(notice, messages.Evict):
                 self.idle.drop(notice.region)
-                self._after_unmapping(partial(self.link.post, messages.encode(notice)))
+                self._after_unmapping(partial(self.transport.post, messages.encode(notice)))
         self._note_loss()
         self.idle.clear()
         if not self._retired.is_set():
@@ -178,17 +178,17 @@ class Connection:
         if not self._retired.wait(IDLE):  # guards watch the fd for as long as there are leases
             self._stay_visible()
         with self._asking:
-            self.link.close()
+            self.transport.close()
         self._notices.close()
 
     def _stay_visible(self) -> None:
         """Memory that outlives its exporter would otherwise be in nobody's listing."""
         listing.orphaned()[id(self)] = self.mapped
-        exporter = exporter_in(self.address.folder)
+        server = server_in(self.address.folder)
         with suppress(XipcError, RuntimeError):
-            exporter.listen(self)
+            server.listen(self)
         self._retired.wait()
-        exporter.retire(self)
+        server.retire(self)
 
     def _after_unmapping(self, call: Callable[[], object]) -> None:
         reaper = the_reaper()  # the same two queues that a dropped mapping goes through
@@ -210,7 +210,7 @@ class Connection:
 
     def _hang_up(self) -> None:
         self._retired.set()
-        self.link.shut_down()
+        self.transport.shut_down()
 
     def _note_loss(self) -> None:
         with self._table.lock:

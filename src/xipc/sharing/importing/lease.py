@@ -16,11 +16,11 @@ from xipc.backend.errors import (
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
-from xipc.sharing.exporting.server import local_exporters
+from xipc.sharing.exporting.server import local_servers
 from xipc.sharing.importing.client import Connection
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.transport import close_all
-from xipc.sync.timeline import Word
+from xipc.sync.timeline import Timeline
 
 _ANSWER_TIME = 0.25  # however short the time-out, a live exporter gets to answer
 _REFUSALS: dict[str, type[XipcError]] = {
@@ -40,7 +40,7 @@ class Lease:
         self.connection = connection
         self.address = self.connection.address
         self.blocks: list[Block] = []
-        self.fence_words: list[Word] = []
+        self.fence_timelines: list[Timeline] = []
         self.extents: list[tuple[int, int, int]] = []
         """Each leaf's block id and bytes. The owner keeps only these from reuse for the lease."""
         self._spans: Spans | None = None
@@ -50,7 +50,9 @@ class Lease:
     def take(self, request: messages.Import | messages.Borrow, deadline: Deadline) -> None:
         self.grant = self._ask(request, deadline)
         self.manifest = messages.decode(messages.MANIFEST, self.grant.manifest)
-        self.seats = {(region, offset): seat for region, offset, seat in self.grant.seats}
+        self.writer_ids = {
+            (region, offset): writer_id for region, offset, writer_id in self.grant.writer_ids
+        }
 
     def _ask(
         self, request: messages.Import | messages.Borrow, deadline: Deadline
@@ -102,21 +104,21 @@ class Lease:
         connection = self.connection
         self.close_fds()
         connection.on_lost.pop(self.id, None)
-        while self.fence_words:
-            self.fence_words.pop().retire()
+        while self.fence_timelines:
+            self.fence_timelines.pop().retire()
         self.extents.clear()
         self._spans = None
         while self.blocks:
             if self.blocks[-1].origin and not connection.lost:
                 connection.idle.hold(self.blocks[-1].origin, self.blocks[-1])
             self.blocks.pop()
-        connection.link.post(messages.encode(messages.Release(self.id)))
+        connection.transport.post(messages.encode(messages.Release(self.id)))
         connection.done()
 
     def _alias(self, region: messages.Region, context: Context, readonly: bool) -> Block | None:
         """Drivers refuse to open a process's own handles, so those imports use the original."""
-        exporter = local_exporters().get(self.address.socket)
-        export = exporter.exports.leased(self.id) if exporter else None
+        server = local_servers().get(self.address.socket)
+        export = server.exports.leased(self.id) if server else None
         offered = export.offer.regions.get(region.id) if export and export.offer else None
         if offered is None or readonly:
             return None

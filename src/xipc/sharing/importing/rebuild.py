@@ -35,8 +35,8 @@ from xipc.sync.counter import Counter, NativeEvent, Shareable
 from xipc.sync.event import Event
 from xipc.sync.fence import Fence
 from xipc.sync.signal import Signal
-from xipc.sync.signal_pages import check_slot
-from xipc.sync.timeline import Word
+from xipc.sync.signal_pages import check_cell
+from xipc.sync.timeline import Timeline
 
 
 class _Mapped(NamedTuple):
@@ -76,7 +76,7 @@ class Import:
         self._mapped: list[_Mapped] = []
         self._storages: dict[int, Storage] = {}
         self._ordered: set[tuple[Context, bool]] = set()
-        self._writers: list[tuple[Word, int]] = []
+        self._writers: list[tuple[Timeline, int]] = []
 
     def run(
         self, target: str, check_open: Callable[[], object], on_lost: OnLost | None = None
@@ -89,11 +89,11 @@ class Import:
         except BaseException:
             self._let_go()
             raise
-        for word, seat in self._writers:
-            word.seat = seat
-            word.slot.seat(seat, True)
+        for timeline, writer_id in self._writers:
+            timeline.writer_id = writer_id
+            timeline.cell.set_writer(writer_id, True)
         if lease.grant.once:
-            lease.connection.link.post(messages.encode(messages.Commit(lease.id)))
+            lease.connection.transport.post(messages.encode(messages.Commit(lease.id)))
         if on_lost is not None:
             self._watch(on_lost)
         for held in self._leases:
@@ -118,8 +118,8 @@ class Import:
             if again and lease.connection.lost:  # a live exporter hangs up after some refusals
                 return self._take(address, request, again=False)
             raise
-        if lease.seats and max(lease.seats.values()) >= ext.SEATS // 2:
-            # Closed imports keep their seats until the background has ended their leases.
+        if lease.writer_ids and max(lease.writer_ids.values()) >= ext.MAX_WRITERS // 2:
+            # Closed imports keep their writer ids until the background has ended their leases.
             self._home.reaper.catch_up(self._deadline.left(IDLE))
         return lease
 
@@ -226,13 +226,13 @@ class Import:
                 context = self._home if same else host()
                 owner = context.info
             block = lease.map(region, context, owner, readonly=False)
-            check_slot(block, fence.offset)
-            word = Word(block, fence.offset)
-            if word.slot.value() < fence.value:
-                lease.fence_words.append(word)
-                word.fail_with(lease.connection.link.socket.fileno(), until=fence.value)
+            check_cell(block, fence.offset)
+            timeline = Timeline(block, fence.offset)
+            if timeline.cell.value() < fence.value:
+                lease.fence_timelines.append(timeline)
+                timeline.fail_with(lease.connection.transport.socket.fileno(), until=fence.value)
                 ordered = owner is context.info or context.driver.orders_across_devices
-                self._lifetime.prerequisites.append(Fence(word, fence.value, ordered))
+                self._lifetime.prerequisites.append(Fence(timeline, fence.value, ordered))
 
     def _leaves(self, manifest: messages.Manifest) -> list[Any]:
         try:
@@ -296,12 +296,12 @@ class Import:
         reader, lifetime, framework = self._reader, self._lifetime, self._framework
         if framework is not None and storage.host_ptr is not None and framework.name != "cupy":
             lifetime.wait(self._deadline)
-        elif not any(context is storage.context for context, _ in lifetime.lanes):
+        elif not any(context is storage.context for context, _ in lifetime.streams):
             name = framework.name if framework else None
-            lifetime.use(reader.lane(storage.context, name), self._deadline)
+            lifetime.use(reader.stream(storage.context, name), self._deadline)
             if framework is not None and reader.given is not None:
-                lifetime.track(framework.current_lane(storage.context))
-        if reader.given is not None and reader.given[:2] not in lifetime.lanes:
+                lifetime.track(framework.current_stream(storage.context))
+        if reader.given is not None and reader.given[:2] not in lifetime.streams:
             lifetime.use(reader.given, self._deadline)
 
     def _array(self, storage: Storage, offset: int, layout: Layout) -> Any:
@@ -313,15 +313,15 @@ class Import:
 
     def _shareable(self, leaf: messages.SignalLeaf) -> Shareable:
         region, block, lease, _ = _pick(self._mapped, leaf.region, "region")
-        check_slot(block, leaf.offset)
-        seat = lease.seats.get((region.id, leaf.offset))
-        if not leaf.readonly and (seat is None or seat >= ext.SEATS):
-            raise messages.malformed("a writable signal with no seat")
-        word = Word(block, leaf.offset)
-        counter = Counter(word, leaf.readonly, lease, self._lifetime)
-        word.fail_with(lease.connection.link.socket.fileno())
+        check_cell(block, leaf.offset)
+        writer_id = lease.writer_ids.get((region.id, leaf.offset))
+        if not leaf.readonly and (writer_id is None or writer_id >= ext.MAX_WRITERS):
+            raise messages.malformed("a writable signal with no writer id")
+        timeline = Timeline(block, leaf.offset)
+        counter = Counter(timeline, leaf.readonly, lease, self._lifetime)
+        timeline.fail_with(lease.connection.transport.socket.fileno())
         if isinstance(leaf, messages.EventLeaf):
-            counter.spare_seat, counter.native_handle = seat, leaf.data
+            counter.spare_writer_id, counter.native_handle = writer_id, leaf.data
             context = block.context
             if leaf.data and (region.backend, region.device) == (
                 context.backend,
@@ -329,8 +329,8 @@ class Import:
             ):
                 counter.native = NativeEvent.open(context, leaf.data)
             return Event(counter)
-        if seat is not None and not leaf.readonly:
-            self._writers.append((word, seat))
+        if writer_id is not None and not leaf.readonly:
+            self._writers.append((timeline, writer_id))
         return Signal(counter)
 
     def _watch(self, on_lost: OnLost) -> None:
@@ -361,4 +361,4 @@ def _pick(rows: list[Any], index: int, what: str) -> Any:
 
 
 def _hung_up(leases: list[Lease]) -> bool:
-    return any(lease.connection.link.hung_up() for lease in leases)
+    return any(lease.connection.transport.hung_up() for lease in leases)

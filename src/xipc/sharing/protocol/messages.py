@@ -128,7 +128,7 @@ class Import(_Row, tag="import"):
 
 
 class Borrow(_Row, tag="borrow"):
-    """Lease what the live lease `parent` holds. `words` are the slots that are to be written."""
+    """Lease what the live lease `parent` holds. `words` are the cells that are to be written."""
 
     lease: Token
     parent: Token
@@ -163,7 +163,7 @@ class Grant(_Row, tag="grant"):
 
     manifest: msgspec.Raw
     fences: list[Fence]
-    seats: list[tuple[Count, Count, Count]]  # region id, offset, seat
+    writer_ids: list[tuple[Count, Count, Count]]  # region id, offset, writer id
     once: bool
 
 

@@ -49,7 +49,7 @@ def _packets(payload: bytes, fds: Sequence[int]) -> Iterable[tuple[bytes, Sequen
         yield header + part, fds[i * _PACKET_FDS : (i + 1) * _PACKET_FDS]
 
 
-class Link:
+class Transport:
     """One thread at a time receives. A direction uses either `send` or `post`."""
 
     def __init__(self, sock: socket.socket, max_bytes: int = MAX_MESSAGE_BYTES) -> None:

@@ -1,4 +1,4 @@
-/* Atomic access to a signal's slot, and waiting for it without the GIL. */
+/* Atomic access to a signal's cell, and waiting for it without the GIL. */
 #include "native.h"
 
 #include <limits.h>
@@ -22,7 +22,7 @@ static double now(void) {
     return (double)t.tv_sec + (double)t.tv_nsec * 1e-9;
 }
 
-static void wake(SharedSlot *shared) {
+static void wake(SharedCell *shared) {
     atomic_fetch_add(&shared->wakes, 1);
     if (atomic_load(&shared->sleepers))
         syscall(SYS_futex, &shared->wakes, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
@@ -35,34 +35,34 @@ static uint64_t raise_to(_Atomic uint64_t *word, uint64_t value) {
 }
 
 /* The word is read first: whatever was written after a failure is then overruled. */
-static uint64_t good_value(const Slot *slot) {
-    uint64_t value = atomic_load(slot->word);
-    uint64_t verdict = atomic_load(&slot->shared->verdict);
+static uint64_t good_value(const Cell *cell) {
+    uint64_t value = atomic_load(cell->word);
+    uint64_t verdict = atomic_load(&cell->shared->verdict);
     return verdict ? verdict & (POISON - 1) : value;
 }
 
-void slot_fail(Slot *slot, unsigned cause) {
-    uint64_t healthy = 0, value = atomic_load(slot->word);
+void cell_fail(Cell *cell, unsigned cause) {
+    uint64_t healthy = 0, value = atomic_load(cell->word);
     if (value >= POISON) value = POISON - 1;
-    atomic_compare_exchange_strong(&slot->shared->verdict, &healthy, (uint64_t)cause << 62 | value);
-    atomic_store(slot->word, POISON);
-    wake(slot->shared);
+    atomic_compare_exchange_strong(&cell->shared->verdict, &healthy, (uint64_t)cause << 62 | value);
+    atomic_store(cell->word, POISON);
+    wake(cell->shared);
 }
 
-static int settled(const Slot *slot, uint64_t value) {
-    return atomic_load(slot->word) >= value || atomic_load(&slot->shared->verdict);
+static int settled(const Cell *cell, uint64_t value) {
+    return atomic_load(cell->word) >= value || atomic_load(&cell->shared->verdict);
 }
 
 /* Returns when the wait is settled or `budget` seconds have passed. */
-static void await_slot(const Slot *slot, uint64_t value, double budget, double waited) {
-    SharedSlot *shared = slot->shared;
+static void await_cell(const Cell *cell, uint64_t value, double budget, double waited) {
+    SharedCell *shared = cell->shared;
     const double start = now();
     double since = start - waited;
     int promised = atomic_load(&shared->promised) >= value;
     for (;;) {
         uint32_t wakes = atomic_load(&shared->wakes);
         double time = now(), left = start + budget - time;
-        if (settled(slot, value) || left <= 0) return;
+        if (settled(cell, value) || left <= 0) return;
         if (!promised && atomic_load(&shared->promised) >= value) promised = 1, since = time;
         if (time - since < (promised ? SPIN_PROMISED : SPIN)) {
             sched_yield(); /* the writer may need this very core */
@@ -79,12 +79,12 @@ static void await_slot(const Slot *slot, uint64_t value, double budget, double w
     }
 }
 
-static PyObject *slot_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+static PyObject *cell_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *owner;
     void *shared, *word = NULL;
     if (!PyArg_ParseTuple(args, "OO&|O&", &owner, as_address, &shared, as_address, &word))
         return NULL;
-    Slot *self = (Slot *)PyType_GenericAlloc(type, 0);
+    Cell *self = (Cell *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->owner = Py_NewRef(owner);
     self->shared = shared;
@@ -92,79 +92,79 @@ static PyObject *slot_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     return (PyObject *)self;
 }
 
-static void slot_dealloc(PyObject *self) {
-    Py_XDECREF(((Slot *)self)->owner);
+static void cell_dealloc(PyObject *self) {
+    Py_XDECREF(((Cell *)self)->owner);
     free_instance(self);
 }
 
-static PyObject *slot_value(PyObject *self, PyObject *unused) {
-    return PyLong_FromUnsignedLongLong(good_value((Slot *)self));
+static PyObject *cell_value(PyObject *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(good_value((Cell *)self));
 }
 
-static PyObject *slot_failure(PyObject *self, PyObject *unused) {
-    return PyLong_FromUnsignedLongLong(atomic_load(&((Slot *)self)->shared->verdict) >> 62);
+static PyObject *cell_failure(PyObject *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(atomic_load(&((Cell *)self)->shared->verdict) >> 62);
 }
 
-static PyObject *slot_promised(PyObject *self, PyObject *unused) {
-    return PyLong_FromUnsignedLongLong(atomic_load(&((Slot *)self)->shared->promised));
+static PyObject *cell_promised(PyObject *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(atomic_load(&((Cell *)self)->shared->promised));
 }
 
-static PyObject *slot_ticket(PyObject *self, PyObject *unused) {
-    return PyLong_FromUnsignedLongLong(atomic_fetch_add(&((Slot *)self)->shared->tickets, 1) + 1);
+static PyObject *cell_ticket(PyObject *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(atomic_fetch_add(&((Cell *)self)->shared->tickets, 1) + 1);
 }
 
-static PyObject *raise_and_wake(Slot *slot, _Atomic uint64_t *word, PyObject *argument) {
+static PyObject *raise_and_wake(Cell *cell, _Atomic uint64_t *word, PyObject *argument) {
     uint64_t value = PyLong_AsUnsignedLongLong(argument);
     if (PyErr_Occurred()) return NULL;
     uint64_t before = raise_to(word, value);
-    wake(slot->shared);
+    wake(cell->shared);
     return PyLong_FromUnsignedLongLong(before);
 }
 
-static PyObject *slot_raise_to(PyObject *self, PyObject *value) {
-    return raise_and_wake((Slot *)self, ((Slot *)self)->word, value);
+static PyObject *cell_raise_to(PyObject *self, PyObject *value) {
+    return raise_and_wake((Cell *)self, ((Cell *)self)->word, value);
 }
 
-static PyObject *slot_promise(PyObject *self, PyObject *value) {
-    return raise_and_wake((Slot *)self, &((Slot *)self)->shared->promised, value);
+static PyObject *cell_promise(PyObject *self, PyObject *value) {
+    return raise_and_wake((Cell *)self, &((Cell *)self)->shared->promised, value);
 }
 
-static PyObject *slot_seat(PyObject *self, PyObject *args) {
+static PyObject *cell_set_writer(PyObject *self, PyObject *args) {
     int index, taken;
     if (!PyArg_ParseTuple(args, "ip", &index, &taken)) return NULL;
-    if (index < 0 || index >= SEATS) return PyErr_Format(PyExc_ValueError, "no seat %d", index);
-    return PyBool_FromLong(atomic_exchange(&((Slot *)self)->shared->seats[index], (uint8_t)taken));
+    if (index < 0 || index >= MAX_WRITERS) return PyErr_Format(PyExc_ValueError, "no writer_id %d", index);
+    return PyBool_FromLong(atomic_exchange(&((Cell *)self)->shared->writers[index], (uint8_t)taken));
 }
 
-static PyObject *slot_wait(PyObject *self, PyObject *args) {
+static PyObject *cell_wait(PyObject *self, PyObject *args) {
     unsigned long long value;
     double budget, waited;
     if (!PyArg_ParseTuple(args, "Kdd", &value, &budget, &waited)) return NULL;
-    if (!settled((Slot *)self, value)) {
+    if (!settled((Cell *)self, value)) {
         Py_BEGIN_ALLOW_THREADS
-        await_slot((Slot *)self, value, budget, waited);
+        await_cell((Cell *)self, value, budget, waited);
         Py_END_ALLOW_THREADS
     }
-    return PyBool_FromLong(good_value((Slot *)self) >= value);
+    return PyBool_FromLong(good_value((Cell *)self) >= value);
 }
 
-static PyMethodDef slot_methods[] = {
-    {"value", slot_value, METH_NOARGS, NULL},
-    {"failure", slot_failure, METH_NOARGS, NULL},
-    {"promised", slot_promised, METH_NOARGS, NULL},
-    {"ticket", slot_ticket, METH_NOARGS, NULL},
-    {"raise_to", slot_raise_to, METH_O, NULL},
-    {"promise", slot_promise, METH_O, NULL},
-    {"seat", slot_seat, METH_VARARGS, NULL},
-    {"wait", slot_wait, METH_VARARGS, NULL},
+static PyMethodDef cell_methods[] = {
+    {"value", cell_value, METH_NOARGS, NULL},
+    {"failure", cell_failure, METH_NOARGS, NULL},
+    {"promised", cell_promised, METH_NOARGS, NULL},
+    {"ticket", cell_ticket, METH_NOARGS, NULL},
+    {"raise_to", cell_raise_to, METH_O, NULL},
+    {"promise", cell_promise, METH_O, NULL},
+    {"set_writer", cell_set_writer, METH_VARARGS, NULL},
+    {"wait", cell_wait, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
-static PyType_Slot slot_slots[] = {
-    {Py_tp_new, slot_new}, {Py_tp_dealloc, slot_dealloc}, {Py_tp_methods, slot_methods}, {0, NULL},
+static PyType_Slot cell_slots[] = {
+    {Py_tp_new, cell_new}, {Py_tp_dealloc, cell_dealloc}, {Py_tp_methods, cell_methods}, {0, NULL},
 };
 
-PyType_Spec slot_spec = {"xipc._native.ext.Slot", sizeof(Slot), 0, Py_TPFLAGS_DEFAULT, slot_slots};
+PyType_Spec cell_spec = {"xipc._native.ext.Cell", sizeof(Cell), 0, Py_TPFLAGS_DEFAULT, cell_slots};
 
 /* A bare word, for the host backend's streams and a channel's control memory. */
 
@@ -185,10 +185,10 @@ static PyObject *await_word(PyObject *module, PyObject *args) {
     _Atomic uint64_t *word;
     unsigned long long value;
     if (!PyArg_ParseTuple(args, "O&K", as_address, &word, &value)) return NULL;
-    SharedSlot private = {.promised = value};
-    Slot slot = {.shared = &private, .word = word};
+    SharedCell private = {.promised = value};
+    Cell cell = {.shared = &private, .word = word};
     Py_BEGIN_ALLOW_THREADS
-    await_slot(&slot, value, 1e18, 0);
+    await_cell(&cell, value, 1e18, 0);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import select
@@ -49,8 +50,16 @@ def test_every_benchmark_runs_and_checks_its_data_on_the_host(python, tmp_path):
         "Queue",
         "Copy 291 tensors",
         "Give a",
+        "while the exporter runs Python",
+        "new tensors, through a channel",
+        "new tensors, by export",
+        "30 Hz, recv ",
+        "30 Hz, recv_async",
+        "there, and one back",
     ):
         assert work in result.stdout
+    assert ("iceoryx2" in result.stdout) == bool(importlib.util.find_spec("iceoryx2"))
+    assert "Skipped slot-busy: it needs a GPU" in result.stdout
     assert "Skipped upload: it needs a GPU" in result.stdout
     assert "multiprocessing.Queue" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
 

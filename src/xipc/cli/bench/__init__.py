@@ -9,7 +9,19 @@ from rich.table import Table
 from rich.text import Text
 
 import xipc
-from xipc.cli.bench import channels, host_queue, resident, sharing, signals, weights
+from xipc.cli.bench import (
+    busy_exporter,
+    busy_streams,
+    channels,
+    echo,
+    fresh,
+    host_queue,
+    paced,
+    resident,
+    sharing,
+    signals,
+    weights,
+)
 from xipc.cli.bench.timing import Skipped, Timing, spelled
 
 CASES: dict[str, Callable[[xipc.Device, bool], Iterable[Timing]]] = {
@@ -18,11 +30,16 @@ CASES: dict[str, Callable[[xipc.Device, bool], Iterable[Timing]]] = {
     "model": sharing.model,
     "many": sharing.many,
     "leaves": sharing.leaves,
+    "busy": busy_exporter.busy,
+    "fresh": fresh.fresh,
     "slot": channels.slot,
+    "slot-busy": busy_streams.slot_busy,
     "upload": channels.upload,
     "kernels": channels.kernels,
     "fan-out": channels.fan_out,
+    "paced": paced.paced,
     "queue": host_queue.queue,
+    "echo": echo.echo,
     "copy-many": weights.many,
     "copy-model": weights.model,
     "attach": resident.attach,

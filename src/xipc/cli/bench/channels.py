@@ -18,7 +18,7 @@ from xipc.cli.bench.timing import Skipped, Timing, summarise
 from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
 
 Step = Callable[[], Any]
-_WARM_UP = 20
+WARM_UP = 20
 
 
 class Side:
@@ -266,7 +266,7 @@ def _duel(dev: xipc.Device, quick: bool, work: str, methods: Any, nbytes: int) -
         samples: dict[str, list[float]] = {method: [] for method in steps}
         for _ in range(repeats):
             for method, step in steps.items():
-                pipe.send((method, _WARM_UP + rounds))
+                pipe.send((method, WARM_UP + rounds))
                 receive(pipe)
                 samples[method] += timed(step, rounds)
                 if not receive(pipe):
@@ -278,29 +278,29 @@ def _duel(dev: xipc.Device, quick: bool, work: str, methods: Any, nbytes: int) -
 
 def timed(step: Step, rounds: int) -> list[float]:
     times = []
-    for _ in range(_WARM_UP + rounds):
+    for _ in range(WARM_UP + rounds):
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
-    return times[_WARM_UP:]
+    return times[WARM_UP:]
 
 
 def slot(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     return _duel(dev, quick, "A 24 MiB slot and a reply, no kernels", _hand_over, 24 * MIB)
 
 
-def _needs_a_gpu(dev: xipc.Device) -> None:
+def needs_a_gpu(dev: xipc.Device) -> None:
     if torch_and_place(dev)[1] == "cpu":
         raise Skipped("it needs a GPU")
 
 
 def upload(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
-    _needs_a_gpu(dev)
+    needs_a_gpu(dev)
     return _duel(dev, quick, "Upload 256 KiB, a kernel on it, a reply", _upload, MIB // 4)
 
 
 def kernels(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
-    _needs_a_gpu(dev)
+    needs_a_gpu(dev)
     return _duel(dev, quick, "A kernel on each side and a reply", _kernels, 24 * MIB)
 
 

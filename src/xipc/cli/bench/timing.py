@@ -18,6 +18,8 @@ class Timing:
     p99_seconds: float | None
     samples: int
     extra_gpu_bytes: int | None
+    busy_share: float | None = None
+    """For work that is meant to keep a stream busy: how often a probe found that it did."""
 
 
 def summarise(

@@ -4,13 +4,19 @@ project(xipc LANGUAGES C)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
 find_package(Threads REQUIRED)
 
-Python_add_library(ext MODULE USE_SABI 3.11 WITH_SOABI
-  src/xipc/_native/module.c
-  src/xipc/_native/cell.c
-  src/xipc/_native/guard.c
-  src/xipc/_native/strided.c
-  src/xipc/_native/dlpack.c)
+# dlpack.h comes in apache-tvm-ffi, which is a requirement of the build alone.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+    "import importlib.util as u; print(*u.find_spec('tvm_ffi').submodule_search_locations)"
+  OUTPUT_VARIABLE TVM_FFI OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+file(GLOB SOURCES CONFIGURE_DEPENDS src/xipc/_native/*.c)
+Python_add_library(ext MODULE USE_SABI 3.11 WITH_SOABI ${SOURCES})
+target_include_directories(ext SYSTEM PRIVATE "${TVM_FFI}/include")
 set_target_properties(ext PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
+include(CheckIPOSupported)
+check_ipo_supported(RESULT WHOLE_PROGRAM)
+set_property(TARGET ext PROPERTY INTERPROCEDURAL_OPTIMIZATION ${WHOLE_PROGRAM})
 target_compile_options(ext PRIVATE -Wall -Wextra -Wno-unused-parameter)
 target_link_libraries(ext PRIVATE Threads::Threads)
 install(TARGETS ext DESTINATION xipc/_native)

@@ -14,10 +14,10 @@ PUBLIC = {
         Handle Inspection InvalidHandleError Kind NameInUseError
         EndOfStreamError Message Receiver Sender
         NativeHandle NotExportableError PeerLostError
-        Signal StaleHandleError Stream WaitTimeoutError XipcError backends open""",
+        Signal StaleHandleError Stream WaitTimeoutError XipcError backends open wait""",
     xipc.backend: """PINNED SIGNAL Allocation Backend BackendUnavailableError
         Descriptor DeviceInfo Driver DriverError DriverEvent InvalidHandleError Kind Memory
-        Batch Piece Strided NotExportableError VirtualCalls
+        EntryPoints NativeCall Batch Piece Strided NotExportableError VirtualCalls
         VirtualMemory XipcError check_fd_limit hookimpl""",
     xipc.Device: """alloc attach backend close copy empty event export import_ index inspect kinds
         name receiver sender export_native import_native record_stream revoke
@@ -28,7 +28,7 @@ PUBLIC = {
     xipc.Event: "close done readonly record wait wait_on",
     xipc.Sender: """close disconnect receivers reserve send send_all send_async slot_bytes slots
         wait_for_receivers""",
-    xipc.Receiver: "close dropped id messages recv recv_all recv_async recv_into",
+    xipc.Receiver: "close dropped fileno id messages poll recv recv_all recv_async recv_into",
     xipc.Message: "confirm data meta release seq",
     xipc.Stream: "close done handle synchronize",
 }
@@ -42,6 +42,8 @@ def test_the_public_names_are_deliberate(owner):
 
 SIGNATURES = """
 open: backend device
+wait: receivers timeout
+Receiver.poll: timeout
 Device.alloc: nbytes kind stream max_nbytes
 Device.attach: module weights * strict device timeout on_lost
 Device.copy: dst src stream

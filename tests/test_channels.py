@@ -168,7 +168,11 @@ def test_a_plain_loop_releases_as_it_goes_and_when_it_is_left(dev):
         ("tx.send_all({1: dev.alloc(1)})", TypeError, "name is a str"),
         ("tx.send_all([('a', dev.alloc(1))] * 2)", ValueError, "same name"),
         ("tx.send_all({'a': dev.empty(2, 'complex128')})", ValueError, "smaller than one element"),
-        ("[tx.reserve(1, 'int8').__enter__() for _ in '12']", ValueError, "middle of another"),
+        (
+            "(held := tx.reserve(1, 'int8')).__enter__(), tx.send(None)",
+            ValueError,
+            "middle of another",
+        ),
     ],
 )
 def test_a_wrong_call_names_its_cause(dev, call, error, cause):

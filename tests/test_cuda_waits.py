@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ import pytest
 
 import standins
 import xipc
+from xipc._native import ext
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, held_stream
 
@@ -67,6 +67,7 @@ def a_free_begins(dev, within):
 
 
 def free_after_a_lower_wait_was_overtaken(dev):
+    dev._context.driver.entry_points = lambda: None  # so that its Python methods are called
     gate, streams = dev.signal(), [dev.stream(), dev.stream()]
     entered, _ = delay_next(dev, "stream_capturing")
     with ThreadPoolExecutor() as pool:
@@ -84,7 +85,7 @@ def test_frees_are_put_off_for_the_highest_of_two_threads_waits(peer):
 
 
 def free_after_an_interrupted_wait(dev):
-    gate, stream, waits = dev.signal(), dev.stream(), dev._context.reaper.stream_waits
+    gate, stream = dev.signal(), dev.stream()
 
     def interrupt_the_wait():
         begun.set()
@@ -93,7 +94,7 @@ def free_after_an_interrupted_wait(dev):
         assert over.wait(DEADLINE / 4)
 
     begun, over = threading.Event(), threading.Event()
-    threading.Thread(target=waits.unless_any, args=[interrupt_the_wait]).start()
+    threading.Thread(target=ext.unless_streams_wait, args=[interrupt_the_wait]).start()
     assert begun.wait(DEADLINE / 4)
     with pytest.raises(KeyboardInterrupt):
         gate.wait_on(stream, 1)
@@ -106,16 +107,14 @@ def test_a_wait_that_was_never_enqueued_puts_off_no_free(peer):
 
 
 def wait_after_an_interrupted_call(dev):
-    """Ctrl-C lands just after this thread has announced its call, and another then waits."""
-    gate, stream, waits = dev.signal(), dev.stream(), dev._context.reaper.stream_waits
+    """Ctrl-C lands inside this thread's call, and another then waits."""
+    gate, stream = dev.signal(), dev.stream()
 
-    def interrupt(frame, event, function):
-        if event == "c_return" and waits.callers:
-            raise KeyboardInterrupt
+    def interrupt():
+        raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        sys.setprofile(interrupt)
-        waits.unless_any(lambda: None)
+        ext.unless_streams_wait(interrupt)
     (waiter := threading.Thread(target=gate.wait_on, args=[stream, 1])).start()
     waiter.join(DEADLINE / 8)
     enqueued = not stream.done
@@ -123,12 +122,13 @@ def wait_after_an_interrupted_call(dev):
     return enqueued
 
 
-def test_a_call_that_was_never_made_holds_up_no_wait(peer):
+def test_a_call_that_was_interrupted_holds_up_no_wait(peer):
     assert peer.run(wait_after_an_interrupted_call, peer.dev)
 
 
 WAIT_AT_EXIT = """
 import threading, xipc
+from xipc._native import ext
 
 class Last:
     def __init__(self, dev):
@@ -140,9 +140,9 @@ class Last:
         print("enqueued")
 
 last = Last(xipc.open("cuda"))
-waits, never = last.gate._counter.timeline._waits, threading.Event()
-threading.Thread(target=waits.unless_any, args=[never.wait], daemon=True).start()
-while not waits.callers:
+never = threading.Event()
+threading.Thread(target=ext.unless_streams_wait, args=[never.wait], daemon=True).start()
+while not ext.driver_may_stall():
     pass
 """
 

@@ -25,9 +25,8 @@ def test_every_layout_and_dtype_arrives_as_it_was(dev, peer, copy):
 
 def test_pytorch_without_the_exchange_api_takes_the_dlpack_route(dev, monkeypatch):
     tree = layouts_of(torch, lambda source: shared(dev, source))
-    assert frameworks.exchange_api(torch.Tensor) is not None
-    monkeypatch.setattr(frameworks, "exchange_api", lambda cls: None)
-    monkeypatch.setattr(frameworks.named("torch"), "_api", None)
+    assert frameworks.torch_exchange() is not None
+    monkeypatch.setattr(frameworks.named("torch"), "exchange", None)
     imported = describe_import(dev, dev.export(tree))
     assert {key: value[::2] for key, value in imported.items()} == {
         key: value[::2] for key, value in describe(tree).items()

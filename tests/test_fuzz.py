@@ -271,7 +271,7 @@ def receive_from_a_damaged_ring(dev, how, header, changes):
         arrays = {"a": dev.empty(4, "int16"), "b": dev.empty((2, 2), "int8")}
         transfer = how in ("recv_into", "recv_all")
         (tx.send_all if transfer else tx.send)(arrays)
-        control, start = tx._ring_end.ring.control, ring.HEADER_BYTES * (1 + transfer)
+        control, start = tx._ring_end.control, ring.HEADER_BYTES * (1 + transfer)
         control.bytes[start : start + len(header)] = header
         scribble(control.words[:8], changes)
         if how == "recv_into":

@@ -33,7 +33,7 @@ def test_newer_foreign_and_unrelated_text_are_told_apart(dev, monkeypatch):
     with pytest.raises(xipc.InvalidHandleError, match="not a handle"):
         xipc.Handle.parse("hello")
     with monkeypatch.context() as patch:
-        patch.setattr(handles, "_machine", lambda: b"another machine!")
+        patch.setattr(handles, "machine", lambda: b"another machine!")
         foreign = dev.export(1)
     with pytest.raises(xipc.InvalidHandleError, match="another machine"):
         dev.import_(foreign)

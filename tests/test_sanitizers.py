@@ -1,5 +1,6 @@
 """The C module, under AddressSanitizer and UndefinedBehaviorSanitizer."""
 
+import importlib.util
 import os
 import subprocess
 import sysconfig
@@ -24,8 +25,9 @@ sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 def sanitized(tmp_path_factory):
     site = tmp_path_factory.mktemp("sanitized")
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g", "-O1", "-pthread"]
-    include = f"-I{sysconfig.get_path('include')}"
-    command = ["gcc", "-shared", "-fPIC", *flags, include, *SOURCES, "-o", site / "ext.so"]
+    dlpack = Path(*importlib.util.find_spec("tvm_ffi").submodule_search_locations, "include")
+    includes = [f"-I{sysconfig.get_path('include')}", f"-I{dlpack}"]
+    command = ["gcc", "-shared", "-fPIC", *flags, *includes, *SOURCES, "-o", site / "ext.so"]
     subprocess.run(command, check=True, timeout=300)
     (site / "sitecustomize.py").write_text(SITE)
     runtimes = [

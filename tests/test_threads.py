@@ -145,8 +145,8 @@ def test_closing_an_event_ends_the_default_streams_wait_for_it(dev):
 def test_threads_may_give_back_slots_at_once(dev, pool, monkeypatch, other):
     tx, rx = dev.sender("frames", 8, slots=2), dev.receiver("frames")
     assert [tx.send(None), tx.send(None)] == [1, 2]
-    first, second = rx.recv(), rx.recv()
-    entered = slow_once(monkeypatch, Timeline, "submit_write")
+    first, second = rx.recv(stream=(stream := dev.stream())), rx.recv(stream=stream)
+    entered = slow_once(monkeypatch, dev._context.driver, "write_value")
     releasing = pool.submit(first.release if other == "release" else rx.close)
     assert entered.wait(30)
     second.release()

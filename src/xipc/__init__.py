@@ -19,6 +19,7 @@ from xipc.backend.errors import (
 )
 from xipc.channel.receiver import Message, Receiver
 from xipc.channel.sender import Sender
+from xipc.channel.waiting import wait
 from xipc.device import Device, backends, open
 from xipc.integrations import multiprocessing as _multiprocessing
 from xipc.memory.array import Array
@@ -63,4 +64,5 @@ __all__ = [
     "XipcError",
     "backends",
     "open",
+    "wait",
 ]

@@ -6,6 +6,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
+from xipc._native import ext
 from xipc.backend import Kind, plugins
 from xipc.backend.errors import ClosedError, PeerLostError
 from xipc.channel.receiver import Receiver
@@ -26,7 +27,8 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.weak import note_weakly, still_alive
 from xipc.sharing import native
 from xipc.sharing.exporting import server
-from xipc.sharing.exporting.manifest import Offer
+from xipc.sharing.exporting.manifest import offer_of
+from xipc.sharing.importing import warm
 from xipc.sharing.importing.rebuild import Import
 from xipc.sharing.native import NativeHandle
 from xipc.sharing.protocol import names, tree
@@ -62,6 +64,8 @@ class Device:
         self._context = context
         self._folder = default_folder()
         self._closed = False
+        self._shortcut: server.Shortcut | None = None
+        self._importers = warm.importers_of(context)
         self._made: set[weakref.ref[Any]] = set()
         self._senders: set[Sender] = set()
         self._shared_counters: set[weakref.ref[Counter]] = set()
@@ -181,10 +185,19 @@ class Device:
             seconds("ttl", ttl)
         if not (type(readonly) is type(once) is bool and (copy is None or type(copy) is bool)):
             raise TypeError("readonly and once must be True or False, and copy that or None")
-        offer = Offer(context, obj, readonly, copy, stream)
-        handle = server.server_in(self._folder).export(self, offer, name, once, ttl)
-        for counter in offer.counters.values():
-            note_weakly(self._shared_counters, counter)
+        flat, handle = tree.flatten(obj), None
+        usual = name is None and ttl is None and stream is None and not (readonly or copy)
+        if usual and self._shortcut:
+            handle = self._shortcut(*flat, once)
+        if handle is None:
+            offer, ours = (
+                offer_of(context, flat, readonly, copy, stream),
+                server.server_in(self._folder),
+            )
+            handle = ours.export(self, offer, name, once, ttl)
+            self._shortcut = ours.shortcut(context, self)
+            for counter in offer.counters.values():
+                note_weakly(self._shared_counters, counter)
         self._check_not_overtaken()
         return handle
 
@@ -203,6 +216,9 @@ class Device:
         maps it for a peer GPU. If its owner dies, `on_lost(error)` runs on a background thread.
         """
         context = self._checked()
+        usual = framework == "torch" and device is None and stream is None and on_lost is None
+        if usual and (result := ext.import_mapped(self._importers, handle, timeout)) is not None:
+            return result
         if isinstance(handle, bytes):
             handle = handle.decode(errors="replace")
         if not isinstance(handle, str):
@@ -267,7 +283,8 @@ class Device:
         context = self._checked()
         names.check_name(name)
         call = Import(context, self._folder, None, None, None, Deadline(timeout), as_receiver=True)
-        return self._own(Receiver(ReceiverRing(call.run(name, self._checked))))
+        welcome = call.run(name, self._checked)
+        return self._own(Receiver(ReceiverRing(welcome, call.bell)))
 
     def export_native(self, obj: Any) -> NativeHandle:
         """The driver's own handle for a buffer, array or event, for a program without xipc.
@@ -284,7 +301,7 @@ class Device:
         """Say that `obj` is used on `stream` too, which is ordered after it and keeps it alive."""
         context = self._checked()
         ref, reader = any_stream(context, stream), Reader(context)
-        for leaf in tree.Flattened(obj).leaves:
+        for leaf in tree.flatten(obj)[1]:
             if isinstance(leaf, Shareable):
                 leaf._checked().lifetime.track(ref)
                 continue
@@ -326,6 +343,7 @@ class Device:
             self._checked()
 
     def _close_all(self) -> None:
+        self._shortcut = None
         for sender in list(self._senders):
             sender.close()
         for counter in still_alive(self._shared_counters):

@@ -23,7 +23,6 @@ PINNED_ALLOCATION = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
 OUT_OF_MEMORY = cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 HANDLE_BYTES = 64
-_PER_THREAD = 2  # the highest of the handles that stand for a default stream
 
 _INIT_HINTS = {
     "CUDA_ERROR_NO_DEVICE": "no GPU is visible; check CUDA_VISIBLE_DEVICES and nvidia-smi",
@@ -102,10 +101,6 @@ class Gpu:
     def create_stream(self) -> int:
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         return int(self.call("create a stream", cu.cuStreamCreate, flags))
-
-    def ready_for(self, stream: int) -> bool:
-        """Whether a hot call may be tried bare. Only a default stream brings no context along."""
-        return stream > _PER_THREAD or int(cu.cuCtxGetCurrent()[1]) == self.context
 
     def attempt(self, function: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
         context = self.context

@@ -16,6 +16,7 @@ from xipc.backend import (
     Driver,
     DriverError,
     DriverEvent,
+    EntryPoints,
     Kind,
     Memory,
     Piece,
@@ -24,6 +25,7 @@ from xipc.backend import (
 from xipc_cuda import legacy, pointers, pool
 from xipc_cuda.batch import BatchCopy
 from xipc_cuda.calls import POSIX_FD, Gpu, check, check_import, from_bytes, gpu_at, to_bytes
+from xipc_cuda.entry_points import entry_points
 from xipc_cuda.virtual import CudaVirtualCalls
 
 _VIRTUAL = Kind(
@@ -67,6 +69,9 @@ class CudaDriver(Driver):
     @cached_property
     def _virtual(self) -> CudaVirtualCalls:
         return CudaVirtualCalls(self._gpu)
+
+    def entry_points(self) -> EntryPoints:
+        return entry_points(self._gpu)
 
     def allocate(self, kind: str, nbytes: int, max_nbytes: int, stream: int) -> Memory:
         if kind == "virtual":
@@ -132,8 +137,7 @@ class CudaDriver(Driver):
         return self._gpu.is_done(cu.cuStreamQuery, stream)
 
     def stream_capturing(self, stream: int) -> bool:
-        if not self._gpu.ready_for(stream) or (result := cu.cuStreamIsCapturing(stream))[0]:
-            result = self._gpu.attempt(cu.cuStreamIsCapturing, stream)
+        result = self._gpu.attempt(cu.cuStreamIsCapturing, stream)
         if not result[0]:
             return bool(result[1])
         # The default stream answers so while a stream that is ordered with it captures.
@@ -170,15 +174,10 @@ class CudaDriver(Driver):
         return self._batch.prepare(pieces)
 
     def write_value(self, stream: int, ptr: int, value: int) -> None:
-        if not self._gpu.ready_for(stream) or cu.cuStreamWriteValue64(stream, ptr, value, 0)[0]:
-            self._gpu.call("enqueue a write", cu.cuStreamWriteValue64, stream, ptr, value, 0)
+        self._gpu.call("enqueue a write", cu.cuStreamWriteValue64, stream, ptr, value, 0)
 
     def wait_value(self, stream: int, ptr: int, value: int) -> None:
-        if (
-            not self._gpu.ready_for(stream)
-            or cu.cuStreamWaitValue64(stream, ptr, value, _AT_LEAST)[0]
-        ):
-            self._gpu.call("enqueue a wait", cu.cuStreamWaitValue64, stream, ptr, value, _AT_LEAST)
+        self._gpu.call("enqueue a wait", cu.cuStreamWaitValue64, stream, ptr, value, _AT_LEAST)
 
     def create_event(self, shared: bool) -> DriverEvent:
         flags = _UNTIMED | _SHAREABLE if shared else _UNTIMED
@@ -192,7 +191,7 @@ class CudaDriver(Driver):
 
 class _CudaEvent(DriverEvent):
     def __init__(self, gpu: Gpu, event: Any) -> None:
-        self._gpu, self._event = gpu, event
+        self._gpu, self._event, self.handle = gpu, event, int(event)
 
     def record(self, stream: int) -> None:
         self._gpu.call("record an event", cu.cuEventRecord, self._event, stream)

@@ -78,14 +78,19 @@ def relax_capture_mode() -> None:
 @cache
 def _exchange_capture_mode() -> Any:
     """hip-python's wrapper takes the mode for a pure output, so call the layer under it."""
+    address = address_of("hipThreadExchangeStreamCaptureMode")
+    return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(address)
+
+
+def address_of(function: str) -> int:
+    """Of hip-python's C function, which calls whichever runtime hip-python has loaded."""
     from rocm.bindings import cyhip
 
-    capsule = cyhip.__pyx_capi__["hipThreadExchangeStreamCaptureMode"]
+    capsule = cyhip.__pyx_capi__[function]
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     name = name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-    address = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
-    return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(address)
+    return int(pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name))
 
 
 class Gpu:

@@ -18,12 +18,14 @@ from xipc.backend import (
     Driver,
     DriverError,
     DriverEvent,
+    EntryPoints,
     Kind,
     Memory,
     VirtualMemory,
 )
 from xipc_hip import ipc, pointers
 from xipc_hip.calls import Error, Gpu, check, gpu_at, relax_capture_mode, runtime
+from xipc_hip.entry_points import ALL_BITS, AT_LEAST, entry_points
 from xipc_hip.virtual import HipVirtualCalls
 
 _IPC_KINDS = [Kind(name=name, exportable=True) for name in ipc.MALLOC_FLAGS]
@@ -47,7 +49,6 @@ _RELAYED_SIGNAL = replace(
 )
 
 _PORTABLE_AND_MAPPED = 3
-_AT_LEAST, _ALL_BITS = 0, (1 << 64) - 1
 _UNTIMED = 2
 
 _pool_of = cache(ipc.Pool)
@@ -81,7 +82,7 @@ class HipDriver(Driver):
         self._probe_page = page = mmap.mmap(-1, mmap.PAGESIZE)
         ptr = self.register_host(ctypes.addressof(ctypes.c_char.from_buffer(page)), len(page))
         stream = self._gpu.own_stream
-        result = self._gpu.attempt(hip.hipStreamWaitValue64, stream, ptr, 0, _AT_LEAST, _ALL_BITS)
+        result = self._gpu.attempt(hip.hipStreamWaitValue64, stream, ptr, 0, AT_LEAST, ALL_BITS)
         if result[0] != Error.hipErrorInvalidValue:
             check(result, "probe stream waits")
         return not result[0]
@@ -89,6 +90,9 @@ class HipDriver(Driver):
     @cached_property
     def _virtual(self) -> HipVirtualCalls:
         return HipVirtualCalls(self._gpu)
+
+    def entry_points(self) -> EntryPoints:
+        return entry_points(self._gpu)
 
     def allocate(self, kind: str, nbytes: int, max_nbytes: int, stream: int) -> Memory:
         if kind == "virtual":
@@ -161,7 +165,7 @@ class HipDriver(Driver):
     def wait_value(self, stream: int, ptr: int, value: int) -> None:
         self._refuse_in_capture(stream)
         wait = hip.hipStreamWaitValue64
-        self._gpu.call("enqueue a wait", wait, stream, ptr, value, _AT_LEAST, _ALL_BITS)
+        self._gpu.call("enqueue a wait", wait, stream, ptr, value, AT_LEAST, ALL_BITS)
 
     def create_event(self, shared: bool) -> DriverEvent:
         event = self._gpu.call("create an event", hip.hipEventCreateWithFlags, _UNTIMED)
@@ -177,7 +181,7 @@ class HipDriver(Driver):
 
 class _HipEvent(DriverEvent):
     def __init__(self, gpu: Gpu, event: Any) -> None:
-        self._gpu, self._event = gpu, event
+        self._gpu, self._event, self.handle = gpu, event, int(event)
 
     def record(self, stream: int) -> None:
         self._gpu.call("record an event", hip.hipEventRecord, self._event, stream)

@@ -1,1 +1,1 @@
-"""What Python cannot do: atomics, futexes, the rescue thread, DLPack and strided copies."""
+"""The data plane, and what Python cannot do. `native.h` has the rules."""

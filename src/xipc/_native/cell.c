@@ -1,45 +1,50 @@
-/* Atomic access to a signal's cell, and waiting for it without the GIL. */
+/* Atomic access to a signal's cell, and waiting for it without the GIL.
+ *
+ * Every change that the host makes is followed by an increment of `wakes`. A sleeper reads `wakes`,
+ * then the word, then counts itself in `sleepers` and sleeps while `wakes` is unchanged. So either
+ * the writer sees the sleeper, or the kernel sees the increment. */
 #include "native.h"
 
-#include <limits.h>
-#include <linux/futex.h>
 #include <sched.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
 
-/* A GPU's write wakes no futex, so a sleeper polls. It polls closely once the write has been
- * promised; otherwise the polling is only there for kernels and graph replays. */
+/* A GPU's write wakes no futex, so a sleeper polls the value. It polls closely once the write has
+ * been promised; otherwise the polling is only there for kernels and graph replays. */
 #define SPIN 60e-6
 #define SPIN_PROMISED 400e-6
+#define SPIN_ALERTED 250e-6
 #define NAP_SHORTEST 30e-6
 #define NAP_LONGEST 10e-3
 #define NAP_LONGEST_PROMISED 1e-3
-
-static double now(void) {
-    struct timespec t;
-    clock_gettime(CLOCK_MONOTONIC, &t);
-    return (double)t.tv_sec + (double)t.tv_nsec * 1e-9;
-}
+#define LOOKS_PER_YIELD 64
 
 static void wake(SharedCell *shared) {
     atomic_fetch_add(&shared->wakes, 1);
-    if (atomic_load(&shared->sleepers))
-        syscall(SYS_futex, &shared->wakes, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
-}
-
-static uint64_t raise_to(_Atomic uint64_t *word, uint64_t value) {
-    uint64_t seen = atomic_load(word);
-    while (seen < value && !atomic_compare_exchange_weak(word, &seen, value)) {}
-    return seen;
+    if (atomic_load(&shared->sleepers)) futex_wake(&shared->wakes);
 }
 
 /* The word is read first: whatever was written after a failure is then overruled. */
-static uint64_t good_value(const Cell *cell) {
+uint64_t cell_value(const Cell *cell) {
     uint64_t value = atomic_load(cell->word);
     uint64_t verdict = atomic_load(&cell->shared->verdict);
     return verdict ? verdict & (POISON - 1) : value;
 }
+
+unsigned cell_failure(const Cell *cell) { return atomic_load(&cell->shared->verdict) >> 62; }
+uint64_t cell_promised(const Cell *cell) { return atomic_load(&cell->shared->promised); }
+
+uint64_t cell_raise(Cell *cell, _Atomic uint64_t *word, uint64_t value) {
+    uint64_t seen = atomic_load(word);
+    while (seen < value && !atomic_compare_exchange_weak(word, &seen, value)) {}
+    wake(cell->shared);
+    return seen;
+}
+
+/* Wakes those who wait for a promise, ahead of it: waking up takes about as long as making it. */
+void cell_alert(Cell *cell) {
+    if (atomic_load(&cell->shared->sleepers)) wake(cell->shared);
+}
+
+void cell_promise(Cell *cell, uint64_t value) { cell_raise(cell, &cell->shared->promised, value); }
 
 void cell_fail(Cell *cell, unsigned cause) {
     uint64_t healthy = 0, value = atomic_load(cell->word);
@@ -47,35 +52,61 @@ void cell_fail(Cell *cell, unsigned cause) {
     atomic_compare_exchange_strong(&cell->shared->verdict, &healthy, (uint64_t)cause << 62 | value);
     atomic_store(cell->word, POISON);
     wake(cell->shared);
+    cell_interrupt(cell);
 }
 
-static int settled(const Cell *cell, uint64_t value) {
-    return atomic_load(cell->word) >= value || atomic_load(&cell->shared->verdict);
+double cell_nap(double waited, int promised) {
+    double span = waited / 8, longest = promised ? NAP_LONGEST_PROMISED : NAP_LONGEST;
+    return span < NAP_SHORTEST ? NAP_SHORTEST : span > longest ? longest : span;
 }
 
-/* Returns when the wait is settled or `budget` seconds have passed. */
-static void await_cell(const Cell *cell, uint64_t value, double budget, double waited) {
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* Returns when `word` has reached `value`, the cell has failed, or `budget` seconds have passed.
+ * `waited` carries the back-off on from an earlier call. */
+void cell_sleep(Cell *cell, _Atomic uint64_t *word, uint64_t value, double budget, double waited) {
     SharedCell *shared = cell->shared;
     const double start = now();
-    double since = start - waited;
-    int promised = atomic_load(&shared->promised) >= value;
+    const int polled = word != &shared->promised;
+    double since = start - waited, spin = SPIN;
+    int promised = cell_promised(cell) >= value;
     for (;;) {
         uint32_t wakes = atomic_load(&shared->wakes);
         double time = now(), left = start + budget - time;
-        if (settled(cell, value) || left <= 0) return;
-        if (!promised && atomic_load(&shared->promised) >= value) promised = 1, since = time;
-        if (time - since < (promised ? SPIN_PROMISED : SPIN)) {
+        if (atomic_load(word) >= value || cell_failure(cell) || left <= 0) return;
+        if (!promised && cell_promised(cell) >= value) promised = 1, since = time;
+        if (time - since < (promised ? SPIN_PROMISED : spin)) {
+            for (int look = 0; look < LOOKS_PER_YIELD; look++, relax())
+                if (atomic_load(word) >= value) return;
             sched_yield(); /* the writer may need this very core */
             continue;
         }
-        double nap = (time - since) / 8, longest = promised ? NAP_LONGEST_PROMISED : NAP_LONGEST;
-        if (nap < NAP_SHORTEST) nap = NAP_SHORTEST;
-        if (nap > longest) nap = longest;
-        if (nap > left) nap = left;
-        struct timespec span = {0, (long)(nap * 1e9)};
+        double span = polled ? cell_nap(time - since, promised) : left;
         atomic_fetch_add(&shared->sleepers, 1);
-        syscall(SYS_futex, &shared->wakes, FUTEX_WAIT, wakes, &span, NULL, 0);
+        futex_sleep(&shared->wakes, wakes, span < left ? span : left);
         atomic_fetch_sub(&shared->sleepers, 1);
+        if (!polled && atomic_load(&shared->wakes) != wakes) since = now(), spin = SPIN_ALERTED;
+    }
+}
+
+int cell_await(Cell *cell, uint64_t value, const Deadline *deadline, Check check, void *object) {
+    for (double start = 0;;) {
+        unsigned failed = cell_failure(cell); /* read first: the value may rise just before */
+        if (cell_value(cell) >= value) return REACHED;
+        if (failed) return FAILED;
+        if (start && (PyErr_CheckSignals() < 0 || (check && check(object) < 0))) return -1;
+        double budget = deadline_left(deadline, SLICE), time = now();
+        if (!budget) return LATE;
+        if (!start) start = time;
+        Py_BEGIN_ALLOW_THREADS
+        cell_sleep(cell, cell->word, value, budget, time - start);
+        Py_END_ALLOW_THREADS
     }
 }
 
@@ -89,74 +120,76 @@ static PyObject *cell_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     self->owner = Py_NewRef(owner);
     self->shared = shared;
     self->word = word ? word : &self->shared->value;
-    return (PyObject *)self;
+    return OBJECT(self);
 }
 
-static void cell_dealloc(PyObject *self) {
-    Py_XDECREF(((Cell *)self)->owner);
-    free_instance(self);
+static void cell_dealloc(Cell *self) {
+    Py_XDECREF(self->owner);
+    free_instance(OBJECT(self));
 }
 
-static PyObject *cell_value(PyObject *self, PyObject *unused) {
-    return PyLong_FromUnsignedLongLong(good_value((Cell *)self));
+static PyObject *py_value(PyObject *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(cell_value((Cell *)self));
 }
 
-static PyObject *cell_failure(PyObject *self, PyObject *unused) {
-    return PyLong_FromUnsignedLongLong(atomic_load(&((Cell *)self)->shared->verdict) >> 62);
+static PyObject *py_failure(PyObject *self, PyObject *unused) {
+    return PyLong_FromUnsignedLong(cell_failure((Cell *)self));
 }
 
-static PyObject *cell_promised(PyObject *self, PyObject *unused) {
-    return PyLong_FromUnsignedLongLong(atomic_load(&((Cell *)self)->shared->promised));
+static PyObject *py_promised(PyObject *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(cell_promised((Cell *)self));
 }
 
-static PyObject *cell_ticket(PyObject *self, PyObject *unused) {
+static PyObject *py_ticket(PyObject *self, PyObject *unused) {
     return PyLong_FromUnsignedLongLong(atomic_fetch_add(&((Cell *)self)->shared->tickets, 1) + 1);
 }
 
-static PyObject *raise_and_wake(Cell *cell, _Atomic uint64_t *word, PyObject *argument) {
-    uint64_t value = PyLong_AsUnsignedLongLong(argument);
-    if (PyErr_Occurred()) return NULL;
-    uint64_t before = raise_to(word, value);
-    wake(cell->shared);
-    return PyLong_FromUnsignedLongLong(before);
+static PyObject *py_raise_to(PyObject *self, PyObject *argument) {
+    uint64_t value;
+    if (!as_u64(argument, &value)) return NULL;
+    return PyLong_FromUnsignedLongLong(cell_raise((Cell *)self, ((Cell *)self)->word, value));
 }
 
-static PyObject *cell_raise_to(PyObject *self, PyObject *value) {
-    return raise_and_wake((Cell *)self, ((Cell *)self)->word, value);
+static PyObject *py_promise(PyObject *self, PyObject *argument) {
+    uint64_t value;
+    if (!as_u64(argument, &value)) return NULL;
+    cell_promise((Cell *)self, value);
+    Py_RETURN_NONE;
 }
 
-static PyObject *cell_promise(PyObject *self, PyObject *value) {
-    return raise_and_wake((Cell *)self, &((Cell *)self)->shared->promised, value);
-}
-
-static PyObject *cell_set_writer(PyObject *self, PyObject *args) {
+static PyObject *py_set_writer(PyObject *self, PyObject *args) {
     int index, taken;
     if (!PyArg_ParseTuple(args, "ip", &index, &taken)) return NULL;
-    if (index < 0 || index >= MAX_WRITERS) return PyErr_Format(PyExc_ValueError, "no writer_id %d", index);
+    if (index < 0 || index >= MAX_WRITERS)
+        return PyErr_Format(PyExc_ValueError, "there is no writer %d", index);
     return PyBool_FromLong(atomic_exchange(&((Cell *)self)->shared->writers[index], (uint8_t)taken));
 }
 
-static PyObject *cell_wait(PyObject *self, PyObject *args) {
-    unsigned long long value;
-    double budget, waited;
-    if (!PyArg_ParseTuple(args, "Kdd", &value, &budget, &waited)) return NULL;
-    if (!settled((Cell *)self, value)) {
-        Py_BEGIN_ALLOW_THREADS
-        await_cell((Cell *)self, value, budget, waited);
-        Py_END_ALLOW_THREADS
-    }
-    return PyBool_FromLong(good_value((Cell *)self) >= value);
+static PyObject *py_wait(PyObject *self, PyObject *args) {
+    uint64_t value;
+    PyObject *timeout;
+    Deadline deadline;
+    if (!PyArg_ParseTuple(args, "O&O", as_u64, &value, &timeout)) return NULL;
+    if (deadline_from(timeout, &deadline) < 0) return NULL;
+    int outcome = cell_await((Cell *)self, value, &deadline, NULL, NULL);
+    return outcome < 0 ? NULL : PyBool_FromLong(outcome == REACHED);
+}
+
+static PyObject *py_interrupt(PyObject *self, PyObject *unused) {
+    cell_interrupt((Cell *)self);
+    Py_RETURN_NONE;
 }
 
 static PyMethodDef cell_methods[] = {
-    {"value", cell_value, METH_NOARGS, NULL},
-    {"failure", cell_failure, METH_NOARGS, NULL},
-    {"promised", cell_promised, METH_NOARGS, NULL},
-    {"ticket", cell_ticket, METH_NOARGS, NULL},
-    {"raise_to", cell_raise_to, METH_O, NULL},
-    {"promise", cell_promise, METH_O, NULL},
-    {"set_writer", cell_set_writer, METH_VARARGS, NULL},
-    {"wait", cell_wait, METH_VARARGS, NULL},
+    {"value", py_value, METH_NOARGS, NULL},
+    {"failure", py_failure, METH_NOARGS, NULL},
+    {"promised", py_promised, METH_NOARGS, NULL},
+    {"ticket", py_ticket, METH_NOARGS, NULL},
+    {"raise_to", py_raise_to, METH_O, NULL},
+    {"promise", py_promise, METH_O, NULL},
+    {"set_writer", py_set_writer, METH_VARARGS, NULL},
+    {"wait", py_wait, METH_VARARGS, NULL},
+    {"interrupt", py_interrupt, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -188,7 +221,7 @@ static PyObject *await_word(PyObject *module, PyObject *args) {
     SharedCell private = {.promised = value};
     Cell cell = {.shared = &private, .word = word};
     Py_BEGIN_ALLOW_THREADS
-    await_cell(&cell, value, 1e18, 0);
+    cell_sleep(&cell, word, value, 1e18, 0);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }

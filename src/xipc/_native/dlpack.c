@@ -1,50 +1,18 @@
-/* Making and reading DLPack tensors, as capsules and through the C exchange API. */
+/* Making and reading DLPack tensors, as capsules and through a framework's C exchange API. */
 #include "native.h"
 
-#include <stddef.h>
+#include <dlpack/dlpack.h>
 #include <stdio.h>
-#include <stdlib.h>
-
-/* The DLPack 1.x ABI. */
-typedef struct {
-    void *data;
-    int32_t device_type, device_id, ndim;
-    uint8_t code, bits;
-    uint16_t lanes;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-} Tensor;
-
-typedef struct Legacy {
-    Tensor tensor;
-    void *context;
-    void (*deleter)(struct Legacy *);
-} Legacy;
-
-typedef struct Versioned {
-    uint32_t major, minor;
-    void *context;
-    void (*deleter)(struct Versioned *);
-    uint64_t flags;
-    Tensor tensor;
-} Versioned;
-
-typedef struct {
-    uint32_t major, minor;
-    void *older, *allocate, *managed_from_object;
-    int (*managed_to_object)(Versioned *, void **);
-    int (*view_object)(void *, Tensor *);
-    int (*current_stream)(int, int32_t, void **);
-} Exchange;
 
 #define LEGACY_NAME "dltensor"
 #define VERSIONED_NAME "dltensor_versioned"
-#define FLAG_READ_ONLY 1
+#define EXCHANGE_NAME "dlpack_exchange_api"
+#define VERSION ((DLPackVersion){1, 1})
 
 typedef struct {
     union {
-        Legacy legacy;
-        Versioned versioned;
+        DLManagedTensor legacy;
+        DLManagedTensorVersioned versioned;
     };
     PyObject *owner;
     int64_t sizes[]; /* the shape, then the strides */
@@ -60,8 +28,8 @@ static void delete_managed(Managed *managed) {
     free(managed);
 }
 
-static void delete_legacy(Legacy *self) { delete_managed((Managed *)self); }
-static void delete_versioned(Versioned *self) { delete_managed((Managed *)self); }
+static void delete_legacy(DLManagedTensor *self) { delete_managed((Managed *)self); }
+static void delete_versioned(DLManagedTensorVersioned *self) { delete_managed((Managed *)self); }
 
 /* A consumer renames the capsule, and from then on calls the deleter itself. */
 static void destroy_capsule(PyObject *capsule) {
@@ -70,122 +38,221 @@ static void destroy_capsule(PyObject *capsule) {
         delete_managed(PyCapsule_GetPointer(capsule, name));
 }
 
-/* args: (anything, owner, ptr, (device type, id), (code, bits, lanes), shape, strides, readonly) */
-static Managed *make_managed(PyObject *args, int versioned) {
-    PyObject *first, *owner, *shape, *strides;
-    Tensor tensor = {0};
-    int readonly;
-    if (!PyArg_ParseTuple(args, "OOO&(ii)(bbH)O!O!p", &first, &owner, as_address, &tensor.data,
-                          &tensor.device_type, &tensor.device_id, &tensor.code, &tensor.bits,
-                          &tensor.lanes, &PyTuple_Type, &shape, &PyTuple_Type, &strides, &readonly))
-        return NULL;
-    Py_ssize_t ndim = PyTuple_Size(shape);
-    if (ndim != PyTuple_Size(strides)) {
-        PyErr_SetString(PyExc_ValueError, "the shape and the strides differ in length");
-        return NULL;
+static int read_ints(PyObject *tuple, Py_ssize_t count, int64_t *out) {
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *number = PyTuple_GetItem(tuple, i);
+        if (!number || ((out[i] = PyLong_AsLongLong(number)) == -1 && PyErr_Occurred())) return 0;
     }
-    Managed *managed = malloc(sizeof(Managed) + 2 * (size_t)ndim * sizeof(int64_t));
-    if (!managed) return (Managed *)PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < 2 * ndim; i++) {
-        PyObject *size = i < ndim ? PyTuple_GetItem(shape, i) : PyTuple_GetItem(strides, i - ndim);
-        managed->sizes[i] = PyLong_AsLongLong(size);
-        if (managed->sizes[i] == -1 && PyErr_Occurred()) {
-            free(managed);
-            return NULL;
-        }
-    }
-    tensor.ndim = (int32_t)ndim;
-    tensor.shape = managed->sizes;
-    tensor.strides = managed->sizes + ndim;
+    return 1;
+}
+
+static Managed *make_managed(PyObject *owner, uint64_t ptr, Place place, PyObject *layout,
+                             int versioned, int readonly) {
+    int64_t dtype[3];
+    PyObject *strides = PyTuple_GetItem(layout, STRIDES);
+    if (!strides || !read_ints(PyTuple_GetItem(layout, DTYPE), 3, dtype)) return NULL;
+    const Py_ssize_t ndim = PyTuple_Size(strides);
+    Managed *managed = ndim < 0 ? NULL : malloc(sizeof(Managed) + 2 * (size_t)ndim * sizeof(int64_t));
+    if (!managed) return ndim < 0 ? NULL : (Managed *)PyErr_NoMemory();
+    if (!read_ints(PyTuple_GetItem(layout, SHAPE), ndim, managed->sizes) ||
+        !read_ints(strides, ndim, managed->sizes + ndim))
+        return free(managed), NULL;
+    DLTensor tensor = {
+        .data = (void *)(uintptr_t)ptr,
+        .device = {(DLDeviceType)place.type, place.id},
+        .ndim = (int32_t)ndim,
+        .dtype = {(uint8_t)dtype[0], (uint8_t)dtype[1], (uint16_t)dtype[2]},
+        .shape = managed->sizes,
+        .strides = managed->sizes + ndim,
+    };
     managed->owner = Py_NewRef(owner);
     if (versioned)
-        managed->versioned =
-            (Versioned){1, 1, managed, delete_versioned, readonly ? FLAG_READ_ONLY : 0, tensor};
+        managed->versioned = (DLManagedTensorVersioned){
+            VERSION, managed, delete_versioned, readonly ? DLPACK_FLAG_BITMASK_READ_ONLY : 0, tensor};
     else
-        managed->legacy = (Legacy){tensor, managed, delete_legacy};
+        managed->legacy = (DLManagedTensor){tensor, managed, delete_legacy};
     return managed;
 }
 
 static PyObject *make_capsule(PyObject *module, PyObject *args) {
-    PyObject *first = PyTuple_GetItem(args, 0);
-    if (!first) return NULL;
-    int versioned = first == Py_True;
-    Managed *managed = make_managed(args, versioned);
+    PyObject *owner, *layout;
+    uint64_t ptr;
+    Place place;
+    int versioned, readonly;
+    if (!PyArg_ParseTuple(args, "pOO&(ii)Op", &versioned, &owner, as_u64, &ptr, &place.type, &place.id,
+                          &layout, &readonly))
+        return NULL;
+    Managed *managed = make_managed(owner, ptr, place, layout, versioned, readonly);
     if (!managed) return NULL;
-    PyObject *capsule =
-        PyCapsule_New(managed, versioned ? VERSIONED_NAME : LEGACY_NAME, destroy_capsule);
+    PyObject *capsule = PyCapsule_New(managed, versioned ? VERSIONED_NAME : LEGACY_NAME, destroy_capsule);
     if (!capsule) delete_managed(managed);
     return capsule;
 }
 
-static PyObject *sizes_tuple(const int64_t *sizes, int32_t count) {
-    PyObject *tuple = PyTuple_New(count);
-    for (int32_t i = 0; tuple && i < count; i++) {
-        PyObject *size = PyLong_FromLongLong(sizes[i]);
-        if (!size || PyTuple_SetItem(tuple, i, size) < 0) Py_CLEAR(tuple);
-    }
-    return tuple;
+static uint64_t address_of(const DLTensor *t) { return (uintptr_t)t->data + t->byte_offset; }
+
+static PyObject *layout_of(const DLTensor *t) {
+    PyObject *dtype = sizes_tuple((int64_t[]){t->dtype.code, t->dtype.bits, t->dtype.lanes}, 3);
+    PyObject *shape = sizes_tuple(t->shape, t->ndim);
+    PyObject *strides = t->strides ? sizes_tuple(t->strides, t->ndim) : Py_NewRef(Py_None);
+    PyObject *layout =
+        dtype && shape && strides ? PyObject_CallFunctionObjArgs(linked.layout_of, dtype, shape, strides, NULL) : NULL;
+    RELEASE(dtype, shape, strides);
+    return layout;
 }
 
-static PyObject *describe(const Tensor *t, uint64_t flags) {
-    return Py_BuildValue("K(ii)((BBH)NN)K", (unsigned long long)((uintptr_t)t->data + t->byte_offset),
-                         t->device_type, t->device_id, t->code, t->bits, t->lanes,
-                         sizes_tuple(t->shape, t->ndim),
-                         t->strides ? sizes_tuple(t->strides, t->ndim) : Py_NewRef(Py_None),
-                         (unsigned long long)flags);
+static PyObject *describe(const DLTensor *t, uint64_t flags) {
+    return Py_BuildValue("K(ii)NK", address_of(t), t->device.device_type, t->device.device_id, layout_of(t), flags);
 }
 
 static PyObject *read_capsule(PyObject *module, PyObject *capsule) {
     if (PyCapsule_IsValid(capsule, LEGACY_NAME))
-        return describe(&((Legacy *)PyCapsule_GetPointer(capsule, LEGACY_NAME))->tensor, 0);
+        return describe(&((DLManagedTensor *)PyCapsule_GetPointer(capsule, LEGACY_NAME))->dl_tensor, 0);
     if (!PyCapsule_IsValid(capsule, VERSIONED_NAME))
         return PyErr_Format(PyExc_TypeError, "__dlpack__ returned %R, not a DLPack capsule", capsule);
-    Versioned *managed = PyCapsule_GetPointer(capsule, VERSIONED_NAME);
-    if (managed->major != 1)
-        return PyErr_Format(PyExc_BufferError, "DLPack %u is not supported", managed->major);
-    return describe(&managed->tensor, managed->flags);
+    DLManagedTensorVersioned *managed = PyCapsule_GetPointer(capsule, VERSIONED_NAME);
+    if (managed->version.major != 1)
+        return PyErr_Format(PyExc_BufferError, "DLPack %u is not supported", managed->version.major);
+    return describe(&managed->dl_tensor, managed->flags);
 }
 
-static Exchange *usable_exchange(PyObject *capsule) {
-    if (!capsule || !PyCapsule_IsValid(capsule, "dlpack_exchange_api")) return NULL;
-    Exchange *api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-    while (api && api->major != 1) api = api->older;
-    return api && api->view_object ? api : NULL;
+PyMethodDef dlpack_functions[] = {
+    {"make_capsule", make_capsule, METH_VARARGS, NULL},
+    {"read_capsule", read_capsule, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+/* PyTorch's tensors, through its exchange API. */
+typedef struct {
+    PyObject_HEAD
+    const DLPackExchangeAPI *api;
+    PyObject *plain;     /* the classes whose instances mean nothing but their bytes */
+    PyObject *has_dtype; /* a callable */
+    PyObject *known_dtype; /* the last one that it had */
+    PyObject *streams;     /* by (context, handle), for as long as they stay the same stream */
+    PyObject *current_stream, *in_inference_mode; /* callables */
+    PyObject *is_neg, *is_conj, *untyped_storage, *data_ptr; /* the names of methods */
+} Exchange;
+
+PyObject *exchange_make(PyObject *object, PyObject *owner, uint64_t ptr, Place place, PyObject *layout) {
+    Exchange *self = (Exchange *)object;
+    PyObject *backwards = PyTuple_GetItem(layout, BACKWARDS);
+    if (backwards != Py_False) return backwards ? Py_NewRef(Py_None) : NULL;
+    PyObject *dtype = PyTuple_GetItem(layout, DTYPE);
+    if (!self->known_dtype || PyObject_RichCompareBool(dtype, self->known_dtype, Py_EQ) < 1) {
+        PyObject *has = PyObject_CallFunctionObjArgs(self->has_dtype, dtype, NULL);
+        Py_XDECREF(has);
+        if (has != Py_True) return has ? Py_NewRef(Py_None) : NULL;
+        REPLACE(self->known_dtype, Py_NewRef(dtype));
+    }
+    Managed *managed = make_managed(owner, ptr, place, layout, 1, 0);
+    void *tensor = NULL;
+    /* The callee owns `managed` from here on, even if it fails. */
+    return !managed || self->api->managed_tensor_to_py_object_no_sync(&managed->versioned, &tensor) ? NULL : tensor;
 }
 
-static Exchange *exchange_of(PyObject *args) {
-    Exchange *api = usable_exchange(PyTuple_GetItem(args, 0));
-    if (!api) PyErr_SetString(PyExc_TypeError, "not a usable DLPack exchange API");
-    return api;
+int exchange_stream(PyObject *self, Place place, uint64_t *stream) {
+    void *handle = NULL;
+    if (((Exchange *)self)->api->current_work_stream((DLDeviceType)place.type, place.id, &handle)) return -1;
+    return *stream = (uintptr_t)handle, 0;
 }
 
-static PyObject *exchange_usable(PyObject *module, PyObject *capsule) {
-    return PyBool_FromLong(usable_exchange(capsule) != NULL);
+Stream *exchange_current(PyObject *object, PyObject *context, Place place) {
+    Exchange *self = (Exchange *)object;
+    PyObject *stream = NULL;
+    uint64_t handle;
+    if (place.type != kDLCPU && PyDict_Size(self->streams)) { /* else PyTorch may not have started */
+        PyObject *key = exchange_stream(object, place, &handle) < 0 ? NULL : Py_BuildValue("OK", context, handle);
+        if (!key) return NULL;
+        stream = Py_XNewRef(PyDict_GetItem(self->streams, key));
+        Py_DECREF(key);
+    }
+    if (!stream) stream = PyObject_CallFunctionObjArgs(self->current_stream, context, NULL);
+    if (stream && !expect_type(stream, stream_type)) Py_CLEAR(stream);
+    return (Stream *)stream;
 }
 
-static PyObject *exchange_read(PyObject *module, PyObject *args) {
-    Exchange *api = exchange_of(args);
-    PyObject *object = api ? PyTuple_GetItem(args, 1) : NULL;
-    Tensor tensor = {0};
-    if (!object || api->view_object(object, &tensor)) return NULL;
-    return describe(&tensor, 0);
+int exchange_in_inference_mode(PyObject *self) {
+    PyObject *answer = PyObject_CallNoArgs(((Exchange *)self)->in_inference_mode);
+    return discard(answer) < 0 ? -1 : answer == Py_True;
 }
 
-/* The addresses and layouts of a tuple of arrays, as bytes that are only good for comparing. */
-static PyObject *exchange_scan(PyObject *module, PyObject *args) {
-    PyObject *capsule, *arrays, *result = NULL;
-    if (!PyArg_ParseTuple(args, "OO!", &capsule, &PyTuple_Type, &arrays)) return NULL;
-    Exchange *api = exchange_of(args);
-    if (!api) return NULL;
+static int as_place(PyObject *tuple, Place *place) {
+    int64_t pair[2];
+    return read_ints(tuple, 2, pair) && (*place = (Place){(int)pair[0], (int)pair[1]}, 1);
+}
+
+/* (owner, ptr, device, layout) */
+static PyObject *py_make(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    uint64_t ptr;
+    Place place;
+    if (!expect_arguments(count, 4) || !as_u64(args[1], &ptr) || !as_place(args[2], &place)) return NULL;
+    return exchange_make(self, args[0], ptr, place, args[3]);
+}
+
+static PyObject *py_stream(PyObject *self, PyObject *device) {
+    uint64_t stream;
+    Place place;
+    if (!as_place(device, &place) || exchange_stream(self, place, &stream) < 0) return NULL;
+    return PyLong_FromUnsignedLongLong(stream);
+}
+
+static PyObject *py_read(PyObject *self, PyObject *tensor) {
+    DLTensor t = {0};
+    return ((Exchange *)self)->api->dltensor_from_py_object_no_sync(tensor, &t) ? NULL : describe(&t, 0);
+}
+
+static int ask(PyObject *object, PyObject *method) {
+    PyObject *answer = PyObject_CallMethodObjArgs(object, method, NULL);
+    int truth = answer ? PyObject_IsTrue(answer) : -1;
+    Py_XDECREF(answer);
+    return truth;
+}
+
+/* The storage of a plain tensor that has memory, which is then described in `t`; else NULL. */
+static PyObject *view_plain(Exchange *self, PyObject *tensor, DLTensor *t) {
+    if (PySequence_Contains(self->plain, OBJECT(Py_TYPE(tensor))) <= 0 || ask(tensor, self->is_neg)) return NULL;
+    PyObject *storage = PyObject_CallMethodObjArgs(tensor, self->untyped_storage, NULL);
+    /* `t` points into the tensor, so it is filled when no other thread can get to run any more. */
+    if (storage && ask(storage, self->data_ptr) > 0 && !self->api->dltensor_from_py_object_no_sync(tensor, t) &&
+        (t->dtype.code != kDLComplex ||
+         (!ask(tensor, self->is_conj) && !self->api->dltensor_from_py_object_no_sync(tensor, t))))
+        return storage;
+    Py_XDECREF(storage);
+    return NULL;
+}
+
+PyObject *exchange_read_all(PyObject *self, PyObject *tensors, Place place) {
+    const Py_ssize_t count = PyList_Size(tensors);
+    if (count <= 0) return count ? NULL : Py_NewRef(Py_None);
+    PyObject *ptrs = PyList_New(count), *layouts = PyList_New(count), *storages = PyList_New(count);
+    Py_ssize_t i = 0;
+    for (; ptrs && layouts && storages && i < count; i++) {
+        DLTensor t = {0};
+        PyObject *storage = view_plain((Exchange *)self, PyList_GetItem(tensors, i), &t), *ptr, *layout;
+        if (!storage || PyList_SetItem(storages, i, storage) < 0) break;
+        if ((int)t.device.device_type != place.type || t.device.device_id != place.id) break;
+        if (!(ptr = PyLong_FromUnsignedLongLong(address_of(&t))) || PyList_SetItem(ptrs, i, ptr) < 0) break;
+        if (!(layout = layout_of(&t)) || PyList_SetItem(layouts, i, layout) < 0) break;
+    }
+    PyObject *result = i < count ? none_unless_interrupted() : PyTuple_Pack(3, ptrs, layouts, storages);
+    RELEASE(ptrs, layouts, storages);
+    return result;
+}
+
+/* The addresses and layouts of a tuple of tensors, as bytes that are only good for comparing. */
+static PyObject *py_scan(PyObject *self, PyObject *tensors) {
+    PyObject *result = NULL;
     char *text = NULL;
     size_t size = 0;
+    if (!expect_type(tensors, &PyTuple_Type)) return NULL;
     FILE *out = open_memstream(&text, &size);
     if (!out) return PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < PyTuple_Size(arrays); i++) {
-        Tensor t = {0};
-        if (api->view_object(PyTuple_GetItem(arrays, i), &t)) break;
-        t.data = (void *)((uintptr_t)t.data + t.byte_offset);
-        fwrite_unlocked(&t, offsetof(Tensor, shape), 1, out);
+    for (Py_ssize_t i = 0; i < PyTuple_Size(tensors); i++) {
+        DLTensor t = {0};
+        if (((Exchange *)self)->api->dltensor_from_py_object_no_sync(PyTuple_GetItem(tensors, i), &t)) break;
+        t.data = (void *)(uintptr_t)address_of(&t);
+        fwrite_unlocked(&t, offsetof(DLTensor, shape), 1, out);
         if (!t.ndim) continue;
         fwrite_unlocked(t.shape, sizeof(int64_t), (size_t)t.ndim, out);
         fputc_unlocked(t.strides != NULL, out);
@@ -198,32 +265,49 @@ static PyObject *exchange_scan(PyObject *module, PyObject *args) {
     return result;
 }
 
-static PyObject *exchange_make(PyObject *module, PyObject *args) {
-    Exchange *api = exchange_of(args);
-    Managed *managed = api ? make_managed(args, 1) : NULL;
-    void *object = NULL;
-    /* The callee owns the tensor from here on, even if it fails. */
-    if (!managed || api->managed_to_object(&managed->versioned, &object)) return NULL;
-    return object;
+static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *capsule, *plain, *has_dtype, *streams, *current_stream, *in_inference_mode;
+    if (!PyArg_ParseTuple(args, "OO!OO!OO", &capsule, &PyTuple_Type, &plain, &has_dtype, &PyDict_Type, &streams,
+                          &current_stream, &in_inference_mode))
+        return NULL;
+    const DLPackExchangeAPIHeader *header =
+        PyCapsule_IsValid(capsule, EXCHANGE_NAME) ? PyCapsule_GetPointer(capsule, EXCHANGE_NAME) : NULL;
+    while (header && header->version.major != 1) header = header->prev_api;
+    const DLPackExchangeAPI *api = (const DLPackExchangeAPI *)header;
+    if (!api || !api->dltensor_from_py_object_no_sync)
+        return PyErr_Format(PyExc_TypeError, "not a usable DLPack exchange API");
+    Exchange *self = (Exchange *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->api = api, self->plain = Py_NewRef(plain), self->has_dtype = Py_NewRef(has_dtype);
+    self->streams = Py_NewRef(streams), self->current_stream = Py_NewRef(current_stream);
+    self->in_inference_mode = Py_NewRef(in_inference_mode);
+    if ((self->is_neg = PyUnicode_InternFromString("is_neg")) &&
+        (self->is_conj = PyUnicode_InternFromString("is_conj")) &&
+        (self->untyped_storage = PyUnicode_InternFromString("untyped_storage")) &&
+        (self->data_ptr = PyUnicode_InternFromString("data_ptr")))
+        return OBJECT(self);
+    Py_DECREF(OBJECT(self));
+    return NULL;
 }
 
-static PyObject *exchange_stream(PyObject *module, PyObject *args) {
-    PyObject *capsule;
-    int type, id;
-    void *stream = NULL;
-    if (!PyArg_ParseTuple(args, "O(ii)", &capsule, &type, &id)) return NULL;
-    Exchange *api = exchange_of(args);
-    if (!api || api->current_stream(type, id, &stream)) return NULL;
-    return PyLong_FromVoidPtr(stream);
+static void exchange_dealloc(Exchange *self) {
+    RELEASE(self->plain, self->has_dtype, self->known_dtype, self->streams, self->current_stream,
+            self->in_inference_mode, self->is_neg, self->is_conj, self->untyped_storage, self->data_ptr);
+    free_instance(OBJECT(self));
 }
 
-PyMethodDef dlpack_functions[] = {
-    {"make_capsule", make_capsule, METH_VARARGS, NULL},
-    {"read_capsule", read_capsule, METH_O, NULL},
-    {"exchange_usable", exchange_usable, METH_O, NULL},
-    {"exchange_read", exchange_read, METH_VARARGS, NULL},
-    {"exchange_scan", exchange_scan, METH_VARARGS, NULL},
-    {"exchange_make", exchange_make, METH_VARARGS, NULL},
-    {"exchange_stream", exchange_stream, METH_VARARGS, NULL},
+static PyMethodDef exchange_methods[] = {
+    {"make", FAST(py_make), NULL},
+    {"stream", py_stream, METH_O, NULL},
+    {"read", py_read, METH_O, NULL},
+    {"scan", py_scan, METH_O, NULL},
     {NULL, NULL, 0, NULL},
+};
+
+static PyType_Slot exchange_slots[] = {
+    {Py_tp_new, exchange_new}, {Py_tp_dealloc, exchange_dealloc}, {Py_tp_methods, exchange_methods}, {0, NULL},
+};
+
+PyType_Spec exchange_spec = {
+    "xipc._native.ext.Exchange", sizeof(Exchange), 0, Py_TPFLAGS_DEFAULT, exchange_slots,
 };

@@ -1,7 +1,30 @@
-from typing import Any, TypeAlias
+"""The C module. Each class's own file says how it works."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol, Self, TypeAlias, overload
 
 CELL_BYTES: int
 MAX_WRITERS: int
+
+class _Deadline(Protocol):
+    start: float
+    timeout: float
+
+class _File(Protocol):
+    def fileno(self) -> int: ...
+
+_Timeout: TypeAlias = float | _Deadline | None
+_Check: TypeAlias = Callable[[], object] | None
+_Device: TypeAlias = tuple[int, int]
+_Layout: TypeAlias = Any
+_Tensor: TypeAlias = tuple[int, _Device, _Layout, int]  # the last is DLPack's flags
+_Blocker: TypeAlias = tuple[Cell, int, bool]
+
+def link(**objects: object) -> None:
+    """Hand over the Python objects that C calls, as listed in native.h."""
+
+# cell.c, guard.c and watch.c
 
 class Cell:
     """A signal's cell at `address`. `owner` keeps it mapped; `word` relocates its value."""
@@ -15,16 +38,18 @@ class Cell:
     def ticket(self) -> int: ...
     def raise_to(self, value: int, /) -> int:
         """Raise the value, wake sleepers, and return the word as it was."""
-    def promise(self, value: int, /) -> int: ...
+    def promise(self, value: int, /) -> None: ...
     def set_writer(self, index: int, taken: bool, /) -> bool:
-        """Set a writer's writer_id, and return what it was."""
-    def wait(self, value: int, budget: float, waited: float, /) -> bool:
-        """Whether `value` came within `budget` seconds. `waited` carries the back-off on."""
+        """Set a writer's flag, and return what it was."""
+    def wait(self, value: int, timeout: _Timeout, /) -> bool:
+        """Whether `value` came in time."""
+    def interrupt(self) -> None:
+        """Ring this process's watches of it."""
 
 class Guard:
     """Fails `cell` when `fd` hangs up (with no `fd`, now) and holds it failed until dropped.
 
-    It stands down if `writer_id` is empty by then, or if the cell has reached `until`.
+    It stands down if the flag of `writer_id` is clear by then, or if the cell has reached `until`.
     With `mirror` it fails nothing, and copies the cell's word there until that reaches `until`.
     """
 
@@ -38,8 +63,139 @@ class Guard:
         mirror: int = 0,
     ) -> None: ...
 
+class Watch:
+    def __init__(self, eventfd: _File, cell: Cell, value: int, promise: bool, /) -> None: ...
+    def rang(self) -> bool: ...
+
 def store_word(address: int, value: int, /) -> None: ...
 def load_word(address: int, /) -> int: ...
+def await_word(address: int, value: int, /) -> None: ...
+
+# driver.c, timeline.c, stalls.c and retire.c
+
+class Calls:
+    def __init__(self, driver: object, inline: bool, load: Callable[[], object], /) -> None: ...
+
+class StreamRef:
+    context: Any
+    owner: object
+    key: Hashable
+    thread: int
+    """Not 0 if it is one thread's own default stream."""
+    inline: bool
+    """It is the calling thread."""
+    def __new__(
+        cls, context: Any, handle: int = 0, owner: object = None, xipcs_own: bool = False, /
+    ) -> Self: ...
+    @property
+    def handle(self) -> int:
+        """As the calling thread must name it."""
+    def state(self) -> int: ...
+
+class Timeline:
+    cell: Cell
+    ptr: int
+    written: int
+    awaited: int
+    awaited_early: int
+    def __init__(self, cell: Cell, ptr: int, relayed: bool, stalls: bool, /) -> None: ...
+    def write_on(self, stream: StreamRef, value: int, /) -> None: ...
+    def wait(self, value: int, timeout: _Timeout, check: _Check, /) -> None: ...
+    def wait_on(
+        self, stream: StreamRef, value: int, timeout: _Timeout, check: _Check, /
+    ) -> None: ...
+    def forget_waits(self) -> None: ...
+
+class Retirer:
+    held: int
+    def put(self, retirement: Any, /) -> None: ...
+    def keep(self, stream: StreamRef, kept: object, /) -> None: ...
+    def follow(self, back: Callable[[Any], object], /) -> None:
+        """Wait until some items are through, and pass those that were `put` to `back`."""
+    def stop(self, within: float, /) -> None: ...
+
+def host_copy() -> int: ...
+def unless_streams_wait(call: Callable[[], object], /) -> bool:
+    """Make the call, unless a stream is waiting. Returns whether it was made."""
+
+def driver_may_stall() -> bool:
+    """Whether another thread is inside such a call."""
+
+# table.c, handle.c, exporter.c and importer.c
+
+class Claim:
+    grant: bytes
+    def commit(self) -> None: ...
+    def end(self) -> None: ...
+    def id(self) -> bytes: ...
+
+class Table:
+    def __init__(
+        self, owner: object, address: int, column: int = ..., epoch: int = ..., fd: int = ..., /
+    ) -> None: ...
+    def claim(self, secret: bytes, /) -> Claim | None: ...
+    def claim_name(self, digest: int, /) -> Claim | None: ...
+    def enter(
+        self, export: object, grant: bytes, once: bool, name: int, expires: float, /
+    ) -> bytes | None:
+        """Open an entry, and give its secret. `None` if there is no room."""
+    def set_record(self, secret: bytes, export: object, /) -> bool:
+        """`None` frees the entry. The result is whether that secret still had it."""
+    def bare_records(self) -> list[tuple[bytes, tuple[Any, ...]]]: ...
+    def close(self, secret: bytes, /) -> None: ...
+    def reserve(self, secret: bytes, /) -> bool:
+        """Claim a `once` export for a lease that goes over the socket."""
+    def reopen(self, secret: bytes, /) -> bool: ...
+    def look(self, secret: bytes, /) -> tuple[bool, int]: ...
+    def leases(self, secret: bytes, column: int, /) -> int: ...
+    def leased(self, lease: bytes, /) -> bytes | None: ...
+    def has_leases(self, column: int, /) -> bool: ...
+    def open_column(self, column: int, /) -> int: ...
+    def clear(self, column: int, /) -> None: ...
+    def changes(self) -> list[Any]: ...
+    def await_changes(self) -> bool:
+        """False once it has been stopped."""
+    def stop(self) -> bool:
+        """Take no more exports, unless it has some. The result is whether it has stopped."""
+
+class Exporter:
+    def __init__(
+        self,
+        context: object,
+        device: _Device,
+        exchange: Exchange,
+        known: dict[int, Any],
+        locate: Callable[[int, int], object],
+        fences: Callable[[Any], object],
+        /,
+    ) -> None: ...
+    def describe(self, skeleton: object, leaves: list[Any], /) -> tuple[Any, ...] | None: ...
+    def export(
+        self,
+        table: Table,
+        fields: object,
+        owner: object,
+        skeleton: object,
+        leaves: list[Any],
+        once: bool,
+        /,
+    ) -> Any: ...
+
+class Importer:
+    def __init__(self, *fields: object) -> None: ...
+
+def handle_of(fields: tuple[bytes, bytes], secret: bytes, /) -> str: ...
+def import_mapped(importers: dict[bytes, Any], handle: object, timeout: _Timeout, /) -> Any: ...
+def book_imports() -> None: ...
+def any_unbooked() -> bool: ...
+
+# layout.c, tree.c, strided.c and dlpack.c
+
+def measure(
+    dtype: tuple[int, int, int], shape: tuple[int, ...], strides: tuple[int, ...] | None, /
+) -> tuple[Any, ...]: ...
+def flatten(root: object, /) -> tuple[Any, list[Any]]: ...
+def rebuild(skeleton: Any, leaves: Sequence[object], /) -> Any: ...
 def copy_strided(
     packed: int,
     array: int,
@@ -51,41 +207,133 @@ def copy_strided(
     byte_strides: tuple[int, ...],
     /,
 ) -> None: ...
-def await_word(address: int, value: int, /) -> None: ...
-
-_Sizes: TypeAlias = tuple[int, ...]
-_DType: TypeAlias = tuple[int, int, int]
-# The pointer, the device, (dtype, shape, strides in elements), and the flags.
-_Tensor: TypeAlias = tuple[int, tuple[int, int], tuple[_DType, _Sizes, _Sizes | None], int]
-
 def make_capsule(
-    versioned: bool,
-    owner: object,
-    ptr: int,
-    device: tuple[int, int],
-    dtype: _DType,
-    shape: _Sizes,
-    strides: _Sizes,
-    readonly: bool,
-    /,
+    versioned: bool, owner: object, ptr: int, device: _Device, layout: _Layout, readonly: bool, /
 ) -> object: ...
 def read_capsule(capsule: object, /) -> _Tensor:
     """Describe a capsule without consuming it: holding the capsule holds the memory."""
 
-def exchange_usable(api: object, /) -> bool: ...
-def exchange_read(api: object, array: object, /) -> _Tensor: ...
-def exchange_scan(api: object, arrays: tuple[object, ...], /) -> bytes:
-    """Equal for two tuples exactly when their arrays have the same addresses and layouts."""
+class Exchange:
+    def __init__(
+        self,
+        api: object,
+        plain: tuple[type, ...],
+        has_dtype: Callable[[Any], bool],
+        streams: dict[Any, Any],
+        current_stream: Callable[[Any], StreamRef],
+        in_inference_mode: Callable[[], bool],
+        /,
+    ) -> None: ...
+    def make(self, owner: object, ptr: int, device: _Device, layout: _Layout, /) -> Any:
+        """`None` if the framework cannot take that layout as it is."""
+    def stream(self, device: _Device, /) -> int: ...
+    def read(self, tensor: object, /) -> _Tensor: ...
+    def scan(self, tensors: tuple[object, ...], /) -> bytes:
+        """Equal for two tuples exactly when their tensors have the same addresses and layouts."""
 
-def exchange_make(
-    api: object,
-    owner: object,
-    ptr: int,
-    device: tuple[int, int],
-    dtype: _DType,
-    shape: _Sizes,
-    strides: _Sizes,
-    readonly: bool,
-    /,
-) -> Any: ...
-def exchange_stream(api: object, device: tuple[int, int], /) -> int: ...
+# ring.c, turn.c, sender.c and receiver.c
+
+def encode_meta(meta: object, body_bytes: int, /) -> bytes: ...
+def decode_meta(encoded: bytes, /) -> Any: ...
+
+class Turn:
+    def __enter__(self) -> bool:
+        """Whether it is still held."""
+    def __exit__(self, *exc_info: object) -> None: ...
+    def end(self) -> None: ...
+    def carry_on(self) -> bool:
+        """Make it the calling thread's, if it is still held."""
+    def is_mine(self) -> bool: ...
+    def has_ended(self) -> bool: ...
+
+class Member:
+    number: int
+    first_seq: int
+    ignored: bool
+    """It was disconnected, or its lease has ended."""
+    def __init__(
+        self, number: int, done: Timeline, row: int, bell: int, kept: object, /
+    ) -> None: ...
+
+class Sending:
+    published: int
+    in_transfer: bool
+    def __init__(self, ring: tuple[object, ...], retirer: Retirer, /) -> None: ...
+    def turn(
+        self, timeout: _Timeout, patient: bool = True, on_the_cpu: bool = False, /
+    ) -> Turn: ...
+    def blocker(self, on_the_cpu: bool, /) -> _Blocker | None: ...
+    def acquire(self, stream: StreamRef, timeout: _Timeout, /) -> int: ...
+    def switch_to(self, stream: StreamRef, timeout: _Timeout, /) -> None: ...
+    def publish(
+        self, slot: int, stream: StreamRef, form: int, body: bytes, meta: bytes, /
+    ) -> int: ...
+    def send(
+        self,
+        skeleton: object,
+        leaves: list[Any],
+        meta: object,
+        exchange: Exchange | None,
+        timeout: _Timeout,
+        patient: bool,
+        /,
+    ) -> int | None: ...
+    def reserve(
+        self,
+        plan: object,
+        meta: object,
+        framework: str | None,
+        stream: object,
+        timeout: _Timeout,
+        /,
+    ) -> AbstractContextManager[Any]: ...
+    def set_members(self, members: tuple[Member, ...], /) -> bool: ...
+    def ring_bells(self) -> None: ...
+    def end(self, cleanly: bool, /) -> None: ...
+
+class Message:
+    """`data` lies in a slot, and is valid for work that is enqueued before `release`."""
+
+    data: Any
+    meta: Any
+    @property
+    def seq(self) -> int: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exc_info: object) -> None: ...
+    def release(self) -> None:
+        """Give the slot back, once the work now on the message's stream has finished."""
+    def confirm(self, timeout: float | None = None) -> None:
+        """Wait until the sender has finished writing it. Raises `PeerLostError` if it never did."""
+
+class Receiving:
+    next_seq: int
+    dropped: int
+    closed: bool
+    paused: bool
+    def __init__(
+        self,
+        ring: tuple[object, ...],
+        done: Timeline,
+        row: int,
+        first: int,
+        /,
+    ) -> None: ...
+    @overload
+    def recv(
+        self, framework: str | None, timeout: _Timeout, stream: object, task: Literal[0], /
+    ) -> Message: ...
+    @overload
+    def recv(
+        self, framework: str | None, timeout: _Timeout, stream: object, task: int, /
+    ) -> Message | _Blocker: ...
+    def put_back(self, message: object, /) -> None: ...
+    def peek(self, stream: StreamRef, /) -> int | _Blocker: ...
+    def begin_transfer(self, stream: StreamRef, timeout: _Timeout, /) -> Turn: ...
+    def take_part(
+        self, form: int, stream: StreamRef, timeout: _Timeout, /
+    ) -> tuple[int, int, bytes, bytes] | None: ...
+    def set_use(self, slot: int, use: object, /) -> None: ...
+    def release(self, slot: int, seq: int, /) -> None: ...
+    def release_parts(self) -> None: ...
+    def release_all(self) -> None: ...
+    def check_connected(self) -> None: ...

@@ -8,7 +8,6 @@
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
-#include <signal.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -120,21 +119,11 @@ static void close_descriptors(void) {
 /* These two return 0 or an errno, and are called with the mutex held. */
 static int start(void) {
     if (epoll_fd >= 0) return 0;
-    int error;
     epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     nudge_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     struct epoll_event event = {EPOLLIN, {.fd = nudge_fd}};
-    if (epoll_fd < 0 || nudge_fd < 0 || epoll_ctl(epoll_fd, EPOLL_CTL_ADD, nudge_fd, &event) < 0) {
-        error = errno;
-    } else {
-        pthread_t thread;
-        sigset_t all, before;
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        error = pthread_create(&thread, NULL, rescue, NULL);
-        pthread_sigmask(SIG_SETMASK, &before, NULL);
-        if (!error) pthread_detach(thread);
-    }
+    int failed = epoll_fd < 0 || nudge_fd < 0 || epoll_ctl(epoll_fd, EPOLL_CTL_ADD, nudge_fd, &event);
+    int error = failed ? errno : start_thread(rescue);
     if (error) close_descriptors();
     return error;
 }
@@ -160,11 +149,7 @@ static void forget_in_child(void) {
     unlock();
 }
 
-int guard_setup(void) {
-    if (!pthread_atfork(lock, unlock, forget_in_child)) return 0;
-    PyErr_NoMemory();
-    return -1;
-}
+int guard_setup(void) { return pthread_atfork(lock, unlock, forget_in_child); }
 
 static PyObject *guard_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     static char *names[] = {"cell", "cause", "fd", "writer_id", "until", "mirror", NULL};
@@ -176,7 +161,7 @@ static PyObject *guard_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
                                      &fd, &writer_id, &until, as_address, &mirror))
         return NULL;
     if (cause < 1 || cause > 3 || writer_id >= MAX_WRITERS)
-        return PyErr_Format(PyExc_ValueError, "bad cause %d or writer_id %d", cause, writer_id);
+        return PyErr_Format(PyExc_ValueError, "bad cause %d or writer %d", cause, writer_id);
     Guard *self = (Guard *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->cell = (Cell *)Py_NewRef(cell);

@@ -93,6 +93,55 @@ Batch: TypeAlias = Callable[[int, int, int], None]
 """`batch(dst_shift, src_shift, stream)` enqueues its copies, with those added to the addresses."""
 
 
+class NativeCall(NamedTuple):
+    """A C function that returns 0 on success, and up to six arguments for it.
+
+    An argument is a constant, or the name of an operand. `"out"` is the address of 8 zeroed bytes.
+    """
+
+    address: int
+    arguments: tuple[int | str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EntryPoints:
+    """Driver functions for the core to call directly, once for each item and without the GIL.
+
+    Each is optional. Where one is missing or fails, the core calls the `Driver`'s own method.
+    """
+
+    get_current: NativeCall | None = None
+    """Gives the thread's context or device in `out`. Unless that is `current`, the core sets it
+    for the length of each call, with `set_current` and its operand `value`."""
+    set_current: NativeCall | None = None
+    current: int = 0
+    clear_error: NativeCall | None = None
+    """Called after any other has returned something else than 0."""
+    capturing: NativeCall | None = None
+    """`stream`, `out`: not 0 while it is being captured."""
+    query: NativeCall | None = None
+    """`stream`: returns 0 if it is idle, else `not_ready`. Give it only if it is quick and enqueues
+    nothing, and if an idle stream's writes are visible to other processes. For the default stream
+    it must cover every stream that is ordered with that one."""
+    not_ready: int = 0
+    independent: NativeCall | None = None
+    """`stream`, `out`: not 0 unless it is ordered with the default stream."""
+    swap_capture_mode: NativeCall | None = None
+    """Exchanges the thread's capture mode with `out`. A `query` is made in the mode `relaxed`."""
+    relaxed: int = 0
+    write: NativeCall | None = None
+    """`stream`, `ptr`, `value`, as `Driver.write_value`. Never used in a capture; nor is `wait`."""
+    wait: NativeCall | None = None
+    copy: NativeCall | None = None
+    """`dst`, `src`, `nbytes`, `stream`."""
+    record: NativeCall | None = None
+    """`event`, `stream`, where `event` is a `DriverEvent.handle`."""
+    query_event: NativeCall | None = None
+    """`event`: returns 0 if it is done, else `not_ready`."""
+    identity: NativeCall | None = None
+    """`ptr`, `out`: a number that no other allocation of this process has had."""
+
+
 class Memory(ABC):
     """One allocation, or one mapping of another process's allocation."""
 
@@ -121,6 +170,9 @@ class Memory(ABC):
 
 class DriverEvent(ABC):
     """A point in a stream. It counts as done until it is recorded."""
+
+    handle: int = 0
+    """The driver's own, for `EntryPoints.record` and `query_event`."""
 
     @abstractmethod
     def record(self, stream: int) -> None: ...
@@ -157,6 +209,10 @@ class Driver(ABC):
     @abstractmethod
     def kinds(self) -> Mapping[str, Kind]:
         """Includes `PINNED` and `SIGNAL`. The first one is what `kind="auto"` gives."""
+
+    def entry_points(self) -> EntryPoints | None:
+        """Asked for at the first use of a stream. Without them all works, but more slowly."""
+        return None
 
     @abstractmethod
     def allocate(self, kind: str, nbytes: int, max_nbytes: int, stream: int) -> Memory:

@@ -1,78 +1,47 @@
 """The receiving end of a channel."""
 
-from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
+import select
+import weakref
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Literal, Self
 
+from xipc._native import ext
 from xipc.backend.errors import (
     ClosedError,
     EndOfStreamError,
-    InvalidHandleError,
     WaitTimeoutError,
     XipcError,
 )
 from xipc.channel import headers
 from xipc.channel.receiver_ring import ReceiverRing
-from xipc.channel.ring import Form, catching_up
+from xipc.channel.ring import Form
 from xipc.channel.transfer.copies import Packer
 from xipc.channel.transfer.plan import Recall
 from xipc.channel.transfer.receive import TransferReader
-from xipc.memory import frameworks
 from xipc.memory.copying import note_writes
 from xipc.memory.views import Reader
-from xipc.runtime import fork
-from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime import fork, waking
+from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
-from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.messages import malformed
 
-_MESSAGE = int(Form.MESSAGE)
-_TRANSFER_NEXT = "a transfer comes next; take it with recv_into or recv_all"
-
-
-class Message:
-    """`data` lies in a slot, and is valid for work that is enqueued before `release`."""
-
-    __slots__ = ("_ring_end", "_slot", "data", "meta", "seq")
-
-    def __init__(self, end: ReceiverRing, slot: int, seq: int) -> None:
-        self._ring_end, self._slot, self.seq = end, slot, seq
-        self.data: Any = None
-        self.meta: Any = None
-
-    def __repr__(self) -> str:
-        return f"<xipc.Message {self.seq}>"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.release()
-
-    def release(self) -> None:
-        """Give the slot back, once the work now on the message's stream has finished."""
-        end = self._ring_end
-        if self._slot in end.held:
-            fork.check(end.ring.context.reaper.born)
-            end.release(self._slot, self.seq)
-        self.data = None
-
-    def confirm(self, timeout: float | None = None) -> None:
-        """Wait until the sender has finished writing it. Raises `PeerLostError` if it never did."""
-        self._ring_end.confirm(self.seq, Deadline(timeout))
+Message = ext.Message
 
 
 class Receiver:
-    """Made by `Device.receiver`. One thread at a time may receive; any may release or close."""
+    """Made by `Device.receiver`. Any thread may use it, and each message goes to one of them."""
 
     def __init__(self, end: ReceiverRing) -> None:
         self._ring_end: ReceiverRing | None = end
         self._id = end.id
-        self._packer = Packer(end.ring.context)
+        self._packer = Packer(end.context)
         self._recall = Recall(self._packer, "receive into")
         self._born = fork.generation
-        self._transfer: Generator[tuple[str, Any], None, None] | None = None
-        self._paused: tuple[Any, list[bytes]] | None = None
+        self._selected = False
+        """Whether someone has its `fileno`, which must then be kept up to date."""
+        self._transfer: weakref.ref[Transfer] | None = None
+        self._paused: tuple[Any, list[bytes]] = None, []
         """The meta and preamble of a transfer whose `recv_into` timed out before any write."""
 
     def __repr__(self) -> str:
@@ -103,50 +72,82 @@ class Receiver:
         """How many messages the policy `latest` has skipped for this receiver."""
         return self._checked().dropped
 
+    def fileno(self) -> int:
+        """A file descriptor for `select` and event loops, readable when there may be something.
+
+        That includes the channel's end or failure. Call `poll` to find out; do not read from it.
+        """
+        end = self._checked()
+        self._selected = True
+        end.set_bell()
+        return end.bell.fileno()
+
+    def poll(self, timeout: float | None = 0) -> Literal["message", "transfer"] | None:
+        """What comes next, or `None` if nothing has come within `timeout` seconds.
+
+        It takes nothing. At the channel's end, or after a failure, it raises as `recv` would.
+        """
+        end, deadline = self._checked(), Deadline(timeout)
+        while not isinstance(form := end.peek(end.default_stream), int):
+            left = deadline.left(1.0)
+            if (left or self._selected) and end.set_bell():
+                continue
+            if not left:
+                return None
+            (poller := select.poll()).register(end.bell, select.POLLIN)
+            poller.poll(1e3 * left)
+        if form not in (Form.MESSAGE, Form.BEGIN):
+            raise end.wrong_form(form)
+        return "message" if form == Form.MESSAGE else "transfer"
+
     def recv(
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
     ) -> Message:
         """The next message, ready in `stream`'s order. Release it, or use it in a `with`."""
-        end = self._checked()
-        ring, deadline = end.ring, FOREVER if timeout is None else Deadline(timeout)
-        maker = None if framework is None else frameworks.named(framework)
-        ref = ring.stream(stream, maker)
-        slot, seq, body, meta = self._take(end, _MESSAGE, ref, deadline)
-        message = Message(end, slot, seq)
+        end = self._ring_end or self._checked()
+        if self._transfer is None and not self._selected:
+            return end.recv(framework, timeout, stream, 0)
+        self._give_up_transfer()
+        message = None
         try:
-            layouts, offsets, skeleton = headers.decode_body(body, ring.slot_bytes)
-            end.uses[slot] = use = ring.use(ref, maker, layouts, deadline)
-            base = slot * ring.stride
-            if skeleton is None:
-                message.data = ring.array(use, base + offsets[0], layouts[0], maker)
-            else:
-                places = zip(offsets, layouts, strict=True)
-                arrays = [
-                    ring.array(use, base + offset, layout, maker) for offset, layout in places
-                ]
-                message.data = tree.rebuild(skeleton[0], arrays)
-            if meta:
-                message.meta = headers.decode_meta(meta)
-        except InvalidHandleError:  # no other try would read it either
-            message.release()
-            raise
+            message = end.recv(framework, timeout, stream, 0)
+            return self._handed_over(end, message)
         except BaseException:
-            end.put_back(slot)
+            end.put_back(message)
             raise
-        return message
 
     async def recv_async(
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
     ) -> Message:
         """Like `recv`, without blocking the event loop. It can be cancelled."""
-        ring, deadline = self._checked().ring, Deadline(timeout)
-        ref = ring.stream(stream, None)
-        on_the_cpu = ring.on_host and (framework is not None or ref.inline)
-        caught_up = catching_up(ref, on_the_cpu)
-        await deadline.poll_async(
-            lambda: self._ready_or_stuck(on_the_cpu) and caught_up(), "a message of the channel"
-        )
-        return self.recv(framework, timeout, stream=stream)
+        end, deadline, task = self._checked(), Deadline(timeout), waking.current_task()
+        got: Message | waking.Blocker | None = None
+        armed_for: waking.Blocker | None = None
+        watches: list[ext.Watch] | None = None
+        try:
+            while True:
+                if watches is None:
+                    self._give_up_transfer()
+                    if (end.on_host and stream is not None) or ext.driver_may_stall():
+                        ref = end.resolve(framework, stream)[2]
+                        await waking.until_callable(ref, end.on_host and bool(framework), deadline)
+                got = end.recv(framework, timeout, stream, task)
+                if not isinstance(got, tuple):
+                    return self._handed_over(end, got)
+                if not deadline.left():
+                    raise deadline.error("a message of the channel")
+                if got != armed_for:
+                    armed_for, watches = got, []
+                    watches = end.arm(got)
+                else:
+                    await waking.sleep_on(end.bell, deadline)
+                    armed_for = watches = None
+        except BaseException:
+            end.put_back(got)
+            raise
+        finally:
+            if watches is not None:  # this call has silenced the bell, which others share
+                end.bell.ring()
 
     def messages(
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
@@ -177,13 +178,17 @@ class Receiver:
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
     ) -> "Transfer":
         """The next `send_all`, as `(name, array)` pairs. Each array is valid until the next."""
-        end = self._checked()
-        maker = None if framework is None else frameworks.named(framework)
-        meta, transfer = self._begin_transfer(
-            end, end.ring.stream(stream, maker), Deadline(timeout), []
-        )
-        self._transfer = transfer.views(maker)
-        return Transfer(meta, self._transfer, transfer)
+        end, deadline = self._checked(), Deadline(timeout)
+        maker, _, ref, _ = end.resolve(framework, stream)
+        turn = self._begin_transfer(end, ref, deadline)
+        try:
+            meta, reader = self._read_beginning(end, ref, deadline, [])
+            transfer = Transfer(meta, reader.views(maker), reader, turn)
+            self._transfer = weakref.ref(transfer)
+        except BaseException:
+            turn.end()
+            raise
+        return transfer
 
     def close(self) -> None:
         """Release what it holds, and leave the channel."""
@@ -192,88 +197,68 @@ class Receiver:
             end.leave()
 
     def _checked(self) -> ReceiverRing:
-        if self._ring_end is None:
+        end = self._end_unless_closed()
+        if end is None:
             raise ClosedError("this Receiver is closed")
+        return end
+
+    def _end_unless_closed(self) -> ReceiverRing | None:
         fork.check(self._born)
         return self._ring_end
 
+    def _handed_over(self, end: ReceiverRing, message: Message) -> Message:
+        if self._selected:
+            end.set_bell()
+        return message
+
     def _recv_into(self, named_arrays: Any, stream: object, deadline: Deadline) -> Any:
         end = self._checked()
-        reader = Reader(end.ring.context, stream)
-        targets, keepers = self._recall.read(reader, dict(named_arrays))
+        targets, keepers = self._recall.read(Reader(end.context, stream), dict(named_arrays))
         if targets.readonly is not None:
             raise ValueError(f"cannot receive into {targets.readonly!r}: it is read-only")
-        ref = end.ring.stream_for(stream, targets.leaders)
-        meta, transfer = self._begin_transfer(end, ref, deadline, targets.plan)
-        others = self._packer.order(ref, targets.leaders, stream is not None)
-        try:
-            transfer.write_into(targets.views, self._packer)
-        except WaitTimeoutError:
-            if transfer.preamble is not None:
-                self._paused = meta, transfer.preamble
-            raise
-        finally:
-            keep_alive(ref, keepers)
-            lead(ref, others)
-            note_writes(ref, [view.storage for view in targets.leaders if view.storage])
+        ref = end.stream_for(stream, targets.leaders)
+        with self._begin_transfer(end, ref, deadline):
+            meta, reader = self._read_beginning(end, ref, deadline, targets.plan)
+            others = self._packer.order(ref, targets.leaders, stream is not None)
+            try:
+                reader.write_into(targets.views, self._packer)
+            except WaitTimeoutError:
+                if reader.preamble is not None:
+                    self._paused, end.paused = (meta, reader.preamble), True
+                raise
+            finally:
+                keep_alive(ref, keepers)
+                lead(ref, others)
+                note_writes(ref, [view.storage for view in targets.leaders if view.storage])
+        if self._selected:
+            end.set_bell()
         return meta
 
-    def _ready_or_stuck(self, on_the_cpu: bool) -> bool:
-        """Whether `recv` would not block."""
-        end = self._checked()
-        self._give_up_transfer()
-        while not (self._paused or end.holds_too_many()):
-            if not end.arrived():
-                return False
-            slot = end.next_slot
-            if end.max_held or end.ring.read_header(slot)[0] != Form.PART:
-                return not on_the_cpu or end.landed()
-            end.skip(slot)
-        return True
-
     def _give_up_transfer(self) -> None:
-        if self._transfer is not None:
-            self._transfer.close()
+        """A thread's own `recv_all` ends at its next receive. Other threads wait for it."""
+        ref = self._transfer
+        transfer = None if ref is None else ref()
+        if (transfer is None or transfer._give_up_if_mine()) and self._transfer is ref:
             self._transfer = None
 
-    def _begin_transfer(
-        self, end: ReceiverRing, stream: StreamRef, deadline: Deadline, plan: list[Any]
-    ) -> tuple[Any, TransferReader]:
+    def _begin_transfer(self, end: ReceiverRing, ref: StreamRef, deadline: Deadline) -> ext.Turn:
         if end.max_held:
             raise ValueError('this channel has policy="latest", which carries no transfers')
         self._give_up_transfer()
-        if end.held:
-            end.check_connected()
-            raise ValueError(
-                "a transfer needs every slot, and this receiver still holds a message; release it "
-                "first, as with msg.release() in a loop over messages"
-            )
-        paused, self._paused = self._paused, None
-        if paused is None:
-            slot, seq, _, meta = self._take(end, Form.BEGIN, stream, deadline)
-            end.release(slot, seq)
-            paused = headers.decode_meta(meta), []
-        return paused[0], TransferReader(end, stream, deadline, self._checked, plan, paused[1])
+        return end.begin_transfer(ref, deadline)
 
-    def _take(
-        self, end: ReceiverRing, wanted: int, stream: StreamRef, deadline: Deadline
-    ) -> tuple[int, int, bytes, bytes]:
-        self._give_up_transfer()
-        if self._paused:
-            raise ValueError(_TRANSFER_NEXT)
-        while True:
-            slot, seq = end.peek(deadline, self._checked)
-            form, body, meta = end.ring.read_header(slot)
-            if form == wanted:
-                end.take(slot, seq, stream, deadline)
-                return slot, seq, body, meta
-            if form == _MESSAGE:
-                raise ValueError("a message comes next, not a transfer; take it with recv")
-            if end.max_held or form not in (Form.BEGIN, Form.PART):
-                raise malformed(f"a message of form {form}")
-            if form == Form.BEGIN:
-                raise ValueError(_TRANSFER_NEXT)
-            end.skip(slot)
+    def _read_beginning(
+        self, end: ReceiverRing, ref: StreamRef, deadline: Deadline, plan: list[Any]
+    ) -> tuple[Any, TransferReader]:
+        if end.paused:
+            (meta, preamble), self._paused, end.paused = self._paused, (None, []), False
+        else:
+            if (taken := end.take_part(Form.BEGIN, ref, deadline)) is None:
+                raise malformed("a transfer's beginning that changed")
+            slot, seq, _, encoded = taken
+            end.release(slot, seq)
+            meta, preamble = headers.decode_meta(encoded), []
+        return meta, TransferReader(end, ref, deadline, plan, preamble)
 
 
 class Messages:
@@ -313,19 +298,28 @@ class _AsyncMessages(AsyncIterator[Message]):
 
 
 class Transfer:
-    """Iterate over it once. The iteration ends only if the whole transfer was committed."""
+    """Iterate over it once. The iteration ends only if the whole transfer was committed.
+
+    Other threads' receives wait until it has ended or is dropped.
+    """
 
     def __init__(
-        self, meta: Any, arrays: Iterator[tuple[str, Any]], reader: TransferReader
+        self, meta: Any, arrays: Iterator[tuple[str, Any]], reader: TransferReader, turn: ext.Turn
     ) -> None:
         self.meta = meta
-        self._arrays, self._reader = arrays, reader
+        self._arrays, self._reader, self._turn = arrays, reader, turn
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> tuple[str, Any]:
-        pair = next(self._arrays, None)
+        pair = None
+        try:
+            if self._turn.carry_on():
+                pair = next(self._arrays, None)
+        finally:
+            if pair is None:
+                self._end()
         if pair is not None:
             return pair
         if not self._reader.committed:
@@ -333,3 +327,14 @@ class Transfer:
                 "this transfer was given up before its end, by an error or a later receive"
             )
         raise StopIteration
+
+    def _end(self) -> None:
+        with self._turn as ours:
+            if ours:
+                self._reader.release_parts()
+
+    def _give_up_if_mine(self) -> bool:
+        """Whether it is over."""
+        if self._turn.is_mine():
+            self._end()
+        return self._turn.has_ended()

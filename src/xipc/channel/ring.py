@@ -1,39 +1,38 @@
-"""What both ends of a channel see. The layout is a released format: see docs/formats.md."""
+"""What both ends of a channel see. The layout is a released format: see docs/formats.md.
+
+The steps of the ring are in C, and _native/ring.h gives their protocol.
+"""
 
 import ctypes
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
 from xipc._native import ext
+from xipc.memory import frameworks
 from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
 from xipc.memory.frameworks import Framework
 from xipc.memory.layout import Layout, aligned
-from xipc.memory.storage import Storage
+from xipc.memory.storage import CPU, Storage
 from xipc.memory.views import View
 from xipc.runtime.context import host
 from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.sharing.protocol.messages import malformed
+from xipc.sync.counter import Counter
 from xipc.sync.stream import stream_of
 
 CHANNEL_VERSION = 1
 MAX_SLOTS = 1024
 HEADER_BYTES = 256 * 1024
-_HEAD = struct.Struct("<III")  # the form, then the sizes of the body and of the metadata
-HEADER_ROOM = HEADER_BYTES - _HEAD.size
+HEADER_ROOM = HEADER_BYTES - 12  # after the form, and the sizes of the body and of the metadata
 
-# Words of the control block. The sequence number in each slot follows them.
-NEWEST, END, ABORTED, SLOT_SEQ = range(4)
-SLOT_BITS = 10
-
-# A receiver's row is its `READY` word, then for each slot `RELEASED` and `TICKET`.
-READY, RELEASED, TICKET = range(3)
-HELD = 1 << 62
-"""The ticket of a slot that is in use: one that the receiver's signal never reaches."""
-LEFT = HELD - 1
+ABORTED = 2
+"""The word of the control block that has the last number of an abandoned transfer."""
+READY, TICKET = 0, 2
+"""In a receiver's row: the word that says so, and the first slot's ticket."""
+LEFT = (1 << 62) - 1
 """What a receiver promises on its signal when it closes."""
 
 
@@ -48,17 +47,13 @@ def host_buffer(nbytes: int) -> Buffer:
     return Buffer(Storage.allocate(StreamRef(context), context.kind("device"), nbytes), 0, nbytes)
 
 
-def row_bytes(slots: int) -> int:
-    return 8 * (1 + 2 * slots)
+def row_bytes(slots: int, with_bell: bool) -> int:
+    """With a bell, the row ends with the word by which the receiver asks for it to be rung."""
+    return 8 * (1 + 2 * slots + with_bell)
 
 
 def control_bytes(slots: int) -> int:
     return HEADER_BYTES * (1 + slots)
-
-
-def catching_up(stream: StreamRef, on_the_cpu: bool) -> Callable[[], bool]:
-    """An end that touches its slot `on_the_cpu` must first see out the work now on its stream."""
-    return StreamMarker(stream).done if on_the_cpu and not stream.inline else lambda: True
 
 
 class HostWords:
@@ -69,15 +64,15 @@ class HostWords:
             raise malformed("a channel's control memory is missing or too small")
         if buffer.readonly or buffer._host_ptr % 8:
             raise malformed("a channel's control memory is read-only or misaligned")
-        self._storage, self._address = buffer._checked(), buffer._host_ptr
-        self.bytes = memoryview((ctypes.c_char * nbytes).from_address(self._address)).cast("B")
+        self._storage, self.address = buffer._checked(), buffer._host_ptr
+        self.bytes = memoryview((ctypes.c_char * nbytes).from_address(self.address)).cast("B")
         self.words = self.bytes.cast("Q")
 
     def load(self, index: int) -> int:
-        return ext.load_word(self._address + 8 * index)
+        return ext.load_word(self.address + 8 * index)
 
     def store(self, index: int, value: int) -> None:
-        ext.store_word(self._address + 8 * index, value)
+        ext.store_word(self.address + 8 * index, value)
 
 
 class SlotUse(Storage):
@@ -92,9 +87,9 @@ class SlotUse(Storage):
 
     def use(self, stream: StreamRef) -> None:
         self.lifetime.track(stream)
-        if stream[:2] != self.stream[:2]:
+        if stream.key != self.stream.key:
             StreamMarker(self.stream).wait_on(stream, FOREVER)
-            if all(stream[:2] != other[:2] for other in self.others):
+            if all(stream.key != other.key for other in self.others):
                 self.others.append(stream)
 
     def hand_to(self, stream: StreamRef | None) -> None:
@@ -106,82 +101,85 @@ class SlotUse(Storage):
     def rejoin(self) -> None:
         """Make the message's stream wait for every other one that was handed its arrays."""
         while self.others and self.lifetime.usable:
-            StreamMarker(self.others.pop()).wait_on(self.stream, FOREVER)
+            StreamMarker(self.others[0]).wait_on(self.stream, FOREVER)
+            del self.others[0]  # only now, so that an interrupted call can be made again
 
 
 class Ring:
-    def __init__(self, data: Buffer, control: object, slots: int, slot_bytes: int) -> None:
-        self.slots, self.slot_bytes = slots, slot_bytes
+    """The part of an end that is in Python. C calls `resolve`, `track`, `follow` and `arrays`."""
+
+    def set_up(
+        self,
+        data: Buffer,
+        control: object,
+        slots: int,
+        slot_bytes: int,
+        max_held: int,
+        counters: Sequence[Counter],
+        kept: object = None,
+    ) -> tuple[object, ...]:
+        """Returns the fields of C's `Ring`. `filled` is the first of this end's `counters`."""
+        self.slots, self.slot_bytes, self.max_held = slots, slot_bytes, max_held
         self.stride = aligned(slot_bytes)
         if data.nbytes < slots * self.stride or data._offset:
             raise malformed("a channel's ring is smaller than its slots")
-        self.storage = data._checked()
-        self.context, self.ptr = self.storage.context, data.ptr
+        self.storage = storage = data._checked()
+        self.context, self.ptr = storage.context, data.ptr
         self.control = HostWords(control, control_bytes(slots))
-        self.on_host = self.storage.host_ptr is not None
-        self._latest = self._default = StreamRef(self.context)
+        self.filled = counters[0].timeline
+        self.on_host = storage.host_ptr is not None
+        self.default_stream = StreamRef(self.context)
+        self._lifetimes = [storage.lifetime, *(counter.lifetime for counter in counters)]
+        device = CPU if self.on_host else self.context.dlpack_device
+        return (
+            *(self.filled, storage, (self.control, counters, kept), self.control.address),
+            *(self.ptr, storage.host_ptr or self.ptr, slot_bytes, self.stride, device),
+            *(slots, max_held, self.on_host),
+        )
 
-    def stream(self, stream: object, framework: Framework | None) -> StreamRef:
-        if stream is None:
-            return self._default if framework is None else framework.current_stream(self.context)
-        return stream_of(self.context, stream)
+    def resolve(
+        self, framework: str | None, stream: object
+    ) -> tuple[Framework | None, ext.Exchange | None, StreamRef, bool]:
+        """A call's framework and stream. The last says whether C can tell when they change."""
+        maker = None if framework is None else frameworks.named(framework)
+        exchange = None if maker is None else maker.exchange
+        if stream is not None:
+            return maker, exchange, stream_of(self.context, stream), False
+        if maker is None:
+            return None, None, self.default_stream, True
+        ref = maker.current_stream(self.context)
+        askable = exchange is not None and not self.on_host and not (ref.owner or ref.thread)
+        return maker, exchange, ref, askable or self.context.dlpack_device == CPU
 
     def stream_for(self, stream: object, views: Sequence[View]) -> StreamRef:
         """The named stream, else the current one of the first array that is on this device."""
-        if stream is None:
-            return next(
-                (v.stream for v in views if v.stream.context is self.context), self._default
-            )
-        return stream_of(self.context, stream)
+        if stream is not None:
+            return stream_of(self.context, stream)
+        ours = (view.stream for view in views if view.stream.context is self.context)
+        return next(ours, self.default_stream)
 
     def slot_ptr(self, slot: int) -> int:
         return self.ptr + slot * self.stride
 
-    def switch_to(self, stream: StreamRef, deadline: Deadline = FOREVER) -> None:
-        """This end has one signal, so its streams must write it in turn."""
-        if stream.handle != self._latest.handle:
-            self.storage.lifetime.track(stream)
-            if not self._latest.inline:
-                StreamMarker(self._latest).wait_on(stream, deadline)
-            self._latest = stream
+    def track(self, stream: StreamRef) -> None:
+        for lifetime in self._lifetimes:
+            lifetime.track(stream)
 
-    def array(
-        self, use: SlotUse | None, offset: int, layout: Layout, framework: Framework | None
-    ) -> Any:
-        """`use` may be `None` only if `Ring.use` gave that."""
-        if use is None:
-            assert framework is not None
-            return framework.make(self.storage, offset, layout)
-        array = Array(use, offset, layout)
-        return array if framework is None else framework.convert(array)
+    def follow(self, earlier: StreamRef, stream: StreamRef, deadline: Deadline) -> None:
+        StreamMarker(earlier).wait_on(stream, deadline)
 
-    def use(
-        self, stream: StreamRef, framework: Framework | None, layouts: Any, deadline: Deadline
-    ) -> SlotUse | None:
-        """`None` when the framework's arrays can be made without asking it for a stream."""
-        if self.on_host and framework is not None and not stream.inline:
+    def arrays(
+        self,
+        slot: int,
+        stream: StreamRef,
+        maker: Framework | None,
+        layouts: Sequence[Layout],
+        offsets: Sequence[int],
+        deadline: Deadline,
+    ) -> tuple[list[Any], SlotUse]:
+        if self.on_host and maker is not None and not stream.inline:
             stream.synchronize(deadline)  # the framework would wait too, but with no time-out
-        direct = framework is not None and all(map(framework.can_make, layouts))
-        return (
-            None
-            if direct and (not self.on_host or stream.inline)
-            else SlotUse(self.storage, stream)
-        )
-
-    def write_header(self, slot: int, form: int, body: bytes, meta: bytes) -> None:
-        header = _HEAD.pack(form, len(body), len(meta)) + body + meta
-        start = HEADER_BYTES * (1 + slot)
-        self.control.bytes[start : start + len(header)] = header
-
-    def read_header(self, slot: int) -> tuple[int, bytes, bytes]:
-        memory, start = self.control.bytes, HEADER_BYTES * (1 + slot)
-        form, body, meta = _HEAD.unpack_from(memory, start)
-        if body + meta > HEADER_ROOM:
-            raise malformed(f"a message's header claims {body + meta} bytes")
-        start += _HEAD.size
-        middle = start + body
-        return (
-            form,
-            bytes(memory[start:middle]),
-            bytes(memory[middle : middle + meta]) if meta else b"",
-        )
+        use, base = SlotUse(self.storage, stream), slot * self.stride
+        places = zip(offsets, layouts, strict=True)
+        arrays = [Array(use, base + offset, layout) for offset, layout in places]
+        return arrays if maker is None else list(map(maker.convert, arrays)), use

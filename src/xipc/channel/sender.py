@@ -1,23 +1,25 @@
 """The sending end of a channel."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any, NamedTuple, Self
 
+from xipc._native import ext
 from xipc.backend.errors import ClosedError, XipcError
 from xipc.channel import headers
 from xipc.channel import ring as r
 from xipc.channel.sender_ring import SenderRing
-from xipc.channel.transfer import send
 from xipc.channel.transfer.copies import Packer, check_packable
 from xipc.channel.transfer.plan import Recall
+from xipc.channel.transfer.send import TransferWriter
 from xipc.memory import frameworks
-from xipc.memory.layout import aligned, layout_of
+from xipc.memory.layout import aligned
 from xipc.memory.views import Reader, View, foreign_keepers
-from xipc.runtime import fork
+from xipc.runtime import fork, waking
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
-from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 from xipc.runtime.reaper import GRACE
 from xipc.sharing.protocol import tree
@@ -27,6 +29,8 @@ _MESSAGE = int(r.Form.MESSAGE)
 
 
 class _Outgoing(NamedTuple):
+    """A message that C does not send by itself, read and ready for a slot."""
+
     views: list[View]
     offsets: list[int]
     body: bytes
@@ -66,16 +70,16 @@ def make_ring(
 
 
 class Sender:
-    """Made by `Device.sender`. One thread at a time may send; any may disconnect or close."""
+    """Made by `Device.sender`. Any thread may use it; they take turns, a message at a time."""
 
     def __init__(self, end: SenderRing, policy: str, revoke: Callable[[], object]) -> None:
         self._ring_end: SenderRing | None = end
         self._policy, self._revoke = policy, revoke
-        self._slots, self._slot_bytes = end.ring.slots, end.ring.slot_bytes
-        self._packer = Packer(end.ring.context)
+        self._slots, self._slot_bytes = end.slots, end.slot_bytes
+        self._packer = Packer(end.context)
         self._recall = Recall(self._packer, "send")
         self._born = fork.generation
-        self._sending = False
+        self._exchange: ext.Exchange | None = None
 
     def __repr__(self) -> str:
         state = "" if self._ring_end else ", closed"
@@ -124,28 +128,42 @@ class Sender:
         *,
         stream: object = None,
         timeout: float | None = None,
-    ) -> "Reservation":
+    ) -> AbstractContextManager[Any]:
         """A slot to fill in place, in a `with` block. It is sent unless the block raises."""
-        return Reservation(self, shape, dtype, meta, framework, stream, timeout)
+        plan = headers.one_array(tuple(shape) if type(shape) is list else shape, dtype)
+        if (nbytes := plan[0][0].nbytes) > self._slot_bytes:
+            raise self._too_large(nbytes)
+        end = self._ring_end or self._checked()
+        return end.reserve(plan, meta, framework, stream, timeout)
 
     def send(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> int:
         """Copy an array, or a small tree of them, into a slot. Returns the message's number."""
-        deadline = Deadline(timeout)
-        return self._deliver(self._read(obj, meta, stream), deadline)
+        flat, seq = tree.flatten(obj), None
+        if stream is None:
+            seq = self._send_tensors(flat, meta, timeout, True)
+        return seq or self._deliver(self._read(flat, meta, stream), Deadline(timeout), True)
 
     async def send_async(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> int:
         """Like `send`, without blocking the event loop while the ring is full."""
-        deadline, message = Deadline(timeout), self._read(obj, meta, stream)
-        on_the_cpu = message.stream.inline or self._packer.holds_the_caller(message.views)
-        caught_up = r.catching_up(message.stream, on_the_cpu)
-        await deadline.poll_async(
-            lambda: not self._checked().would_block(on_the_cpu) and caught_up(), "a free slot"
-        )
-        return self._deliver(message, Deadline(timeout))
+        end, deadline, flat = self._checked(), Deadline(timeout), tree.flatten(obj)
+        message, ref, on_the_cpu = None, end.default_stream, end.default_stream.inline
+        while True:
+            await waking.until_callable(ref, on_the_cpu, deadline)
+            if message is not None:
+                seq: int | None = self._deliver(message, Deadline(timeout), False)
+            else:
+                seq = self._send_tensors(flat, meta, timeout, False) if stream is None else None
+            if seq:
+                return seq
+            if seq is None:
+                message = self._read(flat, meta, stream)
+                ref, on_the_cpu = message.stream, self._on_the_cpu(message)
+            blocker = partial(end.blocker, on_the_cpu)
+            await waking.until_unblocked(blocker, end.filled.cell, deadline, "a free slot")
 
     def send_all(
         self,
@@ -159,140 +177,88 @@ class Sender:
         end = self._checked()
         if self._policy != "block":
             raise ValueError('send_all needs policy="block": "latest" could drop part of it')
-        transfer = send.TransferWriter(end, self._packer, stream, Deadline(timeout), self._checked)
-        self._begin()
-        try:
-            transfer.send(named_arrays, meta, self._recall)
-        finally:
-            self._sending = False
+        deadline = Deadline(timeout)
+        with end.turn(deadline):
+            TransferWriter(end, self._packer, stream, deadline).send(
+                named_arrays, meta, self._recall
+            )
 
     def close(self) -> None:
         """End the channel. Receivers get what was sent, and then their iteration ends."""
         self._end(cleanly=True)
 
-    def _read(self, obj: Any, meta: Any, stream: object) -> _Outgoing:
-        ring, flat = self._checked().ring, tree.Flattened(obj)
-        reader = Reader(ring.context, stream)
-        views, layouts, offsets, used = [], [], [], 0
+    def _send_tensors(
+        self, flat: tuple[object, list[Any]], meta: Any, timeout: float | None, patient: bool
+    ) -> int | None:
+        """`None` unless it is the usual message. Unless `patient`, 0 in place of a wait."""
+        end = self._ring_end or self._checked()
+        self._exchange = self._exchange or frameworks.torch_exchange()
+        return end.send(*flat, meta, self._exchange, timeout, patient)
+
+    def _read(self, flat: tuple[object, list[Any]], meta: Any, stream: object) -> _Outgoing:
+        end, (skeleton, leaves) = self._checked(), flat
+        reader = Reader(end.context, stream)
+        views, offsets, used = [], [], 0
         try:
-            for leaf in flat.leaves:
-                check_packable(view := reader.read(leaf), ring.context)
+            for leaf in leaves:
+                check_packable(view := reader.read(leaf), end.context)
                 views.append(view)
-                layouts.append(layout_of(*view.layout[:2], None))
                 offsets.append(aligned(used) if view.layout.nbytes else 0)
                 used = max(used, offsets[-1] + view.layout.nbytes)
         except (TypeError, ValueError) as error:
-            raise tree.blame(error, "send", flat.skeleton, len(views)) from error.__cause__
-        self._check_fits(used)
-        body = headers.encode_body(layouts, offsets, flat.skeleton)
-        encoded_meta = headers.encode_meta(meta, len(body))
-        ref = ring.stream_for(stream, views)
-        return _Outgoing(views, offsets, body, encoded_meta, ref, stream is not None)
+            raise tree.blame(error, "send", skeleton, len(views)) from error.__cause__
+        if used > self._slot_bytes:
+            raise self._too_large(used)
+        body = headers.encode_body([view.layout for view in views], offsets, skeleton)
+        encoded, ref = headers.encode_meta(meta, len(body)), end.stream_for(stream, views)
+        return _Outgoing(views, offsets, body, encoded, ref, stream is not None)
 
-    def _deliver(self, message: _Outgoing, deadline: Deadline) -> int:
+    def _on_the_cpu(self, message: _Outgoing) -> bool:
+        """Whether the calling thread fills the slot, and so must wait for receivers' streams."""
+        return message.stream.inline or self._packer.holds_the_caller(message.views)
+
+    def _deliver(self, message: _Outgoing, deadline: Deadline, patient: bool) -> int:
+        """Unless `patient`, it gives 0 in place of waiting for a receiver or a thread."""
         end, (views, offsets, body, meta, stream, stream_was_named) = self._checked(), message
         others: list[StreamRef] = []
-        self._begin()
-        try:
-            slot = end.acquire(stream, deadline, self._checked)
-            others = self._packer.order(stream, views, stream_was_named)
-            runs = [
-                (view, 0, view.layout.nbytes, offset)
-                for view, offset in zip(views, offsets, strict=True)
-                if view.layout.nbytes
-            ]
-            self._packer.prepare(runs, inward=True).enqueue(
-                stream, end.ring.slot_ptr(slot), deadline
-            )
-            return end.publish(slot, stream, _MESSAGE, body, meta)
-        finally:
-            keep_alive(stream, foreign_keepers(views))
-            self._sending = False
-            lead(stream, others)
+        pairs = zip(views, offsets, strict=True)
+        runs = [(view, 0, view.layout.nbytes, at) for view, at in pairs if view.layout.nbytes]
+        with end.turn(deadline, patient, not patient and self._on_the_cpu(message)) as ours:
+            if not ours:
+                return 0
+            try:
+                slot = end.acquire(stream, deadline)
+                others = self._packer.order(stream, views, stream_was_named)
+                moves = self._packer.prepare(runs, inward=True)
+                moves.enqueue(stream, end.slot_ptr(slot), deadline)
+                return end.publish(slot, stream, _MESSAGE, body, meta)
+            finally:
+                keep_alive(stream, foreign_keepers(views))
+                lead(stream, others)
 
     def _end(self, cleanly: bool) -> None:
         end, self._ring_end = self._ring_end, None
         if end is None or self._born != fork.generation:
             return
+        end.end(cleanly)
         self._revoke()
-        with end.lock:
-            end.ended = True
-            if cleanly:
-                end.ring.control.store(r.END, end.published + 1)
-                end.filled.cell.promise(end.published + 1)  # to wake them
         if end.members:
             with suppress(XipcError):  # the process may be about to exit, which kills its streams
-                end.filled.wait(end.published, Deadline(GRACE))
+                end.filled.wait(end.published, GRACE, None)
         if not cleanly:
             end.filled.fail(Cause.OWNER_CLOSED)
+            end.ring_bells()
 
     def _checked(self) -> SenderRing:
-        if self._ring_end is None:
+        end = self._ring_end
+        if end is None:
             raise ClosedError("this Sender is closed")
-        fork.check(self._born)
-        return self._ring_end
+        if self._born != fork.generation:
+            raise fork.inherited()
+        return end
 
-    def _begin(self) -> None:
-        if self._sending:
-            raise ValueError("this Sender is in the middle of another message")
-        self._sending = True
-
-    def _check_fits(self, nbytes: int) -> None:
-        if nbytes > self._slot_bytes:
-            raise ValueError(
-                f"the message has {nbytes} bytes, and a slot has {self._slot_bytes}; raise "
-                "slot_bytes, or use send_all"
-            )
-
-
-class Reservation:
-    __slots__ = (
-        "_body",
-        "_framework",
-        "_layout",
-        "_meta",
-        "_ref",
-        "_sender",
-        "_slot",
-        "_timeout",
-        "_use",
-    )
-
-    def __init__(
-        self,
-        sender: Sender,
-        shape: Any,
-        dtype: Any,
-        meta: Any,
-        framework: str | None,
-        stream: object,
-        timeout: float | None,
-    ) -> None:
-        self._sender, self._timeout = sender, timeout
-        self._layout, self._body = headers.one_array(
-            tuple(shape) if type(shape) is list else shape, dtype
+    def _too_large(self, nbytes: int) -> ValueError:
+        return ValueError(
+            f"the message has {nbytes} bytes, and a slot has {self._slot_bytes}; raise "
+            "slot_bytes, or use send_all"
         )
-        sender._check_fits(self._layout.nbytes)
-        self._meta = b"" if meta is None else headers.encode_meta(meta, len(self._body))
-        self._framework = None if framework is None else frameworks.named(framework)
-        self._ref = sender._checked().ring.stream(stream, self._framework)
-
-    def __enter__(self) -> Any:
-        sender, stream = self._sender, self._ref
-        end = sender._checked()
-        ring, deadline = end.ring, FOREVER if self._timeout is None else Deadline(self._timeout)
-        sender._begin()
-        try:
-            self._slot = end.acquire(stream, deadline, sender._checked)
-            self._use = ring.use(stream, self._framework, (self._layout,), deadline)
-            return ring.array(self._use, self._slot * ring.stride, self._layout, self._framework)
-        except BaseException:
-            sender._sending = False
-            raise
-
-    def __exit__(self, error_type: object, *exc_info: object) -> None:
-        self._sender._sending = False
-        if self._use is not None:
-            self._use.rejoin()
-        if error_type is None:
-            self._sender._checked().publish(self._slot, self._ref, _MESSAGE, self._body, self._meta)

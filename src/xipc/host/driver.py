@@ -15,8 +15,10 @@ from xipc.backend import (
     DeviceInfo,
     Driver,
     DriverEvent,
+    EntryPoints,
     Kind,
     Memory,
+    NativeCall,
     VirtualMemory,
 )
 from xipc.backend.memfd import MEMFD
@@ -41,6 +43,9 @@ class HostDriver(Driver):
     @property
     def kinds(self) -> Mapping[str, Kind]:
         return self._kinds
+
+    def entry_points(self) -> EntryPoints:
+        return EntryPoints(copy=NativeCall(ext.host_copy(), ("dst", "src", "nbytes", "stream")))
 
     def allocate(self, kind: str, nbytes: int, max_nbytes: int, stream: int) -> Memory:
         return VirtualMemory.allocate(MEMFD, nbytes, max_nbytes)

@@ -75,7 +75,7 @@ class Array(Window):
             if stream != _NO_ORDERING:
                 storage.hand_to(stream_of(storage.context, stream))
         versioned = max_version is not None and max_version[0] >= 1
-        return ext.make_capsule(versioned, storage, ptr, device, *layout[:3], storage.readonly)
+        return ext.make_capsule(versioned, storage, ptr, device, layout, storage.readonly)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -116,7 +116,7 @@ def note_writes(stream: StreamRef, written: Sequence[Storage]) -> None:
         with _noting():  # or another thread's older marker could replace this one
             marker = StreamMarker(stream)
             for storage in written:
-                storage.copies = {**(storage.copies or {}), stream[:2]: marker}
+                storage.copies = {**(storage.copies or {}), stream.key: marker}
 
 
 _noting = fork.per_process(threading.RLock)

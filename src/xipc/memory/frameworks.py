@@ -2,13 +2,13 @@
 
 import importlib
 import sys
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from xipc._native import ext
 from xipc.memory import dtypes
-from xipc.memory.layout import Layout
-from xipc.memory.storage import CPU, Storage
+from xipc.memory.storage import CPU
 from xipc.runtime.context import Context
 from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import stream_of
@@ -17,28 +17,16 @@ if TYPE_CHECKING:
     from xipc.memory.array import Array
 
 
-@cache
-def exchange_api(cls: type) -> object | None:
-    """DLPack's C interface to a class of arrays, if it has one."""
-    api = getattr(cls, "__dlpack_c_exchange_api__", None)
-    return api if ext.exchange_usable(api) else None
-
-
 class Framework:
     name: str
+    exchange: ext.Exchange | None = None
+    """DLPack's C interface to its arrays, if it has one."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
 
     def current_stream(self, context: Context) -> StreamRef:
         return StreamRef(context)
-
-    def can_make(self, layout: Layout) -> bool:
-        return False
-
-    def make(self, storage: Storage, offset: int, layout: Layout) -> Any:
-        """A fast way to an array over memory that is already ordered."""
-        raise NotImplementedError
 
     def check(self, array: "Array") -> None:
         """Refuse what the framework would copy, change or crash on."""
@@ -87,32 +75,32 @@ class _Torch(Framework):
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        self._api = exchange_api(module.Tensor)
         self._streams: dict[tuple[Context, int], StreamRef] = {}
+        with suppress(TypeError):  # an older PyTorch has no exchange API
+            self.exchange = ext.Exchange(
+                getattr(module.Tensor, "__dlpack_c_exchange_api__", None),
+                (module.Tensor, module.nn.Parameter),
+                _torch_has,
+                self._streams,
+                self.current_stream,
+                module.is_inference_mode_enabled,
+            )
 
     def current_stream(self, context: Context) -> StreamRef:
         if context.dlpack_device == CPU:
             return StreamRef(context)
-        if self._api is not None and (self._streams or self.module.cuda.is_initialized()):
-            key = context, ext.exchange_stream(self._api, context.dlpack_device)
+        if self.exchange is not None and (self._streams or self.module.cuda.is_initialized()):
+            key = context, self.exchange.stream(context.dlpack_device)
             stream = self._streams.get(key)
             if stream is None:
                 stream = stream_of(*key)
-                if stream.owner is None:  # PyTorch's own streams are few, and never destroyed
+                # PyTorch's own streams are few, and never destroyed.
+                if stream.owner is None and not stream.thread:
                     self._streams[key] = stream
             return stream
         if not self.module.cuda.is_available():
             raise ValueError(f"this PyTorch has no GPU support, so it cannot use {context}")
         return stream_of(context, self.module.cuda.current_stream(context.info.index))
-
-    def can_make(self, layout: Layout) -> bool:
-        return self._api is not None and not layout.backwards and _torch_has(layout.dtype)
-
-    def make(self, storage: Storage, offset: int, layout: Layout) -> Any:
-        ptr, device = storage.host_ptr, CPU
-        if ptr is None:
-            ptr, device = storage.ptr, storage.context.dlpack_device
-        return ext.exchange_make(self._api, storage, ptr + offset, device, *layout[:3], False)
 
     def check(self, array: "Array") -> None:
         if array._layout.backwards:
@@ -163,6 +151,12 @@ def named(name: str) -> Framework:
     if not isinstance(name, str) or name not in _FRAMEWORKS:
         raise ValueError(f"framework must be None or one of {', '.join(_FRAMEWORKS)}, not {name!r}")
     return _load(name)
+
+
+def torch_exchange() -> ext.Exchange | None:
+    """PyTorch's, if this process has imported it."""
+    loaded = hasattr(sys.modules.get("torch"), "from_dlpack")  # another thread may be importing it
+    return _load("torch").exchange if loaded else None
 
 
 def current_streams(context: Context) -> list[StreamRef]:

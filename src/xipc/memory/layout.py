@@ -1,15 +1,13 @@
 """Shapes and strides, and which bytes they reach."""
 
-import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from xipc._native import ext
 from xipc.memory import dtypes
 from xipc.memory.dtypes import DType
 from xipc.runtime.arguments import SIZE_LIMIT, integer
-
-MAX_DIMENSIONS = 64
 
 
 def aligned(offset: int) -> int:
@@ -51,30 +49,10 @@ def same_steps(shape: Sequence[int], strides: Sequence[int], others: Sequence[in
 
 @lru_cache(maxsize=4096)
 def layout_of(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Layout:
-    bits = dtype[1] * dtype[2]
-    if len(shape) > MAX_DIMENSIONS:
-        raise ValueError(f"an array has at most {MAX_DIMENSIONS} dimensions, not {len(shape)}")
-    if bits <= 0 or min(shape, default=0) < 0:
-        raise ValueError(f"there is no array of shape {shape} and {bits}-bit elements")
-    if math.prod(max(size, 1) for size in shape) >= 1 << 62:
-        raise ValueError(f"the shape {shape} is too large")
-    dense, step = [], 1
-    for size in reversed(shape):
-        dense.append(step)
-        step *= max(size, 1)
-    dense.reverse()
-    if strides is None:
-        strides = tuple(dense)
-    if len(strides) != len(shape):
-        raise ValueError(f"the shape {shape} and the strides differ in length")
-    backwards = min(strides, default=0) < 0
-    if 0 in shape:
-        return Layout(dtype, shape, strides, 0, 0, 0, True, backwards)
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    low = sum(reach for reach in reaches if reach < 0) * bits // 8
-    high = -(-(sum(reach for reach in reaches if reach > 0) + 1) * bits // 8)
-    contiguous = same_steps(shape, strides, dense)
-    return Layout(dtype, shape, strides, low, high, -(-step * bits // 8), contiguous, backwards)
+    return tuple.__new__(Layout, ext.measure(dtype, shape, strides))
+
+
+ext.link(layout_of=layout_of)
 
 
 def parse_layout(shape: Any, dtype: Any, byte_strides: Iterable[Any] | None = None) -> Layout:

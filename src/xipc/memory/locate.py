@@ -1,13 +1,16 @@
 """Finding the allocation under an array."""
 
+import threading
 from dataclasses import dataclass
 from typing import Any
 
+from xipc._native import ext
 from xipc.backend import Allocation, Kind
 from xipc.memory import dtypes
 from xipc.memory.layout import layout_of
 from xipc.memory.storage import CPU, Storage
 from xipc.memory.views import Reader, View
+from xipc.runtime import fork
 from xipc.runtime.arguments import integer
 from xipc.runtime.block import Addresses, addresses
 from xipc.runtime.context import Context
@@ -30,6 +33,16 @@ class Inspection:
     reason: str | None
 
 
+_booking = fork.per_process(threading.RLock)
+
+
+def book_imports() -> None:
+    """Give storages to the imports that C has made, which have none until they are looked for."""
+    if ext.any_unbooked():
+        with _booking():
+            ext.book_imports()
+
+
 def find_storage(view: View, known: Addresses) -> None:
     """Fill in `view.storage` if a framework's array lies in xipc's own or imported memory."""
     if view.storage is not None:
@@ -38,6 +51,7 @@ def find_storage(view: View, known: Addresses) -> None:
     start, blocks = known.find(low)
     if not blocks:
         return
+    book_imports()
     storages: list[Storage] = [
         storage
         for block in blocks

@@ -1,5 +1,6 @@
 """One claim on a block, shared by every buffer, array and tensor made from it."""
 
+from collections.abc import Hashable
 from typing import Any, Self
 
 from xipc.backend import Kind
@@ -29,7 +30,7 @@ class Storage:
     ) -> None:
         self.context, self.block, self.lifetime = context, block, lifetime
         self.readonly, self.lease = readonly, lease
-        self.copies: dict[tuple[Context, int], StreamMarker] | None = None
+        self.copies: dict[Hashable, StreamMarker] | None = None
         """On each stream, the latest copy that xipc has enqueued into it."""
         if block is not None:
             note_weakly(block.users, self)

@@ -120,14 +120,14 @@ class Reader:
         if tensor.is_neg() or (tensor.dtype.is_complex and tensor.is_conj()):
             raise ValueError("it is lazily negated; call resolve_conj() and resolve_neg() first")
         keeper = _storage_of(tensor)  # not the tensor: assigning to its `.data` frees the memory
-        api = frameworks.exchange_api(torch.Tensor)
-        if api is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        exchange = frameworks.named("torch").exchange
+        if exchange is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             return self._dlpack(tensor.detach(), "torch")
         try:
-            ptr, device, layout, _ = ext.exchange_read(api, tensor)
+            ptr, device, layout, _ = exchange.read(tensor)
         except (BufferError, RuntimeError) as error:
             raise _indescribable(error) from error
-        return View(self._stream_at(device, "torch"), ptr, layout_of(*layout), keeper)
+        return View(self._stream_at(device, "torch"), ptr, layout, keeper)
 
     def _cupy(self, array: Any) -> View:
         return self._dlpack(array, "cupy")
@@ -150,7 +150,7 @@ class Reader:
         ptr, _, layout, flags = ext.read_capsule(capsule)
         if flags & _PADDED:
             raise TypeError("its elements are padded to whole bytes; view them as uint8")
-        return View(ref, ptr, layout_of(*layout), capsule, bool(flags & _READ_ONLY))
+        return View(ref, ptr, layout, capsule, bool(flags & _READ_ONLY))
 
     def _cuda_array(self, array: Any) -> View:
         described = array.__cuda_array_interface__
@@ -211,9 +211,9 @@ def _route(cls: type) -> Callable[[Reader, Any], View]:
 
 def fingerprint(arrays: tuple[Any, ...]) -> tuple[list[bytes], list[object]] | None:
     """For plain PyTorch tensors: scans that match only if the views would, and the keepers."""
-    torch = sys.modules.get("torch")
-    if torch is None or (api := frameworks.exchange_api(torch.Tensor)) is None:
+    if (exchange := frameworks.torch_exchange()) is None:
         return None
+    torch = sys.modules["torch"]
     plain, scans = {torch.Tensor, torch.nn.Parameter}, []
     keepers: list[object] = []
     try:
@@ -222,7 +222,7 @@ def fingerprint(arrays: tuple[Any, ...]) -> tuple[list[bytes], list[object]] | N
             if not plain.issuperset(map(type, some)) or any(map(torch.Tensor.is_neg, some)):
                 return None
             keepers += map(torch.Tensor.untyped_storage, some)
-            scans.append(ext.exchange_scan(api, some))
+            scans.append(exchange.scan(some))
     except (RuntimeError, BufferError, ValueError):  # reading them one by one will say why
         return None
     return scans, keepers

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from xipc._native import ext
 from xipc.backend import Backend, DeviceInfo, DriverEvent, Kind, plugins
 from xipc.backend.errors import BackendUnavailableError, DriverError, WaitTimeoutError
 from xipc.runtime import fork
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.entry_points import calls_of
 from xipc.runtime.reaper import IDLE, the_reaper
 
 _T = TypeVar("_T")
@@ -33,6 +35,7 @@ class Context:
         self.backend = backend
         self.info = info
         self.driver = _start(backend)[0].open(info)
+        self.calls = calls_of(self.driver)
         self.dlpack_device = (self.driver.dlpack_type, info.index)
         self.reaper = the_reaper()
         self.spare_events: deque[DriverEvent] = deque()
@@ -69,7 +72,7 @@ class Context:
         except WaitTimeoutError:
             pass  # the second attempt reports what is really wrong
         else:
-            self.reaper.stream_waits.unless_any(self.driver.trim)
+            ext.unless_streams_wait(self.driver.trim)
         return acquire()
 
     def trim_later(self) -> None:

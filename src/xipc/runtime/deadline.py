@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 
+from xipc._native import ext
 from xipc.backend.errors import WaitTimeoutError
 from xipc.runtime.arguments import seconds
 
@@ -14,9 +15,9 @@ _SPIN = 300e-6
 class Deadline:
     __slots__ = ("start", "timeout")
 
-    def __init__(self, timeout: float | None) -> None:
+    def __init__(self, timeout: float | None, start: float | None = None) -> None:
         self.timeout = math.inf if timeout is None else seconds("timeout", timeout)
-        self.start = time.monotonic()
+        self.start = time.monotonic() if start is None else start
 
     def elapsed(self) -> float:
         return time.monotonic() - self.start
@@ -43,14 +44,7 @@ class Deadline:
             else:
                 time.sleep(self.left(min(waited / 8, longest)))
 
-    async def poll_async(self, done: Callable[[], object], awaited: str) -> None:
-        import asyncio  # slow to import, and already loaded if this runs
-
-        while not done():
-            if not self.left():
-                raise self.error(awaited)
-            waited = self.elapsed()
-            await asyncio.sleep(0 if waited < _SPIN else self.left(min(waited / 8, 0.025)))
-
 
 FOREVER = Deadline(None)
+
+ext.link(deadline=Deadline)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from functools import wraps
 from typing import Protocol, TypeVar, TypeVarTuple
 
+from xipc._native import ext
 from xipc.backend.errors import ClosedError
 
 
@@ -74,4 +75,5 @@ def _start_afresh() -> None:
     lock.release()
 
 
+ext.link(inherited=inherited)
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_start_afresh)

@@ -2,23 +2,34 @@
 
 import time
 from collections.abc import Hashable
+from typing import Generic, TypeVar
 
 from xipc.runtime.reaper import IDLE, Job, the_reaper
 
+_T = TypeVar("_T")
 
-class IdleCache:
+
+class IdleCache(Generic[_T]):
     def __init__(self) -> None:
-        self._held: dict[Hashable, tuple[float, object]] = {}
+        self._held: dict[Hashable, tuple[float, _T]] = {}
         self._sweeping = False
 
     def __bool__(self) -> bool:
         return bool(self._held)
 
-    def hold(self, key: Hashable, value: object) -> None:
+    def hold(self, key: Hashable, value: _T) -> None:
         self._held[key] = time.monotonic() + IDLE, value
         if not self._sweeping:
             self._sweeping = True
             the_reaper().start(self._sweep())
+
+    def use(self, key: Hashable) -> _T | None:
+        """The value, if it is still held. It is then held afresh."""
+        held = self._held.get(key)
+        if held is None:
+            return None
+        self.hold(key, held[1])
+        return held[1]
 
     def drop(self, key: Hashable) -> None:
         self._held.pop(key, None)

@@ -6,7 +6,6 @@ can stall in the driver go to a second thread, so that they hold up no lease.
 
 import heapq
 import itertools
-import logging
 import queue
 import threading
 import time
@@ -14,10 +13,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
+from xipc._native import ext
 from xipc.runtime import fork
 from xipc.runtime.alarm import Alarm
 from xipc.runtime.exiting import Stage, at_exit
-from xipc.runtime.waits import StreamWaits
+from xipc.runtime.retirer import Retirer, log
 
 Job: TypeAlias = Iterator[float | None]
 
@@ -28,8 +28,6 @@ GRACE = 5.0
 
 _POLL_SHORTEST, _POLL_LONGEST = 50e-6, 20e-3
 
-log = logging.getLogger("xipc")
-
 
 class Finalizer(weakref.ref[object]):
     __slots__ = ("job",)
@@ -39,7 +37,7 @@ class Finalizer(weakref.ref[object]):
 class Reaper:
     def __init__(self) -> None:
         self.born = fork.generation
-        self.stream_waits = StreamWaits()
+        self.retirer = Retirer()
         self._finalizers: dict[int, Finalizer] = {}
         self._jobs: queue.SimpleQueue[Job | Finalizer | None] = queue.SimpleQueue()
         self._frees: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -79,16 +77,9 @@ class Reaper:
         """Calls run in the order given."""
         self._frees.put(call)
 
-    def catch_up(self, within: float) -> None:
-        """Wait for the jobs started so far to take a step: busy threads can outrun this one."""
-        if not self._jobs.empty():
-            reached = threading.Event()
-            self.soon(reached.set)
-            reached.wait(within)
-
     def busy(self) -> bool:
         """Whether clean-up is under way, so that memory or fds may be about to come back."""
-        queued = not (self._jobs.empty() and self._frees.empty())
+        queued = bool(self.retirer.queue.held) or not (self._jobs.empty() and self._frees.empty())
         return queued or bool(self._polled) or self._running.locked() or self._freeing.locked()
 
     def _run_jobs(self) -> None:
@@ -139,14 +130,15 @@ class Reaper:
     def _try_free(self, call: Callable[[], object]) -> bool:
         with self._freeing:
             try:
-                return self.stream_waits.unless_any(call)
+                return ext.unless_streams_wait(call)
             except Exception:
                 log.exception("freeing in the background failed")
                 return True
 
     def _stop(self) -> None:
-        """Park both threads, so that neither is inside a driver while that unloads."""
+        """Park the threads, so that none is inside a driver while that unloads."""
         if self.born == fork.generation:
+            self.retirer.queue.stop(0.2)
             self._running.acquire(timeout=0.2)
             self._freeing.acquire(timeout=0.2)
 

@@ -118,6 +118,7 @@ class Shareable(Exportable):
             return
         self._counter = None
         counter.timeline.close_writer()
+        counter.timeline.cell.interrupt()
 
     def _note_exit(self, error: BaseException | None) -> None:
         """An importer that an error took away has not written all that was expected of it."""

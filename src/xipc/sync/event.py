@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from xipc.backend import DriverEvent
 from xipc.runtime import fork
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.lifetime import PER_THREAD, StreamRef
+from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import Job
 from xipc.sync.counter import Counter, Shareable
 from xipc.sync.timeline import Timeline
@@ -22,7 +22,7 @@ class Event(Shareable):
 
     def __init__(self, counter: Counter) -> None:
         super().__init__(counter)
-        self._last = (0, -1)  # this object's latest record, and its stream
+        self._last: tuple[int, object] = (0, None)  # this object's latest record, and its stream
 
     def __repr__(self) -> str:
         return (
@@ -47,7 +47,7 @@ class Event(Shareable):
 
     def wait(self, timeout: float | None = None) -> None:
         timeline = self._checked().timeline
-        timeline.wait(timeline.cell.promised(), Deadline(timeout), self._checked)
+        timeline.wait(timeline.cell.promised(), timeout, self._checked)
 
     def wait_on(self, stream: object = None) -> None:
         """Hold back `stream`'s later work until the latest record."""
@@ -55,7 +55,7 @@ class Event(Shareable):
         timeline, ref = counter.timeline, counter.stream(stream)
         latest = timeline.cell.promised()
         if timeline.cell.value() < latest:
-            timeline.wait_on(ref, latest, FOREVER, check_open=self._checked)
+            timeline.wait_on(ref, latest, None, self._checked)
 
     def _record(self, counter: Counter, stream: StreamRef) -> None:
         timeline = counter.timeline
@@ -66,16 +66,15 @@ class Event(Shareable):
             counter.native.event.record(stream.handle)
         ticket = timeline.cell.ticket()
         try:
-            in_order = self._last == (ticket - 1, stream.handle) and stream.handle != PER_THREAD
+            in_order = self._last == (ticket - 1, stream.key)
             if not in_order and timeline.cell.value() < ticket - 1:
-                timeline.wait_on(
-                    stream, ticket - 1, FOREVER
-                )  # or the earlier one would lower the word
+                # Or the earlier one would lower the value.
+                timeline.wait_on(stream, ticket - 1, None, None)
             timeline.write_on(stream, ticket)
         except BaseException:
             timeline.context.reaper.start(_skip(timeline, ticket))
             raise
-        self._last = ticket, stream.handle
+        self._last = ticket, stream.key
 
 
 class ForeignEvent(Event):

@@ -7,7 +7,7 @@ from xipc.backend.errors import PeerLostError
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import StreamRef
+from xipc.runtime.lifetime import BUSY, CAPTURING, StreamRef
 from xipc.sync.timeline import Timeline
 
 
@@ -24,7 +24,7 @@ class Fence:
 
     def wait(self, deadline: Deadline) -> None:
         try:
-            self.timeline.wait(self.value, deadline)
+            self.timeline.wait(self.value, deadline, None)
         except PeerLostError:
             raise PeerLostError(
                 "the exporter went before the work that fills this memory had finished, so the "
@@ -34,7 +34,7 @@ class Fence:
     def wait_on(self, stream: StreamRef, deadline: Deadline) -> None:
         on_stream = self._ordered and stream.context is self.timeline.context and not stream.inline
         if on_stream and not self.timeline.cell.failure():
-            self.timeline.wait_on(stream, self.value, deadline)
+            self.timeline.wait_on(stream, self.value, deadline, None)
         else:
             self.wait(deadline)
 
@@ -50,8 +50,8 @@ class _Timelines:
     def raise_on(self, stream: StreamRef) -> Fence:
         with self._lock:
             timeline = self._take()
-        timeline.write_on(stream, timeline.written + 1)
-        fence = Fence(timeline, timeline.written)
+        fence = Fence(timeline, timeline.cell.promised() + 1)
+        timeline.write_on(stream, fence.value)
         self._timelines.append(timeline)
         return fence
 
@@ -70,9 +70,7 @@ _timelines = fork.per_process(_Timelines)
 
 def fence_after(stream: StreamRef) -> Fence | None:
     """A fence behind the work now on `stream`, unless there is none."""
-    driver = stream.context.driver
-    if driver.stream_capturing(stream.handle):
+    state = stream.state()
+    if state == CAPTURING:
         raise ValueError("cannot export from a stream that is being captured into a graph")
-    if driver.stream_done(stream.handle):
-        return None
-    return _timelines(stream.context).raise_on(stream)
+    return _timelines(stream.context).raise_on(stream) if state == BUSY else None

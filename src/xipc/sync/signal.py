@@ -1,7 +1,8 @@
 """A counter that hosts and streams in any process can raise and wait for."""
 
+from xipc.runtime import waking
 from xipc.runtime.arguments import integer
-from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.deadline import Deadline
 from xipc.sync.counter import Shareable
 from xipc.sync.timeline import VALUE_LIMIT
 
@@ -54,15 +55,20 @@ class Signal(Shareable):
 
     def wait(self, value: int, timeout: float | None = None) -> None:
         """Block until it is at least `value`."""
-        value = integer("value", value, VALUE_LIMIT)
-        self._checked().timeline.wait(value, Deadline(timeout), self._checked)
+        if type(value) is not int or not 0 <= value < VALUE_LIMIT:
+            value = integer("value", value, VALUE_LIMIT)
+        self._checked().timeline.wait(value, timeout, self._checked)
 
     async def wait_async(self, value: int, timeout: float | None = None) -> None:
         """Like `wait`, without blocking the event loop. It can be cancelled."""
         value, deadline = integer("value", value, VALUE_LIMIT), Deadline(timeout)
-        await deadline.poll_async(
-            lambda: self._checked().timeline.reached(value, deadline), "a signal"
-        )
+        cell = self._checked().timeline.cell
+
+        def blocker() -> waking.Blocker | None:
+            reached = self._checked().timeline.reached(value, deadline)
+            return None if reached else (cell, value, False)
+
+        await waking.until_unblocked(blocker, cell, deadline, f"a signal to reach {value}")
 
     def wait_on(self, stream: object, value: int) -> None:
         """Hold back `stream`'s later work until it is at least `value`.
@@ -74,7 +80,7 @@ class Signal(Shareable):
         if type(value) is not int or not 0 <= value < VALUE_LIMIT:
             value = integer("value", value, VALUE_LIMIT)
         counter = self._checked()
-        counter.timeline.wait_on(counter.stream(stream), value, FOREVER, True, self._checked)
+        counter.timeline.wait_on(counter.stream(stream), value, None, self._checked)
 
 
 def _lowered(now: int, value: int) -> ValueError:

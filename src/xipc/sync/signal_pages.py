@@ -58,3 +58,8 @@ def check_cell(block: Block, offset: int) -> None:
         )
     if offset % ext.CELL_BYTES or not 0 < offset <= memory.nbytes - ext.CELL_BYTES:
         raise InvalidHandleError(f"the exporter put a signal at {offset}, where no cell is")
+
+
+def value_at(block: Block, offset: int) -> int:
+    """Of a cell that has been checked."""
+    return ext.Cell(block, (block.memory.host_ptr or 0) + offset).value()

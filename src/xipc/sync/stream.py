@@ -2,14 +2,14 @@
 
 import sys
 import weakref
+from functools import partial
 from typing import Any, Self
 
 from xipc.backend.errors import ClosedError
 from xipc.runtime import fork
 from xipc.runtime.context import Context, context_of
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import PER_THREAD, StreamRef, drain
-from xipc.runtime.reaper import Job
+from xipc.runtime.lifetime import PER_THREAD, StreamRef
 
 _LEGACY = 1  # DLPack's number for the default stream
 _LOWEST_HANDLE = 4096
@@ -21,17 +21,15 @@ class StreamOwner:
     def __init__(self, context: Context, stream: "Stream") -> None:
         self.handle = context.driver.create_stream()
         self._stream = weakref.ref(stream)
-        context.reaper.when_dropped(self, _destroy(StreamRef(context, self.handle)))
+        # Only once it is idle, since HIP's call would wait for the work.
+        ref, reaper = StreamRef(context, self.handle), context.reaper
+        destroy = partial(context.driver.destroy_stream, self.handle)
+        reaper.retirer.when_dropped(self, {ref.key: ref}, partial(reaper.soon, destroy))
 
     @property
     def xipc_stream_closed(self) -> bool:
         stream = self._stream()
         return stream is None or stream._ref is None
-
-
-def _destroy(stream: StreamRef) -> Job:
-    yield from drain({stream[:2]: stream})  # HIP's call would wait for the work
-    stream.context.driver.destroy_stream(stream.handle)
 
 
 @fork.per_process
@@ -45,7 +43,7 @@ class Stream:
     def __init__(self, context: Context) -> None:
         owner = StreamOwner(context, self)
         _owners(context.backend)[owner.handle] = owner
-        self._ref: StreamRef | None = StreamRef(context, owner.handle, owner)
+        self._ref: StreamRef | None = StreamRef(context, owner.handle, owner, True)
 
     def __repr__(self) -> str:
         stream = self._ref
@@ -120,7 +118,9 @@ def any_stream(context: Context, stream: Any) -> StreamRef:
     own = _owners(context.backend).get(handle)
     if own is None and context.driver.inline_default_stream:
         raise ValueError(f"{handle:#x} is not a stream of {context}")
-    return StreamRef(context, handle, own or (owner if owner is not None else _cupy_owner(handle)))
+    if own is not None:
+        return StreamRef(context, handle, own, True)
+    return StreamRef(context, handle, owner if owner is not None else _cupy_owner(handle))
 
 
 def _device_and_handle(stream: Any) -> tuple[int, int]:

@@ -4,27 +4,21 @@ import atexit
 import threading
 import time
 import weakref
-from collections.abc import Callable
 from enum import IntEnum
-from functools import cached_property
 
 from xipc._native import ext
 from xipc.backend import SIGNAL, Kind
-from xipc.backend.errors import BackendUnavailableError, PeerLostError, os_error
+from xipc.backend.errors import BackendUnavailableError, PeerLostError, XipcError, os_error
 from xipc.runtime import fork
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import Stage, at_exit
-from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE, Job
 from xipc.sync.signal_pages import new_cell
-from xipc.sync.stream import StreamOwner
 
 VALUE_LIMIT = 1 << 62
-SLICE = 0.05  # how often a sleeping wait looks for Ctrl-C and for being closed
 _EXIT_PATIENCE = 1.0
-_PROMISED_OFFSET = 16
 
 
 class Cause(IntEnum):
@@ -40,30 +34,31 @@ _EXPLANATIONS: dict[int, str] = {
 }
 
 
-class Timeline:
-    """With `vendor_word`, the value lives in that word of the vendor's, and not in the cell."""
+class Timeline(ext.Timeline):
+    """Its streams' writes and waits are in _native/timeline.c.
+
+    With `vendor_word`, the value lives in that word of the vendor's, and not in the cell.
+    """
 
     def __init__(self, block: Block, offset: int, vendor_word: Block | None = None) -> None:
         assert block.memory.host_ptr
         self.block, self.offset, self.context = block, offset, block.context
         self.kind = (vendor_word or block).kind
         relocated = (vendor_word.memory.host_ptr or 0) if vendor_word else 0
-        self.cell = ext.Cell((block, vendor_word), block.memory.host_ptr + offset, relocated)
-        self.ptr = vendor_word.memory.ptr if vendor_word else block.memory.ptr + offset
-        self._announced: StreamRef | None = None
+        super().__init__(
+            ext.Cell((block, vendor_word), block.memory.host_ptr + offset, relocated),
+            vendor_word.memory.ptr if vendor_word else block.memory.ptr + offset,
+            not self.kind.stream_waits,
+            not self.context.driver.inline_default_stream,
+        )
         self._mirror: Block | None = None
-        self._relay_until = self._awaited_early = 0
+        self._relay_until = 0
         self._relay: ext.Guard | None = None
-        self.written = 0
-        """The highest value that this process has asked a stream to write."""
-        self.awaited = 0
-        """The highest value that this process has asked a stream to wait for."""
         self.writer_id: int | None = None
         """Where an importer says that it may write."""
         self.closing = False
-        self._driver, self._waits = self.context.driver, self.context.reaper.stream_waits
-        self._inline = self._driver.inline_default_stream
         self._guards: list[ext.Guard] = []
+        _timelines()[id(self)] = self
 
     @classmethod
     def new(cls, context: Context, kind: Kind = SIGNAL) -> "Timeline":
@@ -93,70 +88,19 @@ class Timeline:
             "read unfinished data; discard it, and share a new signal."
         )
 
-    def write_on(self, stream: StreamRef, value: int) -> None:
-        if self._driver.stream_capturing(stream.handle):  # nothing is submitted until its launch
-            self._driver.write_value(stream.handle, self.ptr, value)
-        else:
-            self.submit_write(stream, value)
-            self.cell.promise(value)
-
-    def submit_write(self, stream: StreamRef, value: int) -> None:
-        """The caller is to `promise` the value."""
-        if self._inline and not stream.handle:
-            self.cell.raise_to(value)
-            return
-        self._driver.write_value(stream.handle, self.ptr, value)
-        if value > self.written:
-            if not self.written:
-                _writers()[id(self)] = self
-            self.written = value
-
-    @cached_property
-    def promises(self) -> ext.Cell:
-        """For waiting until a value has been submitted, which is before it has landed."""
-        address = (self.block.memory.host_ptr or 0) + self.offset
-        return ext.Cell(self.block, address, address + _PROMISED_OFFSET)
-
-    def wait_on(
-        self,
-        stream: StreamRef,
-        value: int,
-        deadline: Deadline,
-        capturable: bool = True,
-        check_open: Callable[[], object] | None = None,
-    ) -> None:
-        if self.cell.failure() or (self._inline and not stream.handle):
-            self.wait(value, deadline, check_open)
-            return
-        if stream is not self._announced:
-            self._announce_waits(stream)
-        if value > self.awaited and not (
-            capturable and self._driver.stream_capturing(stream.handle)
-        ):
-            self._expect(value, deadline)
-        ptr = self.ptr if self.kind.stream_waits else self._relayed(value)
-        self._driver.wait_value(stream.handle, ptr, value)
-
-    def wait(
-        self, value: int, deadline: Deadline, check_open: Callable[[], object] | None = None
-    ) -> None:
-        cell, start = self.cell, time.monotonic()
-        while not cell.wait(value, deadline.left(SLICE), time.monotonic() - start):
-            if self.reached(value, deadline):
-                return
-            if check_open is not None:
-                check_open()
+    def missed(self, value: int, deadline: Deadline) -> XipcError:
+        """Why a wait for `value` has ended without it."""
+        if self.cell.failure():
+            return self.lost(f"wait for {value}")
+        return deadline.error(f"a signal to reach {value}; it is at {self.cell.value()}")
 
     def reached(self, value: int, deadline: Deadline) -> bool:
         """One look. Raises if the value will not come, or not in time."""
         failed = self.cell.failure()  # read first: the value may rise just before a failure
-        seen = self.cell.value()
-        if seen >= value:
+        if self.cell.value() >= value:
             return True
-        if failed:
-            raise self.lost(f"wait for {value}")
-        if not deadline.left():
-            raise deadline.error(f"a signal to reach {value}; it is at {seen}")
+        if failed or not deadline.left():
+            raise self.missed(value, deadline)
         return False
 
     def writes_pending(self) -> bool:
@@ -195,34 +139,13 @@ class Timeline:
         self.clear_writer()
         self._guards.clear()
         self._relay = None
-        self._waits.forget(self)
+        self.forget_waits()
 
-    def _announce_waits(self, stream: StreamRef) -> None:
-        if not self._inline:
-            foreign = bool(stream.handle) and type(stream.owner) is not StreamOwner
-            self._waits.announce(self, self.waits_pending, foreign)
-        self._announced = stream
-
-    def _expect(self, value: int, deadline: Deadline) -> None:
-        """Make a wait count as pending, once no call that it would stall is under way."""
-        cell, waits, token = self.cell, self._waits, object()
-        try:
-            waits.arriving.add(token)
-            if waits.callers:
-                waits.see_callers_out(lambda: cell.value() >= value or cell.failure(), deadline)
-            early = cell.promised() < value
-            if value > self.awaited:  # another thread may have come by; none can from here on
-                self.awaited = value
-                if early:
-                    self._awaited_early = value
-        finally:
-            waits.arriving.discard(token)
-
-    def _relayed(self, value: int) -> int:
+    def relay(self, value: int) -> int:
         """A word that streams can wait on, which the rescue thread keeps up with this one."""
         with _relay_lock():
             if self._mirror is None:
-                kinds = [kind for kind in self._driver.kinds.values() if kind.stream_waits]
+                kinds = [kind for kind in self.context.driver.kinds.values() if kind.stream_waits]
                 if not kinds:
                     raise BackendUnavailableError(f"streams of {self.context} cannot wait")
                 self._mirror = _new_vendor_word(self.context, kinds[0])
@@ -235,7 +158,7 @@ class Timeline:
         seen, since = -1, 0.0
         while self.writes_pending() or (waits_too and self.waits_pending()):
             # Only a wait that came before its write can be what holds that write back.
-            if (value := self.cell.value()) != seen or value >= self._awaited_early:
+            if (value := self.cell.value()) != seen or value >= self.awaited_early:
                 seen, since = value, time.monotonic()
             elif time.monotonic() - since > GRACE:
                 break
@@ -259,22 +182,22 @@ _relay_lock = fork.per_process(threading.RLock)
 
 
 @fork.per_process
-def _writers() -> weakref.WeakValueDictionary[int, Timeline]:
-    writers: weakref.WeakValueDictionary[int, Timeline] = weakref.WeakValueDictionary()
+def _timelines() -> weakref.WeakValueDictionary[int, Timeline]:
+    timelines: weakref.WeakValueDictionary[int, Timeline] = weakref.WeakValueDictionary()
     born, patience = fork.generation, _EXIT_PATIENCE
 
     def finish_writes() -> None:
         """Exit kills the streams, and a peer may be waiting for their last writes."""
         nonlocal patience
         deadline = Deadline(patience)
-        for ref in writers.valuerefs() if born == fork.generation else ():
+        for ref in timelines.valuerefs() if born == fork.generation else ():
             timeline = ref()
-            if timeline is not None and (timeline.block.origin or timeline.block.sharers):
-                landed = timeline.cell.wait(timeline.written, deadline.left(), 0.0)
+            if timeline and timeline.written and (timeline.block.origin or timeline.block.sharers):
+                landed = timeline.cell.wait(timeline.written, deadline.left())
                 if landed and timeline.closing:
                     timeline.clear_writer()
         patience = deadline.left()
 
     atexit.register(finish_writes)
     at_exit(finish_writes, Stage.FINISH_WRITES)  # multiprocessing's forked children skip atexit
-    return writers
+    return timelines

@@ -30,7 +30,7 @@ int cuGetProcAddress_v2(const char *name, void **out, int version, uint64_t flag
     Dl_info self;
     dladdr(&initialised_in, &self);
     void *library = dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD);
-    *out = dlsym(library, name);
+    *out = dlsym(library, strcmp(name, "cuGetProcAddress") ? name : "cuGetProcAddress_v2");
     if (status) *status = !*out;
     return OK;
 }

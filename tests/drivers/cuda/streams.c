@@ -98,7 +98,9 @@ static Stream *new_stream(Context *context) {
     return streams = stream;
 }
 
-static int is_default(const Stream *stream) { return (uintptr_t)stream <= 2; }
+#define PER_THREAD 2 /* the calling thread's own default stream */
+
+static int is_default(const Stream *stream) { return (uintptr_t)stream <= PER_THREAD; }
 
 static Stream *blocking_capture(void) {
     Stream *stream = streams;
@@ -114,6 +116,11 @@ static int resolve(Stream **stream) {
         abort();
     }
     if (!context) return INVALID_CONTEXT;
+    if ((uintptr_t)*stream == PER_THREAD) {
+        static __thread Stream *own[DEVICES];
+        if (!own[context->ordinal]) (own[context->ordinal] = new_stream(context))->blocking = 1;
+        return *stream = own[context->ordinal], OK;
+    }
     if (blocking_capture()) return blocking_capture()->invalidated = 1, CAPTURE_IMPLICIT;
     if (!context->default_stream) context->default_stream = new_stream(context);
     return *stream = context->default_stream, OK;
@@ -193,8 +200,19 @@ static int follow(Stream *stream, int wait) {
     TRY(resolve(&stream));
     if (stream->capturing) return stream->invalidated = 1, CAPTURE_UNSUPPORTED;
     TRY(unsafe_in_capture());
-    if (wait) return drain(stream), OK;
-    return stream->first ? NOT_READY : OK;
+    /* The default stream answers for the streams that are ordered with it, but not the reverse. */
+    for (Stream *other = streams; other; other = other->next) {
+        int covered = stream == stream->context->default_stream && other->context == stream->context && other->blocking;
+        if (other != stream && !covered) continue;
+        if (wait) drain(other);
+        else if (other->first) return NOT_READY;
+    }
+    return OK;
+}
+
+int cuStreamGetFlags(Stream *stream, unsigned *flags) {
+    ENTER;
+    return *flags = !is_default(stream) && !stream->blocking, OK;
 }
 
 int cuStreamQuery(Stream *stream) { return follow(stream, 0); }
@@ -319,7 +337,7 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
 
 int cuStreamIsCapturing(Stream *stream, int *status) {
     ENTER;
-    if (is_default(stream) && blocking_capture()) return CAPTURE_IMPLICIT;
+    if ((uintptr_t)stream < PER_THREAD && blocking_capture()) return CAPTURE_IMPLICIT;
     TRY(resolve(&stream));
     return *status = stream->capturing + stream->invalidated, OK;
 }

@@ -40,7 +40,7 @@ class Packer:
         def load() -> None:
             self._batches = self._context.driver.load_batch_copy()
 
-        self._context.reaper.stream_waits.unless_any(load)
+        ext.unless_streams_wait(load)
 
     def order(
         self, stream: StreamRef, views: Sequence[View], stream_was_named: bool

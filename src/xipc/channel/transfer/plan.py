@@ -57,7 +57,7 @@ class Recall:
             if latest is not None and latest.key == key:
                 streams = [view.stream for view in latest.leaders]
                 if all(
-                    reader.stream(stream.context, "torch")[:2] == stream[:2] for stream in streams
+                    reader.stream(stream.context, "torch").key == stream.key for stream in streams
                 ):
                     return latest, keepers
         with collector.paused_for(len(arrays)):

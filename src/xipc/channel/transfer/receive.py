@@ -1,7 +1,7 @@
 """Receiving one transfer: into the receiver's own arrays, or as views of the slots."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,14 +53,12 @@ class TransferReader:
         end: ReceiverRing,
         stream: StreamRef,
         deadline: Deadline,
-        check_open: Callable[[], object],
         plan: list[_Arrival],
         backlog: Sequence[bytes],
     ) -> None:
         self.names: list[str] = []
         self.layouts: list[Layout] = []
         self._ring_end, self._ref, self._deadline = end, stream, deadline
-        self._check_open = check_open
         self._plan, self._count = plan, 0
         self._backlog = list(backlog)
         self.preamble: list[bytes] | None = []
@@ -74,18 +72,16 @@ class TransferReader:
             yield 0, 0, self._arrive(self._backlog.pop(0))
         while not self._ended:
             try:
-                slot, seq = end.peek(self._deadline, self._check)
+                taken = end.take_part(r.Form.PART, self._ref, self._deadline)
             except EndOfStreamError:
-                raise _aborted() from None
-            form, body, _ = end.ring.read_header(slot)
-            if form != r.Form.PART:
+                taken = None
+            if taken is None:
                 raise _aborted()
-            end.take(slot, seq, self._ref, self._deadline)
-            try:
-                yield slot, seq, self._arrive(body)
-            finally:
-                end.release(slot, seq)
-        end.confirm(end.next_seq - 1, self._deadline, self._check_open)
+            slot, seq, body, _ = taken
+            # If this is given up here, the slot stays held until the next receive.
+            yield slot, seq, self._arrive(body)
+            end.release(slot, seq)
+        end.confirm(end.next_seq - 1, self._deadline, end.check_connected)
         end.check_connected()
         self.committed = True
 
@@ -94,11 +90,10 @@ class TransferReader:
         with suppress(XipcError):
             for _ in self.parts():
                 pass
+        self.release_parts()
 
-    def _check(self) -> None:
-        self._check_open()
-        if self._ring_end.ring.control.load(r.ABORTED) == self._ring_end.next_seq - 1:
-            raise _aborted()
+    def release_parts(self) -> None:
+        self._ring_end.release_parts()
 
     def _arrive(self, body: bytes) -> _Arrival:
         plan, number = self._plan, self._count
@@ -116,7 +111,7 @@ class TransferReader:
         return arrival
 
     def _decode(self, body: bytes, index: int, position: int) -> _Arrival:
-        part, slot_bytes = messages.decode(headers.PART, body), self._ring_end.ring.slot_bytes
+        part, slot_bytes = messages.decode(headers.PART, body), self._ring_end.slot_bytes
         distinct = [shape.layout() for shape in part.shapes]
         if len(part.shape_of) != len(part.names) or max(part.shape_of, default=-1) >= len(distinct):
             raise messages.malformed("a transfer's names and shapes do not agree")
@@ -141,11 +136,11 @@ class TransferReader:
 
     def write_into(self, targets: Mapping[str, View], packer: Packer) -> None:
         views: list[View] = []
-        begun, ring = 0, self._ring_end.ring
+        begun, ring = 0, self._ring_end
         progress: list[tuple[int, int]] = []  # a part's number, and the arrays that it finishes
         try:
-            with closing(self.parts()) as parts:
-                for slot, seq, arrival in parts:
+            try:
+                for slot, seq, arrival in self.parts():
                     if arrival.targets is None:
                         arrival.targets = self._match(targets, arrival)
                     views += arrival.targets
@@ -160,6 +155,8 @@ class TransferReader:
                     begun = index + 1
                     arrival.moves.enqueue(self._ref, ring.slot_ptr(slot), self._deadline)
                     progress.append((seq, index + (position == self.layouts[index].nbytes)))
+            finally:
+                self.release_parts()
         except (ValueError, XipcError) as error:
             if isinstance(error, ValueError):
                 self.discard()
@@ -187,7 +184,7 @@ class TransferReader:
         end = self._ring_end
         if progress and not end.cut_off:
             with suppress(XipcError):
-                end.confirm(progress[-1][0], self._deadline, self._check_open)
+                end.confirm(progress[-1][0], self._deadline, end.check_connected)
         filled = 0 if end.cut_off else end.filled.cell.value()
         return max((arrays for seq, arrays in progress if seq <= filled), default=0)
 
@@ -205,7 +202,7 @@ class TransferReader:
     def views(self, framework: Framework | None) -> Generator[tuple[str, Any], None, None]:
         given = 0
         joined: Storage | None = None  # for an array that is larger than a slot
-        ring, stream = self._ring_end.ring, self._ref
+        ring, stream = self._ring_end, self._ref
         for slot, _, arrival in self.parts():
             for index, position, nbytes, within in arrival.pieces:
                 layout, offset = self.layouts[index], slot * ring.stride + within
@@ -221,7 +218,7 @@ class TransferReader:
                     )
                     if position + nbytes < layout.nbytes:
                         continue
-                    joined.copies = {stream[:2]: StreamMarker(stream)}
+                    joined.copies = {stream.key: StreamMarker(stream)}
                     array, joined = Array(joined, 0, layout), None
                     yield (
                         self.names[index],
@@ -241,14 +238,12 @@ class TransferReader:
     def _view(
         self, index: int, slot: int, within: int, framework: Framework | None
     ) -> Iterator[tuple[str, Any]]:
-        ring, layout = self._ring_end.ring, self.layouts[index]
-        self._ring_end.check_connected()
-        self._ring_end.uses[slot] = use = ring.use(self._ref, framework, (layout,), self._deadline)
-        try:
-            yield self.names[index], ring.array(use, slot * ring.stride + within, layout, framework)
-        finally:
-            if use is not None:
-                use.rejoin()
+        end, layouts = self._ring_end, [self.layouts[index]]
+        end.check_connected()
+        (array,), use = end.arrays(slot, self._ref, framework, layouts, [within], self._deadline)
+        end.set_use(slot, use)
+        yield self.names[index], array
+        use.rejoin()
 
 
 def _some(names: list[str]) -> str:

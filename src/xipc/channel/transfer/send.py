@@ -1,6 +1,6 @@
 """Sending one transfer: announcing its arrays, and cutting their bytes into slots."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -95,10 +95,9 @@ class TransferWriter:
         packer: Packer,
         stream: object,
         deadline: Deadline,
-        check_open: Callable[[], object],
     ) -> None:
-        self._ring_end, self._ring, self._packer = end, end.ring, packer
-        self._stream, self._deadline, self._check_open = stream, deadline, check_open
+        self._ring, self._packer = end, packer
+        self._stream, self._deadline = stream, deadline
         self._ref = self._ring.stream_for(stream, ())
         self._cutter = _Cutter(packer, self._ring.slot_bytes)
         self._slot: int | None = None
@@ -114,9 +113,12 @@ class TransferWriter:
         if isinstance(arrays, Mapping):
             named, keepers = recall.read(reader, dict(arrays))
             self._ref = self._ring.stream_for(self._stream, named.leaders)
-        with self._ring_end.transfer():
-            slot = self._ring_end.acquire(self._ref, self._deadline, self._check_open)
-            self._ring_end.publish(slot, self._ref, r.Form.BEGIN, b"", encoded_meta)
+        ring = self._ring
+        ring.let_a_joiner_in()
+        try:
+            ring.in_transfer = True
+            slot = ring.acquire(self._ref, self._deadline)
+            ring.publish(slot, self._ref, r.Form.BEGIN, b"", encoded_meta)
             if named is None:
                 self._send_as_they_come(read_each(reader, arrays, "send"))
             else:
@@ -124,6 +126,11 @@ class TransferWriter:
                     self._send_known(named)
                 finally:
                     keep_alive(self._ref, keepers)
+        except BaseException:
+            ring.control.words[r.ABORTED] = ring.published
+            raise
+        finally:
+            ring.in_transfer = False
 
     def _send_known(self, named: NamedArrays) -> None:
         others = self._packer.order(self._ref, named.leaders, self._stream is not None)
@@ -142,7 +149,7 @@ class TransferWriter:
             if name in seen:
                 raise ValueError(f"two of the arrays are named {name!r}")
             seen.add(name)
-            if view.stream.context is self._ring.context and view.stream[:2] != self._ref[:2]:
+            if view.stream.context is self._ring.context and view.stream.key != self._ref.key:
                 self._ring.switch_to(view.stream, self._deadline)
                 self._ref = view.stream
             self._packer.order(self._ref, [view], self._stream is not None)
@@ -157,9 +164,9 @@ class TransferWriter:
 
     def _take(self, step: _Step) -> None:
         if self._slot is None:
-            self._slot = self._ring_end.acquire(self._ref, self._deadline, self._check_open)
+            self._slot = self._ring.acquire(self._ref, self._deadline)
         if step.moves is not None:
             step.moves.enqueue(self._ref, self._ring.slot_ptr(self._slot), self._deadline)
         if step.body is not None:
-            self._ring_end.publish(self._slot, self._ref, r.Form.PART, step.body)
+            self._ring.publish(self._slot, self._ref, r.Form.PART, step.body, b"")
             self._slot = None

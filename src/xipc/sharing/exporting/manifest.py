@@ -5,117 +5,182 @@ that is stalled behind a stream wait cannot keep out the importer that would rel
 """
 
 import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, Self
 
+from xipc._native import ext
 from xipc.backend.errors import NotExportableError
+from xipc.memory import frameworks
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout
 from xipc.memory.locate import find_storage, kind_refusal
+from xipc.memory.storage import CPU
 from xipc.memory.views import Reader, View
-from xipc.runtime import collector
+from xipc.runtime import collector, fork
 from xipc.runtime.block import Block, addresses
 from xipc.runtime.context import Context
-from xipc.runtime.lifetime import StreamRef
+from xipc.runtime.lifetime import StreamRef, Streams
 from xipc.sharing.exporting import placement
+from xipc.sharing.exporting.adopted import Located, Offered, adopted, offered
 from xipc.sharing.exporting.placement import Spot
 from xipc.sharing.protocol import messages, tree
+from xipc.sharing.protocol.table import GRANT_ROOM
 from xipc.sharing.protocol.transport import MAX_FDS
 from xipc.sync.counter import Counter, Shareable
 from xipc.sync.event import Event
 from xipc.sync.fence import Fence, fence_after
 
 
-class Offered(NamedTuple):
-    block: Block
-    region: messages.Region
-    fds: Sequence[int]
-
-
-def _offered(block: Block, readonly: bool) -> Offered:
-    nbytes, (data, fds, extra) = block.descriptor()
-    context = block.context
-    region = messages.Region(
-        block.id,
-        context.backend,
-        context.info.uuid,
-        block.kind.name,
-        nbytes,
-        readonly,
-        data,
-        len(fds),
-        extra,
-    )
-    return Offered(block, region, fds)
-
-
 class Offer:
-    """Holds the source alive for as long as it is held itself.
+    """Holds the source alive for as long as it is held itself."""
 
-    `watched` is one signal to offer read-only. Unless `ordered`, importers wait for no stream.
-    """
+    __slots__ = ("counters", "fds", "fences", "forwards", "kept", "manifest", "regions", "writable")
 
-    def __init__(
-        self,
-        home: Context,
-        root: object,
-        readonly: bool = False,
-        copy: bool | None = False,
-        stream: object = None,
-        watched: Shareable | None = None,
-        ordered: bool = True,
-    ) -> None:
-        self._watched = watched
+    def __init__(self) -> None:
+        self.manifest = b""
         self.regions: dict[int, Offered] = {}
+        self.fds: list[int] = []
         self.counters: dict[tuple[int, int], Counter] = {}
         """This process's own signals and events, by region id and offset."""
         self.writable: list[tuple[int, int]] = []
         self.fences: list[tuple[Fence, Offered]] = []
-        self._kept: list[object] = []
-        self._readonly = readonly
+        self.forwards = False
+        """Some of its memory is to be borrowed from another process."""
+        self.kept: list[object] = []
+
+    @classmethod
+    def in_place(cls, allocations: list[Offered], keepers: list[object]) -> Self:
+        offer = cls()
+        offer.regions = {allocation.region.id: allocation for allocation in allocations}
+        offer.fds = [fd for allocation in allocations for fd in allocation.fds]
+        offer.kept = keepers
+        return offer
+
+    @classmethod
+    def of_record(
+        cls,
+        grant: bytes,
+        allocations: list[Offered],
+        keepers: list[object],
+        fences: Iterable[tuple[Fence, Offered]],
+    ) -> Self:
+        """From what C keeps of an export that it has entered in the table."""
+        offer = cls.in_place(allocations, keepers)
+        offer.manifest, offer.fences = bytes(messages.GRANT.decode(grant).manifest), list(fences)
+        return offer
+
+    def table_grant(self, once: bool) -> bytes | None:
+        """What to put in the export table, unless an import of it needs the exporter."""
+        if self.writable or self.forwards or len(self.manifest) > GRANT_ROOM:
+            return None
+        fences = [fence_row(*pair) for pair in self.fences] if self.fences else []
+        grant = messages.grant(self.manifest, fences, [], once)
+        return grant if len(grant) <= GRANT_ROOM else None
+
+    def seal(self, manifest: object, producers: Iterable[StreamRef]) -> None:
+        """Importers are to see the work that those streams have now."""
+        self.manifest = messages.encode(manifest)
+        if len(self.manifest) + 32 * len(self.writable) > tree.MAX_METADATA_BYTES:
+            raise tree.too_much_metadata()
+        if len(self.fds) > MAX_FDS - 256:
+            raise ValueError(
+                f"the export needs {len(self.fds)} file descriptors, and the limit is "
+                f"{MAX_FDS - 256}; use fewer, larger allocations, or copy=True"
+            )
+        self.fences = _fences_after(producers)
+
+
+def _fences_after(streams: Iterable[StreamRef]) -> list[tuple[Fence, Offered]]:
+    fences = filter(None, map(fence_after, streams))
+    return [(fence, offered(fence.timeline.block, readonly=False)) for fence in fences]
+
+
+def _fences_and_rows(stream: StreamRef) -> tuple[object, object]:
+    fences = _fences_after([stream])
+    return fences, [fence_row(*pair) for pair in fences]
+
+
+def fence_row(fence: Fence, page: Offered) -> messages.Fence:
+    return messages.Fence(page.region, fence.timeline.offset, fence.value)
+
+
+def offer_of(
+    home: Context,
+    flat: tuple[object, list[Any]],
+    readonly: bool = False,
+    copy: bool | None = False,
+    stream: object = None,
+    watched: Shareable | None = None,
+    ordered: bool = True,
+) -> Offer:
+    """`watched` is one signal to offer read-only. Unless `ordered`, importers await no stream."""
+    skeleton, leaves = flat
+    with collector.paused_for(len(leaves)):
+        exporter = None if stream is not None or readonly or copy else tensor_exporter(home)
+        if exporter and (described := exporter.describe(skeleton, leaves)):
+            manifest, allocations, keepers, producer = described
+            offer = Offer.in_place(allocations, keepers)
+            offer.seal(manifest, [producer])
+            return offer
+        builder = _Builder(readonly, watched)
+        return builder.build(skeleton, leaves, Reader(home, stream), copy, ordered)
+
+
+def tensor_exporter(home: Context) -> ext.Exporter | None:
+    """For the usual export: tensors that each lie in one of PyTorch's own allocations."""
+    exchange = frameworks.torch_exchange() if home.dlpack_device != CPU else None
+    return None if exchange is None else _tensor_exporter(home, exchange)
+
+
+@fork.per_process
+def _tensor_exporter(home: Context, exchange: ext.Exchange) -> ext.Exporter:
+    known: dict[int, Located] = {}
+    locate = partial(adopted().locate, home, known)
+    return ext.Exporter(home, home.dlpack_device, exchange, known, locate, _fences_and_rows)
+
+
+class _Builder:
+    """Any other export: xipc's own memory, imports, signals, copies, and other frameworks."""
+
+    def __init__(self, readonly: bool, watched: Shareable | None) -> None:
+        self._offer, self._readonly, self._watched = Offer(), readonly, watched
         self._rows: list[messages.Region | messages.Forwarded] = []
         self._row_of: dict[tuple[int, object], int] = {}
         self._lenders: dict[Any, int] = {}
         self._layouts: dict[Layout, int] = {}
 
-        flat = tree.Flattened(root)
-        with collector.paused_for(len(flat.leaves)):
-            self._describe(flat, Reader(home, stream), copy, ordered)
-
-    def _describe(
-        self, flat: tree.Flattened, reader: Reader, copy: bool | None, ordered: bool
-    ) -> None:
-        views = _read(reader, flat)
+    def build(
+        self, skeleton: object, objects: list[Any], reader: Reader, copy: bool | None, ordered: bool
+    ) -> Offer:
+        views = _read(reader, skeleton, objects)
         streams = _producers(reader, views) if ordered else {}
-        spots = self._place(flat, views, copy, streams)
+        spots = self._place(skeleton, objects, views, copy, streams)
         leaves = [
             self._counter_leaf(leaf) if view is None else self._memory_leaf(leaf, view, spots)
-            for leaf, view in zip(flat.leaves, views, strict=True)
+            for leaf, view in zip(objects, views, strict=True)
         ]
         lenders = [
             messages.Lender(lease.address.socket, os.fsencode(lease.address.folder), lease.id)
             for lease in self._lenders
         ]
         layouts = [messages.Layout(*layout[:3]) for layout in self._layouts]
-        self.manifest = messages.encode(
-            messages.Manifest(self._rows, lenders, layouts, leaves, flat.skeleton)
-        )
-        self.fds = [fd for offered in self.regions.values() for fd in offered.fds]
-        self._check_limits()
-        for stream in streams.values():
-            if fence := fence_after(stream):
-                self.fences.append((fence, _offered(fence.timeline.block, readonly=False)))
+        self._offer.forwards = bool(lenders)
+        manifest = messages.Manifest(self._rows, lenders, layouts, leaves, skeleton)
+        self._offer.seal(manifest, streams.values())
+        return self._offer
 
     def _place(
         self,
-        flat: tree.Flattened,
+        skeleton: object,
+        objects: list[Any],
         views: Sequence[View | None],
         copy: bool | None,
-        streams: dict[tuple[Context, int], StreamRef],
+        streams: Streams,
     ) -> dict[View, Any]:
         wanted = [
             view
-            for leaf, view in zip(flat.leaves, views, strict=True)
+            for leaf, view in zip(objects, views, strict=True)
             if view is not None and (view.layout.nbytes or isinstance(leaf, Buffer))
         ]
         spots = {} if copy else placement.place(wanted, self._readonly)
@@ -125,11 +190,11 @@ class Offer:
                 f"{spots[stranded[0]]}. Pass copy=None to share a copy, or allocate it with "
                 "dev.empty()."
             )
-            raise tree.blame(error, "export", flat.skeleton, views.index(stranded[0]))
+            raise tree.blame(error, "export", skeleton, views.index(stranded[0]))
         if stranded:
             packed, copying = placement.pack(stranded, list(streams.values()), self._readonly)
             spots.update(packed)
-            streams.update((stream[:2], stream) for stream in copying)
+            streams.update((stream.key, stream) for stream in copying)
             for view in stranded:
                 view.keeper = None
         return spots
@@ -140,11 +205,11 @@ class Offer:
             home = placement.home_of(view)
             return messages.EmptyLeaf(home.backend, home.info.uuid, self._layout(view))
         block, offset, storage = spot
-        self._kept.append(view.keeper)
+        self._offer.kept.append(view.keeper)
         if storage is None:
             row = self._row(block, None, self._readonly)
         else:
-            self._kept.append(storage)
+            self._offer.kept.append(storage)
             row = self._row(block, storage.lease, self._readonly or storage.readonly)
         if isinstance(leaf, Buffer):
             return messages.BufferLeaf(row, offset, view.layout.nbytes)
@@ -156,12 +221,12 @@ class Offer:
             counter.timeline,
             self._readonly or counter.readonly or leaf is self._watched,
         )
-        self._kept.append(counter)
+        self._offer.kept.append(counter)
         row = self._row(timeline.block, counter.lease, readonly=False)
         if counter.lease is None:
-            self.counters[timeline.block.id, timeline.offset] = counter
+            self._offer.counters[timeline.block.id, timeline.offset] = counter
             if not readonly:
-                self.writable.append((timeline.block.id, timeline.offset))
+                self._offer.writable.append((timeline.block.id, timeline.offset))
         if isinstance(leaf, Event):
             return messages.EventLeaf(row, timeline.offset, readonly, counter.native_handle)
         return messages.SignalLeaf(row, timeline.offset, readonly)
@@ -174,29 +239,21 @@ class Offer:
         if row < len(self._rows):
             return row
         if lease is None:
-            offered = self.regions[block.id] = _offered(block, readonly)
-            self._rows.append(offered.region)
+            allocation = self._offer.regions[block.id] = offered(block, readonly)
+            self._offer.fds += allocation.fds
+            self._rows.append(allocation.region)
         else:
             lender = self._lenders.setdefault(lease, len(self._lenders))
             self._rows.append(messages.Forwarded(block.origin or block.id, lender, readonly))
         return row
 
-    def _check_limits(self) -> None:
-        if len(self.manifest) + 32 * len(self.writable) > tree.MAX_METADATA_BYTES:
-            raise tree.too_much_metadata()
-        if len(self.fds) > MAX_FDS - 256:
-            raise ValueError(
-                f"the export needs {len(self.fds)} file descriptors, and the limit is "
-                f"{MAX_FDS - 256}; use fewer, larger allocations, or copy=True"
-            )
 
-
-def _read(reader: Reader, flat: tree.Flattened) -> list[View | None]:
+def _read(reader: Reader, skeleton: object, objects: list[Any]) -> list[View | None]:
     """A view for each leaf that is not a signal or an event."""
     views: list[View | None] = []
     known = addresses()
     try:
-        for leaf in flat.leaves:
+        for leaf in objects:
             if isinstance(leaf, Shareable):
                 if reason := leaf._refusal() or kind_refusal(leaf._checked().timeline.kind, 0):
                     raise NotExportableError(reason)
@@ -206,29 +263,27 @@ def _read(reader: Reader, flat: tree.Flattened) -> list[View | None]:
             find_storage(view, known)
             views.append(view)
     except (TypeError, ValueError, NotExportableError) as error:
-        raise tree.blame(error, "export", flat.skeleton, len(views)) from error.__cause__
+        raise tree.blame(error, "export", skeleton, len(views)) from error.__cause__
     return views
 
 
-def _producers(
-    reader: Reader, views: Sequence[View | None]
-) -> dict[tuple[Context, int], StreamRef]:
+def _producers(reader: Reader, views: Sequence[View | None]) -> Streams:
     """The streams whose work so far the importer must see."""
-    streams: dict[tuple[Context, int], StreamRef] = {}
+    streams: Streams = {}
     latest, seen = None, set()
     for view in views:
         if view is None:
             continue
         if view.stream is not latest:
-            latest = streams[view.stream[:2]] = view.stream
+            latest = streams[view.stream.key] = view.stream
         for storage in view.storages():
-            if (storage, view.stream[:2]) in seen:
+            if (storage, view.stream.key) in seen:
                 continue
-            seen.add((storage, view.stream[:2]))
+            seen.add((storage, view.stream.key))
             if reader.given is None:  # any stream that was handed the memory may have written it
                 streams.update(storage.lifetime.streams)
             else:
                 storage.hand_to(reader.given)
     if streams and reader.given is not None:
-        streams[reader.given[:2]] = reader.given
+        streams[reader.given.key] = reader.given
     return streams

@@ -1,7 +1,6 @@
 """Giving every array of an export a place in a block that can be shared."""
 
-import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,11 +9,10 @@ from xipc.memory.layout import aligned
 from xipc.memory.locate import PAGEABLE, allocation_under, kind_refusal, refusal
 from xipc.memory.storage import Storage
 from xipc.memory.views import View
-from xipc.runtime import fork
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context, host
-from xipc.runtime.idle_cache import IdleCache
 from xipc.runtime.lifetime import StreamRef, follow, keep_alive, lead, others_among
+from xipc.sharing.exporting.adopted import adopted
 
 
 class Spot(NamedTuple):
@@ -23,26 +21,6 @@ class Spot(NamedTuple):
     block: Block
     offset: int
     storage: Storage | None
-
-
-class _Adopted:
-    """Frameworks' allocations. While one keeps its block, importers can keep their mappings."""
-
-    def __init__(self) -> None:
-        self._blocks: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
-        self._recent = IdleCache()
-
-    def block(self, context: Context, allocation: Allocation) -> Block:
-        key = context, allocation.identity
-        block = self._blocks.get(key)
-        if block is None:
-            kind, memory = context.driver.kinds[allocation.kind], context.driver.adopt(allocation)
-            block = self._blocks[key] = Block(context, kind, memory, adopted=True)
-        self._recent.hold(block.id, block)
-        return block
-
-
-_adopted = fork.per_process(_Adopted)
 
 
 def _low(view: View) -> int:
@@ -82,7 +60,7 @@ def place(views: Sequence[View], readonly: bool) -> dict[View, Spot | str]:
         if reason:
             spots.update(dict.fromkeys(members, reason))
             continue
-        block = _adopted().block(context, allocation)
+        block = adopted().block(context, allocation)
         for view in members:
             spots[view] = Spot(block, view.ptr - allocation.base, None)
     return spots
@@ -139,7 +117,7 @@ def _writers(views: list[View], known: Sequence[StreamRef]) -> Iterator[StreamRe
     yield from (view.stream for view in views)
     storages = {storage for view in views for storage in view.storages()}
     for stream in known:
-        if any(stream[:2] in storage.lifetime.streams for storage in storages):
+        if any(stream.key in storage.lifetime.streams for storage in storages):
             yield stream
 
 

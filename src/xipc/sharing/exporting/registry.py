@@ -1,63 +1,107 @@
-"""The exporter's books: which exports there are, and who holds a lease on them."""
+"""The exporter's books: which exports there are, and who holds a lease on them.
 
+A lease that was granted over a socket is written down here. One that an importer took for itself
+is only a count in the export table, and `_settle` reads both. The usual export of tensors is
+at first only a bare record in the table, and `_book` enters it here when someone asks.
+"""
+
+import os
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.waking import Bell
 from xipc.sharing.exporting.manifest import Offer
+from xipc.sharing.exporting.table import ExportTable
+from xipc.sharing.protocol import names
 from xipc.sharing.protocol.messages import Hello
-from xipc.sharing.protocol.names import Claim
+from xipc.sharing.protocol.table import NO_ENTRY
 
-Admit: TypeAlias = Callable[[], tuple[Offer, Callable[[], None]]]
-"""A channel's: gives a new receiver its own offer, and what to call when its lease ends."""
+
+class Admission(NamedTuple):
+    """A new receiver's own offer, its bell if it asked for one, and the end of its lease."""
+
+    offer: Offer
+    bell: Bell | None
+    on_leave: Callable[[], None]
+
+
+Admit: TypeAlias = Callable[[bool], Admission]
+"""A channel's. It is told whether the receiver wants a bell."""
 
 
 class Refused(Exception):
-    """What to tell an importer: a code of `wire.Refusal`, and a message."""
+    """What to tell an importer: a code of `messages.Refusal`, and a message."""
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Export:
-    secret: bytes
     offer: Offer | None
     owner: object
     name: str | None
     once: bool
     expires: float | None
     admit: Admit | None
+    secret: bytes = b""
+    table: ExportTable | None = None
+    """Where it has an entry, for as long as it does."""
     revoked: bool = False
     leases: dict[bytes, Hello] = field(default_factory=dict)
     claimant: bytes | None = None
     """The lease whose import of a `once` export is under way."""
 
 
+class Column(NamedTuple):
+    """An importer's place in an export table."""
+
+    table: ExportTable
+    number: int
+    epoch: int
+
+
 class Registry:
     def __init__(self, folder: str, socket: str) -> None:
         self._folder, self._socket = folder, socket
         # Re-entrant, as a user's finaliser may call back in from the garbage collector.
-        self.changed = threading.Condition(threading.RLock())
+        self.lock = threading.RLock()
+        self._released = threading.Condition(self.lock)
+        self._waiters = 0
         self._claiming = threading.RLock()
         self._by_secret: dict[bytes, Export] = {}
-        self._by_name: dict[str, tuple[Export, Claim]] = {}
+        self._by_name: dict[str, tuple[Export, names.Claim]] = {}
         self._by_lease: dict[bytes, Export] = {}
+        self.table: ExportTable | None = None
 
     def add(self, export: Export) -> None:
+        """Gives it its secret."""
         name = export.name
         if name is None:
-            self._by_secret[export.secret] = export
+            with self.lock:
+                self._enter(export)
             return
         with self._claiming:  # a claim may wait, so not under the lock that serving needs
-            with self.changed:
+            with self.lock:
+                self._collect()
                 if held := self._by_name.get(name):
-                    self._by_secret[export.secret], self._by_name[name] = export, (export, held[1])
+                    self._by_name[name] = export, held[1]
+                    try:
+                        self._enter(export)
+                    except BaseException:
+                        self._by_name[name] = held
+                        raise
                     self.revoke(held[0])
                     return
-            claim = Claim(self._folder, name, self._socket)
-            with self.changed:
-                self._by_secret[export.secret], self._by_name[name] = export, (export, claim)
+            claim = names.Claim(self._folder, name, self._socket)
+            with self.lock:
+                try:
+                    self._enter(export)
+                except BaseException:
+                    claim.release()
+                    raise
+                self._by_name[name] = export, claim
 
     def named(self, name: str) -> list[Export]:
         """The export under a name, and those revoked or replaced that are still held."""
@@ -65,29 +109,37 @@ class Registry:
 
     def find(self, secret: bytes | None, name: str | None = None) -> Export | None:
         if secret is not None:
+            self._book()
             return self._by_secret.get(secret)
         held = self._by_name.get(name or "")
         return held[0] if held else None
 
     def leased(self, lease: bytes) -> Export | None:
-        return self._by_lease.get(lease)
+        if (export := self._by_lease.get(lease)) or (table := self.table) is None:
+            return export
+        secret = table.pages.leased(lease)
+        return self.find(secret) if secret else None
 
     def owned_by(self, owner: object) -> list[Export]:
+        self._book()
         return [export for export in list(self._by_secret.values()) if export.owner is owner]
 
     def __bool__(self) -> bool:
+        self._book()
         return bool(self._by_secret)
 
     def snapshot(self) -> list[tuple[Export, Offer, list[Hello]]]:
-        with self.changed:
+        with self.lock:
+            self._book()
+            self._collect()
             exports = list(self._by_secret.values())
-            return [(e, e.offer, list(e.leases.values())) for e in exports if e.offer is not None]
+            return [(e, e.offer, self._holders(e)) for e in exports if e.offer is not None]
 
     def revoke(self, export: Export) -> None:
-        with self.changed:
-            export.revoked = True
-            if export.name is not None and self.find(None, export.name) is export:
-                self._by_name.pop(export.name)[1].release()
+        with self.lock:
+            if export.table is not None:
+                export.table.pages.close(export.secret)
+            self._mark_revoked(export)
             self._settle(export)
 
     def expire(self, secret: bytes) -> None:
@@ -97,60 +149,146 @@ class Registry:
     def lease(
         self, lease: bytes, holder: Hello, secret: bytes | None, name: str | None, as_receiver: bool
     ) -> Export:
-        with self.changed:
-            export = self.find(secret, name)
+        with self.lock:
+            if export := self.find(secret, name):
+                self._settle(export)
             expired = export and export.expires is not None and time.monotonic() >= export.expires
             if export is None or export.revoked or expired:
                 raise Refused("stale", "it was revoked, has expired, or was for one import only")
             if as_receiver != (export.admit is not None):
                 use = "not a channel; use import_" if as_receiver else "a channel; use receiver"
                 raise Refused("invalid", f"that name is {use}")
-            if export.claimant is not None:
-                raise Refused("busy", "another import of this once=True export is under way")
-            self._add_lease(lease, holder, export)
+            self._check_unused(lease)
             if export.once:
+                table = export.table
+                if export.claimant is not None or (
+                    table and not table.pages.reserve(export.secret)
+                ):
+                    raise Refused("busy", "another import of this once=True export is under way")
                 export.claimant = lease
+            self._by_lease[lease], export.leases[lease] = export, holder
             return export
 
     def sublease(self, lease: bytes, holder: Hello, parent: bytes) -> Export:
-        with self.changed:
+        with self.lock:
             export = self.leased(parent)
             if export is None:
                 raise Refused("stale", "the process that passed it on has let go of it")
-            self._add_lease(lease, holder, export)
+            self._check_unused(lease)
+            self._by_lease[lease], export.leases[lease] = export, holder
             return export
 
     def commit(self, lease: bytes) -> None:
-        with self.changed:
-            export = self.leased(lease)
+        with self.lock:
+            export = self._by_lease.get(lease)
             if export is not None and export.claimant == lease:
                 self.revoke(export)
 
     def release(self, lease: bytes) -> None:
-        with self.changed:
+        with self.lock:
             export = self._by_lease.pop(lease)
             del export.leases[lease]
             if export.claimant == lease:
                 export.claimant = None
+                if export.table is not None:
+                    export.table.pages.reopen(export.secret)
             self._settle(export)
 
     def wait_released(self, export: Export, deadline: Deadline) -> None:
-        with self.changed:
-            while export.leases or (export.once and not export.revoked):
+        with self.lock:
+            while (count := self._count(export)) or (export.once and not export.revoked):
                 if not deadline.left():
-                    count = len(export.leases)
                     raise deadline.error(f"{count} import(s) to end" if count else "its one import")
-                self.changed.wait(deadline.left(0.25))
+                try:
+                    self._waiters += 1
+                    self._released.wait(deadline.left(0.25))
+                finally:
+                    self._waiters -= 1
+            self._settle(export)
 
-    def _add_lease(self, lease: bytes, holder: Hello, export: Export) -> None:
+    def open_column(self, importer: Hello) -> Column | None:
+        with self.lock:
+            table = self.table
+            given = table.admit(importer) if table else None
+            return Column(table, *given) if table and given else None
+
+    def close_column(self, column: Column) -> None:
+        with self.lock:
+            column.table.dismiss(column.number)
+            self._collect()
+
+    def drop_table(self) -> None:
+        """The next export makes a new one."""
+        with self.lock:
+            if self.table is not None and self.table.pages.stop():
+                self.table = None
+
+    def _enter(self, export: Export) -> None:
+        assert export.offer is not None
+        grant = None if export.admit else export.offer.table_grant(export.once)
+        if grant is not None:
+            table = self.table = self.table or ExportTable(self._collect)
+            self._collect()
+            name = 0 if export.name is None else names.digest(export.name)
+            if secret := table.pages.enter(export, grant, export.once, name, export.expires or 0):
+                export.secret, export.table = secret, table
+        export.secret = export.secret or NO_ENTRY + os.urandom(14)
+        self._by_secret[export.secret] = export
+
+    def _book(self) -> None:
+        with self.lock:
+            table = self.table
+            for secret, (owner, once, *parts) in table.pages.bare_records() if table else ():
+                export = Export(
+                    Offer.of_record(*parts), owner, None, once, None, None, secret, table
+                )
+                self._by_secret[secret] = export
+                if not (table and table.pages.set_record(secret, export)):  # it has just ended
+                    del self._by_secret[secret]
+
+    def _collect(self) -> None:
+        """Take note of what importers have done in the table."""
+        with self.lock:
+            for export in self.table.pages.changes() if self.table else ():
+                self._settle(export)
+
+    def _check_unused(self, lease: bytes) -> None:
         if lease in self._by_lease:
             raise Refused("invalid", "the lease's id is in use")
-        self._by_lease[lease] = export
-        export.leases[lease] = holder
+
+    def _holders(self, export: Export) -> list[Hello]:
+        holders, table = list(export.leases.values()), export.table
+        for column, importer in list(table.importers.items()) if table else ():
+            assert table is not None
+            holders += [importer] * table.pages.leases(export.secret, column)
+        return holders
+
+    def _mark_revoked(self, export: Export) -> None:
+        export.revoked = True
+        if export.name is not None and self.find(None, export.name) is export:
+            self._by_name.pop(export.name)[1].release()
+
+    def _count(self, export: Export) -> int:
+        """Its leases. An importer's commit of a `once` export comes to light here."""
+        if export.table is None:
+            return len(export.leases)
+        pages = export.table.pages
+        closed, shared = pages.look(export.secret)
+        if closed and not export.revoked:
+            self._mark_revoked(export)
+        elif export.revoked and not closed:  # just now, by a finaliser, or the entry is damaged
+            pages.close(export.secret)
+            shared = pages.look(export.secret)[1]
+        return shared + len(export.leases)
 
     def _settle(self, export: Export) -> None:
-        if not export.leases:
-            if export.revoked:
-                self._by_secret.pop(export.secret, None)
-                export.offer = export.admit = None
-            self.changed.notify_all()
+        if self._count(export):
+            return
+        if export.revoked:
+            if (table := export.table) is not None:
+                export.table = None
+                table.pages.set_record(export.secret, None)
+            self._by_secret.pop(export.secret, None)
+            export.offer = export.admit = None
+        if self._waiters:
+            self._released.notify_all()

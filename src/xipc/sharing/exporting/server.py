@@ -6,20 +6,34 @@ import select
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any, TypeAlias
 
 from xipc.backend.errors import InvalidHandleError, fd_limit_error, os_error
 from xipc.runtime import fork
+from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import Stage, at_exit
 from xipc.runtime.reaper import IDLE, Job, the_reaper
-from xipc.sharing.exporting.manifest import Offer
+from xipc.sharing.exporting.manifest import Offer, tensor_exporter
 from xipc.sharing.exporting.registry import Admit, Export, Registry
 from xipc.sharing.exporting.session import Session
 from xipc.sharing.protocol import messages, names, socket_dir
-from xipc.sharing.protocol.handle import Address, Handle, make_handle, meant_as_handle, open_handle
+from xipc.sharing.protocol.handle import (
+    Address,
+    Handle,
+    fields_of,
+    machine,
+    make_handle,
+    meant_as_handle,
+    open_handle,
+)
 from xipc.sharing.protocol.transport import Transport
+
+Shortcut: TypeAlias = Callable[[object, list[Any], bool], Handle | None]
+"""Takes a skeleton, its leaves and `once`. It gives `None` for what is not the usual export."""
 
 
 class Server:
@@ -47,13 +61,18 @@ class Server:
     ) -> Handle:
         if owner not in self._owners:
             self.listen(owner)
-        secret = os.urandom(16)
-        handle = make_handle(self.address, secret)
         expires = None if ttl is None else time.monotonic() + ttl
-        self.exports.add(Export(secret, offer, owner, name, once, expires, admit))
+        self.exports.add(export := Export(offer, owner, name, once, expires, admit))
         if ttl is not None:
-            the_reaper().soon(partial(self.exports.expire, secret), ttl)
-        return handle
+            the_reaper().soon(partial(self.exports.expire, export.secret), ttl)
+        return make_handle(self.address, export.secret)
+
+    def shortcut(self, home: Context, owner: object) -> Shortcut | None:
+        """Enters the usual export of tensors straight into the table, for an owner that is open."""
+        exporter, table = tensor_exporter(home), self.exports.table
+        if exporter is None or table is None:
+            return None
+        return partial(exporter.export, table.pages, fields_of(self.address), owner)
 
     def retire(self, owner: object) -> None:
         for export in self.exports.owned_by(owner):
@@ -82,6 +101,7 @@ class Server:
             with suppress(OSError):
                 os.unlink(socket_dir.socket_path(self.address.folder, self.address.socket))
             listener.shutdown(socket.SHUT_RDWR)
+            self.exports.drop_table()
 
     def listen(self, owner: object) -> None:
         with self._lock:
@@ -89,6 +109,7 @@ class Server:
                 folder = self.address.folder
                 socket_dir.check_folder(folder, create=True)
                 names.sweep(folder)
+                machine()  # before an export is entered, as it may fail
                 try:
                     spare = os.eventfd(0)
                 except OSError as error:

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-import msgspec
-
 from xipc._native import ext
 from xipc.backend.errors import DriverError, XipcError
 from xipc.runtime import fork
@@ -17,10 +15,12 @@ from xipc.runtime.block import Sharer
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import GRACE
 from xipc.sharing.exporting import listing
-from xipc.sharing.exporting.manifest import Offer, Offered
-from xipc.sharing.exporting.registry import Export, Refused, Registry
+from xipc.sharing.exporting.adopted import Offered
+from xipc.sharing.exporting.manifest import Offer, fence_row
+from xipc.sharing.exporting.registry import Admission, Column, Export, Refused, Registry
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.socket_dir import peer_uid
+from xipc.sharing.protocol.table import TABLE_VERSION
 from xipc.sharing.protocol.transport import MAX_REQUEST_BYTES, Transport, close_all
 from xipc.sync.counter import Counter
 from xipc.sync.timeline import Cause
@@ -42,7 +42,8 @@ class Session:
         self._who = messages.Hello()
         self._pidfd: list[int] = []
         self._leases: dict[bytes, list[_Writer]] = {}
-        self._receivers: dict[bytes, tuple[Offer, Callable[[], None]]] = {}
+        self._receivers: dict[bytes, Admission] = {}
+        self._column: Column | None = None
         self._evicting: set[int] = set()
         self._gone = False
 
@@ -105,14 +106,19 @@ class Session:
             self._transport.send(messages.encode(request))
 
     def _grant(self, request: messages.Import | messages.Borrow) -> None:
+        extras, extra_fds = messages.Extras(), []
         if isinstance(request, messages.Import):
             export = self._exports.lease(
                 request.lease, self._who, request.secret, request.name, request.as_receiver
             )
             offer = self._start_lease(request.lease, export)
             if export.admit is not None:
-                offer, on_leave = export.admit()
-                self._receivers[request.lease] = offer, on_leave
+                admitted = self._receivers[request.lease] = export.admit(request.bell)
+                offer, extras.bell = admitted.offer, admitted.bell is not None
+                extra_fds = [admitted.bell.fileno()] if admitted.bell else []
+            elif (column := self._place_in_table(request)) and column.table.id != request.table_id:
+                extras.table = column.table.id, column.number, column.epoch
+                extra_fds = [column.table.fd]
             self._note_sharer(offer.regions.values())
             manifest, words, fds = offer.manifest, offer.writable, offer.fds
             once = export.once
@@ -130,18 +136,25 @@ class Session:
             once = False
         fences = []
         for fence, offered in offer.fences:
-            if fence.done():
+            # With the table, its next import needs the fence's page mapped even to see it done.
+            if fence.done() and self._column is None:
                 continue
             self._note_sharer([offered])
-            fences.append(messages.Fence(offered.region, fence.timeline.offset, fence.value))
+            fences.append(fence_row(fence, offered))
             fds = [*fds, *offered.fds]
         writer_ids = [
             (*timeline, self._add_writer(request.lease, offer.counters[timeline]))
             for timeline in words
         ]
-        self._transport.send(
-            messages.encode(messages.Grant(msgspec.Raw(manifest), fences, writer_ids, once)), fds
-        )
+        grant = messages.grant(manifest, fences, writer_ids, once, extras if extra_fds else None)
+        self._transport.send(grant, [*fds, *extra_fds])
+
+    def _place_in_table(self, request: messages.Import) -> Column | None:
+        if request.table_version < TABLE_VERSION:
+            return None
+        if self._column is None or self._column.table is not self._exports.table:
+            self._column = self._exports.open_column(self._who)
+        return self._column
 
     def _start_lease(self, lease: bytes, export: Export) -> Offer:
         self._leases[lease] = []
@@ -152,11 +165,11 @@ class Session:
         me: weakref.ref[Sharer] = weakref.ref(self)
         for block, _, _ in regions:
             if not block.adopted and me not in block.sharers:
-                with self._exports.changed:
+                with self._exports.lock:
                     block.sharers[:] = [me, *(other for other in block.sharers if other())]
 
     def _add_writer(self, lease: bytes, counter: Counter) -> int:
-        with self._exports.changed:
+        with self._exports.lock:
             number = next(
                 (n for n in range(ext.MAX_WRITERS) if n not in counter.lent_writer_ids), None
             )
@@ -179,7 +192,7 @@ class Session:
         if lease in self._leases:
             self._free_writers(self._leases.pop(lease))
             if lease in self._receivers:
-                self._receivers.pop(lease)[1]()
+                self._receivers.pop(lease).on_leave()
             self._exports.release(lease)
 
     def _free_writers(self, writer_ids: list[_Writer]) -> None:
@@ -197,7 +210,8 @@ class Session:
         self._transport.close()
         if self._notices is not None:
             self._notices.close()
-        if self._leases:
+        column = self._column
+        if self._leases or (column and column.table.pages.has_leases(column.number)):
             # The socket closes before the driver has stopped a dying process's kernels.
             exit_watch = select.poll()
             for pidfd in self._pidfd:
@@ -205,5 +219,7 @@ class Session:
             exit_watch.poll(1e3 * GRACE)
         close_all(self._pidfd)
         self._gone = True
+        if column is not None:
+            self._exports.close_column(column)
         for lease in list(self._leases):
             self._release(lease)

@@ -10,13 +10,16 @@ import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
+from xipc._native import ext
 from xipc.backend.errors import DriverError, PeerLostError, StaleHandleError, XipcError, os_error
 from xipc.runtime import fork
 from xipc.runtime.block import Block
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.idle_cache import IdleCache
-from xipc.runtime.reaper import IDLE, Job, log, the_reaper
+from xipc.runtime.reaper import IDLE, Job, the_reaper
+from xipc.runtime.retirer import log
 from xipc.sharing.exporting import listing
 from xipc.sharing.exporting.server import server_in
 from xipc.sharing.protocol import messages, names, socket_dir
@@ -60,17 +63,22 @@ class Connection:
         self.address = address
         self.transport = Transport(sock)
         self.mapped: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
-        self.idle = IdleCache()
+        self.idle = IdleCache[Block]()
+        self.warm_mappings: dict[int, dict[int, Any]] = {}
+        """The mappings that C may use, by their owner and then by region id."""
         self.lost = False
         self.users = 0
-        self.on_lost: dict[bytes, OnLost] = {}
+        self.table: ext.Table | None = None
+        """The exporter's table, in which this process takes leases without asking."""
+        self.table_id = 0
+        self.on_lost: dict[object, OnLost] = {}
         """By lease. Whoever pops a callback calls it."""
         self._asking = threading.RLock()  # for its owner, which Ctrl-C cannot put in doubt
         self._in_step, self._discarding = True, False
         self._last_used = 0.0
         self._retiring = False
         self._retired = threading.Event()
-        self._table = _table()
+        self._all = _connections()
         self._notices = self._say_hello()
         _in_background("xipc-watcher", self._watch)
 
@@ -107,15 +115,20 @@ class Connection:
             close_all(fds)
             raise
 
+    def use(self) -> None:
+        """Count one more user. The caller must be one already."""
+        with self._all.lock:
+            self.users += 1
+
     def done(self) -> None:
-        with self._table.lock:
+        with self._all.lock:
             self.users -= 1
             self._last_used = time.monotonic()
             if not self.users and not self._retiring:
                 self._retiring = True
                 the_reaper().start(self._retire_when_idle())
 
-    def report_loss(self, lease: bytes) -> None:
+    def report_loss(self, lease: object) -> None:
         """Each callback has its own thread, as one may well wait for the exporter's successor."""
         if callback := self.on_lost.pop(lease, None):
             try:
@@ -167,16 +180,19 @@ class Connection:
                 poller.unregister(self._notices.socket)
                 continue
             if isinstance(notice, messages.Evict):
-                self.idle.drop(notice.region)
-                self._after_unmapping(partial(self.transport.post, messages.encode(notice)))
+                # A lease in the table has ended by now, but its mappings may not be idle yet.
+                the_reaper().retirer.after({}, partial(self._evict, notice))
         self._note_loss()
         self.idle.clear()
+        for mappings in list(self.warm_mappings.values()):
+            mappings.clear()
         if not self._retired.is_set():
             the_reaper().soon(partial(names.sweep, self.address.folder), 0.25)
         for lease in list(self.on_lost):
             self.report_loss(lease)
         if not self._retired.wait(IDLE):  # guards watch the fd for as long as there are leases
             self._stay_visible()
+        self.table = None
         with self._asking:
             self.transport.close()
         self._notices.close()
@@ -190,15 +206,22 @@ class Connection:
         self._retired.wait()
         server.retire(self)
 
+    def _evict(self, notice: messages.Evict) -> None:
+        self.idle.drop(notice.region)
+        for mappings in list(self.warm_mappings.values()):
+            mappings.pop(notice.region, None)
+        self._after_unmapping(partial(self.transport.post, messages.encode(notice)))
+
     def _after_unmapping(self, call: Callable[[], object]) -> None:
-        reaper = the_reaper()  # the same two queues that a dropped mapping goes through
+        """A dropped mapping goes to the reaper and then to the freer, and `call` follows it."""
+        reaper = the_reaper()
         reaper.soon(partial(reaper.when_no_stream_waits, call))
 
     def _retire_when_idle(self) -> Job:
         while True:
             if not self.lost:
                 yield IDLE / 4
-            with self._table.lock:
+            with self._all.lock:
                 if self.users:
                     self._retiring = False
                     return
@@ -213,34 +236,36 @@ class Connection:
         self.transport.shut_down()
 
     def _note_loss(self) -> None:
-        with self._table.lock:
+        with self._all.lock:
             self.lost = True
             self._forget()
 
     def _forget(self) -> None:
-        if self._table.connections.get(self.address.socket) is self:
-            del self._table.connections[self.address.socket]
+        if self._all.connections.get(self.address.socket) is self:
+            del self._all.connections[self.address.socket]
 
 
-class _Table:
+class _Connections:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.connections: dict[str, Connection] = {}
 
 
-_table = fork.per_process(_Table)
+_connections = fork.per_process(_Connections)
 
 
 def connect(own_folder: str, address: Address, deadline: Deadline) -> Connection:
     """Looks in this process's folder first: a container may have the exporter's elsewhere."""
-    table = _table()
+    known = _connections()
     while True:
-        with table.lock, suppress(BlockingIOError):
-            connection = table.connections.get(address.socket)
+        with known.lock:
+            connection = known.connections.get(address.socket)
             if connection is None:
-                connection = table.connections[address.socket] = _dial(own_folder, address)
-            connection.users += 1
-            return connection
+                with suppress(BlockingIOError):
+                    connection = known.connections[address.socket] = _dial(own_folder, address)
+            if connection is not None:
+                connection.users += 1
+                return connection
         if not deadline.left():
             raise deadline.error("the exporter to accept a connection")
         time.sleep(2e-3)

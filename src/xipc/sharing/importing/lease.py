@@ -5,6 +5,7 @@ import time
 from bisect import bisect_right
 from typing import Any
 
+from xipc._native import ext
 from xipc.backend import Descriptor, DeviceInfo
 from xipc.backend.errors import (
     BackendUnavailableError,
@@ -16,9 +17,10 @@ from xipc.backend.errors import (
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.waking import Bell
 from xipc.sharing.exporting.server import local_servers
 from xipc.sharing.importing.client import Connection
-from xipc.sharing.protocol import messages
+from xipc.sharing.protocol import messages, names, table
 from xipc.sharing.protocol.transport import close_all
 from xipc.sync.timeline import Timeline
 
@@ -32,27 +34,90 @@ _REFUSALS: dict[str, type[XipcError]] = {
 Spans = dict[int, tuple[list[int], list[int]]]
 
 
+class Unmapped(Exception):
+    """A lease from the export table names memory that only the exporter's fds can map."""
+
+
 class Lease:
-    """It must be ended, once, whether or not `take` succeeds."""
+    """It must be ended, once, whether or not `claim` or `take` succeeds."""
+
+    __slots__ = (
+        *("_fds", "_fds_taken", "_id", "_spans", "address", "bell", "blocks", "claimed"),
+        *("connection", "extents", "fence_timelines", "grant", "manifest"),
+    )
 
     def __init__(self, connection: Connection) -> None:
-        self.id = os.urandom(16)
-        self.connection = connection
-        self.address = self.connection.address
+        self.connection, self.address = connection, connection.address
+        self.claimed: ext.Claim | None = None
+        """Its place in the export table, if it was taken there."""
+        self.bell: Bell | None = None
         self.blocks: list[Block] = []
         self.fence_timelines: list[Timeline] = []
         self.extents: list[tuple[int, int, int]] = []
         """Each leaf's block id and bytes. The owner keeps only these from reuse for the lease."""
+        self._id = b""
         self._spans: Spans | None = None
         self._fds: list[int] = []
         self._fds_taken = 0
 
-    def take(self, request: messages.Import | messages.Borrow, deadline: Deadline) -> None:
-        self.grant = self._ask(request, deadline)
+    @property
+    def id(self) -> bytes:
+        if self.claimed is not None:
+            return self.claimed.id()
+        if not self._id:
+            self._id = os.urandom(16)
+        return self._id
+
+    def claim(self, secret: bytes | None, name: str | None) -> bool:
+        """Take it in the export table, if that is possible. It needs nothing of the exporter."""
+        if (pages := self.connection.table) is None:
+            return False
+        claimed = pages.claim(secret) if secret else pages.claim_name(names.digest(name or ""))
+        if claimed is not None:
+            self.adopt(claimed)
+        return claimed is not None
+
+    def adopt(self, claimed: ext.Claim) -> None:
+        self.claimed, self.grant = claimed, messages.decode(messages.GRANT, claimed.grant)
         self.manifest = messages.decode(messages.MANIFEST, self.grant.manifest)
-        self.writer_ids = {
-            (region, offset): writer_id for region, offset, writer_id in self.grant.writer_ids
-        }
+        if self.grant.writer_ids or self.manifest.lenders:
+            raise messages.malformed("an entry of the export table that needs the exporter")
+
+    def unclaim(self) -> None:
+        if self.claimed is not None:
+            self.claimed.end()
+        self.claimed = None
+
+    def request(self, secret: bytes | None, name: str | None, as_receiver: bool) -> messages.Import:
+        # A process's imports of its own exports use the originals, so they have no use for a table.
+        version = 0 if self.address.socket in local_servers() else table.TABLE_VERSION
+        table_id = self.connection.table_id
+        return messages.Import(self.id, secret, name, as_receiver, version, table_id, as_receiver)
+
+    def take(self, request: messages.Import | messages.Borrow, deadline: Deadline) -> None:
+        """Ask the exporter for it."""
+        self.grant = self._ask(request, deadline)
+        self._take_extras(messages.extras_of(self.grant))
+        self.manifest = messages.decode(messages.MANIFEST, self.grant.manifest)
+
+    def commit(self) -> None:
+        """The import of a `once` export has succeeded."""
+        if self.claimed is not None:
+            self.claimed.commit()
+        else:
+            self.connection.transport.post(messages.encode(messages.Commit(self.id)))
+
+    def _take_extras(self, extras: messages.Extras) -> None:
+        if len(self._fds) < extras.bell + (extras.table is not None):
+            raise messages.malformed("fewer fds than its extras need")
+        if extras.bell:
+            self.bell = Bell(self._fds.pop())
+        if extras.table is not None:
+            connection, (table_id, column, epoch) = self.connection, extras.table
+            socket = connection.transport.socket.fileno()
+            connection.table = table.attach(self._fds[-1], column, epoch, socket)
+            connection.table_id = table_id
+            os.close(self._fds.pop())
 
     def _ask(
         self, request: messages.Import | messages.Borrow, deadline: Deadline
@@ -78,11 +143,15 @@ class Lease:
         self, region: messages.Region, context: Context, owner: DeviceInfo, readonly: bool
     ) -> Block:
         """Regions must be mapped in the order in which they were sent."""
-        first, self._fds_taken = self._fds_taken, self._fds_taken + region.fds
-        if self._fds_taken > len(self._fds):
-            raise messages.malformed("fewer fds than its regions need")
         key = region.id, region.nbytes, context, readonly
-        block = self.connection.mapped.get(key) or self._alias(region, context, readonly)
+        block = self.connection.mapped.get(key)
+        if self.claimed is None:
+            first, self._fds_taken = self._fds_taken, self._fds_taken + region.fds
+            if self._fds_taken > len(self._fds):
+                raise messages.malformed("fewer fds than its regions need")
+            block = block or self._alias(region, context, readonly)
+        elif block is None:
+            raise Unmapped
         if block is None:
             descriptor = Descriptor(region.data, self._fds[first : self._fds_taken], region.extra)
             block = _map_anew(region, descriptor, context, owner, readonly)
@@ -103,7 +172,7 @@ class Lease:
     def end(self) -> None:
         connection = self.connection
         self.close_fds()
-        connection.on_lost.pop(self.id, None)
+        connection.on_lost.pop(self, None)
         while self.fence_timelines:
             self.fence_timelines.pop().retire()
         self.extents.clear()
@@ -112,7 +181,9 @@ class Lease:
             if self.blocks[-1].origin and not connection.lost:
                 connection.idle.hold(self.blocks[-1].origin, self.blocks[-1])
             self.blocks.pop()
-        connection.transport.post(messages.encode(messages.Release(self.id)))
+        self.unclaim()
+        if self._id:
+            connection.transport.post(messages.encode(messages.Release(self._id)))
         connection.done()
 
     def _alias(self, region: messages.Region, context: Context, readonly: bool) -> Block | None:

@@ -18,24 +18,27 @@ from xipc.memory import frameworks
 from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout, layout_of
-from xipc.memory.storage import Storage
+from xipc.memory.storage import CPU, Storage
 from xipc.memory.views import Reader
 from xipc.runtime import collector
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context, context_of, device_with, host
-from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import Lifetime
+from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.lifetime import Lifetime, StreamRef
 from xipc.runtime.pages import PAGE_KINDS
 from xipc.runtime.reaper import IDLE
-from xipc.sharing.importing.client import OnLost, connect, exporter_gone
-from xipc.sharing.importing.lease import Lease
+from xipc.runtime.waking import Bell
+from xipc.sharing.importing import warm
+from xipc.sharing.importing.client import Connection, OnLost, connect, exporter_gone
+from xipc.sharing.importing.lease import Lease, Unmapped
 from xipc.sharing.protocol import messages, names, socket_dir, tree
 from xipc.sharing.protocol.handle import Address, meant_as_handle, open_handle
+from xipc.sharing.protocol.table import GRANT_ROOM
 from xipc.sync.counter import Counter, NativeEvent, Shareable
 from xipc.sync.event import Event
 from xipc.sync.fence import Fence
 from xipc.sync.signal import Signal
-from xipc.sync.signal_pages import check_cell
+from xipc.sync.signal_pages import check_cell, value_at
 from xipc.sync.timeline import Timeline
 
 
@@ -49,6 +52,12 @@ class _Mapped(NamedTuple):
 def _end_all(leases: list[Lease]) -> None:
     while leases:
         leases.pop().end()
+
+
+def _borrowing(
+    parent: bytes, regions: list[int], words: list[tuple[int, int]], lease: Lease
+) -> messages.Borrow:
+    return messages.Borrow(lease.id, parent, regions, words)
 
 
 class Import:
@@ -65,6 +74,8 @@ class Import:
         as_receiver: bool = False,
     ) -> None:
         self._as_receiver = as_receiver
+        self.bell: Bell | None = None
+        """A receiver's, if its sender gave it one."""
         self.closables: list[Buffer | Shareable] = []
         self._home, self._folder, self._deadline = home, folder, deadline
         self._framework = None if framework is None else frameworks.named(framework)
@@ -74,8 +85,12 @@ class Import:
         self._lifetime = Lifetime(home.reaper, release=partial(_end_all, self._leases))
         self._landings: dict[tuple[str, str], tuple[Context, DeviceInfo]] = {}
         self._mapped: list[_Mapped] = []
+        self._pages: list[tuple[messages.Region, Block]] = []
+        """Those of the first lease's fences."""
+        self._address: Address | None = None
         self._storages: dict[int, Storage] = {}
         self._ordered: set[tuple[Context, bool]] = set()
+        self._writer_ids: dict[tuple[Lease, int, int], int] = {}
         self._writers: list[tuple[Timeline, int]] = []
 
     def run(
@@ -84,7 +99,8 @@ class Import:
         try:
             lease = self._lease(target, check_open)
             with collector.paused_for(len(lease.manifest.leaves)):
-                self._map_all(lease)
+                if lease.claimed is None:
+                    self._map_all(lease)
                 result = tree.rebuild(lease.manifest.tree, self._leaves(lease.manifest))
         except BaseException:
             self._let_go()
@@ -93,52 +109,92 @@ class Import:
             timeline.writer_id = writer_id
             timeline.cell.set_writer(writer_id, True)
         if lease.grant.once:
-            lease.connection.transport.post(messages.encode(messages.Commit(lease.id)))
+            lease.commit()
         if on_lost is not None:
             self._watch(on_lost)
+        exchange = self._framework and self._framework.exchange
+        if (
+            self._address
+            and exchange
+            and not self._peer
+            and len(lease.grant.manifest) <= GRANT_ROOM
+        ):
+            mapped = [(m.region, m.block) for m in self._mapped if m.lease is lease] + self._pages
+            warm.remember(self._home, lease.connection, self._address, exchange, mapped, _book)
+        self.bell, lease.bell = lease.bell, None
         for held in self._leases:
             del held.grant, held.manifest
         return result
+
+    def book(self, connection: Connection, claimed: ext.Claim, stream: StreamRef | None) -> object:
+        """Make the lease and the storages of an import that C has made, and return those."""
+        connection.use()
+        self._leases.append(lease := Lease(connection))
+        lease.adopt(claimed)
+        self._map_regions(lease)
+        manifest = lease.manifest
+        layouts = [layout_of(row.dtype, row.shape, row.strides) for row in manifest.layouts]
+        for leaf in manifest.leaves:
+            assert isinstance(leaf, messages.ArrayLeaf)
+            self._storage(leaf, layouts[leaf.layout].low, layouts[leaf.layout].high, ordered=False)
+        if stream is not None:
+            self._lifetime.track(stream)
+        del lease.grant, lease.manifest
+        return list(self._storages.values())
 
     def _let_go(self) -> None:
         """Now, and not when the exception and its frames are dropped."""
         for closable in self.closables:
             closable.close()
         self._mapped.clear()
+        self._pages.clear()
         self._storages.clear()
         self._writers.clear()
         self._lifetime.end()
 
-    def _take(self, address: Address, request: Callable[[bytes], Any], again: bool = True) -> Lease:
+    def _new_lease(self, address: Address) -> Lease:
         self._leases.append(lease := Lease(connect(self._folder, address, self._deadline)))
+        return lease
+
+    def _claim_or_take(self, address: Address, secret: bytes | None, name: str | None) -> Lease:
+        """One that is claimed in the export table comes with its memory mapped."""
+        lease = self._new_lease(address)
+        if not self._as_receiver and lease.claim(secret, name):
+            try:
+                self._map_regions(lease)
+                self._map_fences(lease)
+                self._lifetime.retirement.claim = lease.claimed
+                return lease
+            except Unmapped:
+                lease.unclaim()
+                self._mapped.clear()
+        return self._take(lease, lambda new: new.request(secret, name, self._as_receiver))
+
+    def _take(self, lease: Lease, request: Callable[[Lease], Any], again: bool = True) -> Lease:
         try:
-            lease.take(request(lease.id), self._deadline)
+            lease.take(request(lease), self._deadline)
         except StaleHandleError:
             self._leases.pop().end()  # there may be another try
             if again and lease.connection.lost:  # a live exporter hangs up after some refusals
-                return self._take(address, request, again=False)
+                return self._take(self._new_lease(lease.address), request, again=False)
             raise
-        if lease.writer_ids and max(lease.writer_ids.values()) >= ext.MAX_WRITERS // 2:
+        if any(writer_id >= ext.MAX_WRITERS // 2 for _, _, writer_id in lease.grant.writer_ids):
             # Closed imports keep their writer ids until the background has ended their leases.
-            self._home.reaper.catch_up(self._deadline.left(IDLE))
+            self._home.reaper.retirer.catch_up(self._deadline.left(IDLE))
+        for region, offset, writer_id in lease.grant.writer_ids:
+            self._writer_ids[lease, region, offset] = writer_id
         return lease
 
     def _lease(self, target: str, check_open: Callable[[], object]) -> Lease:
         if meant_as_handle(target):
-            address, secret = open_handle(target)
-            return self._take(address, lambda lease: messages.Import(lease, secret, None))
+            self._address, secret = open_handle(target)
+            return self._claim_or_take(self._address, secret, None)
         names.check_name(target)
         while True:
             there = socket_dir.check_folder(self._folder, create=False)
             if there and (socket := names.look_up(self._folder, target)):
                 try:
-                    address = Address(socket, self._folder)
-                    return self._take(
-                        address,
-                        partial(
-                            messages.Import, secret=None, name=target, as_receiver=self._as_receiver
-                        ),
-                    )
+                    return self._claim_or_take(Address(socket, self._folder), None, target)
                 except StaleHandleError:
                     pass  # its next holder may be starting
             check_open()
@@ -206,10 +262,9 @@ class Import:
         for number, rows in wanted.items():
             lender = _pick(manifest.lenders, number, "lender")
             ids = [row.id for row in rows.values()]
-            request = partial(
-                messages.Borrow, parent=lender.lease, regions=ids, words=words.get(number, [])
-            )
-            lease = self._take(Address(lender.socket, os.fsdecode(lender.folder)), request)
+            owner = Address(lender.socket, os.fsdecode(lender.folder))
+            request = partial(_borrowing, lender.lease, ids, words.get(number, []))
+            lease = self._take(self._new_lease(owner), request)
             regions = [row for row in lease.manifest.regions if isinstance(row, messages.Region)]
             if [region.id for region in regions] != ids:
                 raise messages.malformed("other regions than were asked for")
@@ -227,8 +282,10 @@ class Import:
                 owner = context.info
             block = lease.map(region, context, owner, readonly=False)
             check_cell(block, fence.offset)
-            timeline = Timeline(block, fence.offset)
-            if timeline.cell.value() < fence.value:
+            if lease is self._leases[0]:
+                self._pages.append((region, block))
+            if value_at(block, fence.offset) < fence.value:
+                timeline = Timeline(block, fence.offset)
                 lease.fence_timelines.append(timeline)
                 timeline.fail_with(lease.connection.transport.socket.fileno(), until=fence.value)
                 ordered = owner is context.info or context.driver.orders_across_devices
@@ -270,7 +327,11 @@ class Import:
         return self.closables[-1]
 
     def _storage(
-        self, leaf: messages.ArrayLeaf | messages.BufferLeaf, low: int, high: int
+        self,
+        leaf: messages.ArrayLeaf | messages.BufferLeaf,
+        low: int,
+        high: int,
+        ordered: bool = True,
     ) -> Storage:
         region, block, lease, readonly = _pick(self._mapped, leaf.region, "region")
         low, high = leaf.offset + low, leaf.offset + high
@@ -286,7 +347,7 @@ class Import:
                 context = self._peer  # an alias keeps its owner's block
             storage = Storage(context, block, self._lifetime, readonly, lease)
             self._storages[leaf.region] = storage
-            if (context, storage.host_ptr is None) not in self._ordered:
+            if ordered and (context, storage.host_ptr is None) not in self._ordered:
                 self._order(storage)
         return storage
 
@@ -296,25 +357,29 @@ class Import:
         reader, lifetime, framework = self._reader, self._lifetime, self._framework
         if framework is not None and storage.host_ptr is not None and framework.name != "cupy":
             lifetime.wait(self._deadline)
-        elif not any(context is storage.context for context, _ in lifetime.streams):
+        elif not any(known.context is storage.context for known in lifetime.streams.values()):
             name = framework.name if framework else None
             lifetime.use(reader.stream(storage.context, name), self._deadline)
             if framework is not None and reader.given is not None:
                 lifetime.track(framework.current_stream(storage.context))
-        if reader.given is not None and reader.given[:2] not in lifetime.streams:
+        if reader.given is not None and reader.given.key not in lifetime.streams:
             lifetime.use(reader.given, self._deadline)
 
     def _array(self, storage: Storage, offset: int, layout: Layout) -> Any:
         if self._framework is None:
             return Array(storage, offset, layout)
-        if self._framework.can_make(layout):
-            return self._framework.make(storage, offset, layout)
+        if (exchange := self._framework.exchange) is not None:
+            ptr, device = storage.host_ptr, CPU
+            if ptr is None:
+                ptr, device = storage.ptr, storage.context.dlpack_device
+            if (made := exchange.make(storage, ptr + offset, device, layout)) is not None:
+                return made
         return self._framework.convert(Array(storage, offset, layout))
 
     def _shareable(self, leaf: messages.SignalLeaf) -> Shareable:
         region, block, lease, _ = _pick(self._mapped, leaf.region, "region")
         check_cell(block, leaf.offset)
-        writer_id = lease.writer_ids.get((region.id, leaf.offset))
+        writer_id = self._writer_ids.get((lease, region.id, leaf.offset))
         if not leaf.readonly and (writer_id is None or writer_id >= ext.MAX_WRITERS):
             raise messages.malformed("a writable signal with no writer id")
         timeline = Timeline(block, leaf.offset)
@@ -349,9 +414,15 @@ class Import:
                 callbacks.pop()(error)
 
         for lease in self._leases:
-            lease.connection.on_lost[lease.id] = partial(report, owns or lease is not first)
+            lease.connection.on_lost[lease] = partial(report, owns or lease is not first)
             if lease.connection.lost:
-                lease.connection.report_loss(lease.id)
+                lease.connection.report_loss(lease)
+
+
+def _book(
+    home: Context, connection: Connection, claimed: ext.Claim, stream: StreamRef | None
+) -> object:
+    return Import(home, "", None, None, None, FOREVER).book(connection, claimed, stream)
 
 
 def _pick(rows: list[Any], index: int, what: str) -> Any:

@@ -6,10 +6,11 @@ import re
 import struct
 import uuid
 import zlib
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
+from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError, os_error
 
 PREFIX = "xipc:"
@@ -52,19 +53,22 @@ class Handle(str):
         return cls(_trimmed(text))
 
 
+ext.link(handle=Handle)
+
+
 def _trimmed(text: str) -> str:
     return text.strip().removeprefix("\ufeff")
 
 
 def meant_as_handle(text: str) -> bool:
     """A handle in quotes or without its start is no name: errors show names, and it is secret."""
-    if _trimmed(text).startswith(PREFIX) or _MARK.search(text):
+    if text.startswith(PREFIX) or _trimmed(text).startswith(PREFIX) or _MARK.search(text):
         return True
-    return any(_machine()) and _encode(_machine()[1:]) in text
+    return any(machine()) and _encode(machine()[1:]) in text
 
 
 @cache
-def _machine() -> bytes:
+def machine() -> bytes:
     """Containers on one kernel agree on this, and a reboot changes it."""
     try:
         return uuid.UUID(Path("/proc/sys/kernel/random/boot_id").read_text().strip()).bytes
@@ -74,25 +78,29 @@ def _machine() -> bytes:
         raise os_error("identify this machine", error) from None
 
 
-@cache
-def _fields(address: Address) -> tuple[bytes, bytes]:
+@lru_cache(256)
+def fields_of(address: Address) -> tuple[bytes, bytes]:
     """What comes before the secret, and after it."""
     folder = os.fsencode(address.folder)
     if len(folder) > _MAX_FOLDER:
         folder = b""
     length = _HEAD.size + len(folder) + _CHECKSUM.size
-    return _HEAD.pack(length, _machine(), bytes.fromhex(address.socket), b"")[:-16], folder
+    return _HEAD.pack(length, machine(), bytes.fromhex(address.socket), b"")[:-16], folder
 
 
 def make_handle(address: Address, secret: bytes) -> Handle:
-    body = secret.join(_fields(address))
-    return Handle(f"{PREFIX}{HANDLE_VERSION}:{_encode(body + _CHECKSUM.pack(zlib.crc32(body)))}")
+    return cast(Handle, ext.handle_of(fields_of(address), secret))
+
+
+def start_of(address: Address) -> bytes:
+    """The characters with which all of that exporter's handles begin."""
+    return make_handle(address, bytes(16))[:41].encode()
 
 
 def open_handle(text: str) -> tuple[Address, bytes]:
     """The exporter's address and the secret."""
-    machine, address, secret = _unpack(text)
-    if machine != _machine() and any(machine) and any(_machine()):
+    theirs, address, secret = _unpack(text)
+    if theirs != machine() and any(theirs) and any(machine()):
         raise InvalidHandleError(
             "the handle is from another machine, or from before this one restarted. xipc shares "
             "memory within one machine: run both processes on one node (in Ray, with a "
@@ -131,7 +139,7 @@ def _unpack(text: str) -> tuple[bytes, Address, bytes]:
         raise _damaged("is cut short") from None
     if len(raw) < _HEAD.size + _CHECKSUM.size:
         raise _damaged("is cut short")
-    length, machine, socket, secret = _HEAD.unpack_from(raw)
+    length, theirs, socket, secret = _HEAD.unpack_from(raw)
     if len(raw) < length <= _HEAD.size + _MAX_FOLDER + _CHECKSUM.size:
         raise _damaged("is cut short")
     body, checksum = raw[: -_CHECKSUM.size], raw[-_CHECKSUM.size :]
@@ -141,4 +149,4 @@ def _unpack(text: str) -> tuple[bytes, Address, bytes]:
         or _encode(raw) != encoded
     ):
         raise _damaged("has been altered")
-    return machine, Address(socket.hex(), os.fsdecode(body[_HEAD.size :])), secret
+    return theirs, Address(socket.hex(), os.fsdecode(body[_HEAD.size :])), secret

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError
 
 _T = TypeVar("_T")
@@ -122,6 +123,12 @@ class Import(_Row, tag="import"):
     secret: Token | None
     name: str | None
     as_receiver: bool = False
+    table_version: Count = 0
+    """The newest format of export table that the importer knows."""
+    table_id: Count = 0
+    """The table that it has already, if any."""
+    bell: bool = False
+    """Whether a receiver would take a bell."""
 
     def __repr__(self) -> str:
         return f"Import(name={self.name!r})"  # without the secret
@@ -159,12 +166,28 @@ class Evict(_Row, tag="evict"):
 
 
 class Grant(_Row, tag="grant"):
-    """Carries the fds of the manifest's regions, then those of the fences."""
+    """Carries the fds of the manifest's regions, then those of the fences and the extras."""
 
     manifest: msgspec.Raw
     fences: list[Fence]
     writer_ids: list[tuple[Count, Count, Count]]  # region id, offset, writer id
     once: bool
+    extras: msgspec.Raw = msgspec.Raw()
+
+
+class Entry(_Row, tag="grant"):
+    """The `Grant` in an entry of the export table, decoded in one go."""
+
+    manifest: Manifest
+    fences: list[Fence]
+
+
+class Extras(Struct, omit_defaults=True, gc=False):
+    """What only an importer that asked for it is sent. Each has one fd, in this order."""
+
+    table: tuple[Count, Count, Annotated[int, Meta(ge=0, lt=1 << 32)]] | None = None
+    """The export table's id, the importer's column, and that column's epoch."""
+    bell: bool = False
 
 
 class Refusal(_Row, tag="refusal"):
@@ -212,7 +235,28 @@ Reply: TypeAlias = Grant | Refusal | Ping | Evict | Listing
 encode = msgspec.msgpack.Encoder().encode
 REQUEST: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 REPLY: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+GRANT = msgspec.msgpack.Decoder(Grant)
+EXTRAS = msgspec.msgpack.Decoder(Extras)
 MANIFEST = msgspec.msgpack.Decoder(Manifest)
+
+
+def grant(
+    manifest: bytes,
+    fences: list[Fence],
+    writer_ids: list[tuple[int, int, int]],
+    once: bool,
+    extras: Extras | None = None,
+) -> bytes:
+    """A `Grant`, encoded. It has its last field only when there is something to put there."""
+    fields = "grant", msgspec.Raw(manifest), fences, writer_ids, once
+    return encode(fields if extras is None else (*fields, extras))
+
+
+def extras_of(grant: Grant) -> Extras:
+    try:
+        return EXTRAS.decode(grant.extras)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):  # none, or a later release's
+        return Extras()
 
 
 def decode(decoder: msgspec.msgpack.Decoder[_T], payload: bytes | bytearray | msgspec.Raw) -> _T:
@@ -229,3 +273,14 @@ def malformed(what: str) -> InvalidHandleError:
 def printable(text: str) -> str:
     """A peer's words, made safe for a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:500])
+
+
+ext.link(
+    malformed=malformed,
+    encode=encode,
+    decode_any=msgspec.msgpack.Decoder().decode,
+    decode_entry=msgspec.msgpack.Decoder(Entry).decode,
+    astuple=msgspec.structs.astuple,
+    region=Region,
+    array_leaf=ArrayLeaf,
+)

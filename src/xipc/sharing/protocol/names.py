@@ -42,6 +42,11 @@ def check_name(name: str) -> None:
         raise ValueError(f"a name has 1 to {MAX_NAME_BYTES} bytes, not {size}")
 
 
+def digest(name: str) -> int:
+    """What stands for the name in an export table. It is never 0."""
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little") | 1
+
+
 def _path(folder: str, name: str) -> str:
     return os.path.join(folder, f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.name")
 
@@ -75,6 +80,8 @@ class Claim:
             file.truncate()
             file.write(msgspec.json.encode(_Record(NAME_VERSION, socket, name)))
         except OSError as error:
+            if hasattr(self, "_file"):  # or its lock would refuse the next try
+                self.release()
             raise os_error(f"take the name {name!r}", error) from None
 
     def release(self) -> None:

@@ -1,0 +1,340 @@
+/* Calling a device's driver, and naming its streams.
+ *
+ * Each operation tries the entry point that the backend handed over. If there is none, or it fails,
+ * the operation calls the backend's Python method, which does the work or words the error. */
+#include "native.h"
+
+#define PER_THREAD 2 /* DLPack's number for the calling thread's own default stream */
+#define MOST_ARGUMENTS 6
+#define SPARE_EVENTS 64
+#define UNAVAILABLE (-1)
+
+/* These two lists are in the order of ENTRIES and OPERANDS in runtime/entry_points.py. */
+enum { GET_CURRENT, SET_CURRENT, CLEAR_ERROR, SWAP_CAPTURE_MODE, CAPTURING, INDEPENDENT, QUERY,
+       WRITE, WAIT, COPY, RECORD, QUERY_EVENT, IDENTITY, ENTRIES };
+enum { STREAM, PTR, VALUE, DST, SRC, NBYTES, EVENT, OUT, OPERANDS };
+
+/* Integers and pointers travel in the same registers, and a callee ignores those it does not take. */
+typedef int (*Function)(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t);
+
+typedef struct {
+    Function function;
+    int operand[MOST_ARGUMENTS]; /* or -1 for the constant */
+    uint64_t constant[MOST_ARGUMENTS];
+} Entry;
+
+struct Calls {
+    PyObject_HEAD
+    PyObject *driver, *load;
+    _Atomic int loaded; /* at the first call, since loading may create the GPU's context */
+    Entry entries[ENTRIES];
+    uint64_t current, relaxed;
+    int not_ready, inline_default;
+    /* The retirer's thread alone uses the rest. */
+    int in_background, spares;
+    Event spare[SPARE_EVENTS];
+};
+
+static int parse_entry(PyObject *row, Entry *entry) {
+    int *o = entry->operand;
+    unsigned long long *c = (unsigned long long *)entry->constant;
+    return PyArg_ParseTuple(row, "O&(iiiiii)(KKKKKK)", as_address, &entry->function, o, o + 1, o + 2,
+                            o + 3, o + 4, o + 5, c, c + 1, c + 2, c + 3, c + 4, c + 5);
+}
+
+static int load(Calls *calls) {
+    if (atomic_load(&calls->loaded)) return 0;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *rows, *table = PyObject_CallNoArgs(calls->load);
+    int ok = table != NULL;
+    if (ok && !atomic_load(&calls->loaded)) {
+        ok = PyArg_ParseTuple(table, "O&O&iO!", as_u64, &calls->current, as_u64, &calls->relaxed,
+                              &calls->not_ready, &PyList_Type, &rows);
+        for (int i = 0; ok && i < ENTRIES && i < PyList_Size(rows); i++)
+            ok = parse_entry(PyList_GetItem(rows, i), &calls->entries[i]);
+        atomic_store(&calls->loaded, ok);
+    }
+    Py_XDECREF(table);
+    PyGILState_Release(gil);
+    return ok - 1;
+}
+
+/* The driver's own result, where 0 is success. */
+static int invoke(Calls *calls, int name, const uint64_t *operands) {
+    const Entry *entry = &calls->entries[name];
+    if (!entry->function) return UNAVAILABLE;
+    uint64_t a[MOST_ARGUMENTS];
+    for (int i = 0; i < MOST_ARGUMENTS; i++)
+        a[i] = entry->operand[i] < 0 ? entry->constant[i] : operands[entry->operand[i] % OPERANDS];
+    int result = entry->function(a[0], a[1], a[2], a[3], a[4], a[5]);
+    if (result && name != CLEAR_ERROR) invoke(calls, CLEAR_ERROR, operands);
+    return result;
+}
+
+#define WITH(...) ((const uint64_t[OPERANDS]){__VA_ARGS__})
+#define INTO(variable) [OUT] = (uintptr_t)&(variable)
+
+/* Like `invoke`, with the device current for the length of the call. */
+static int on_device(Calls *calls, int name, const uint64_t *operands) {
+    if (!calls->entries[name].function) return UNAVAILABLE;
+    uint64_t before = 0;
+    if (!calls->entries[GET_CURRENT].function) return invoke(calls, name, operands);
+    if (invoke(calls, GET_CURRENT, WITH(INTO(before)))) return UNAVAILABLE;
+    if (before == calls->current) return invoke(calls, name, operands);
+    if (invoke(calls, SET_CURRENT, WITH([VALUE] = calls->current))) return UNAVAILABLE;
+    int result = invoke(calls, name, operands);
+    invoke(calls, SET_CURRENT, WITH([VALUE] = before));
+    return result;
+}
+
+/* The truth of what the backend's method returns. */
+static int in_python(PyObject *object, const char *method, const char *format, ...) {
+    PyGILState_STATE gil = PyGILState_Ensure();
+    va_list values;
+    va_start(values, format);
+    PyObject *arguments = Py_VaBuildValue(format, values);
+    va_end(values);
+    PyObject *function = arguments ? PyObject_GetAttrString(object, method) : NULL;
+    PyObject *result = function ? PyObject_CallObject(function, arguments) : NULL;
+    int truth = result ? PyObject_IsTrue(result) : -1;
+    Py_XDECREF(result);
+    Py_XDECREF(function);
+    Py_XDECREF(arguments);
+    PyGILState_Release(gil);
+    return truth;
+}
+
+int driver_capturing(Calls *calls, uint64_t stream) {
+    uint64_t status = 0;
+    if (load(calls) < 0) return -1;
+    if (!on_device(calls, CAPTURING, WITH([STREAM] = stream, INTO(status)))) return status != 0;
+    return in_python(calls->driver, "stream_capturing", "(K)", stream);
+}
+
+int driver_queries_cheaply(Calls *calls) {
+    return load(calls) < 0 ? -1 : calls->entries[QUERY].function != NULL;
+}
+
+/* Whether a write to the stream would have nothing to wait for. It must not be capturing. */
+int driver_idle(Calls *calls, uint64_t stream) {
+    if (load(calls) < 0) return -1;
+    if (calls->entries[QUERY].function) {
+        /* A query leaves out the default stream's work, which a write to a stream that is ordered
+         * with it would follow. The default stream's own query covers both. */
+        uint64_t independent = !calls->entries[INDEPENDENT].function, mode = calls->relaxed;
+        if (stream > PER_THREAD) on_device(calls, INDEPENDENT, WITH([STREAM] = stream, INTO(independent)));
+        if (stream && !independent) {
+            int capturing = driver_capturing(calls, stream = 0);
+            if (capturing) return capturing < 0 ? -1 : 0;
+        }
+        /* In any other mode, a query ruins the graph that another thread is capturing. */
+        invoke(calls, SWAP_CAPTURE_MODE, WITH(INTO(mode)));
+        int result = on_device(calls, QUERY, WITH([STREAM] = stream));
+        invoke(calls, SWAP_CAPTURE_MODE, WITH(INTO(mode)));
+        if (!result || result == calls->not_ready) return !result;
+    }
+    return in_python(calls->driver, "stream_done", "(K)", stream);
+}
+
+/* A capture goes to Python, since whether these calls can be captured depends on the driver. */
+static int on_word(Calls *calls, int name, const char *method, uint64_t stream, uint64_t ptr,
+                   uint64_t value, int capturing) {
+    if (load(calls) < 0) return -1;
+    if (!capturing && !on_device(calls, name, WITH([STREAM] = stream, [PTR] = ptr, [VALUE] = value)))
+        return 0;
+    return in_python(calls->driver, method, "(KKK)", stream, ptr, value) < 0 ? -1 : 0;
+}
+
+int driver_write(Calls *calls, uint64_t stream, uint64_t ptr, uint64_t value, int capturing) {
+    return on_word(calls, WRITE, "write_value", stream, ptr, value, capturing);
+}
+
+int driver_wait(Calls *calls, uint64_t stream, uint64_t ptr, uint64_t value, int capturing) {
+    return on_word(calls, WAIT, "wait_value", stream, ptr, value, capturing);
+}
+
+int driver_copy(Calls *calls, uint64_t stream, uint64_t dst, uint64_t src, uint64_t nbytes) {
+    if (load(calls) < 0) return -1;
+    if (!on_device(calls, COPY, WITH([STREAM] = stream, [DST] = dst, [SRC] = src, [NBYTES] = nbytes)))
+        return 0;
+    return in_python(calls->driver, "copy", "(KKKK)", dst, src, nbytes, stream) < 0 ? -1 : 0;
+}
+
+int driver_enter_background(Calls *calls) {
+    if (!calls->in_background && in_python(calls->driver, "enter_background", "()") < 0) return -1;
+    return calls->in_background = 1, 0;
+}
+
+static int new_event(Calls *calls, Event *event) {
+    PyGILState_STATE gil = PyGILState_Ensure();
+    event->object = PyObject_CallMethod(calls->driver, "create_event", "O", Py_False);
+    PyObject *handle = event->object ? PyObject_GetAttrString(event->object, "handle") : NULL;
+    int made = handle && as_u64(handle, &event->handle);
+    Py_XDECREF(handle);
+    PyGILState_Release(gil);
+    return made - 1;
+}
+
+int driver_record(Calls *calls, uint64_t stream, Event *event) {
+    if (!event->object && calls->spares) *event = calls->spare[--calls->spares];
+    if (load(calls) < 0 || (!event->object && new_event(calls, event) < 0)) return -1;
+    if (event->handle && !on_device(calls, RECORD, WITH([STREAM] = stream, [EVENT] = event->handle)))
+        return 0;
+    return in_python(event->object, "record", "(K)", stream) < 0 ? -1 : 0;
+}
+
+int driver_reached(Calls *calls, const Event *event) {
+    int result = event->handle ? on_device(calls, QUERY_EVENT, WITH([EVENT] = event->handle)) : UNAVAILABLE;
+    if (!result || result == calls->not_ready) return !result;
+    return in_python(event->object, "done", "()");
+}
+
+void driver_spare(Calls *calls, Event *event) {
+    if (event->object && calls->spares < SPARE_EVENTS) {
+        calls->spare[calls->spares++] = *event;
+    } else if (event->object) {
+        PyGILState_STATE gil = PyGILState_Ensure();
+        if (CALL(event->object, "close", NULL) < 0) PyErr_Clear();
+        Py_DECREF(event->object);
+        PyGILState_Release(gil);
+    }
+    event->object = NULL;
+}
+
+static PyObject *calls_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *driver, *loader;
+    int inline_default;
+    if (!PyArg_ParseTuple(args, "OpO", &driver, &inline_default, &loader)) return NULL;
+    Calls *self = (Calls *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->driver = Py_NewRef(driver), self->load = Py_NewRef(loader);
+    self->inline_default = inline_default;
+    return OBJECT(self);
+}
+
+static void calls_dealloc(Calls *self) {
+    while (self->spares) Py_DECREF(self->spare[--self->spares].object);
+    Py_DECREF(self->driver);
+    Py_DECREF(self->load);
+    free_instance(OBJECT(self));
+}
+
+/* The driver's number for the allocation at each pointer, or 0. */
+PyObject *driver_identities(Calls *self, PyObject *pointers) {
+    Py_ssize_t count = PyList_Size(pointers);
+    uint64_t *words = count < 0 ? NULL : malloc(sizeof *words * (size_t)(count + 1));
+    if (!words) return count < 0 ? NULL : PyErr_NoMemory();
+    int ok = 1;
+    for (Py_ssize_t i = 0; ok && i < count; i++) ok = as_u64(PyList_GetItem(pointers, i), &words[i]);
+    Py_BEGIN_ALLOW_THREADS
+    ok = ok && !load(self);
+    for (Py_ssize_t i = 0; ok && i < count; i++) {
+        uint64_t identity = 0;
+        words[i] = invoke(self, IDENTITY, WITH([PTR] = words[i], INTO(identity))) ? 0 : identity;
+    }
+    Py_END_ALLOW_THREADS
+    PyObject *identities = ok ? PyList_New(count) : NULL;
+    for (Py_ssize_t i = 0; identities && i < count; i++) {
+        PyObject *identity = PyLong_FromUnsignedLongLong(words[i]);
+        if (!identity || PyList_SetItem(identities, i, identity) < 0) Py_CLEAR(identities);
+    }
+    free(words);
+    return identities;
+}
+
+static PyType_Slot calls_slots[] = {
+    {Py_tp_new, calls_new}, {Py_tp_dealloc, calls_dealloc}, {0, NULL},
+};
+
+PyType_Spec calls_spec = {"xipc._native.ext.Calls", sizeof(Calls), 0, Py_TPFLAGS_DEFAULT, calls_slots};
+
+/* No other thread can name a thread's own default stream, but the default stream waits for it. */
+uint64_t stream_handle(const Stream *stream) {
+    return stream->thread && stream->thread != this_thread() ? 0 : stream->given;
+}
+
+int same_stream(const Stream *one, const Stream *other) {
+    return one && one->calls == other->calls && one->given == other->given && one->thread == other->thread;
+}
+
+static PyObject *stream_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    static PyObject *calls_name;
+    PyObject *context, *owner = Py_None;
+    uint64_t handle = 0;
+    int own = 0;
+    if (!calls_name && !(calls_name = PyUnicode_InternFromString("calls"))) return NULL;
+    if (!PyArg_ParseTuple(args, "O|O&Op", &context, as_u64, &handle, &owner, &own)) return NULL;
+    Stream *self = (Stream *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->context = Py_NewRef(context), self->owner = Py_NewRef(owner);
+    self->given = handle, self->thread = handle == PER_THREAD ? this_thread() : 0;
+    self->foreign = handle && !own;
+    self->calls = (Calls *)PyObject_GetAttr(context, calls_name);
+    if (self->calls && expect_type(OBJECT(self->calls), calls_type)) {
+        self->is_inline = !handle && self->calls->inline_default;
+        if ((self->key = Py_BuildValue("OKK", context, handle, self->thread))) return OBJECT(self);
+    }
+    Py_DECREF(OBJECT(self));
+    return NULL;
+}
+
+static void stream_dealloc(Stream *self) {
+    Py_XDECREF(self->key);
+    Py_XDECREF(OBJECT(self->calls));
+    Py_DECREF(self->owner);
+    Py_DECREF(self->context);
+    free_instance(OBJECT(self));
+}
+
+static PyObject *stream_get_handle(PyObject *self, void *unused) {
+    return PyLong_FromUnsignedLongLong(stream_handle((Stream *)self));
+}
+
+int stream_state(Stream *self) {
+    int capturing = 0, idle = 1;
+    if (!self->is_inline) {
+        Py_BEGIN_ALLOW_THREADS
+        capturing = driver_capturing(self->calls, stream_handle(self));
+        if (!capturing) idle = driver_idle(self->calls, stream_handle(self));
+        Py_END_ALLOW_THREADS
+    }
+    return capturing < 0 || idle < 0 ? -1 : capturing ? IS_CAPTURING : idle ? IS_IDLE : IS_BUSY;
+}
+
+static PyObject *py_state(PyObject *self, PyObject *unused) {
+    const int state = stream_state((Stream *)self);
+    return state < 0 ? NULL : PyLong_FromLong(state);
+}
+
+static PyMethodDef stream_methods[] = {{"state", py_state, METH_NOARGS, NULL}, {NULL, NULL, 0, NULL}};
+static PyGetSetDef stream_properties[] = {{"handle", stream_get_handle, NULL, NULL, NULL}, {0}};
+
+static PyMemberDef stream_members[] = {
+    FIELD(Stream, context, T_OBJECT_EX),
+    FIELD(Stream, owner, T_OBJECT_EX),
+    FIELD(Stream, key, T_OBJECT_EX),
+    FIELD(Stream, thread, T_ULONGLONG),
+    {"inline", T_BOOL, offsetof(Stream, is_inline), READONLY, NULL},
+    {0},
+};
+
+static PyType_Slot stream_slots[] = {
+    {Py_tp_new, stream_new},         {Py_tp_dealloc, stream_dealloc},   {Py_tp_methods, stream_methods},
+    {Py_tp_members, stream_members}, {Py_tp_getset, stream_properties}, {0, NULL},
+};
+
+PyType_Spec stream_spec = {
+    "xipc._native.ext.StreamRef", sizeof(Stream), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, stream_slots,
+};
+
+/* The host backend's entry point for copies. Its other streams are Python's threads. */
+static int copy_on_the_caller(void *dst, const void *src, size_t nbytes, uint64_t stream) {
+    if (!stream) memmove(dst, src, nbytes);
+    return stream != 0;
+}
+
+static PyObject *host_copy(PyObject *module, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong((uintptr_t)copy_on_the_caller);
+}
+
+PyMethodDef host_functions[] = {{"host_copy", host_copy, METH_NOARGS, NULL}, {NULL, NULL, 0, NULL}};

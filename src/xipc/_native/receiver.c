@@ -1,0 +1,676 @@
+/* A receiver's end of a ring: waiting for a slot, holding it, and letting go. See ring.h.
+ *
+ * A thread has the turn only while it takes a slot, or for a whole transfer; it sleeps without it.
+ * A release needs no turn. It marks its slot as due, and whichever thread is releasing already, or
+ * else this one, submits the tickets in order. A slot that an error leaves due goes with the next call. */
+#include "ring.h"
+
+enum { FREE, TAKEN, DUE, RETURNED }; /* RETURNED: taken, and not given to the user yet */
+
+typedef struct {
+    int state, form;
+    uint64_t seq, thread, task;
+    Stream *stream;
+    PyObject *use; /* what knows of the other streams that were handed its arrays */
+} Slot;
+
+typedef struct {
+    Ring ring;
+    Timeline *done;
+    _Atomic uint64_t *row;
+    Slot *slot;
+    uint64_t next_seq, dropped, tickets;
+    int count[RETURNED + 1]; /* slots in each state */
+    char releasing;
+    char holds_parts; /* some slot of a transfer may be held */
+    char paused;      /* that transfer timed out before its first bytes, and is still the next */
+    PyObject *body, *contents; /* the last message's, encoded and decoded */
+    int last_slot, repeats;    /* where it was, and whether it was like the one before */
+} Receiving;
+
+typedef struct {
+    PyObject_HEAD
+    Receiving *receiving;
+    PyObject *data, *meta;
+    uint64_t seq;
+    int slot;
+    char seen;
+} Message;
+
+static void set_state(Receiving *self, int slot, int state) {
+    self->count[self->slot[slot].state]--, self->count[state]++;
+    self->slot[slot].state = state;
+}
+
+static int held(const Receiving *self) { return self->ring.slots - self->count[FREE]; }
+
+static int oldest_in(const Receiving *self, int state) {
+    int found = -1;
+    for (int slot = 0, left = self->count[state]; left; slot++) {
+        if (self->slot[slot].state != state) continue;
+        if (found < 0 || self->slot[slot].seq < self->slot[found].seq) found = slot;
+        left--;
+    }
+    return found;
+}
+
+static int check_connected(void *object) {
+    Receiving *self = object;
+    if (self->ring.closed) return RAISE(self, "closed_error", NULL);
+    if (ring_check_fork(&self->ring) < 0) return -1;
+    return cell_failure(self->done->cell) == OWNER_CLOSED ? RAISE(self, "disconnected", NULL) : 0;
+}
+
+/* Letting go. */
+
+static void free_slot(Receiving *self, int index) {
+    Slot *slot = &self->slot[index];
+    PyObject *stream = OBJECT(slot->stream), *use = slot->use;
+    slot->stream = NULL, slot->use = NULL;
+    set_state(self, index, FREE);
+    Py_XDECREF(stream);
+    Py_XDECREF(use);
+}
+
+static int submit_ticket(Receiving *self, int index) {
+    static const Deadline forever = {0, __builtin_inf()};
+    Slot *slot = &self->slot[index];
+    Cell *done = self->done->cell;
+    if (slot->use && CALL(slot->use, "rejoin", NULL) < 0) return -1;
+    if (!cell_failure(done)) {
+        if (ring_switch(&self->ring, slot->stream, cell_value(done) < self->tickets, &forever) < 0 ||
+            timeline_submit(self->done, slot->stream, self->tickets + 1, MAYBE_IDLE) < 0)
+            return -1;
+        atomic_store(&self->row[TICKET(index)], ++self->tickets);
+        atomic_store(&self->row[RELEASED(index)], slot->seq);
+        cell_promise(done, self->tickets);
+    }
+    free_slot(self, index);
+    return 0;
+}
+
+/* `first` is a slot that is due, or -1. */
+static int release_due(Receiving *self, int first) {
+    int result = 0;
+    if (self->releasing || !Py_IsInitialized()) return 0;
+    self->releasing = 1;
+    for (; !result && self->count[DUE]; first = -1) result = submit_ticket(self, first < 0 ? oldest_in(self, DUE) : first);
+    self->releasing = 0;
+    if (!result && self->ring.closed && !held(self)) cell_promise(self->done->cell, LEFT);
+    return result;
+}
+
+/* Does nothing unless that message is still held. */
+static int release(Receiving *self, int slot, uint64_t seq) {
+    if (self->slot[slot].state != TAKEN || self->slot[slot].seq != seq) return 0;
+    if (ring_check_fork(&self->ring) < 0) return -1;
+    set_state(self, slot, DUE);
+    return release_due(self, slot);
+}
+
+/* Undoes `take`, for a message of which the user has seen nothing. It calls no driver. */
+static void put_back(Receiving *self, int index, uint64_t seq) {
+    Slot *slot = &self->slot[index];
+    if (slot->state != TAKEN || slot->seq != seq || self->ring.born != forks) return;
+    if (self->ring.closed) {
+        set_state(self, index, DUE);
+    } else if (!self->ring.max_held) {
+        set_state(self, index, RETURNED);
+    } else { /* a newer one may have come by the next call */
+        if (self->next_seq == seq + 1) self->next_seq = seq;
+        else self->dropped++;
+        atomic_store(&self->row[TICKET(index)], 0);
+        free_slot(self, index);
+    }
+    cell_interrupt(self->ring.filled->cell);
+}
+
+/* Finding the next slot. */
+
+typedef struct {
+    int slot;
+    uint64_t seq;
+    Head head;
+    /* If there is none yet, what to wait for: */
+    Cell *cell;
+    uint64_t value;
+    int promise;
+} Next;
+
+static int await(Next *next, Cell *cell, uint64_t value, int promise) {
+    next->cell = cell, next->value = value, next->promise = promise;
+    return 0;
+}
+
+static int found(Receiving *self, Next *next, int slot, uint64_t seq) {
+    next->slot = slot, next->seq = seq;
+    memcpy(&next->head, ring_header(&self->ring, slot), sizeof next->head);
+    return 1;
+}
+
+/* Whether the caller itself holds what would have to be released before another message can come. */
+static int holds_up_itself(const Receiving *self, uint64_t task) {
+    const Ring *ring = &self->ring;
+    const int first = ring->max_held ? 0 : (int)((self->next_seq - 1) % (uint64_t)ring->slots);
+    int own = 0;
+    for (int index = first; self->count[TAKEN] && index < (ring->max_held ? ring->slots : first + 1); index++) {
+        const Slot *slot = &self->slot[index];
+        own += slot->state == TAKEN && slot->thread == this_thread() && (!task || !slot->task || slot->task == task);
+    }
+    return own >= (ring->max_held ? ring->max_held : 1);
+}
+
+/* 1 if something has come. Under `latest`, `claim_newest` is then to say what. */
+static int look(Receiving *self, Next *next) {
+    Ring *ring = &self->ring;
+    Cell *filled = ring->filled->cell, *done = self->done->cell;
+    const unsigned failed = cell_failure(filled); /* read first, as a message may come just before it */
+    const uint64_t promised = cell_promised(filled), end = atomic_load(&ring->control[END]), seq = self->next_seq;
+    if (check_connected(self) < 0) return -1;
+    const int returned = oldest_in(self, RETURNED);
+    if (returned >= 0) return found(self, next, returned, self->slot[returned].seq);
+    if (end && seq >= end) return RAISE(self, "ended", NULL);
+    if (failed && (promised < seq || cell_value(filled) < seq)) return RAISE(self, "lost", "K", seq);
+    if (promised < seq) return await(next, filled, seq, 1);
+    if (!ring->max_held) {
+        const int slot = (int)((seq - 1) % (uint64_t)ring->slots);
+        /* A sender that has stopped waiting for this side may fill a slot that is still held. */
+        if (self->slot[slot].state != FREE) return await(next, done, cell_promised(done) + 1, 1);
+        return found(self, next, slot, seq);
+    }
+    /* With the sender gone nothing is overwritten, and this side's signal no longer counts. */
+    const uint64_t finished = cell_value(done);
+    if (self->tickets + (uint64_t)held(self) >= finished + (uint64_t)ring->max_held && !cell_failure(done))
+        return await(next, done, finished + 1, 0);
+    return next->slot = -1, next->head.form = MESSAGE, 1;
+}
+
+static int claim_newest(Receiving *self, Next *next) {
+    Ring *ring = &self->ring;
+    for (uint64_t tried = UINT64_MAX, newest; (newest = atomic_load(&ring->control[NEWEST])) != tried; tried = newest) {
+        const uint64_t seq = newest >> SLOT_BITS, slot = newest & ((1 << SLOT_BITS) - 1);
+        if (slot >= (uint64_t)ring->slots || seq < self->next_seq || self->slot[slot].state != FREE) break;
+        const uint64_t before = atomic_exchange(&self->row[TICKET(slot)], HELD);
+        if (atomic_load(&ring->control[SLOT_SEQ + slot]) == seq) return found(self, next, (int)slot, seq);
+        atomic_store(&self->row[TICKET(slot)], before);
+    }
+    return MALFORMED("a channel's newest message is in no slot");
+}
+
+static void hold(Receiving *self, const Next *next, Stream *stream, uint64_t task) {
+    Slot *slot = &self->slot[next->slot];
+    if (slot->state == FREE) self->dropped += next->seq - self->next_seq, self->next_seq = next->seq + 1;
+    set_state(self, next->slot, TAKEN);
+    self->holds_parts |= next->head.form != MESSAGE;
+    slot->seq = next->seq, slot->form = (int)next->head.form, slot->thread = this_thread(), slot->task = task;
+    REPLACE(slot->stream, Py_NewRef(OBJECT(stream)));
+}
+
+/* Lets go of what earlier calls left: slots that are due, and the parts of a transfer given up. */
+static int tidy(Receiving *self) {
+    for (int index = 0, left = self->count[TAKEN]; self->holds_parts && left; index++) {
+        if (self->slot[index].state != TAKEN) continue;
+        if (self->slot[index].form != MESSAGE) set_state(self, index, DUE);
+        left--;
+    }
+    self->holds_parts = 0;
+    return self->count[DUE] ? release_due(self, -1) : 0;
+}
+
+/* Like `look`, but it passes over the rest of a transfer that was given up, unread. */
+static int look_for_a_start(Receiving *self, Next *next, Stream *stream) {
+    int result = tidy(self);
+    while (!result && (result = look(self, next)) > 0 && next->head.form == PART && !self->ring.max_held) {
+        hold(self, next, stream, 0);
+        result = release(self, next->slot, next->seq);
+    }
+    return result;
+}
+
+static int sleep_on(Receiving *self, const Next *next, const Deadline *deadline, double *start) {
+    const double span = deadline_left(deadline, SLICE), time = now();
+    if (!span) return timed_out(deadline, PyUnicode_FromFormat("message %llu of the channel", self->next_seq));
+    if (!*start) *start = time;
+    Cell *cell = next->cell;
+    Py_BEGIN_ALLOW_THREADS
+    cell_sleep(cell, next->promise ? &cell->shared->promised : cell->word, next->value, span, time - *start);
+    Py_END_ALLOW_THREADS
+    return PyErr_CheckSignals();
+}
+
+/* Makes `stream` wait until the slot is filled. If that fails, the slot is put back. */
+static int await_filling(Receiving *self, const Next *next, Stream *stream, const Deadline *deadline) {
+    Timeline *filled = self->ring.filled;
+    int outcome = REACHED;
+    if (cell_value(filled->cell) < next->seq)
+        outcome = timeline_wait_on(filled, stream, next->seq, deadline, check_connected, self);
+    if (outcome == REACHED) return 0;
+    put_back(self, next->slot, next->seq);
+    if (outcome == FAILED) return RAISE(self, "lost", "K", next->seq);
+    return outcome < 0 ? -1 : timed_out(deadline, PyUnicode_FromFormat("the sender's stream to fill message %llu", next->seq));
+}
+
+/* A header is read before its slot can be released, and copied: the sender's pages are unchecked. */
+static int check_head(const Next *next) {
+    const uint64_t size = (uint64_t)next->head.body + next->head.meta;
+    return size <= HEADER_ROOM ? 0 : MALFORMED("a message's header claims %llu bytes", size);
+}
+
+static const char *body_of(const Receiving *self, const Next *next) {
+    return ring_header(&self->ring, next->slot) + sizeof next->head;
+}
+
+/* The layout of one [dtype, shape] of a body, if it lies within the slot at that offset. */
+static PyObject *layout_at(Receiving *self, PyObject *shape, PyObject *offset) {
+    PyObject *fields = PyObject_CallFunctionObjArgs(linked.astuple, shape, NULL), *layout = NULL;
+    uint64_t start, nbytes;
+    if (fields)
+        layout = PyObject_CallFunctionObjArgs(linked.layout_of, PyTuple_GetItem(fields, 0), PyTuple_GetItem(fields, 1), Py_None, NULL);
+    if (layout && (!as_u64(offset, &start) || !as_u64(PyTuple_GetItem(layout, NBYTES_OF), &nbytes) ||
+                   start + nbytes > self->ring.slot_bytes))
+        Py_CLEAR(layout);
+    Py_XDECREF(fields);
+    return layout;
+}
+
+static PyObject *decode_body(Receiving *self, PyObject *encoded) {
+    PyObject *body = PyObject_CallFunctionObjArgs(linked.decode_body, encoded, NULL), *shapes, *offsets, *skeleton;
+    PyObject *fields = body ? PyObject_CallFunctionObjArgs(linked.astuple, body, NULL) : NULL, *layouts = NULL;
+    if (fields && PyArg_UnpackTuple(fields, "", 3, 3, &shapes, &offsets, &skeleton) &&
+        PyList_Size(shapes) == PyTuple_Size(offsets))
+        layouts = PyTuple_New(PyList_Size(shapes));
+    for (Py_ssize_t i = 0; layouts && i < PyList_Size(shapes); i++) {
+        PyObject *layout = layout_at(self, PyList_GetItem(shapes, i), PyTuple_GetItem(offsets, i));
+        if (!layout || PyTuple_SetItem(layouts, i, layout) < 0) Py_CLEAR(layouts);
+    }
+    PyObject *contents = layouts ? PyTuple_Pack(3, layouts, offsets, skeleton) : NULL;
+    RELEASE(body, fields, layouts);
+    if (!contents && !PyErr_ExceptionMatches(PyExc_MemoryError) && !discard(none_unless_interrupted()))
+        MALFORMED("a message's shapes cannot be decoded, or do not fit its slot");
+    return contents;
+}
+
+/* (layouts, offsets, skeleton) */
+static PyObject *contents_of(Receiving *self, const Next *next) {
+    const char *bytes = body_of(self, next);
+    const size_t size = next->head.body;
+    self->repeats = self->body && (size_t)PyBytes_Size(self->body) == size && !memcmp(PyBytes_AsString(self->body), bytes, size);
+    self->last_slot = next->slot;
+    if (self->repeats) return Py_NewRef(self->contents);
+    PyObject *body = PyBytes_FromStringAndSize(bytes, (Py_ssize_t)size);
+    PyObject *contents = body ? decode_body(self, body) : NULL;
+    if (!contents) return Py_XDECREF(body), NULL;
+    PyObject *before[] = {self->body, self->contents};
+    self->body = body, self->contents = Py_NewRef(contents);
+    RELEASE(before[0], before[1]);
+    return contents;
+}
+
+static int fill_in(Message *message, const Next *next, const Route *route, const Deadline *deadline) {
+    Receiving *self = message->receiving;
+    PyObject *contents = check_head(next) < 0 ? NULL : contents_of(self, next), *arrays = NULL, *use = NULL;
+    if (contents)
+        arrays = ring_arrays(&self->ring, next->slot, route, PyTuple_GetItem(contents, 0), PyTuple_GetItem(contents, 1),
+                             deadline, &use);
+    Slot *slot = &self->slot[next->slot];
+    if (slot->state == TAKEN) REPLACE(slot->use, use);
+    else Py_XDECREF(use); /* it was closed meanwhile */
+    if (arrays) message->data = tree_rebuild(PyTuple_GetItem(contents, 2), arrays);
+    Py_XDECREF(arrays);
+    Py_XDECREF(contents);
+    if (!message->data) return -1;
+    message->meta = decode_meta(body_of(self, next) + next->head.body, next->head.meta);
+    return !message->meta ? -1 : self->ring.closed ? check_connected(self) : 0;
+}
+
+/* A message that no other try could read either is passed over. Any other is still the next. */
+static void after_failure(Receiving *self, const Next *next) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyObject *damaged = PyObject_CallMethod(OBJECT(self), "is_damage", "O", type);
+    if (damaged != Py_True) put_back(self, next->slot, next->seq);
+    else release(self, next->slot, next->seq);
+    Py_XDECREF(damaged);
+    PyErr_Restore(type, error, traceback);
+}
+
+static PyObject *deliver(Receiving *self, const Next *next, const Route *route, const Deadline *deadline, uint64_t task) {
+    /* Tensors can be made first, which gives the sender's write time to land and spare the wait. */
+    const int tensors_first = ring_makes_tensors(&self->ring, route) && !self->ring.on_host;
+    hold(self, next, route->stream, task);
+    if (!tensors_first && await_filling(self, next, route->stream, deadline) < 0) return NULL;
+    Message *message = (Message *)PyType_GenericAlloc(message_type, 0);
+    if (message) {
+        message->receiving = (Receiving *)Py_NewRef(OBJECT(self));
+        message->slot = next->slot, message->seq = next->seq, message->seen = 1;
+        if (!fill_in(message, next, route, deadline) && !(tensors_first && await_filling(self, next, route->stream, deadline)))
+            return message->seen = 0, OBJECT(message);
+    }
+    after_failure(self, next);
+    Py_XDECREF(OBJECT(message));
+    return NULL;
+}
+
+/* 1 if the next thing is a message, which under `latest` is then claimed. It needs the turn. */
+static int find_message(Receiving *self, Next *next, Stream *stream, uint64_t task) {
+    if (self->paused) return RAISE(self, "wrong_form", "i", BEGIN);
+    if (ring_track(&self->ring, stream) < 0 || tidy(self) < 0) return -1;
+    if (!self->count[RETURNED] && holds_up_itself(self, task))
+        return check_connected(self) < 0 ? -1 : RAISE(self, "holds_too_many", "i", held(self));
+    int result = look_for_a_start(self, next, stream);
+    if (result > 0 && next->slot < 0) result = claim_newest(self, next);
+    if (result <= 0 || next->head.form == MESSAGE) return result;
+    if (!self->ring.max_held) return RAISE(self, "wrong_form", "I", next->head.form);
+    hold(self, next, stream, task);
+    return release(self, next->slot, next->seq) < 0 ? -1 : MALFORMED("a message of form %u", next->head.form);
+}
+
+/* (framework, timeout, stream, task). With a task, the answer is what to wait for, instead of a
+ * sleep: the arguments of a Watch. */
+static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t count) {
+    Ring *ring = &self->ring;
+    PyObject *answer = NULL;
+    Deadline deadline;
+    Route route;
+    uint64_t task;
+    if (!expect_arguments(count, 4) || !as_u64(args[3], &task) || check_connected(self) < 0 ||
+        deadline_from(args[1], &deadline) < 0 || ring_route(ring, args[0], args[2], &route) < 0)
+        return NULL;
+    const int on_the_cpu = ring->on_host && (route.maker != Py_None || route.stream->is_inline);
+    for (double start = 0;;) {
+        Next next;
+        if (task && ring->turn) {
+            answer = turn_blocker(ring);
+            break;
+        }
+        if (take_turn(ring, &deadline, check_connected) < 0) break;
+        int result = find_message(self, &next, route.stream, task);
+        Cell *filled = ring->filled->cell;
+        if (result > 0 && task && on_the_cpu && cell_value(filled) < next.seq && !cell_failure(filled)) {
+            hold(self, &next, route.stream, task); /* or under `latest`, newer ones could starve it */
+            set_state(self, next.slot, RETURNED);
+            result = await(&next, filled, next.seq, 0);
+        }
+        if (result > 0) answer = deliver(self, &next, &route, &deadline, task);
+        end_turn(ring);
+        if (!result && self->repeats) {
+            PyObject *contents = Py_NewRef(self->contents);
+            ring_make_ahead(ring, (self->last_slot + 1) % ring->slots, &route, PyTuple_GetItem(contents, 0),
+                            PyTuple_GetItem(contents, 1));
+            Py_DECREF(contents);
+        }
+        if (!result && task) answer = blocker(next.cell, next.value, next.promise);
+        if (result || task || sleep_on(self, &next, &deadline, &start) < 0) break;
+    }
+    Py_DECREF(route.held);
+    return answer;
+}
+
+/* The form of what comes next, or else what to wait for. It takes nothing that could be received. */
+static PyObject *py_peek(PyObject *object, PyObject *argument) {
+    Receiving *self = (Receiving *)object;
+    Ring *ring = &self->ring;
+    static const Deadline at_once = {0, 0};
+    Next next;
+    if (!expect_type(argument, stream_type) || check_connected(self) < 0) return NULL;
+    if (ring->turn == this_thread()) { /* inside a transfer, whose parts must stay */
+        const uint64_t promised = cell_promised(ring->filled->cell), end = atomic_load(&ring->control[END]);
+        uint64_t seq = self->next_seq;
+        for (; seq <= promised && seq != end && seq - self->next_seq < (uint64_t)ring->slots; seq++)
+            if (found(self, &next, (int)((seq - 1) % (uint64_t)ring->slots), seq) && next.head.form != PART)
+                return PyLong_FromUnsignedLong(next.head.form);
+        if (seq == end) return RAISE(self, "ended", NULL), NULL;
+        if (cell_failure(ring->filled->cell)) return RAISE(self, "lost", "K", seq), NULL;
+        ring->turn_wanted = 1;
+        return blocker(ring->filled->cell, seq, 1);
+    }
+    if (ring->turn) return turn_blocker(ring);
+    if (self->paused) return PyLong_FromLong(BEGIN);
+    if (take_turn(ring, &at_once, check_connected) < 0) return NULL;
+    int result = look_for_a_start(self, &next, ring->tracked ? ring->tracked : (Stream *)argument);
+    end_turn(ring);
+    return result < 0 ? NULL : result ? PyLong_FromUnsignedLong(next.head.form) : blocker(next.cell, next.value, next.promise);
+}
+
+/* A transfer's steps, which Python takes one by one. */
+
+/* Waits until a transfer is next, and gives the turn for the whole of it. */
+static PyObject *py_begin_transfer(PyObject *object, PyObject *args) {
+    Receiving *self = (Receiving *)object;
+    Ring *ring = &self->ring;
+    PyObject *timeout;
+    Stream *stream;
+    Deadline deadline;
+    if (!PyArg_ParseTuple(args, "O!O", stream_type, &stream, &timeout) || deadline_from(timeout, &deadline)) return NULL;
+    for (double start = 0;;) {
+        Next next;
+        if (check_connected(self) < 0 || take_turn(ring, &deadline, check_connected) < 0) return NULL;
+        int result = ring_track(ring, stream) < 0 ? -1 : tidy(self);
+        for (int index = 0; !result && index < ring->slots; index++)
+            if (self->slot[index].state == TAKEN && self->slot[index].thread == this_thread())
+                result = RAISE(self, "needs_every_slot", NULL);
+        if (!result && self->paused) next.head.form = BEGIN, result = 1;
+        if (!result) result = look_for_a_start(self, &next, stream);
+        if (result > 0 && next.head.form != BEGIN) result = RAISE(self, "wrong_form", "I", next.head.form);
+        if (result > 0) return turn_object(ring);
+        end_turn(ring);
+        if (result < 0 || sleep_on(self, &next, &deadline, &start) < 0) return NULL;
+    }
+}
+
+/* Takes the next slot if it has that form: (slot, seq, body, meta). None if the sender gave up. */
+static PyObject *py_take_part(PyObject *object, PyObject *args) {
+    Receiving *self = (Receiving *)object;
+    PyObject *timeout;
+    Stream *stream;
+    Deadline deadline;
+    Next next;
+    unsigned form;
+    int result;
+    if (!PyArg_ParseTuple(args, "IO!O", &form, stream_type, &stream, &timeout) || deadline_from(timeout, &deadline))
+        return NULL;
+    for (double start = 0; !(result = look(self, &next));) {
+        if (atomic_load(&self->ring.control[ABORTED]) == self->next_seq - 1) Py_RETURN_NONE;
+        if (sleep_on(self, &next, &deadline, &start) < 0) return NULL;
+    }
+    if (result < 0) return NULL;
+    if (next.slot < 0 || next.head.form != form) Py_RETURN_NONE;
+    hold(self, &next, stream, 0);
+    if (check_head(&next) < 0 || await_filling(self, &next, stream, &deadline) < 0) return NULL;
+    const char *body = body_of(self, &next);
+    return Py_BuildValue("iKy#y#", next.slot, next.seq, body, (Py_ssize_t)next.head.body, body + next.head.body,
+                         (Py_ssize_t)next.head.meta);
+}
+
+static PyObject *py_release(PyObject *object, PyObject *args) {
+    Receiving *self = (Receiving *)object;
+    uint64_t seq;
+    int slot;
+    if (!PyArg_ParseTuple(args, "iO&", &slot, as_u64, &seq) || ring_check_slot(&self->ring, slot) < 0) return NULL;
+    return self->ring.born == forks && release(self, slot, seq) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *py_release_parts(PyObject *self, PyObject *unused) {
+    return ((Ring *)self)->born == forks && tidy((Receiving *)self) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *py_put_back(PyObject *self, PyObject *message) {
+    if (Py_TYPE(message) == message_type) put_back((Receiving *)self, ((Message *)message)->slot, ((Message *)message)->seq);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_set_use(PyObject *object, PyObject *args) {
+    Receiving *self = (Receiving *)object;
+    PyObject *use;
+    int slot;
+    if (!PyArg_ParseTuple(args, "iO", &slot, &use) || ring_check_slot(&self->ring, slot) < 0) return NULL;
+    if (self->slot[slot].state == TAKEN) REPLACE(self->slot[slot].use, Py_NewRef(use));
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_check_connected(PyObject *self, PyObject *unused) {
+    return check_connected(self) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *py_leave(PyObject *object, PyObject *unused) {
+    Receiving *self = (Receiving *)object;
+    self->ring.closed = 1;
+    for (int slot = 0; slot < self->ring.slots; slot++)
+        if (self->slot[slot].state != FREE) set_state(self, slot, DUE);
+    cell_interrupt(self->ring.filled->cell);
+    return release_due(self, -1) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static int receiving_init(Receiving *self, PyObject *args, PyObject *kwargs) {
+    PyObject *fields, *done;
+    if (!PyArg_ParseTuple(args, "OO!O&O&", &fields, timeline_type, &done, as_address, &self->row, as_u64,
+                          &self->next_seq) || ring_init(&self->ring, fields) < 0)
+        return -1;
+    self->done = (Timeline *)Py_NewRef(done);
+    self->count[FREE] = self->ring.slots;
+    return (self->slot = calloc((size_t)self->ring.slots, sizeof *self->slot)) ? 0 : (PyErr_NoMemory(), -1);
+}
+
+static void receiving_dealloc(Receiving *self) {
+    for (int slot = 0; self->slot && slot < self->ring.slots; slot++) free_slot(self, slot);
+    free(self->slot);
+    ring_clear(&self->ring);
+    RELEASE(self->done, self->body, self->contents);
+    free_instance(OBJECT(self));
+}
+
+static PyMethodDef receiving_methods[] = {
+    {"recv", FAST(py_recv), NULL},
+    {"peek", py_peek, METH_O, NULL},
+    {"begin_transfer", py_begin_transfer, METH_VARARGS, NULL},
+    {"take_part", py_take_part, METH_VARARGS, NULL},
+    {"release", py_release, METH_VARARGS, NULL},
+    {"release_parts", py_release_parts, METH_NOARGS, NULL},
+    {"put_back", py_put_back, METH_O, NULL},
+    {"set_use", py_set_use, METH_VARARGS, NULL},
+    {"check_connected", py_check_connected, METH_NOARGS, NULL},
+    {"release_all", py_leave, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyMemberDef receiving_members[] = {
+    FIELD(Receiving, next_seq, T_ULONGLONG),
+    FIELD(Receiving, dropped, T_ULONGLONG),
+    {"closed", T_BOOL, offsetof(Receiving, ring.closed), READONLY, NULL},
+    {"paused", T_BOOL, offsetof(Receiving, paused), 0, NULL},
+    {0},
+};
+
+static PyType_Slot receiving_slots[] = {
+    {Py_tp_new, PyType_GenericNew},     {Py_tp_init, receiving_init},       {Py_tp_dealloc, receiving_dealloc},
+    {Py_tp_methods, receiving_methods}, {Py_tp_members, receiving_members}, {0, NULL},
+};
+
+PyType_Spec receiving_spec = {
+    "xipc._native.ext.Receiving", sizeof(Receiving), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, receiving_slots,
+};
+
+/* xipc.Message. */
+
+static PyObject *message_enter(PyObject *self, PyObject *unused) {
+    ((Message *)self)->seen = 1;
+    return Py_NewRef(self);
+}
+
+static PyObject *message_release(PyObject *object, PyObject *unused) {
+    Message *self = (Message *)object;
+    if (release(self->receiving, self->slot, self->seq) < 0) return NULL;
+    REPLACE(self->data, Py_NewRef(Py_None));
+    Py_RETURN_NONE;
+}
+
+static PyObject *message_exit(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    return message_release(self, NULL);
+}
+
+static PyObject *message_confirm(PyObject *object, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"timeout", NULL};
+    Message *self = (Message *)object;
+    PyObject *timeout = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O:confirm", names, &timeout)) return NULL;
+    self->seen = 1;
+    return PyObject_CallMethod(OBJECT(self->receiving), "confirm", "KO", self->seq, timeout);
+}
+
+static PyObject **field_at(PyObject *self, void *offset) {
+    ((Message *)self)->seen = 1;
+    return (PyObject **)((char *)self + (size_t)offset);
+}
+
+static PyObject *message_get(PyObject *self, void *offset) {
+    PyObject *value = *field_at(self, offset);
+    return Py_NewRef(value ? value : Py_None);
+}
+
+static int message_set(PyObject *self, PyObject *value, void *offset) {
+    REPLACE(*field_at(self, offset), Py_XNewRef(value));
+    return 0;
+}
+
+static PyObject *message_seq(PyObject *self, void *unused) {
+    ((Message *)self)->seen = 1;
+    return PyLong_FromUnsignedLongLong(((Message *)self)->seq);
+}
+
+static PyObject *message_repr(Message *self) { return PyUnicode_FromFormat("<xipc.Message %llu>", self->seq); }
+
+static int message_traverse(Message *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE(OBJECT(self)));
+    Py_VISIT(self->data);
+    Py_VISIT(self->meta);
+    return 0;
+}
+
+static int message_clear(Message *self) {
+    Py_CLEAR(self->data);
+    Py_CLEAR(self->meta);
+    return 0;
+}
+
+/* Ctrl-C can land just as `recv` returns. The message then goes, unseen, while the stack unwinds. */
+static void message_dealloc(Message *self) {
+    PyObject_GC_UnTrack(self);
+    if (!self->seen && PyErr_Occurred()) put_back(self->receiving, self->slot, self->seq);
+    message_clear(self);
+    Py_DECREF(OBJECT(self->receiving));
+    free_instance(OBJECT(self));
+}
+
+static PyMethodDef message_methods[] = {
+    {"__enter__", message_enter, METH_NOARGS, NULL},
+    {"__exit__", FAST(message_exit), NULL},
+    {"release", message_release, METH_NOARGS,
+     "release($self, /)\n--\n\nGive the slot back, once the work now on the message's stream has finished."},
+    {"confirm", (PyCFunction)(void (*)(void))message_confirm, METH_VARARGS | METH_KEYWORDS,
+     "confirm($self, /, timeout=None)\n--\n\n"
+     "Wait until the sender has finished writing it. Raises `PeerLostError` if it never did."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyGetSetDef message_properties[] = {
+    {"data", message_get, message_set, "The array, or the tree of them.", (void *)offsetof(Message, data)},
+    {"meta", message_get, message_set, "The plain values that were sent with it.", (void *)offsetof(Message, meta)},
+    {"seq", message_seq, NULL, "Its number, counted from 1.", NULL},
+    {0},
+};
+
+static PyType_Slot message_slots[] = {
+    {Py_tp_doc, "`data` lies in a slot, and is valid for work that is enqueued before `release`."},
+    {Py_tp_dealloc, message_dealloc},
+    {Py_tp_traverse, message_traverse},
+    {Py_tp_clear, message_clear},
+    {Py_tp_repr, message_repr},
+    {Py_tp_methods, message_methods},
+    {Py_tp_getset, message_properties},
+    {0, NULL},
+};
+
+PyType_Spec message_spec = {
+    "xipc.Message", sizeof(Message), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    message_slots,
+};

@@ -1,0 +1,295 @@
+/* The retirer: holding things until their streams have finished the work that they have now.
+ *
+ * Any thread puts an item in, even from a finaliser: that takes no lock and calls no driver. One
+ * thread takes the items in batches, and follows each stream of a batch once, without the GIL. When
+ * an item's streams are through, it ends the item's shared lease at once. Letting go of the rest needs
+ * the GIL. The next send or import does that in passing; if none comes, or the item is to be handed
+ * back to Python, the thread does. Items that are through together go in the order put in.
+ *
+ * Between batches the thread naps. Only when it has had nothing to do for a while does it sleep on
+ * the futex, so a steady flow of items costs their owners no system call. */
+#include "native.h"
+
+#include <pthread.h>
+
+#define BATCH_TIME 500e-6
+#define WARM_TIME 5e-3
+#define POLL_LONGEST 20e-3
+
+/* One stream, for one batch. */
+typedef struct Follower {
+    struct Follower *next;
+    Calls *calls;
+    uint64_t handle;
+    Stream *stream; /* borrowed from an item that waits for it */
+    Event event;
+    int recorded, through, items;
+} Follower;
+
+typedef struct Item {
+    struct Item *next;
+    PyObject *kept, *claim;
+    int wanted_back, count;
+    struct {
+        Stream *stream;
+        Follower *follower;
+    } on[];
+} Item;
+
+typedef struct {
+    PyObject_HEAD
+    Item *_Atomic incoming; /* newest first */
+    _Atomic uint32_t asleep, stopped, in_driver;
+    unsigned born;
+    Py_ssize_t held; /* items that have not been handed back */
+    pthread_mutex_t mutex; /* guards the list of those that are through */
+    Item *_Atomic through, **through_end;
+    /* The following thread alone uses the rest. */
+    Item *waiting, **waiting_end;
+    Follower *followers;
+    double last_work;
+} Retirer;
+
+static void push(Retirer *self, Item *item) {
+    self->held++;
+    item->next = atomic_load(&self->incoming);
+    while (!atomic_compare_exchange_weak(&self->incoming, &item->next, item)) {}
+    if (atomic_load(&self->asleep) && atomic_exchange(&self->asleep, 0)) futex_wake(&self->asleep);
+}
+
+static Item *new_item(PyObject *kept, Py_ssize_t streams) {
+    Item *item = malloc(sizeof *item + (size_t)streams * sizeof *item->on);
+    if (!item) return (Item *)PyErr_NoMemory();
+    *item = (Item){.kept = Py_NewRef(kept)};
+    return item;
+}
+
+static void add_stream(Item *item, Stream *stream) {
+    if (!stream->is_inline) item->on[item->count++].stream = (Stream *)Py_NewRef(OBJECT(stream));
+}
+
+static int retire(Retirer *self, Stream *stream, PyObject *kept, PyObject *claim) {
+    Item *item = new_item(kept, 1);
+    if (!item) return Py_INCREF(kept), -1; /* never freed, rather than freed too soon */
+    if (stream) add_stream(item, stream);
+    item->claim = Py_XNewRef(claim);
+    return push(self, item), 0;
+}
+
+int retire_after(PyObject *retirer, Stream *stream, PyObject *kept) {
+    return stream->is_inline ? 0 : retire((Retirer *)retirer, stream, kept, NULL);
+}
+
+void retire_claim(PyObject *retirer, Stream *stream, PyObject *kept, PyObject *claim) {
+    if (retire((Retirer *)retirer, stream, kept, claim) < 0) PyErr_Clear();
+}
+
+static Follower *follower_for(Retirer *self, const Follower *older, Stream *stream) {
+    const uint64_t handle = stream_handle(stream);
+    Follower *follower = self->followers;
+    while (follower != older && (follower->calls != stream->calls || follower->handle != handle))
+        follower = follower->next;
+    if (follower == older) {
+        while (!(follower = malloc(sizeof *follower))) nap(POLL_LONGEST);
+        *follower = (Follower){self->followers, stream->calls, handle, stream, {0}, 0, 0, 0};
+        self->followers = follower;
+    }
+    follower->items++;
+    return follower;
+}
+
+static int take_batch(Retirer *self) {
+    Item *batch = NULL;
+    for (Item *item = atomic_exchange(&self->incoming, NULL), *next; item; item = next)
+        next = item->next, item->next = batch, batch = item;
+    const Follower *older = self->followers;
+    *self->waiting_end = batch;
+    for (Item *item = batch; item; self->waiting_end = &item->next, item = item->next)
+        for (int i = 0; i < item->count; i++)
+            item->on[i].follower = follower_for(self, older, item->on[i].stream);
+    return batch != NULL;
+}
+
+/* Whether the stream has finished the work that it had when the batch was taken. */
+static int step(Follower *follower) {
+    Calls *calls = follower->calls;
+    const uint64_t stream = follower->handle;
+    int answer;
+    if (!follower->recorded) {
+        if (driver_enter_background(calls) < 0) return -1;
+        if ((answer = driver_capturing(calls, stream))) return answer < 0 ? -1 : 0;
+        /* An event on the default stream would hold every blocking stream behind a waiting one,
+         * and that wait's writer may be among them. */
+        int hands_off = !stream && foreign_stream_waits();
+        if ((answer = hands_off ? 1 : driver_queries_cheaply(calls)) > 0) answer = driver_idle(calls, stream);
+        if (answer || hands_off) return answer;
+        if (driver_record(calls, stream, &follower->event) < 0) return -1;
+        /* A capture that began just now has taken the record. */
+        if ((answer = driver_capturing(calls, stream))) return answer < 0 ? -1 : 0;
+        follower->recorded = 1;
+    }
+    return driver_reached(calls, &follower->event);
+}
+
+/* A dead context or stream runs nothing more, so it counts as through. */
+static void report_broken(Stream *stream) {
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (discard(PyObject_CallFunctionObjArgs(linked.stream_broke, stream, error, NULL)) < 0) PyErr_Clear();
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
+    PyGILState_Release(gil);
+}
+
+static int advance(Retirer *self) {
+    int advanced = 0;
+    atomic_store(&self->in_driver, 1);
+    for (Follower **link = &self->followers, *follower; (follower = *link) && !atomic_load(&self->stopped);) {
+        int through = follower->through ? 0 : step(follower);
+        if (through < 0) report_broken(follower->stream);
+        if (through) driver_spare(follower->calls, &follower->event), follower->through = advanced = 1;
+        if (follower->items) link = &follower->next;
+        else *link = follower->next, free(follower);
+    }
+    atomic_store(&self->in_driver, 0);
+    return advanced;
+}
+
+/* Returns whether Python wants any of them back. */
+static int pass_on_finished(Retirer *self) {
+    Item *finished = NULL, **end = &finished, **link = &self->waiting;
+    int wanted_back = 0;
+    for (Item *item; (item = *link);) {
+        int through = 0;
+        while (through < item->count && item->on[through].follower->through) through++;
+        if (through < item->count) {
+            link = &item->next;
+            continue;
+        }
+        for (int i = 0; i < item->count; i++) item->on[i].follower->items--;
+        if (item->claim) claim_release(item->claim);
+        *link = item->next, item->next = NULL;
+        *end = item, end = &item->next;
+        wanted_back |= item->wanted_back;
+    }
+    self->waiting_end = link;
+    if (finished) {
+        pthread_mutex_lock(&self->mutex);
+        if (atomic_load(&self->through)) *self->through_end = finished;
+        else atomic_store(&self->through, finished);
+        self->through_end = end;
+        pthread_mutex_unlock(&self->mutex);
+    }
+    return wanted_back;
+}
+
+static void await_finished(Retirer *self) {
+    for (;;) {
+        double quiet = now() - self->last_work;
+        if (quiet < WARM_TIME) {
+            nap(BATCH_TIME);
+        } else {
+            double span = !self->waiting ? 3600 : quiet / 4 < POLL_LONGEST ? quiet / 4 : POLL_LONGEST;
+            atomic_store(&self->asleep, 1);
+            if (!atomic_load(&self->incoming)) futex_sleep(&self->asleep, 1, span);
+            atomic_store(&self->asleep, 0);
+        }
+        if (atomic_load(&self->through)) return; /* nobody has come by */
+        int taken = take_batch(self), advanced = advance(self);
+        if (taken || advanced) self->last_work = now();
+        if ((taken || advanced) && pass_on_finished(self)) return;
+    }
+}
+
+/* Without `back`, it stops at the first item that is wanted back. */
+static void dispose(Retirer *self, PyObject *back) {
+    while (atomic_load(&self->through)) {
+        pthread_mutex_lock(&self->mutex);
+        Item *item = atomic_load(&self->through);
+        if (back || !item->wanted_back) atomic_store(&self->through, item->next);
+        else item = NULL;
+        pthread_mutex_unlock(&self->mutex);
+        if (!item) return;
+        if (item->wanted_back && discard(PyObject_CallFunctionObjArgs(back, item->kept, NULL)) < 0)
+            PyErr_WriteUnraisable(back);
+        RELEASE(item->claim, item->kept);
+        for (int i = 0; i < item->count; i++) Py_DECREF(OBJECT(item->on[i].stream));
+        free(item);
+        self->held--;
+    }
+}
+
+void retirer_dispose(PyObject *self) { dispose((Retirer *)self, NULL); }
+
+static PyObject *retirer_follow(PyObject *self, PyObject *back) {
+    Py_BEGIN_ALLOW_THREADS
+    await_finished((Retirer *)self);
+    Py_END_ALLOW_THREADS
+    dispose((Retirer *)self, back);
+    Py_RETURN_NONE;
+}
+
+static PyObject *retirer_put(PyObject *object, PyObject *retiree) {
+    static PyObject *streams_name, *claim_name;
+    if (((Retirer *)object)->born != forks) Py_RETURN_NONE;
+    if (!streams_name && !(streams_name = PyUnicode_InternFromString("streams"))) return NULL;
+    if (!claim_name && !(claim_name = PyUnicode_InternFromString("claim"))) return NULL;
+    PyObject *streams = PyObject_GetAttr(retiree, streams_name), *stream;
+    PyObject *claim = streams ? PyObject_GetAttr(retiree, claim_name) : NULL;
+    Item *item = claim && expect_type(streams, &PyDict_Type) ? new_item(retiree, PyDict_Size(streams)) : NULL;
+    if (item) {
+        for (Py_ssize_t at = 0; PyDict_Next(streams, &at, NULL, &stream);)
+            if (PyObject_TypeCheck(stream, stream_type)) add_stream(item, (Stream *)stream);
+        if (Py_TYPE(claim) == claim_type) item->claim = Py_NewRef(claim);
+        item->wanted_back = 1;
+        push((Retirer *)object, item);
+    }
+    Py_XDECREF(streams);
+    Py_XDECREF(claim);
+    return item ? Py_NewRef(Py_None) : NULL;
+}
+
+/* (stream, kept) */
+static PyObject *retirer_keep(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (!expect_arguments(count, 2) || !expect_type(args[0], stream_type)) return NULL;
+    return retire_after(self, (Stream *)args[0], args[1]) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *retirer_stop(PyObject *object, PyObject *seconds) {
+    Retirer *self = (Retirer *)object;
+    Deadline deadline;
+    if (deadline_from(seconds, &deadline) < 0) return NULL;
+    atomic_store(&self->stopped, 1);
+    Py_BEGIN_ALLOW_THREADS
+    while (atomic_load(&self->in_driver) && deadline_left(&deadline, 1)) nap(BATCH_TIME);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+/* There is one for each process, and it is never freed. */
+static PyObject *retirer_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    Retirer *self = (Retirer *)PyType_GenericAlloc(type, 0);
+    if (self) self->waiting_end = &self->waiting, self->born = forks, pthread_mutex_init(&self->mutex, NULL);
+    return Py_XNewRef(OBJECT(self));
+}
+
+static PyMethodDef retirer_methods[] = {
+    {"put", retirer_put, METH_O, NULL},
+    {"keep", FAST(retirer_keep), NULL},
+    {"follow", retirer_follow, METH_O, NULL},
+    {"stop", retirer_stop, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyMemberDef retirer_members[] = {FIELD(Retirer, held, T_PYSSIZET), {0}};
+
+static PyType_Slot retirer_slots[] = {
+    {Py_tp_new, retirer_new}, {Py_tp_methods, retirer_methods}, {Py_tp_members, retirer_members}, {0, NULL},
+};
+
+PyType_Spec retirer_spec = {
+    "xipc._native.ext.Retirer", sizeof(Retirer), 0, Py_TPFLAGS_DEFAULT, retirer_slots,
+};

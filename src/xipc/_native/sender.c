@@ -1,0 +1,533 @@
+/* The sender's end of a ring: its receivers, finding a free slot, and publishing. See ring.h.
+ *
+ * A thread has the turn from before it picks a slot until it has published or given up. Nothing is
+ * recorded before the publication, so a message that fails earlier leaves the ring as it was. */
+#include "ring.h"
+
+#include <sched.h>
+#include <sys/eventfd.h>
+
+#define CLAIM_TIME 0.1
+#define EXIT_POLL 1e-3
+#define MOST_COPIES 16 /* past that, one launch of the packing kernel is quicker */
+#define ALIGNMENT 256
+
+/* A receiver. Its signal counts the releases whose GPU work has finished. */
+typedef struct {
+    PyObject_HEAD
+    Timeline *done;
+    PyObject *kept;
+    _Atomic uint64_t *row;
+    Stream *tracked;
+    uint64_t number, first_seq;
+    int bell;     /* an eventfd, or -1 */
+    char ignored; /* it was disconnected, or its lease has ended */
+} Member;
+
+typedef struct {
+    Ring ring;
+    PyObject *members; /* a tuple, which is replaced and never changed */
+    PyObject *retirer, *torch; /* the second is that name */
+    PyObject *last_plan; /* of the last reservation */
+    uint64_t published;
+    int newest_slot;
+    char in_transfer;
+    char unpublished; /* the last stream may have work on a slot that no message accounts for */
+} Sending;
+
+#define EACH_MEMBER(member, members) \
+    for (Py_ssize_t i_ = 0; i_ < PyTuple_Size(members) && (member = (Member *)PyTuple_GetItem(members, i_)); i_++)
+
+static int check_open(void *object) {
+    Ring *ring = object;
+    return ring->closed ? RAISE(ring, "closed_error", NULL) : ring_check_fork(ring);
+}
+
+static int begin(Sending *self, const Deadline *deadline) {
+    return check_open(self) < 0 ? -1 : take_turn(&self->ring, deadline, check_open);
+}
+
+/* Under `block`: the slot of the next message, and the number of the one now in it, or 0. */
+static int next_slot(const Sending *self, uint64_t *previous) {
+    const uint64_t slots = (uint64_t)self->ring.slots;
+    *previous = self->published >= slots ? self->published + 1 - slots : 0;
+    return (int)(self->published % slots);
+}
+
+typedef struct {
+    uint64_t value; /* of `done`; 0 to wait for the receiver's process to exit */
+    int promise;
+} Awaited;
+
+/* Whether the host must wait for this receiver before the slot is filled, and for what. */
+static int holds_up(const Member *member, int slot, uint64_t seq, int on_the_cpu, Awaited *awaited) {
+    const Cell *done = member->done->cell;
+    if (member->ignored || member->first_seq > seq) return 0;
+    const uint64_t promised = cell_promised(done); /* first: a later promise then ends the wait */
+    const int released = promised == LEFT || atomic_load(&member->row[RELEASED(slot)]) >= seq;
+    const uint64_t ticket = atomic_load(&member->row[TICKET(slot)]);
+    if (released && cell_value(done) >= ticket) return 0;
+    if (cell_failure(done)) *awaited = (Awaited){0, 0}; /* its kernels may run until it has exited */
+    else if (!released || ticket > promised) *awaited = (Awaited){promised + (promised < UINT64_MAX), 1};
+    else if (on_the_cpu) *awaited = (Awaited){ticket, 0};
+    else return 0;
+    return 1;
+}
+
+static int await_member(Sending *self, Member *member, int slot, uint64_t seq, Stream *stream,
+                        const Deadline *deadline) {
+    Cell *done = member->done->cell;
+    Awaited awaited;
+    for (double start = 0;;) {
+        if (!holds_up(member, slot, seq, stream->is_inline, &awaited)) {
+            const uint64_t ticket = atomic_load(&member->row[TICKET(slot)]);
+            if (member->ignored || member->first_seq > seq || cell_value(done) >= ticket) return 0;
+            if (member->tracked != stream) {
+                if (CALL(member, "track", "O", stream) < 0) return -1;
+                REPLACE(member->tracked, Py_NewRef(OBJECT(stream)));
+            }
+            int outcome = timeline_wait_on(member->done, stream, ticket, deadline, check_open, self);
+            if (outcome <= REACHED) return outcome;
+            awaited = (Awaited){0, 0};
+        }
+        if (start && (PyErr_CheckSignals() < 0 || check_open(self) < 0)) return -1;
+        double span = deadline_left(deadline, awaited.value ? SLICE : EXIT_POLL), time = now();
+        if (!span)
+            return timed_out(deadline, PyUnicode_FromFormat(awaited.value ? "receiver %llu to release message %llu"
+                                                                          : "the process of receiver %llu to exit",
+                                                            member->number, seq));
+        if (!start) start = time;
+        Py_BEGIN_ALLOW_THREADS
+        if (awaited.value)
+            cell_sleep(done, awaited.promise ? &done->shared->promised : done->word, awaited.value, span, time - start);
+        else
+            nap(span);
+        Py_END_ALLOW_THREADS
+    }
+}
+
+static int reads(const Member *member, int slot) {
+    return !member->ignored && atomic_load(&member->row[TICKET(slot)]) > cell_value(member->done->cell);
+}
+
+/* Only claims in passing can fill the ring, unless a receiver's row is damaged. */
+static int expel_hoarders(Sending *self) {
+    PyObject *members = Py_NewRef(self->members);
+    Member *member;
+    int result = 0;
+    EACH_MEMBER(member, members) {
+        int held = 0;
+        for (int slot = 0; slot < self->ring.slots; slot++) held += reads(member, slot);
+        if (!result && held > self->ring.max_held) result = CALL(self, "disconnect", "O", member);
+    }
+    Py_DECREF(members);
+    return result;
+}
+
+static int take_unheld(Sending *self) {
+    Ring *ring = &self->ring;
+    Member *member;
+    double stuck = 0;
+    for (uint64_t step = (uint64_t)(self->newest_slot + 1);; step++) {
+        const int slot = (int)(step % (uint64_t)ring->slots);
+        if (step >= 2 * (uint64_t)ring->slots && !slot) {
+            Py_BEGIN_ALLOW_THREADS
+            sched_yield();
+            Py_END_ALLOW_THREADS
+            if (!stuck) stuck = now();
+            if (PyErr_CheckSignals() < 0 || (now() - stuck > CLAIM_TIME && expel_hoarders(self) < 0)) return -1;
+        }
+        if (slot == self->newest_slot) continue;
+        atomic_store(&ring->control[SLOT_SEQ + slot], 0);
+        int held = 0;
+        EACH_MEMBER(member, self->members) held |= reads(member, slot);
+        if (!held) return slot;
+    }
+}
+
+static int switch_to(Sending *self, Stream *stream, const Deadline *deadline) {
+    Ring *ring = &self->ring;
+    const int pending = self->unpublished || cell_value(ring->filled->cell) < self->published;
+    if (ring_track(ring, stream) < 0 || ring_switch(ring, stream, pending, deadline) < 0) return -1;
+    return self->unpublished = 1, 0;
+}
+
+/* A slot that work enqueued on `stream` from now on may overwrite. */
+static int acquire(Sending *self, Stream *stream, const Deadline *deadline) {
+    Ring *ring = &self->ring;
+    if (switch_to(self, stream, deadline) < 0) return -1;
+    if (ring->max_held) return take_unheld(self);
+    uint64_t previous;
+    int slot = next_slot(self, &previous), result = 0;
+    PyObject *members = Py_NewRef(self->members);
+    Member *member;
+    EACH_MEMBER(member, members) if (!result) result = await_member(self, member, slot, previous, stream, deadline);
+    Py_DECREF(members);
+    return result < 0 ? -1 : slot;
+}
+
+static void ring_bells(Sending *self) {
+    Member *member;
+    EACH_MEMBER(member, self->members) {
+        _Atomic uint64_t *armed = &member->row[ARMED(self->ring.slots)];
+        if (member->bell >= 0 && atomic_load(armed) && atomic_exchange(armed, 0)) eventfd_write(member->bell, 1);
+    }
+}
+
+/* A receiver that has gone to sleep is woken while its message is still being made. */
+static int alert(Sending *self) {
+    if (check_open(self) < 0) return -1;
+    cell_alert(self->ring.filled->cell);
+    ring_bells(self);
+    return 0;
+}
+
+static PyObject *publish(Sending *self, int slot, Stream *stream, int form, PyObject *body, PyObject *meta, int state) {
+    Ring *ring = &self->ring;
+    const Py_ssize_t sizes[] = {PyBytes_Size(body), PyBytes_Size(meta)};
+    if (sizes[0] < 0 || sizes[1] < 0 || check_open(self) < 0) return NULL;
+    if ((size_t)(sizes[0] + sizes[1]) > HEADER_ROOM) return PyErr_Format(PyExc_ValueError, "too large a header");
+    const Head head = {(uint32_t)form, (uint32_t)sizes[0], (uint32_t)sizes[1]};
+    char *header = ring_header(ring, slot);
+    memcpy(header, &head, sizeof head);
+    memcpy(header + sizeof head, PyBytes_AsString(body), head.body);
+    memcpy(header + sizeof head + head.body, PyBytes_AsString(meta), head.meta);
+
+    const uint64_t seq = self->published + 1;
+    /* A close in the meantime has put the channel's end ahead of this message. */
+    if (timeline_submit(ring->filled, stream, seq, state) < 0 || check_open(self) < 0) return NULL;
+    if (ring->max_held) {
+        self->newest_slot = slot;
+        atomic_store(&ring->control[SLOT_SEQ + slot], seq);
+        atomic_store(&ring->control[NEWEST], seq << SLOT_BITS | (uint64_t)slot);
+    }
+    self->published = seq, self->unpublished = 0;
+    cell_promise(ring->filled->cell, seq);
+    ring_bells(self);
+    return PyLong_FromUnsignedLongLong(seq);
+}
+
+/* What keeps a message from being sent at once, or None. */
+static PyObject *sending_blocker(Sending *self, int on_the_cpu) {
+    if (check_open(self) < 0) return NULL;
+    if (self->ring.turn == this_thread()) return RAISE(self, "reentered", NULL), NULL;
+    if (self->ring.turn) return turn_blocker(&self->ring);
+    uint64_t previous;
+    const int slot = next_slot(self, &previous);
+    Member *member;
+    Awaited awaited;
+    EACH_MEMBER(member, self->members)
+        if (!self->ring.max_held && holds_up(member, slot, previous, on_the_cpu, &awaited))
+            return blocker(member->done->cell, awaited.value, awaited.promise);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_blocker(PyObject *self, PyObject *on_the_cpu) {
+    return sending_blocker((Sending *)self, on_the_cpu == Py_True);
+}
+
+/* Unless `patient`, a call gives up where it would wait for another thread or for a receiver. */
+static int begin_unless_blocked(Sending *self, const Deadline *deadline, int patient, int on_the_cpu) {
+    PyObject *blocked = patient ? Py_NewRef(Py_None) : sending_blocker(self, on_the_cpu);
+    Py_XDECREF(blocked);
+    return !blocked ? -1 : blocked != Py_None ? 1 : begin(self, deadline);
+}
+
+static PyObject *py_turn(PyObject *object, PyObject *args) {
+    PyObject *timeout;
+    Deadline deadline;
+    int patient = 1, on_the_cpu = 0;
+    if (!PyArg_ParseTuple(args, "O|pp", &timeout, &patient, &on_the_cpu) || deadline_from(timeout, &deadline)) return NULL;
+    int blocked = begin_unless_blocked((Sending *)object, &deadline, patient, on_the_cpu);
+    return blocked < 0 ? NULL : turn_object(blocked ? NULL : (Ring *)object);
+}
+
+static PyObject *py_acquire(PyObject *self, PyObject *args) {
+    PyObject *timeout;
+    Stream *stream;
+    Deadline deadline;
+    if (!PyArg_ParseTuple(args, "O!O", stream_type, &stream, &timeout) || deadline_from(timeout, &deadline)) return NULL;
+    int slot = check_open(self) < 0 ? -1 : acquire((Sending *)self, stream, &deadline);
+    return slot < 0 ? NULL : PyLong_FromLong(slot);
+}
+
+static PyObject *py_switch_to(PyObject *self, PyObject *args) {
+    PyObject *timeout;
+    Stream *stream;
+    Deadline deadline;
+    if (!PyArg_ParseTuple(args, "O!O", stream_type, &stream, &timeout) || deadline_from(timeout, &deadline)) return NULL;
+    return switch_to((Sending *)self, stream, &deadline) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *py_publish(PyObject *self, PyObject *args) {
+    PyObject *body, *meta;
+    Stream *stream;
+    int slot, form;
+    if (!PyArg_ParseTuple(args, "iO!iOO", &slot, stream_type, &stream, &form, &body, &meta)) return NULL;
+    if (ring_check_slot((Ring *)self, slot) < 0) return NULL;
+    return publish((Sending *)self, slot, stream, form, body, meta, MAYBE_IDLE);
+}
+
+typedef struct {
+    uint64_t offset, src, nbytes;
+} Copy;
+
+/* The message's body, with `copies` filled in. None unless the tensors are contiguous and fit. */
+static PyObject *lay_out(Sending *self, PyObject *skeleton, PyObject *ptrs, PyObject *layouts, Copy *copies) {
+    const Py_ssize_t count = PyList_Size(ptrs);
+    PyObject *shapes = PyList_New(count), *offsets = PyList_New(count), *body = NULL;
+    uint64_t used = 0;
+    Py_ssize_t i = 0;
+    for (; shapes && offsets && i < count; i++) {
+        PyObject *layout = PyList_GetItem(layouts, i), *shape, *offset;
+        Copy *copy = &copies[i];
+        if (PyTuple_GetItem(layout, CONTIGUOUS) != Py_True || !as_u64(PyList_GetItem(ptrs, i), &copy->src) ||
+            !as_u64(PyTuple_GetItem(layout, NBYTES_OF), &copy->nbytes))
+            break;
+        copy->offset = copy->nbytes ? used + -used % ALIGNMENT : 0;
+        if (copy->nbytes && (used = copy->offset + copy->nbytes) > self->ring.slot_bytes) break;
+        if (!(shape = PyTuple_GetSlice(layout, DTYPE, SHAPE + 1)) || PyList_SetItem(shapes, i, shape) < 0) break;
+        if (!(offset = PyLong_FromUnsignedLongLong(copy->offset)) || PyList_SetItem(offsets, i, offset) < 0) break;
+    }
+    if (shapes && offsets && i == count) body = PyObject_CallFunction(linked.encode, "((OOO))", shapes, offsets, skeleton);
+    else if (!PyErr_Occurred()) body = Py_NewRef(Py_None);
+    RELEASE(shapes, offsets);
+    return body;
+}
+
+static PyObject *copy_and_publish(Sending *self, const Copy *copies, PyObject *keepers, PyObject *body, PyObject *meta,
+                                  Stream *stream, const Deadline *deadline) {
+    const Py_ssize_t count = PyList_Size(keepers);
+    int slot = acquire(self, stream, deadline), result = 0;
+    if (slot < 0) return NULL;
+    const uint64_t base = self->ring.ptr + (uint64_t)slot * self->ring.stride, handle = stream_handle(stream);
+    if (count) {
+        Py_BEGIN_ALLOW_THREADS
+        for (const Copy *copy = copies; !result && copy < copies + count; copy++)
+            if (copy->nbytes) result = driver_copy(stream->calls, handle, base + copy->offset, copy->src, copy->nbytes);
+        Py_END_ALLOW_THREADS
+        if (retire_after(self->retirer, stream, keepers) < 0 || result < 0) return NULL;
+    }
+    return publish(self, slot, stream, MESSAGE, body, meta, count ? BUSY : MAYBE_IDLE);
+}
+
+/* The usual message: a few contiguous tensors on the ring's device, which need one plain copy each.
+ * (skeleton, leaves, meta, exchange, timeout, patient) gives its number; or False if it is not
+ * patient and would wait; or None if it is for the general path. */
+static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given) {
+    Ring *ring = &self->ring;
+    PyObject *found, *body = NULL, *meta = NULL, *seq = NULL;
+    Copy copies[MOST_COPIES];
+    Deadline deadline;
+    Route route;
+    if (!expect_arguments(given, 6) || deadline_from(args[4], &deadline) < 0 || alert(self) < 0) return NULL;
+    const Py_ssize_t count = PyList_Size(args[1]);
+    if (count > MOST_COPIES || (count && args[3] == Py_None)) Py_RETURN_NONE;
+    if (count && !expect_type(args[3], exchange_type)) return NULL;
+    retirer_dispose(self->retirer);
+    found = count ? exchange_read_all(args[3], args[1], ring->place) : Py_BuildValue("[][][]");
+    if (!found || found == Py_None) return found;
+    PyObject *framework = count ? self->torch : Py_None;
+    if (ring_route(ring, framework, Py_None, &route) < 0) return Py_DECREF(found), NULL;
+    if (ring->on_host && !route.stream->is_inline) body = Py_NewRef(Py_None);
+    else body = lay_out(self, args[0], PyTuple_GetItem(found, 0), PyTuple_GetItem(found, 1), copies);
+    if (body == Py_None) seq = Py_NewRef(Py_None);
+    else if (body) meta = encode_meta(args[2], PyBytes_Size(body));
+    const int blocked = meta ? begin_unless_blocked(self, &deadline, args[5] == Py_True, route.stream->is_inline) : -1;
+    if (blocked > 0) seq = Py_NewRef(Py_False);
+    if (!blocked) {
+        seq = copy_and_publish(self, copies, PyTuple_GetItem(found, 2), body, meta, route.stream, &deadline);
+        end_turn(ring);
+    }
+    RELEASE(found, body, meta, route.held);
+    return seq;
+}
+
+/* Python makes one such change at a time. None joins during a transfer. */
+static PyObject *py_set_members(PyObject *object, PyObject *members) {
+    Sending *self = (Sending *)object;
+    Member *member;
+    if (!expect_type(members, &PyTuple_Type)) return NULL;
+    EACH_MEMBER(member, members) {
+        if (!expect_type(OBJECT(member), member_type)) return NULL;
+        if (!member->first_seq && self->in_transfer) Py_RETURN_FALSE;
+    }
+    EACH_MEMBER(member, members) if (!member->first_seq) member->first_seq = self->published + 1;
+    REPLACE(self->members, Py_NewRef(members));
+    Py_RETURN_TRUE;
+}
+
+static PyObject *py_end(PyObject *object, PyObject *cleanly) {
+    Sending *self = (Sending *)object;
+    Ring *ring = &self->ring;
+    if (!ring->closed && cleanly == Py_True) {
+        atomic_store(&ring->control[END], self->published + 1);
+        cell_promise(ring->filled->cell, self->published + 1); /* to wake them */
+        ring_bells(self);
+    }
+    ring->closed = 1;
+    cell_interrupt(ring->filled->cell);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_ring_bells(PyObject *self, PyObject *unused) {
+    ring_bells((Sending *)self);
+    Py_RETURN_NONE;
+}
+
+/* A slot that the user fills in a `with` block. */
+typedef struct {
+    PyObject_HEAD
+    Sending *sending;
+    PyObject *plan; /* ((layout,), (0,), body) */
+    PyObject *meta, *timeout, *use;
+    Route route;
+    int slot; /* -1 outside the block */
+} Reservation;
+
+/* (plan, meta, framework, stream, timeout) */
+static PyObject *py_reserve(Sending *self, PyObject *const *args, Py_ssize_t count) {
+    Route route;
+    PyObject *body = expect_arguments(count, 5) && !alert(self) ? PyTuple_GetItem(args[0], 2) : NULL;
+    PyObject *meta = body ? encode_meta(args[1], PyBytes_Size(body)) : NULL;
+    if (!meta || ring_route(&self->ring, args[2], args[3], &route) < 0) return Py_XDECREF(meta), NULL;
+    Reservation *made = (Reservation *)PyType_GenericAlloc(reservation_type, 0);
+    if (!made) return RELEASE(route.held, meta), NULL;
+    made->sending = (Sending *)Py_NewRef(OBJECT(self));
+    made->plan = Py_NewRef(args[0]), made->meta = meta, made->timeout = Py_NewRef(args[4]);
+    made->route = route, made->slot = -1;
+    return OBJECT(made);
+}
+
+static PyObject *reservation_enter(PyObject *object, PyObject *unused) {
+    Reservation *self = (Reservation *)object;
+    Sending *sending = self->sending;
+    PyObject *arrays = NULL;
+    Deadline deadline;
+    if (deadline_from(self->timeout, &deadline) < 0 || begin(sending, &deadline) < 0) return NULL;
+    int slot = acquire(sending, self->route.stream, &deadline);
+    if (slot >= 0)
+        arrays = ring_arrays(&sending->ring, slot, &self->route, PyTuple_GetItem(self->plan, 0),
+                             PyTuple_GetItem(self->plan, 1), &deadline, &self->use);
+    if (arrays) REPLACE(arrays, Py_XNewRef(PyList_GetItem(arrays, 0)));
+    if (arrays) self->slot = slot;
+    else end_turn(&sending->ring);
+    return arrays;
+}
+
+static PyObject *reservation_exit(Reservation *self, PyObject *const *args, Py_ssize_t count) {
+    const int slot = self->slot;
+    if (!expect_arguments(count, 3)) return NULL;
+    if (slot < 0) Py_RETURN_NONE;
+    self->slot = -1;
+    int result = self->use ? CALL(self->use, "rejoin", NULL) : 0;
+    if (!result && args[0] == Py_None)
+        result = discard(publish(self->sending, slot, self->route.stream, MESSAGE, PyTuple_GetItem(self->plan, 2),
+                                 self->meta, MAYBE_IDLE));
+    Sending *sending = self->sending;
+    end_turn(&sending->ring);
+    if (result < 0) return NULL;
+    if (sending->last_plan == self->plan && args[0] == Py_None)
+        ring_make_ahead(&sending->ring, (slot + 1) % sending->ring.slots, &self->route, PyTuple_GetItem(self->plan, 0),
+                        PyTuple_GetItem(self->plan, 1));
+    REPLACE(sending->last_plan, Py_NewRef(self->plan));
+    Py_RETURN_NONE;
+}
+
+static void reservation_dealloc(Reservation *self) {
+    if (self->slot >= 0) end_turn(&self->sending->ring);
+    RELEASE(self->plan, self->meta, self->timeout, self->use, self->route.held, self->sending);
+    free_instance(OBJECT(self));
+}
+
+static PyMethodDef reservation_methods[] = {
+    {"__enter__", reservation_enter, METH_NOARGS, NULL},
+    {"__exit__", FAST(reservation_exit), NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyType_Slot reservation_slots[] = {
+    {Py_tp_dealloc, reservation_dealloc}, {Py_tp_methods, reservation_methods}, {0, NULL},
+};
+
+PyType_Spec reservation_spec = {
+    "xipc._native.ext.Reservation", sizeof(Reservation), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    reservation_slots,
+};
+
+static int sending_init(Sending *self, PyObject *args, PyObject *kwargs) {
+    PyObject *fields, *retirer;
+    if (!PyArg_ParseTuple(args, "OO!", &fields, retirer_type, &retirer) || ring_init(&self->ring, fields) < 0) return -1;
+    self->retirer = Py_NewRef(retirer), self->newest_slot = -1;
+    return (self->members = PyTuple_New(0)) && (self->torch = PyUnicode_InternFromString("torch")) ? 0 : -1;
+}
+
+static void sending_dealloc(Sending *self) {
+    ring_clear(&self->ring);
+    RELEASE(self->members, self->retirer, self->torch, self->last_plan);
+    free_instance(OBJECT(self));
+}
+
+static PyMethodDef sending_methods[] = {
+    {"turn", py_turn, METH_VARARGS, NULL},
+    {"blocker", py_blocker, METH_O, NULL},
+    {"acquire", py_acquire, METH_VARARGS, NULL},
+    {"switch_to", py_switch_to, METH_VARARGS, NULL},
+    {"publish", py_publish, METH_VARARGS, NULL},
+    {"send", FAST(py_send), NULL},
+    {"reserve", FAST(py_reserve), NULL},
+    {"set_members", py_set_members, METH_O, NULL},
+    {"ring_bells", py_ring_bells, METH_NOARGS, NULL},
+    {"end", py_end, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyMemberDef sending_members[] = {
+    FIELD(Sending, members, T_OBJECT_EX),
+    FIELD(Sending, published, T_ULONGLONG),
+    {"in_transfer", T_BOOL, offsetof(Sending, in_transfer), 0, NULL},
+    {0},
+};
+
+static PyType_Slot sending_slots[] = {
+    {Py_tp_new, PyType_GenericNew},   {Py_tp_init, sending_init},       {Py_tp_dealloc, sending_dealloc},
+    {Py_tp_methods, sending_methods}, {Py_tp_members, sending_members}, {0, NULL},
+};
+
+PyType_Spec sending_spec = {
+    "xipc._native.ext.Sending", sizeof(Sending), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, sending_slots,
+};
+
+static int member_init(Member *self, PyObject *args, PyObject *kwargs) {
+    PyObject *done, *kept;
+    if (!PyArg_ParseTuple(args, "O&O!O&iO", as_u64, &self->number, timeline_type, &done, as_address, &self->row,
+                          &self->bell, &kept))
+        return -1;
+    REPLACE(self->done, Py_NewRef(done));
+    REPLACE(self->kept, Py_NewRef(kept));
+    return 0;
+}
+
+static void member_dealloc(Member *self) {
+    Py_XDECREF(OBJECT(self->done));
+    Py_XDECREF(OBJECT(self->tracked));
+    Py_XDECREF(self->kept);
+    free_instance(OBJECT(self));
+}
+
+static PyMemberDef member_members[] = {
+    FIELD(Member, done, T_OBJECT_EX),
+    FIELD(Member, number, T_ULONGLONG),
+    FIELD(Member, first_seq, T_ULONGLONG),
+    {"ignored", T_BOOL, offsetof(Member, ignored), 0, NULL},
+    {0},
+};
+
+static PyType_Slot member_slots[] = {
+    {Py_tp_new, PyType_GenericNew}, {Py_tp_init, member_init}, {Py_tp_dealloc, member_dealloc},
+    {Py_tp_members, member_members}, {0, NULL},
+};
+
+PyType_Spec member_spec = {
+    "xipc._native.ext.Member", sizeof(Member), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, member_slots,
+};

@@ -1,0 +1,181 @@
+/* Raising a cell's value, and waiting for it, in a stream's order.
+ *
+ * A write is first submitted and then promised. A peer makes its stream wait only for a value that
+ * has been promised, so that wait always follows its write.
+ *
+ * An idle stream has no work for a write to follow, so the host stores the value instead. It does
+ * so only while no stream's write to the word is pending, in any process: that write would land
+ * later, and lower the word. */
+#include "native.h"
+
+static int writes_pending(const Timeline *self) {
+    uint64_t value = cell_value(self->cell);
+    return self->writing || value < self->written || value < cell_promised(self->cell);
+}
+
+/* Ctrl-C inside a backend's Python method leaves it unknown whether the write was enqueued. A second
+ * one does no harm, so the step is finished, and the interrupt is raised again after it. */
+static int write_despite_ctrl_c(Stream *stream, uint64_t ptr, uint64_t value) {
+    int result = -1, interrupted = 0;
+    while (result < 0 && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
+        PyErr_Clear();
+        interrupted = 1;
+        Py_BEGIN_ALLOW_THREADS
+        result = driver_write(stream->calls, stream_handle(stream), ptr, value, 0);
+        Py_END_ALLOW_THREADS
+    }
+    if (interrupted) PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), PyExc_KeyboardInterrupt);
+    return result;
+}
+
+enum { SUBMITTED, CAPTURED };
+
+static int submit(Timeline *self, Stream *stream, uint64_t value, int state, int capturable) {
+    if (stream->is_inline) return cell_raise(self->cell, self->cell->word, value), SUBMITTED;
+    const uint64_t handle = stream_handle(stream);
+    int capturing = 0, idle = state == MAYBE_IDLE && !writes_pending(self), result = 0;
+    self->writing++;
+    Py_BEGIN_ALLOW_THREADS
+    if (idle) idle = driver_queries_cheaply(stream->calls);
+    if (idle > 0 || (!idle && capturable)) capturing = driver_capturing(stream->calls, handle);
+    if (idle > 0) idle = capturing ? 0 : driver_idle(stream->calls, handle);
+    if (!idle && capturing >= 0) result = driver_write(stream->calls, handle, self->ptr, value, capturing);
+    Py_END_ALLOW_THREADS
+    if (result < 0 && !capturing) result = write_despite_ctrl_c(stream, self->ptr, value);
+    self->writing--;
+    if (result < 0 || idle < 0 || capturing < 0) return -1;
+    if (capturing && capturable) return CAPTURED; /* nothing is submitted until its launch */
+    if (idle) cell_raise(self->cell, self->cell->word, value);
+    else if (value > self->written) self->written = value;
+    return SUBMITTED;
+}
+
+/* The caller is to promise the value. `state` is BUSY if it has just given the stream work. */
+int timeline_submit(Timeline *self, Stream *stream, uint64_t value, int state) {
+    return submit(self, stream, value, state, 0);
+}
+
+static int wait_on(Timeline *self, Stream *stream, uint64_t value, const Deadline *deadline,
+                   Check check, void *object, int capturable) {
+    if (stream->is_inline || cell_failure(self->cell))
+        return cell_await(self->cell, value, deadline, check, object);
+    const uint64_t handle = stream_handle(stream);
+    uint64_t ptr = self->ptr;
+    int capturing = 0, result;
+    if (capturable) {
+        Py_BEGIN_ALLOW_THREADS
+        capturing = driver_capturing(stream->calls, handle);
+        Py_END_ALLOW_THREADS
+    }
+    if (capturing < 0) return -1;
+    if (!capturing && cell_value(self->cell) >= value) return REACHED;
+    if (self->relayed) {
+        PyObject *mirror = PyObject_CallMethod(OBJECT(self), "relay", "K", value);
+        int ok = mirror && as_u64(mirror, &ptr);
+        Py_XDECREF(mirror);
+        if (!ok) return -1;
+    }
+    if (!capturing && announce_wait(self, stream, value, deadline) < 0) return -1;
+    Py_BEGIN_ALLOW_THREADS
+    result = driver_wait(stream->calls, handle, ptr, value, capturing);
+    Py_END_ALLOW_THREADS
+    return result;
+}
+
+int timeline_wait_on(Timeline *self, Stream *stream, uint64_t value, const Deadline *deadline,
+                     Check check, void *object) {
+    return wait_on(self, stream, value, deadline, check, object, 0);
+}
+
+static int call_check(void *check) {
+    return check == Py_None ? 0 : discard(PyObject_CallNoArgs(check));
+}
+
+static PyObject *conclude(Timeline *self, int outcome, uint64_t value, const Deadline *deadline) {
+    if (outcome > REACHED) RAISE(self, "missed", "KN", value, deadline_object(deadline));
+    return outcome == REACHED ? Py_NewRef(Py_None) : NULL;
+}
+
+/* (value, timeout, check_open) */
+static PyObject *py_wait(Timeline *self, PyObject *const *args, Py_ssize_t count) {
+    uint64_t value;
+    Deadline deadline;
+    if (!expect_arguments(count, 3) || !as_u64(args[0], &value) || deadline_from(args[1], &deadline))
+        return NULL;
+    return conclude(self, cell_await(self->cell, value, &deadline, call_check, args[2]), value, &deadline);
+}
+
+/* (stream, value, timeout, check_open) */
+static PyObject *py_wait_on(Timeline *self, PyObject *const *args, Py_ssize_t count) {
+    uint64_t value;
+    Deadline deadline;
+    if (!expect_arguments(count, 4) || !expect_type(args[0], stream_type) ||
+        !as_u64(args[1], &value) || deadline_from(args[2], &deadline))
+        return NULL;
+    int outcome = wait_on(self, (Stream *)args[0], value, &deadline, call_check, args[3], 1);
+    return conclude(self, outcome, value, &deadline);
+}
+
+/* (stream, value) */
+static PyObject *py_write_on(Timeline *self, PyObject *const *args, Py_ssize_t count) {
+    uint64_t value;
+    if (!expect_arguments(count, 2) || !expect_type(args[0], stream_type) || !as_u64(args[1], &value))
+        return NULL;
+    int outcome = submit(self, (Stream *)args[0], value, MAYBE_IDLE, 1);
+    if (outcome == SUBMITTED) cell_promise(self->cell, value);
+    return outcome < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *py_forget_waits(PyObject *self, PyObject *unused) {
+    forget_waits((Timeline *)self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_awaited(PyObject *self, void *unused) {
+    return PyLong_FromUnsignedLongLong(atomic_load(&((Timeline *)self)->awaited));
+}
+
+static int timeline_init(Timeline *self, PyObject *args, PyObject *kwargs) {
+    PyObject *cell;
+    int relayed, stalls;
+    if (!PyArg_ParseTuple(args, "O!O&pp", cell_type, &cell, as_u64, &self->ptr, &relayed, &stalls))
+        return -1;
+    REPLACE(self->cell, Py_NewRef(cell));
+    self->relayed = (char)relayed, self->stalls = (char)stalls;
+    return 0;
+}
+
+static void timeline_dealloc(Timeline *self) {
+    forget_waits(self);
+    Py_XDECREF(OBJECT(self->cell));
+    free_instance(OBJECT(self));
+}
+
+static PyMethodDef timeline_methods[] = {
+    {"wait", FAST(py_wait), NULL},
+    {"wait_on", FAST(py_wait_on), NULL},
+    {"write_on", FAST(py_write_on), NULL},
+    {"forget_waits", py_forget_waits, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyMemberDef timeline_members[] = {
+    FIELD(Timeline, cell, T_OBJECT_EX),
+    FIELD(Timeline, ptr, T_ULONGLONG),
+    FIELD(Timeline, written, T_ULONGLONG),
+    FIELD(Timeline, awaited_early, T_ULONGLONG),
+    {0},
+};
+
+static PyGetSetDef timeline_properties[] = {{"awaited", py_awaited, NULL, NULL, NULL}, {0}};
+
+static PyType_Slot timeline_slots[] = {
+    {Py_tp_new, PyType_GenericNew},    {Py_tp_init, timeline_init},
+    {Py_tp_dealloc, timeline_dealloc}, {Py_tp_methods, timeline_methods},
+    {Py_tp_members, timeline_members}, {Py_tp_getset, timeline_properties},
+    {0, NULL},
+};
+
+PyType_Spec timeline_spec = {
+    "xipc._native.ext.Timeline", sizeof(Timeline), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, timeline_slots,
+};

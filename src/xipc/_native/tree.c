@@ -1,0 +1,249 @@
+/* Taking nested containers apart into a skeleton and its leaves, and putting them together again.
+ * The skeleton is a released format: see docs/formats.md. */
+#include "native.h"
+
+#define MAX_DEPTH 64
+#define MAX_NODES (1 << 22)
+#define MAX_TEXT (250 << 20)
+
+/* The last is for a class that arrives as a plain str, and is not part of the format. */
+enum { LEAF, LIST, TUPLE, DICT, ORDERED, BIG_INT, COMPLEX, TEXT };
+
+typedef struct {
+    PyObject *leaves;
+    /* By id: a leaf's node; or a container with its node and cost, or None while it is walked. */
+    PyObject *seen;
+    long long nodes, text;
+    int depth, deepest;
+} Walk;
+
+static int is_plain(PyObject *node) {
+    return node == Py_None || PyBool_Check(node) || PyFloat_CheckExact(node) ||
+           PyUnicode_CheckExact(node) || PyBytes_CheckExact(node);
+}
+
+static int charge(Walk *walk, long long nodes, long long text, int height) {
+    walk->nodes += nodes, walk->text += text;
+    if (walk->depth + height > walk->deepest) walk->deepest = walk->depth + height;
+    if (walk->deepest > MAX_DEPTH)
+        PyErr_Format(PyExc_ValueError, "the tree is more than %d containers deep", MAX_DEPTH);
+    else if (walk->nodes > MAX_NODES)
+        PyErr_Format(PyExc_ValueError, "the tree has more than %d keys and values", MAX_NODES);
+    else if (walk->text > MAX_TEXT)
+        raise_made(PyObject_CallNoArgs(linked.too_much_metadata));
+    else
+        return 0;
+    return -1;
+}
+
+static long form_of(PyObject *node) {
+    if (PyDict_CheckExact(node)) return DICT;
+    if (PyList_CheckExact(node)) return LIST;
+    if (PyTuple_CheckExact(node)) return TUPLE;
+    static PyObject *leaf_class; /* the last one, which is the next one's too as a rule */
+    if (OBJECT(Py_TYPE(node)) == leaf_class) return LEAF;
+    PyObject *form = PyObject_CallFunctionObjArgs(linked.form_of, Py_TYPE(node), NULL);
+    long number = form ? PyLong_AsLong(form) : -1;
+    Py_XDECREF(form);
+    if (number == LEAF) REPLACE(leaf_class, Py_NewRef(OBJECT(Py_TYPE(node))));
+    return number;
+}
+
+static int has_leaf(PyObject *encoded) {
+    if (PyTuple_CheckExact(encoded)) return PyLong_AsLong(PyTuple_GetItem(encoded, 0)) == LEAF;
+    PyObject *children = PyList_CheckExact(encoded) ? PyList_GetItem(encoded, 1) : NULL;
+    for (Py_ssize_t i = 0; children && i < PyList_Size(children); i++)
+        if (has_leaf(PyList_GetItem(children, i))) return 1;
+    return 0;
+}
+
+static PyObject *encode(Walk *walk, PyObject *node);
+
+/* Encodes a new list in place, and takes over the reference to it. */
+static PyObject *encode_each(Walk *walk, PyObject *children, int are_keys) {
+    for (Py_ssize_t i = 0; children && i < PyList_Size(children); i++) {
+        PyObject *child = PyList_GetItem(children, i), *encoded = encode(walk, child);
+        if (encoded && are_keys && has_leaf(encoded)) {
+            PyErr_Format(PyExc_TypeError, "a key must be a plain value or a tuple of them, not %R", child);
+            Py_CLEAR(encoded);
+        }
+        if (!encoded || PyList_SetItem(children, i, encoded) < 0) Py_CLEAR(children);
+    }
+    return children;
+}
+
+/* Takes over the reference to `part`. */
+static int append(PyObject *list, PyObject *part) {
+    int result = part ? PyList_Append(list, part) : -1;
+    Py_XDECREF(part);
+    return result;
+}
+
+/* A state_dict's versions, which load_state_dict reads. */
+static PyObject *encode_metadata(Walk *walk, PyObject *node) {
+    PyObject *metadata = PyObject_GetAttrString(node, "_metadata");
+    if (!metadata && PyErr_ExceptionMatches(PyExc_AttributeError)) return PyErr_Clear(), Py_NewRef(Py_None);
+    PyObject *encoded = metadata ? encode(walk, metadata) : NULL;
+    Py_XDECREF(metadata);
+    return encoded;
+}
+
+static PyObject *encode_container(Walk *walk, PyObject *node, long form, PyObject *id) {
+    const Walk before = *walk;
+    const int keyed = form == DICT || form == ORDERED;
+    const Py_ssize_t size = PyObject_Size(node);
+    walk->deepest = 0;
+    if (size < 0 || charge(walk, size > MAX_NODES ? MAX_NODES : size << keyed, 0, 1) < 0) return NULL;
+    PyObject *encoded = PyDict_SetItem(walk->seen, id, Py_None) < 0 ? NULL : Py_BuildValue("[l]", form);
+    if (!encoded) return NULL;
+    walk->depth++;
+    int failed = append(encoded, encode_each(walk, PySequence_List(node), keyed)) ||
+                 (keyed && append(encoded, encode_each(walk, PyMapping_Values(node), 0))) ||
+                 (form == ORDERED && append(encoded, encode_metadata(walk, node)));
+    walk->depth--;
+    if (!failed && walk->depth) { /* the root cannot occur again */
+        PyObject *cost = Py_BuildValue("OOLLi", node, encoded, walk->nodes - before.nodes,
+                                       walk->text - before.text, walk->deepest - walk->depth);
+        failed = !cost || PyDict_SetItem(walk->seen, id, cost) < 0;
+        Py_XDECREF(cost);
+    }
+    if (before.deepest > walk->deepest) walk->deepest = before.deepest;
+    if (failed) Py_CLEAR(encoded);
+    return encoded;
+}
+
+/* It is charged without a second walk, or a list doubled sixty times would take for ever. */
+static PyObject *encode_again(Walk *walk, PyObject *node, PyObject *cost) {
+    PyObject *first, *encoded;
+    long long nodes, text;
+    int height;
+    if (cost == Py_None) {
+        PyObject *name = PyType_GetName(Py_TYPE(node));
+        if (name) PyErr_Format(PyExc_ValueError, "the tree is cyclic: a %U contains itself", name);
+        Py_XDECREF(name);
+        return NULL;
+    }
+    if (!PyArg_ParseTuple(cost, "OOLLi", &first, &encoded, &nodes, &text, &height)) return NULL;
+    return charge(walk, nodes, text, height) < 0 ? NULL : Py_NewRef(encoded);
+}
+
+static PyObject *encode_leaf(Walk *walk, PyObject *node, PyObject *id) {
+    PyObject *encoded = Py_BuildValue("in", LEAF, PyList_Size(walk->leaves));
+    if (encoded && (PyList_Append(walk->leaves, node) < 0 || PyDict_SetItem(walk->seen, id, encoded) < 0))
+        Py_CLEAR(encoded);
+    return encoded;
+}
+
+static PyObject *encode(Walk *walk, PyObject *node) {
+    if (PyUnicode_CheckExact(node) || PyBytes_CheckExact(node)) walk->text += PyObject_Size(node);
+    if (is_plain(node)) return Py_NewRef(node);
+    if (PyLong_CheckExact(node)) {
+        int overflow;
+        PyLong_AsLongLongAndOverflow(node, &overflow);
+        return overflow ? Py_BuildValue("iN", BIG_INT, PyNumber_ToBase(node, 16)) : Py_NewRef(node);
+    }
+    const long form = form_of(node);
+    if (form == TEXT) return PyObject_Str(node);
+    if (form == COMPLEX)
+        return Py_BuildValue("idd", COMPLEX, PyComplex_RealAsDouble(node), PyComplex_ImagAsDouble(node));
+    PyObject *id = form < 0 ? NULL : PyLong_FromVoidPtr(node), *encoded;
+    if (!id) return NULL;
+    PyObject *known = PyDict_GetItem(walk->seen, id);
+    if (form == LEAF) encoded = known ? Py_NewRef(known) : encode_leaf(walk, node, id);
+    else encoded = known ? encode_again(walk, node, known) : encode_container(walk, node, form, id);
+    Py_DECREF(id);
+    return encoded;
+}
+
+PyObject *tree_flatten(PyObject *root) {
+    Walk walk = {PyList_New(0), PyDict_New(), 1, 0, 0, 0};
+    PyObject *skeleton = walk.leaves && walk.seen ? encode(&walk, root) : NULL, *result = NULL;
+    if (skeleton && !charge(&walk, 0, 0, 0)) result = PyTuple_Pack(2, skeleton, walk.leaves);
+    Py_XDECREF(skeleton);
+    Py_XDECREF(walk.leaves);
+    Py_XDECREF(walk.seen);
+    return result;
+}
+
+/* From here on, the skeleton is a peer's, and unchecked. */
+
+static int is_array(PyObject *node) { return PyList_CheckExact(node) || PyTuple_CheckExact(node); }
+
+static PyObject *item(PyObject *array, Py_ssize_t index) {
+    return PyList_CheckExact(array) ? PyList_GetItem(array, index) : PyTuple_GetItem(array, index);
+}
+
+static PyObject *decode(PyObject *node, PyObject *leaves, int depth);
+
+static PyObject *decode_each(PyObject *children, PyObject *leaves, int depth) {
+    if (!children) return NULL;
+    if (!is_array(children) || depth >= MAX_DEPTH) return PyErr_SetNone(PyExc_ValueError), NULL;
+    PyObject *decoded = PySequence_List(children);
+    for (Py_ssize_t i = 0; decoded && i < PyList_Size(decoded); i++) {
+        PyObject *child = decode(PyList_GetItem(decoded, i), leaves, depth + 1);
+        if (!child || PyList_SetItem(decoded, i, child) < 0) Py_CLEAR(decoded);
+    }
+    return decoded;
+}
+
+static PyObject *decode_mapping(PyObject *node, long form, PyObject *leaves, int depth) {
+    PyObject *keys = decode_each(item(node, 1), leaves, depth), *mapping = NULL;
+    PyObject *values = keys ? decode_each(item(node, 2), leaves, depth) : NULL;
+    if (values && PyList_Size(keys) != PyList_Size(values)) PyErr_SetNone(PyExc_ValueError);
+    else if (values) mapping = form == DICT ? PyDict_New() : PyObject_CallNoArgs(linked.ordered_dict);
+    for (Py_ssize_t i = 0; mapping && i < PyList_Size(keys); i++)
+        if (PyObject_SetItem(mapping, PyList_GetItem(keys, i), PyList_GetItem(values, i)) < 0) Py_CLEAR(mapping);
+    Py_XDECREF(keys);
+    Py_XDECREF(values);
+    if (!mapping || form == DICT || item(node, 3) == Py_None) return mapping;
+    PyObject *metadata = PyErr_Occurred() ? NULL : decode(item(node, 3), leaves, depth + 1);
+    if (!metadata || PyObject_SetAttrString(mapping, "_metadata", metadata) < 0) Py_CLEAR(mapping);
+    Py_XDECREF(metadata);
+    return mapping;
+}
+
+static PyObject *decode(PyObject *node, PyObject *leaves, int depth) {
+    if (is_plain(node) || PyLong_CheckExact(node)) return Py_NewRef(node);
+    if (!is_array(node)) return PyErr_SetNone(PyExc_TypeError), NULL;
+    PyObject *first = item(node, 1), *second, *decoded;
+    const long form = first ? PyLong_AsLong(item(node, 0)) : -1;
+    switch (form) {
+    case LEAF: return PyObject_GetItem(leaves, first);
+    case LIST: return decode_each(first, leaves, depth);
+    case TUPLE:
+        if ((decoded = decode_each(first, leaves, depth))) REPLACE(decoded, PyList_AsTuple(decoded));
+        return decoded;
+    case DICT:
+    case ORDERED: return decode_mapping(node, form, leaves, depth);
+    case BIG_INT: return PyObject_CallFunction(OBJECT(&PyLong_Type), "Oi", first, 16);
+    case COMPLEX:
+        second = item(node, 2);
+        return second ? PyObject_CallFunctionObjArgs(OBJECT(&PyComplex_Type), first, second, NULL) : NULL;
+    }
+    if (!PyErr_Occurred()) PyErr_SetNone(PyExc_KeyError);
+    return NULL;
+}
+
+PyObject *tree_rebuild(PyObject *skeleton, PyObject *leaves) {
+    PyObject *root = decode(skeleton, leaves, 0);
+    PyObject *damage[] = {PyExc_TypeError, PyExc_ValueError, PyExc_LookupError, PyExc_OverflowError};
+    for (size_t i = 0; !root && i < sizeof damage / sizeof *damage; i++) {
+        if (!PyErr_ExceptionMatches(damage[i])) continue;
+        PyErr_Clear();
+        MALFORMED("a damaged tree");
+        break;
+    }
+    return root;
+}
+
+static PyObject *flatten(PyObject *module, PyObject *root) { return tree_flatten(root); }
+
+static PyObject *rebuild(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    return expect_arguments(count, 2) ? tree_rebuild(args[0], args[1]) : NULL;
+}
+
+PyMethodDef tree_functions[] = {
+    {"flatten", flatten, METH_O, NULL},
+    {"rebuild", FAST(rebuild), NULL},
+    {NULL, NULL, 0, NULL},
+};

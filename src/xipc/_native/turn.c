@@ -1,0 +1,103 @@
+/* Threads taking turns on one end of a channel.
+ *
+ * The GIL guards the queue. Each waiter sleeps on a futex in its own frame, and the thread whose turn
+ * ends hands it to the first, so a thread that sends in a loop cannot starve the others. */
+#include "ring.h"
+
+int take_turn(Ring *ring, const Deadline *deadline, Check check) {
+    Waiter me = {NULL, this_thread(), 0}, **link;
+    for (const Waiter *behind = NULL; ring->turn;) {
+        const double span = deadline_left(deadline, SLICE);
+        if (ring->turn == me.thread) return RAISE(ring, "reentered", NULL);
+        if (!span)
+            return timed_out(deadline, PyUnicode_FromString("another thread to finish with this end of the channel"));
+        for (link = &ring->waiters; *link && *link != behind;) link = &(*link)->next;
+        me.next = *link, *link = &me;
+        Py_BEGIN_ALLOW_THREADS
+        futex_sleep(&me.granted, 0, span);
+        Py_END_ALLOW_THREADS
+        if (atomic_load(&me.granted)) return check(ring) < 0 ? (end_turn(ring), -1) : 0;
+        /* A signal handler may use this end too, so it must not find its own thread in the queue. */
+        for (link = &ring->waiters; *link != &me;) link = &(*link)->next;
+        behind = *link = me.next;
+        if (PyErr_CheckSignals() < 0 || check(ring) < 0) return -1;
+    }
+    return ring->turn = me.thread, 0;
+}
+
+void end_turn(Ring *ring) {
+    Waiter *next = ring->born == forks ? ring->waiters : NULL;
+    ring->turn = next ? next->thread : 0;
+    if (next) {
+        ring->waiters = next->next;
+        atomic_store(&next->granted, 1);
+        futex_wake(&next->granted); /* it cannot leave its frame before it has the GIL */
+    } else if (ring->turn_wanted) {
+        ring->turn_wanted = 0;
+        cell_interrupt(ring->filled->cell);
+    }
+}
+
+PyObject *blocker(Cell *cell, uint64_t value, int promise) {
+    return Py_BuildValue("OKO", cell, value, promise ? Py_True : Py_False);
+}
+
+PyObject *turn_blocker(Ring *ring) {
+    ring->turn_wanted = 1;
+    return blocker(ring->filled->cell, 0, 0);
+}
+
+/* The turn, for a step that Python takes. `with` cannot be interrupted around a method in C. */
+typedef struct {
+    PyObject_HEAD
+    Ring *ring; /* NULL once it has ended */
+} Turn;
+
+PyObject *turn_object(Ring *ring) {
+    Turn *self = (Turn *)PyType_GenericAlloc(turn_type, 0);
+    if (self) self->ring = (Ring *)Py_XNewRef(OBJECT(ring));
+    else if (ring) end_turn(ring);
+    return OBJECT(self);
+}
+
+static PyObject *turn_end(Turn *self, PyObject *const *args, Py_ssize_t count) {
+    if (self->ring) end_turn(self->ring);
+    REPLACE(self->ring, NULL);
+    Py_RETURN_NONE;
+}
+
+static PyObject *turn_enter(PyObject *self, PyObject *unused) { return PyBool_FromLong(((Turn *)self)->ring != NULL); }
+
+static PyObject *turn_carry_on(PyObject *self, PyObject *unused) {
+    Ring *ring = ((Turn *)self)->ring;
+    if (ring) ring->turn = this_thread();
+    return PyBool_FromLong(ring != NULL);
+}
+
+static PyObject *turn_is_mine(PyObject *self, PyObject *unused) {
+    Ring *ring = ((Turn *)self)->ring;
+    return PyBool_FromLong(ring && ring->turn == this_thread());
+}
+
+static PyObject *turn_has_ended(PyObject *self, PyObject *unused) { return PyBool_FromLong(!((Turn *)self)->ring); }
+
+static void turn_dealloc(Turn *self) {
+    Py_DECREF(turn_end(self, NULL, 0));
+    free_instance(OBJECT(self));
+}
+
+static PyMethodDef turn_methods[] = {
+    {"__enter__", turn_enter, METH_NOARGS, NULL},
+    {"__exit__", FAST(turn_end), NULL},
+    {"end", FAST(turn_end), NULL},
+    {"carry_on", turn_carry_on, METH_NOARGS, NULL},
+    {"has_ended", turn_has_ended, METH_NOARGS, NULL},
+    {"is_mine", turn_is_mine, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyType_Slot turn_slots[] = {{Py_tp_dealloc, turn_dealloc}, {Py_tp_methods, turn_methods}, {0, NULL}};
+
+PyType_Spec turn_spec = {
+    "xipc._native.ext.Turn", sizeof(Turn), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, turn_slots,
+};

@@ -1,0 +1,82 @@
+"""Letting go of things once their streams have finished the work that they have now.
+
+The C module follows the streams, in batches and without the GIL: see _native/retire.c.
+"""
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+
+from xipc._native import ext
+
+log = logging.getLogger("xipc")
+
+Streams = Mapping[Hashable, ext.StreamRef]
+
+
+class Retirement(weakref.ref[object]):
+    """What is to happen when its target has gone and `streams` have caught up.
+
+    The shared lease `claim` ends first. Then `kept` is dropped, and `release` is called.
+    """
+
+    __slots__ = ("claim", "kept", "release", "streams")
+    streams: Streams
+    claim: ext.Claim | None
+    kept: object
+    release: Callable[[], object] | None
+
+
+class Retirer:
+    def __init__(self) -> None:
+        self.queue = ext.Retirer()
+        self.start = self.queue.put
+        self._pending: dict[int, Retirement] = {}
+        threading.Thread(target=self._run, name="xipc-retirer", daemon=True).start()
+
+    def when_dropped(
+        self,
+        target: object,
+        streams: Streams,
+        release: Callable[[], object] | None,
+        kept: object = None,
+    ) -> Retirement:
+        """`streams` is read when `target` goes, or sooner if the result is passed to `start`."""
+        retirement = Retirement(target, self.start)
+        retirement.streams, retirement.claim = streams, None
+        retirement.kept, retirement.release = kept, release
+        self._pending[id(retirement)] = retirement
+        return retirement
+
+    def after(self, streams: Streams, call: Callable[[], object]) -> None:
+        """With no streams, `call` follows everything that is ready to be let go of by now."""
+        self.start(self.when_dropped(self, streams, call))
+
+    def catch_up(self, within: float) -> None:
+        """Wait for it to take in what has been dropped so far: busy threads can outrun it."""
+        if self.queue.held:
+            reached = threading.Event()
+            self.after({}, reached.set)
+            reached.wait(within)
+
+    def _run(self) -> None:
+        while True:
+            self.queue.follow(self._finish)
+
+    def _finish(self, retirement: Retirement) -> None:
+        if self._pending.pop(id(retirement), None) is None:
+            return  # it was started early, and then its target went
+        release, retirement.release, retirement.kept = retirement.release, None, None
+        try:
+            if release is not None:
+                release()
+        except Exception:
+            log.exception("background clean-up failed")
+
+
+def _stream_broke(stream: ext.StreamRef, error: BaseException) -> None:
+    log.warning("cannot follow stream %#x of %s: %s", stream.handle, stream.context, error)
+
+
+ext.link(stream_broke=_stream_broke)

@@ -1,0 +1,193 @@
+"""Sleeping in an event loop until something changes. The loop is woken through an eventfd.
+
+Every wait here follows one pattern: arrange to be woken, look again, and only then sleep. A change
+in between is then either seen or rings the bell.
+"""
+
+import math
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
+
+from xipc._native import ext
+from xipc.backend.errors import os_error
+from xipc.runtime import fork
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.lifetime import StreamRef
+from xipc.runtime.reaper import Job, the_reaper
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Future
+
+Blocker: TypeAlias = tuple[ext.Cell, int, bool]
+"""A cell, the value to wait for, and whether its promise will do. 0 waits for an interrupt."""
+
+
+class Bell:
+    """An eventfd, which stays readable from `ring` until `silence`. It takes over `fd`."""
+
+    def __init__(self, fd: int | None = None) -> None:
+        try:
+            self._fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK) if fd is None else fd
+        except OSError as error:
+            raise os_error("make a file descriptor to wait on", error) from None
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if hasattr(self, "_fd"):
+            close(self._fd)
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def ring(self) -> None:
+        with suppress(OSError):
+            os.eventfd_write(self._fd, 1)
+
+    def silence(self) -> None:
+        with suppress(OSError):
+            os.eventfd_read(self._fd)
+
+    def watch(self, cell: ext.Cell, value: int = 0, promise: bool = False) -> ext.Watch:
+        """Ring once at that change, for as long as the result is held."""
+        try:
+            return ext.Watch(self, cell, value, promise)
+        except OSError as error:
+            raise os_error("watch a signal", error) from None
+
+
+class _Reader:
+    """One loop's interest in one bell. The fd is a copy, so the user may register theirs too."""
+
+    def __init__(self, bell: Bell) -> None:
+        try:
+            self.copy = Bell(os.dup(bell.fileno()))
+        except OSError as error:
+            raise os_error("wait in the event loop", error) from None
+        self.sleepers: dict[Future[None], Callable[[], object] | None] = {}
+        self.shared = False
+
+    def readable(self) -> None:
+        if self.shared:
+            self.copy.silence()
+        for future, is_due in self.sleepers.items():
+            if is_due is None or is_due():
+                _wake(future)
+
+
+class _Loop:
+    def __init__(self) -> None:
+        self.readers: dict[Bell, _Reader] = {}
+        self._bell: Callable[[], Bell | None] = lambda: None
+
+    def bell(self) -> Bell:
+        """The one that all of this loop's sleepers share, unless they have their own."""
+        if (bell := self._bell()) is None:
+            self._bell = weakref.ref(bell := Bell())
+        return bell
+
+    def drop_if_unused(self, loop: "AbstractEventLoop", bell: Bell) -> None:
+        if (reader := self.readers.get(bell)) and not reader.sleepers:
+            loop.remove_reader(self.readers.pop(bell).copy.fileno())
+
+
+@fork.per_process
+def _loops() -> "weakref.WeakKeyDictionary[AbstractEventLoop, _Loop]":
+    return weakref.WeakKeyDictionary()
+
+
+def _running() -> tuple["AbstractEventLoop", _Loop]:
+    import asyncio  # slow to import, and already loaded if this runs
+
+    loop, loops = asyncio.get_running_loop(), _loops()
+    return loop, loops.get(loop) or loops.setdefault(loop, _Loop())
+
+
+def current_task() -> int:
+    """A number that tells the running task from the others that are alive."""
+    import asyncio
+
+    return id(asyncio.current_task())
+
+
+def _wake(future: "Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+async def sleep_on(
+    bell: Bell, deadline: Deadline, is_due: Callable[[], object] | None = None
+) -> None:
+    """Until the bell rings or time is up. `is_due` is for the loop's own, which many share."""
+    loop, ours = _running()
+    reader = ours.readers.get(bell)
+    if reader is None:
+        reader = _Reader(bell)
+        reader.shared = is_due is not None
+        loop.add_reader(reader.copy.fileno(), reader.readable)
+        ours.readers[bell] = reader
+    future = loop.create_future()
+    timer = loop.call_later(deadline.left(), _wake, future) if deadline.timeout < math.inf else None
+    reader.sleepers[future] = is_due
+    try:
+        await future
+    finally:
+        if timer is not None:
+            timer.cancel()
+        del reader.sleepers[future]
+        # Later, so that it is not in the waker's way, and stays if the task sleeps again at once.
+        if not loop.is_closed():
+            loop.call_soon(ours.drop_if_unused, loop, bell)
+
+
+async def until_unblocked(
+    blocker: Callable[[], Blocker | None], interrupts: ext.Cell, deadline: Deadline, awaited: str
+) -> None:
+    """`blocker` is asked again after each change that it names, and each interrupt."""
+    while (blocked := blocker()) is not None:
+        if not deadline.left():
+            raise deadline.error(awaited)
+        bell = _running()[1].bell()
+        watches = bell.watch(*blocked), bell.watch(interrupts)
+        if blocker() == blocked:
+            await sleep_on(bell, deadline, partial(_any_rang, watches))
+
+
+def _any_rang(watches: tuple[ext.Watch, ...]) -> bool:
+    return any(watch.rang() for watch in watches)
+
+
+async def _until_called(
+    arrange: Callable[[Callable[[], None]], None], deadline: Deadline, awaited: str
+) -> None:
+    bell, called = _running()[1].bell(), list[bool]()
+
+    def call() -> None:
+        called.append(True)
+        bell.ring()
+
+    arrange(call)
+    while not called:
+        if not deadline.left():
+            raise deadline.error(awaited)
+        await sleep_on(bell, deadline, called.copy)
+
+
+async def until_callable(stream: StreamRef, drained: bool, deadline: Deadline) -> None:
+    """Until work can be given to `stream` without blocking; if `drained`, until it is idle too."""
+    reaper = the_reaper()
+    if not stream.inline and ext.driver_may_stall():
+        await _until_called(
+            lambda call: reaper.start(_after_stall(call)), deadline, "the driver to finish a free"
+        )
+    if drained and not stream.idle():
+        follow = partial(reaper.retirer.after, {stream.key: stream})
+        await _until_called(follow, deadline, "a stream's work")
+
+
+def _after_stall(call: Callable[[], None]) -> Job:
+    while ext.driver_may_stall():
+        yield None
+    call()

@@ -1,0 +1,78 @@
+"""Frameworks' own allocations. While one keeps its block, importers can keep their mappings."""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from xipc.backend import Allocation
+from xipc.memory.locate import refusal
+from xipc.runtime import fork
+from xipc.runtime.block import Block, addresses
+from xipc.runtime.context import Context
+from xipc.runtime.idle_cache import IdleCache
+from xipc.runtime.reaper import IDLE
+from xipc.sharing.protocol import messages
+
+
+class Offered(NamedTuple):
+    """A block, as importers are told of it."""
+
+    block: Block
+    region: messages.Region
+    fds: Sequence[int]
+
+
+def offered(block: Block, readonly: bool) -> Offered:
+    nbytes, (data, fds, extra) = block.descriptor()
+    backend, uuid, kind = block.context.backend, block.context.info.uuid, block.kind.name
+    region = messages.Region(block.id, backend, uuid, kind, nbytes, readonly, data, len(fds), extra)
+    return Offered(block, region, fds)
+
+
+Located = tuple[int, int, Offered]
+"""An allocation's first byte, the byte after its last, and its offer."""
+
+
+class Adopted:
+    def __init__(self) -> None:
+        self._blocks: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
+        self._recent = IdleCache[Block]()
+        self._located = IdleCache[Located]()
+
+    def block(self, context: Context, allocation: Allocation) -> Block:
+        block = self._block(context, allocation)
+        self._recent.hold(block.id, block)
+        return block
+
+    def locate(
+        self, context: Context, known: dict[int, Located], identity: int, ptr: int
+    ) -> Located | None:
+        """The allocation at `ptr`, which the driver numbers `identity`, if it is shareable.
+
+        C looks in `known` first. That is emptied often, so what is in use comes by here again.
+        """
+        located = self._located.use(key := (context, identity))
+        if located is None:
+            if not identity or addresses().find(ptr)[1]:  # xipc's own has streams and leases
+                return None
+            allocation = context.driver.locate(ptr, 1)
+            if allocation is None or refusal(context, allocation):
+                return None
+            block, base = self._block(context, allocation), allocation.base
+            located = base, base + allocation.nbytes, offered(block, readonly=False)
+            self._located.hold(key, located)
+        known[identity] = located
+        if len(known) == 1:
+            context.reaper.soon(known.clear, IDLE / 2)
+        return located
+
+    def _block(self, context: Context, allocation: Allocation) -> Block:
+        key = context, allocation.identity
+        block = self._blocks.get(key)
+        if block is None:
+            kind, memory = context.driver.kinds[allocation.kind], context.driver.adopt(allocation)
+            block = self._blocks[key] = Block(context, kind, memory, adopted=True)
+        return block
+
+
+adopted = fork.per_process(Adopted)

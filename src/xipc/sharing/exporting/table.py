@@ -1,0 +1,40 @@
+"""The exporter's side of its export table: its columns, and the thread that collects."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from xipc.sharing.protocol import table
+from xipc.sharing.protocol.messages import Hello
+
+_ids = itertools.count(1)
+
+
+class ExportTable:
+    """The registry's lock guards it. `collect` is called when importers have changed entries."""
+
+    def __init__(self, collect: Callable[[], None]) -> None:
+        self.pages, self.fd = table.create()
+        self.id = next(_ids)
+        self.importers: dict[int, Hello] = {}
+        """By their columns."""
+        self._free_columns = deque(range(table.COLUMNS))
+        threading.Thread(target=self._run, args=[collect], name="xipc-table", daemon=True).start()
+
+    def admit(self, importer: Hello) -> tuple[int, int] | None:
+        """A column and its epoch, unless all are taken."""
+        if not self._free_columns:
+            return None
+        self.importers[column := self._free_columns.popleft()] = importer
+        return column, self.pages.open_column(column)
+
+    def dismiss(self, column: int) -> None:
+        """End every lease in the column."""
+        self.pages.clear(column)
+        del self.importers[column]
+        self._free_columns.append(column)
+
+    def _run(self, collect: Callable[[], None]) -> None:
+        while self.pages.await_changes():
+            collect()

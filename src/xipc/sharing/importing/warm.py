@@ -1,0 +1,100 @@
+"""Keeping C supplied with the mappings of recent imports, so that it can make the next by itself.
+
+_native/importer.c does the importing.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from xipc._native import ext
+from xipc.memory.locate import book_imports
+from xipc.runtime import fork
+from xipc.runtime.block import Block
+from xipc.runtime.context import Context
+from xipc.runtime.lifetime import StreamRef
+from xipc.runtime.reaper import IDLE, Job
+from xipc.sharing.importing.client import Connection
+from xipc.sharing.protocol import messages
+from xipc.sharing.protocol.handle import Address, fields_of, start_of
+
+Book = Callable[[Context, Connection, ext.Claim, StreamRef | None], object]
+_USED = 4  # the field of a mapping that C sets each time that it uses it
+
+
+class WarmImports(ext.Importer):
+    """A device's imports from one exporter. It uses the connection until they have all ended."""
+
+    def __init__(
+        self,
+        home: Context,
+        connection: Connection,
+        table: ext.Table,
+        address: Address,
+        exchange: ext.Exchange,
+        book: Book,
+    ) -> None:
+        self.home, self.connection, self.table, self._book = home, connection, table, book
+        self.mappings: dict[int, list[Any]] = {}
+        retirer = home.reaper.retirer
+        super().__init__(
+            *(table, fields_of(address), home, home.dlpack_device),
+            *(exchange, retirer.queue, self.mappings),
+        )
+        connection.use()
+        retirer.when_dropped(self, {}, connection.done)
+
+    def book(self, claimed: ext.Claim, stream: StreamRef | None) -> object:
+        return self._book(self.home, self.connection, claimed, stream)
+
+
+@fork.per_process
+def importers_of(home: Context) -> dict[bytes, WarmImports]:
+    """By the start of their exporter's handles."""
+    return {}
+
+
+def remember(
+    home: Context,
+    connection: Connection,
+    address: Address,
+    exchange: ext.Exchange,
+    mapped: Iterable[tuple[messages.Region, Block]],
+    book: Book,
+) -> None:
+    """`address` is as the handle gave it."""
+    if (table := connection.table) is None:
+        return
+    importers, start = importers_of(home), start_of(address)
+    warm = importers.get(start)
+    if fresh := warm is None or warm.table is not table:
+        warm = WarmImports(home, connection, table, address, exchange, book)
+    assert warm is not None
+    for region, block in mapped:
+        host_ptr = block.memory.host_ptr
+        if not region.readonly and (host_ptr or block.context is home):
+            ptr = host_ptr or block.memory.ptr
+            warm.mappings[region.id] = [block, ptr, region.nbytes, bool(host_ptr), True]
+    if fresh:
+        importers[start] = warm
+        connection.warm_mappings[id(warm)] = warm.mappings
+        home.reaper.start(_cool(importers, start, warm))
+
+
+def _cool(importers: dict[bytes, WarmImports], start: bytes, warm: WarmImports) -> Job:
+    connection = warm.connection
+    while warm.mappings and not connection.lost:
+        yield IDLE / 2
+        _drop_unused(warm.mappings)
+    warm.mappings.clear()
+    del connection.warm_mappings[id(warm)]
+    if importers.get(start) is warm:
+        del importers[start]
+
+
+def _drop_unused(mappings: dict[int, list[Any]]) -> None:
+    """Let go of those that no import has used since the last call."""
+    for region, mapping in mappings.copy().items():
+        if not mapping[_USED]:
+            book_imports()  # so that one that is still held lingers after its end, as others do
+            mappings.pop(region, None)
+        mapping[_USED] = False

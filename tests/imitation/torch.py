@@ -1,0 +1,143 @@
+"""As much of PyTorch as xipc uses, with byte tensors on the stand-in GPU.
+
+A PyTorch without CUDA cannot make GPU tensors, so CI could not reach the paths for those.
+Put this folder first on PYTHONPATH. `empty`, `write`, `read` and `use_stream` are for the tests.
+"""
+
+import ctypes
+import math
+from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_int, c_int32, c_int64, c_void_p, py_object
+from types import SimpleNamespace
+
+from cuda.bindings import driver as cu
+
+strided, uint8, from_dlpack = "strided", SimpleNamespace(is_complex=False), None
+_current_stream = 0
+
+
+def _call(function, *args):
+    error, *results = function(*args)
+    assert not error, error
+    return results[0] if results else None
+
+
+_call(cu.cuInit, 0)
+_context = _call(cu.cuDevicePrimaryCtxRetain, 0)
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device", c_int32 * 2),
+        ("ndim", c_int32),
+        ("dtype", ctypes.c_uint8 * 4),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_int64),
+    )
+
+
+class _Managed(ctypes.Structure):
+    _fields_ = (
+        ("version", c_int32 * 2),
+        ("context", c_void_p),
+        ("deleter", c_void_p),
+        ("flags", c_int64),
+        ("tensor", _DLTensor),
+    )
+
+
+class Storage:
+    def __init__(self, ptr, free):
+        self._ptr, self._free = ptr, free
+
+    def __del__(self):
+        self._free()
+
+    def data_ptr(self):
+        return self._ptr
+
+
+class Tensor:
+    layout, dtype, is_meta, is_quantized = strided, uint8, False, False
+
+    def __init__(self, storage, ptr, shape):
+        self._storage, self.ptr, self.shape = storage, ptr, tuple(shape)
+        self._sizes = (c_int64 * len(shape))(*shape)
+
+    def __getitem__(self, part):
+        start, stop, _ = part.indices(self.numel())
+        return Tensor(self._storage, self.ptr + start, [stop - start])
+
+    def untyped_storage(self):
+        return self._storage
+
+    def numel(self):
+        return math.prod(self.shape)
+
+    def is_neg(self):
+        return False
+
+    def write(self, data):
+        """On the current stream, without waiting."""
+        _call(cu.cuCtxSetCurrent, _context)
+        source = ctypes.create_string_buffer(data)
+        _call(cu.cuMemcpyAsync, self.ptr, ctypes.addressof(source), len(data), _current_stream)
+        return self
+
+    def read(self):
+        _call(cu.cuCtxSetCurrent, _context)
+        out = ctypes.create_string_buffer(self.numel())
+        _call(cu.cuMemcpyAsync, ctypes.addressof(out), self.ptr, len(out), _current_stream)
+        _call(cu.cuStreamSynchronize, _current_stream)
+        return out.raw
+
+
+def empty(nbytes):
+    _call(cu.cuCtxSetCurrent, _context)
+    ptr = int(_call(cu.cuMemAlloc, nbytes))
+    return Tensor(Storage(ptr, lambda: None), ptr, [nbytes])  # a caching allocator keeps it
+
+
+def use_stream(handle):
+    global _current_stream
+    _current_stream = handle
+
+
+def is_inference_mode_enabled():
+    return False
+
+
+@PYFUNCTYPE(c_int, POINTER(_Managed), POINTER(c_void_p))
+def _wrap(managed, out):
+    described, address = managed[0].tensor, ctypes.addressof(managed[0])
+    delete = PYFUNCTYPE(None, c_void_p)(managed[0].deleter)
+    storage = Storage(described.data, lambda: delete(address))
+    tensor = Tensor(storage, described.data, described.shape[: described.ndim])
+    ctypes.pythonapi.Py_IncRef(py_object(tensor))
+    out[0] = id(tensor)
+    return 0
+
+
+@PYFUNCTYPE(c_int, py_object, POINTER(_DLTensor))
+def _describe(tensor, out):
+    out[0] = _DLTensor(tensor.ptr, (2, 0), len(tensor.shape), (1, 8, 1, 0), tensor._sizes)
+    return 0
+
+
+@CFUNCTYPE(c_int, c_int, c_int32, POINTER(c_void_p))
+def _stream(device_type, index, out):
+    out[0] = _current_stream
+    return 0
+
+
+_functions = [ctypes.cast(function, c_void_p) for function in (_wrap, _describe, _stream)]
+_api = (c_void_p * 7)(1, None, None, None, *_functions)  # it starts with the version
+_NAME = b"dlpack_exchange_api"
+_capsule = PYFUNCTYPE(py_object, c_void_p, ctypes.c_char_p, c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+Tensor.__dlpack_c_exchange_api__ = _capsule(_api, _NAME, None)
+
+nn = SimpleNamespace(Parameter=type("Parameter", (Tensor,), {}))
+cuda = SimpleNamespace(is_initialized=lambda: True)

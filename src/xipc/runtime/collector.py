@@ -4,14 +4,20 @@ import gc
 from contextlib import AbstractContextManager, nullcontext
 
 _BULK = 1000
+_FEW_FROZEN = 1000  # Python 3.12 freezes some hundreds by itself
 _UNCHANGED = nullcontext()
 
 
 class _Paused(AbstractContextManager[None]):
     def __enter__(self) -> None:
+        gc.collect(1)  # the program's own young garbage, which `__exit__` would make old
         gc.disable()
 
     def __exit__(self, *exc_info: object) -> None:
+        # This makes the new objects old without a walk. A heap that the program froze stays so.
+        if gc.get_freeze_count() < _FEW_FROZEN:
+            gc.freeze()
+            gc.unfreeze()
         gc.enable()
 
 

@@ -155,6 +155,17 @@ def test_threads_may_give_back_slots_at_once(dev, pool, monkeypatch, other):
     assert tx.receivers == [rx.id] * (other == "release")
 
 
+def test_threads_that_map_one_allocation_at_once_share_one_mapping(dev, peer, pool, monkeypatch):
+    handle = peer.dev.export(peer.dev.empty(8, "uint8"))
+    dev.import_(peer.dev.export(None))
+    entered = slow_once(monkeypatch, dev._context.driver, "import_memory")
+    slower = pool.submit(dev.import_, handle, "torch")
+    assert entered.wait(30)
+    tensors = [dev.import_(handle, "torch"), slower.result(30), dev.import_(handle, "torch")]
+    dev.record_stream(tensors, None)
+    assert len({tensor.data_ptr() for tensor in tensors}) == 1
+
+
 def import_and_close_ahead_of_the_clean_up(dev, handle, count):
     def end_slowly(lease, end=Lease.end):
         time.sleep(0.01)

@@ -189,7 +189,7 @@ static int pass_on_finished(Retirer *self) {
 static void await_finished(Retirer *self) {
     for (;;) {
         double quiet = now() - self->last_work;
-        if (quiet < WARM_TIME) {
+        if (quiet < WARM_TIME || atomic_load(&self->through)) {
             nap(BATCH_TIME);
         } else {
             double span = !self->waiting ? 3600 : quiet / 4 < POLL_LONGEST ? quiet / 4 : POLL_LONGEST;

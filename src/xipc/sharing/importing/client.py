@@ -63,6 +63,8 @@ class Connection:
         self.address = address
         self.transport = Transport(sock)
         self.mapped: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
+        self.mapping = threading.RLock()
+        """Held to add to `mapped`, or to `warm_mappings` and what is in it."""
         self.idle = IdleCache[Block]()
         self.warm_mappings: dict[int, dict[int, Any]] = {}
         """The mappings that C may use, by their owner and then by region id."""

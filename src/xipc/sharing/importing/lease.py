@@ -155,7 +155,8 @@ class Lease:
         if block is None:
             descriptor = Descriptor(region.data, self._fds[first : self._fds_taken], region.extra)
             block = _map_anew(region, descriptor, context, owner, readonly)
-            self.connection.mapped[key] = block
+            with self.connection.mapping:  # another thread's may have come first, and then stands
+                block = self.connection.mapped.setdefault(key, block)
         self.blocks.append(block)
         return block
 

@@ -65,30 +65,33 @@ def remember(
     if (table := connection.table) is None:
         return
     importers, start = importers_of(home), start_of(address)
-    warm = importers.get(start)
-    if fresh := warm is None or warm.table is not table:
-        warm = WarmImports(home, connection, table, address, exchange, book)
-    assert warm is not None
-    for region, block in mapped:
-        host_ptr = block.memory.host_ptr
-        if not region.readonly and (host_ptr or block.context is home):
-            ptr = host_ptr or block.memory.ptr
-            warm.mappings[region.id] = [block, ptr, region.nbytes, bool(host_ptr), True]
-    if fresh:
-        importers[start] = warm
-        connection.warm_mappings[id(warm)] = warm.mappings
-        home.reaper.start(_cool(importers, start, warm))
+    with connection.mapping:
+        warm = importers.get(start)
+        if warm is None or warm.table is not table:
+            warm = WarmImports(home, connection, table, address, exchange, book)
+            connection.warm_mappings[id(warm)] = warm.mappings
+            home.reaper.start(_cool(importers, start, warm))
+            importers[start] = warm
+        for region, block in mapped:
+            host_ptr = block.memory.host_ptr
+            if not region.readonly and (host_ptr or block.context is home):
+                ptr = host_ptr or block.memory.ptr
+                warm.mappings[region.id] = [block, ptr, region.nbytes, bool(host_ptr), True]
 
 
 def _cool(importers: dict[bytes, WarmImports], start: bytes, warm: WarmImports) -> Job:
     connection = warm.connection
-    while warm.mappings and not connection.lost:
+    try:
         yield IDLE / 2
-        _drop_unused(warm.mappings)
-    warm.mappings.clear()
-    del connection.warm_mappings[id(warm)]
-    if importers.get(start) is warm:
-        del importers[start]
+        while warm.mappings and not connection.lost:
+            _drop_unused(warm.mappings)
+            yield IDLE / 2 if warm.mappings else 0
+    finally:
+        with connection.mapping:
+            warm.mappings.clear()
+            del connection.warm_mappings[id(warm)]
+            if importers.get(start) is warm:
+                del importers[start]
 
 
 def _drop_unused(mappings: dict[int, list[Any]]) -> None:

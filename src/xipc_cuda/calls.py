@@ -50,6 +50,12 @@ def check_import(result: tuple[Any, ...], what: str) -> Any:
     return check(result, f"import the exporter's {what}")
 
 
+def address_of(function: str) -> int:
+    """Of the driver's own function, with its signature as of CUDA 12.0; or 0."""
+    error, address, _ = cu.cuGetProcAddress(function.encode(), 12000, 0)
+    return 0 if error else int(address or 0)
+
+
 def to_bytes(handle: Any) -> bytes:
     return ctypes.string_at(handle.getPtr(), HANDLE_BYTES)
 

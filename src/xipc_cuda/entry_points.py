@@ -3,16 +3,14 @@
 from cuda.bindings import driver as cu
 
 from xipc.backend import EntryPoints, NativeCall
-from xipc_cuda.calls import NOT_READY, Gpu
+from xipc_cuda.calls import NOT_READY, Gpu, address_of
 
-_ABI = 12000  # the CUDA version whose signatures the arguments below follow
 _AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
 _BUFFER_ID = int(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID)
 
 
-def _call(name: str, *arguments: int | str) -> NativeCall | None:
-    error, address, _ = cu.cuGetProcAddress(name.encode(), _ABI, 0)
-    return None if error or not address else NativeCall(int(address), arguments)
+def _call(name: str, *arguments: int | str) -> NativeCall:
+    return NativeCall(address_of(name), arguments)
 
 
 def entry_points(gpu: Gpu) -> EntryPoints:

@@ -1,20 +1,24 @@
 """Telling which allocator a pointer came from, and so how it can be shared."""
 
+import ctypes
+from functools import cache
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from xipc.backend import Allocation
-from xipc_cuda.calls import POSIX_FD, Gpu, gpu_at
+from xipc_cuda.calls import POSIX_FD, Gpu, address_of, gpu_at
 
 MANAGED = "the driver has no way to share managed (unified) memory"
 
-_ID, _DEVICE, _LEGACY, _TYPE, _MANAGED, _POOL, _HANDLE_TYPES = (
+_ID, _DEVICE, _LEGACY, _START, _SIZE, _TYPE, _MANAGED, _POOL, _HANDLE_TYPES = (
     getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
     for name in (
         "BUFFER_ID",
         "DEVICE_ORDINAL",
         "IS_LEGACY_CUDA_IPC_CAPABLE",
+        "RANGE_START_ADDR",
+        "RANGE_SIZE",
         "MEMORY_TYPE",
         "IS_MANAGED",
         "MEMPOOL_HANDLE",
@@ -22,10 +26,8 @@ _ID, _DEVICE, _LEGACY, _TYPE, _MANAGED, _POOL, _HANDLE_TYPES = (
     )
 )
 _ON_HOST = int(cu.CUmemorytype.CU_MEMORYTYPE_HOST)
-
-_REMEMBERED = 1 << 14
-_legacy: dict[int, Allocation] = {}
-"""By buffer id, which is never used twice. Each question to the driver hands over the GIL."""
+_FIRST_QUESTIONS = (ctypes.c_int * 5)(*map(int, (_ID, _DEVICE, _LEGACY, _START, _SIZE)))
+_Words = ctypes.c_uint64 * 5
 
 
 def _attribute(attribute: Any, ptr: int) -> int:
@@ -33,28 +35,32 @@ def _attribute(attribute: Any, ptr: int) -> int:
     return 0 if error else int(value)
 
 
+@cache
+def _get_attributes() -> Any:
+    """A model has thousands of allocations, and the bindings are slower than the driver."""
+    pointer = ctypes.c_void_p
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint, pointer, pointer, ctypes.c_uint64)
+    return signature(address_of("cuPointerGetAttributes"))
+
+
 def locate(ptr: int, nbytes: int) -> Allocation | None:
-    identity = _attribute(_ID, ptr)
-    if not identity:
+    first = ctypes.addressof(answers := _Words())
+    places = _Words(first, first + 8, first + 16, first + 24, first + 32)
+    error = _get_attributes()(len(answers), _FIRST_QUESTIONS, places, ptr)
+    identity, device, legacy, base, size = answers[:]
+    if error or not identity:
         return None
-    if (known := _legacy.get(identity)) and ptr + nbytes <= known.base + known.nbytes:
-        return known
-    gpu = gpu_at(_attribute(_DEVICE, ptr))
-    error, base, size = gpu.attempt(cu.cuMemGetAddressRange, ptr)
-    if error:  # freed this moment
-        return None
-    base = int(base)
-    kind, reason = ("device", None) if _attribute(_LEGACY, ptr) else _classify(ptr)
+    kind, reason = ("device", None) if legacy else _classify(ptr)
+    if not legacy:  # the range may be that of a whole reservation
+        error, found, size = gpu_at(device).attempt(cu.cuMemGetAddressRange, ptr)
+        if error:  # freed this moment
+            return None
+        base = int(found)
     if kind == "virtual":
-        return _chunk_run(gpu, base, ptr + nbytes, reason)
+        return _chunk_run(gpu_at(device), base, ptr + nbytes, reason)
     if ptr + nbytes > base + size:
         reason = "it reaches past the end of its allocation"
-    allocation = Allocation(kind, base, size, gpu.index, identity, reason)
-    if kind == "device" and not reason:
-        if len(_legacy) >= _REMEMBERED:
-            _legacy.clear()
-        _legacy[identity] = allocation
-    return allocation
+    return Allocation(kind, base, size, device, identity, reason)
 
 
 def _classify(ptr: int) -> tuple[str, str | None]:

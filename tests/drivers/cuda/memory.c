@@ -253,7 +253,7 @@ int cuMemGetAddressRange(char **base, size_t *size, char *ptr) {
 }
 
 int cuPointerGetAttribute(void *out, int attribute, char *ptr) {
-    enum { TYPE = 2, ID = 7, IS_MANAGED, ORDINAL, LEGACY_IPC, HANDLE_TYPES = 14, POOL = 17 };
+    enum { TYPE = 2, ID = 7, IS_MANAGED, ORDINAL, LEGACY_IPC, START, SIZE, HANDLE_TYPES = 14, POOL = 17 };
     ENTER;
     Range *range = range_at(ptr);
     if (!range) return INVALID_VALUE;
@@ -263,10 +263,18 @@ int cuPointerGetAttribute(void *out, int attribute, char *ptr) {
     case IS_MANAGED: return *(char *)out = range->kind == MANAGED, OK;
     case ORDINAL: return *(int *)out = range->ordinal, OK;
     case LEGACY_IPC: return *(char *)out = range->kind == LEGACY && !range->imported, OK;
+    case START: return *(char **)out = range->base, OK;
+    case SIZE: return *(size_t *)out = range->size, OK;
     case POOL: return *(Pool **)out = range->pool, OK;
     case HANDLE_TYPES:
         *(uint64_t *)out = range->pool ? range->pool->handle_types : chunk_shareable(range->chunk);
         return OK;
     default: return NOT_SUPPORTED;
     }
+}
+
+/* For a pointer that the driver does not know, this succeeds and tells nothing. */
+int cuPointerGetAttributes(unsigned count, int *attributes, void **out, char *ptr) {
+    for (unsigned i = 0; i < count; i++) cuPointerGetAttribute(out[i], attributes[i], ptr);
+    return ready();
 }

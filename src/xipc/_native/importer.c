@@ -16,7 +16,7 @@ typedef struct {
     unsigned born;
 } Importer;
 
-enum { BLOCK, ADDRESS, SIZE, ON_HOST, USED };
+enum { BLOCK, ADDRESS, SIZE, ON_HOST, USED, ROW };
 
 typedef struct Hold {
     PyObject_HEAD
@@ -76,13 +76,13 @@ static PyObject *fields_of(PyObject *message, PyObject *cls) {
 
 static long long number(PyObject *tuple, Py_ssize_t index) { return PyLong_AsLongLong(PyTuple_GetItem(tuple, index)); }
 
-/* A region's mapping, which `hold` then keeps. NULL if there is none. */
+/* A region's mapping, which `hold` then keeps. NULL if there is none. The row must be the one that it
+ * was mapped from, or booking would refuse an import that has succeeded. */
 static PyObject *mapping_of(Hold *hold, PyObject *region) {
-    enum { ID, NBYTES = 4, READONLY_FLAG };
+    enum { ID };
     PyObject *fields = fields_of(region, linked.region), *mapping = NULL;
-    if (fields && PyTuple_GetItem(fields, READONLY_FLAG) == Py_False)
-        mapping = Py_XNewRef(PyDict_GetItem(hold->importer->mappings, PyTuple_GetItem(fields, ID)));
-    if (mapping && (PyLong_AsLongLong(PyList_GetItem(mapping, SIZE)) != number(fields, NBYTES) ||
+    if (fields) mapping = Py_XNewRef(PyDict_GetItem(hold->importer->mappings, PyTuple_GetItem(fields, ID)));
+    if (mapping && (PyObject_RichCompareBool(region, PyList_GetItem(mapping, ROW), Py_EQ) < 1 ||
                     PyList_Append(hold->kept, PyList_GetItem(mapping, BLOCK)) < 0))
         Py_CLEAR(mapping);
     if (mapping) PyList_SetItem(mapping, USED, Py_NewRef(Py_True));

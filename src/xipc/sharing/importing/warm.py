@@ -76,7 +76,7 @@ def remember(
             host_ptr = block.memory.host_ptr
             if not region.readonly and (host_ptr or block.context is home):
                 ptr = host_ptr or block.memory.ptr
-                warm.mappings[region.id] = [block, ptr, region.nbytes, bool(host_ptr), True]
+                warm.mappings[region.id] = [block, ptr, region.nbytes, bool(host_ptr), True, region]
 
 
 def _cool(importers: dict[bytes, WarmImports], start: bytes, warm: WarmImports) -> Job:

@@ -180,6 +180,8 @@ class Entry(_Row, tag="grant"):
 
     manifest: Manifest
     fences: list[Fence]
+    writer_ids: tuple[()]
+    once: bool
 
 
 class Extras(Struct, omit_defaults=True, gc=False):

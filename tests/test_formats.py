@@ -5,6 +5,7 @@ import hashlib
 import json
 import mmap
 import os
+import select
 import struct
 import time
 from pathlib import Path
@@ -12,9 +13,10 @@ from pathlib import Path
 import pytest
 from msgspec import msgpack
 
+import table_by_hand as table
 import xipc
 from by_hand import HEADER, LEASE, new_socket, read_handle, receive, send, visit, write_handle
-from xipc.contract.probes import filled, held_stream, rewrite_export
+from xipc.contract.probes import eventually, filled, held_stream, rewrite_export
 
 
 def test_a_format_1_importer_is_served(dev):
@@ -178,5 +180,125 @@ def test_a_format_1_receiver_is_served(dev):
         assert (tx.send(None, timeout=0), tx.receivers) == (3, [1])
         tx.close()
         assert read("control", 8, 8) == struct.pack("<Q", 4)
+    for fd in fds:
+        os.close(fd)
+
+
+def test_an_export_is_an_entry_of_a_format_1_table(dev):
+    buffer = filled(dev, b"payload!")
+    with table.seated(first := dev.export(buffer)) as (sock, pages, column, epoch):
+        began = time.monotonic_ns()
+        secret = read_handle(dev.export(buffer[1:], name="модель", once=True, ttl=100))[1]
+        assert (column, epoch, secret[:2]) == (0, 0, b"\x01\x00")
+        assert pages[:16] == b"xipctabl" + struct.pack("<II", 1, 2)
+        entry = pages[2 * 4096 : 3 * 4096]
+        state, name, expires, size, once = struct.unpack_from("<QQQII", entry)
+        digest = struct.unpack_from("<Q", hashlib.sha256("модель".encode()).digest())[0]
+        assert (state, name, once) == (table.tag_of(secret) | 1, digest | 1, 1)
+        assert began <= expires - 100 * 10**9 <= time.monotonic_ns()
+        assert entry[32:128] == bytes(96)
+        assert pages.find(secret[2:], 0, 3 * 4096) < 0
+        assert pages[4096 + 8 : 4096 + 24] + pages[4096 + 28 : 4096 + 32] == bytes(20)
+        send(sock, ["import", LEASE, secret, None])
+        grant, fds = receive(sock)
+        os.close(*fds)
+        assert msgpack.decode(entry[128 : 128 + size]) == grant
+        assert table.word(pages, 2 * 4096) == table.tag_of(secret) | 255 << 2 | 2
+        dev.revoke(first)
+        assert table.word(pages, 4096) == table.tag_of(read_handle(first)[1])
+    assert read_handle(dev.export(dev.signal()))[1][:2] == b"\xff\xff"
+
+
+def test_a_format_1_claim_is_honoured(dev):
+    buffer = filled(dev, b"payload!")
+    first, handle = dev.export(buffer), dev.export(buffer, once=True)
+    secret = read_handle(handle)[1]
+    at, tag = table.entry_of(secret), table.tag_of(secret)
+
+    def claim(pages, column):
+        assert table.word(pages, at) == tag | 1
+        pages[at + 64 + column] = 1
+        struct.pack_into("<Q", pages, at, tag | column << 2 | 2)
+        with pytest.raises(xipc.WaitTimeoutError, match="under way"):
+            dev.import_(handle, timeout=0)
+
+    with table.seated(first) as (sock, pages, column, _):
+        with table.seated(first) as (_, _, dying, _):
+            claim(pages, dying)
+        eventually(lambda: not pages[at + 64 + dying], "the dead importer's column is cleared")
+        assert (column, dying, pages[64:72]) == (0, 1, struct.pack("<II", 0, 1))
+        claim(pages, column)
+        struct.pack_into("<Q", pages, at, tag)  # the commit
+        table.report_change(pages, secret)
+        eventually(lambda: not any(pages[320 : 320 + 512]), "the exporter has taken note")
+        with pytest.raises(xipc.StaleHandleError):
+            dev.import_(handle)
+        with pytest.raises(xipc.WaitTimeoutError):
+            dev.wait_released(handle, 0)
+        send(sock, ["borrow", LEASE, secret[:2] + b"\0table" + struct.pack("<Q", tag), [], []])
+        assert receive(sock)[0][0] == "grant"
+        send(sock, ["release", LEASE])
+        pages[at + 64 + column] = 0
+        table.report_change(pages, secret)
+        dev.wait_released(handle, 30)
+
+
+def test_a_format_1_table_is_understood(peer, folder):
+    folder.mkdir(0o700)
+    size, (table_fd, pages) = mmap.PAGESIZE, table.new_table()
+    fd = os.memfd_create("old", os.MFD_ALLOW_SEALING)
+    os.write(fd, b"an old exporter".ljust(size))
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    region = [0, 1, "host", "host", "virtual", size, False, struct.pack("<Q", size), 1]
+    grant = ["grant", [[region], [], [], [[1, 0, 3, 3]], [0, 0]], [], [], True]
+    secret = b"\x09\x00" + b"s" * 14
+    table.enter(pages, secret, msgpack.encode(grant), once=True)
+    struct.pack_into("<I", pages, 64 + 4 * 5, 7)
+    with new_socket() as listener:
+        listener.bind(str(folder / f"{'ab' * 8}.sock"))
+        listener.listen()
+        peer.begin(peer.dev.import_, write_handle(b"\xab" * 8, b"\xff" * 16))
+        with listener.accept()[0] as sock:
+            sock.settimeout(30)
+            their_fds = receive(sock)[1]
+            assert receive(sock)[0][2:7] == [b"\xff" * 16, None, False, 1, 0]
+            send(sock, [*grant, {"table": [3, 5, 7], "from the future": 1}], [fd, table_fd])
+            first = peer.result()
+            imported = peer.dev.import_(write_handle(b"\xab" * 8, secret))  # it gets no answer
+            assert imported.read() == first.read() == b"old"
+            at = 10 * 4096
+            assert table.word(pages, at) == table.tag_of(secret)
+            assert pages[at + 64 : at + 128] == bytes(5) + b"\x01" + bytes(58)
+            assert pages[320:328] == struct.pack("<Q", 1 << 9)
+            pages[320:328], pages[16:20] = bytes(8), struct.pack("<I", 1)
+            imported.close()
+            eventually(lambda: pages[16:20] == bytes(4), "it has woken the exporter")
+            assert (pages[at + 64 + 5], table.word(pages, 320)) == (0, 1 << 9)
+    for each in (fd, table_fd, *their_fds):
+        os.close(each)
+
+
+def test_a_receiver_that_asks_for_the_bell_is_rung_once_for_each_asking(dev):
+    tx = dev.sender("frames", 8, slots=4)
+    with visit(dev.export(None)) as (sock, _):
+        send(sock, ["import", LEASE, None, "frames", True, 1, 0, True])
+        (_, (regions, _, _, leaves, (_, keys, values)), _, _, _, extras), fds = receive(sock)
+        assert (extras, len(fds)) == ({"bell": True}, len(regions) + 1)
+        assert os.readlink(f"/proc/self/fd/{fds[-1]}") == "anon_inode:[eventfd]"
+        _, region, offset, nbytes = leaves[values[keys.index("row")][1]]
+        assert nbytes == 8 * (1 + 2 * 4 + 1)
+        row, last = fds[region], offset + nbytes - 8
+        os.pwrite(row, struct.pack("<Q", 1), offset)
+
+        def rings(call, *args):
+            call(*args)
+            return os.eventfd_read(fds[-1]) if select.select(fds[-1:], [], [], 0)[0] else 0
+
+        assert rings(tx.send, None) == 0
+        os.pwrite(row, struct.pack("<Q", 1), last)
+        assert (rings(tx.send, None), os.pread(row, 8, last)) == (1, bytes(8))
+        assert rings(tx.send, None) == 0
+        os.pwrite(row, struct.pack("<Q", 1), last)
+        assert rings(tx.close) == 1
     for fd in fds:
         os.close(fd)

@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections import Counter
 from dataclasses import dataclass, field
 
 import pytest
@@ -19,6 +20,7 @@ from hypothesis.stateful import (
 )
 
 import xipc
+from test_export_table import imitation, import_in_c, is_gone, new_tensor, read
 from xipc.contract.peer import DEADLINE, Peer
 from xipc.contract.probes import eventually, filled
 
@@ -53,20 +55,42 @@ class Leases(RuleBasedStateMachine):
 
     exports, imports = Bundle("exports"), Bundle("imports")
 
-    def __init__(self, sides):
+    def __init__(self, sides, routes):
         super().__init__()
-        self.dev, self.sides, self.all = xipc.open("host"), sides, []
+        self.dev, self.sides, self.routes, self.all = self.open(), sides, routes, []
+
+    def open(self):
+        return xipc.open("host")
+
+    def spawn(self):
+        return Peer("host")
+
+    def offer(self, data, name, once, mapped_by):
+        """The handle, and a function that gives `None` once the memory is let go."""
+        with filled(self.dev, data) as buffer:
+            for side in mapped_by:  # the mapping lingers, so the next import is in the table
+                self.sides[side].dev.import_(self.dev.export(buffer, once=True)).close()
+            return self.dev.export(buffer, name, once=once), weakref.ref(buffer._storage.block)
+
+    def fetch(self, side, target):
+        buffer = side.dev.import_(target)
+        self.routes["table" if side.run(is_from_the_table, buffer) else "socket"] += 1
+        return buffer
+
+    def read(self, held):
+        return held.buffer.read()
+
+    def let_go(self, held):
+        held.buffer.close()
 
     @initialize(target=exports)
     def first(self):
-        return self.export(None, False)
+        return self.export(None, False, ())
 
-    @rule(target=exports, name=st.none() | NAMES, once=st.booleans())
-    def export(self, name, once):
+    @rule(target=exports, name=st.none() | NAMES, once=st.booleans(), mapped_by=st.sets(SIDES))
+    def export(self, name, once, mapped_by):
         data = str(len(self.all)).encode()
-        with filled(self.dev, data) as buffer:
-            block = weakref.ref(buffer._storage.block)
-            handle = self.dev.export(buffer, name, once=once)
+        handle, block = self.offer(data, name, once, mapped_by)
         if name is not None and (replaced := self.named(name)):
             replaced.revoked = True
         self.all.append(Export(data, handle, block, name, once))
@@ -76,7 +100,7 @@ class Leases(RuleBasedStateMachine):
         return next((e for e in self.all if e.name == name and not e.revoked), None)
 
     def hold(self, export, side, target):
-        export.imports.add(made := Import(export, side, self.sides[side].dev.import_(target)))
+        export.imports.add(made := Import(export, side, self.fetch(self.sides[side], target)))
         return made
 
     def take(self, export, side, target):
@@ -95,7 +119,7 @@ class Leases(RuleBasedStateMachine):
         if not export.revoked:
             return self.take(export, side, export.handle)
         with pytest.raises(xipc.StaleHandleError):
-            self.sides[side].dev.import_(export.handle)
+            self.fetch(self.sides[side], export.handle)
         return multiple()
 
     @rule(target=imports, name=NAMES, side=SIDES)
@@ -118,7 +142,7 @@ class Leases(RuleBasedStateMachine):
     @rule(held=consumes(imports))
     def close(self, held):
         if held in held.export.imports:
-            held.buffer.close()
+            self.let_go(held)
             held.export.imports.remove(held)
 
     @rule(export=exports)
@@ -130,7 +154,7 @@ class Leases(RuleBasedStateMachine):
     def kill(self, side, really):
         if really == 3:  # a new process is slow to start
             self.sides[side].close()
-            self.sides[side] = Peer("host")
+            self.sides[side] = self.spawn()
             for export in self.all:
                 export.imports = {held for held in export.imports if held.side != side}
 
@@ -145,7 +169,7 @@ class Leases(RuleBasedStateMachine):
     @invariant()
     def imports_keep_their_bytes(self):
         for export in self.all:
-            assert all(held.buffer.read() == export.data for held in export.imports)
+            assert all(self.read(held) == export.data for held in export.imports)
 
     @invariant()
     def released_means_that_nobody_holds_it(self):
@@ -157,8 +181,58 @@ class Leases(RuleBasedStateMachine):
 
     def teardown(self):
         for held in itertools.chain(*(export.imports for export in self.all)):
-            held.buffer.close()
+            self.let_go(held)
         self.dev.close()
+
+
+class TensorLeases(Leases):
+    """The same with GPU tensors, which C exports and imports. The exporter is a peer too."""
+
+    def __init__(self, owner, sides, routes):
+        self.owner = owner
+        super().__init__(sides, routes)
+        self.pool = owner.run(new_tensor, bytes(4096))
+        self.primer, self.handles = self.dev.export(self.pool), set()
+
+    def open(self):
+        return self.owner.run(xipc.open, "cuda")
+
+    def spawn(self):
+        return Peer("cuda", imitation())
+
+    def offer(self, data, name, once, mapped_by):
+        part = self.pool[16 * len(self.all) :]
+        handle, storage = self.owner.run(export_a_part, self.dev, part, data, name, once)
+        self.handles.add(handle)
+        return handle, lambda: None if self.owner.run(is_gone, storage) else storage
+
+    def fetch(self, side, target):
+        revoked = any(export.revoked for export in self.all if export.handle == target)
+        if target in self.handles and not revoked:
+            self.routes["C"] += 1
+            return side.run(import_in_c, side.dev, self.primer, target)
+        self.routes["Python"] += 1
+        return side.dev.import_(target, "torch")
+
+    def read(self, held):
+        return self.sides[held.side].run(read, held.buffer)
+
+    def let_go(self, held):
+        held.buffer = None
+        self.sides[held.side].collect()
+
+
+def export_a_part(dev, part, data, name, once):
+    import torch
+
+    storage = torch.Storage(part.ptr, lambda: None)
+    tensor = torch.Tensor(storage, part.ptr, [len(data)]).write(data)
+    assert tensor.read() == data
+    return dev.export(tensor, name, once=once), weakref.ref(storage)
+
+
+def is_from_the_table(buffer):
+    return buffer._storage.lease.claimed is not None
 
 
 def outcome_of(call, *args):
@@ -169,10 +243,25 @@ def outcome_of(call, *args):
 
 
 def test_leases_follow_the_model():
-    sides = [Peer("host"), Peer("host")]
+    sides, routes = [Peer("host"), Peer("host")], Counter()
     sized = settings(max_examples=settings().max_examples // 5, stateful_step_count=30)
     try:
-        run_state_machine_as_test(lambda: Leases(sides), settings=sized)
+        run_state_machine_as_test(lambda: Leases(sides, routes), settings=sized)
     finally:
         for side in sides:
             side.close()
+    assert routes["table"]
+    assert routes["socket"]
+
+
+def test_leases_that_c_takes_follow_the_model(spawn):
+    owner, routes = spawn("cuda", **imitation()), Counter()
+    sides = [Peer("cuda", imitation()), Peer("cuda", imitation())]
+    sized = settings(max_examples=settings().max_examples // 10, stateful_step_count=30)
+    try:
+        run_state_machine_as_test(lambda: TensorLeases(owner, sides, routes), settings=sized)
+    finally:
+        for side in sides:
+            side.close()
+    assert routes["C"]
+    assert routes["Python"]

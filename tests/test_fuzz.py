@@ -1,4 +1,4 @@
-"""Damaged handles, messages and ring headers give a typed error, quickly, and harm nothing.
+"""Damaged handles, messages, tables and ring headers give a typed error, quickly, and harm nothing.
 
 The code under test runs in another process, so that a crash or a hang is a failure. Every socket
 here is one that the test made.
@@ -6,21 +6,32 @@ here is one that the test made.
 
 import copy
 import ctypes
+import gc
+import itertools
 import os
 import socket
 import struct
+import sys
 import threading
+from collections import OrderedDict
 from contextlib import suppress
+from unittest import mock
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import msgpack
 
+import table_by_hand as table
 import xipc
 from by_hand import HEADER, LEASE, new_socket, receive, send, visit, write_handle
 from xipc.channel import ring
+from xipc.contract.peer import Peer
 from xipc.contract.probes import eventually, filled, footprint, footprint_within, held_stream
+from xipc.sharing.importing import warm
+from xipc.sharing.protocol import names
+from xipc.sharing.protocol import tree as trees
 
 SECONDS, MOST_KIB = 10, 300 << 10
 """For each case, and for the process's peak memory over all of them."""
@@ -83,6 +94,32 @@ def subject(peer):
     yield peer
     assert peer.output() == ""
     assert peer.run(peak_kib) < MOST_KIB or "ASAN_OPTIONS" in os.environ
+
+
+@pytest.fixture(scope="module")
+def with_torch(tmp_path_factory):
+    """One process for all of these tests, since PyTorch is slow to start."""
+    peer = Peer("host", {"XIPC_DIR": str(tmp_path_factory.mktemp("torch") / "xipc")})
+    peer.run(start_torch)
+    peer.patience = SECONDS
+    yield peer
+    peer.close()
+
+
+def start_torch():
+    import torch  # noqa: F401
+
+
+@pytest.fixture
+def reader(request, framework):
+    """The subject for a test that takes `framework`."""
+    peer = request.getfixturevalue("with_torch" if framework else "subject")
+    before = peer.output()
+    yield peer
+    assert peer.output() == before
+
+
+FRAMEWORKS = pytest.mark.parametrize("framework", [None, "torch"])
 
 
 def test_any_text_is_a_handle_or_is_refused(dev):
@@ -201,6 +238,15 @@ def touch(tree):
     elif isinstance(tree, xipc.Signal | xipc.Event):
         repr(tree)
         tree.close()
+    elif hasattr(tree, "data_ptr") and tree.numel():
+        reach = sum((n - 1) * step for n, step in zip(tree.shape, tree.stride(), strict=True))
+        assert in_one_mapping(tree.data_ptr(), tree.data_ptr() + (reach + 1) * tree.element_size())
+
+
+def in_one_mapping(low, high):
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if "memfd:" in line and " rw" in line]
+    return any(int(start, 16) <= low < high <= int(end, 16) for start, end in spans)
 
 
 def import_and_touch(dev, handle, timeout=0.3):
@@ -264,7 +310,7 @@ def scribble(words, changes):
         words[index % len(words)] = value % (1 << 64)
 
 
-def receive_from_a_damaged_ring(dev, how, header, changes):
+def receive_from_a_damaged_ring(dev, how, framework, header, changes):
     """`header` replaces that of the message, or of the first part of the transfer."""
     policy = "latest" if how == "latest" else "block"
     with dev.sender("frames", 512, 4, policy) as tx, dev.receiver("frames") as rx:
@@ -277,10 +323,10 @@ def receive_from_a_damaged_ring(dev, how, header, changes):
         if how == "recv_into":
             rx.recv_into(arrays, timeout=0.05)
         elif how == "recv_all":
-            for _, array in rx.recv_all(timeout=0.05):
+            for _, array in rx.recv_all(framework, timeout=0.05):
                 touch(array)
         else:
-            touch(rx.recv(timeout=0.05).data)
+            touch(rx.recv(framework, timeout=0.05).data)
 
 
 SHAPES = [[[0, 16, 1], [4]], [[0, 8, 1], [2, 2]]]
@@ -289,8 +335,11 @@ PART = [["a", "b"], SHAPES, [0, 1], False, [[0, 8], [256, 4]], True]
 scribbles = st.lists(st.tuples(st.integers(0, 15), numbers), max_size=4)
 
 
-@pytest.mark.parametrize("how", ["recv", "latest", "recv_into", "recv_all"])
-def test_a_receiver_survives_any_header(subject, how):
+@pytest.mark.parametrize(
+    ("how", "framework"),
+    [("recv_into", None), *itertools.product(["recv", "latest", "recv_all"], [None, "torch"])],
+)
+def test_a_receiver_survives_any_header(reader, how, framework):
     form, body = (3, PART) if how.startswith("recv_") else (1, MESSAGE)
     metas = st.just(b"") | damaged([3, ["step"], [[5, "0x7"]]])
 
@@ -298,7 +347,7 @@ def test_a_receiver_survives_any_header(subject, how):
         return struct.pack("<III", form, len(body), len(meta)) + body + meta
 
     def receive(*damage):
-        return subject.run(outcome, receive_from_a_damaged_ring, subject.dev, how, *damage)
+        return reader.run(outcome, receive_from_a_damaged_ring, reader.dev, how, framework, *damage)
 
     good, seen = header(msgpack.encode(body)), set()
     assert receive(good, []) == "accepted"
@@ -330,3 +379,311 @@ def test_a_sender_survives_any_row(subject, policy):
         assert result == "accepted" or (policy, result) == ("block", "WaitTimeoutError")
 
     check()
+
+
+IN_THE_HEAD = [table.USED, table.ASLEEP, table.EPOCHS, table.CHANGED, table.CHANGED + 504]
+IN_AN_ENTRY = [table.STATE, table.NAME, table.EXPIRES, table.SIZE, table.ONCE, table.LEASES]
+IN_A_GRANT = range(table.GRANT, table.GRANT + 96, 3)
+table_scribbles = st.lists(
+    st.tuples(
+        st.sampled_from(IN_THE_HEAD)
+        | st.builds(
+            lambda page, offset: table.PAGE * page + offset,
+            st.integers(1, 4),
+            st.sampled_from(IN_AN_ENTRY) | st.sampled_from(IN_A_GRANT),
+        ),
+        st.booleans(),
+        numbers,
+    ),
+    min_size=1,
+    max_size=6,
+)
+
+
+def scribble_on_table(pages, changes):
+    """A change either replaces a word or flips some of its bits, which can leave a tag whole."""
+    for offset, flips, value in changes:
+        struct.pack_into(
+            "<Q", pages, offset, (flips * table.word(pages, offset) ^ value) % (1 << 64)
+        )
+
+
+def export_three(dev, buffer):
+    return [dev.export(buffer, **how) for how in ({"once": True}, {"name": "a"}, {"ttl": 100})]
+
+
+def use_and_revoke(dev, handles):
+    for handle in handles:
+        with suppress(xipc.StaleHandleError, xipc.WaitTimeoutError), dev.import_(handle) as own:
+            assert own.read() == b"intact"
+        dev.revoke(handle)
+        with suppress(xipc.WaitTimeoutError):
+            dev.wait_released(handle, 0)
+
+
+def test_an_exporter_survives_any_table(dev, subject):
+    """The damage may cost it an export, and none of it outlasts the importer that did it."""
+    buffer = subject.run(filled, subject.dev, b"intact")
+    door = subject.dev.export([buffer, subject.dev.signal()])  # this has no entry to damage
+    subject.dev.revoke(subject.dev.export(buffer))
+
+    @given(table_scribbles, table_scribbles)
+    def check(before, after):
+        with table.seated(door) as (sock, pages, _, _):
+            scribble_on_table(pages, before)
+            handles = subject.run(export_three, subject.dev, buffer)
+            scribble_on_table(pages, after)
+            send(sock, ["list"])
+            assert receive(sock)[0][0] == "listing"
+            subject.run(use_and_revoke, subject.dev, handles)
+        for handle in handles:
+            subject.dev.wait_released(handle, SECONDS / 2)
+
+    check()
+    with dev.import_(handle := subject.dev.export(buffer)) as first:
+        assert first.read() == dev.import_(handle).read() == b"intact"
+
+
+class TableLiar(Liar):
+    """It has a table too. Each secret is an entry's, and any import by the socket is refused."""
+
+    PRIMER, SECRET = b"\0\0" + b"p" * 14, b"\1\0" + b"s" * 14
+
+    def __init__(self, dev, folder):
+        buffer, (stream, gate) = filled(dev, bytes(4096)), held_stream(dev)
+        arrays = buffer.view((3, 5), "int16", 600, (64, 2)), buffer.view((96,), "uint8", 4000)
+        self.kept = dev.export({"arrays": arrays, (1, 2j): 1 << 70}, stream=stream)
+        with visit(self.kept, pidfd=[exited := os.eventfd(1)]) as (sock, secret):
+            send(sock, ["import", LEASE, secret, None])
+            self.grant, fds = receive(sock)
+        os.close(exited)
+        gate.set(1)
+        stream.synchronize(SECONDS)
+        table_fd, self.pages = table.new_table()
+        self.exporter, self.folder = os.urandom(8), folder
+        super().__init__(folder / f"{self.exporter.hex()}.sock", [*fds, table_fd])
+        self.answer = msgpack.encode([*self.grant, {"table": [1, 0, 0]}])
+
+    def handle(self, secret):
+        return write_handle(self.exporter, secret, bytes(self.folder))
+
+    def meet(self, reader, framework):
+        self.anchor = reader.run(import_to_keep, reader.dev, self.handle(self.PRIMER), framework)
+        self.answer = msgpack.encode(["refusal", "stale", "not by the socket"])
+
+    def offer(self, grant):
+        """Its lease counts are left as they are."""
+        self.pages[table.USED : table.PAGE] = bytes(table.PAGE - table.USED)
+        table.enter(self.pages, self.SECRET, grant[: table.PAGE - table.GRANT])
+        return self.handle(self.SECRET)
+
+    def leases(self):
+        return self.pages[table.entry_of(self.SECRET) + table.LEASES]
+
+    def close(self):
+        self.listener.shutdown(socket.SHUT_RDWR)
+        self.listener.close()
+        for fd in self.fds:
+            os.close(fd)
+
+
+@pytest.fixture
+def liar(dev, folder):
+    yield (made := TableLiar(dev, folder))
+    made.close()
+
+
+def import_to_keep(dev, handle, framework):
+    warm.IDLE = 3600  # C keeps its mappings
+    return dev.import_(handle, framework)
+
+
+def import_and_use(dev, handle, framework, only_in_c=False):
+    """Whatever is accepted can be used: a damaged import must not surface in a later call."""
+    if only_in_c:
+        with mock.patch("xipc.device.Import", side_effect=AssertionError):
+            found = dev.import_(handle, framework)
+    else:
+        found = dev.import_(handle, framework, timeout=0.05)
+    touch(found)
+    if framework:
+        own = dev.import_(dev.export(dev.empty(4, "int8"), once=True), framework)
+        assert outcome(dev.record_stream, own, dev.stream()) == "accepted"
+
+
+@FRAMEWORKS
+def test_an_importer_survives_any_entry(reader, liar, framework):
+    liar.meet(reader, framework)
+    seen = set()
+
+    def take(grant, *args):
+        return reader.run(outcome, import_and_use, reader.dev, liar.offer(grant), framework, *args)
+
+    assert take(msgpack.encode(liar.grant), bool(framework)) == "accepted"
+
+    @given(damaged(liar.grant))
+    def check(grant):
+        seen.add(take(grant))
+
+    check()
+    assert {"accepted", "InvalidHandleError"} <= seen
+    assert "ValueError" not in seen or framework  # PyTorch lacks some dtypes and strides
+    eventually(lambda: not liar.leases(), "every lease has ended")
+
+
+@FRAMEWORKS
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "leaves[1][2] += 1",
+        "leaves[1][2] = 1 << 62",
+        "leaves[1][1] = 1",
+        "leaves[1][3] = 2",
+        "layouts[1][1] = [97]",
+        "layouts[1][0][1] = 16",
+        "layouts[0][2] = [2048, 1]",
+        "layouts[0][2] = [-151, 1]",
+        "regions[0][5] *= 2; leaves[1][2] += 4096",
+        "regions[0][1] += 1000",
+        "fences[0][1] += 8",
+        "fences[0][1] = 1 << 40",
+        "fences[0][1] = fences[0][0][5]",
+        "grant[1][4] = [0, 2]",
+        # C can make tensors of these, but Python could not look those up later.
+        "regions[0][2] = 'no backend'",
+        "regions[0][3] = 'no device'",
+        "grant[3] = [[1, 512, 0]]",
+        "del grant[4]",
+    ],
+)
+def test_an_entry_that_is_just_wrong_is_refused(reader, liar, framework, damage):
+    liar.meet(reader, framework)
+    grant = copy.deepcopy(liar.grant)
+    _, (regions, _, layouts, leaves, _), fences, _, _ = grant
+    exec(damage, locals())
+    handle = liar.offer(msgpack.encode(grant))
+    with pytest.raises(xipc.XipcError):
+        reader.run(import_and_use, reader.dev, handle, framework)
+    eventually(lambda: not liar.leases(), "its lease has ended")
+
+
+@FRAMEWORKS
+def test_an_importer_survives_any_table(reader, liar, framework):
+    liar.meet(reader, framework)
+    seen = set()
+
+    @given(table_scribbles)
+    def check(changes):
+        handle = liar.offer(msgpack.encode(liar.grant))
+        scribble_on_table(liar.pages, changes)
+        seen.add(reader.run(outcome, import_and_use, reader.dev, handle, framework))
+
+    check()
+    assert {"accepted", "StaleHandleError"} <= seen
+
+
+def test_a_search_by_name_stays_inside_the_table(subject, liar, folder):
+    liar.meet(subject, None)
+    claim = names.Claim(str(folder), "listed", liar.exporter.hex())
+    last = struct.pack("<H", table.ENTRIES - 1) + bytes(14)
+    struct.pack_into("<I", liar.pages, table.USED, (1 << 32) - 1)
+    assert subject.run(outcome, import_and_touch, subject.dev, "listed") == "WaitTimeoutError"
+    table.enter(liar.pages, last, msgpack.encode(liar.grant), name=names.digest("listed"))
+    assert subject.run(outcome, import_and_touch, subject.dev, "listed") == "accepted"
+    struct.pack_into("<I", liar.pages, table.entry_of(last) + table.SIZE, table.PAGE - 127)
+    assert subject.run(outcome, import_and_touch, subject.dev, "listed") == "WaitTimeoutError"
+    claim.release()
+
+
+def test_an_importer_survives_any_extras(subject, liar):
+    """The last fd is the table, one that is short or of a later format, or something else."""
+    *memory, whole = fds = liar.fds
+    (newer, pages), short = table.new_table(), os.memfd_create("short")
+    pages[8] = 2
+    os.write(short, table.START)
+    others = [newer, short, memory[0], bell := os.eventfd(0)]
+    handle, seen = liar.offer(msgpack.encode(liar.grant)), set()
+
+    def take(extras, last):
+        liar.answer = msgpack.encode([*liar.grant, msgpack.Ext(0, b"")])[:-3] + extras
+        liar.fds = memory + last
+        result = subject.run(outcome, import_and_touch, subject.dev, liar.handle(liar.PRIMER))
+        seen.add(subject.run(outcome, import_and_touch, subject.dev, handle))
+        return result
+
+    good = msgpack.encode({"table": [1, 0, 0]})
+    assert take(good, [whole]) == "accepted"
+    limit = subject.run(footprint)
+    for last in ([], *([fd] for fd in others)):
+        assert take(good, last) == "InvalidHandleError"
+    assert take(msgpack.encode({"table": [1, table.COLUMNS, 0]}), [whole]) == "InvalidHandleError"
+    seats = st.just(b"\x93\1\0\0") | damaged([1, 0, 0])
+    extras = st.builds(
+        lambda seat, bell: b"\x82\xa5table" + seat + b"\xa4bell" + msgpack.encode(bell),
+        seats,
+        st.booleans() | values,
+    )
+
+    @given(extras | damaged([{}]), st.lists(st.sampled_from([whole, *others]), max_size=3))
+    def check(extras, last):
+        seen.add(take(extras, last))
+
+    check()
+    assert seen == {"accepted", "InvalidHandleError"}
+    eventually(lambda: subject.run(footprint_within, limit), "the importer has leaked nothing")
+    liar.fds = [*fds, newer, short, bell]
+
+
+scalars = plain.filter(lambda value: value == value) | st.integers() | numbers | st.just(1 - 2j)
+keys = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3).map(tuple), max_leaves=4)
+any_tree = st.recursive(
+    scalars | st.builds(bytearray, st.binary(max_size=2)),  # a bytearray is a leaf
+    lambda inner: (
+        st.lists(inner, max_size=4)
+        | st.lists(inner, max_size=4).map(tuple)
+        | st.dictionaries(keys, inner, max_size=4)
+        | st.dictionaries(keys, inner, max_size=4).map(OrderedDict)
+        | inner.map(lambda child: [child, child])
+    ),
+    max_leaves=20,
+)
+
+
+def there_and_back(root):
+    skeleton, leaves = trees.flatten(root)
+    return repr(trees.rebuild(msgpack.decode(msgpack.encode(skeleton)), leaves))
+
+
+def test_any_tree_is_rebuilt_as_it_was(subject):
+    @given(any_tree)
+    def check(root):
+        assert subject.run(there_and_back, root) == repr(root)
+
+    check()
+
+
+def rebuild_skeleton(raw):
+    try:
+        skeleton = msgpack.decode(raw)
+    except (ValueError, TypeError, msgspec.DecodeError):
+        return "undecodable"
+    leaves = [object(), object()]
+    result = outcome(trees.rebuild, skeleton, leaves)
+    gc.collect(0)
+    assert [sys.getrefcount(leaves[n]) for n in (0, 1)] == [2, 2]
+    return result
+
+
+def test_any_skeleton_is_a_tree_or_is_refused(subject):
+    ordered = [4, ["a", [2, [1, None]]], [[0, 0], [5, "0x7"]], [3, [""], [[6, 1.0, 2.0]]]]
+    skeleton, seen = [1, [ordered, [2, [[0, 1], b"x"]], [3, [], []]]], set()
+    assert subject.run(rebuild_skeleton, msgpack.encode(skeleton)) == "accepted"
+    for nested in (b"\x92\1\x91", b"\x94\4\x90\x90"):  # lists, and metadata in metadata
+        assert subject.run(rebuild_skeleton, nested * 65 + b"\0") == "InvalidHandleError"
+
+    @given(damaged(skeleton) | values.map(msgpack.encode))
+    def check(raw):
+        seen.add(subject.run(rebuild_skeleton, raw))
+
+    check()
+    assert seen - {"undecodable"} == {"accepted", "InvalidHandleError"}

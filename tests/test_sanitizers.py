@@ -1,8 +1,9 @@
-"""The C module, under AddressSanitizer and UndefinedBehaviorSanitizer."""
+"""The C module, under AddressSanitizer, UndefinedBehaviorSanitizer and ThreadSanitizer."""
 
 import importlib.util
 import os
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -21,10 +22,9 @@ sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 """
 
 
-@pytest.fixture(scope="module")
-def sanitized(tmp_path_factory):
-    site = tmp_path_factory.mktemp("sanitized")
-    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g", "-O1", "-pthread"]
+def build(site, sanitizers, *libraries):
+    """The environment in which Python loads that build, and those runtimes before all else."""
+    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-g", "-O1", "-pthread"]
     dlpack = Path(*importlib.util.find_spec("tvm_ffi").submodule_search_locations, "include")
     includes = [f"-I{sysconfig.get_path('include')}", f"-I{dlpack}"]
     command = ["gcc", "-shared", "-fPIC", *flags, *includes, *SOURCES, "-o", site / "ext.so"]
@@ -32,12 +32,21 @@ def sanitized(tmp_path_factory):
     (site / "sitecustomize.py").write_text(SITE)
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True, timeout=60).strip()
-        for name in ("libasan.so", "libstdc++.so")  # the second lets the first follow exceptions
+        for name in libraries
     ]
     return {
         "LD_PRELOAD": " ".join(runtimes),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
         "PYTHONMALLOC": "malloc",
+    }
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    site = tmp_path_factory.mktemp("sanitized")
+    return {
+        # The second library lets the first follow exceptions.
+        **build(site, "address,undefined", "libasan.so", "libstdc++.so"),
         # CPython frees little at exit. A write to read-only memory is meant to fault.
         "ASAN_OPTIONS": f"detect_leaks=0:handle_segv=0:log_path={site}/report",
         "UBSAN_OPTIONS": f"print_stacktrace=1:log_path={site}/report",
@@ -68,6 +77,8 @@ def test_the_sanitizers_are_watching(python, sanitized, fault, finding):
 
 
 CONTRACT = ["--pyargs", "xipc.contract"]
+TABLE = [TESTS / f"test_{name}.py" for name in ("export_table", "fuzz", "formats")]
+IN_C = "imitation and (crosses or once_and or outlasts or busy or passed_on or altered)"
 FILES = [TESTS / f"test_{name}.py" for name in ("dlpack", "channels", "fuzz", "frameworks")]
 
 
@@ -77,8 +88,9 @@ FILES = [TESTS / f"test_{name}.py" for name in ("dlpack", "channels", "fuzz", "f
         ("host", CONTRACT, "thousand or death_releases or rescue or forked_child or gaps or late"),
         ("hip", CONTRACT, "thousand or death_releases"),  # for the rescue thread's relay
         ("host", FILES, "test_dlpack.py or keeps_none or any_grant"),
+        ("host", TABLE, f"({IN_C}) or by_name or any_skeleton or (any_entry and torch)"),
     ],
-    ids=["signals", "relay", "arrays"],
+    ids=["signals", "relay", "arrays", "table"],
 )
 def test_the_c_module_is_clean(python, sanitized, pytestconfig, backend, suite, short):
     env = {**sanitized, **standins.hip("7.2", standins.standin_cuda), "GPU_STREAMOPS_CP_WAIT": "1"}
@@ -86,3 +98,49 @@ def test_the_c_module_is_clean(python, sanitized, pytestconfig, backend, suite, 
     options = ["-q", "-p", "no:cacheprovider", f"--xipc-backend={backend}", "-k", rules]
     result = python("-m", "pytest", *options, *suite, timeout=3000, **env)
     assert (reports(sanitized), result.returncode) == ("", 0), result.stdout + result.stderr
+
+
+@pytest.fixture(scope="module")
+def race_checked(tmp_path_factory):
+    """Runs Python. GCC's runtime fails where addresses are widely randomised, so they are not."""
+    site = tmp_path_factory.mktemp("race_checked")
+    env = build(site, "thread", "libtsan.so")
+    env["TSAN_OPTIONS"] = f"halt_on_error=1:die_after_fork=0:log_path={site}/report"
+    settings = [f"{name}={value}" for name, value in env.items()]
+
+    def run(*args):
+        command = ["setarch", "-R", "env", *settings, sys.executable, *args]
+        result = subprocess.run(command, cwd=site, capture_output=True, text=True, timeout=3000)
+        return reports(env), result
+
+    found, result = run("-c", "pass")
+    if result.returncode:
+        pytest.skip(f"ThreadSanitizer cannot run here: {found}{result.stderr}")
+    return run
+
+
+PLANTED_RACE = """
+import ctypes, threading
+from xipc._native import ext
+memory = ctypes.create_string_buffer(1 << 20)
+start = ctypes.addressof(memory)
+def copy():
+    for _ in range(20):
+        ext.copy_strided(start + 8, start, (1 << 20) - 8, True, 8, 0, (1,), (0,))
+threads = [threading.Thread(target=copy) for _ in range(2)]
+[thread.start() for thread in threads]
+"""
+
+
+def test_the_thread_sanitizer_is_watching(race_checked):
+    found, _ = race_checked("-c", PLANTED_RACE)
+    assert "data race" in found
+    assert "copy_strided" in found
+
+
+def test_the_c_module_has_no_data_race(race_checked):
+    rules = "threads_that_race or (imitation and outlasts) or races_with_claims"
+    options = ["-q", "-p", "no:cacheprovider", "--xipc-backend=host", "-k", rules]
+    warm = ["--pyargs", "xipc.contract.test_warm_imports"]
+    found, result = race_checked("-m", "pytest", *options, TABLE[0], *warm)
+    assert (found, result.returncode) == ("", 0), result.stdout + result.stderr

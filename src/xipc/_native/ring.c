@@ -74,9 +74,10 @@ int ring_track(Ring *ring, Stream *stream) {
  * the last stream has work of this end's `pending`. */
 int ring_switch(Ring *ring, Stream *stream, int pending, const Deadline *deadline) {
     if (same_stream(ring->latest, stream)) return 0;
-    if (pending && ring->latest && !ring->latest->is_inline &&
-        CALL(ring, "follow", "OON", ring->latest, stream, deadline_object(deadline)) < 0)
-        return -1;
+    if (pending && ring->latest && !ring->latest->is_inline) {
+        PyObject *limit = deadline_object(deadline);
+        if (!limit || CALL(ring, "follow", "OON", ring->latest, stream, limit) < 0) return -1;
+    }
     REPLACE(ring->latest, Py_NewRef(OBJECT(stream)));
     return 0;
 }
@@ -134,9 +135,10 @@ PyObject *ring_arrays(Ring *ring, int slot, const Route *route, PyObject *layout
         if (tensors != Py_None) return tensors;
         Py_DECREF(tensors);
     }
-    PyObject *arrays = NULL, *made;
+    PyObject *arrays = NULL, *made, *limit = deadline_object(deadline);
+    if (!limit) return NULL;
     PyObject *pair = PyObject_CallMethod(OBJECT(ring), "arrays", "iOOOON", slot, route->stream, route->maker, layouts,
-                                         offsets, deadline_object(deadline));
+                                         offsets, limit);
     if (pair && PyArg_ParseTuple(pair, "O!O", &PyList_Type, &arrays, &made)) REPLACE(*use, Py_NewRef(made));
     else arrays = NULL;
     Py_XINCREF(arrays);

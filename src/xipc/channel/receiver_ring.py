@@ -91,14 +91,18 @@ class ReceiverRing(ext.Receiving, Ring):
     def set_bell(self) -> bool:
         """Leave the bell readable only if something has come or gone wrong, and say whether."""
         try:
-            blocker = self.peek(self.default_stream)
-            while not isinstance(blocker, int):
-                self._watches = self.arm(armed_for := blocker)
-                if (blocker := self.peek(self.default_stream)) == armed_for:
-                    return False
-        except XipcError:
-            pass  # the next receive raises it
-        self.bell.ring()
+            try:
+                blocker = self.peek(self.default_stream)
+                while not isinstance(blocker, int):
+                    self._watches = self.arm(armed_for := blocker)
+                    if (blocker := self.peek(self.default_stream)) == armed_for:
+                        return False
+            except XipcError:
+                pass  # the next receive raises it
+            self.bell.ring()
+        except BaseException:  # Ctrl-C may have left it silent, with nobody asked to ring it
+            self.bell.ring()
+            raise
         return True
 
     def confirm(

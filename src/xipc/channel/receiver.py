@@ -2,8 +2,9 @@
 
 import select
 import weakref
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal, Self
 
 from xipc._native import ext
@@ -111,7 +112,8 @@ class Receiver:
         message = None
         try:
             message = end.recv(framework, timeout, stream, 0)
-            return self._handed_over(end, message)
+            self._update_fd(end)
+            return message
         except BaseException:
             end.put_back(message)
             raise
@@ -133,7 +135,8 @@ class Receiver:
                         await waking.until_callable(ref, end.on_host and bool(framework), deadline)
                 got = end.recv(framework, timeout, stream, task)
                 if not isinstance(got, tuple):
-                    return self._handed_over(end, got)
+                    self._update_fd(end)
+                    return got
                 if not deadline.left():
                     raise deadline.error("a message of the channel")
                 if got != armed_for:
@@ -183,7 +186,8 @@ class Receiver:
         turn = self._begin_transfer(end, ref, deadline)
         try:
             meta, reader = self._read_beginning(end, ref, deadline, [])
-            transfer = Transfer(meta, reader.views(maker), reader, turn)
+            on_end = partial(self._update_fd, end)
+            transfer = Transfer(meta, reader.views(maker), reader, turn, on_end)
             self._transfer = weakref.ref(transfer)
         except BaseException:
             turn.end()
@@ -206,10 +210,9 @@ class Receiver:
         fork.check(self._born)
         return self._ring_end
 
-    def _handed_over(self, end: ReceiverRing, message: Message) -> Message:
+    def _update_fd(self, end: ReceiverRing) -> None:
         if self._selected:
             end.set_bell()
-        return message
 
     def _recv_into(self, named_arrays: Any, stream: object, deadline: Deadline) -> Any:
         end = self._checked()
@@ -230,8 +233,7 @@ class Receiver:
                 keep_alive(ref, keepers)
                 lead(ref, others)
                 note_writes(ref, [view.storage for view in targets.leaders if view.storage])
-        if self._selected:
-            end.set_bell()
+        self._update_fd(end)
         return meta
 
     def _give_up_transfer(self) -> None:
@@ -304,10 +306,15 @@ class Transfer:
     """
 
     def __init__(
-        self, meta: Any, arrays: Iterator[tuple[str, Any]], reader: TransferReader, turn: ext.Turn
+        self,
+        meta: Any,
+        arrays: Iterator[tuple[str, Any]],
+        reader: TransferReader,
+        turn: ext.Turn,
+        on_end: Callable[[], None],
     ) -> None:
         self.meta = meta
-        self._arrays, self._reader, self._turn = arrays, reader, turn
+        self._arrays, self._reader, self._turn, self._on_end = arrays, reader, turn, on_end
 
     def __iter__(self) -> Self:
         return self
@@ -326,6 +333,7 @@ class Transfer:
             raise ClosedError(
                 "this transfer was given up before its end, by an error or a later receive"
             )
+        self._on_end()
         raise StopIteration
 
     def _end(self) -> None:

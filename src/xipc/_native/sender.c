@@ -212,6 +212,8 @@ static PyObject *sending_blocker(Sending *self, int on_the_cpu) {
     if (check_open(self) < 0) return NULL;
     if (self->ring.turn == this_thread()) return RAISE(self, "reentered", NULL), NULL;
     if (self->ring.turn) return turn_blocker(&self->ring);
+    Cell *filled = self->ring.filled->cell; /* the caller would have to follow the last message's stream */
+    if (on_the_cpu && cell_value(filled) < self->published && !cell_failure(filled)) return blocker(filled, self->published, 0);
     uint64_t previous;
     const int slot = next_slot(self, &previous);
     Member *member;

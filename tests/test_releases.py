@@ -604,6 +604,38 @@ def test_one_channel_serves_an_old_and_a_new_receiver(start, age, policy):
         assert got == [message for message in sent if message[0] in due]
 
 
+def is_readable(process, rx, within):
+    return bool(process.run(len, process.module("select").select([rx], [], [], within)[0]))
+
+
+@on_both_backends
+@pytest.mark.parametrize("ending", ["close", "death", "disconnect"])
+def test_an_old_sender_wakes_a_new_receivers_fd_and_poll(start, ending):
+    sender, receiver = start("old"), start("new")
+    tx, rx = connect(sender, receiver, slots=4)
+    for seq in (1, 2):
+        assert not is_readable(receiver, rx, MOMENT / 2)
+        assert rx.poll() is None
+        sender.run(send_each, sender.dev, tx, payloads(1))
+        assert is_readable(receiver, rx, WAIT)
+        assert rx.poll() == "message"
+        assert receiver.run(receive, receiver.dev, rx) == messages(payloads(1), seq)
+    array = sender.run(array_of, sender.dev, b"weights")
+    receiver.begin(rx.poll, WAIT)
+    assert not receiver.answers_within(MOMENT / 2)
+    tx.send_all({"w": array}, timeout=WAIT)
+    assert receiver.result() == "transfer"
+    assert receiver.run(puppet.receive_all, receiver.dev, rx) == ({"w": b"weights"}, None)
+    assert not is_readable(receiver, rx, MOMENT / 2)
+    if ending == "disconnect":
+        tx.disconnect(rx.id)
+    else:
+        (tx.close if ending == "close" else sender.kill)()
+    assert is_readable(receiver, rx, WAIT)
+    with pytest.raises(xipc.EndOfStreamError if ending == "close" else xipc.PeerLostError):
+        rx.poll()
+
+
 # Transfers
 
 SIZES = {"small": 3, "larger than the ring": 5 * SLOT + 1, **{f"layer.{n}": 700 for n in range(9)}}

@@ -1,0 +1,54 @@
+"""A waiter to which nothing happens uses under 1% of a core."""
+
+import asyncio
+import select
+import threading
+import time
+
+import pytest
+
+import standins
+import xipc
+from xipc.contract.peer import DEADLINE
+
+WAITS = {
+    "recv": lambda rx, tx, signal: rx.recv(),
+    "recv_into": lambda rx, tx, signal: rx.recv_into({}),
+    "poll": lambda rx, tx, signal: rx.poll(None),
+    "select": lambda rx, tx, signal: select.select([rx], [], []),
+    "xipc.wait": lambda rx, tx, signal: xipc.wait([rx]),
+    "send": lambda rx, tx, signal: tx.send(None),
+    "Signal.wait": lambda rx, tx, signal: signal.wait(1),
+    "recv_async": lambda rx, tx, signal: asyncio.run(rx.recv_async()),
+    "send_async": lambda rx, tx, signal: asyncio.run(tx.send_async(None)),
+    "wait_async": lambda rx, tx, signal: asyncio.run(signal.wait_async(1)),
+}
+
+
+def share_of_a_core(backend, kind):
+    """Of the whole process, in its quietest second: load and start-up only add to it."""
+    dev = xipc.open(backend)
+    _silent, rx = dev.sender(f"silent {kind}", 8), dev.receiver(f"silent {kind}")
+    tx, _slow = dev.sender(f"full {kind}", 8, slots=1), dev.receiver(f"full {kind}")
+    tx.send(None)
+    waiter = threading.Thread(target=WAITS[kind], args=(rx, tx, dev.signal()), daemon=True)
+    waiter.start()
+    time.sleep(0.3)
+    shares, end = [1.0], time.monotonic() + DEADLINE / 6
+    while shares[-1] >= 0.01 and time.monotonic() < end:
+        used, start = time.process_time(), time.monotonic()
+        time.sleep(1)
+        shares.append((time.process_time() - used) / (time.monotonic() - start))
+    assert waiter.is_alive()
+    return min(shares)
+
+
+@pytest.mark.parametrize("backend", ["host", "cuda"])
+def test_an_idle_waiter_uses_under_one_percent_of_a_core(spawn, backend):
+    env = standins.cuda() if backend == "cuda" else {}
+    kinds = WAITS if backend == "host" else ["recv", "recv_async", "send_async", "wait_async"]
+    peers = {kind: spawn(backend, **env) for kind in kinds}
+    for kind, peer in peers.items():
+        peer.begin(share_of_a_core, backend, kind)
+    shares = {kind: peer.result() for kind, peer in peers.items()}
+    assert max(shares.values()) < 0.01, shares

@@ -2,6 +2,8 @@
 
 import asyncio
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import pytest
 import xipc
 from xipc.channel.transfer.copies import Moves
 from xipc.contract.probes import MOMENT, held_stream
+from xipc.runtime.reaper import IDLE
 
 
 @pytest.fixture
@@ -148,3 +151,52 @@ for name, view in rx.recv_all():
 def test_exit_does_not_wait_for_a_transfer_that_was_left(python):
     result = python("-c", LEFT_OPEN, timeout=60)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_transfer_that_one_thread_left_gives_way_to_another(dev):
+    tx, rx = dev.sender("weights", 8, slots=8), dev.receiver("weights")
+    tx.send_all({name: dev.alloc(8) for name in "abc"})
+    tx.send(None, "after")
+    with ThreadPoolExecutor(1) as pool:
+        left = pool.submit(rx.recv_all).result(30)
+        assert rx.recv(timeout=30).meta == "after"
+    with pytest.raises(xipc.ClosedError):
+        next(left)
+
+
+def test_a_slow_loop_over_a_transfer_keeps_it_from_other_threads(dev):
+    tx, rx = dev.sender("weights", 8, slots=8), dev.receiver("weights")
+    tx.send_all({name: dev.alloc(8) for name in "ab"})
+    tx.send(None, "after")
+    names = []
+    with ThreadPoolExecutor(1) as pool:
+        for name, _ in rx.recv_all():
+            if not names:
+                other = pool.submit(rx.recv, timeout=30)
+                time.sleep(1.5 * IDLE)
+            names.append(name)
+        assert (names, other.result().meta) == (["a", "b"], "after")
+
+
+def test_an_async_send_that_waits_sends_what_it_was_given(dev):
+    tx, rx, meta = dev.sender("frames", 8, slots=1), dev.receiver("frames"), ["given"]
+    tx.send(None)
+
+    async def main():
+        sending = asyncio.ensure_future(tx.send_async(None, meta))
+        await asyncio.sleep(0)
+        meta[0] = "changed"
+        rx.recv().release()
+        await asyncio.wait_for(sending, 30)
+
+    asyncio.run(main())
+    assert rx.recv(timeout=30).meta == ["given"]
+
+
+def test_an_async_receive_that_timed_out_leaves_the_newest_to_the_next(dev, held):
+    tx, rx = dev.sender("frames", 8, policy="latest"), dev.receiver("frames")
+    tx.send(None, stream=held[0])
+    with pytest.raises(xipc.WaitTimeoutError):
+        asyncio.run(rx.recv_async(timeout=0.05))
+    held[1].set(1)
+    assert tx.send(None) == rx.recv(timeout=30).seq

@@ -37,7 +37,7 @@ def take_a_name_after_a_failed_write(dev, call, room):
     return str(failure), take()
 
 
-@pytest.mark.parametrize("room", [0])
+@pytest.mark.parametrize("room", [0, 10])
 @pytest.mark.parametrize("call", ["sender", "export"])
 def test_a_name_can_be_taken_after_its_file_could_not_be_written(dev, peer, call, room):
     failure, _kept = peer.run(take_a_name_after_a_failed_write, peer.dev, call, room)

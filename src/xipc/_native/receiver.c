@@ -1,8 +1,8 @@
 /* A receiver's end of a ring: waiting for a slot, holding it, and letting go. See ring.h.
  *
  * A thread has the turn only while it takes a slot, or for a whole transfer; it sleeps without it.
- * A release needs no turn. It marks its slot as due, and whichever thread is releasing already, or
- * else this one, submits the tickets in order. A slot that an error leaves due goes with the next call. */
+ * A release needs no turn. It marks its slot as due, and one thread at a time submits the tickets of
+ * all that are due. A slot that an error leaves due goes with the next call. */
 #include "ring.h"
 
 enum { FREE, TAKEN, DUE, RETURNED }; /* RETURNED: taken, and not given to the user yet */
@@ -21,7 +21,7 @@ typedef struct {
     Slot *slot;
     uint64_t next_seq, dropped, tickets;
     int count[RETURNED + 1]; /* slots in each state */
-    char releasing;
+    uint64_t releasing; /* the thread that is submitting tickets, or 0 */
     char holds_parts; /* some slot of a transfer may be held */
     char paused;      /* that transfer timed out before its first bytes, and is still the next */
     PyObject *body, *contents; /* the last message's, encoded and decoded */
@@ -92,17 +92,25 @@ static int submit_ticket(Receiving *self, int index) {
 /* `first` is a slot that is due, or -1. */
 static int release_due(Receiving *self, int first) {
     int result = 0;
-    if (self->releasing || !Py_IsInitialized()) return 0;
-    self->releasing = 1;
+    /* A finaliser or a signal handler may come in between, and the loop below then takes its slot. */
+    if (self->releasing == this_thread() || !Py_IsInitialized()) return 0;
+    /* The caller counts on its ticket being in the stream ahead of whatever it enqueues next. */
+    for (const double start = self->releasing ? now() : 0; self->releasing; first = -1) {
+        Py_BEGIN_ALLOW_THREADS
+        nap(cell_nap(now() - start, 1));
+        Py_END_ALLOW_THREADS
+        if (PyErr_CheckSignals() < 0) return -1;
+    }
+    self->releasing = this_thread();
     for (; !result && self->count[DUE]; first = -1) result = submit_ticket(self, first < 0 ? oldest_in(self, DUE) : first);
     self->releasing = 0;
     if (!result && self->ring.closed && !held(self)) cell_promise(self->done->cell, LEFT);
     return result;
 }
 
-/* Does nothing unless that message is still held. */
+/* Does nothing unless that message is still held, or its ticket is still to be submitted. */
 static int release(Receiving *self, int slot, uint64_t seq) {
-    if (self->slot[slot].state != TAKEN || self->slot[slot].seq != seq) return 0;
+    if (self->slot[slot].state == FREE || self->slot[slot].state == RETURNED || self->slot[slot].seq != seq) return 0;
     if (ring_check_fork(&self->ring) < 0) return -1;
     set_state(self, slot, DUE);
     return release_due(self, slot);
@@ -168,7 +176,10 @@ static int look(Receiving *self, Next *next) {
     const uint64_t promised = cell_promised(filled), end = atomic_load(&ring->control[END]), seq = self->next_seq;
     if (check_connected(self) < 0) return -1;
     const int returned = oldest_in(self, RETURNED);
-    if (returned >= 0) return found(self, next, returned, self->slot[returned].seq);
+    if (returned >= 0) {
+        const uint64_t again = self->slot[returned].seq;
+        return failed && cell_value(filled) < again ? RAISE(self, "lost", "K", again) : found(self, next, returned, again);
+    }
     if (end && seq >= end) return RAISE(self, "ended", NULL);
     if (failed && (promised < seq || cell_value(filled) < seq)) return RAISE(self, "lost", "K", seq);
     if (promised < seq) return await(next, filled, seq, 1);
@@ -214,7 +225,7 @@ static int tidy(Receiving *self) {
         left--;
     }
     self->holds_parts = 0;
-    return self->count[DUE] ? release_due(self, -1) : 0;
+    return self->count[DUE] && !self->releasing ? release_due(self, -1) : 0;
 }
 
 /* Like `look`, but it passes over the rest of a transfer that was given up, unread. */
@@ -494,8 +505,13 @@ static PyObject *py_release_parts(PyObject *self, PyObject *unused) {
     return ((Ring *)self)->born == forks && tidy((Receiving *)self) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *py_put_back(PyObject *self, PyObject *message) {
-    if (Py_TYPE(message) == message_type) put_back((Receiving *)self, ((Message *)message)->slot, ((Message *)message)->seq);
+/* For a receive that fails, with the message if it had one. Under `latest`, a slot that it was
+ * waiting to see filled goes too, or a later receive would get that in place of the newest. */
+static PyObject *py_put_back(PyObject *object, PyObject *message) {
+    Receiving *self = (Receiving *)object;
+    if (Py_TYPE(message) == message_type) put_back(self, ((Message *)message)->slot, ((Message *)message)->seq);
+    const int claimed = self->ring.max_held ? oldest_in(self, RETURNED) : -1;
+    if (claimed >= 0) set_state(self, claimed, TAKEN), put_back(self, claimed, self->slot[claimed].seq);
     Py_RETURN_NONE;
 }
 

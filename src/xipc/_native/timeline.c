@@ -92,7 +92,8 @@ static int call_check(void *check) {
 }
 
 static PyObject *conclude(Timeline *self, int outcome, uint64_t value, const Deadline *deadline) {
-    if (outcome > REACHED) RAISE(self, "missed", "KN", value, deadline_object(deadline));
+    PyObject *limit = outcome > REACHED ? deadline_object(deadline) : NULL;
+    if (limit) RAISE(self, "missed", "KN", value, limit);
     return outcome == REACHED ? Py_NewRef(Py_None) : NULL;
 }
 

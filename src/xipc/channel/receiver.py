@@ -2,7 +2,7 @@
 
 import select
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, Self
@@ -20,6 +20,7 @@ from xipc.channel.ring import Form
 from xipc.channel.transfer.copies import Packer
 from xipc.channel.transfer.plan import Recall
 from xipc.channel.transfer.receive import TransferReader
+from xipc.channel.transfer.views import Transfer
 from xipc.memory.copying import note_writes
 from xipc.memory.views import Reader
 from xipc.runtime import fork, waking
@@ -89,6 +90,7 @@ class Receiver:
         It takes nothing. At the channel's end, or after a failure, it raises as `recv` would.
         """
         end, deadline = self._checked(), Deadline(timeout)
+        self._hurry_transfer()
         while not isinstance(form := end.peek(end.default_stream), int):
             left = deadline.left(1.0)
             if (left or self._selected) and end.set_bell():
@@ -179,7 +181,7 @@ class Receiver:
 
     def recv_all(
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
-    ) -> "Transfer":
+    ) -> Transfer:
         """The next `send_all`, as `(name, array)` pairs. Each array is valid until the next."""
         end, deadline = self._checked(), Deadline(timeout)
         maker, _, ref, _ = end.resolve(framework, stream)
@@ -237,11 +239,17 @@ class Receiver:
         return meta
 
     def _give_up_transfer(self) -> None:
-        """A thread's own `recv_all` ends at its next receive. Other threads wait for it."""
+        """A thread's own `recv_all` ends at its next receive. Another's may be in use."""
         ref = self._transfer
         transfer = None if ref is None else ref()
-        if (transfer is None or transfer._give_up_if_mine()) and self._transfer is ref:
+        if (transfer is None or transfer._give_way()) and self._transfer is ref:
             self._transfer = None
+
+    def _hurry_transfer(self) -> None:
+        """For a look that takes nothing, and so leaves this thread's own `recv_all` alone."""
+        ref = self._transfer
+        if ref is not None and (transfer := ref()) is not None:
+            transfer._end_soon_if_left()
 
     def _begin_transfer(self, end: ReceiverRing, ref: StreamRef, deadline: Deadline) -> ext.Turn:
         if end.max_held:
@@ -297,52 +305,3 @@ class _AsyncMessages(AsyncIterator[Message]):
             self._current.release()
 
     __del__ = _release
-
-
-class Transfer:
-    """Iterate over it once. The iteration ends only if the whole transfer was committed.
-
-    Other threads' receives wait until it has ended or is dropped.
-    """
-
-    def __init__(
-        self,
-        meta: Any,
-        arrays: Iterator[tuple[str, Any]],
-        reader: TransferReader,
-        turn: ext.Turn,
-        on_end: Callable[[], None],
-    ) -> None:
-        self.meta = meta
-        self._arrays, self._reader, self._turn, self._on_end = arrays, reader, turn, on_end
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> tuple[str, Any]:
-        pair = None
-        try:
-            if self._turn.carry_on():
-                pair = next(self._arrays, None)
-        finally:
-            if pair is None:
-                self._end()
-        if pair is not None:
-            return pair
-        if not self._reader.committed:
-            raise ClosedError(
-                "this transfer was given up before its end, by an error or a later receive"
-            )
-        self._on_end()
-        raise StopIteration
-
-    def _end(self) -> None:
-        with self._turn as ours:
-            if ours:
-                self._reader.release_parts()
-
-    def _give_up_if_mine(self) -> bool:
-        """Whether it is over."""
-        if self._turn.is_mine():
-            self._end()
-        return self._turn.has_ended()

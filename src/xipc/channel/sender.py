@@ -150,20 +150,17 @@ class Sender:
     ) -> int:
         """Like `send`, without blocking the event loop while the ring is full."""
         end, deadline, flat = self._checked(), Deadline(timeout), tree.flatten(obj)
-        message, ref, on_the_cpu = None, end.default_stream, end.default_stream.inline
+        at_once = stream is None and not ext.driver_may_stall()
+        if at_once and (seq := self._send_tensors(flat, meta, timeout, False)):
+            return seq
+        message = self._read(flat, meta, stream)  # now: other tasks may change the current stream
+        on_the_cpu = self._on_the_cpu(message)
+        blocker = partial(end.blocker, on_the_cpu)
         while True:
-            await waking.until_callable(ref, on_the_cpu, deadline)
-            if message is not None:
-                seq: int | None = self._deliver(message, Deadline(timeout), False)
-            else:
-                seq = self._send_tensors(flat, meta, timeout, False) if stream is None else None
-            if seq:
-                return seq
-            if seq is None:
-                message = self._read(flat, meta, stream)
-                ref, on_the_cpu = message.stream, self._on_the_cpu(message)
-            blocker = partial(end.blocker, on_the_cpu)
             await waking.until_unblocked(blocker, end.filled.cell, deadline, "a free slot")
+            await waking.until_callable(message.stream, on_the_cpu, deadline)
+            if seq := self._deliver(message, Deadline(timeout), False):
+                return seq
 
     def send_all(
         self,

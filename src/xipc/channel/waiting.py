@@ -19,6 +19,8 @@ def wait(receivers: Iterable[Receiver], timeout: float | None = None) -> list[Re
     if not receivers and timeout is None:
         raise ValueError("there is nothing to wait for, and no timeout")
     ends = [receiver._end_unless_closed() for receiver in receivers]
+    for receiver in receivers:
+        receiver._hurry_transfer()
     poller = select.poll()
     for end in ends:
         if end is not None:

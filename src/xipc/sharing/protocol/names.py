@@ -78,7 +78,9 @@ class Claim:
                 time.sleep(2e-3)
             self._file = file
             file.truncate()
-            file.write(msgspec.json.encode(_Record(NAME_VERSION, socket, name)))
+            record = msgspec.json.encode(_Record(NAME_VERSION, socket, name))
+            while record:  # a disk that fills takes a part, and fails only the next write
+                record = record[file.write(record) :]
         except OSError as error:
             if hasattr(self, "_file"):  # or its lock would refuse the next try
                 self.release()

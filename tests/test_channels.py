@@ -1,9 +1,12 @@
 """Channels with frameworks' arrays, on the host and, where there is one, on the GPU."""
 
 import asyncio
+import os
+import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ import xipc
 from tensors import describe, layouts_of
 from xipc.channel.ring import HEADER_ROOM
 from xipc.contract.peer import DEADLINE
-from xipc.contract.probes import MOMENT, filled, held_stream
+from xipc.contract.probes import MOMENT, contents, filled, held_stream, pattern
 from xipc.memory.views import Reader
 
 ON_THE_GPU = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
@@ -396,3 +399,29 @@ except xipc.WaitTimeoutError:
 
 def test_a_forked_child_does_not_release_its_parents_slot(python):
     assert python("-c", FORKED_LOADER).stdout == "1.0\n"
+
+
+def send_few(dev, tx, sizes):
+    import torch
+
+    data = [pattern(size, size) for size in sizes]
+    if hasattr(torch, "use_stream"):  # the imitation
+        tensors = [torch.empty(len(each) + 1)[1:].write(each) for each in data]
+    else:
+        tensors = [torch.tensor([0, *each], dtype=torch.uint8, device="cuda")[1:] for each in data]
+    Reader.read = None  # so that C sends them
+    tx.send(tensors)
+    return data
+
+
+def test_a_few_tensors_of_any_size_and_alignment_arrive(spawn):
+    imitation = {
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).with_name("imitation")), *sys.path])
+    }
+    sender = spawn("cuda", **standins.cuda(), **({} if standins.HAS_GPU else imitation))
+    receiver = spawn("cuda", **standins.cuda())
+    tx, rx = sender.dev.sender("few", 1 << 20), receiver.dev.receiver("few")
+    for sizes in ([7], [1, 65_536, 65_537, 200_001], list(range(1, 17))):
+        sent, message = sender.run(send_few, sender.dev, tx, sizes), rx.recv(timeout=DEADLINE)
+        assert [receiver.run(contents, receiver.dev, array) for array in message.data] == sent
+        message.release()

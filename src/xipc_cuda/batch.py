@@ -7,8 +7,8 @@ from importlib.resources import files
 
 from cuda.bindings import driver as cu
 
-from xipc.backend import Batch, Piece
-from xipc_cuda.calls import Gpu
+from xipc.backend import Batch, NativeCall, Piece
+from xipc_cuda.calls import Gpu, address_of
 
 _TILE, _THREADS = 64 * 1024, 256
 _TABLE_WORDS = 4000  # it goes as the kernel's argument, which may have 32,764 bytes
@@ -24,6 +24,11 @@ class BatchCopy:
         module = gpu.call("load the copy kernel", cu.cuModuleLoadData, ptx + b"\0")
         self._kernel = gpu.call(
             "find the copy kernel", cu.cuModuleGetFunction, module, b"batch_copy"
+        )
+        few = gpu.call("find the copy kernel", cu.cuModuleGetFunction, module, b"few_copies")
+        shape = "value", 1, 1, _THREADS, 1, 1
+        self.launch_few = NativeCall(
+            address_of("cuLaunchKernel"), (int(few), *shape, 0, "stream", "ptr", 0)
         )
 
     def prepare(self, pieces: Sequence[Piece]) -> Batch:

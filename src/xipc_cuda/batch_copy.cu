@@ -11,8 +11,9 @@ typedef unsigned long long u64;
 constexpr u64 TILE = 64 * 1024;
 constexpr unsigned THREADS = 256;
 
+template <int WORDS>
 struct Table {
-    u64 words[4000];
+    u64 words[WORDS];
 };
 
 template <typename T>
@@ -31,9 +32,7 @@ __device__ void copy_as(char *dst, const char *src, unsigned nbytes) {
     if (i < nbytes) dst[i] = src[i];
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-batch_copy(const __grid_constant__ Table table) {
-    const u64 *words = table.words;
+__device__ __forceinline__ void copy_tile(const u64 *words) {
     unsigned low = 0, high = (unsigned)words[0] - 1;
     while (low < high) {
         const unsigned middle = (low + high) / 2;
@@ -76,4 +75,15 @@ batch_copy(const __grid_constant__ Table table) {
             for (unsigned b = 0; b < itemsize; b++) to[b] = from[b];
         }
     }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+batch_copy(const __grid_constant__ Table<4000> table) {
+    copy_tile(table.words);
+}
+
+// For a message's few tensors. A launch takes longer the larger its argument is.
+extern "C" __global__ void __launch_bounds__(THREADS)
+few_copies(const __grid_constant__ Table<65> table) {
+    copy_tile(table.words);
 }

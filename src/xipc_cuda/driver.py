@@ -19,6 +19,7 @@ from xipc.backend import (
     EntryPoints,
     Kind,
     Memory,
+    NativeCall,
     Piece,
     VirtualMemory,
 )
@@ -172,6 +173,9 @@ class CudaDriver(Driver):
     def batch_copy(self, pieces: Sequence[Piece]) -> Batch:
         assert self._batch is not None
         return self._batch.prepare(pieces)
+
+    def launch_few_copies(self) -> NativeCall | None:
+        return None if self._batch is None else self._batch.launch_few
 
     def write_value(self, stream: int, ptr: int, value: int) -> None:
         self._gpu.call("enqueue a write", cu.cuStreamWriteValue64, stream, ptr, value, 0)

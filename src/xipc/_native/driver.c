@@ -5,20 +5,23 @@
 #include "native.h"
 
 #define PER_THREAD 2 /* DLPack's number for the calling thread's own default stream */
-#define MOST_ARGUMENTS 6
+#define MOST_ARGUMENTS 11
+#define TILE (64 * 1024)
 #define SPARE_EVENTS 64
 #define UNAVAILABLE (-1)
 
-/* These two lists are in the order of ENTRIES and OPERANDS in runtime/entry_points.py. */
+/* These two lists are in the order of ENTRIES and OPERANDS in runtime/entry_points.py. LAUNCH
+ * comes later, once its kernel is loaded. */
 enum { GET_CURRENT, SET_CURRENT, CLEAR_ERROR, SWAP_CAPTURE_MODE, CAPTURING, INDEPENDENT, QUERY,
-       WRITE, WAIT, COPY, RECORD, QUERY_EVENT, IDENTITY, ENTRIES };
+       WRITE, WAIT, COPY, RECORD, QUERY_EVENT, IDENTITY, LAUNCH, ENTRIES };
 enum { STREAM, PTR, VALUE, DST, SRC, NBYTES, EVENT, OUT, OPERANDS };
 
-/* Integers and pointers travel in the same registers, and a callee ignores those it does not take. */
-typedef int (*Function)(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t);
+/* Integers and pointers travel in the same 8-byte places, and a callee ignores those it does not take. */
+typedef int (*Function)(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t);
 
 typedef struct {
     Function function;
+    int count;
     int operand[MOST_ARGUMENTS]; /* or -1 for the constant */
     uint64_t constant[MOST_ARGUMENTS];
 } Entry;
@@ -27,6 +30,7 @@ struct Calls {
     PyObject_HEAD
     PyObject *driver, *load;
     _Atomic int loaded; /* at the first call, since loading may create the GPU's context */
+    _Atomic int launches;
     Entry entries[ENTRIES];
     uint64_t current, relaxed;
     int not_ready, inline_default;
@@ -36,10 +40,14 @@ struct Calls {
 };
 
 static int parse_entry(PyObject *row, Entry *entry) {
-    int *o = entry->operand;
-    unsigned long long *c = (unsigned long long *)entry->constant;
-    return PyArg_ParseTuple(row, "O&(iiiiii)(KKKKKK)", as_address, &entry->function, o, o + 1, o + 2,
-                            o + 3, o + 4, o + 5, c, c + 1, c + 2, c + 3, c + 4, c + 5);
+    PyObject *arguments;
+    if (!PyArg_ParseTuple(row, "O&O!", as_address, &entry->function, &PyList_Type, &arguments)) return 0;
+    if (PyList_Size(arguments) > MOST_ARGUMENTS)
+        return PyErr_Format(PyExc_ValueError, "an entry point has at most %d arguments", MOST_ARGUMENTS), 0;
+    entry->count = (int)PyList_Size(arguments);
+    for (int i = 0; i < entry->count; i++)
+        if (!PyArg_ParseTuple(PyList_GetItem(arguments, i), "iK", &entry->operand[i], &entry->constant[i])) return 0;
+    return 1;
 }
 
 static int load(Calls *calls) {
@@ -50,7 +58,7 @@ static int load(Calls *calls) {
     if (ok && !atomic_load(&calls->loaded)) {
         ok = PyArg_ParseTuple(table, "O&O&iO!", as_u64, &calls->current, as_u64, &calls->relaxed,
                               &calls->not_ready, &PyList_Type, &rows);
-        for (int i = 0; ok && i < ENTRIES && i < PyList_Size(rows); i++)
+        for (int i = 0; ok && i < LAUNCH && i < PyList_Size(rows); i++)
             ok = parse_entry(PyList_GetItem(rows, i), &calls->entries[i]);
         atomic_store(&calls->loaded, ok);
     }
@@ -63,10 +71,10 @@ static int load(Calls *calls) {
 static int invoke(Calls *calls, int name, const uint64_t *operands) {
     const Entry *entry = &calls->entries[name];
     if (!entry->function) return UNAVAILABLE;
-    uint64_t a[MOST_ARGUMENTS];
-    for (int i = 0; i < MOST_ARGUMENTS; i++)
+    uint64_t a[MOST_ARGUMENTS] = {0};
+    for (int i = 0; i < entry->count; i++)
         a[i] = entry->operand[i] < 0 ? entry->constant[i] : operands[entry->operand[i] % OPERANDS];
-    int result = entry->function(a[0], a[1], a[2], a[3], a[4], a[5]);
+    int result = entry->function(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
     if (result && name != CLEAR_ERROR) invoke(calls, CLEAR_ERROR, operands);
     return result;
 }
@@ -153,11 +161,27 @@ int driver_wait(Calls *calls, uint64_t stream, uint64_t ptr, uint64_t value, int
     return on_word(calls, WAIT, "wait_value", stream, ptr, value, capturing);
 }
 
-int driver_copy(Calls *calls, uint64_t stream, uint64_t dst, uint64_t src, uint64_t nbytes) {
+/* One launch takes less time than two copies do. */
+static int launch_copies(Calls *calls, uint64_t stream, const Copy *copies, size_t count) {
+    uint64_t table[1 + 4 * MOST_COPIES] = {count}, tiles = 0, *arguments[] = {table};
+    for (size_t i = 0; i < count; i++) {
+        tiles += (copies[i].nbytes + TILE - 1) / TILE;
+        memcpy(&table[1 + 4 * i], (uint64_t[]){copies[i].dst, copies[i].src, copies[i].nbytes, tiles}, 4 * sizeof *table);
+    }
+    return on_device(calls, LAUNCH, WITH([STREAM] = stream, [VALUE] = tiles, [PTR] = (uintptr_t)arguments));
+}
+
+/* None of the copies is empty. */
+int driver_copy(Calls *calls, uint64_t stream, const Copy *copies, size_t count) {
     if (load(calls) < 0) return -1;
-    if (!on_device(calls, COPY, WITH([STREAM] = stream, [DST] = dst, [SRC] = src, [NBYTES] = nbytes)))
-        return 0;
-    return in_python(calls->driver, "copy", "(KKKK)", dst, src, nbytes, stream) < 0 ? -1 : 0;
+    if (count > 1 && atomic_load(&calls->launches) && !launch_copies(calls, stream, copies, count)) return 0;
+    for (const Copy *copy = copies; copy < copies + count; copy++) {
+        const uint64_t dst = copy->dst, src = copy->src, nbytes = copy->nbytes;
+        if (on_device(calls, COPY, WITH([STREAM] = stream, [DST] = dst, [SRC] = src, [NBYTES] = nbytes)) &&
+            in_python(calls->driver, "copy", "(KKKK)", dst, src, nbytes, stream) < 0)
+            return -1;
+    }
+    return 0;
 }
 
 int driver_enter_background(Calls *calls) {
@@ -242,8 +266,17 @@ PyObject *driver_identities(Calls *self, PyObject *pointers) {
     return identities;
 }
 
+static PyObject *calls_set_launch(PyObject *object, PyObject *row) {
+    Calls *self = (Calls *)object;
+    if (!atomic_load(&self->launches) && !parse_entry(row, &self->entries[LAUNCH])) return NULL;
+    atomic_store(&self->launches, 1);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef calls_methods[] = {{"set_launch", calls_set_launch, METH_O, NULL}, {NULL, NULL, 0, NULL}};
+
 static PyType_Slot calls_slots[] = {
-    {Py_tp_new, calls_new}, {Py_tp_dealloc, calls_dealloc}, {0, NULL},
+    {Py_tp_new, calls_new}, {Py_tp_methods, calls_methods}, {Py_tp_dealloc, calls_dealloc}, {0, NULL},
 };
 
 PyType_Spec calls_spec = {"xipc._native.ext.Calls", sizeof(Calls), 0, Py_TPFLAGS_DEFAULT, calls_slots};

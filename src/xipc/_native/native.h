@@ -160,6 +160,12 @@ typedef struct {
     uint64_t handle;
 } Event;
 
+#define MOST_COPIES 16 /* in one call of `driver_copy` */
+
+typedef struct {
+    uint64_t dst, src, nbytes;
+} Copy;
+
 enum { IS_IDLE, IS_BUSY, IS_CAPTURING };
 int stream_state(Stream *stream);
 PyObject *driver_identities(Calls *calls, PyObject *pointers);
@@ -172,7 +178,7 @@ int driver_queries_cheaply(Calls *calls);
 int driver_idle(Calls *calls, uint64_t stream);
 int driver_write(Calls *calls, uint64_t stream, uint64_t ptr, uint64_t value, int capturing);
 int driver_wait(Calls *calls, uint64_t stream, uint64_t ptr, uint64_t value, int capturing);
-int driver_copy(Calls *calls, uint64_t stream, uint64_t dst, uint64_t src, uint64_t nbytes);
+int driver_copy(Calls *calls, uint64_t stream, const Copy *copies, size_t count);
 int driver_enter_background(Calls *calls);
 /* The retirer's thread alone uses events. It gives each one back, even if the record failed. */
 int driver_record(Calls *calls, uint64_t stream, Event *event);

@@ -9,7 +9,6 @@
 
 #define CLAIM_TIME 0.1
 #define EXIT_POLL 1e-3
-#define MOST_COPIES 16 /* past that, one launch of the packing kernel is quicker */
 #define ALIGNMENT 256
 
 /* A receiver. Its signal counts the releases whose GPU work has finished. */
@@ -270,11 +269,7 @@ static PyObject *py_publish(PyObject *self, PyObject *args) {
     return publish((Sending *)self, slot, stream, form, body, meta, MAYBE_IDLE);
 }
 
-typedef struct {
-    uint64_t offset, src, nbytes;
-} Copy;
-
-/* The message's body, with `copies` filled in. None unless the tensors are contiguous and fit. */
+/* The message's body, with `copies` filled in as if the slot were at 0. None unless the tensors are contiguous and fit. */
 static PyObject *lay_out(Sending *self, PyObject *skeleton, PyObject *ptrs, PyObject *layouts, Copy *copies) {
     const Py_ssize_t count = PyList_Size(ptrs);
     PyObject *shapes = PyList_New(count), *offsets = PyList_New(count), *body = NULL;
@@ -286,10 +281,10 @@ static PyObject *lay_out(Sending *self, PyObject *skeleton, PyObject *ptrs, PyOb
         if (PyTuple_GetItem(layout, CONTIGUOUS) != Py_True || !as_u64(PyList_GetItem(ptrs, i), &copy->src) ||
             !as_u64(PyTuple_GetItem(layout, NBYTES_OF), &copy->nbytes))
             break;
-        copy->offset = copy->nbytes ? used + -used % ALIGNMENT : 0;
-        if (copy->nbytes && (used = copy->offset + copy->nbytes) > self->ring.slot_bytes) break;
+        copy->dst = copy->nbytes ? used + -used % ALIGNMENT : 0;
+        if (copy->nbytes && (used = copy->dst + copy->nbytes) > self->ring.slot_bytes) break;
         if (!(shape = PyTuple_GetSlice(layout, DTYPE, SHAPE + 1)) || PyList_SetItem(shapes, i, shape) < 0) break;
-        if (!(offset = PyLong_FromUnsignedLongLong(copy->offset)) || PyList_SetItem(offsets, i, offset) < 0) break;
+        if (!(offset = PyLong_FromUnsignedLongLong(copy->dst)) || PyList_SetItem(offsets, i, offset) < 0) break;
     }
     if (shapes && offsets && i == count) body = PyObject_CallFunction(linked.encode, "((OOO))", shapes, offsets, skeleton);
     else if (!PyErr_Occurred()) body = Py_NewRef(Py_None);
@@ -297,23 +292,25 @@ static PyObject *lay_out(Sending *self, PyObject *skeleton, PyObject *ptrs, PyOb
     return body;
 }
 
-static PyObject *copy_and_publish(Sending *self, const Copy *copies, PyObject *keepers, PyObject *body, PyObject *meta,
+static PyObject *copy_and_publish(Sending *self, Copy *copies, PyObject *keepers, PyObject *body, PyObject *meta,
                                   Stream *stream, const Deadline *deadline) {
     const Py_ssize_t count = PyList_Size(keepers);
     int slot = acquire(self, stream, deadline), result = 0;
     if (slot < 0) return NULL;
     const uint64_t base = self->ring.ptr + (uint64_t)slot * self->ring.stride, handle = stream_handle(stream);
     if (count) {
+        size_t kept = 0;
+        for (Py_ssize_t i = 0; i < count; i++)
+            if (copies[i].nbytes) copies[kept++] = (Copy){base + copies[i].dst, copies[i].src, copies[i].nbytes};
         Py_BEGIN_ALLOW_THREADS
-        for (const Copy *copy = copies; !result && copy < copies + count; copy++)
-            if (copy->nbytes) result = driver_copy(stream->calls, handle, base + copy->offset, copy->src, copy->nbytes);
+        result = driver_copy(stream->calls, handle, copies, kept);
         Py_END_ALLOW_THREADS
         if (retire_after(self->retirer, stream, keepers) < 0 || result < 0) return NULL;
     }
     return publish(self, slot, stream, MESSAGE, body, meta, count ? BUSY : MAYBE_IDLE);
 }
 
-/* The usual message: a few contiguous tensors on the ring's device, which need one plain copy each.
+/* The usual message: a few contiguous tensors on the ring's device.
  * (skeleton, leaves, meta, exchange, timeout, patient) gives its number; or False if it is not
  * patient and would wait; or None if it is for the general path. */
 static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given) {

@@ -94,7 +94,7 @@ Batch: TypeAlias = Callable[[int, int, int], None]
 
 
 class NativeCall(NamedTuple):
-    """A C function that returns 0 on success, and up to six arguments for it.
+    """A C function that returns 0 on success, and up to eleven arguments for it.
 
     An argument is a constant, or the name of an operand. `"out"` is the address of 8 zeroed bytes.
     """
@@ -289,6 +289,15 @@ class Driver(ABC):
     def batch_copy(self, pieces: Sequence[Piece]) -> Batch:
         """Prepare copies within this device, none of them empty, to be enqueued as one, often."""
         raise NotImplementedError
+
+    def launch_few_copies(self) -> NativeCall | None:
+        """An entry point that enqueues up to 16 copies as one. Asked for after `load_batch_copy`.
+
+        Its operands are `stream`; `value`, the number of tiles; and `ptr`, the address of a pointer
+        to 65 words. Those are the number of copies, and for each its `dst`, `src`, `nbytes`, and
+        the tiles up to its end. A copy has a tile for every 64 KiB that it begins.
+        """
+        return None
 
     @abstractmethod
     def write_value(self, stream: int, ptr: int, value: int) -> None:

@@ -11,7 +11,6 @@ ENTRIES = (
     *("independent", "query", "write", "wait", "copy", "record", "query_event", "identity"),
 )
 OPERANDS = ("stream", "ptr", "value", "dst", "src", "nbytes", "event", "out")
-_MOST_ARGUMENTS = 6
 
 
 def calls_of(driver: Driver) -> ext.Calls:
@@ -20,11 +19,11 @@ def calls_of(driver: Driver) -> ext.Calls:
 
 def _table(driver: Driver) -> tuple[int, int, int, list[object]]:
     points = driver.entry_points() or EntryPoints()
-    rows = [_row(getattr(points, name) or NativeCall(0, ())) for name in ENTRIES]
+    rows = [row_of(getattr(points, name) or NativeCall(0, ())) for name in ENTRIES]
     return points.current, points.relaxed, points.not_ready, rows
 
 
-def _row(call: NativeCall) -> object:
-    arguments = [*call.arguments, *[0] * (_MOST_ARGUMENTS - len(call.arguments))]
-    operands = tuple(OPERANDS.index(a) if isinstance(a, str) else -1 for a in arguments)
-    return call.address, operands, tuple(0 if isinstance(a, str) else a for a in arguments)
+def row_of(call: NativeCall) -> object:
+    """Each argument becomes an operand's number, or -1 and a constant."""
+    arguments = [(OPERANDS.index(a), 0) if isinstance(a, str) else (-1, a) for a in call.arguments]
+    return call.address, arguments

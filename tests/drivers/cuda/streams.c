@@ -245,13 +245,15 @@ int cuModuleLoadData(void **module, const char *ptx) {
 }
 
 int cuModuleGetFunction(void **out, void *module, const char *name) {
-    return *out = module, strcmp(name, "batch_copy") ? NOT_FOUND : OK;
+    /* A kernel is the size of its argument. */
+    *out = (void *)(size_t)(!strcmp(name, "batch_copy") ? 32000 : !strcmp(name, "few_copies") ? 520 : 0);
+    return *out ? OK : NOT_FOUND;
 }
 
 int cuLaunchKernel(void *kernel, unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned ty,
                    unsigned tz, unsigned shared, Stream *stream, void **arguments, void **extra) {
     ENTER_CONTEXT;
-    void *table = memcpy(malloc(32000), arguments[0], 32000);
+    void *table = memcpy(malloc((size_t)kernel), arguments[0], (size_t)kernel);
     return blocks ? enqueue(stream, (Work){.type = KERNEL, .value = blocks, .staging = table}) : INVALID_VALUE;
 }
 

@@ -12,6 +12,7 @@ from xipc.memory.views import View
 from xipc.runtime.block import addresses
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.entry_points import row_of
 from xipc.runtime.lifetime import StreamRef, follow, others_among
 
 Run = tuple[View, int, int, int]
@@ -38,7 +39,10 @@ class Packer:
 
     def _load(self) -> None:
         def load() -> None:
-            self._batches = self._context.driver.load_batch_copy()
+            driver = self._context.driver
+            self._batches = driver.load_batch_copy()
+            if self._batches and (launch := driver.launch_few_copies()):
+                self._context.calls.set_launch(row_of(launch))
 
         ext.unless_streams_wait(load)
 

@@ -162,7 +162,8 @@ static PyObject *py_set_writer(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "ip", &index, &taken)) return NULL;
     if (index < 0 || index >= MAX_WRITERS)
         return PyErr_Format(PyExc_ValueError, "there is no writer %d", index);
-    return PyBool_FromLong(atomic_exchange(&((Cell *)self)->shared->writers[index], (uint8_t)taken));
+    return PyBool_FromLong(
+        atomic_exchange(&((Cell *)self)->shared->writers[index], (uint8_t)taken));
 }
 
 static PyObject *py_wait(PyObject *self, PyObject *args) {
@@ -194,7 +195,10 @@ static PyMethodDef cell_methods[] = {
 };
 
 static PyType_Slot cell_slots[] = {
-    {Py_tp_new, cell_new}, {Py_tp_dealloc, cell_dealloc}, {Py_tp_methods, cell_methods}, {0, NULL},
+    {Py_tp_new, cell_new},
+    {Py_tp_dealloc, cell_dealloc},
+    {Py_tp_methods, cell_methods},
+    {0, NULL},
 };
 
 PyType_Spec cell_spec = {"xipc._native.ext.Cell", sizeof(Cell), 0, Py_TPFLAGS_DEFAULT, cell_slots};

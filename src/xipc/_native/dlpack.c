@@ -52,7 +52,8 @@ static Managed *make_managed(PyObject *owner, uint64_t ptr, Place place, PyObjec
     PyObject *strides = PyTuple_GetItem(layout, STRIDES);
     if (!strides || !read_ints(PyTuple_GetItem(layout, DTYPE), 3, dtype)) return NULL;
     const Py_ssize_t ndim = PyTuple_Size(strides);
-    Managed *managed = ndim < 0 ? NULL : malloc(sizeof(Managed) + 2 * (size_t)ndim * sizeof(int64_t));
+    Managed *managed =
+        ndim < 0 ? NULL : malloc(sizeof(Managed) + 2 * (size_t)ndim * sizeof(int64_t));
     if (!managed) return ndim < 0 ? NULL : (Managed *)PyErr_NoMemory();
     if (!read_ints(PyTuple_GetItem(layout, SHAPE), ndim, managed->sizes) ||
         !read_ints(strides, ndim, managed->sizes + ndim))
@@ -67,10 +68,10 @@ static Managed *make_managed(PyObject *owner, uint64_t ptr, Place place, PyObjec
     };
     managed->owner = Py_NewRef(owner);
     if (versioned)
-        managed->versioned = (DLManagedTensorVersioned){
-            VERSION, managed, delete_versioned, readonly ? DLPACK_FLAG_BITMASK_READ_ONLY : 0, tensor};
-    else
-        managed->legacy = (DLManagedTensor){tensor, managed, delete_legacy};
+        managed->versioned =
+            (DLManagedTensorVersioned){VERSION, managed, delete_versioned,
+                                       readonly ? DLPACK_FLAG_BITMASK_READ_ONLY : 0, tensor};
+    else managed->legacy = (DLManagedTensor){tensor, managed, delete_legacy};
     return managed;
 }
 
@@ -79,12 +80,13 @@ static PyObject *make_capsule(PyObject *module, PyObject *args) {
     uint64_t ptr;
     Place place;
     int versioned, readonly;
-    if (!PyArg_ParseTuple(args, "pOO&(ii)Op", &versioned, &owner, as_u64, &ptr, &place.type, &place.id,
-                          &layout, &readonly))
+    if (!PyArg_ParseTuple(args, "pOO&(ii)Op", &versioned, &owner, as_u64, &ptr, &place.type,
+                          &place.id, &layout, &readonly))
         return NULL;
     Managed *managed = make_managed(owner, ptr, place, layout, versioned, readonly);
     if (!managed) return NULL;
-    PyObject *capsule = PyCapsule_New(managed, versioned ? VERSIONED_NAME : LEGACY_NAME, destroy_capsule);
+    PyObject *capsule =
+        PyCapsule_New(managed, versioned ? VERSIONED_NAME : LEGACY_NAME, destroy_capsule);
     if (!capsule) delete_managed(managed);
     return capsule;
 }
@@ -96,23 +98,29 @@ static PyObject *layout_of(const DLTensor *t) {
     PyObject *shape = sizes_tuple(t->shape, t->ndim);
     PyObject *strides = t->strides ? sizes_tuple(t->strides, t->ndim) : Py_NewRef(Py_None);
     PyObject *layout =
-        dtype && shape && strides ? PyObject_CallFunctionObjArgs(linked.layout_of, dtype, shape, strides, NULL) : NULL;
+        dtype && shape && strides
+            ? PyObject_CallFunctionObjArgs(linked.layout_of, dtype, shape, strides, NULL)
+            : NULL;
     RELEASE(dtype, shape, strides);
     return layout;
 }
 
 static PyObject *describe(const DLTensor *t, uint64_t flags) {
-    return Py_BuildValue("K(ii)NK", address_of(t), t->device.device_type, t->device.device_id, layout_of(t), flags);
+    return Py_BuildValue("K(ii)NK", address_of(t), t->device.device_type, t->device.device_id,
+                         layout_of(t), flags);
 }
 
 static PyObject *read_capsule(PyObject *module, PyObject *capsule) {
     if (PyCapsule_IsValid(capsule, LEGACY_NAME))
-        return describe(&((DLManagedTensor *)PyCapsule_GetPointer(capsule, LEGACY_NAME))->dl_tensor, 0);
+        return describe(&((DLManagedTensor *)PyCapsule_GetPointer(capsule, LEGACY_NAME))->dl_tensor,
+                        0);
     if (!PyCapsule_IsValid(capsule, VERSIONED_NAME))
-        return PyErr_Format(PyExc_TypeError, "__dlpack__ returned %R, not a DLPack capsule", capsule);
+        return PyErr_Format(PyExc_TypeError, "__dlpack__ returned %R, not a DLPack capsule",
+                            capsule);
     DLManagedTensorVersioned *managed = PyCapsule_GetPointer(capsule, VERSIONED_NAME);
     if (managed->version.major != 1)
-        return PyErr_Format(PyExc_BufferError, "DLPack %u is not supported", managed->version.major);
+        return PyErr_Format(PyExc_BufferError, "DLPack %u is not supported",
+                            managed->version.major);
     return describe(&managed->dl_tensor, managed->flags);
 }
 
@@ -126,15 +134,16 @@ PyMethodDef dlpack_functions[] = {
 typedef struct {
     PyObject_HEAD
     const DLPackExchangeAPI *api;
-    PyObject *plain;     /* the classes whose instances mean nothing but their bytes */
-    PyObject *has_dtype; /* a callable */
+    PyObject *plain;       /* the classes whose instances mean nothing but their bytes */
+    PyObject *has_dtype;   /* a callable */
     PyObject *known_dtype; /* the last one that it had */
     PyObject *streams;     /* by (context, handle), for as long as they stay the same stream */
-    PyObject *current_stream, *in_inference_mode; /* callables */
+    PyObject *current_stream, *in_inference_mode;            /* callables */
     PyObject *is_neg, *is_conj, *untyped_storage, *data_ptr; /* the names of methods */
 } Exchange;
 
-PyObject *exchange_make(PyObject *object, PyObject *owner, uint64_t ptr, Place place, PyObject *layout) {
+PyObject *exchange_make(PyObject *object, PyObject *owner, uint64_t ptr, Place place,
+                        PyObject *layout) {
     Exchange *self = (Exchange *)object;
     PyObject *backwards = PyTuple_GetItem(layout, BACKWARDS);
     if (backwards != Py_False) return backwards ? Py_NewRef(Py_None) : NULL;
@@ -148,12 +157,15 @@ PyObject *exchange_make(PyObject *object, PyObject *owner, uint64_t ptr, Place p
     Managed *managed = make_managed(owner, ptr, place, layout, 1, 0);
     void *tensor = NULL;
     /* The callee owns `managed` from here on, even if it fails. */
-    return !managed || self->api->managed_tensor_to_py_object_no_sync(&managed->versioned, &tensor) ? NULL : tensor;
+    return !managed || self->api->managed_tensor_to_py_object_no_sync(&managed->versioned, &tensor)
+               ? NULL
+               : tensor;
 }
 
 int exchange_stream(PyObject *self, Place place, uint64_t *stream) {
     void *handle = NULL;
-    if (((Exchange *)self)->api->current_work_stream((DLDeviceType)place.type, place.id, &handle)) return -1;
+    if (((Exchange *)self)->api->current_work_stream((DLDeviceType)place.type, place.id, &handle))
+        return -1;
     return *stream = (uintptr_t)handle, 0;
 }
 
@@ -161,8 +173,11 @@ Stream *exchange_current(PyObject *object, PyObject *context, Place place) {
     Exchange *self = (Exchange *)object;
     PyObject *stream = NULL;
     uint64_t handle;
-    if (place.type != kDLCPU && PyDict_Size(self->streams)) { /* else PyTorch may not have started */
-        PyObject *key = exchange_stream(object, place, &handle) < 0 ? NULL : Py_BuildValue("OK", context, handle);
+    if (place.type != kDLCPU &&
+        PyDict_Size(self->streams)) { /* else PyTorch may not have started */
+        PyObject *key = exchange_stream(object, place, &handle) < 0
+                            ? NULL
+                            : Py_BuildValue("OK", context, handle);
         if (!key) return NULL;
         stream = Py_XNewRef(PyDict_GetItem(self->streams, key));
         Py_DECREF(key);
@@ -186,7 +201,8 @@ static int as_place(PyObject *tuple, Place *place) {
 static PyObject *py_make(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     uint64_t ptr;
     Place place;
-    if (!expect_arguments(count, 4) || !as_u64(args[1], &ptr) || !as_place(args[2], &place)) return NULL;
+    if (!expect_arguments(count, 4) || !as_u64(args[1], &ptr) || !as_place(args[2], &place))
+        return NULL;
     return exchange_make(self, args[0], ptr, place, args[3]);
 }
 
@@ -199,7 +215,8 @@ static PyObject *py_stream(PyObject *self, PyObject *device) {
 
 static PyObject *py_read(PyObject *self, PyObject *tensor) {
     DLTensor t = {0};
-    return ((Exchange *)self)->api->dltensor_from_py_object_no_sync(tensor, &t) ? NULL : describe(&t, 0);
+    return ((Exchange *)self)->api->dltensor_from_py_object_no_sync(tensor, &t) ? NULL
+                                                                                : describe(&t, 0);
 }
 
 static int ask(PyObject *object, PyObject *method) {
@@ -211,10 +228,12 @@ static int ask(PyObject *object, PyObject *method) {
 
 /* The storage of a plain tensor that has memory, which is then described in `t`; else NULL. */
 static PyObject *view_plain(Exchange *self, PyObject *tensor, DLTensor *t) {
-    if (PySequence_Contains(self->plain, OBJECT(Py_TYPE(tensor))) <= 0 || ask(tensor, self->is_neg)) return NULL;
+    if (PySequence_Contains(self->plain, OBJECT(Py_TYPE(tensor))) <= 0 || ask(tensor, self->is_neg))
+        return NULL;
     PyObject *storage = PyObject_CallMethodObjArgs(tensor, self->untyped_storage, NULL);
     /* `t` points into the tensor, so it is filled when no other thread can get to run any more. */
-    if (storage && ask(storage, self->data_ptr) > 0 && !self->api->dltensor_from_py_object_no_sync(tensor, t) &&
+    if (storage && ask(storage, self->data_ptr) > 0 &&
+        !self->api->dltensor_from_py_object_no_sync(tensor, t) &&
         (t->dtype.code != kDLComplex ||
          (!ask(tensor, self->is_conj) && !self->api->dltensor_from_py_object_no_sync(tensor, t))))
         return storage;
@@ -229,13 +248,17 @@ PyObject *exchange_read_all(PyObject *self, PyObject *tensors, Place place) {
     Py_ssize_t i = 0;
     for (; ptrs && layouts && storages && i < count; i++) {
         DLTensor t = {0};
-        PyObject *storage = view_plain((Exchange *)self, PyList_GetItem(tensors, i), &t), *ptr, *layout;
+        PyObject *storage = view_plain((Exchange *)self, PyList_GetItem(tensors, i), &t), *ptr,
+                 *layout;
         if (!storage || PyList_SetItem(storages, i, storage) < 0) break;
         if ((int)t.device.device_type != place.type || t.device.device_id != place.id) break;
-        if (!(ptr = PyLong_FromUnsignedLongLong(address_of(&t))) || PyList_SetItem(ptrs, i, ptr) < 0) break;
+        if (!(ptr = PyLong_FromUnsignedLongLong(address_of(&t))) ||
+            PyList_SetItem(ptrs, i, ptr) < 0)
+            break;
         if (!(layout = layout_of(&t)) || PyList_SetItem(layouts, i, layout) < 0) break;
     }
-    PyObject *result = i < count ? none_unless_interrupted() : PyTuple_Pack(3, ptrs, layouts, storages);
+    PyObject *result =
+        i < count ? none_unless_interrupted() : PyTuple_Pack(3, ptrs, layouts, storages);
     RELEASE(ptrs, layouts, storages);
     return result;
 }
@@ -250,7 +273,9 @@ static PyObject *py_scan(PyObject *self, PyObject *tensors) {
     if (!out) return PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < PyTuple_Size(tensors); i++) {
         DLTensor t = {0};
-        if (((Exchange *)self)->api->dltensor_from_py_object_no_sync(PyTuple_GetItem(tensors, i), &t)) break;
+        if (((Exchange *)self)
+                ->api->dltensor_from_py_object_no_sync(PyTuple_GetItem(tensors, i), &t))
+            break;
         t.data = (void *)(uintptr_t)address_of(&t);
         fwrite_unlocked(&t, offsetof(DLTensor, shape), 1, out);
         if (!t.ndim) continue;
@@ -267,11 +292,12 @@ static PyObject *py_scan(PyObject *self, PyObject *tensors) {
 
 static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *capsule, *plain, *has_dtype, *streams, *current_stream, *in_inference_mode;
-    if (!PyArg_ParseTuple(args, "OO!OO!OO", &capsule, &PyTuple_Type, &plain, &has_dtype, &PyDict_Type, &streams,
-                          &current_stream, &in_inference_mode))
+    if (!PyArg_ParseTuple(args, "OO!OO!OO", &capsule, &PyTuple_Type, &plain, &has_dtype,
+                          &PyDict_Type, &streams, &current_stream, &in_inference_mode))
         return NULL;
-    const DLPackExchangeAPIHeader *header =
-        PyCapsule_IsValid(capsule, EXCHANGE_NAME) ? PyCapsule_GetPointer(capsule, EXCHANGE_NAME) : NULL;
+    const DLPackExchangeAPIHeader *header = PyCapsule_IsValid(capsule, EXCHANGE_NAME)
+                                                ? PyCapsule_GetPointer(capsule, EXCHANGE_NAME)
+                                                : NULL;
     while (header && header->version.major != 1) header = header->prev_api;
     const DLPackExchangeAPI *api = (const DLPackExchangeAPI *)header;
     if (!api || !api->dltensor_from_py_object_no_sync)
@@ -292,20 +318,22 @@ static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwar
 
 static void exchange_dealloc(Exchange *self) {
     RELEASE(self->plain, self->has_dtype, self->known_dtype, self->streams, self->current_stream,
-            self->in_inference_mode, self->is_neg, self->is_conj, self->untyped_storage, self->data_ptr);
+            self->in_inference_mode, self->is_neg, self->is_conj, self->untyped_storage,
+            self->data_ptr);
     free_instance(OBJECT(self));
 }
 
 static PyMethodDef exchange_methods[] = {
-    {"make", FAST(py_make), NULL},
-    {"stream", py_stream, METH_O, NULL},
-    {"read", py_read, METH_O, NULL},
-    {"scan", py_scan, METH_O, NULL},
+    {"make", FAST(py_make), NULL},   {"stream", py_stream, METH_O, NULL},
+    {"read", py_read, METH_O, NULL}, {"scan", py_scan, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 
 static PyType_Slot exchange_slots[] = {
-    {Py_tp_new, exchange_new}, {Py_tp_dealloc, exchange_dealloc}, {Py_tp_methods, exchange_methods}, {0, NULL},
+    {Py_tp_new, exchange_new},
+    {Py_tp_dealloc, exchange_dealloc},
+    {Py_tp_methods, exchange_methods},
+    {0, NULL},
 };
 
 PyType_Spec exchange_spec = {

@@ -12,12 +12,29 @@
 
 /* These two lists are in the order of ENTRIES and OPERANDS in runtime/entry_points.py. LAUNCH
  * comes later, once its kernel is loaded. */
-enum { GET_CURRENT, SET_CURRENT, CLEAR_ERROR, SWAP_CAPTURE_MODE, CAPTURING, INDEPENDENT, QUERY,
-       WRITE, WAIT, COPY, RECORD, QUERY_EVENT, IDENTITY, LAUNCH, ENTRIES };
+enum {
+    GET_CURRENT,
+    SET_CURRENT,
+    CLEAR_ERROR,
+    SWAP_CAPTURE_MODE,
+    CAPTURING,
+    INDEPENDENT,
+    QUERY,
+    WRITE,
+    WAIT,
+    COPY,
+    RECORD,
+    QUERY_EVENT,
+    IDENTITY,
+    LAUNCH,
+    ENTRIES
+};
 enum { STREAM, PTR, VALUE, DST, SRC, NBYTES, EVENT, OUT, OPERANDS };
 
-/* Integers and pointers travel in the same 8-byte places, and a callee ignores those it does not take. */
-typedef int (*Function)(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t);
+/* Integers and pointers travel in the same 8-byte places, and a callee ignores those it does not
+ * take. */
+typedef int (*Function)(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t,
+                        uint64_t, uint64_t, uint64_t, uint64_t);
 
 typedef struct {
     Function function;
@@ -41,12 +58,17 @@ struct Calls {
 
 static int parse_entry(PyObject *row, Entry *entry) {
     PyObject *arguments;
-    if (!PyArg_ParseTuple(row, "O&O!", as_address, &entry->function, &PyList_Type, &arguments)) return 0;
+    if (!PyArg_ParseTuple(row, "O&O!", as_address, &entry->function, &PyList_Type, &arguments))
+        return 0;
     if (PyList_Size(arguments) > MOST_ARGUMENTS)
-        return PyErr_Format(PyExc_ValueError, "an entry point has at most %d arguments", MOST_ARGUMENTS), 0;
+        return PyErr_Format(PyExc_ValueError, "an entry point has at most %d arguments",
+                            MOST_ARGUMENTS),
+               0;
     entry->count = (int)PyList_Size(arguments);
     for (int i = 0; i < entry->count; i++)
-        if (!PyArg_ParseTuple(PyList_GetItem(arguments, i), "iK", &entry->operand[i], &entry->constant[i])) return 0;
+        if (!PyArg_ParseTuple(PyList_GetItem(arguments, i), "iK", &entry->operand[i],
+                              &entry->constant[i]))
+            return 0;
     return 1;
 }
 
@@ -130,7 +152,8 @@ int driver_idle(Calls *calls, uint64_t stream) {
         /* A query leaves out the default stream's work, which a write to a stream that is ordered
          * with it would follow. The default stream's own query covers both. */
         uint64_t independent = !calls->entries[INDEPENDENT].function, mode = calls->relaxed;
-        if (stream > PER_THREAD) on_device(calls, INDEPENDENT, WITH([STREAM] = stream, INTO(independent)));
+        if (stream > PER_THREAD)
+            on_device(calls, INDEPENDENT, WITH([STREAM] = stream, INTO(independent)));
         if (stream && !independent) {
             int capturing = driver_capturing(calls, stream = 0);
             if (capturing) return capturing < 0 ? -1 : 0;
@@ -148,7 +171,8 @@ int driver_idle(Calls *calls, uint64_t stream) {
 static int on_word(Calls *calls, int name, const char *method, uint64_t stream, uint64_t ptr,
                    uint64_t value, int capturing) {
     if (load(calls) < 0) return -1;
-    if (!capturing && !on_device(calls, name, WITH([STREAM] = stream, [PTR] = ptr, [VALUE] = value)))
+    if (!capturing &&
+        !on_device(calls, name, WITH([STREAM] = stream, [PTR] = ptr, [VALUE] = value)))
         return 0;
     return in_python(calls->driver, method, "(KKK)", stream, ptr, value) < 0 ? -1 : 0;
 }
@@ -166,18 +190,23 @@ static int launch_copies(Calls *calls, uint64_t stream, const Copy *copies, size
     uint64_t table[1 + 4 * MOST_COPIES] = {count}, tiles = 0, *arguments[] = {table};
     for (size_t i = 0; i < count; i++) {
         tiles += (copies[i].nbytes + TILE - 1) / TILE;
-        memcpy(&table[1 + 4 * i], (uint64_t[]){copies[i].dst, copies[i].src, copies[i].nbytes, tiles}, 4 * sizeof *table);
+        memcpy(&table[1 + 4 * i],
+               (uint64_t[]){copies[i].dst, copies[i].src, copies[i].nbytes, tiles},
+               4 * sizeof *table);
     }
-    return on_device(calls, LAUNCH, WITH([STREAM] = stream, [VALUE] = tiles, [PTR] = (uintptr_t)arguments));
+    return on_device(calls, LAUNCH,
+                     WITH([STREAM] = stream, [VALUE] = tiles, [PTR] = (uintptr_t)arguments));
 }
 
 /* None of the copies is empty. */
 int driver_copy(Calls *calls, uint64_t stream, const Copy *copies, size_t count) {
     if (load(calls) < 0) return -1;
-    if (count > 1 && atomic_load(&calls->launches) && !launch_copies(calls, stream, copies, count)) return 0;
+    if (count > 1 && atomic_load(&calls->launches) && !launch_copies(calls, stream, copies, count))
+        return 0;
     for (const Copy *copy = copies; copy < copies + count; copy++) {
         const uint64_t dst = copy->dst, src = copy->src, nbytes = copy->nbytes;
-        if (on_device(calls, COPY, WITH([STREAM] = stream, [DST] = dst, [SRC] = src, [NBYTES] = nbytes)) &&
+        if (on_device(calls, COPY,
+                      WITH([STREAM] = stream, [DST] = dst, [SRC] = src, [NBYTES] = nbytes)) &&
             in_python(calls->driver, "copy", "(KKKK)", dst, src, nbytes, stream) < 0)
             return -1;
     }
@@ -202,13 +231,15 @@ static int new_event(Calls *calls, Event *event) {
 int driver_record(Calls *calls, uint64_t stream, Event *event) {
     if (!event->object && calls->spares) *event = calls->spare[--calls->spares];
     if (load(calls) < 0 || (!event->object && new_event(calls, event) < 0)) return -1;
-    if (event->handle && !on_device(calls, RECORD, WITH([STREAM] = stream, [EVENT] = event->handle)))
+    if (event->handle &&
+        !on_device(calls, RECORD, WITH([STREAM] = stream, [EVENT] = event->handle)))
         return 0;
     return in_python(event->object, "record", "(K)", stream) < 0 ? -1 : 0;
 }
 
 int driver_reached(Calls *calls, const Event *event) {
-    int result = event->handle ? on_device(calls, QUERY_EVENT, WITH([EVENT] = event->handle)) : UNAVAILABLE;
+    int result =
+        event->handle ? on_device(calls, QUERY_EVENT, WITH([EVENT] = event->handle)) : UNAVAILABLE;
     if (!result || result == calls->not_ready) return !result;
     return in_python(event->object, "done", "()");
 }
@@ -249,7 +280,8 @@ PyObject *driver_identities(Calls *self, PyObject *pointers) {
     uint64_t *words = count < 0 ? NULL : malloc(sizeof *words * (size_t)(count + 1));
     if (!words) return count < 0 ? NULL : PyErr_NoMemory();
     int ok = 1;
-    for (Py_ssize_t i = 0; ok && i < count; i++) ok = as_u64(PyList_GetItem(pointers, i), &words[i]);
+    for (Py_ssize_t i = 0; ok && i < count; i++)
+        ok = as_u64(PyList_GetItem(pointers, i), &words[i]);
     Py_BEGIN_ALLOW_THREADS
     ok = ok && !load(self);
     for (Py_ssize_t i = 0; ok && i < count; i++) {
@@ -273,13 +305,18 @@ static PyObject *calls_set_launch(PyObject *object, PyObject *row) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef calls_methods[] = {{"set_launch", calls_set_launch, METH_O, NULL}, {NULL, NULL, 0, NULL}};
+static PyMethodDef calls_methods[] = {{"set_launch", calls_set_launch, METH_O, NULL},
+                                      {NULL, NULL, 0, NULL}};
 
 static PyType_Slot calls_slots[] = {
-    {Py_tp_new, calls_new}, {Py_tp_methods, calls_methods}, {Py_tp_dealloc, calls_dealloc}, {0, NULL},
+    {Py_tp_new, calls_new},
+    {Py_tp_methods, calls_methods},
+    {Py_tp_dealloc, calls_dealloc},
+    {0, NULL},
 };
 
-PyType_Spec calls_spec = {"xipc._native.ext.Calls", sizeof(Calls), 0, Py_TPFLAGS_DEFAULT, calls_slots};
+PyType_Spec calls_spec = {"xipc._native.ext.Calls", sizeof(Calls), 0, Py_TPFLAGS_DEFAULT,
+                          calls_slots};
 
 /* No other thread can name a thread's own default stream, but the default stream waits for it. */
 uint64_t stream_handle(const Stream *stream) {
@@ -287,7 +324,8 @@ uint64_t stream_handle(const Stream *stream) {
 }
 
 int same_stream(const Stream *one, const Stream *other) {
-    return one && one->calls == other->calls && one->given == other->given && one->thread == other->thread;
+    return one && one->calls == other->calls && one->given == other->given &&
+           one->thread == other->thread;
 }
 
 static PyObject *stream_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
@@ -339,7 +377,8 @@ static PyObject *py_state(PyObject *self, PyObject *unused) {
     return state < 0 ? NULL : PyLong_FromLong(state);
 }
 
-static PyMethodDef stream_methods[] = {{"state", py_state, METH_NOARGS, NULL}, {NULL, NULL, 0, NULL}};
+static PyMethodDef stream_methods[] = {{"state", py_state, METH_NOARGS, NULL},
+                                       {NULL, NULL, 0, NULL}};
 static PyGetSetDef stream_properties[] = {{"handle", stream_get_handle, NULL, NULL, NULL}, {0}};
 
 static PyMemberDef stream_members[] = {
@@ -352,12 +391,17 @@ static PyMemberDef stream_members[] = {
 };
 
 static PyType_Slot stream_slots[] = {
-    {Py_tp_new, stream_new},         {Py_tp_dealloc, stream_dealloc},   {Py_tp_methods, stream_methods},
-    {Py_tp_members, stream_members}, {Py_tp_getset, stream_properties}, {0, NULL},
+    {Py_tp_new, stream_new},           {Py_tp_dealloc, stream_dealloc},
+    {Py_tp_methods, stream_methods},   {Py_tp_members, stream_members},
+    {Py_tp_getset, stream_properties}, {0, NULL},
 };
 
 PyType_Spec stream_spec = {
-    "xipc._native.ext.StreamRef", sizeof(Stream), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, stream_slots,
+    "xipc._native.ext.StreamRef",
+    sizeof(Stream),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    stream_slots,
 };
 
 /* The host backend's entry point for copies. Its other streams are Python's threads. */

@@ -9,8 +9,9 @@
 typedef struct {
     PyObject_HEAD
     PyObject *context, *exchange;
-    PyObject *known;  /* by the driver's identity: (start, end, offered) */
-    PyObject *locate; /* for an identity that is not there: (identity, ptr) gives the same, or None */
+    PyObject *known; /* by the driver's identity: (start, end, offered) */
+    PyObject
+        *locate; /* for an identity that is not there: (identity, ptr) gives the same, or None */
     PyObject *fences; /* for a busy stream: (what keeps them, their rows) */
     Place place;
 } Exporter;
@@ -24,23 +25,32 @@ static PyObject *position(PyObject *positions, PyObject *key, PyObject *list, Py
     PyObject *known = PyDict_GetItem(positions, key);
     if (known) return Py_NewRef(known);
     PyObject *next = item ? PyLong_FromSsize_t(PyList_Size(list)) : NULL;
-    if (next && (PyList_Append(list, item) < 0 || PyDict_SetItem(positions, key, next) < 0)) Py_CLEAR(next);
+    if (next && (PyList_Append(list, item) < 0 || PyDict_SetItem(positions, key, next) < 0))
+        Py_CLEAR(next);
     return next;
 }
 
 /* 1 if the tensor has a leaf now, and 0 if it needs the general path. */
-static int add_leaf(Exporter *self, Manifest *manifest, PyObject *identity, PyObject *pointer, PyObject *layout) {
+static int add_leaf(Exporter *self, Manifest *manifest, PyObject *identity, PyObject *pointer,
+                    PyObject *layout) {
     PyObject *located = Py_XNewRef(PyDict_GetItem(self->known, identity)), *offered;
-    if (!located && !(located = PyObject_CallFunctionObjArgs(self->locate, identity, pointer, NULL))) return -1;
+    if (!located &&
+        !(located = PyObject_CallFunctionObjArgs(self->locate, identity, pointer, NULL)))
+        return -1;
     long long start, end, ptr = PyLong_AsLongLong(pointer);
-    long long low = PyLong_AsLongLong(PyTuple_GetItem(layout, LOW)), high = PyLong_AsLongLong(PyTuple_GetItem(layout, HIGH));
-    int result = located == Py_None ? 0 : PyArg_ParseTuple(located, "LLO!", &start, &end, &PyTuple_Type, &offered) ? 1 : -1;
+    long long low = PyLong_AsLongLong(PyTuple_GetItem(layout, LOW)),
+              high = PyLong_AsLongLong(PyTuple_GetItem(layout, HIGH));
+    int result = located == Py_None                                                         ? 0
+                 : PyArg_ParseTuple(located, "LLO!", &start, &end, &PyTuple_Type, &offered) ? 1
+                                                                                            : -1;
     if (result > 0 && (low == high || low < start - ptr || high > end - ptr)) result = 0;
     if (result > 0) {
         const Py_ssize_t rows = PyList_Size(manifest->rows);
         PyObject *fields = PyTuple_GetSlice(layout, DTYPE, STRIDES + 1);
-        PyObject *row = position(manifest->row_of, identity, manifest->rows, PyTuple_GetItem(offered, 1));
-        PyObject *number = row && fields ? position(manifest->layout_of, fields, manifest->layouts, fields) : NULL;
+        PyObject *row =
+            position(manifest->row_of, identity, manifest->rows, PyTuple_GetItem(offered, 1));
+        PyObject *number =
+            row && fields ? position(manifest->layout_of, fields, manifest->layouts, fields) : NULL;
         PyObject *leaf = number ? Py_BuildValue("iOLO", 0, row, ptr - start, number) : NULL;
         if (!leaf || PyList_Append(manifest->leaves, leaf) < 0 ||
             (PyList_Size(manifest->rows) > rows && PyList_Append(manifest->offered, offered) < 0))
@@ -53,18 +63,26 @@ static int add_leaf(Exporter *self, Manifest *manifest, PyObject *identity, PyOb
 
 /* (the manifest, the allocations, what keeps the tensors' memory, their stream), or None. */
 static PyObject *describe(Exporter *self, PyObject *skeleton, PyObject *tensors) {
-    PyObject *found = exchange_read_all(self->exchange, tensors, self->place), *ptrs, *layouts, *keepers;
+    PyObject *found = exchange_read_all(self->exchange, tensors, self->place), *ptrs, *layouts,
+             *keepers;
     if (!found || found == Py_None) return found;
     PyArg_UnpackTuple(found, "", 3, 3, &ptrs, &layouts, &keepers);
     Stream *stream = exchange_current(self->exchange, self->context, self->place);
-    PyObject *identities = stream ? driver_identities(stream->calls, ptrs) : NULL, *described = NULL;
-    Manifest m = {PyList_New(0), PyList_New(0), PyDict_New(), PyList_New(0), PyDict_New(), PyList_New(0)};
-    int result = identities && m.offered && m.rows && m.row_of && m.layouts && m.layout_of && m.leaves ? 1 : -1;
+    PyObject *identities = stream ? driver_identities(stream->calls, ptrs) : NULL,
+             *described = NULL;
+    Manifest m = {PyList_New(0), PyList_New(0), PyDict_New(),
+                  PyList_New(0), PyDict_New(),  PyList_New(0)};
+    int result =
+        identities && m.offered && m.rows && m.row_of && m.layouts && m.layout_of && m.leaves ? 1
+                                                                                              : -1;
     for (Py_ssize_t i = 0; result > 0 && i < PyList_Size(ptrs); i++)
-        result = add_leaf(self, &m, PyList_GetItem(identities, i), PyList_GetItem(ptrs, i), PyList_GetItem(layouts, i));
+        result = add_leaf(self, &m, PyList_GetItem(identities, i), PyList_GetItem(ptrs, i),
+                          PyList_GetItem(layouts, i));
     if (result > 0)
-        described = Py_BuildValue("(O()OOO)OOO", m.rows, m.layouts, m.leaves, skeleton, m.offered, keepers, stream);
-    RELEASE(found, stream, identities, m.offered, m.rows, m.row_of, m.layouts, m.layout_of, m.leaves);
+        described = Py_BuildValue("(O()OOO)OOO", m.rows, m.layouts, m.leaves, skeleton, m.offered,
+                                  keepers, stream);
+    RELEASE(found, stream, identities, m.offered, m.rows, m.row_of, m.layouts, m.layout_of,
+            m.leaves);
     return result ? described : Py_NewRef(Py_None);
 }
 
@@ -72,15 +90,21 @@ static PyObject *py_describe(Exporter *self, PyObject *const *args, Py_ssize_t c
     return expect_arguments(count, 2) ? describe(self, args[0], args[1]) : NULL;
 }
 
-static PyObject *enter(Exporter *self, PyObject *table, PyObject *described, PyObject *owner, PyObject *once) {
+static PyObject *enter(Exporter *self, PyObject *table, PyObject *described, PyObject *owner,
+                       PyObject *once) {
     PyObject *manifest, *offered, *keepers, *stream, *secret = NULL;
     PyArg_UnpackTuple(described, "", 4, 4, &manifest, &offered, &keepers, &stream);
     const int state = stream_state((Stream *)stream);
     if (state < 0) return NULL;
-    PyObject *fences = state == IS_IDLE ? Py_BuildValue("()()") : PyObject_CallFunctionObjArgs(self->fences, stream, NULL);
+    PyObject *fences = state == IS_IDLE ? Py_BuildValue("()()")
+                                        : PyObject_CallFunctionObjArgs(self->fences, stream, NULL);
     PyObject *rows = fences ? PyTuple_GetItem(fences, 1) : NULL;
-    PyObject *grant = rows ? PyObject_CallFunction(linked.encode, "((sOO()O))", "grant", manifest, rows, once) : NULL;
-    PyObject *record = grant ? PyTuple_Pack(6, owner, once, grant, offered, keepers, PyTuple_GetItem(fences, 0)) : NULL;
+    PyObject *grant =
+        rows ? PyObject_CallFunction(linked.encode, "((sOO()O))", "grant", manifest, rows, once)
+             : NULL;
+    PyObject *record =
+        grant ? PyTuple_Pack(6, owner, once, grant, offered, keepers, PyTuple_GetItem(fences, 0))
+              : NULL;
     if (record) secret = table_enter(table, record, grant, once == Py_True, 0, 0);
     RELEASE(fences, grant, record);
     return secret;
@@ -91,7 +115,8 @@ static PyObject *py_export(Exporter *self, PyObject *const *args, Py_ssize_t cou
     if (!expect_arguments(count, 6) || !expect_type(args[0], table_type)) return NULL;
     if (PyList_Size(args[4]) > MOST_TABLE_LEAVES) Py_RETURN_NONE;
     PyObject *result = describe(self, args[3], args[4]);
-    if (result && result != Py_None) REPLACE(result, enter(self, args[0], result, args[2], args[5]));
+    if (result && result != Py_None)
+        REPLACE(result, enter(self, args[0], result, args[2], args[5]));
     if (result && result != Py_None) REPLACE(result, handle_of(args[1], result));
     return result;
 }
@@ -99,13 +124,14 @@ static PyObject *py_export(Exporter *self, PyObject *const *args, Py_ssize_t cou
 static PyObject *exporter_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *context, *exchange, *known, *locate, *fences;
     Place place;
-    if (!PyArg_ParseTuple(args, "O(ii)O!O!OO", &context, &place.type, &place.id, exchange_type, &exchange, &PyDict_Type,
-                          &known, &locate, &fences))
+    if (!PyArg_ParseTuple(args, "O(ii)O!O!OO", &context, &place.type, &place.id, exchange_type,
+                          &exchange, &PyDict_Type, &known, &locate, &fences))
         return NULL;
     Exporter *self = (Exporter *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->context = Py_NewRef(context), self->exchange = Py_NewRef(exchange), self->place = place;
-    self->known = Py_NewRef(known), self->locate = Py_NewRef(locate), self->fences = Py_NewRef(fences);
+    self->known = Py_NewRef(known), self->locate = Py_NewRef(locate),
+    self->fences = Py_NewRef(fences);
     return OBJECT(self);
 }
 
@@ -121,7 +147,10 @@ static PyMethodDef exporter_methods[] = {
 };
 
 static PyType_Slot exporter_slots[] = {
-    {Py_tp_new, exporter_new}, {Py_tp_dealloc, exporter_dealloc}, {Py_tp_methods, exporter_methods}, {0, NULL},
+    {Py_tp_new, exporter_new},
+    {Py_tp_dealloc, exporter_dealloc},
+    {Py_tp_methods, exporter_methods},
+    {0, NULL},
 };
 
 PyType_Spec exporter_spec = {

@@ -46,7 +46,8 @@ static void join(Guard **list, Guard *guard) {
 
 static void fire(Guard *guard) {
     Cell *cell = guard->cell;
-    int closed_in_time = guard->writer_id >= 0 && !atomic_load(&cell->shared->writers[guard->writer_id]);
+    int closed_in_time =
+        guard->writer_id >= 0 && !atomic_load(&cell->shared->writers[guard->writer_id]);
     int already_reached = guard->until && !atomic_load(&cell->shared->verdict) &&
                           atomic_load(cell->word) >= guard->until;
     if (closed_in_time || already_reached) {
@@ -122,7 +123,8 @@ static int start(void) {
     epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     nudge_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     struct epoll_event event = {EPOLLIN, {.fd = nudge_fd}};
-    int failed = epoll_fd < 0 || nudge_fd < 0 || epoll_ctl(epoll_fd, EPOLL_CTL_ADD, nudge_fd, &event);
+    int failed =
+        epoll_fd < 0 || nudge_fd < 0 || epoll_ctl(epoll_fd, EPOLL_CTL_ADD, nudge_fd, &event);
     int error = failed ? errno : start_thread(rescue);
     if (error) close_descriptors();
     return error;
@@ -193,7 +195,9 @@ static void guard_dealloc(PyObject *self) {
 }
 
 static PyType_Slot guard_slots[] = {
-    {Py_tp_new, guard_new}, {Py_tp_dealloc, guard_dealloc}, {0, NULL},
+    {Py_tp_new, guard_new},
+    {Py_tp_dealloc, guard_dealloc},
+    {0, NULL},
 };
 
 PyType_Spec guard_spec = {

@@ -14,7 +14,8 @@ static uint32_t crc32_of(const uint8_t *bytes, size_t size) {
     if (!steps[1])
         for (uint32_t i = 0; i < 16; i++) {
             steps[i] = i;
-            for (int bit = 0; bit < 4; bit++) steps[i] = steps[i] >> 1 ^ (steps[i] & 1 ? 0xedb88320 : 0);
+            for (int bit = 0; bit < 4; bit++)
+                steps[i] = steps[i] >> 1 ^ (steps[i] & 1 ? 0xedb88320 : 0);
         }
     uint32_t crc = UINT32_MAX;
     for (size_t i = 0; i < size; i++) {

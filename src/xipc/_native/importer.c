@@ -1,4 +1,5 @@
-/* The usual import: tensors in allocations that are mapped already, from an entry of the export table.
+/* The usual import: tensors in allocations that are mapped already, from an entry of the export
+ * table.
  *
  * It gives None for anything else, having taken nothing, and the general import then does the work
  * or words the error. The tensors hold a Hold in place of a Lease and its Storages. Python makes
@@ -37,7 +38,8 @@ static void unlist(Hold *hold) {
 
 static void hold_dealloc(Hold *self) {
     unlist(self);
-    if (self->kept && self->importer->born == forks) retire_claim(self->importer->retirer, self->stream, self->kept, self->claim);
+    if (self->kept && self->importer->born == forks)
+        retire_claim(self->importer->retirer, self->stream, self->kept, self->claim);
     RELEASE(self->kept, self->claim, self->stream, self->importer);
     free_instance(OBJECT(self));
 }
@@ -45,7 +47,11 @@ static void hold_dealloc(Hold *self) {
 static PyType_Slot hold_slots[] = {{Py_tp_dealloc, hold_dealloc}, {0, NULL}};
 
 PyType_Spec hold_spec = {
-    "xipc._native.ext.Hold", sizeof(Hold), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, hold_slots,
+    "xipc._native.ext.Hold",
+    sizeof(Hold),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    hold_slots,
 };
 
 /* Python makes one such call at a time. A hold stays listed until its storages can be found. */
@@ -67,21 +73,28 @@ static PyObject *book_imports(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-static PyObject *any_unbooked(PyObject *module, PyObject *unused) { return PyBool_FromLong(unbooked != NULL); }
+static PyObject *any_unbooked(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(unbooked != NULL);
+}
 
 /* The fields of a decoded message, in order. NULL, with no error, unless it is of that class. */
 static PyObject *fields_of(PyObject *message, PyObject *cls) {
-    return OBJECT(Py_TYPE(message)) == cls ? PyObject_CallFunctionObjArgs(linked.astuple, message, NULL) : NULL;
+    return OBJECT(Py_TYPE(message)) == cls
+               ? PyObject_CallFunctionObjArgs(linked.astuple, message, NULL)
+               : NULL;
 }
 
-static long long number(PyObject *tuple, Py_ssize_t index) { return PyLong_AsLongLong(PyTuple_GetItem(tuple, index)); }
+static long long number(PyObject *tuple, Py_ssize_t index) {
+    return PyLong_AsLongLong(PyTuple_GetItem(tuple, index));
+}
 
-/* A region's mapping, which `hold` then keeps. NULL if there is none. The row must be the one that it
- * was mapped from, or booking would refuse an import that has succeeded. */
+/* A region's mapping, which `hold` then keeps. NULL if there is none. The row must be the one that
+ * it was mapped from, or booking would refuse an import that has succeeded. */
 static PyObject *mapping_of(Hold *hold, PyObject *region) {
     enum { ID };
     PyObject *fields = fields_of(region, linked.region), *mapping = NULL;
-    if (fields) mapping = Py_XNewRef(PyDict_GetItem(hold->importer->mappings, PyTuple_GetItem(fields, ID)));
+    if (fields)
+        mapping = Py_XNewRef(PyDict_GetItem(hold->importer->mappings, PyTuple_GetItem(fields, ID)));
     if (mapping && (PyObject_RichCompareBool(region, PyList_GetItem(mapping, ROW), Py_EQ) < 1 ||
                     PyList_Append(hold->kept, PyList_GetItem(mapping, BLOCK)) < 0))
         Py_CLEAR(mapping);
@@ -96,9 +109,12 @@ static int is_reached(Hold *hold, PyObject *fence) {
     PyObject *page = fields ? mapping_of(hold, PyTuple_GetItem(fields, 0)) : NULL;
     int reached = -1;
     if (page && PyList_GetItem(page, ON_HOST) == Py_True) {
-        const long long offset = number(fields, 1), size = PyLong_AsLongLong(PyList_GetItem(page, SIZE));
-        if (offset > 0 && offset <= size - (long long)sizeof(SharedCell) && offset % sizeof(SharedCell) == 0) {
-            SharedCell *shared = (SharedCell *)((char *)PyLong_AsVoidPtr(PyList_GetItem(page, ADDRESS)) + offset);
+        const long long offset = number(fields, 1),
+                        size = PyLong_AsLongLong(PyList_GetItem(page, SIZE));
+        if (offset > 0 && offset <= size - (long long)sizeof(SharedCell) &&
+            offset % sizeof(SharedCell) == 0) {
+            SharedCell *shared =
+                (SharedCell *)((char *)PyLong_AsVoidPtr(PyList_GetItem(page, ADDRESS)) + offset);
             const Cell cell = {.shared = shared, .word = &shared->value};
             reached = cell_value(&cell) >= (uint64_t)number(fields, 2);
         }
@@ -114,12 +130,16 @@ static PyObject *tensor_of(Hold *hold, PyObject *leaf, PyObject *mappings, PyObj
     PyObject *mapping = fields ? PyList_GetItem(mappings, number(fields, REGION)) : NULL;
     PyObject *layout = mapping ? PyList_GetItem(layouts, number(fields, LAYOUT)) : NULL;
     if (layout) {
-        const long long offset = number(fields, OFFSET), size = PyLong_AsLongLong(PyList_GetItem(mapping, SIZE));
+        const long long offset = number(fields, OFFSET),
+                        size = PyLong_AsLongLong(PyList_GetItem(mapping, SIZE));
         const int on_host = PyList_GetItem(mapping, ON_HOST) == Py_True;
-        if (!on_host && !hold->stream) hold->stream = exchange_current(self->exchange, self->context, self->place);
-        if ((on_host || hold->stream) && number(layout, LOW) >= -offset && number(layout, HIGH) <= size - offset)
+        if (!on_host && !hold->stream)
+            hold->stream = exchange_current(self->exchange, self->context, self->place);
+        if ((on_host || hold->stream) && number(layout, LOW) >= -offset &&
+            number(layout, HIGH) <= size - offset)
             tensor = exchange_make(self->exchange, OBJECT(hold),
-                                   (uintptr_t)PyLong_AsVoidPtr(PyList_GetItem(mapping, ADDRESS)) + (uint64_t)offset,
+                                   (uintptr_t)PyLong_AsVoidPtr(PyList_GetItem(mapping, ADDRESS)) +
+                                       (uint64_t)offset,
                                    on_host ? (Place){1, 0} : self->place, layout);
     }
     Py_XDECREF(fields);
@@ -135,23 +155,30 @@ static PyObject *layout_from(PyObject *row) {
 }
 
 /* Each item of a list gives way to what is made of it. */
-#define CONVERT(list, ok, made)                                           \
-    for (Py_ssize_t i = 0; (ok) && i < PyList_Size(list); i++) {          \
-        PyObject *item = PyList_GetItem(list, i), *converted = (made);    \
-        (ok) = converted && !PyList_SetItem(list, i, converted);          \
+#define CONVERT(list, ok, made)                                                                    \
+    for (Py_ssize_t i = 0; (ok) && i < PyList_Size(list); i++) {                                   \
+        PyObject *item = PyList_GetItem(list, i), *converted = (made);                             \
+        (ok) = converted && !PyList_SetItem(list, i, converted);                                   \
     }
 
 /* NULL, with or without an error, if it is not the usual import. */
 static PyObject *rebuild(Hold *hold) {
-    PyObject *grant = PyObject_CallFunctionObjArgs(linked.decode_entry, claim_grant(hold->claim), NULL), *root = NULL;
+    PyObject *grant =
+                 PyObject_CallFunctionObjArgs(linked.decode_entry, claim_grant(hold->claim), NULL),
+             *root = NULL;
     PyObject *parts = grant ? PyObject_CallFunctionObjArgs(linked.astuple, grant, NULL) : NULL;
-    PyObject *manifest = parts ? PyObject_CallFunctionObjArgs(linked.astuple, PyTuple_GetItem(parts, 0), NULL) : NULL;
+    PyObject *manifest =
+        parts ? PyObject_CallFunctionObjArgs(linked.astuple, PyTuple_GetItem(parts, 0), NULL)
+              : NULL;
     PyObject *regions, *lenders, *layouts, *leaves, *skeleton;
-    int ok = manifest && PyArg_UnpackTuple(manifest, "", 5, 5, &regions, &lenders, &layouts, &leaves, &skeleton) &&
-             PyList_Size(leaves) && !PyList_Size(lenders);
+    int ok =
+        manifest &&
+        PyArg_UnpackTuple(manifest, "", 5, 5, &regions, &lenders, &layouts, &leaves, &skeleton) &&
+        PyList_Size(leaves) && !PyList_Size(lenders);
     if (ok) {
         PyObject *fences = PyTuple_GetItem(parts, 1);
-        for (Py_ssize_t i = 0; ok && i < PyList_Size(fences); i++) ok = is_reached(hold, PyList_GetItem(fences, i)) > 0;
+        for (Py_ssize_t i = 0; ok && i < PyList_Size(fences); i++)
+            ok = is_reached(hold, PyList_GetItem(fences, i)) > 0;
         CONVERT(regions, ok, mapping_of(hold, item))
         CONVERT(layouts, ok, layout_from(item))
         CONVERT(leaves, ok, tensor_of(hold, item, regions, layouts))
@@ -185,7 +212,8 @@ static PyObject *import_mapped(PyObject *module, PyObject *const *args, Py_ssize
     if (!expect_arguments(count, 3) || deadline_from(args[2], &unused) < 0) return NULL;
     const char *text = PyUnicode_Check(args[1]) ? PyUnicode_AsUTF8AndSize(args[1], &length) : NULL;
     if (PyBytes_Check(args[1])) text = PyBytes_AsString(args[1]), length = PyBytes_Size(args[1]);
-    PyObject *start = text && length > SAME_START ? PyBytes_FromStringAndSize(text, SAME_START) : NULL;
+    PyObject *start =
+        text && length > SAME_START ? PyBytes_FromStringAndSize(text, SAME_START) : NULL;
     Importer *self = start ? (Importer *)Py_XNewRef(PyDict_GetItem(args[0], start)) : NULL;
     PyObject *secret = NULL, *claim = NULL, *root = NULL;
     if (self && expect_type(OBJECT(self), importer_type) && self->born == forks) {
@@ -200,25 +228,36 @@ static PyObject *import_mapped(PyObject *module, PyObject *const *args, Py_ssize
 
 static int importer_init(Importer *self, PyObject *args, PyObject *kwargs) {
     PyObject *table, *fields, *context, *exchange, *retirer, *mappings;
-    if (!PyArg_ParseTuple(args, "O!OO(ii)O!O!O!", table_type, &table, &fields, &context, &self->place.type, &self->place.id,
-                          exchange_type, &exchange, retirer_type, &retirer, &PyDict_Type, &mappings))
+    if (!PyArg_ParseTuple(args, "O!OO(ii)O!O!O!", table_type, &table, &fields, &context,
+                          &self->place.type, &self->place.id, exchange_type, &exchange,
+                          retirer_type, &retirer, &PyDict_Type, &mappings))
         return -1;
-    self->table = Py_NewRef(table), self->fields = Py_NewRef(fields), self->context = Py_NewRef(context);
-    self->exchange = Py_NewRef(exchange), self->retirer = Py_NewRef(retirer), self->mappings = Py_NewRef(mappings);
+    self->table = Py_NewRef(table), self->fields = Py_NewRef(fields),
+    self->context = Py_NewRef(context);
+    self->exchange = Py_NewRef(exchange), self->retirer = Py_NewRef(retirer),
+    self->mappings = Py_NewRef(mappings);
     return self->born = forks, 0;
 }
 
 static void importer_dealloc(Importer *self) {
-    RELEASE(self->table, self->fields, self->context, self->exchange, self->retirer, self->mappings);
+    RELEASE(self->table, self->fields, self->context, self->exchange, self->retirer,
+            self->mappings);
     free_instance(OBJECT(self));
 }
 
 static PyType_Slot importer_slots[] = {
-    {Py_tp_new, PyType_GenericNew}, {Py_tp_init, importer_init}, {Py_tp_dealloc, importer_dealloc}, {0, NULL},
+    {Py_tp_new, PyType_GenericNew},
+    {Py_tp_init, importer_init},
+    {Py_tp_dealloc, importer_dealloc},
+    {0, NULL},
 };
 
 PyType_Spec importer_spec = {
-    "xipc._native.ext.Importer", sizeof(Importer), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, importer_slots,
+    "xipc._native.ext.Importer",
+    sizeof(Importer),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    importer_slots,
 };
 
 PyMethodDef import_functions[] = {

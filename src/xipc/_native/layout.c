@@ -6,7 +6,8 @@
 
 static int read_sizes(PyObject *tuple, Py_ssize_t count, long long *sizes) {
     for (Py_ssize_t d = 0; d < count; d++)
-        if ((sizes[d] = PyLong_AsLongLong(PyTuple_GetItem(tuple, d))) == -1 && PyErr_Occurred()) return 0;
+        if ((sizes[d] = PyLong_AsLongLong(PyTuple_GetItem(tuple, d))) == -1 && PyErr_Occurred())
+            return 0;
     return 1;
 }
 
@@ -32,7 +33,8 @@ static PyObject *measure(PyObject *module, PyObject *args) {
     const long long bits = (long long)width * lanes;
     const Py_ssize_t ndim = PyTuple_Size(shape);
     if (ndim > MAX_DIMENSIONS)
-        return PyErr_Format(PyExc_ValueError, "an array has at most %d dimensions, not %zd", MAX_DIMENSIONS, ndim);
+        return PyErr_Format(PyExc_ValueError, "an array has at most %d dimensions, not %zd",
+                            MAX_DIMENSIONS, ndim);
     if (!read_sizes(shape, ndim, sizes)) return NULL;
 
     __int128 count = 1, down = 0, up = 0;
@@ -43,12 +45,14 @@ static PyObject *measure(PyObject *module, PyObject *args) {
         if (sizes[d] > 1 && count < LIMIT) count *= sizes[d];
     }
     if (bits <= 0 || negative)
-        return PyErr_Format(PyExc_ValueError, "there is no array of shape %R and %lld-bit elements", shape, bits);
+        return PyErr_Format(PyExc_ValueError, "there is no array of shape %R and %lld-bit elements",
+                            shape, bits);
     if (count >= LIMIT || whole_bytes(count, bits) >= 2 * LIMIT)
         return PyErr_Format(PyExc_ValueError, "the shape %R is too large", shape);
     if (strides != Py_None) {
         if (PyTuple_Size(strides) != ndim)
-            return PyErr_Format(PyExc_ValueError, "the shape %R and the strides differ in length", shape);
+            return PyErr_Format(PyExc_ValueError, "the shape %R and the strides differ in length",
+                                shape);
         if (!read_sizes(strides, ndim, steps)) return NULL;
     }
     for (Py_ssize_t d = 0; d < ndim; d++) {
@@ -60,10 +64,12 @@ static PyObject *measure(PyObject *module, PyObject *args) {
     }
     if (down + up >= LIMIT || whole_bytes(down + up + 1, bits) >= 2 * LIMIT)
         return PyErr_Format(PyExc_ValueError, "the strides %R reach too far", strides);
-    return Py_BuildValue("OONLLLNN", dtype, shape, strides == Py_None ? sizes_tuple(dense, ndim) : Py_NewRef(strides),
-                         (long long)-whole_bytes(down, bits), (long long)(empty ? 0 : whole_bytes(up + 1, bits)),
-                         (long long)(empty ? 0 : whole_bytes(count, bits)), PyBool_FromLong(contiguous),
-                         PyBool_FromLong(backwards));
+    return Py_BuildValue("OONLLLNN", dtype, shape,
+                         strides == Py_None ? sizes_tuple(dense, ndim) : Py_NewRef(strides),
+                         (long long)-whole_bytes(down, bits),
+                         (long long)(empty ? 0 : whole_bytes(up + 1, bits)),
+                         (long long)(empty ? 0 : whole_bytes(count, bits)),
+                         PyBool_FromLong(contiguous), PyBool_FromLong(backwards));
 }
 
 PyMethodDef layout_functions[] = {{"measure", measure, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};

@@ -58,8 +58,9 @@ int raise_made(PyObject *exception) {
 
 static PyObject *link_python(PyObject *module, PyObject *args, PyObject *kwargs) {
     PyObject *value;
-#define TAKE(name) \
-    if (kwargs && (value = PyDict_GetItemString(kwargs, #name))) REPLACE(linked.name, Py_NewRef(value));
+#define TAKE(name)                                                                                 \
+    if (kwargs && (value = PyDict_GetItemString(kwargs, #name)))                                   \
+        REPLACE(linked.name, Py_NewRef(value));
     LINKED(TAKE)
     Py_RETURN_NONE;
 }
@@ -72,11 +73,12 @@ static PyMethodDef module_functions[] = {
 };
 
 static int fill(PyObject *module) {
-    PyMethodDef *functions[] = {module_functions, word_functions, dlpack_functions, strided_functions,
-                                layout_functions, tree_functions, stall_functions,  host_functions,
-                                handle_functions, import_functions, meta_functions};
-#define ADD_TYPE(name)                                          \
-    name##_type = (PyTypeObject *)PyType_FromSpec(&name##_spec); \
+    PyMethodDef *functions[] = {module_functions,  word_functions,   dlpack_functions,
+                                strided_functions, layout_functions, tree_functions,
+                                stall_functions,   host_functions,   handle_functions,
+                                import_functions,  meta_functions};
+#define ADD_TYPE(name)                                                                             \
+    name##_type = (PyTypeObject *)PyType_FromSpec(&name##_spec);                                   \
     if (!name##_type || PyModule_AddType(module, name##_type) < 0) return -1;
     TYPES(ADD_TYPE)
     for (size_t i = 0; i < sizeof functions / sizeof *functions; i++)

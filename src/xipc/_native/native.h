@@ -22,23 +22,23 @@
 /* module.c */
 
 /* The Python objects that C calls. Their modules hand them over with `ext.link`. */
-#define LINKED(each)                                                                          \
-    each(deadline) each(inherited) each(malformed) each(stream_broke) each(layout_of)         \
-    each(form_of) each(too_much_metadata) each(ordered_dict) each(handle) each(encode)        \
-    each(decode_any) each(decode_entry) each(decode_body)                                     \
-    each(astuple) each(region) each(array_leaf)
+#define LINKED(each)                                                                               \
+    each(deadline) each(inherited) each(malformed) each(stream_broke) each(layout_of)              \
+        each(form_of) each(too_much_metadata) each(ordered_dict) each(handle) each(encode)         \
+            each(decode_any) each(decode_entry) each(decode_body) each(astuple) each(region)       \
+                each(array_leaf)
 #define AS_FIELD(name) PyObject *name;
 extern struct Linked {
     LINKED(AS_FIELD)
 } linked;
 
 /* Each has a NAME_spec in its own file, and a NAME_type. */
-#define TYPES(each)                                                                           \
-    each(calls) each(stream) each(cell) each(guard) each(watch) each(timeline) each(retirer)  \
-    each(exchange) each(table) each(claim) each(exporter) each(importer) each(hold)           \
-    each(turn) each(member) each(sending) each(reservation) each(receiving) each(message)
-#define DECLARE_TYPE(name)           \
-    extern PyType_Spec name##_spec; \
+#define TYPES(each)                                                                                \
+    each(calls) each(stream) each(cell) each(guard) each(watch) each(timeline) each(retirer)       \
+        each(exchange) each(table) each(claim) each(exporter) each(importer) each(hold) each(turn) \
+            each(member) each(sending) each(reservation) each(receiving) each(message)
+#define DECLARE_TYPE(name)                                                                         \
+    extern PyType_Spec name##_spec;                                                                \
     extern PyTypeObject *name##_type;
 TYPES(DECLARE_TYPE)
 
@@ -51,26 +51,28 @@ extern unsigned forks; /* how many lie behind this process */
 #define OBJECT(pointer) ((PyObject *)(pointer))
 #define FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 #define FIELD(type, name, kind) {#name, kind, offsetof(type, name), READONLY, NULL}
-#define REPLACE(field, value)              \
-    do {                                   \
-        PyObject *before_ = OBJECT(field); \
-        (field) = (void *)(value);         \
-        Py_XDECREF(before_);               \
+#define REPLACE(field, value)                                                                      \
+    do {                                                                                           \
+        PyObject *before_ = OBJECT(field);                                                         \
+        (field) = (void *)(value);                                                                 \
+        Py_XDECREF(before_);                                                                       \
     } while (0)
-#define RELEASE(...) release_all((void *[]){__VA_ARGS__}, sizeof((void *[]){__VA_ARGS__}) / sizeof(void *))
+#define RELEASE(...)                                                                               \
+    release_all((void *[]){__VA_ARGS__}, sizeof((void *[]){__VA_ARGS__}) / sizeof(void *))
 
 void release_all(void **objects, size_t count); /* Py_XDECREF for each */
-PyObject *none_unless_interrupted(void); /* drops an error that the general path will word */
-int as_address(PyObject *object, void *out); /* an "O&" converter */
-int as_u64(PyObject *object, void *out);     /* another */
+PyObject *none_unless_interrupted(void);        /* drops an error that the general path will word */
+int as_address(PyObject *object, void *out);    /* an "O&" converter */
+int as_u64(PyObject *object, void *out);        /* another */
 int expect_arguments(Py_ssize_t given, Py_ssize_t count);
 int expect_type(PyObject *object, PyTypeObject *type);
 void free_instance(PyObject *self);
 int discard(PyObject *result);       /* 0, or -1 if the call that gave `result` raised */
 int raise_made(PyObject *exception); /* always -1; takes over the reference */
-#define RAISE(object, method, ...) raise_made(PyObject_CallMethod(OBJECT(object), method, __VA_ARGS__))
+#define RAISE(object, method, ...)                                                                 \
+    raise_made(PyObject_CallMethod(OBJECT(object), method, __VA_ARGS__))
 #define CALL(object, method, ...) discard(PyObject_CallMethod(OBJECT(object), method, __VA_ARGS__))
-#define MALFORMED(...) \
+#define MALFORMED(...)                                                                             \
     raise_made(PyObject_CallFunction(linked.malformed, "N", PyUnicode_FromFormat(__VA_ARGS__)))
 
 /* sleep.c. Only the functions that take a Python object, or make one, need the GIL. */
@@ -82,7 +84,7 @@ typedef struct {
 } Deadline;
 
 double now(void);
-uint64_t this_thread(void); /* never 0, and never the same for two threads */
+uint64_t this_thread(void);             /* never 0, and never the same for two threads */
 int start_thread(void *(*run)(void *)); /* 0 or an errno */
 void futex_sleep(_Atomic uint32_t *word, uint32_t seen, double seconds);
 void futex_wake(_Atomic uint32_t *word);
@@ -190,13 +192,13 @@ void driver_spare(Calls *calls, Event *event);
 typedef struct Timeline {
     PyObject_HEAD
     Cell *cell;
-    uint64_t ptr;     /* where streams reach the word */
-    uint64_t written; /* the highest value that this process has asked a stream to write */
+    uint64_t ptr;             /* where streams reach the word */
+    uint64_t written;         /* the highest value that this process has asked a stream to write */
     _Atomic uint64_t awaited; /* and to wait for */
     uint64_t awaited_early;   /* the highest such wait that came before its write */
     int writing;              /* threads that are enqueueing a write */
-    char relayed; /* streams cannot wait on the word itself */
-    char stalls;  /* a wait on it can stall the driver */
+    char relayed;             /* streams cannot wait on the word itself */
+    char stalls;              /* a wait on it can stall the driver */
     char foreign; /* one of the waiting streams may be ordered with the default stream */
     struct Timeline *next, **link; /* in the list of those that streams wait on */
 } Timeline;
@@ -215,14 +217,16 @@ int foreign_stream_waits(void); /* needs no GIL */
 
 int retire_after(PyObject *retirer, Stream *stream, PyObject *kept);
 void retire_claim(PyObject *retirer, Stream *stream, PyObject *kept, PyObject *claim);
-void retirer_dispose(PyObject *retirer); /* lets go of what is through, to spare its thread the GIL */
+void retirer_dispose(
+    PyObject *retirer); /* lets go of what is through, to spare its thread the GIL */
 
 /* table.c and handle.c */
 
 #define SECRET_BYTES 16
 #define MOST_HANDLE_CHARS 511
 
-PyObject *table_enter(PyObject *table, PyObject *record, PyObject *grant, int once, uint64_t name, double expires);
+PyObject *table_enter(PyObject *table, PyObject *record, PyObject *grant, int once, uint64_t name,
+                      double expires);
 PyObject *table_claim(PyObject *table, PyObject *secret);
 PyObject *claim_grant(PyObject *claim); /* borrowed */
 void claim_commit(PyObject *claim);
@@ -233,7 +237,16 @@ PyObject *secret_in(PyObject *fields, const char *text, Py_ssize_t length); /* o
 
 /* layout.c, dlpack.c and tree.c */
 
-enum { DTYPE, SHAPE, STRIDES, LOW, HIGH, NBYTES_OF, CONTIGUOUS, BACKWARDS }; /* the fields of a Layout */
+enum {
+    DTYPE,
+    SHAPE,
+    STRIDES,
+    LOW,
+    HIGH,
+    NBYTES_OF,
+    CONTIGUOUS,
+    BACKWARDS
+}; /* the fields of a Layout */
 PyObject *sizes_tuple(const int64_t *sizes, Py_ssize_t count);
 
 typedef struct {

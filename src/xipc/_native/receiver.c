@@ -1,8 +1,8 @@
 /* A receiver's end of a ring: waiting for a slot, holding it, and letting go. See ring.h.
  *
  * A thread has the turn only while it takes a slot, or for a whole transfer; it sleeps without it.
- * A release needs no turn. It marks its slot as due, and one thread at a time submits the tickets of
- * all that are due. A slot that an error leaves due goes with the next call. */
+ * A release needs no turn. It marks its slot as due, and one thread at a time submits the tickets
+ * of all that are due. A slot that an error leaves due goes with the next call. */
 #include "ring.h"
 
 enum { FREE, TAKEN, DUE, RETURNED }; /* RETURNED: taken, and not given to the user yet */
@@ -21,9 +21,9 @@ typedef struct {
     Slot *slot;
     uint64_t next_seq, dropped, tickets;
     int count[RETURNED + 1]; /* slots in each state */
-    uint64_t releasing; /* the thread that is submitting tickets, or 0 */
-    char holds_parts; /* some slot of a transfer may be held */
-    char paused;      /* that transfer timed out before its first bytes, and is still the next */
+    uint64_t releasing;      /* the thread that is submitting tickets, or 0 */
+    char holds_parts;        /* some slot of a transfer may be held */
+    char paused; /* that transfer timed out before its first bytes, and is still the next */
     PyObject *body, *contents; /* the last message's, encoded and decoded */
     int last_slot, repeats;    /* where it was, and whether it was like the one before */
 } Receiving;
@@ -78,7 +78,8 @@ static int submit_ticket(Receiving *self, int index) {
     Cell *done = self->done->cell;
     if (slot->use && CALL(slot->use, "rejoin", NULL) < 0) return -1;
     if (!cell_failure(done)) {
-        if (ring_switch(&self->ring, slot->stream, cell_value(done) < self->tickets, &forever) < 0 ||
+        if (ring_switch(&self->ring, slot->stream, cell_value(done) < self->tickets, &forever) <
+                0 ||
             timeline_submit(self->done, slot->stream, self->tickets + 1, MAYBE_IDLE) < 0)
             return -1;
         atomic_store(&self->row[TICKET(index)], ++self->tickets);
@@ -92,7 +93,8 @@ static int submit_ticket(Receiving *self, int index) {
 /* `first` is a slot that is due, or -1. */
 static int release_due(Receiving *self, int first) {
     int result = 0;
-    /* A finaliser or a signal handler may come in between, and the loop below then takes its slot. */
+    /* A finaliser or a signal handler may come in between, and the loop below then takes its slot.
+     */
     if (self->releasing == this_thread() || !Py_IsInitialized()) return 0;
     /* The caller counts on its ticket being in the stream ahead of whatever it enqueues next. */
     for (const double start = self->releasing ? now() : 0; self->releasing; first = -1) {
@@ -102,7 +104,8 @@ static int release_due(Receiving *self, int first) {
         if (PyErr_CheckSignals() < 0) return -1;
     }
     self->releasing = this_thread();
-    for (; !result && self->count[DUE]; first = -1) result = submit_ticket(self, first < 0 ? oldest_in(self, DUE) : first);
+    for (; !result && self->count[DUE]; first = -1)
+        result = submit_ticket(self, first < 0 ? oldest_in(self, DUE) : first);
     self->releasing = 0;
     if (!result && self->ring.closed && !held(self)) cell_promise(self->done->cell, LEFT);
     return result;
@@ -110,7 +113,9 @@ static int release_due(Receiving *self, int first) {
 
 /* Does nothing unless that message is still held, or its ticket is still to be submitted. */
 static int release(Receiving *self, int slot, uint64_t seq) {
-    if (self->slot[slot].state == FREE || self->slot[slot].state == RETURNED || self->slot[slot].seq != seq) return 0;
+    if (self->slot[slot].state == FREE || self->slot[slot].state == RETURNED ||
+        self->slot[slot].seq != seq)
+        return 0;
     if (ring_check_fork(&self->ring) < 0) return -1;
     set_state(self, slot, DUE);
     return release_due(self, slot);
@@ -156,14 +161,17 @@ static int found(Receiving *self, Next *next, int slot, uint64_t seq) {
     return 1;
 }
 
-/* Whether the caller itself holds what would have to be released before another message can come. */
+/* Whether the caller itself holds what would have to be released before another message can come.
+ */
 static int holds_up_itself(const Receiving *self, uint64_t task) {
     const Ring *ring = &self->ring;
     const int first = ring->max_held ? 0 : (int)((self->next_seq - 1) % (uint64_t)ring->slots);
     int own = 0;
-    for (int index = first; self->count[TAKEN] && index < (ring->max_held ? ring->slots : first + 1); index++) {
+    for (int index = first;
+         self->count[TAKEN] && index < (ring->max_held ? ring->slots : first + 1); index++) {
         const Slot *slot = &self->slot[index];
-        own += slot->state == TAKEN && slot->thread == this_thread() && (!task || !slot->task || slot->task == task);
+        own += slot->state == TAKEN && slot->thread == this_thread() &&
+               (!task || !slot->task || slot->task == task);
     }
     return own >= (ring->max_held ? ring->max_held : 1);
 }
@@ -172,16 +180,20 @@ static int holds_up_itself(const Receiving *self, uint64_t task) {
 static int look(Receiving *self, Next *next) {
     Ring *ring = &self->ring;
     Cell *filled = ring->filled->cell, *done = self->done->cell;
-    const unsigned failed = cell_failure(filled); /* read first, as a message may come just before it */
-    const uint64_t promised = cell_promised(filled), end = atomic_load(&ring->control[END]), seq = self->next_seq;
+    const unsigned failed =
+        cell_failure(filled); /* read first, as a message may come just before it */
+    const uint64_t promised = cell_promised(filled), end = atomic_load(&ring->control[END]),
+                   seq = self->next_seq;
     if (check_connected(self) < 0) return -1;
     const int returned = oldest_in(self, RETURNED);
     if (returned >= 0) {
         const uint64_t again = self->slot[returned].seq;
-        return failed && cell_value(filled) < again ? RAISE(self, "lost", "K", again) : found(self, next, returned, again);
+        return failed && cell_value(filled) < again ? RAISE(self, "lost", "K", again)
+                                                    : found(self, next, returned, again);
     }
     if (end && seq >= end) return RAISE(self, "ended", NULL);
-    if (failed && (promised < seq || cell_value(filled) < seq)) return RAISE(self, "lost", "K", seq);
+    if (failed && (promised < seq || cell_value(filled) < seq))
+        return RAISE(self, "lost", "K", seq);
     if (promised < seq) return await(next, filled, seq, 1);
     if (!ring->max_held) {
         const int slot = (int)((seq - 1) % (uint64_t)ring->slots);
@@ -191,18 +203,22 @@ static int look(Receiving *self, Next *next) {
     }
     /* With the sender gone nothing is overwritten, and this side's signal no longer counts. */
     const uint64_t finished = cell_value(done);
-    if (self->tickets + (uint64_t)held(self) >= finished + (uint64_t)ring->max_held && !cell_failure(done))
+    if (self->tickets + (uint64_t)held(self) >= finished + (uint64_t)ring->max_held &&
+        !cell_failure(done))
         return await(next, done, finished + 1, 0);
     return next->slot = -1, next->head.form = MESSAGE, 1;
 }
 
 static int claim_newest(Receiving *self, Next *next) {
     Ring *ring = &self->ring;
-    for (uint64_t tried = UINT64_MAX, newest; (newest = atomic_load(&ring->control[NEWEST])) != tried; tried = newest) {
+    for (uint64_t tried = UINT64_MAX, newest;
+         (newest = atomic_load(&ring->control[NEWEST])) != tried; tried = newest) {
         const uint64_t seq = newest >> SLOT_BITS, slot = newest & ((1 << SLOT_BITS) - 1);
-        if (slot >= (uint64_t)ring->slots || seq < self->next_seq || self->slot[slot].state != FREE) break;
+        if (slot >= (uint64_t)ring->slots || seq < self->next_seq || self->slot[slot].state != FREE)
+            break;
         const uint64_t before = atomic_exchange(&self->row[TICKET(slot)], HELD);
-        if (atomic_load(&ring->control[SLOT_SEQ + slot]) == seq) return found(self, next, (int)slot, seq);
+        if (atomic_load(&ring->control[SLOT_SEQ + slot]) == seq)
+            return found(self, next, (int)slot, seq);
         atomic_store(&self->row[TICKET(slot)], before);
     }
     return MALFORMED("a channel's newest message is in no slot");
@@ -210,10 +226,12 @@ static int claim_newest(Receiving *self, Next *next) {
 
 static void hold(Receiving *self, const Next *next, Stream *stream, uint64_t task) {
     Slot *slot = &self->slot[next->slot];
-    if (slot->state == FREE) self->dropped += next->seq - self->next_seq, self->next_seq = next->seq + 1;
+    if (slot->state == FREE)
+        self->dropped += next->seq - self->next_seq, self->next_seq = next->seq + 1;
     set_state(self, next->slot, TAKEN);
     self->holds_parts |= next->head.form != MESSAGE;
-    slot->seq = next->seq, slot->form = (int)next->head.form, slot->thread = this_thread(), slot->task = task;
+    slot->seq = next->seq, slot->form = (int)next->head.form, slot->thread = this_thread(),
+    slot->task = task;
     REPLACE(slot->stream, Py_NewRef(OBJECT(stream)));
 }
 
@@ -231,7 +249,8 @@ static int tidy(Receiving *self) {
 /* Like `look`, but it passes over the rest of a transfer that was given up, unread. */
 static int look_for_a_start(Receiving *self, Next *next, Stream *stream) {
     int result = tidy(self);
-    while (!result && (result = look(self, next)) > 0 && next->head.form == PART && !self->ring.max_held) {
+    while (!result && (result = look(self, next)) > 0 && next->head.form == PART &&
+           !self->ring.max_held) {
         hold(self, next, stream, 0);
         result = release(self, next->slot, next->seq);
     }
@@ -240,17 +259,21 @@ static int look_for_a_start(Receiving *self, Next *next, Stream *stream) {
 
 static int sleep_on(Receiving *self, const Next *next, const Deadline *deadline, double *start) {
     const double span = deadline_left(deadline, SLICE), time = now();
-    if (!span) return timed_out(deadline, PyUnicode_FromFormat("message %llu of the channel", self->next_seq));
+    if (!span)
+        return timed_out(deadline,
+                         PyUnicode_FromFormat("message %llu of the channel", self->next_seq));
     if (!*start) *start = time;
     Cell *cell = next->cell;
     Py_BEGIN_ALLOW_THREADS
-    cell_sleep(cell, next->promise ? &cell->shared->promised : cell->word, next->value, span, time - *start);
+    cell_sleep(cell, next->promise ? &cell->shared->promised : cell->word, next->value, span,
+               time - *start);
     Py_END_ALLOW_THREADS
     return PyErr_CheckSignals();
 }
 
 /* Makes `stream` wait until the slot is filled. If that fails, the slot is put back. */
-static int await_filling(Receiving *self, const Next *next, Stream *stream, const Deadline *deadline) {
+static int await_filling(Receiving *self, const Next *next, Stream *stream,
+                         const Deadline *deadline) {
     Timeline *filled = self->ring.filled;
     int outcome = REACHED;
     if (cell_value(filled->cell) < next->seq)
@@ -258,10 +281,14 @@ static int await_filling(Receiving *self, const Next *next, Stream *stream, cons
     if (outcome == REACHED) return 0;
     put_back(self, next->slot, next->seq);
     if (outcome == FAILED) return RAISE(self, "lost", "K", next->seq);
-    return outcome < 0 ? -1 : timed_out(deadline, PyUnicode_FromFormat("the sender's stream to fill message %llu", next->seq));
+    return outcome < 0
+               ? -1
+               : timed_out(deadline, PyUnicode_FromFormat(
+                                         "the sender's stream to fill message %llu", next->seq));
 }
 
-/* A header is read before its slot can be released, and copied: the sender's pages are unchecked. */
+/* A header is read before its slot can be released, and copied: the sender's pages are unchecked.
+ */
 static int check_head(const Next *next) {
     const uint64_t size = (uint64_t)next->head.body + next->head.meta;
     return size <= HEADER_ROOM ? 0 : MALFORMED("a message's header claims %llu bytes", size);
@@ -276,17 +303,21 @@ static PyObject *layout_at(Receiving *self, PyObject *shape, PyObject *offset) {
     PyObject *fields = PyObject_CallFunctionObjArgs(linked.astuple, shape, NULL), *layout = NULL;
     uint64_t start, nbytes;
     if (fields)
-        layout = PyObject_CallFunctionObjArgs(linked.layout_of, PyTuple_GetItem(fields, 0), PyTuple_GetItem(fields, 1), Py_None, NULL);
-    if (layout && (!as_u64(offset, &start) || !as_u64(PyTuple_GetItem(layout, NBYTES_OF), &nbytes) ||
-                   start + nbytes > self->ring.slot_bytes))
+        layout = PyObject_CallFunctionObjArgs(linked.layout_of, PyTuple_GetItem(fields, 0),
+                                              PyTuple_GetItem(fields, 1), Py_None, NULL);
+    if (layout &&
+        (!as_u64(offset, &start) || !as_u64(PyTuple_GetItem(layout, NBYTES_OF), &nbytes) ||
+         start + nbytes > self->ring.slot_bytes))
         Py_CLEAR(layout);
     Py_XDECREF(fields);
     return layout;
 }
 
 static PyObject *decode_body(Receiving *self, PyObject *encoded) {
-    PyObject *body = PyObject_CallFunctionObjArgs(linked.decode_body, encoded, NULL), *shapes, *offsets, *skeleton;
-    PyObject *fields = body ? PyObject_CallFunctionObjArgs(linked.astuple, body, NULL) : NULL, *layouts = NULL;
+    PyObject *body = PyObject_CallFunctionObjArgs(linked.decode_body, encoded, NULL), *shapes,
+             *offsets, *skeleton;
+    PyObject *fields = body ? PyObject_CallFunctionObjArgs(linked.astuple, body, NULL) : NULL,
+             *layouts = NULL;
     if (fields && PyArg_UnpackTuple(fields, "", 3, 3, &shapes, &offsets, &skeleton) &&
         PyList_Size(shapes) == PyTuple_Size(offsets))
         layouts = PyTuple_New(PyList_Size(shapes));
@@ -296,7 +327,8 @@ static PyObject *decode_body(Receiving *self, PyObject *encoded) {
     }
     PyObject *contents = layouts ? PyTuple_Pack(3, layouts, offsets, skeleton) : NULL;
     RELEASE(body, fields, layouts);
-    if (!contents && !PyErr_ExceptionMatches(PyExc_MemoryError) && !discard(none_unless_interrupted()))
+    if (!contents && !PyErr_ExceptionMatches(PyExc_MemoryError) &&
+        !discard(none_unless_interrupted()))
         MALFORMED("a message's shapes cannot be decoded, or do not fit its slot");
     return contents;
 }
@@ -305,7 +337,8 @@ static PyObject *decode_body(Receiving *self, PyObject *encoded) {
 static PyObject *contents_of(Receiving *self, const Next *next) {
     const char *bytes = body_of(self, next);
     const size_t size = next->head.body;
-    self->repeats = self->body && (size_t)PyBytes_Size(self->body) == size && !memcmp(PyBytes_AsString(self->body), bytes, size);
+    self->repeats = self->body && (size_t)PyBytes_Size(self->body) == size &&
+                    !memcmp(PyBytes_AsString(self->body), bytes, size);
     self->last_slot = next->slot;
     if (self->repeats) return Py_NewRef(self->contents);
     PyObject *body = PyBytes_FromStringAndSize(bytes, (Py_ssize_t)size);
@@ -317,12 +350,14 @@ static PyObject *contents_of(Receiving *self, const Next *next) {
     return contents;
 }
 
-static int fill_in(Message *message, const Next *next, const Route *route, const Deadline *deadline) {
+static int fill_in(Message *message, const Next *next, const Route *route,
+                   const Deadline *deadline) {
     Receiving *self = message->receiving;
-    PyObject *contents = check_head(next) < 0 ? NULL : contents_of(self, next), *arrays = NULL, *use = NULL;
+    PyObject *contents = check_head(next) < 0 ? NULL : contents_of(self, next), *arrays = NULL,
+             *use = NULL;
     if (contents)
-        arrays = ring_arrays(&self->ring, next->slot, route, PyTuple_GetItem(contents, 0), PyTuple_GetItem(contents, 1),
-                             deadline, &use);
+        arrays = ring_arrays(&self->ring, next->slot, route, PyTuple_GetItem(contents, 0),
+                             PyTuple_GetItem(contents, 1), deadline, &use);
     Slot *slot = &self->slot[next->slot];
     if (slot->state == TAKEN) REPLACE(slot->use, use);
     else Py_XDECREF(use); /* it was closed meanwhile */
@@ -345,7 +380,8 @@ static void after_failure(Receiving *self, const Next *next) {
     PyErr_Restore(type, error, traceback);
 }
 
-static PyObject *deliver(Receiving *self, const Next *next, const Route *route, const Deadline *deadline, uint64_t task) {
+static PyObject *deliver(Receiving *self, const Next *next, const Route *route,
+                         const Deadline *deadline, uint64_t task) {
     /* Tensors can be made first, which gives the sender's write time to land and spare the wait. */
     const int tensors_first = ring_makes_tensors(&self->ring, route) && !self->ring.on_host;
     hold(self, next, route->stream, task);
@@ -354,7 +390,8 @@ static PyObject *deliver(Receiving *self, const Next *next, const Route *route, 
     if (message) {
         message->receiving = (Receiving *)Py_NewRef(OBJECT(self));
         message->slot = next->slot, message->seq = next->seq, message->seen = 1;
-        if (!fill_in(message, next, route, deadline) && !(tensors_first && await_filling(self, next, route->stream, deadline)))
+        if (!fill_in(message, next, route, deadline) &&
+            !(tensors_first && await_filling(self, next, route->stream, deadline)))
             return message->seen = 0, OBJECT(message);
     }
     after_failure(self, next);
@@ -373,7 +410,9 @@ static int find_message(Receiving *self, Next *next, Stream *stream, uint64_t ta
     if (result <= 0 || next->head.form == MESSAGE) return result;
     if (!self->ring.max_held) return RAISE(self, "wrong_form", "I", next->head.form);
     hold(self, next, stream, task);
-    return release(self, next->slot, next->seq) < 0 ? -1 : MALFORMED("a message of form %u", next->head.form);
+    return release(self, next->slot, next->seq) < 0
+               ? -1
+               : MALFORMED("a message of form %u", next->head.form);
 }
 
 /* (framework, timeout, stream, task). With a task, the answer is what to wait for, instead of a
@@ -397,8 +436,10 @@ static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t coun
         if (take_turn(ring, &deadline, check_connected) < 0) break;
         int result = find_message(self, &next, route.stream, task);
         Cell *filled = ring->filled->cell;
-        if (result > 0 && task && on_the_cpu && cell_value(filled) < next.seq && !cell_failure(filled)) {
-            hold(self, &next, route.stream, task); /* or under `latest`, newer ones could starve it */
+        if (result > 0 && task && on_the_cpu && cell_value(filled) < next.seq &&
+            !cell_failure(filled)) {
+            hold(self, &next, route.stream,
+                 task); /* or under `latest`, newer ones could starve it */
             set_state(self, next.slot, RETURNED);
             result = await(&next, filled, next.seq, 0);
         }
@@ -406,8 +447,8 @@ static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t coun
         end_turn(ring);
         if (!result && self->repeats) {
             PyObject *contents = Py_NewRef(self->contents);
-            ring_make_ahead(ring, (self->last_slot + 1) % ring->slots, &route, PyTuple_GetItem(contents, 0),
-                            PyTuple_GetItem(contents, 1));
+            ring_make_ahead(ring, (self->last_slot + 1) % ring->slots, &route,
+                            PyTuple_GetItem(contents, 0), PyTuple_GetItem(contents, 1));
             Py_DECREF(contents);
         }
         if (!result && task) answer = blocker(next.cell, next.value, next.promise);
@@ -417,7 +458,8 @@ static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t coun
     return answer;
 }
 
-/* The form of what comes next, or else what to wait for. It takes nothing that could be received. */
+/* The form of what comes next, or else what to wait for. It takes nothing that could be received.
+ */
 static PyObject *py_peek(PyObject *object, PyObject *argument) {
     Receiving *self = (Receiving *)object;
     Ring *ring = &self->ring;
@@ -425,10 +467,12 @@ static PyObject *py_peek(PyObject *object, PyObject *argument) {
     Next next;
     if (!expect_type(argument, stream_type) || check_connected(self) < 0) return NULL;
     if (ring->turn == this_thread()) { /* inside a transfer, whose parts must stay */
-        const uint64_t promised = cell_promised(ring->filled->cell), end = atomic_load(&ring->control[END]);
+        const uint64_t promised = cell_promised(ring->filled->cell),
+                       end = atomic_load(&ring->control[END]);
         uint64_t seq = self->next_seq;
         for (; seq <= promised && seq != end && seq - self->next_seq < (uint64_t)ring->slots; seq++)
-            if (found(self, &next, (int)((seq - 1) % (uint64_t)ring->slots), seq) && next.head.form != PART)
+            if (found(self, &next, (int)((seq - 1) % (uint64_t)ring->slots), seq) &&
+                next.head.form != PART)
                 return PyLong_FromUnsignedLong(next.head.form);
         if (seq == end) return RAISE(self, "ended", NULL), NULL;
         if (cell_failure(ring->filled->cell)) return RAISE(self, "lost", "K", seq), NULL;
@@ -440,7 +484,9 @@ static PyObject *py_peek(PyObject *object, PyObject *argument) {
     if (take_turn(ring, &at_once, check_connected) < 0) return NULL;
     int result = look_for_a_start(self, &next, ring->tracked ? ring->tracked : (Stream *)argument);
     end_turn(ring);
-    return result < 0 ? NULL : result ? PyLong_FromUnsignedLong(next.head.form) : blocker(next.cell, next.value, next.promise);
+    return result < 0 ? NULL
+           : result   ? PyLong_FromUnsignedLong(next.head.form)
+                      : blocker(next.cell, next.value, next.promise);
 }
 
 /* A transfer's steps, which Python takes one by one. */
@@ -452,17 +498,21 @@ static PyObject *py_begin_transfer(PyObject *object, PyObject *args) {
     PyObject *timeout;
     Stream *stream;
     Deadline deadline;
-    if (!PyArg_ParseTuple(args, "O!O", stream_type, &stream, &timeout) || deadline_from(timeout, &deadline)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!O", stream_type, &stream, &timeout) ||
+        deadline_from(timeout, &deadline))
+        return NULL;
     for (double start = 0;;) {
         Next next;
-        if (check_connected(self) < 0 || take_turn(ring, &deadline, check_connected) < 0) return NULL;
+        if (check_connected(self) < 0 || take_turn(ring, &deadline, check_connected) < 0)
+            return NULL;
         int result = ring_track(ring, stream) < 0 ? -1 : tidy(self);
         for (int index = 0; !result && index < ring->slots; index++)
             if (self->slot[index].state == TAKEN && self->slot[index].thread == this_thread())
                 result = RAISE(self, "needs_every_slot", NULL);
         if (!result && self->paused) next.head.form = BEGIN, result = 1;
         if (!result) result = look_for_a_start(self, &next, stream);
-        if (result > 0 && next.head.form != BEGIN) result = RAISE(self, "wrong_form", "I", next.head.form);
+        if (result > 0 && next.head.form != BEGIN)
+            result = RAISE(self, "wrong_form", "I", next.head.form);
         if (result > 0) return turn_object(ring);
         end_turn(ring);
         if (result < 0 || sleep_on(self, &next, &deadline, &start) < 0) return NULL;
@@ -478,7 +528,8 @@ static PyObject *py_take_part(PyObject *object, PyObject *args) {
     Next next;
     unsigned form;
     int result;
-    if (!PyArg_ParseTuple(args, "IO!O", &form, stream_type, &stream, &timeout) || deadline_from(timeout, &deadline))
+    if (!PyArg_ParseTuple(args, "IO!O", &form, stream_type, &stream, &timeout) ||
+        deadline_from(timeout, &deadline))
         return NULL;
     for (double start = 0; !(result = look(self, &next));) {
         if (atomic_load(&self->ring.control[ABORTED]) == self->next_seq - 1) Py_RETURN_NONE;
@@ -489,15 +540,17 @@ static PyObject *py_take_part(PyObject *object, PyObject *args) {
     hold(self, &next, stream, 0);
     if (check_head(&next) < 0 || await_filling(self, &next, stream, &deadline) < 0) return NULL;
     const char *body = body_of(self, &next);
-    return Py_BuildValue("iKy#y#", next.slot, next.seq, body, (Py_ssize_t)next.head.body, body + next.head.body,
-                         (Py_ssize_t)next.head.meta);
+    return Py_BuildValue("iKy#y#", next.slot, next.seq, body, (Py_ssize_t)next.head.body,
+                         body + next.head.body, (Py_ssize_t)next.head.meta);
 }
 
 static PyObject *py_release(PyObject *object, PyObject *args) {
     Receiving *self = (Receiving *)object;
     uint64_t seq;
     int slot;
-    if (!PyArg_ParseTuple(args, "iO&", &slot, as_u64, &seq) || ring_check_slot(&self->ring, slot) < 0) return NULL;
+    if (!PyArg_ParseTuple(args, "iO&", &slot, as_u64, &seq) ||
+        ring_check_slot(&self->ring, slot) < 0)
+        return NULL;
     return self->ring.born == forks && release(self, slot, seq) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
@@ -509,9 +562,11 @@ static PyObject *py_release_parts(PyObject *self, PyObject *unused) {
  * waiting to see filled goes too, or a later receive would get that in place of the newest. */
 static PyObject *py_put_back(PyObject *object, PyObject *message) {
     Receiving *self = (Receiving *)object;
-    if (Py_TYPE(message) == message_type) put_back(self, ((Message *)message)->slot, ((Message *)message)->seq);
+    if (Py_TYPE(message) == message_type)
+        put_back(self, ((Message *)message)->slot, ((Message *)message)->seq);
     const int claimed = self->ring.max_held ? oldest_in(self, RETURNED) : -1;
-    if (claimed >= 0) set_state(self, claimed, TAKEN), put_back(self, claimed, self->slot[claimed].seq);
+    if (claimed >= 0)
+        set_state(self, claimed, TAKEN), put_back(self, claimed, self->slot[claimed].seq);
     Py_RETURN_NONE;
 }
 
@@ -519,7 +574,8 @@ static PyObject *py_set_use(PyObject *object, PyObject *args) {
     Receiving *self = (Receiving *)object;
     PyObject *use;
     int slot;
-    if (!PyArg_ParseTuple(args, "iO", &slot, &use) || ring_check_slot(&self->ring, slot) < 0) return NULL;
+    if (!PyArg_ParseTuple(args, "iO", &slot, &use) || ring_check_slot(&self->ring, slot) < 0)
+        return NULL;
     if (self->slot[slot].state == TAKEN) REPLACE(self->slot[slot].use, Py_NewRef(use));
     Py_RETURN_NONE;
 }
@@ -539,12 +595,15 @@ static PyObject *py_leave(PyObject *object, PyObject *unused) {
 
 static int receiving_init(Receiving *self, PyObject *args, PyObject *kwargs) {
     PyObject *fields, *done;
-    if (!PyArg_ParseTuple(args, "OO!O&O&", &fields, timeline_type, &done, as_address, &self->row, as_u64,
-                          &self->next_seq) || ring_init(&self->ring, fields) < 0)
+    if (!PyArg_ParseTuple(args, "OO!O&O&", &fields, timeline_type, &done, as_address, &self->row,
+                          as_u64, &self->next_seq) ||
+        ring_init(&self->ring, fields) < 0)
         return -1;
     self->done = (Timeline *)Py_NewRef(done);
     self->count[FREE] = self->ring.slots;
-    return (self->slot = calloc((size_t)self->ring.slots, sizeof *self->slot)) ? 0 : (PyErr_NoMemory(), -1);
+    return (self->slot = calloc((size_t)self->ring.slots, sizeof *self->slot))
+               ? 0
+               : (PyErr_NoMemory(), -1);
 }
 
 static void receiving_dealloc(Receiving *self) {
@@ -578,12 +637,17 @@ static PyMemberDef receiving_members[] = {
 };
 
 static PyType_Slot receiving_slots[] = {
-    {Py_tp_new, PyType_GenericNew},     {Py_tp_init, receiving_init},       {Py_tp_dealloc, receiving_dealloc},
-    {Py_tp_methods, receiving_methods}, {Py_tp_members, receiving_members}, {0, NULL},
+    {Py_tp_new, PyType_GenericNew},     {Py_tp_init, receiving_init},
+    {Py_tp_dealloc, receiving_dealloc}, {Py_tp_methods, receiving_methods},
+    {Py_tp_members, receiving_members}, {0, NULL},
 };
 
 PyType_Spec receiving_spec = {
-    "xipc._native.ext.Receiving", sizeof(Receiving), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, receiving_slots,
+    "xipc._native.ext.Receiving",
+    sizeof(Receiving),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    receiving_slots,
 };
 
 /* xipc.Message. */
@@ -633,7 +697,9 @@ static PyObject *message_seq(PyObject *self, void *unused) {
     return PyLong_FromUnsignedLongLong(((Message *)self)->seq);
 }
 
-static PyObject *message_repr(Message *self) { return PyUnicode_FromFormat("<xipc.Message %llu>", self->seq); }
+static PyObject *message_repr(Message *self) {
+    return PyUnicode_FromFormat("<xipc.Message %llu>", self->seq);
+}
 
 static int message_traverse(Message *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(OBJECT(self)));
@@ -648,7 +714,8 @@ static int message_clear(Message *self) {
     return 0;
 }
 
-/* Ctrl-C can land just as `recv` returns. The message then goes, unseen, while the stack unwinds. */
+/* Ctrl-C can land just as `recv` returns. The message then goes, unseen, while the stack unwinds.
+ */
 static void message_dealloc(Message *self) {
     PyObject_GC_UnTrack(self);
     if (!self->seen && PyErr_Occurred()) put_back(self->receiving, self->slot, self->seq);
@@ -661,7 +728,8 @@ static PyMethodDef message_methods[] = {
     {"__enter__", message_enter, METH_NOARGS, NULL},
     {"__exit__", FAST(message_exit), NULL},
     {"release", message_release, METH_NOARGS,
-     "release($self, /)\n--\n\nGive the slot back, once the work now on the message's stream has finished."},
+     "release($self, /)\n--\n\nGive the slot back, once the work now on the message's stream has "
+     "finished."},
     {"confirm", (PyCFunction)(void (*)(void))message_confirm, METH_VARARGS | METH_KEYWORDS,
      "confirm($self, /, timeout=None)\n--\n\n"
      "Wait until the sender has finished writing it. Raises `PeerLostError` if it never did."},
@@ -669,8 +737,10 @@ static PyMethodDef message_methods[] = {
 };
 
 static PyGetSetDef message_properties[] = {
-    {"data", message_get, message_set, "The array, or the tree of them.", (void *)offsetof(Message, data)},
-    {"meta", message_get, message_set, "The plain values that were sent with it.", (void *)offsetof(Message, meta)},
+    {"data", message_get, message_set, "The array, or the tree of them.",
+     (void *)offsetof(Message, data)},
+    {"meta", message_get, message_set, "The plain values that were sent with it.",
+     (void *)offsetof(Message, meta)},
     {"seq", message_seq, NULL, "Its number, counted from 1.", NULL},
     {0},
 };
@@ -687,6 +757,9 @@ static PyType_Slot message_slots[] = {
 };
 
 PyType_Spec message_spec = {
-    "xipc.Message", sizeof(Message), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    "xipc.Message",
+    sizeof(Message),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION,
     message_slots,
 };

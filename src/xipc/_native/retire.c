@@ -2,9 +2,9 @@
  *
  * Any thread puts an item in, even from a finaliser: that takes no lock and calls no driver. One
  * thread takes the items in batches, and follows each stream of a batch once, without the GIL. When
- * an item's streams are through, it ends the item's shared lease at once. Letting go of the rest needs
- * the GIL. The next send or import does that in passing; if none comes, or the item is to be handed
- * back to Python, the thread does. Items that are through together go in the order put in.
+ * an item's streams are through, it ends the item's shared lease at once. Letting go of the rest
+ * needs the GIL. The next send or import does that in passing; if none comes, or the item is to be
+ * handed back to Python, the thread does. Items that are through together go in the order put in.
  *
  * Between batches the thread naps. Only when it has had nothing to do for a while does it sleep on
  * the futex, so a steady flow of items costs their owners no system call. */
@@ -41,7 +41,7 @@ typedef struct {
     Item *_Atomic incoming; /* newest first */
     _Atomic uint32_t asleep, stopped, in_driver;
     unsigned born;
-    Py_ssize_t held; /* items that have not been handed back */
+    Py_ssize_t held;       /* items that have not been handed back */
     pthread_mutex_t mutex; /* guards the list of those that are through */
     Item *_Atomic through, **through_end;
     /* The following thread alone uses the rest. */
@@ -121,7 +121,8 @@ static int step(Follower *follower) {
         /* An event on the default stream would hold every blocking stream behind a waiting one,
          * and that wait's writer may be among them. */
         int hands_off = !stream && foreign_stream_waits();
-        if ((answer = hands_off ? 1 : driver_queries_cheaply(calls)) > 0) answer = driver_idle(calls, stream);
+        if ((answer = hands_off ? 1 : driver_queries_cheaply(calls)) > 0)
+            answer = driver_idle(calls, stream);
         if (answer || hands_off) return answer;
         if (driver_record(calls, stream, &follower->event) < 0) return -1;
         /* A capture that began just now has taken the record. */
@@ -137,7 +138,8 @@ static void report_broken(Stream *stream) {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
-    if (discard(PyObject_CallFunctionObjArgs(linked.stream_broke, stream, error, NULL)) < 0) PyErr_Clear();
+    if (discard(PyObject_CallFunctionObjArgs(linked.stream_broke, stream, error, NULL)) < 0)
+        PyErr_Clear();
     Py_XDECREF(type);
     Py_XDECREF(error);
     Py_XDECREF(traceback);
@@ -147,10 +149,12 @@ static void report_broken(Stream *stream) {
 static int advance(Retirer *self) {
     int advanced = 0;
     atomic_store(&self->in_driver, 1);
-    for (Follower **link = &self->followers, *follower; (follower = *link) && !atomic_load(&self->stopped);) {
+    for (Follower **link = &self->followers, *follower;
+         (follower = *link) && !atomic_load(&self->stopped);) {
         int through = follower->through ? 0 : step(follower);
         if (through < 0) report_broken(follower->stream);
-        if (through) driver_spare(follower->calls, &follower->event), follower->through = advanced = 1;
+        if (through)
+            driver_spare(follower->calls, &follower->event), follower->through = advanced = 1;
         if (follower->items) link = &follower->next;
         else *link = follower->next, free(follower);
     }
@@ -192,7 +196,9 @@ static void await_finished(Retirer *self) {
         if (quiet < WARM_TIME || atomic_load(&self->through)) {
             nap(BATCH_TIME);
         } else {
-            double span = !self->waiting ? 3600 : quiet / 4 < POLL_LONGEST ? quiet / 4 : POLL_LONGEST;
+            double span = !self->waiting             ? 3600
+                          : quiet / 4 < POLL_LONGEST ? quiet / 4
+                                                     : POLL_LONGEST;
             atomic_store(&self->asleep, 1);
             if (!atomic_load(&self->incoming)) futex_sleep(&self->asleep, 1, span);
             atomic_store(&self->asleep, 0);
@@ -239,7 +245,9 @@ static PyObject *retirer_put(PyObject *object, PyObject *retiree) {
     if (!claim_name && !(claim_name = PyUnicode_InternFromString("claim"))) return NULL;
     PyObject *streams = PyObject_GetAttr(retiree, streams_name), *stream;
     PyObject *claim = streams ? PyObject_GetAttr(retiree, claim_name) : NULL;
-    Item *item = claim && expect_type(streams, &PyDict_Type) ? new_item(retiree, PyDict_Size(streams)) : NULL;
+    Item *item = claim && expect_type(streams, &PyDict_Type)
+                     ? new_item(retiree, PyDict_Size(streams))
+                     : NULL;
     if (item) {
         for (Py_ssize_t at = 0; PyDict_Next(streams, &at, NULL, &stream);)
             if (PyObject_TypeCheck(stream, stream_type)) add_stream(item, (Stream *)stream);
@@ -272,7 +280,9 @@ static PyObject *retirer_stop(PyObject *object, PyObject *seconds) {
 /* There is one for each process, and it is never freed. */
 static PyObject *retirer_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     Retirer *self = (Retirer *)PyType_GenericAlloc(type, 0);
-    if (self) self->waiting_end = &self->waiting, self->born = forks, pthread_mutex_init(&self->mutex, NULL);
+    if (self)
+        self->waiting_end = &self->waiting, self->born = forks,
+        pthread_mutex_init(&self->mutex, NULL);
     return Py_XNewRef(OBJECT(self));
 }
 
@@ -287,7 +297,10 @@ static PyMethodDef retirer_methods[] = {
 static PyMemberDef retirer_members[] = {FIELD(Retirer, held, T_PYSSIZET), {0}};
 
 static PyType_Slot retirer_slots[] = {
-    {Py_tp_new, retirer_new}, {Py_tp_methods, retirer_methods}, {Py_tp_members, retirer_members}, {0, NULL},
+    {Py_tp_new, retirer_new},
+    {Py_tp_methods, retirer_methods},
+    {Py_tp_members, retirer_members},
+    {0, NULL},
 };
 
 PyType_Spec retirer_spec = {

@@ -1,14 +1,15 @@
-/* What both ends of a channel do: finding a call's stream, and reading and making what a slot holds. */
+/* What both ends of a channel do: finding a call's stream, and reading and making what a slot
+ * holds. */
 #include "ring.h"
 
 int ring_init(Ring *ring, PyObject *fields) {
     PyObject *filled, *storage, *kept;
     int on_host;
     if (ring->filled) return PyErr_SetString(PyExc_TypeError, "it is set up already"), -1;
-    if (!PyArg_ParseTuple(fields, "O!OOO&O&O&O&O&(ii)iip", timeline_type, &filled, &storage, &kept, as_address,
-                          &ring->control, as_u64, &ring->ptr, as_u64, &ring->tensor_ptr, as_u64, &ring->slot_bytes,
-                          as_u64, &ring->stride,
-                          &ring->place.type, &ring->place.id, &ring->slots, &ring->max_held, &on_host))
+    if (!PyArg_ParseTuple(fields, "O!OOO&O&O&O&O&(ii)iip", timeline_type, &filled, &storage, &kept,
+                          as_address, &ring->control, as_u64, &ring->ptr, as_u64, &ring->tensor_ptr,
+                          as_u64, &ring->slot_bytes, as_u64, &ring->stride, &ring->place.type,
+                          &ring->place.id, &ring->slots, &ring->max_held, &on_host))
         return -1;
     ring->filled = (Timeline *)Py_NewRef(filled);
     ring->storage = Py_NewRef(storage), ring->kept = Py_NewRef(kept);
@@ -17,8 +18,8 @@ int ring_init(Ring *ring, PyObject *fields) {
 }
 
 void ring_clear(Ring *ring) {
-    RELEASE(ring->ahead.tensors, ring->ahead.layouts, ring->filled, ring->storage, ring->kept, ring->framework,
-            ring->resolved, ring->latest, ring->tracked);
+    RELEASE(ring->ahead.tensors, ring->ahead.layouts, ring->filled, ring->storage, ring->kept,
+            ring->framework, ring->resolved, ring->latest, ring->tracked);
 }
 
 int ring_check_fork(const Ring *ring) {
@@ -42,7 +43,8 @@ int ring_route(Ring *ring, PyObject *framework, PyObject *stream, Route *route) 
         PyObject *exchange = PyTuple_GetItem(ring->resolved, 1);
         uint64_t known = ((Stream *)PyTuple_GetItem(ring->resolved, 2))->given, current = known;
         held = Py_NewRef(ring->resolved);
-        if (exchange != Py_None && !ring->on_host && exchange_stream(exchange, ring->place, &current) < 0)
+        if (exchange != Py_None && !ring->on_host &&
+            exchange_stream(exchange, ring->place, &current) < 0)
             return Py_DECREF(held), -1;
         if (current != known) Py_CLEAR(held);
     }
@@ -50,7 +52,8 @@ int ring_route(Ring *ring, PyObject *framework, PyObject *stream, Route *route) 
         PyObject *ignored;
         int reusable;
         held = PyObject_CallMethod(OBJECT(ring), "resolve", "OO", framework, stream);
-        if (!held || !PyArg_ParseTuple(held, "OOO!p", &ignored, &ignored, stream_type, &ignored, &reusable))
+        if (!held ||
+            !PyArg_ParseTuple(held, "OOO!p", &ignored, &ignored, stream_type, &ignored, &reusable))
             return Py_XDECREF(held), -1;
         if (reusable) {
             PyObject *before[] = {ring->framework, ring->resolved};
@@ -59,7 +62,8 @@ int ring_route(Ring *ring, PyObject *framework, PyObject *stream, Route *route) 
             Py_XDECREF(before[1]);
         }
     }
-    *route = (Route){held, PyTuple_GetItem(held, 0), PyTuple_GetItem(held, 1), (Stream *)PyTuple_GetItem(held, 2)};
+    *route = (Route){held, PyTuple_GetItem(held, 0), PyTuple_GetItem(held, 1),
+                     (Stream *)PyTuple_GetItem(held, 2)};
     return 0;
 }
 
@@ -82,14 +86,16 @@ int ring_switch(Ring *ring, Stream *stream, int pending, const Deadline *deadlin
     return 0;
 }
 
-static PyObject *tensors_of(Ring *ring, int slot, PyObject *exchange, PyObject *layouts, PyObject *offsets) {
+static PyObject *tensors_of(Ring *ring, int slot, PyObject *exchange, PyObject *layouts,
+                            PyObject *offsets) {
     const Py_ssize_t count = PyTuple_Size(layouts);
     PyObject *tensors = count < 0 ? NULL : PyList_New(count);
     for (Py_ssize_t i = 0; tensors && i < count; i++) {
         PyObject *offset = PyTuple_GetItem(offsets, i), *tensor = NULL;
         uint64_t within;
         if (offset && as_u64(offset, &within))
-            tensor = exchange_make(exchange, ring->storage, ring->tensor_ptr + (uint64_t)slot * ring->stride + within,
+            tensor = exchange_make(exchange, ring->storage,
+                                   ring->tensor_ptr + (uint64_t)slot * ring->stride + within,
                                    ring->place, PyTuple_GetItem(layouts, i));
         if (!tensor || tensor == Py_None) return Py_DECREF(tensors), tensor;
         PyList_SetItem(tensors, i, tensor);
@@ -103,11 +109,14 @@ int ring_makes_tensors(const Ring *ring, const Route *route) {
 
 /* Making a tensor is most of a message's cost, above all when the caches are cold after a sleep. An
  * end that has seen the same layouts twice makes the next slot's tensors while it has time to. */
-void ring_make_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts, PyObject *offsets) {
-    if (!ring_makes_tensors(ring, route) || (ring->ahead.tensors && ring->ahead.slot == slot && ring->ahead.layouts == layouts))
+void ring_make_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts,
+                     PyObject *offsets) {
+    if (!ring_makes_tensors(ring, route) ||
+        (ring->ahead.tensors && ring->ahead.slot == slot && ring->ahead.layouts == layouts))
         return;
     const int inference = exchange_in_inference_mode(route->exchange);
-    PyObject *tensors = inference < 0 ? NULL : tensors_of(ring, slot, route->exchange, layouts, offsets);
+    PyObject *tensors =
+        inference < 0 ? NULL : tensors_of(ring, slot, route->exchange, layouts, offsets);
     if (!tensors || tensors == Py_None) return PyErr_Clear(), Py_XDECREF(tensors);
     PyObject *before[] = {ring->ahead.tensors, ring->ahead.layouts};
     ring->ahead.tensors = tensors, ring->ahead.layouts = Py_NewRef(layouts);
@@ -127,8 +136,8 @@ static PyObject *take_ahead(Ring *ring, int slot, const Route *route, PyObject *
     return tensors;
 }
 
-PyObject *ring_arrays(Ring *ring, int slot, const Route *route, PyObject *layouts, PyObject *offsets,
-                      const Deadline *deadline, PyObject **use) {
+PyObject *ring_arrays(Ring *ring, int slot, const Route *route, PyObject *layouts,
+                      PyObject *offsets, const Deadline *deadline, PyObject **use) {
     if (ring_makes_tensors(ring, route)) {
         PyObject *tensors = take_ahead(ring, slot, route, layouts);
         if (!tensors) tensors = tensors_of(ring, slot, route->exchange, layouts, offsets);
@@ -137,9 +146,10 @@ PyObject *ring_arrays(Ring *ring, int slot, const Route *route, PyObject *layout
     }
     PyObject *arrays = NULL, *made, *limit = deadline_object(deadline);
     if (!limit) return NULL;
-    PyObject *pair = PyObject_CallMethod(OBJECT(ring), "arrays", "iOOOON", slot, route->stream, route->maker, layouts,
-                                         offsets, limit);
-    if (pair && PyArg_ParseTuple(pair, "O!O", &PyList_Type, &arrays, &made)) REPLACE(*use, Py_NewRef(made));
+    PyObject *pair = PyObject_CallMethod(OBJECT(ring), "arrays", "iOOOON", slot, route->stream,
+                                         route->maker, layouts, offsets, limit);
+    if (pair && PyArg_ParseTuple(pair, "O!O", &PyList_Type, &arrays, &made))
+        REPLACE(*use, Py_NewRef(made));
     else arrays = NULL;
     Py_XINCREF(arrays);
     Py_XDECREF(pair);
@@ -161,16 +171,20 @@ PyObject *encode_meta(PyObject *meta, Py_ssize_t body_bytes) {
     const Py_ssize_t size = encoded ? PyBytes_Size(encoded) + body_bytes : 0;
     if ((size_t)size <= HEADER_ROOM) return encoded;
     Py_DECREF(encoded);
-    return PyErr_Format(PyExc_ValueError,
-                        "the message's meta, keys and shapes take %zd bytes, and the limit is %zu; send bulk data "
-                        "as an array, and many arrays with send_all", size, HEADER_ROOM);
+    return PyErr_Format(
+        PyExc_ValueError,
+        "the message's meta, keys and shapes take %zd bytes, and the limit is %zu; send bulk data "
+        "as an array, and many arrays with send_all",
+        size, HEADER_ROOM);
 }
 
 PyObject *decode_meta(const char *bytes, Py_ssize_t size) {
     if (!size) Py_RETURN_NONE;
-    PyObject *skeleton = PyObject_CallFunction(linked.decode_any, "y#", bytes, size), *none = PyTuple_New(0);
+    PyObject *skeleton = PyObject_CallFunction(linked.decode_any, "y#", bytes, size),
+             *none = PyTuple_New(0);
     PyObject *meta = skeleton && none ? tree_rebuild(skeleton, none) : NULL;
-    if (!skeleton && !discard(none_unless_interrupted())) MALFORMED("a message's meta cannot be decoded");
+    if (!skeleton && !discard(none_unless_interrupted()))
+        MALFORMED("a message's meta cannot be decoded");
     RELEASE(skeleton, none);
     return meta;
 }
@@ -182,7 +196,9 @@ static PyObject *py_encode_meta(PyObject *module, PyObject *args) {
 }
 
 static PyObject *py_decode_meta(PyObject *module, PyObject *encoded) {
-    return PyBytes_Size(encoded) < 0 ? NULL : decode_meta(PyBytes_AsString(encoded), PyBytes_Size(encoded));
+    return PyBytes_Size(encoded) < 0
+               ? NULL
+               : decode_meta(PyBytes_AsString(encoded), PyBytes_Size(encoded));
 }
 
 PyMethodDef meta_functions[] = {

@@ -83,9 +83,10 @@ int ring_track(Ring *ring, Stream *stream);
 int ring_switch(Ring *ring, Stream *stream, int pending, const Deadline *deadline);
 int ring_makes_tensors(const Ring *ring, const Route *route); /* with no help from Python */
 /* The arrays at `offsets` in a slot, as a list. `use` gets their SlotUse, if they need one. */
-PyObject *ring_arrays(Ring *ring, int slot, const Route *route, PyObject *layouts, PyObject *offsets,
-                      const Deadline *deadline, PyObject **use);
-void ring_make_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts, PyObject *offsets);
+PyObject *ring_arrays(Ring *ring, int slot, const Route *route, PyObject *layouts,
+                      PyObject *offsets, const Deadline *deadline, PyObject **use);
+void ring_make_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts,
+                     PyObject *offsets);
 PyObject *encode_meta(PyObject *meta, Py_ssize_t body_bytes);
 PyObject *decode_meta(const char *bytes, Py_ssize_t size);
 

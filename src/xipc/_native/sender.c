@@ -25,17 +25,18 @@ typedef struct {
 
 typedef struct {
     Ring ring;
-    PyObject *members; /* a tuple, which is replaced and never changed */
+    PyObject *members;         /* a tuple, which is replaced and never changed */
     PyObject *retirer, *torch; /* the second is that name */
-    PyObject *last_plan; /* of the last reservation */
+    PyObject *last_plan;       /* of the last reservation */
     uint64_t published;
     int newest_slot;
     char in_transfer;
     char unpublished; /* the last stream may have work on a slot that no message accounts for */
 } Sending;
 
-#define EACH_MEMBER(member, members) \
-    for (Py_ssize_t i_ = 0; i_ < PyTuple_Size(members) && (member = (Member *)PyTuple_GetItem(members, i_)); i_++)
+#define EACH_MEMBER(member, members)                                                               \
+    for (Py_ssize_t i_ = 0;                                                                        \
+         i_ < PyTuple_Size(members) && (member = (Member *)PyTuple_GetItem(members, i_)); i_++)
 
 static int check_open(void *object) {
     Ring *ring = object;
@@ -59,15 +60,18 @@ typedef struct {
 } Awaited;
 
 /* Whether the host must wait for this receiver before the slot is filled, and for what. */
-static int holds_up(const Member *member, int slot, uint64_t seq, int on_the_cpu, Awaited *awaited) {
+static int holds_up(const Member *member, int slot, uint64_t seq, int on_the_cpu,
+                    Awaited *awaited) {
     const Cell *done = member->done->cell;
     if (member->ignored || member->first_seq > seq) return 0;
     const uint64_t promised = cell_promised(done); /* first: a later promise then ends the wait */
     const int released = promised == LEFT || atomic_load(&member->row[RELEASED(slot)]) >= seq;
     const uint64_t ticket = atomic_load(&member->row[TICKET(slot)]);
     if (released && cell_value(done) >= ticket) return 0;
-    if (cell_failure(done)) *awaited = (Awaited){0, 0}; /* its kernels may run until it has exited */
-    else if (!released || ticket > promised) *awaited = (Awaited){promised + (promised < UINT64_MAX), 1};
+    if (cell_failure(done))
+        *awaited = (Awaited){0, 0}; /* its kernels may run until it has exited */
+    else if (!released || ticket > promised)
+        *awaited = (Awaited){promised + (promised < UINT64_MAX), 1};
     else if (on_the_cpu) *awaited = (Awaited){ticket, 0};
     else return 0;
     return 1;
@@ -85,28 +89,31 @@ static int await_member(Sending *self, Member *member, int slot, uint64_t seq, S
                 if (CALL(member, "track", "O", stream) < 0) return -1;
                 REPLACE(member->tracked, Py_NewRef(OBJECT(stream)));
             }
-            int outcome = timeline_wait_on(member->done, stream, ticket, deadline, check_open, self);
+            int outcome =
+                timeline_wait_on(member->done, stream, ticket, deadline, check_open, self);
             if (outcome <= REACHED) return outcome;
             awaited = (Awaited){0, 0};
         }
         if (start && (PyErr_CheckSignals() < 0 || check_open(self) < 0)) return -1;
         double span = deadline_left(deadline, awaited.value ? SLICE : EXIT_POLL), time = now();
         if (!span)
-            return timed_out(deadline, PyUnicode_FromFormat(awaited.value ? "receiver %llu to release message %llu"
-                                                                          : "the process of receiver %llu to exit",
-                                                            member->number, seq));
+            return timed_out(deadline, PyUnicode_FromFormat(
+                                           awaited.value ? "receiver %llu to release message %llu"
+                                                         : "the process of receiver %llu to exit",
+                                           member->number, seq));
         if (!start) start = time;
         Py_BEGIN_ALLOW_THREADS
         if (awaited.value)
-            cell_sleep(done, awaited.promise ? &done->shared->promised : done->word, awaited.value, span, time - start);
-        else
-            nap(span);
+            cell_sleep(done, awaited.promise ? &done->shared->promised : done->word, awaited.value,
+                       span, time - start);
+        else nap(span);
         Py_END_ALLOW_THREADS
     }
 }
 
 static int reads(const Member *member, int slot) {
-    return !member->ignored && atomic_load(&member->row[TICKET(slot)]) > cell_value(member->done->cell);
+    return !member->ignored &&
+           atomic_load(&member->row[TICKET(slot)]) > cell_value(member->done->cell);
 }
 
 /* Only claims in passing can fill the ring, unless a receiver's row is damaged. */
@@ -134,7 +141,9 @@ static int take_unheld(Sending *self) {
             sched_yield();
             Py_END_ALLOW_THREADS
             if (!stuck) stuck = now();
-            if (PyErr_CheckSignals() < 0 || (now() - stuck > CLAIM_TIME && expel_hoarders(self) < 0)) return -1;
+            if (PyErr_CheckSignals() < 0 ||
+                (now() - stuck > CLAIM_TIME && expel_hoarders(self) < 0))
+                return -1;
         }
         if (slot == self->newest_slot) continue;
         atomic_store(&ring->control[SLOT_SEQ + slot], 0);
@@ -160,7 +169,8 @@ static int acquire(Sending *self, Stream *stream, const Deadline *deadline) {
     int slot = next_slot(self, &previous), result = 0;
     PyObject *members = Py_NewRef(self->members);
     Member *member;
-    EACH_MEMBER(member, members) if (!result) result = await_member(self, member, slot, previous, stream, deadline);
+    EACH_MEMBER(member, members)
+        if (!result) result = await_member(self, member, slot, previous, stream, deadline);
     Py_DECREF(members);
     return result < 0 ? -1 : slot;
 }
@@ -169,7 +179,8 @@ static void ring_bells(Sending *self) {
     Member *member;
     EACH_MEMBER(member, self->members) {
         _Atomic uint64_t *armed = &member->row[ARMED(self->ring.slots)];
-        if (member->bell >= 0 && atomic_load(armed) && atomic_exchange(armed, 0)) eventfd_write(member->bell, 1);
+        if (member->bell >= 0 && atomic_load(armed) && atomic_exchange(armed, 0))
+            eventfd_write(member->bell, 1);
     }
 }
 
@@ -181,11 +192,13 @@ static int alert(Sending *self) {
     return 0;
 }
 
-static PyObject *publish(Sending *self, int slot, Stream *stream, int form, PyObject *body, PyObject *meta, int state) {
+static PyObject *publish(Sending *self, int slot, Stream *stream, int form, PyObject *body,
+                         PyObject *meta, int state) {
     Ring *ring = &self->ring;
     const Py_ssize_t sizes[] = {PyBytes_Size(body), PyBytes_Size(meta)};
     if (sizes[0] < 0 || sizes[1] < 0 || check_open(self) < 0) return NULL;
-    if ((size_t)(sizes[0] + sizes[1]) > HEADER_ROOM) return PyErr_Format(PyExc_ValueError, "too large a header");
+    if ((size_t)(sizes[0] + sizes[1]) > HEADER_ROOM)
+        return PyErr_Format(PyExc_ValueError, "too large a header");
     const Head head = {(uint32_t)form, (uint32_t)sizes[0], (uint32_t)sizes[1]};
     char *header = ring_header(ring, slot);
     memcpy(header, &head, sizeof head);
@@ -211,8 +224,10 @@ static PyObject *sending_blocker(Sending *self, int on_the_cpu) {
     if (check_open(self) < 0) return NULL;
     if (self->ring.turn == this_thread()) return RAISE(self, "reentered", NULL), NULL;
     if (self->ring.turn) return turn_blocker(&self->ring);
-    Cell *filled = self->ring.filled->cell; /* the caller would have to follow the last message's stream */
-    if (on_the_cpu && cell_value(filled) < self->published && !cell_failure(filled)) return blocker(filled, self->published, 0);
+    Cell *filled =
+        self->ring.filled->cell; /* the caller would have to follow the last message's stream */
+    if (on_the_cpu && cell_value(filled) < self->published && !cell_failure(filled))
+        return blocker(filled, self->published, 0);
     uint64_t previous;
     const int slot = next_slot(self, &previous);
     Member *member;
@@ -228,7 +243,8 @@ static PyObject *py_blocker(PyObject *self, PyObject *on_the_cpu) {
 }
 
 /* Unless `patient`, a call gives up where it would wait for another thread or for a receiver. */
-static int begin_unless_blocked(Sending *self, const Deadline *deadline, int patient, int on_the_cpu) {
+static int begin_unless_blocked(Sending *self, const Deadline *deadline, int patient,
+                                int on_the_cpu) {
     PyObject *blocked = patient ? Py_NewRef(Py_None) : sending_blocker(self, on_the_cpu);
     Py_XDECREF(blocked);
     return !blocked ? -1 : blocked != Py_None ? 1 : begin(self, deadline);
@@ -238,7 +254,9 @@ static PyObject *py_turn(PyObject *object, PyObject *args) {
     PyObject *timeout;
     Deadline deadline;
     int patient = 1, on_the_cpu = 0;
-    if (!PyArg_ParseTuple(args, "O|pp", &timeout, &patient, &on_the_cpu) || deadline_from(timeout, &deadline)) return NULL;
+    if (!PyArg_ParseTuple(args, "O|pp", &timeout, &patient, &on_the_cpu) ||
+        deadline_from(timeout, &deadline))
+        return NULL;
     int blocked = begin_unless_blocked((Sending *)object, &deadline, patient, on_the_cpu);
     return blocked < 0 ? NULL : turn_object(blocked ? NULL : (Ring *)object);
 }
@@ -247,7 +265,9 @@ static PyObject *py_acquire(PyObject *self, PyObject *args) {
     PyObject *timeout;
     Stream *stream;
     Deadline deadline;
-    if (!PyArg_ParseTuple(args, "O!O", stream_type, &stream, &timeout) || deadline_from(timeout, &deadline)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!O", stream_type, &stream, &timeout) ||
+        deadline_from(timeout, &deadline))
+        return NULL;
     int slot = check_open(self) < 0 ? -1 : acquire((Sending *)self, stream, &deadline);
     return slot < 0 ? NULL : PyLong_FromLong(slot);
 }
@@ -256,7 +276,9 @@ static PyObject *py_switch_to(PyObject *self, PyObject *args) {
     PyObject *timeout;
     Stream *stream;
     Deadline deadline;
-    if (!PyArg_ParseTuple(args, "O!O", stream_type, &stream, &timeout) || deadline_from(timeout, &deadline)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!O", stream_type, &stream, &timeout) ||
+        deadline_from(timeout, &deadline))
+        return NULL;
     return switch_to((Sending *)self, stream, &deadline) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
@@ -264,13 +286,16 @@ static PyObject *py_publish(PyObject *self, PyObject *args) {
     PyObject *body, *meta;
     Stream *stream;
     int slot, form;
-    if (!PyArg_ParseTuple(args, "iO!iOO", &slot, stream_type, &stream, &form, &body, &meta)) return NULL;
+    if (!PyArg_ParseTuple(args, "iO!iOO", &slot, stream_type, &stream, &form, &body, &meta))
+        return NULL;
     if (ring_check_slot((Ring *)self, slot) < 0) return NULL;
     return publish((Sending *)self, slot, stream, form, body, meta, MAYBE_IDLE);
 }
 
-/* The message's body, with `copies` filled in as if the slot were at 0. None unless the tensors are contiguous and fit. */
-static PyObject *lay_out(Sending *self, PyObject *skeleton, PyObject *ptrs, PyObject *layouts, Copy *copies) {
+/* The message's body, with `copies` filled in as if the slot were at 0. None unless the tensors are
+ * contiguous and fit. */
+static PyObject *lay_out(Sending *self, PyObject *skeleton, PyObject *ptrs, PyObject *layouts,
+                         Copy *copies) {
     const Py_ssize_t count = PyList_Size(ptrs);
     PyObject *shapes = PyList_New(count), *offsets = PyList_New(count), *body = NULL;
     uint64_t used = 0;
@@ -278,30 +303,38 @@ static PyObject *lay_out(Sending *self, PyObject *skeleton, PyObject *ptrs, PyOb
     for (; shapes && offsets && i < count; i++) {
         PyObject *layout = PyList_GetItem(layouts, i), *shape, *offset;
         Copy *copy = &copies[i];
-        if (PyTuple_GetItem(layout, CONTIGUOUS) != Py_True || !as_u64(PyList_GetItem(ptrs, i), &copy->src) ||
+        if (PyTuple_GetItem(layout, CONTIGUOUS) != Py_True ||
+            !as_u64(PyList_GetItem(ptrs, i), &copy->src) ||
             !as_u64(PyTuple_GetItem(layout, NBYTES_OF), &copy->nbytes))
             break;
         copy->dst = copy->nbytes ? used + -used % ALIGNMENT : 0;
         if (copy->nbytes && (used = copy->dst + copy->nbytes) > self->ring.slot_bytes) break;
-        if (!(shape = PyTuple_GetSlice(layout, DTYPE, SHAPE + 1)) || PyList_SetItem(shapes, i, shape) < 0) break;
-        if (!(offset = PyLong_FromUnsignedLongLong(copy->dst)) || PyList_SetItem(offsets, i, offset) < 0) break;
+        if (!(shape = PyTuple_GetSlice(layout, DTYPE, SHAPE + 1)) ||
+            PyList_SetItem(shapes, i, shape) < 0)
+            break;
+        if (!(offset = PyLong_FromUnsignedLongLong(copy->dst)) ||
+            PyList_SetItem(offsets, i, offset) < 0)
+            break;
     }
-    if (shapes && offsets && i == count) body = PyObject_CallFunction(linked.encode, "((OOO))", shapes, offsets, skeleton);
+    if (shapes && offsets && i == count)
+        body = PyObject_CallFunction(linked.encode, "((OOO))", shapes, offsets, skeleton);
     else if (!PyErr_Occurred()) body = Py_NewRef(Py_None);
     RELEASE(shapes, offsets);
     return body;
 }
 
-static PyObject *copy_and_publish(Sending *self, Copy *copies, PyObject *keepers, PyObject *body, PyObject *meta,
-                                  Stream *stream, const Deadline *deadline) {
+static PyObject *copy_and_publish(Sending *self, Copy *copies, PyObject *keepers, PyObject *body,
+                                  PyObject *meta, Stream *stream, const Deadline *deadline) {
     const Py_ssize_t count = PyList_Size(keepers);
     int slot = acquire(self, stream, deadline), result = 0;
     if (slot < 0) return NULL;
-    const uint64_t base = self->ring.ptr + (uint64_t)slot * self->ring.stride, handle = stream_handle(stream);
+    const uint64_t base = self->ring.ptr + (uint64_t)slot * self->ring.stride,
+                   handle = stream_handle(stream);
     if (count) {
         size_t kept = 0;
         for (Py_ssize_t i = 0; i < count; i++)
-            if (copies[i].nbytes) copies[kept++] = (Copy){base + copies[i].dst, copies[i].src, copies[i].nbytes};
+            if (copies[i].nbytes)
+                copies[kept++] = (Copy){base + copies[i].dst, copies[i].src, copies[i].nbytes};
         Py_BEGIN_ALLOW_THREADS
         result = driver_copy(stream->calls, handle, copies, kept);
         Py_END_ALLOW_THREADS
@@ -319,7 +352,8 @@ static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given)
     Copy copies[MOST_COPIES];
     Deadline deadline;
     Route route;
-    if (!expect_arguments(given, 6) || deadline_from(args[4], &deadline) < 0 || alert(self) < 0) return NULL;
+    if (!expect_arguments(given, 6) || deadline_from(args[4], &deadline) < 0 || alert(self) < 0)
+        return NULL;
     const Py_ssize_t count = PyList_Size(args[1]);
     if (count > MOST_COPIES || (count && args[3] == Py_None)) Py_RETURN_NONE;
     if (count && !expect_type(args[3], exchange_type)) return NULL;
@@ -329,13 +363,17 @@ static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given)
     PyObject *framework = count ? self->torch : Py_None;
     if (ring_route(ring, framework, Py_None, &route) < 0) return Py_DECREF(found), NULL;
     if (ring->on_host && !route.stream->is_inline) body = Py_NewRef(Py_None);
-    else body = lay_out(self, args[0], PyTuple_GetItem(found, 0), PyTuple_GetItem(found, 1), copies);
+    else
+        body = lay_out(self, args[0], PyTuple_GetItem(found, 0), PyTuple_GetItem(found, 1), copies);
     if (body == Py_None) seq = Py_NewRef(Py_None);
     else if (body) meta = encode_meta(args[2], PyBytes_Size(body));
-    const int blocked = meta ? begin_unless_blocked(self, &deadline, args[5] == Py_True, route.stream->is_inline) : -1;
+    const int blocked =
+        meta ? begin_unless_blocked(self, &deadline, args[5] == Py_True, route.stream->is_inline)
+             : -1;
     if (blocked > 0) seq = Py_NewRef(Py_False);
     if (!blocked) {
-        seq = copy_and_publish(self, copies, PyTuple_GetItem(found, 2), body, meta, route.stream, &deadline);
+        seq = copy_and_publish(self, copies, PyTuple_GetItem(found, 2), body, meta, route.stream,
+                               &deadline);
         end_turn(ring);
     }
     RELEASE(found, body, meta, route.held);
@@ -351,7 +389,8 @@ static PyObject *py_set_members(PyObject *object, PyObject *members) {
         if (!expect_type(OBJECT(member), member_type)) return NULL;
         if (!member->first_seq && self->in_transfer) Py_RETURN_FALSE;
     }
-    EACH_MEMBER(member, members) if (!member->first_seq) member->first_seq = self->published + 1;
+    EACH_MEMBER(member, members)
+        if (!member->first_seq) member->first_seq = self->published + 1;
     REPLACE(self->members, Py_NewRef(members));
     Py_RETURN_TRUE;
 }
@@ -387,9 +426,11 @@ typedef struct {
 /* (plan, meta, framework, stream, timeout) */
 static PyObject *py_reserve(Sending *self, PyObject *const *args, Py_ssize_t count) {
     Route route;
-    PyObject *body = expect_arguments(count, 5) && !alert(self) ? PyTuple_GetItem(args[0], 2) : NULL;
+    PyObject *body =
+        expect_arguments(count, 5) && !alert(self) ? PyTuple_GetItem(args[0], 2) : NULL;
     PyObject *meta = body ? encode_meta(args[1], PyBytes_Size(body)) : NULL;
-    if (!meta || ring_route(&self->ring, args[2], args[3], &route) < 0) return Py_XDECREF(meta), NULL;
+    if (!meta || ring_route(&self->ring, args[2], args[3], &route) < 0)
+        return Py_XDECREF(meta), NULL;
     Reservation *made = (Reservation *)PyType_GenericAlloc(reservation_type, 0);
     if (!made) return RELEASE(route.held, meta), NULL;
     made->sending = (Sending *)Py_NewRef(OBJECT(self));
@@ -421,14 +462,14 @@ static PyObject *reservation_exit(Reservation *self, PyObject *const *args, Py_s
     self->slot = -1;
     int result = self->use ? CALL(self->use, "rejoin", NULL) : 0;
     if (!result && args[0] == Py_None)
-        result = discard(publish(self->sending, slot, self->route.stream, MESSAGE, PyTuple_GetItem(self->plan, 2),
-                                 self->meta, MAYBE_IDLE));
+        result = discard(publish(self->sending, slot, self->route.stream, MESSAGE,
+                                 PyTuple_GetItem(self->plan, 2), self->meta, MAYBE_IDLE));
     Sending *sending = self->sending;
     end_turn(&sending->ring);
     if (result < 0) return NULL;
     if (sending->last_plan == self->plan && args[0] == Py_None)
-        ring_make_ahead(&sending->ring, (slot + 1) % sending->ring.slots, &self->route, PyTuple_GetItem(self->plan, 0),
-                        PyTuple_GetItem(self->plan, 1));
+        ring_make_ahead(&sending->ring, (slot + 1) % sending->ring.slots, &self->route,
+                        PyTuple_GetItem(self->plan, 0), PyTuple_GetItem(self->plan, 1));
     REPLACE(sending->last_plan, Py_NewRef(self->plan));
     Py_RETURN_NONE;
 }
@@ -446,19 +487,28 @@ static PyMethodDef reservation_methods[] = {
 };
 
 static PyType_Slot reservation_slots[] = {
-    {Py_tp_dealloc, reservation_dealloc}, {Py_tp_methods, reservation_methods}, {0, NULL},
+    {Py_tp_dealloc, reservation_dealloc},
+    {Py_tp_methods, reservation_methods},
+    {0, NULL},
 };
 
 PyType_Spec reservation_spec = {
-    "xipc._native.ext.Reservation", sizeof(Reservation), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    "xipc._native.ext.Reservation",
+    sizeof(Reservation),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
     reservation_slots,
 };
 
 static int sending_init(Sending *self, PyObject *args, PyObject *kwargs) {
     PyObject *fields, *retirer;
-    if (!PyArg_ParseTuple(args, "OO!", &fields, retirer_type, &retirer) || ring_init(&self->ring, fields) < 0) return -1;
+    if (!PyArg_ParseTuple(args, "OO!", &fields, retirer_type, &retirer) ||
+        ring_init(&self->ring, fields) < 0)
+        return -1;
     self->retirer = Py_NewRef(retirer), self->newest_slot = -1;
-    return (self->members = PyTuple_New(0)) && (self->torch = PyUnicode_InternFromString("torch")) ? 0 : -1;
+    return (self->members = PyTuple_New(0)) && (self->torch = PyUnicode_InternFromString("torch"))
+               ? 0
+               : -1;
 }
 
 static void sending_dealloc(Sending *self) {
@@ -489,18 +539,23 @@ static PyMemberDef sending_members[] = {
 };
 
 static PyType_Slot sending_slots[] = {
-    {Py_tp_new, PyType_GenericNew},   {Py_tp_init, sending_init},       {Py_tp_dealloc, sending_dealloc},
-    {Py_tp_methods, sending_methods}, {Py_tp_members, sending_members}, {0, NULL},
+    {Py_tp_new, PyType_GenericNew},   {Py_tp_init, sending_init},
+    {Py_tp_dealloc, sending_dealloc}, {Py_tp_methods, sending_methods},
+    {Py_tp_members, sending_members}, {0, NULL},
 };
 
 PyType_Spec sending_spec = {
-    "xipc._native.ext.Sending", sizeof(Sending), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, sending_slots,
+    "xipc._native.ext.Sending",
+    sizeof(Sending),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    sending_slots,
 };
 
 static int member_init(Member *self, PyObject *args, PyObject *kwargs) {
     PyObject *done, *kept;
-    if (!PyArg_ParseTuple(args, "O&O!O&iO", as_u64, &self->number, timeline_type, &done, as_address, &self->row,
-                          &self->bell, &kept))
+    if (!PyArg_ParseTuple(args, "O&O!O&iO", as_u64, &self->number, timeline_type, &done, as_address,
+                          &self->row, &self->bell, &kept))
         return -1;
     REPLACE(self->done, Py_NewRef(done));
     REPLACE(self->kept, Py_NewRef(kept));
@@ -523,10 +578,17 @@ static PyMemberDef member_members[] = {
 };
 
 static PyType_Slot member_slots[] = {
-    {Py_tp_new, PyType_GenericNew}, {Py_tp_init, member_init}, {Py_tp_dealloc, member_dealloc},
-    {Py_tp_members, member_members}, {0, NULL},
+    {Py_tp_new, PyType_GenericNew},
+    {Py_tp_init, member_init},
+    {Py_tp_dealloc, member_dealloc},
+    {Py_tp_members, member_members},
+    {0, NULL},
 };
 
 PyType_Spec member_spec = {
-    "xipc._native.ext.Member", sizeof(Member), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, member_slots,
+    "xipc._native.ext.Member",
+    sizeof(Member),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    member_slots,
 };

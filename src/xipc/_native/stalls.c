@@ -54,7 +54,8 @@ static int others_are_calling(void) { return callers > own_calls && Py_IsInitial
 
 static int see_callers_out(const Cell *cell, uint64_t value, const Deadline *deadline) {
     Deadline patience = *deadline;
-    if (deadline_left(deadline, 2 * CALL_TIME) <= CALL_TIME) patience = (Deadline){now(), CALL_TIME};
+    if (deadline_left(deadline, 2 * CALL_TIME) <= CALL_TIME)
+        patience = (Deadline){now(), CALL_TIME};
     int result = 0;
     arriving++;
     for (double start = now(); !result && others_are_calling() && !settled(cell, value);) {

@@ -10,7 +10,8 @@ static PyObject *copy_strided(PyObject *module, PyObject *args) {
     int gather;
     PyObject *shape, *strides;
     if (!PyArg_ParseTuple(args, "O&O&LpLLO!O!", as_address, &packed, as_address, &array, &nbytes,
-                          &gather, &itemsize, &first, &PyTuple_Type, &shape, &PyTuple_Type, &strides))
+                          &gather, &itemsize, &first, &PyTuple_Type, &shape, &PyTuple_Type,
+                          &strides))
         return NULL;
     Py_ssize_t ndim = PyTuple_Size(shape);
     if (ndim > MAX_DIMENSIONS || ndim != PyTuple_Size(strides) || itemsize <= 0)

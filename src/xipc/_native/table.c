@@ -1,14 +1,15 @@
 /* The export table: shared pages in which importers take and end leases without the exporter.
  * The layout is a released format: see docs/formats.md.
  *
- * Each importing process is given a column, and counts its leases on an entry in its own byte there.
+ * Each importing process is given a column, and counts its leases on an entry in its own byte
+ * there.
  *
  *   To claim:   add 1 to the byte, then read `state`. For a `once` export, swap OPEN for CLAIMED.
  *   To revoke:  close `state`, then read the bytes.
  *
  * So the importer finds the entry closed, or the exporter finds the lease: never neither. `state`
- * carries a tag made from the export's secret, so a stale handle cannot claim an entry's next export.
- * The exporter rewrites an entry only when it is closed and every byte is 0.
+ * carries a tag made from the export's secret, so a stale handle cannot claim an entry's next
+ * export. The exporter rewrites an entry only when it is closed and every byte is 0.
  *
  * An importer that changes an entry then sets its bit in `changed`, and wakes the exporter if that
  * sleeps. A death can fall between any two of these steps. The exporter learns of it through the
@@ -72,7 +73,7 @@ typedef struct {
     PyObject **records;     /* by entry: (secret, the export or its bare record), or NULL */
     uint16_t *free_entries; /* the last one freed is the next one used, so few pages are touched */
     unsigned free_count;
-    Py_ssize_t bare;        /* how many records are bare tuples, which C settles by itself */
+    Py_ssize_t bare; /* how many records are bare tuples, which C settles by itself */
     unsigned born;
 } Table;
 
@@ -88,7 +89,8 @@ typedef struct {
 /* The table holds no secret. The first two bytes of one are its entry's index. */
 static int read_secret(PyObject *secret, unsigned *index, uint64_t *tag) {
     uint64_t halves[2];
-    if (PyBytes_Size(secret) != sizeof halves) return PyErr_SetString(PyExc_ValueError, "not a secret"), 0;
+    if (PyBytes_Size(secret) != sizeof halves)
+        return PyErr_SetString(PyExc_ValueError, "not a secret"), 0;
     memcpy(halves, PyBytes_AsString(secret), sizeof halves);
     *index = halves[0] & 0xffff;
     return *tag = TAG((halves[0] * MIX ^ halves[1]) * MIX), 1;
@@ -99,7 +101,8 @@ static int swap_state(Entry *entry, uint64_t from, uint64_t to) {
 }
 
 static void wake_exporter(Shared *shared) {
-    if (atomic_load(&shared->asleep) && atomic_exchange(&shared->asleep, 0)) futex_wake(&shared->asleep);
+    if (atomic_load(&shared->asleep) && atomic_exchange(&shared->asleep, 0))
+        futex_wake(&shared->asleep);
 }
 
 static void report_change(Shared *shared, unsigned index) {
@@ -151,8 +154,7 @@ static PyObject *claim(Table *table, unsigned index, uint64_t tag) {
     int won = self->holding = count_lease(&entry->leases[table->column], 1);
     if (won && atomic_load(&entry->once))
         won = self->claiming = swap_state(entry, tag | OPEN, CLAIMED_BY(tag, table->column));
-    else if (won)
-        won = atomic_load(&entry->state) == (tag | OPEN);
+    else if (won) won = atomic_load(&entry->state) == (tag | OPEN);
     const uint64_t expires = atomic_load(&entry->expires), size = atomic_load(&entry->size);
     won = won && size <= sizeof entry->grant && (!expires || now() * 1e9 < (double)expires);
     if (won && exporter_is_there(table)) {
@@ -173,8 +175,10 @@ static PyObject *table_claim_name(PyObject *self, PyObject *digest) {
     Shared *shared = ((Table *)self)->shared;
     uint64_t name;
     if (!as_u64(digest, &name)) return NULL;
-    for (unsigned index = 0, used = atomic_load(&shared->used); index < used && index < ENTRIES; index++) {
-        uint64_t state = atomic_load(&shared->entries[index].state); /* first: the name goes with it */
+    for (unsigned index = 0, used = atomic_load(&shared->used); index < used && index < ENTRIES;
+         index++) {
+        uint64_t state =
+            atomic_load(&shared->entries[index].state); /* first: the name goes with it */
         if (PHASE(state) == OPEN && atomic_load(&shared->entries[index].name) == name)
             return claim((Table *)self, index, TAG(state));
     }
@@ -248,11 +252,16 @@ static PyObject *swap_as_exporter(PyObject *self, PyObject *secret, int reservin
     Entry *entry = entry_of((Table *)self, secret, &tag);
     if (!entry) return NULL;
     uint64_t open = tag | OPEN, reserved = CLAIMED_BY(tag, EXPORTER);
-    return PyBool_FromLong(swap_state(entry, reserving ? open : reserved, reserving ? reserved : open));
+    return PyBool_FromLong(
+        swap_state(entry, reserving ? open : reserved, reserving ? reserved : open));
 }
 
-static PyObject *table_reserve(PyObject *self, PyObject *secret) { return swap_as_exporter(self, secret, 1); }
-static PyObject *table_reopen(PyObject *self, PyObject *secret) { return swap_as_exporter(self, secret, 0); }
+static PyObject *table_reserve(PyObject *self, PyObject *secret) {
+    return swap_as_exporter(self, secret, 1);
+}
+static PyObject *table_reopen(PyObject *self, PyObject *secret) {
+    return swap_as_exporter(self, secret, 0);
+}
 
 static unsigned leases_in(const Table *self, Entry *entry, uint64_t columns) {
     unsigned total = 0;
@@ -275,7 +284,8 @@ static PyObject *table_look(PyObject *self, PyObject *secret) {
     Entry *entry = entry_of((Table *)self, secret, &tag);
     if (!entry) return NULL;
     const int closed = is_closed((Table *)self, entry, tag);
-    return Py_BuildValue("NI", PyBool_FromLong(closed), leases_in((Table *)self, entry, UINT64_MAX));
+    return Py_BuildValue("NI", PyBool_FromLong(closed),
+                         leases_in((Table *)self, entry, UINT64_MAX));
 }
 
 static int is_bare(PyObject *pair) { return PyTuple_CheckExact(PyTuple_GetItem(pair, 1)); }
@@ -303,7 +313,8 @@ static int collect(Table *self, PyObject *exports) {
             atomic_fetch_and(changed, ~(bits & -bits));
             Entry *entry = pair ? entry_of(self, PyTuple_GetItem(pair, 0), &tag) : NULL;
             if (entry && !is_bare(pair)) result |= PyList_Append(exports, PyTuple_GetItem(pair, 1));
-            else if (entry && is_closed(self, entry, tag) && !leases_in(self, entry, UINT64_MAX)) free_entry(self, index);
+            else if (entry && is_closed(self, entry, tag) && !leases_in(self, entry, UINT64_MAX))
+                free_entry(self, index);
         }
     }
     if (!left) atomic_fetch_add(&self->collections, 1);
@@ -330,15 +341,18 @@ static int draw(char *out, size_t size) {
 }
 
 /* Opens an entry, and gives its secret. None if there is no room. */
-PyObject *table_enter(PyObject *object, PyObject *record, PyObject *grant, int once, uint64_t name, double expires) {
+PyObject *table_enter(PyObject *object, PyObject *record, PyObject *grant, int once, uint64_t name,
+                      double expires) {
     Table *self = (Table *)object;
     const Py_ssize_t size = PyBytes_Size(grant);
     PyObject *secret = size < 0 ? NULL : PyBytes_FromStringAndSize(NULL, SECRET_BYTES);
     PyObject *pair = secret ? PyTuple_Pack(2, secret, record) : NULL;
     if (pair && self->records) collect(self, NULL);
     /* Nothing below lets another thread run. */
-    if (!pair || draw(PyBytes_AsString(secret), SECRET_BYTES) < 0) return RELEASE(secret, pair), NULL;
-    if (size > (Py_ssize_t)sizeof self->shared->entries->grant || !self->free_count || self->stopped || self->born != forks)
+    if (!pair || draw(PyBytes_AsString(secret), SECRET_BYTES) < 0)
+        return RELEASE(secret, pair), NULL;
+    if (size > (Py_ssize_t)sizeof self->shared->entries->grant || !self->free_count ||
+        self->stopped || self->born != forks)
         return RELEASE(secret, pair), Py_NewRef(Py_None);
     const uint16_t index = self->free_entries[--self->free_count];
     memcpy(PyBytes_AsString(secret), &index, sizeof index);
@@ -350,7 +364,8 @@ PyObject *table_enter(PyObject *object, PyObject *record, PyObject *grant, int o
     atomic_store_explicit(&entry->size, (uint32_t)size, memory_order_relaxed);
     atomic_store_explicit(&entry->once, (uint32_t)once, memory_order_relaxed);
     atomic_store_explicit(&entry->name, name, memory_order_relaxed);
-    atomic_store_explicit(&entry->expires, expires < 1e10 ? (uint64_t)(expires * 1e9) : 0, memory_order_relaxed);
+    atomic_store_explicit(&entry->expires, expires < 1e10 ? (uint64_t)(expires * 1e9) : 0,
+                          memory_order_relaxed);
     if (index >= self->used) atomic_store(&self->shared->used, self->used = index + 1u);
     atomic_store(&entry->state, tag | OPEN);
     return secret;
@@ -361,7 +376,8 @@ static PyObject *py_enter(PyObject *self, PyObject *args) {
     uint64_t name;
     double expires;
     int once;
-    if (!PyArg_ParseTuple(args, "OOpO&d", &export, &grant, &once, as_u64, &name, &expires)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOpO&d", &export, &grant, &once, as_u64, &name, &expires))
+        return NULL;
     return table_enter(self, export, grant, once, name, expires);
 }
 
@@ -370,10 +386,13 @@ static PyObject *table_set_record(PyObject *object, PyObject *args) {
     Table *self = (Table *)object;
     PyObject *secret, *export, *pair;
     uint64_t tag;
-    if (!PyArg_ParseTuple(args, "OO", &secret, &export) || !(pair = PyTuple_Pack(2, secret, export))) return NULL;
+    if (!PyArg_ParseTuple(args, "OO", &secret, &export) ||
+        !(pair = PyTuple_Pack(2, secret, export)))
+        return NULL;
     Entry *entry = entry_of(self, secret, &tag);
     const unsigned index = entry ? (unsigned)(entry - self->shared->entries) : 0;
-    const int there = entry && self->records[index] && PyTuple_GetItem(self->records[index], 0) == secret;
+    const int there =
+        entry && self->records[index] && PyTuple_GetItem(self->records[index], 0) == secret;
     if (there && export == Py_None) {
         free_entry(self, index);
     } else if (there) {
@@ -388,7 +407,8 @@ static PyObject *table_bare_records(PyObject *object, PyObject *unused) {
     Table *self = (Table *)object;
     PyObject *pairs = PyList_New(0);
     for (unsigned index = 0; pairs && self->bare && index < self->used; index++)
-        if (self->records[index] && is_bare(self->records[index]) && PyList_Append(pairs, self->records[index]) < 0)
+        if (self->records[index] && is_bare(self->records[index]) &&
+            PyList_Append(pairs, self->records[index]) < 0)
             Py_CLEAR(pairs);
     return pairs;
 }
@@ -406,7 +426,8 @@ static PyObject *table_leases(PyObject *self, PyObject *args) {
     int column;
     if (!PyArg_ParseTuple(args, "OO&", &secret, as_column, &column)) return NULL;
     Entry *entry = entry_of((Table *)self, secret, &tag);
-    return entry ? PyLong_FromUnsignedLong(leases_in((Table *)self, entry, UINT64_C(1) << column)) : NULL;
+    return entry ? PyLong_FromUnsignedLong(leases_in((Table *)self, entry, UINT64_C(1) << column))
+                 : NULL;
 }
 
 /* The secret of the export on which `lease` is the id of a live claim, or None. */
@@ -416,19 +437,21 @@ static PyObject *table_leased(PyObject *object, PyObject *lease) {
     uint64_t tag;
     if (PyBytes_Size(lease) == sizeof id) memcpy(&id, PyBytes_AsString(lease), sizeof id);
     if (PyErr_Occurred()) return NULL;
-    if (memcmp(id.mark, LEASE_MARK, sizeof id.mark) || id.index >= self->used || id.column >= COLUMNS ||
-        !self->records[id.index])
+    if (memcmp(id.mark, LEASE_MARK, sizeof id.mark) || id.index >= self->used ||
+        id.column >= COLUMNS || !self->records[id.index])
         Py_RETURN_NONE;
     PyObject *secret = PyTuple_GetItem(self->records[id.index], 0);
     Entry *entry = entry_of(self, secret, &tag);
-    return Py_NewRef(tag == id.tag && leases_in(self, entry, UINT64_C(1) << id.column) ? secret : Py_None);
+    return Py_NewRef(tag == id.tag && leases_in(self, entry, UINT64_C(1) << id.column) ? secret
+                                                                                       : Py_None);
 }
 
 static PyObject *table_column_has_leases(PyObject *object, PyObject *argument) {
     Table *self = (Table *)object;
     int column, found = 0;
     if (!as_column(argument, &column)) return NULL;
-    for (unsigned index = 0; index < self->used; index++) found |= atomic_load(&self->shared->entries[index].leases[column]);
+    for (unsigned index = 0; index < self->used; index++)
+        found |= atomic_load(&self->shared->entries[index].leases[column]);
     return PyBool_FromLong(found);
 }
 
@@ -476,7 +499,8 @@ static PyObject *table_await_changes(PyObject *object, PyObject *unused) {
         if (any_change(self)) break;
         atomic_store(&self->shared->asleep, 1);
         /* It wakes by itself too, in case a stray write has cleared the flag. */
-        if (!any_change(self) && !atomic_load(&self->stopped)) futex_sleep(&self->shared->asleep, 1, 1.0);
+        if (!any_change(self) && !atomic_load(&self->stopped))
+            futex_sleep(&self->shared->asleep, 1, 1.0);
         atomic_store(&self->shared->asleep, 0);
     }
     Py_END_ALLOW_THREADS
@@ -491,13 +515,15 @@ static PyObject *table_stop(PyObject *object, PyObject *unused) {
     Py_RETURN_TRUE;
 }
 
-/* (owner, address) makes a table, and (owner, address, column, epoch, socket) opens an exporter's. */
+/* (owner, address) makes a table, and (owner, address, column, epoch, socket) opens an exporter's.
+ */
 static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *owner;
     Shared *shared;
     int column = -1, socket = -1;
     unsigned epoch = 0;
-    if (!PyArg_ParseTuple(args, "OO&|O&Ii", &owner, as_address, &shared, as_column, &column, &epoch, &socket))
+    if (!PyArg_ParseTuple(args, "OO&|O&Ii", &owner, as_address, &shared, as_column, &column, &epoch,
+                          &socket))
         return NULL;
     if (column < 0) memcpy(shared->magic, "xipctabl", 8), shared->version = VERSION;
     if (memcmp(shared->magic, "xipctabl", 8) || shared->version != VERSION)
@@ -545,10 +571,14 @@ static PyMethodDef table_methods[] = {
 };
 
 static PyType_Slot table_slots[] = {
-    {Py_tp_new, table_new}, {Py_tp_dealloc, table_dealloc}, {Py_tp_methods, table_methods}, {0, NULL},
+    {Py_tp_new, table_new},
+    {Py_tp_dealloc, table_dealloc},
+    {Py_tp_methods, table_methods},
+    {0, NULL},
 };
 
-PyType_Spec table_spec = {"xipc._native.ext.Table", sizeof(Table), 0, Py_TPFLAGS_DEFAULT, table_slots};
+PyType_Spec table_spec = {"xipc._native.ext.Table", sizeof(Table), 0, Py_TPFLAGS_DEFAULT,
+                          table_slots};
 
 static PyMethodDef claim_methods[] = {
     {"commit", py_commit, METH_NOARGS, NULL},
@@ -560,9 +590,16 @@ static PyMethodDef claim_methods[] = {
 static PyMemberDef claim_members[] = {FIELD(Claim, grant, T_OBJECT_EX), {0}};
 
 static PyType_Slot claim_slots[] = {
-    {Py_tp_dealloc, claim_dealloc}, {Py_tp_methods, claim_methods}, {Py_tp_members, claim_members}, {0, NULL},
+    {Py_tp_dealloc, claim_dealloc},
+    {Py_tp_methods, claim_methods},
+    {Py_tp_members, claim_members},
+    {0, NULL},
 };
 
 PyType_Spec claim_spec = {
-    "xipc._native.ext.Claim", sizeof(Claim), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, claim_slots,
+    "xipc._native.ext.Claim",
+    sizeof(Claim),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    claim_slots,
 };

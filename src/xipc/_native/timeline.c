@@ -13,8 +13,8 @@ static int writes_pending(const Timeline *self) {
     return self->writing || value < self->written || value < cell_promised(self->cell);
 }
 
-/* Ctrl-C inside a backend's Python method leaves it unknown whether the write was enqueued. A second
- * one does no harm, so the step is finished, and the interrupt is raised again after it. */
+/* Ctrl-C inside a backend's Python method leaves it unknown whether the write was enqueued. A
+ * second one does no harm, so the step is finished, and the interrupt is raised again after it. */
 static int write_despite_ctrl_c(Stream *stream, uint64_t ptr, uint64_t value) {
     int result = -1, interrupted = 0;
     while (result < 0 && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
@@ -24,7 +24,8 @@ static int write_despite_ctrl_c(Stream *stream, uint64_t ptr, uint64_t value) {
         result = driver_write(stream->calls, stream_handle(stream), ptr, value, 0);
         Py_END_ALLOW_THREADS
     }
-    if (interrupted) PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), PyExc_KeyboardInterrupt);
+    if (interrupted)
+        PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), PyExc_KeyboardInterrupt);
     return result;
 }
 
@@ -39,7 +40,8 @@ static int submit(Timeline *self, Stream *stream, uint64_t value, int state, int
     if (idle) idle = driver_queries_cheaply(stream->calls);
     if (idle > 0 || (!idle && capturable)) capturing = driver_capturing(stream->calls, handle);
     if (idle > 0) idle = capturing ? 0 : driver_idle(stream->calls, handle);
-    if (!idle && capturing >= 0) result = driver_write(stream->calls, handle, self->ptr, value, capturing);
+    if (!idle && capturing >= 0)
+        result = driver_write(stream->calls, handle, self->ptr, value, capturing);
     Py_END_ALLOW_THREADS
     if (result < 0 && !capturing) result = write_despite_ctrl_c(stream, self->ptr, value);
     self->writing--;
@@ -101,9 +103,11 @@ static PyObject *conclude(Timeline *self, int outcome, uint64_t value, const Dea
 static PyObject *py_wait(Timeline *self, PyObject *const *args, Py_ssize_t count) {
     uint64_t value;
     Deadline deadline;
-    if (!expect_arguments(count, 3) || !as_u64(args[0], &value) || deadline_from(args[1], &deadline))
+    if (!expect_arguments(count, 3) || !as_u64(args[0], &value) ||
+        deadline_from(args[1], &deadline))
         return NULL;
-    return conclude(self, cell_await(self->cell, value, &deadline, call_check, args[2]), value, &deadline);
+    return conclude(self, cell_await(self->cell, value, &deadline, call_check, args[2]), value,
+                    &deadline);
 }
 
 /* (stream, value, timeout, check_open) */
@@ -120,7 +124,8 @@ static PyObject *py_wait_on(Timeline *self, PyObject *const *args, Py_ssize_t co
 /* (stream, value) */
 static PyObject *py_write_on(Timeline *self, PyObject *const *args, Py_ssize_t count) {
     uint64_t value;
-    if (!expect_arguments(count, 2) || !expect_type(args[0], stream_type) || !as_u64(args[1], &value))
+    if (!expect_arguments(count, 2) || !expect_type(args[0], stream_type) ||
+        !as_u64(args[1], &value))
         return NULL;
     int outcome = submit(self, (Stream *)args[0], value, MAYBE_IDLE, 1);
     if (outcome == SUBMITTED) cell_promise(self->cell, value);
@@ -171,12 +176,19 @@ static PyMemberDef timeline_members[] = {
 static PyGetSetDef timeline_properties[] = {{"awaited", py_awaited, NULL, NULL, NULL}, {0}};
 
 static PyType_Slot timeline_slots[] = {
-    {Py_tp_new, PyType_GenericNew},    {Py_tp_init, timeline_init},
-    {Py_tp_dealloc, timeline_dealloc}, {Py_tp_methods, timeline_methods},
-    {Py_tp_members, timeline_members}, {Py_tp_getset, timeline_properties},
+    {Py_tp_new, PyType_GenericNew},
+    {Py_tp_init, timeline_init},
+    {Py_tp_dealloc, timeline_dealloc},
+    {Py_tp_methods, timeline_methods},
+    {Py_tp_members, timeline_members},
+    {Py_tp_getset, timeline_properties},
     {0, NULL},
 };
 
 PyType_Spec timeline_spec = {
-    "xipc._native.ext.Timeline", sizeof(Timeline), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, timeline_slots,
+    "xipc._native.ext.Timeline",
+    sizeof(Timeline),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    timeline_slots,
 };

@@ -29,10 +29,8 @@ static int charge(Walk *walk, long long nodes, long long text, int height) {
         PyErr_Format(PyExc_ValueError, "the tree is more than %d containers deep", MAX_DEPTH);
     else if (walk->nodes > MAX_NODES)
         PyErr_Format(PyExc_ValueError, "the tree has more than %d keys and values", MAX_NODES);
-    else if (walk->text > MAX_TEXT)
-        raise_made(PyObject_CallNoArgs(linked.too_much_metadata));
-    else
-        return 0;
+    else if (walk->text > MAX_TEXT) raise_made(PyObject_CallNoArgs(linked.too_much_metadata));
+    else return 0;
     return -1;
 }
 
@@ -64,7 +62,8 @@ static PyObject *encode_each(Walk *walk, PyObject *children, int are_keys) {
     for (Py_ssize_t i = 0; children && i < PyList_Size(children); i++) {
         PyObject *child = PyList_GetItem(children, i), *encoded = encode(walk, child);
         if (encoded && are_keys && has_leaf(encoded)) {
-            PyErr_Format(PyExc_TypeError, "a key must be a plain value or a tuple of them, not %R", child);
+            PyErr_Format(PyExc_TypeError, "a key must be a plain value or a tuple of them, not %R",
+                         child);
             Py_CLEAR(encoded);
         }
         if (!encoded || PyList_SetItem(children, i, encoded) < 0) Py_CLEAR(children);
@@ -82,7 +81,8 @@ static int append(PyObject *list, PyObject *part) {
 /* A state_dict's versions, which load_state_dict reads. */
 static PyObject *encode_metadata(Walk *walk, PyObject *node) {
     PyObject *metadata = PyObject_GetAttrString(node, "_metadata");
-    if (!metadata && PyErr_ExceptionMatches(PyExc_AttributeError)) return PyErr_Clear(), Py_NewRef(Py_None);
+    if (!metadata && PyErr_ExceptionMatches(PyExc_AttributeError))
+        return PyErr_Clear(), Py_NewRef(Py_None);
     PyObject *encoded = metadata ? encode(walk, metadata) : NULL;
     Py_XDECREF(metadata);
     return encoded;
@@ -93,8 +93,10 @@ static PyObject *encode_container(Walk *walk, PyObject *node, long form, PyObjec
     const int keyed = form == DICT || form == ORDERED;
     const Py_ssize_t size = PyObject_Size(node);
     walk->deepest = 0;
-    if (size < 0 || charge(walk, size > MAX_NODES ? MAX_NODES : size << keyed, 0, 1) < 0) return NULL;
-    PyObject *encoded = PyDict_SetItem(walk->seen, id, Py_None) < 0 ? NULL : Py_BuildValue("[l]", form);
+    if (size < 0 || charge(walk, size > MAX_NODES ? MAX_NODES : size << keyed, 0, 1) < 0)
+        return NULL;
+    PyObject *encoded =
+        PyDict_SetItem(walk->seen, id, Py_None) < 0 ? NULL : Py_BuildValue("[l]", form);
     if (!encoded) return NULL;
     walk->depth++;
     int failed = append(encoded, encode_each(walk, PySequence_List(node), keyed)) ||
@@ -129,7 +131,8 @@ static PyObject *encode_again(Walk *walk, PyObject *node, PyObject *cost) {
 
 static PyObject *encode_leaf(Walk *walk, PyObject *node, PyObject *id) {
     PyObject *encoded = Py_BuildValue("in", LEAF, PyList_Size(walk->leaves));
-    if (encoded && (PyList_Append(walk->leaves, node) < 0 || PyDict_SetItem(walk->seen, id, encoded) < 0))
+    if (encoded &&
+        (PyList_Append(walk->leaves, node) < 0 || PyDict_SetItem(walk->seen, id, encoded) < 0))
         Py_CLEAR(encoded);
     return encoded;
 }
@@ -145,7 +148,8 @@ static PyObject *encode(Walk *walk, PyObject *node) {
     const long form = form_of(node);
     if (form == TEXT) return PyObject_Str(node);
     if (form == COMPLEX)
-        return Py_BuildValue("idd", COMPLEX, PyComplex_RealAsDouble(node), PyComplex_ImagAsDouble(node));
+        return Py_BuildValue("idd", COMPLEX, PyComplex_RealAsDouble(node),
+                             PyComplex_ImagAsDouble(node));
     PyObject *id = form < 0 ? NULL : PyLong_FromVoidPtr(node), *encoded;
     if (!id) return NULL;
     PyObject *known = PyDict_GetItem(walk->seen, id);
@@ -190,9 +194,11 @@ static PyObject *decode_mapping(PyObject *node, long form, PyObject *leaves, int
     PyObject *keys = decode_each(item(node, 1), leaves, depth), *mapping = NULL;
     PyObject *values = keys ? decode_each(item(node, 2), leaves, depth) : NULL;
     if (values && PyList_Size(keys) != PyList_Size(values)) PyErr_SetNone(PyExc_ValueError);
-    else if (values) mapping = form == DICT ? PyDict_New() : PyObject_CallNoArgs(linked.ordered_dict);
+    else if (values)
+        mapping = form == DICT ? PyDict_New() : PyObject_CallNoArgs(linked.ordered_dict);
     for (Py_ssize_t i = 0; mapping && i < PyList_Size(keys); i++)
-        if (PyObject_SetItem(mapping, PyList_GetItem(keys, i), PyList_GetItem(values, i)) < 0) Py_CLEAR(mapping);
+        if (PyObject_SetItem(mapping, PyList_GetItem(keys, i), PyList_GetItem(values, i)) < 0)
+            Py_CLEAR(mapping);
     Py_XDECREF(keys);
     Py_XDECREF(values);
     if (!mapping || form == DICT || item(node, 3) == Py_None) return mapping;
@@ -211,14 +217,16 @@ static PyObject *decode(PyObject *node, PyObject *leaves, int depth) {
     case LEAF: return PyObject_GetItem(leaves, first);
     case LIST: return decode_each(first, leaves, depth);
     case TUPLE:
-        if ((decoded = decode_each(first, leaves, depth))) REPLACE(decoded, PyList_AsTuple(decoded));
+        if ((decoded = decode_each(first, leaves, depth)))
+            REPLACE(decoded, PyList_AsTuple(decoded));
         return decoded;
     case DICT:
     case ORDERED: return decode_mapping(node, form, leaves, depth);
     case BIG_INT: return PyObject_CallFunction(OBJECT(&PyLong_Type), "Oi", first, 16);
     case COMPLEX:
         second = item(node, 2);
-        return second ? PyObject_CallFunctionObjArgs(OBJECT(&PyComplex_Type), first, second, NULL) : NULL;
+        return second ? PyObject_CallFunctionObjArgs(OBJECT(&PyComplex_Type), first, second, NULL)
+                      : NULL;
     }
     if (!PyErr_Occurred()) PyErr_SetNone(PyExc_KeyError);
     return NULL;
@@ -226,7 +234,8 @@ static PyObject *decode(PyObject *node, PyObject *leaves, int depth) {
 
 PyObject *tree_rebuild(PyObject *skeleton, PyObject *leaves) {
     PyObject *root = decode(skeleton, leaves, 0);
-    PyObject *damage[] = {PyExc_TypeError, PyExc_ValueError, PyExc_LookupError, PyExc_OverflowError};
+    PyObject *damage[] = {PyExc_TypeError, PyExc_ValueError, PyExc_LookupError,
+                          PyExc_OverflowError};
     for (size_t i = 0; !root && i < sizeof damage / sizeof *damage; i++) {
         if (!PyErr_ExceptionMatches(damage[i])) continue;
         PyErr_Clear();

@@ -1,7 +1,7 @@
 /* Threads taking turns on one end of a channel.
  *
- * The GIL guards the queue. Each waiter sleeps on a futex in its own frame, and the thread whose turn
- * ends hands it to the first, so a thread that sends in a loop cannot starve the others. */
+ * The GIL guards the queue. Each waiter sleeps on a futex in its own frame, and the thread whose
+ * turn ends hands it to the first, so a thread that sends in a loop cannot starve the others. */
 #include "ring.h"
 
 int take_turn(Ring *ring, const Deadline *deadline, Check check) {
@@ -10,14 +10,17 @@ int take_turn(Ring *ring, const Deadline *deadline, Check check) {
         const double span = deadline_left(deadline, SLICE);
         if (ring->turn == me.thread) return RAISE(ring, "reentered", NULL);
         if (!span)
-            return timed_out(deadline, PyUnicode_FromString("another thread to finish with this end of the channel"));
+            return timed_out(
+                deadline,
+                PyUnicode_FromString("another thread to finish with this end of the channel"));
         for (link = &ring->waiters; *link && *link != behind;) link = &(*link)->next;
         me.next = *link, *link = &me;
         Py_BEGIN_ALLOW_THREADS
         futex_sleep(&me.granted, 0, span);
         Py_END_ALLOW_THREADS
         if (atomic_load(&me.granted)) return check(ring) < 0 ? (end_turn(ring), -1) : 0;
-        /* A signal handler may use this end too, so it must not find its own thread in the queue. */
+        /* A signal handler may use this end too, so it must not find its own thread in the queue.
+         */
         for (link = &ring->waiters; *link != &me;) link = &(*link)->next;
         behind = *link = me.next;
         if (PyErr_CheckSignals() < 0 || check(ring) < 0) return -1;
@@ -66,7 +69,9 @@ static PyObject *turn_end(Turn *self, PyObject *const *args, Py_ssize_t count) {
     Py_RETURN_NONE;
 }
 
-static PyObject *turn_enter(PyObject *self, PyObject *unused) { return PyBool_FromLong(((Turn *)self)->ring != NULL); }
+static PyObject *turn_enter(PyObject *self, PyObject *unused) {
+    return PyBool_FromLong(((Turn *)self)->ring != NULL);
+}
 
 static PyObject *turn_carry_on(PyObject *self, PyObject *unused) {
     Ring *ring = ((Turn *)self)->ring;
@@ -79,7 +84,9 @@ static PyObject *turn_is_mine(PyObject *self, PyObject *unused) {
     return PyBool_FromLong(ring && ring->turn == this_thread());
 }
 
-static PyObject *turn_has_ended(PyObject *self, PyObject *unused) { return PyBool_FromLong(!((Turn *)self)->ring); }
+static PyObject *turn_has_ended(PyObject *self, PyObject *unused) {
+    return PyBool_FromLong(!((Turn *)self)->ring);
+}
 
 static void turn_dealloc(Turn *self) {
     Py_DECREF(turn_end(self, NULL, 0));
@@ -96,8 +103,13 @@ static PyMethodDef turn_methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static PyType_Slot turn_slots[] = {{Py_tp_dealloc, turn_dealloc}, {Py_tp_methods, turn_methods}, {0, NULL}};
+static PyType_Slot turn_slots[] = {
+    {Py_tp_dealloc, turn_dealloc}, {Py_tp_methods, turn_methods}, {0, NULL}};
 
 PyType_Spec turn_spec = {
-    "xipc._native.ext.Turn", sizeof(Turn), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, turn_slots,
+    "xipc._native.ext.Turn",
+    sizeof(Turn),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    turn_slots,
 };

@@ -5,7 +5,8 @@
  * cannot do that (before Linux 5.16), or past 127 cells, it sleeps on as many as it can and polls
  * the rest. A Watch with no value waits only for an interrupt, and does not involve the thread.
  *
- * `mutex` guards everything here. It may be taken with the guards' mutex held, but not the reverse. */
+ * `mutex` guards everything here. It may be taken with the guards' mutex held, but not the reverse.
+ */
 #include "native.h"
 
 #include <errno.h>
@@ -111,7 +112,8 @@ static double look(Futex *futexes, int *count) {
     return span;
 }
 
-/* A futex's page may be unmapped by now. The kernel then says EFAULT, and the thread looks again. */
+/* A futex's page may be unmapped by now. The kernel then says EFAULT, and the thread looks again.
+ */
 static void *run(void *unused) {
     for (;;) {
         Futex futexes[MOST_FUTEXES];
@@ -126,7 +128,8 @@ static void *run(void *unused) {
         }
         struct timespec until = {(time_t)end, (long)((end - (double)(time_t)end) * 1e9)};
         if (syscall(FUTEX_WAITV, futexes, count, 0, &until, CLOCK_MONOTONIC) < 0)
-            can_sleep_on_many = errno == EAGAIN || errno == ETIMEDOUT || errno == EINTR || errno == EFAULT;
+            can_sleep_on_many =
+                errno == EAGAIN || errno == ETIMEDOUT || errno == EINTR || errno == EFAULT;
     }
     return NULL;
 }
@@ -189,10 +192,15 @@ static PyObject *watch_rang(PyObject *self, PyObject *unused) {
     return PyBool_FromLong(rang);
 }
 
-static PyMethodDef watch_methods[] = {{"rang", watch_rang, METH_NOARGS, NULL}, {NULL, NULL, 0, NULL}};
+static PyMethodDef watch_methods[] = {{"rang", watch_rang, METH_NOARGS, NULL},
+                                      {NULL, NULL, 0, NULL}};
 
 static PyType_Slot watch_slots[] = {
-    {Py_tp_new, watch_new}, {Py_tp_dealloc, watch_dealloc}, {Py_tp_methods, watch_methods}, {0, NULL},
+    {Py_tp_new, watch_new},
+    {Py_tp_dealloc, watch_dealloc},
+    {Py_tp_methods, watch_methods},
+    {0, NULL},
 };
 
-PyType_Spec watch_spec = {"xipc._native.ext.Watch", sizeof(Watch), 0, Py_TPFLAGS_DEFAULT, watch_slots};
+PyType_Spec watch_spec = {"xipc._native.ext.Watch", sizeof(Watch), 0, Py_TPFLAGS_DEFAULT,
+                          watch_slots};

@@ -1,10 +1,9 @@
-/* Calling a device's driver, and naming its streams.
+/* Calling a device's driver.
  *
  * Each operation tries the entry point that the backend handed over. If there is none, or it fails,
  * the operation calls the backend's Python method, which does the work or words the error. */
 #include "native.h"
 
-#define PER_THREAD 2 /* DLPack's number for the calling thread's own default stream */
 #define MOST_ARGUMENTS 11
 #define TILE (64 * 1024)
 #define SPARE_EVENTS 64
@@ -213,6 +212,8 @@ int driver_copy(Calls *calls, uint64_t stream, const Copy *copies, size_t count)
     return 0;
 }
 
+int driver_has_inline_stream(const Calls *calls) { return calls->inline_default; }
+
 int driver_enter_background(Calls *calls) {
     if (!calls->in_background && in_python(calls->driver, "enter_background", "()") < 0) return -1;
     return calls->in_background = 1, 0;
@@ -317,92 +318,6 @@ static PyType_Slot calls_slots[] = {
 
 PyType_Spec calls_spec = {"xipc._native.ext.Calls", sizeof(Calls), 0, Py_TPFLAGS_DEFAULT,
                           calls_slots};
-
-/* No other thread can name a thread's own default stream, but the default stream waits for it. */
-uint64_t stream_handle(const Stream *stream) {
-    return stream->thread && stream->thread != this_thread() ? 0 : stream->given;
-}
-
-int same_stream(const Stream *one, const Stream *other) {
-    return one && one->calls == other->calls && one->given == other->given &&
-           one->thread == other->thread;
-}
-
-static PyObject *stream_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static PyObject *calls_name;
-    PyObject *context, *owner = Py_None;
-    uint64_t handle = 0;
-    int own = 0;
-    if (!calls_name && !(calls_name = PyUnicode_InternFromString("calls"))) return NULL;
-    if (!PyArg_ParseTuple(args, "O|O&Op", &context, as_u64, &handle, &owner, &own)) return NULL;
-    Stream *self = (Stream *)PyType_GenericAlloc(type, 0);
-    if (!self) return NULL;
-    self->context = Py_NewRef(context), self->owner = Py_NewRef(owner);
-    self->given = handle, self->thread = handle == PER_THREAD ? this_thread() : 0;
-    self->foreign = handle && !own;
-    self->calls = (Calls *)PyObject_GetAttr(context, calls_name);
-    if (self->calls && expect_type(OBJECT(self->calls), calls_type)) {
-        self->is_inline = !handle && self->calls->inline_default;
-        if ((self->key = Py_BuildValue("OKK", context, handle, self->thread))) return OBJECT(self);
-    }
-    Py_DECREF(OBJECT(self));
-    return NULL;
-}
-
-static void stream_dealloc(Stream *self) {
-    Py_XDECREF(self->key);
-    Py_XDECREF(OBJECT(self->calls));
-    Py_DECREF(self->owner);
-    Py_DECREF(self->context);
-    free_instance(OBJECT(self));
-}
-
-static PyObject *stream_get_handle(PyObject *self, void *unused) {
-    return PyLong_FromUnsignedLongLong(stream_handle((Stream *)self));
-}
-
-int stream_state(Stream *self) {
-    int capturing = 0, idle = 1;
-    if (!self->is_inline) {
-        Py_BEGIN_ALLOW_THREADS
-        capturing = driver_capturing(self->calls, stream_handle(self));
-        if (!capturing) idle = driver_idle(self->calls, stream_handle(self));
-        Py_END_ALLOW_THREADS
-    }
-    return capturing < 0 || idle < 0 ? -1 : capturing ? IS_CAPTURING : idle ? IS_IDLE : IS_BUSY;
-}
-
-static PyObject *py_state(PyObject *self, PyObject *unused) {
-    const int state = stream_state((Stream *)self);
-    return state < 0 ? NULL : PyLong_FromLong(state);
-}
-
-static PyMethodDef stream_methods[] = {{"state", py_state, METH_NOARGS, NULL},
-                                       {NULL, NULL, 0, NULL}};
-static PyGetSetDef stream_properties[] = {{"handle", stream_get_handle, NULL, NULL, NULL}, {0}};
-
-static PyMemberDef stream_members[] = {
-    FIELD(Stream, context, T_OBJECT_EX),
-    FIELD(Stream, owner, T_OBJECT_EX),
-    FIELD(Stream, key, T_OBJECT_EX),
-    FIELD(Stream, thread, T_ULONGLONG),
-    {"inline", T_BOOL, offsetof(Stream, is_inline), READONLY, NULL},
-    {0},
-};
-
-static PyType_Slot stream_slots[] = {
-    {Py_tp_new, stream_new},           {Py_tp_dealloc, stream_dealloc},
-    {Py_tp_methods, stream_methods},   {Py_tp_members, stream_members},
-    {Py_tp_getset, stream_properties}, {0, NULL},
-};
-
-PyType_Spec stream_spec = {
-    "xipc._native.ext.StreamRef",
-    sizeof(Stream),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    stream_slots,
-};
 
 /* The host backend's entry point for copies. Its other streams are Python's threads. */
 static int copy_on_the_caller(void *dst, const void *src, size_t nbytes, uint64_t stream) {

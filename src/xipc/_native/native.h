@@ -144,7 +144,9 @@ int guard_setup(void);
 int watch_setup(void);
 void cell_interrupt(Cell *cell); /* rings this process's watches of it; needs no GIL */
 
-/* driver.c */
+/* driver.c and stream.c */
+
+#define PER_THREAD 2 /* DLPack's number for the calling thread's own default stream */
 
 typedef struct Calls Calls;
 
@@ -175,6 +177,7 @@ PyObject *driver_identities(Calls *calls, PyObject *pointers);
 /* Call the rest WITHOUT the GIL: a driver may block. They take it if they must call Python. */
 uint64_t stream_handle(const Stream *stream);
 int same_stream(const Stream *one, const Stream *other);
+int driver_has_inline_stream(const Calls *calls);
 int driver_capturing(Calls *calls, uint64_t stream);
 int driver_queries_cheaply(Calls *calls);
 int driver_idle(Calls *calls, uint64_t stream);

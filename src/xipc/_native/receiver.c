@@ -14,7 +14,7 @@ typedef struct {
     PyObject *use; /* what knows of the other streams that were handed its arrays */
 } Slot;
 
-typedef struct {
+struct Receiving {
     Ring ring;
     Timeline *done;
     _Atomic uint64_t *row;
@@ -26,16 +26,7 @@ typedef struct {
     char paused; /* that transfer timed out before its first bytes, and is still the next */
     PyObject *body, *contents; /* the last message's, encoded and decoded */
     int last_slot, repeats;    /* where it was, and whether it was like the one before */
-} Receiving;
-
-typedef struct {
-    PyObject_HEAD
-    Receiving *receiving;
-    PyObject *data, *meta;
-    uint64_t seq;
-    int slot;
-    char seen;
-} Message;
+};
 
 static void set_state(Receiving *self, int slot, int state) {
     self->count[self->slot[slot].state]--, self->count[state]++;
@@ -112,7 +103,7 @@ static int release_due(Receiving *self, int first) {
 }
 
 /* Does nothing unless that message is still held, or its ticket is still to be submitted. */
-static int release(Receiving *self, int slot, uint64_t seq) {
+int release_slot(Receiving *self, int slot, uint64_t seq) {
     if (self->slot[slot].state == FREE || self->slot[slot].state == RETURNED ||
         self->slot[slot].seq != seq)
         return 0;
@@ -122,7 +113,7 @@ static int release(Receiving *self, int slot, uint64_t seq) {
 }
 
 /* Undoes `take`, for a message of which the user has seen nothing. It calls no driver. */
-static void put_back(Receiving *self, int index, uint64_t seq) {
+void put_back_slot(Receiving *self, int index, uint64_t seq) {
     Slot *slot = &self->slot[index];
     if (slot->state != TAKEN || slot->seq != seq || self->ring.born != forks) return;
     if (self->ring.closed) {
@@ -252,7 +243,7 @@ static int look_for_a_start(Receiving *self, Next *next, Stream *stream) {
     while (!result && (result = look(self, next)) > 0 && next->head.form == PART &&
            !self->ring.max_held) {
         hold(self, next, stream, 0);
-        result = release(self, next->slot, next->seq);
+        result = release_slot(self, next->slot, next->seq);
     }
     return result;
 }
@@ -279,7 +270,7 @@ static int await_filling(Receiving *self, const Next *next, Stream *stream,
     if (cell_value(filled->cell) < next->seq)
         outcome = timeline_wait_on(filled, stream, next->seq, deadline, check_connected, self);
     if (outcome == REACHED) return 0;
-    put_back(self, next->slot, next->seq);
+    put_back_slot(self, next->slot, next->seq);
     if (outcome == FAILED) return RAISE(self, "lost", "K", next->seq);
     return outcome < 0
                ? -1
@@ -374,8 +365,8 @@ static void after_failure(Receiving *self, const Next *next) {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     PyObject *damaged = PyObject_CallMethod(OBJECT(self), "is_damage", "O", type);
-    if (damaged != Py_True) put_back(self, next->slot, next->seq);
-    else release(self, next->slot, next->seq);
+    if (damaged != Py_True) put_back_slot(self, next->slot, next->seq);
+    else release_slot(self, next->slot, next->seq);
     Py_XDECREF(damaged);
     PyErr_Restore(type, error, traceback);
 }
@@ -410,7 +401,7 @@ static int find_message(Receiving *self, Next *next, Stream *stream, uint64_t ta
     if (result <= 0 || next->head.form == MESSAGE) return result;
     if (!self->ring.max_held) return RAISE(self, "wrong_form", "I", next->head.form);
     hold(self, next, stream, task);
-    return release(self, next->slot, next->seq) < 0
+    return release_slot(self, next->slot, next->seq) < 0
                ? -1
                : MALFORMED("a message of form %u", next->head.form);
 }
@@ -551,7 +542,8 @@ static PyObject *py_release(PyObject *object, PyObject *args) {
     if (!PyArg_ParseTuple(args, "iO&", &slot, as_u64, &seq) ||
         ring_check_slot(&self->ring, slot) < 0)
         return NULL;
-    return self->ring.born == forks && release(self, slot, seq) < 0 ? NULL : Py_NewRef(Py_None);
+    return self->ring.born == forks && release_slot(self, slot, seq) < 0 ? NULL
+                                                                         : Py_NewRef(Py_None);
 }
 
 static PyObject *py_release_parts(PyObject *self, PyObject *unused) {
@@ -563,10 +555,10 @@ static PyObject *py_release_parts(PyObject *self, PyObject *unused) {
 static PyObject *py_put_back(PyObject *object, PyObject *message) {
     Receiving *self = (Receiving *)object;
     if (Py_TYPE(message) == message_type)
-        put_back(self, ((Message *)message)->slot, ((Message *)message)->seq);
+        put_back_slot(self, ((Message *)message)->slot, ((Message *)message)->seq);
     const int claimed = self->ring.max_held ? oldest_in(self, RETURNED) : -1;
     if (claimed >= 0)
-        set_state(self, claimed, TAKEN), put_back(self, claimed, self->slot[claimed].seq);
+        set_state(self, claimed, TAKEN), put_back_slot(self, claimed, self->slot[claimed].seq);
     Py_RETURN_NONE;
 }
 
@@ -648,118 +640,4 @@ PyType_Spec receiving_spec = {
     0,
     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     receiving_slots,
-};
-
-/* xipc.Message. */
-
-static PyObject *message_enter(PyObject *self, PyObject *unused) {
-    ((Message *)self)->seen = 1;
-    return Py_NewRef(self);
-}
-
-static PyObject *message_release(PyObject *object, PyObject *unused) {
-    Message *self = (Message *)object;
-    if (release(self->receiving, self->slot, self->seq) < 0) return NULL;
-    REPLACE(self->data, Py_NewRef(Py_None));
-    Py_RETURN_NONE;
-}
-
-static PyObject *message_exit(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    return message_release(self, NULL);
-}
-
-static PyObject *message_confirm(PyObject *object, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"timeout", NULL};
-    Message *self = (Message *)object;
-    PyObject *timeout = Py_None;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O:confirm", names, &timeout)) return NULL;
-    self->seen = 1;
-    return PyObject_CallMethod(OBJECT(self->receiving), "confirm", "KO", self->seq, timeout);
-}
-
-static PyObject **field_at(PyObject *self, void *offset) {
-    ((Message *)self)->seen = 1;
-    return (PyObject **)((char *)self + (size_t)offset);
-}
-
-static PyObject *message_get(PyObject *self, void *offset) {
-    PyObject *value = *field_at(self, offset);
-    return Py_NewRef(value ? value : Py_None);
-}
-
-static int message_set(PyObject *self, PyObject *value, void *offset) {
-    REPLACE(*field_at(self, offset), Py_XNewRef(value));
-    return 0;
-}
-
-static PyObject *message_seq(PyObject *self, void *unused) {
-    ((Message *)self)->seen = 1;
-    return PyLong_FromUnsignedLongLong(((Message *)self)->seq);
-}
-
-static PyObject *message_repr(Message *self) {
-    return PyUnicode_FromFormat("<xipc.Message %llu>", self->seq);
-}
-
-static int message_traverse(Message *self, visitproc visit, void *arg) {
-    Py_VISIT(Py_TYPE(OBJECT(self)));
-    Py_VISIT(self->data);
-    Py_VISIT(self->meta);
-    return 0;
-}
-
-static int message_clear(Message *self) {
-    Py_CLEAR(self->data);
-    Py_CLEAR(self->meta);
-    return 0;
-}
-
-/* Ctrl-C can land just as `recv` returns. The message then goes, unseen, while the stack unwinds.
- */
-static void message_dealloc(Message *self) {
-    PyObject_GC_UnTrack(self);
-    if (!self->seen && PyErr_Occurred()) put_back(self->receiving, self->slot, self->seq);
-    message_clear(self);
-    Py_DECREF(OBJECT(self->receiving));
-    free_instance(OBJECT(self));
-}
-
-static PyMethodDef message_methods[] = {
-    {"__enter__", message_enter, METH_NOARGS, NULL},
-    {"__exit__", FAST(message_exit), NULL},
-    {"release", message_release, METH_NOARGS,
-     "release($self, /)\n--\n\nGive the slot back, once the work now on the message's stream has "
-     "finished."},
-    {"confirm", (PyCFunction)(void (*)(void))message_confirm, METH_VARARGS | METH_KEYWORDS,
-     "confirm($self, /, timeout=None)\n--\n\n"
-     "Wait until the sender has finished writing it. Raises `PeerLostError` if it never did."},
-    {NULL, NULL, 0, NULL},
-};
-
-static PyGetSetDef message_properties[] = {
-    {"data", message_get, message_set, "The array, or the tree of them.",
-     (void *)offsetof(Message, data)},
-    {"meta", message_get, message_set, "The plain values that were sent with it.",
-     (void *)offsetof(Message, meta)},
-    {"seq", message_seq, NULL, "Its number, counted from 1.", NULL},
-    {0},
-};
-
-static PyType_Slot message_slots[] = {
-    {Py_tp_doc, "`data` lies in a slot, and is valid for work that is enqueued before `release`."},
-    {Py_tp_dealloc, message_dealloc},
-    {Py_tp_traverse, message_traverse},
-    {Py_tp_clear, message_clear},
-    {Py_tp_repr, message_repr},
-    {Py_tp_methods, message_methods},
-    {Py_tp_getset, message_properties},
-    {0, NULL},
-};
-
-PyType_Spec message_spec = {
-    "xipc.Message",
-    sizeof(Message),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    message_slots,
 };

@@ -96,4 +96,20 @@ PyObject *turn_object(Ring *ring); /* takes over the turn; with NULL, one that h
 PyObject *blocker(Cell *cell, uint64_t value, int promise); /* the arguments of a Watch */
 PyObject *turn_blocker(Ring *ring);
 
+/* receiver.c and message.c */
+
+typedef struct Receiving Receiving;
+
+typedef struct {
+    PyObject_HEAD
+    Receiving *receiving;
+    PyObject *data, *meta;
+    uint64_t seq;
+    int slot;
+    char seen;
+} Message;
+
+int release_slot(Receiving *receiving, int slot, uint64_t seq);
+void put_back_slot(Receiving *receiving, int slot, uint64_t seq);
+
 #endif

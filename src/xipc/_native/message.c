@@ -1,0 +1,114 @@
+/* xipc.Message: one slot that the user holds. receiver.c makes them. */
+#include "ring.h"
+
+static PyObject *message_enter(PyObject *self, PyObject *unused) {
+    ((Message *)self)->seen = 1;
+    return Py_NewRef(self);
+}
+
+static PyObject *message_release(PyObject *object, PyObject *unused) {
+    Message *self = (Message *)object;
+    if (release_slot(self->receiving, self->slot, self->seq) < 0) return NULL;
+    REPLACE(self->data, Py_NewRef(Py_None));
+    Py_RETURN_NONE;
+}
+
+static PyObject *message_exit(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    return message_release(self, NULL);
+}
+
+static PyObject *message_confirm(PyObject *object, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"timeout", NULL};
+    Message *self = (Message *)object;
+    PyObject *timeout = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O:confirm", names, &timeout)) return NULL;
+    self->seen = 1;
+    return PyObject_CallMethod(OBJECT(self->receiving), "confirm", "KO", self->seq, timeout);
+}
+
+static PyObject **field_at(PyObject *self, void *offset) {
+    ((Message *)self)->seen = 1;
+    return (PyObject **)((char *)self + (size_t)offset);
+}
+
+static PyObject *message_get(PyObject *self, void *offset) {
+    PyObject *value = *field_at(self, offset);
+    return Py_NewRef(value ? value : Py_None);
+}
+
+static int message_set(PyObject *self, PyObject *value, void *offset) {
+    REPLACE(*field_at(self, offset), Py_XNewRef(value));
+    return 0;
+}
+
+static PyObject *message_seq(PyObject *self, void *unused) {
+    ((Message *)self)->seen = 1;
+    return PyLong_FromUnsignedLongLong(((Message *)self)->seq);
+}
+
+static PyObject *message_repr(Message *self) {
+    return PyUnicode_FromFormat("<xipc.Message %llu>", self->seq);
+}
+
+static int message_traverse(Message *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE(OBJECT(self)));
+    Py_VISIT(self->data);
+    Py_VISIT(self->meta);
+    return 0;
+}
+
+static int message_clear(Message *self) {
+    Py_CLEAR(self->data);
+    Py_CLEAR(self->meta);
+    return 0;
+}
+
+/* Ctrl-C can land just as `recv` returns. The message then goes, unseen, while the stack unwinds.
+ */
+static void message_dealloc(Message *self) {
+    PyObject_GC_UnTrack(self);
+    if (!self->seen && PyErr_Occurred()) put_back_slot(self->receiving, self->slot, self->seq);
+    message_clear(self);
+    Py_DECREF(OBJECT(self->receiving));
+    free_instance(OBJECT(self));
+}
+
+static PyMethodDef message_methods[] = {
+    {"__enter__", message_enter, METH_NOARGS, NULL},
+    {"__exit__", FAST(message_exit), NULL},
+    {"release", message_release, METH_NOARGS,
+     "release($self, /)\n--\n\nGive the slot back, once the work now on the message's stream has "
+     "finished."},
+    {"confirm", (PyCFunction)(void (*)(void))message_confirm, METH_VARARGS | METH_KEYWORDS,
+     "confirm($self, /, timeout=None)\n--\n\n"
+     "Wait until the sender has finished writing it. Raises `PeerLostError` if it never did."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyGetSetDef message_properties[] = {
+    {"data", message_get, message_set, "The array, or the tree of them.",
+     (void *)offsetof(Message, data)},
+    {"meta", message_get, message_set, "The plain values that were sent with it.",
+     (void *)offsetof(Message, meta)},
+    {"seq", message_seq, NULL, "Its number, counted from 1.", NULL},
+    {0},
+};
+
+static PyType_Slot message_slots[] = {
+    {Py_tp_doc, "`data` lies in a slot, and is valid for work that is enqueued before `release`."},
+    {Py_tp_dealloc, message_dealloc},
+    {Py_tp_traverse, message_traverse},
+    {Py_tp_clear, message_clear},
+    {Py_tp_repr, message_repr},
+    {Py_tp_methods, message_methods},
+    {Py_tp_getset, message_properties},
+    {0, NULL},
+};
+
+PyType_Spec message_spec = {
+    "xipc.Message",
+    sizeof(Message),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    message_slots,
+};

@@ -1,0 +1,88 @@
+/* StreamRef: a stream, with its device and whatever keeps it alive. */
+#include "native.h"
+
+/* No other thread can name a thread's own default stream, but the default stream waits for it. */
+uint64_t stream_handle(const Stream *stream) {
+    return stream->thread && stream->thread != this_thread() ? 0 : stream->given;
+}
+
+int same_stream(const Stream *one, const Stream *other) {
+    return one && one->calls == other->calls && one->given == other->given &&
+           one->thread == other->thread;
+}
+
+static PyObject *stream_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    static PyObject *calls_name;
+    PyObject *context, *owner = Py_None;
+    uint64_t handle = 0;
+    int own = 0;
+    if (!calls_name && !(calls_name = PyUnicode_InternFromString("calls"))) return NULL;
+    if (!PyArg_ParseTuple(args, "O|O&Op", &context, as_u64, &handle, &owner, &own)) return NULL;
+    Stream *self = (Stream *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->context = Py_NewRef(context), self->owner = Py_NewRef(owner);
+    self->given = handle, self->thread = handle == PER_THREAD ? this_thread() : 0;
+    self->foreign = handle && !own;
+    self->calls = (Calls *)PyObject_GetAttr(context, calls_name);
+    if (self->calls && expect_type(OBJECT(self->calls), calls_type)) {
+        self->is_inline = !handle && driver_has_inline_stream(self->calls);
+        if ((self->key = Py_BuildValue("OKK", context, handle, self->thread))) return OBJECT(self);
+    }
+    Py_DECREF(OBJECT(self));
+    return NULL;
+}
+
+static void stream_dealloc(Stream *self) {
+    Py_XDECREF(self->key);
+    Py_XDECREF(OBJECT(self->calls));
+    Py_DECREF(self->owner);
+    Py_DECREF(self->context);
+    free_instance(OBJECT(self));
+}
+
+static PyObject *stream_get_handle(PyObject *self, void *unused) {
+    return PyLong_FromUnsignedLongLong(stream_handle((Stream *)self));
+}
+
+int stream_state(Stream *self) {
+    int capturing = 0, idle = 1;
+    if (!self->is_inline) {
+        Py_BEGIN_ALLOW_THREADS
+        capturing = driver_capturing(self->calls, stream_handle(self));
+        if (!capturing) idle = driver_idle(self->calls, stream_handle(self));
+        Py_END_ALLOW_THREADS
+    }
+    return capturing < 0 || idle < 0 ? -1 : capturing ? IS_CAPTURING : idle ? IS_IDLE : IS_BUSY;
+}
+
+static PyObject *py_state(PyObject *self, PyObject *unused) {
+    const int state = stream_state((Stream *)self);
+    return state < 0 ? NULL : PyLong_FromLong(state);
+}
+
+static PyMethodDef stream_methods[] = {{"state", py_state, METH_NOARGS, NULL},
+                                       {NULL, NULL, 0, NULL}};
+static PyGetSetDef stream_properties[] = {{"handle", stream_get_handle, NULL, NULL, NULL}, {0}};
+
+static PyMemberDef stream_members[] = {
+    FIELD(Stream, context, T_OBJECT_EX),
+    FIELD(Stream, owner, T_OBJECT_EX),
+    FIELD(Stream, key, T_OBJECT_EX),
+    FIELD(Stream, thread, T_ULONGLONG),
+    {"inline", T_BOOL, offsetof(Stream, is_inline), READONLY, NULL},
+    {0},
+};
+
+static PyType_Slot stream_slots[] = {
+    {Py_tp_new, stream_new},           {Py_tp_dealloc, stream_dealloc},
+    {Py_tp_methods, stream_methods},   {Py_tp_members, stream_members},
+    {Py_tp_getset, stream_properties}, {0, NULL},
+};
+
+PyType_Spec stream_spec = {
+    "xipc._native.ext.StreamRef",
+    sizeof(Stream),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    stream_slots,
+};

@@ -399,15 +399,15 @@ def test_async_calls_and_their_loops_leave_no_fds(dev: Device, call: str) -> Non
         await asyncio.sleep(1e-3)
         subject.unblock()
         await task
-        with pytest.raises(xipc.WaitTimeoutError):
+        with pytest.raises(xipc.WaitTimeoutError) as timed_out:
             await subject.call(1e-3)
-        left_to_the_loops_end.add(asyncio.ensure_future(subject.call()))
+        left_to_the_loops_end = asyncio.ensure_future(subject.call())
+        kept.extend((timed_out.value, left_to_the_loops_end))
         await asyncio.sleep(1e-3)
 
-    left_to_the_loops_end = set[object]()
+    kept = list[object]()  # with their tracebacks, as a log or a reference cycle keeps them
     run(main())
     before = open_files()
     for _ in range(15):
         run(main())
-    left_to_the_loops_end.clear()
     eventually(lambda: open_files() <= before, "the fds are closed", 3)

@@ -1,7 +1,8 @@
 """Sleeping in an event loop until something changes. The loop is woken through an eventfd.
 
 Every wait here follows one pattern: arrange to be woken, look again, and only then sleep. A change
-in between is then either seen or rings the bell.
+in between is then either seen or rings the bell. Each deletes its bell and watches as it ends,
+since a traceback would keep them, and with them an fd.
 """
 
 import math
@@ -140,6 +141,7 @@ async def sleep_on(
         # Later, so that it is not in the waker's way, and stays if the task sleeps again at once.
         if not loop.is_closed():
             loop.call_soon(ours.drop_if_unused, loop, bell)
+        del bell, reader, is_due
 
 
 async def until_unblocked(
@@ -151,8 +153,11 @@ async def until_unblocked(
             raise deadline.error(awaited)
         bell = _running()[1].bell()
         watches = bell.watch(*blocked), bell.watch(interrupts)
-        if blocker() == blocked:
-            await sleep_on(bell, deadline, partial(_any_rang, watches))
+        try:
+            if blocker() == blocked:
+                await sleep_on(bell, deadline, partial(_any_rang, watches))
+        finally:
+            del bell, watches
 
 
 def _any_rang(watches: tuple[ext.Watch, ...]) -> bool:
@@ -163,16 +168,19 @@ async def _until_called(
     arrange: Callable[[Callable[[], None]], None], deadline: Deadline, awaited: str
 ) -> None:
     bell, called = _running()[1].bell(), list[bool]()
+    try:
+        arrange(partial(_note_call, called, bell))
+        while not called:
+            if not deadline.left():
+                raise deadline.error(awaited)
+            await sleep_on(bell, deadline, called.copy)
+    finally:
+        del bell
 
-    def call() -> None:
-        called.append(True)
-        bell.ring()
 
-    arrange(call)
-    while not called:
-        if not deadline.left():
-            raise deadline.error(awaited)
-        await sleep_on(bell, deadline, called.copy)
+def _note_call(called: list[bool], bell: Bell) -> None:
+    called.append(True)
+    bell.ring()
 
 
 async def until_callable(stream: StreamRef, drained: bool, deadline: Deadline) -> None:

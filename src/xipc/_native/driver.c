@@ -123,12 +123,9 @@ static int in_python(PyObject *object, const char *method, const char *format, .
     va_start(values, format);
     PyObject *arguments = Py_VaBuildValue(format, values);
     va_end(values);
-    PyObject *function = arguments ? PyObject_GetAttrString(object, method) : NULL;
-    PyObject *result = function ? PyObject_CallObject(function, arguments) : NULL;
+    PyObject *result = call_method(object, method, arguments);
     int truth = result ? PyObject_IsTrue(result) : -1;
     Py_XDECREF(result);
-    Py_XDECREF(function);
-    Py_XDECREF(arguments);
     PyGILState_Release(gil);
     return truth;
 }
@@ -221,8 +218,8 @@ int driver_enter_background(Calls *calls) {
 
 static int new_event(Calls *calls, Event *event) {
     PyGILState_STATE gil = PyGILState_Ensure();
-    event->object = PyObject_CallMethod(calls->driver, "create_event", "O", Py_False);
-    PyObject *handle = event->object ? PyObject_GetAttrString(event->object, "handle") : NULL;
+    event->object = ASK(calls->driver, "create_event", "O", Py_False);
+    PyObject *handle = event->object ? attribute(event->object, "handle") : NULL;
     int made = handle && as_u64(handle, &event->handle);
     Py_XDECREF(handle);
     PyGILState_Release(gil);
@@ -250,7 +247,7 @@ void driver_spare(Calls *calls, Event *event) {
         calls->spare[calls->spares++] = *event;
     } else if (event->object) {
         PyGILState_STATE gil = PyGILState_Ensure();
-        if (CALL(event->object, "close", NULL) < 0) PyErr_Clear();
+        if (CALL(event->object, "close", "") < 0) PyErr_Clear();
         Py_DECREF(event->object);
         PyGILState_Release(gil);
     }

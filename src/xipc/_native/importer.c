@@ -62,8 +62,8 @@ static PyObject *book_imports(PyObject *module, PyObject *unused) {
         int result = 0;
         if (hold->importer->born == forks) {
             claim_share(hold->claim);
-            made = PyObject_CallMethod(OBJECT(hold->importer), "book", "OO", hold->claim,
-                                       hold->stream ? OBJECT(hold->stream) : Py_None);
+            made = ASK(hold->importer, "book", "OO", hold->claim,
+                       hold->stream ? OBJECT(hold->stream) : Py_None);
             result = made ? PyList_Append(hold->kept, made) : -1;
         }
         if (!result) unlist(hold);

@@ -23,7 +23,7 @@ static PyObject *message_confirm(PyObject *object, PyObject *args, PyObject *kwa
     PyObject *timeout = Py_None;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O:confirm", names, &timeout)) return NULL;
     self->seen = 1;
-    return PyObject_CallMethod(OBJECT(self->receiving), "confirm", "KO", self->seq, timeout);
+    return ASK(self->receiving, "confirm", "KO", self->seq, timeout);
 }
 
 static PyObject **field_at(PyObject *self, void *offset) {

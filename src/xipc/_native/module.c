@@ -56,6 +56,20 @@ int raise_made(PyObject *exception) {
     return -1;
 }
 
+PyObject *attribute(PyObject *object, const char *name) {
+    PyObject *interned = PyUnicode_InternFromString(name);
+    PyObject *value = interned ? PyObject_GetAttr(object, interned) : NULL;
+    Py_XDECREF(interned);
+    return value;
+}
+
+PyObject *call_method(PyObject *object, const char *name, PyObject *arguments) {
+    PyObject *method = arguments ? attribute(object, name) : NULL;
+    PyObject *result = method ? PyObject_CallObject(method, arguments) : NULL;
+    RELEASE(method, arguments);
+    return result;
+}
+
 static PyObject *link_python(PyObject *module, PyObject *args, PyObject *kwargs) {
     PyObject *value;
 #define TAKE(name)                                                                                 \

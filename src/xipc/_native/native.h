@@ -69,9 +69,14 @@ int expect_type(PyObject *object, PyTypeObject *type);
 void free_instance(PyObject *self);
 int discard(PyObject *result);       /* 0, or -1 if the call that gave `result` raised */
 int raise_made(PyObject *exception); /* always -1; takes over the reference */
-#define RAISE(object, method, ...)                                                                 \
-    raise_made(PyObject_CallMethod(OBJECT(object), method, __VA_ARGS__))
-#define CALL(object, method, ...) discard(PyObject_CallMethod(OBJECT(object), method, __VA_ARGS__))
+/* Python's own helpers make a new string each time, which misses the type cache and stays in it. */
+PyObject *attribute(PyObject *object, const char *name);
+PyObject *call_method(PyObject *object, const char *name,
+                      PyObject *arguments); /* takes those over */
+#define ASK(object, method, format, ...)                                                           \
+    call_method(OBJECT(object), method, Py_BuildValue("(" format ")", ##__VA_ARGS__))
+#define RAISE(...) raise_made(ASK(__VA_ARGS__))
+#define CALL(...) discard(ASK(__VA_ARGS__))
 #define MALFORMED(...)                                                                             \
     raise_made(PyObject_CallFunction(linked.malformed, "N", PyUnicode_FromFormat(__VA_ARGS__)))
 

@@ -47,9 +47,9 @@ static int oldest_in(const Receiving *self, int state) {
 
 static int check_connected(void *object) {
     Receiving *self = object;
-    if (self->ring.closed) return RAISE(self, "closed_error", NULL);
+    if (self->ring.closed) return RAISE(self, "closed_error", "");
     if (ring_check_fork(&self->ring) < 0) return -1;
-    return cell_failure(self->done->cell) == OWNER_CLOSED ? RAISE(self, "disconnected", NULL) : 0;
+    return cell_failure(self->done->cell) == OWNER_CLOSED ? RAISE(self, "disconnected", "") : 0;
 }
 
 /* Letting go. */
@@ -67,7 +67,7 @@ static int submit_ticket(Receiving *self, int index) {
     static const Deadline forever = {0, __builtin_inf()};
     Slot *slot = &self->slot[index];
     Cell *done = self->done->cell;
-    if (slot->use && CALL(slot->use, "rejoin", NULL) < 0) return -1;
+    if (slot->use && CALL(slot->use, "rejoin", "") < 0) return -1;
     if (!cell_failure(done)) {
         if (ring_switch(&self->ring, slot->stream, cell_value(done) < self->tickets, &forever) <
                 0 ||
@@ -182,7 +182,7 @@ static int look(Receiving *self, Next *next) {
         return failed && cell_value(filled) < again ? RAISE(self, "lost", "K", again)
                                                     : found(self, next, returned, again);
     }
-    if (end && seq >= end) return RAISE(self, "ended", NULL);
+    if (end && seq >= end) return RAISE(self, "ended", "");
     if (failed && (promised < seq || cell_value(filled) < seq))
         return RAISE(self, "lost", "K", seq);
     if (promised < seq) return await(next, filled, seq, 1);
@@ -364,7 +364,7 @@ static int fill_in(Message *message, const Next *next, const Route *route,
 static void after_failure(Receiving *self, const Next *next) {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
-    PyObject *damaged = PyObject_CallMethod(OBJECT(self), "is_damage", "O", type);
+    PyObject *damaged = ASK(self, "is_damage", "O", type);
     if (damaged != Py_True) put_back_slot(self, next->slot, next->seq);
     else release_slot(self, next->slot, next->seq);
     Py_XDECREF(damaged);
@@ -465,7 +465,7 @@ static PyObject *py_peek(PyObject *object, PyObject *argument) {
             if (found(self, &next, (int)((seq - 1) % (uint64_t)ring->slots), seq) &&
                 next.head.form != PART)
                 return PyLong_FromUnsignedLong(next.head.form);
-        if (seq == end) return RAISE(self, "ended", NULL), NULL;
+        if (seq == end) return RAISE(self, "ended", ""), NULL;
         if (cell_failure(ring->filled->cell)) return RAISE(self, "lost", "K", seq), NULL;
         ring->turn_wanted = 1;
         return blocker(ring->filled->cell, seq, 1);
@@ -499,7 +499,7 @@ static PyObject *py_begin_transfer(PyObject *object, PyObject *args) {
         int result = ring_track(ring, stream) < 0 ? -1 : tidy(self);
         for (int index = 0; !result && index < ring->slots; index++)
             if (self->slot[index].state == TAKEN && self->slot[index].thread == this_thread())
-                result = RAISE(self, "needs_every_slot", NULL);
+                result = RAISE(self, "needs_every_slot", "");
         if (!result && self->paused) next.head.form = BEGIN, result = 1;
         if (!result) result = look_for_a_start(self, &next, stream);
         if (result > 0 && next.head.form != BEGIN)

@@ -51,7 +51,7 @@ int ring_route(Ring *ring, PyObject *framework, PyObject *stream, Route *route) 
     if (!held) {
         PyObject *ignored;
         int reusable;
-        held = PyObject_CallMethod(OBJECT(ring), "resolve", "OO", framework, stream);
+        held = ASK(ring, "resolve", "OO", framework, stream);
         if (!held ||
             !PyArg_ParseTuple(held, "OOO!p", &ignored, &ignored, stream_type, &ignored, &reusable))
             return Py_XDECREF(held), -1;
@@ -146,8 +146,8 @@ PyObject *ring_arrays(Ring *ring, int slot, const Route *route, PyObject *layout
     }
     PyObject *arrays = NULL, *made, *limit = deadline_object(deadline);
     if (!limit) return NULL;
-    PyObject *pair = PyObject_CallMethod(OBJECT(ring), "arrays", "iOOOON", slot, route->stream,
-                                         route->maker, layouts, offsets, limit);
+    PyObject *pair =
+        ASK(ring, "arrays", "iOOOON", slot, route->stream, route->maker, layouts, offsets, limit);
     if (pair && PyArg_ParseTuple(pair, "O!O", &PyList_Type, &arrays, &made))
         REPLACE(*use, Py_NewRef(made));
     else arrays = NULL;

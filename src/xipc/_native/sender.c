@@ -40,7 +40,7 @@ typedef struct {
 
 static int check_open(void *object) {
     Ring *ring = object;
-    return ring->closed ? RAISE(ring, "closed_error", NULL) : ring_check_fork(ring);
+    return ring->closed ? RAISE(ring, "closed_error", "") : ring_check_fork(ring);
 }
 
 static int begin(Sending *self, const Deadline *deadline) {
@@ -222,7 +222,7 @@ static PyObject *publish(Sending *self, int slot, Stream *stream, int form, PyOb
 /* What keeps a message from being sent at once, or None. */
 static PyObject *sending_blocker(Sending *self, int on_the_cpu) {
     if (check_open(self) < 0) return NULL;
-    if (self->ring.turn == this_thread()) return RAISE(self, "reentered", NULL), NULL;
+    if (self->ring.turn == this_thread()) return RAISE(self, "reentered", ""), NULL;
     if (self->ring.turn) return turn_blocker(&self->ring);
     Cell *filled =
         self->ring.filled->cell; /* the caller would have to follow the last message's stream */
@@ -460,7 +460,7 @@ static PyObject *reservation_exit(Reservation *self, PyObject *const *args, Py_s
     if (!expect_arguments(count, 3)) return NULL;
     if (slot < 0) Py_RETURN_NONE;
     self->slot = -1;
-    int result = self->use ? CALL(self->use, "rejoin", NULL) : 0;
+    int result = self->use ? CALL(self->use, "rejoin", "") : 0;
     if (!result && args[0] == Py_None)
         result = discard(publish(self->sending, slot, self->route.stream, MESSAGE,
                                  PyTuple_GetItem(self->plan, 2), self->meta, MAYBE_IDLE));

@@ -52,7 +52,7 @@ void nap(double seconds) {
 }
 
 static int read_seconds(PyObject *object, const char *name, double *out) {
-    PyObject *number = PyObject_GetAttrString(object, name);
+    PyObject *number = attribute(object, name);
     if (number) *out = PyFloat_AsDouble(number);
     return discard(number) < 0 || PyErr_Occurred() ? -1 : 0;
 }

@@ -72,7 +72,7 @@ static int wait_on(Timeline *self, Stream *stream, uint64_t value, const Deadlin
     if (capturing < 0) return -1;
     if (!capturing && cell_value(self->cell) >= value) return REACHED;
     if (self->relayed) {
-        PyObject *mirror = PyObject_CallMethod(OBJECT(self), "relay", "K", value);
+        PyObject *mirror = ASK(self, "relay", "K", value);
         int ok = mirror && as_u64(mirror, &ptr);
         Py_XDECREF(mirror);
         if (!ok) return -1;

@@ -80,7 +80,7 @@ static int append(PyObject *list, PyObject *part) {
 
 /* A state_dict's versions, which load_state_dict reads. */
 static PyObject *encode_metadata(Walk *walk, PyObject *node) {
-    PyObject *metadata = PyObject_GetAttrString(node, "_metadata");
+    PyObject *metadata = attribute(node, "_metadata");
     if (!metadata && PyErr_ExceptionMatches(PyExc_AttributeError))
         return PyErr_Clear(), Py_NewRef(Py_None);
     PyObject *encoded = metadata ? encode(walk, metadata) : NULL;

@@ -8,7 +8,7 @@ int take_turn(Ring *ring, const Deadline *deadline, Check check) {
     Waiter me = {NULL, this_thread(), 0}, **link;
     for (const Waiter *behind = NULL; ring->turn;) {
         const double span = deadline_left(deadline, SLICE);
-        if (ring->turn == me.thread) return RAISE(ring, "reentered", NULL);
+        if (ring->turn == me.thread) return RAISE(ring, "reentered", "");
         if (!span)
             return timed_out(
                 deadline,

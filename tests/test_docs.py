@@ -32,4 +32,5 @@ def test_links_in_the_docs_lead_somewhere():
             assert target.exists(), f"{page.name}: {path}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                assert anchor.replace("-", " ") in headings, f"{page.name}: {path}#{anchor}"
+                anchors = [heading.replace(" ", "-") for heading in headings]
+                assert anchor in anchors, f"{page.name}: {path}#{anchor}"

@@ -137,6 +137,14 @@ int driver_capturing(Calls *calls, uint64_t stream) {
     return in_python(calls->driver, "stream_capturing", "(K)", stream);
 }
 
+/* With no entry point for streams, every such call is Python's. To drop the GIL only for the method
+ * to take it again would cost a switch of threads. */
+int driver_streams_in_python(Calls *calls) {
+    const Entry *given = calls->entries;
+    return atomic_load(&calls->loaded) && !given[CAPTURING].function && !given[QUERY].function &&
+           !given[WRITE].function && !given[WAIT].function;
+}
+
 int driver_queries_cheaply(Calls *calls) {
     return load(calls) < 0 ? -1 : calls->entries[QUERY].function != NULL;
 }

@@ -184,6 +184,7 @@ uint64_t stream_handle(const Stream *stream);
 int same_stream(const Stream *one, const Stream *other);
 int driver_has_inline_stream(const Calls *calls);
 int driver_capturing(Calls *calls, uint64_t stream);
+int driver_streams_in_python(Calls *calls);
 int driver_queries_cheaply(Calls *calls);
 int driver_idle(Calls *calls, uint64_t stream);
 int driver_write(Calls *calls, uint64_t stream, uint64_t ptr, uint64_t value, int capturing);

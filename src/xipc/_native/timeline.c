@@ -8,6 +8,14 @@
  * later, and lower the word. */
 #include "native.h"
 
+/* Py_BEGIN_ALLOW_THREADS and its end, unless the calls between them are all Python's. */
+#define BEGIN_STREAM_CALLS(stream) \
+    do {                           \
+        PyThreadState *gil = driver_streams_in_python((stream)->calls) ? NULL : PyEval_SaveThread();
+#define END_STREAM_CALLS                        \
+        if (gil) PyEval_RestoreThread(gil); \
+    } while (0);
+
 static int writes_pending(const Timeline *self) {
     uint64_t value = cell_value(self->cell);
     return self->writing || value < self->written || value < cell_promised(self->cell);
@@ -20,9 +28,9 @@ static int write_despite_ctrl_c(Stream *stream, uint64_t ptr, uint64_t value) {
     while (result < 0 && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
         PyErr_Clear();
         interrupted = 1;
-        Py_BEGIN_ALLOW_THREADS
+        BEGIN_STREAM_CALLS(stream)
         result = driver_write(stream->calls, stream_handle(stream), ptr, value, 0);
-        Py_END_ALLOW_THREADS
+        END_STREAM_CALLS
     }
     if (interrupted)
         PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), PyExc_KeyboardInterrupt);
@@ -36,13 +44,13 @@ static int submit(Timeline *self, Stream *stream, uint64_t value, int state, int
     const uint64_t handle = stream_handle(stream);
     int capturing = 0, idle = state == MAYBE_IDLE && !writes_pending(self), result = 0;
     self->writing++;
-    Py_BEGIN_ALLOW_THREADS
+    BEGIN_STREAM_CALLS(stream)
     if (idle) idle = driver_queries_cheaply(stream->calls);
     if (idle > 0 || (!idle && capturable)) capturing = driver_capturing(stream->calls, handle);
     if (idle > 0) idle = capturing ? 0 : driver_idle(stream->calls, handle);
     if (!idle && capturing >= 0)
         result = driver_write(stream->calls, handle, self->ptr, value, capturing);
-    Py_END_ALLOW_THREADS
+    END_STREAM_CALLS
     if (result < 0 && !capturing) result = write_despite_ctrl_c(stream, self->ptr, value);
     self->writing--;
     if (result < 0 || idle < 0 || capturing < 0) return -1;
@@ -65,9 +73,9 @@ static int wait_on(Timeline *self, Stream *stream, uint64_t value, const Deadlin
     uint64_t ptr = self->ptr;
     int capturing = 0, result;
     if (capturable) {
-        Py_BEGIN_ALLOW_THREADS
+        BEGIN_STREAM_CALLS(stream)
         capturing = driver_capturing(stream->calls, handle);
-        Py_END_ALLOW_THREADS
+        END_STREAM_CALLS
     }
     if (capturing < 0) return -1;
     if (!capturing && cell_value(self->cell) >= value) return REACHED;
@@ -78,9 +86,9 @@ static int wait_on(Timeline *self, Stream *stream, uint64_t value, const Deadlin
         if (!ok) return -1;
     }
     if (!capturing && announce_wait(self, stream, value, deadline) < 0) return -1;
-    Py_BEGIN_ALLOW_THREADS
+    BEGIN_STREAM_CALLS(stream)
     result = driver_wait(stream->calls, handle, ptr, value, capturing);
-    Py_END_ALLOW_THREADS
+    END_STREAM_CALLS
     return result;
 }
 

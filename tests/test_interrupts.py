@@ -4,6 +4,7 @@ Python runs a handler as a function begins and as a call into C returns. A profi
 one at each such step in turn. The victim is another process, so a hang meets a deadline.
 """
 
+import asyncio
 import dis
 import itertools
 import os
@@ -13,7 +14,9 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -21,6 +24,7 @@ import standins
 import xipc
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import filled, pattern
+from xipc.contract.test_waking import CountingSelector, blocked
 
 SLOT, WAIT = 256, DEADLINE / 6
 SENDS = ["send", "reserve", "send_all"]
@@ -40,14 +44,18 @@ def long(request):
     return request.config.getoption("--xipc-long")
 
 
-def at_step(step, handler, call):
-    """Returns where the handler ran, or None if the call has fewer steps, and what it raised."""
+def at_step(step, handler, call, within=("",)):
+    """Returns where the handler ran, or None if the call has fewer steps, and what it raised.
+
+    Only the steps of modules whose names begin with one of `within` count.
+    """
     steps, place = itertools.count(), []
 
     def hook(frame, event, argument):
         # A generator that is thrown into has a "call" too, at which no handler runs.
         begins = event == "call" and frame.f_code.co_code[frame.f_lasti] == RESUME
-        if (begins or event == "c_return") and next(steps) == step:
+        counts = frame.f_globals.get("__name__", "").startswith(within)
+        if counts and (begins or event == "c_return") and next(steps) == step:
             sys.setprofile(None)
             if frame.f_code is not at_step.__code__:
                 place.append(f"step {step}, {event} in {frame.f_code.co_qualname}:{frame.f_lineno}")
@@ -229,6 +237,71 @@ def test_the_next_call_works_after_ctrl_c_at_any_step_of_a_tensors_shortcut(peer
     ends = peer.run(TensorEnds, peer.dev)
     for way, policy in itertools.product(["send", "reserve", "recv"], ("block", "latest")):
         assert peer.run(interrupt_each_step, ends, way, policy, False, 1) > 3
+
+
+def interrupt_each_async_step(dev, what):
+    """On one loop that goes on after each Ctrl-C, as a notebook's does."""
+    selector, other_side = CountingSelector(), ThreadPoolExecutor(1)
+    loop, subject = asyncio.SelectorEventLoop(selector), blocked(what, dev, dev)
+    unblocked = 0
+
+    def unblock():
+        nonlocal unblocked
+        unblocked += 1
+        other_side.submit(subject.unblock).result(WAIT)  # on a thread that has no hook
+
+    async def woken():
+        timer = loop.call_later(1e-3, unblock)
+        try:
+            return await subject.call()
+        finally:
+            timer.cancel()
+
+    async def go_on(interrupted):
+        await asyncio.wait([interrupted])
+        assert isinstance(interrupted.exception(), KeyboardInterrupt | None)
+        with suppress(xipc.WaitTimeoutError):
+            while True:
+                await subject.call(0)  # what the interrupted call left
+        unblock()
+        await asyncio.sleep(1e-3)
+        before = selector.turns
+        await asyncio.sleep(3e-3)
+        assert selector.turns - before < 8, "the loop spins"
+        assert await subject.call() == unblocked
+        assert await woken() == unblocked
+
+    def run(awaitable):
+        return loop.run_until_complete(asyncio.wait_for(awaitable, WAIT))
+
+    def until_done(task):
+        """An interrupted `run_until_complete` can leave a stop queued, for the next run."""
+        end = time.monotonic() + WAIT
+        while not task.done():
+            assert time.monotonic() < end, "the call was not woken"
+            timer = loop.call_later(1e-3, loop.stop)
+            try:
+                loop.run_forever()
+            finally:
+                timer.cancel()
+
+    run(woken())
+    for step in itertools.count():
+        task, ours = loop.create_task(woken()), ("xipc.channel", "xipc.runtime", "xipc.sync")
+        place, error = at_step(step, ctrl_c, partial(until_done, task), ours)
+        try:
+            assert isinstance(error, KeyboardInterrupt | None), repr(error)
+            run(go_on(task))
+        except BaseException as failure:
+            raise AssertionError(f"{what}, Ctrl-C at {place}: {failure!r}") from None
+        if place is None:
+            break
+    return step
+
+
+@pytest.mark.parametrize("what", ["recv_async", "send_async", "wait_async"])
+def test_an_event_loop_goes_on_after_ctrl_c_at_any_step_of_an_async_call(peer, what):
+    assert peer.run(interrupt_each_async_step, peer.dev, what) > 20
 
 
 def under_fire(count, seed, attempt):

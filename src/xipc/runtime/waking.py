@@ -67,15 +67,27 @@ class _Reader:
             self.copy = Bell(os.dup(bell.fileno()))
         except OSError as error:
             raise os_error("wait in the event loop", error) from None
+        self.bell = bell
         self.sleepers: dict[Future[None], Callable[[], object] | None] = {}
         self.shared = False
 
     def readable(self) -> None:
-        if self.shared:
-            self.copy.silence()
-        for future, is_due in self.sleepers.items():
-            if is_due is None or is_due():
-                _wake(future)
+        for future in self.sleepers:
+            if not future.done():
+                break
+        else:  # Ctrl-C can leave a reader behind, and the loop would call it without end
+            loop, ours = _running()
+            ours.drop(loop, self)
+            return
+        try:
+            if self.shared:
+                self.copy.silence()
+            for future, is_due in self.sleepers.items():
+                if is_due is None or is_due():
+                    _wake(future)
+        except BaseException:  # for the sleepers that Ctrl-C kept it from waking
+            self.copy.ring()
+            raise
 
 
 class _Loop:
@@ -91,7 +103,12 @@ class _Loop:
 
     def drop_if_unused(self, loop: "AbstractEventLoop", bell: Bell) -> None:
         if (reader := self.readers.get(bell)) and not reader.sleepers:
-            loop.remove_reader(self.readers.pop(bell).copy.fileno())
+            self.drop(loop, reader)
+
+    def drop(self, loop: "AbstractEventLoop", reader: _Reader) -> None:
+        if self.readers.get(reader.bell) is reader:
+            del self.readers[reader.bell]  # first, so that no sleeper joins one that the loop lacks
+        loop.remove_reader(reader.copy.fileno())
 
 
 @fork.per_process

@@ -10,7 +10,7 @@ import pytest
 
 import xipc
 from xipc.channel.transfer.copies import Moves
-from xipc.contract.probes import MOMENT, held_stream
+from xipc.contract.probes import MOMENT, contents, filled, held_stream
 from xipc.runtime.reaper import IDLE
 
 
@@ -123,6 +123,45 @@ def test_an_async_receive_leaves_the_loop_free_while_its_own_stream_works(dev, h
         return await asyncio.wait_for(call, 30)
 
     assert asyncio.run(main()).data[0] == 1
+
+
+def test_an_async_send_leaves_the_loop_free_while_an_abandoned_slot_is_written(dev, held):
+    tx, rx, (slow, gate) = dev.sender("frames", 8), dev.receiver("frames"), held
+    with pytest.raises(InterruptedError), tx.reserve(8, "uint8", stream=slow) as out:
+        dev.copy(out, filled(dev, b"given up"), slow)
+        raise InterruptedError
+
+    async def main():
+        call = asyncio.ensure_future(tx.send_async(filled(dev, b"the next")))
+        await asyncio.sleep(MOMENT)
+        assert not call.done()
+        later.wait_on(slow, 1)  # work that came after the call is not waited for
+        gate.set(1)
+        return await asyncio.wait_for(call, 30)
+
+    later = dev.signal()
+    assert asyncio.run(main()) == 1
+    later.set(1)
+    slow.synchronize()
+    assert contents(dev, rx.recv(timeout=30).data) == b"the next"
+
+
+def test_async_for_leaves_the_loop_free_while_an_earlier_release_waits(dev, held):
+    tx, rx, (slow, gate) = dev.sender("frames", 8, slots=2), dev.receiver("frames"), held
+    tx.send(None), tx.send(None)
+    rx.recv(stream=slow).release()
+
+    async def main():
+        async for message in rx.messages(timeout=MOMENT):
+            assert message.seq == 2
+
+    with pytest.raises(xipc.WaitTimeoutError):
+        asyncio.run(main())
+    assert not slow.done
+    with pytest.raises(xipc.WaitTimeoutError):
+        tx.send(None, timeout=MOMENT)  # the first slot is still being read
+    gate.set(1)
+    assert [tx.send(None, timeout=30) for _ in range(2)] == [3, 4]
 
 
 @pytest.mark.parametrize("policy", ["block", "latest"])

@@ -69,9 +69,13 @@ static int submit_ticket(Receiving *self, int index) {
     Cell *done = self->done->cell;
     if (slot->use && CALL(slot->use, "rejoin", "") < 0) return -1;
     if (!cell_failure(done)) {
-        if (ring_switch(&self->ring, slot->stream, cell_value(done) < self->tickets, &forever) <
-                0 ||
-            timeline_submit(self->done, slot->stream, self->tickets + 1, MAYBE_IDLE) < 0)
+        const int pending = cell_value(done) < self->tickets;
+        /* The CPU is done with the slot. It queues its ticket behind the last, and does not wait.
+         */
+        Stream *stream = pending && slot->stream->is_inline && self->ring.latest ? self->ring.latest
+                                                                                 : slot->stream;
+        if (ring_switch(&self->ring, stream, pending, &forever) < 0 ||
+            timeline_submit(self->done, stream, self->tickets + 1, MAYBE_IDLE) < 0)
             return -1;
         atomic_store(&self->row[TICKET(index)], ++self->tickets);
         atomic_store(&self->row[RELEASED(index)], slot->seq);

@@ -29,6 +29,7 @@ typedef struct {
     PyObject *retirer, *torch; /* the second is that name */
     PyObject *last_plan;       /* of the last reservation */
     uint64_t published;
+    uint64_t attempts; /* at a message, whether or not it was published */
     int newest_slot;
     char in_transfer;
     char unpublished; /* the last stream may have work on a slot that no message accounts for */
@@ -157,7 +158,27 @@ static int switch_to(Sending *self, Stream *stream, const Deadline *deadline) {
     Ring *ring = &self->ring;
     const int pending = self->unpublished || cell_value(ring->filled->cell) < self->published;
     if (ring_track(ring, stream) < 0 || ring_switch(ring, stream, pending, deadline) < 0) return -1;
-    return self->unpublished = 1, 0;
+    return self->attempts++, self->unpublished = 1, 0;
+}
+
+/* The stream of a message that was given up, if it may still be writing the slot. */
+static Stream *abandoned(const Sending *self) {
+    Stream *stream = self->ring.latest;
+    return self->unpublished && !self->ring.turn && !stream->is_inline ? stream : NULL;
+}
+
+/* (stream, attempt), or None. Pass the attempt to `settle` once the stream has caught up. */
+static PyObject *py_abandoned(PyObject *object, PyObject *unused) {
+    Stream *stream = abandoned((Sending *)object);
+    return stream ? Py_BuildValue("OK", stream, ((Sending *)object)->attempts) : Py_NewRef(Py_None);
+}
+
+static PyObject *py_settle(PyObject *object, PyObject *number) {
+    Sending *self = (Sending *)object;
+    uint64_t attempt;
+    if (!as_u64(number, &attempt)) return NULL;
+    if (attempt == self->attempts) self->unpublished = 0;
+    Py_RETURN_NONE;
 }
 
 /* A slot that work enqueued on `stream` from now on may overwrite. */
@@ -242,12 +263,15 @@ static PyObject *py_blocker(PyObject *self, PyObject *on_the_cpu) {
     return sending_blocker((Sending *)self, on_the_cpu == Py_True);
 }
 
-/* Unless `patient`, a call gives up where it would wait for another thread or for a receiver. */
+/* Unless `patient`, a call gives up where it would wait for another thread, a receiver or an
+ * abandoned message. */
 static int begin_unless_blocked(Sending *self, const Deadline *deadline, int patient,
                                 int on_the_cpu) {
     PyObject *blocked = patient ? Py_NewRef(Py_None) : sending_blocker(self, on_the_cpu);
     Py_XDECREF(blocked);
-    return !blocked ? -1 : blocked != Py_None ? 1 : begin(self, deadline);
+    if (!blocked) return -1;
+    if (blocked != Py_None || (!patient && on_the_cpu && abandoned(self))) return 1;
+    return begin(self, deadline);
 }
 
 static PyObject *py_turn(PyObject *object, PyObject *args) {
@@ -520,6 +544,8 @@ static void sending_dealloc(Sending *self) {
 static PyMethodDef sending_methods[] = {
     {"turn", py_turn, METH_VARARGS, NULL},
     {"blocker", py_blocker, METH_O, NULL},
+    {"abandoned", py_abandoned, METH_NOARGS, NULL},
+    {"settle", py_settle, METH_O, NULL},
     {"acquire", py_acquire, METH_VARARGS, NULL},
     {"switch_to", py_switch_to, METH_VARARGS, NULL},
     {"publish", py_publish, METH_VARARGS, NULL},

@@ -158,6 +158,10 @@ class Sender:
         blocker = partial(end.blocker, on_the_cpu)
         while True:
             await waking.until_unblocked(blocker, end.filled.cell, deadline, "a free slot")
+            if on_the_cpu and (abandoned := end.abandoned()):
+                stream_of_last, attempt = abandoned
+                await waking.until_callable(stream_of_last, True, deadline)
+                end.settle(attempt)
             await waking.until_callable(message.stream, on_the_cpu, deadline)
             if seq := self._deliver(message, Deadline(timeout), False):
                 return seq

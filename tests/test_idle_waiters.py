@@ -43,9 +43,9 @@ def share_of_a_core(backend, kind):
     return min(shares)
 
 
-@pytest.mark.parametrize("backend", ["host", "cuda"])
+@pytest.mark.parametrize("backend", ["host", "cuda", "hip"])
 def test_an_idle_waiter_uses_under_one_percent_of_a_core(spawn, backend):
-    env = standins.cuda() if backend == "cuda" else {}
+    env = {"host": {}, "cuda": standins.cuda(), "hip": standins.hip("7.2")}[backend]
     kinds = WAITS if backend == "host" else ["recv", "recv_async", "send_async", "wait_async"]
     peers = {kind: spawn(backend, **env) for kind in kinds}
     for kind, peer in peers.items():

@@ -1,5 +1,6 @@
 """Any thread may use either end of a channel. They take turns, and each message goes to one."""
 
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -23,8 +24,14 @@ peer = pytest.fixture(reused_peer)
 
 @pytest.fixture
 def pool() -> Iterator[ThreadPoolExecutor]:
-    with ThreadPoolExecutor(THREADS) as threads:
-        yield threads
+    """Its threads are switched often, so that they meet in the middle of a call."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(THREADS) as threads:
+            yield threads
+    finally:
+        sys.setswitchinterval(usual)
 
 
 class Items:
@@ -110,10 +117,11 @@ def test_each_message_goes_whole_to_one_thread(
     assert "policy" in options or not rx.dropped
 
 
+@pytest.mark.parametrize("slots", [1, 3])
 def test_threads_share_out_transfers_and_messages(
-    dev: Device, peer: Peer, pool: ThreadPoolExecutor
+    dev: Device, peer: Peer, pool: ThreadPoolExecutor, slots: int
 ) -> None:
-    tx, rx = peer.dev.sender("items", SLOT), dev.receiver("items")
+    tx, rx = peer.dev.sender("items", SLOT, slots), dev.receiver("items")
     takers = [pool.submit(take_all, dev, rx, stream) for stream in streams_for_threads(dev)]
     peer.run(send_items, peer.dev, tx, [WAYS[byte % 3] for byte in pattern(120)])
     assert sorted(n for taker in takers for n in taker.result(DEADLINE)) == list(range(120))

@@ -34,6 +34,11 @@ def later(function: Callable[..., object], *args: object) -> None:
     function(*args)
 
 
+def begin_later(peer: Peer, function: Callable[..., object], *args: object) -> None:
+    peer.run(callable, later)  # it imports this module now, and not while the test is timing it
+    peer.begin(later, function, *args)
+
+
 def run(coroutine: Coroutine[Any, Any, Any]) -> Any:
     """A time-out of the call's own would make it look again, and so hide a lost wake-up."""
     return asyncio.run(asyncio.wait_for(coroutine, WAIT))
@@ -149,7 +154,7 @@ def test_poll_says_what_comes_next_and_takes_nothing(dev: Device, peer: Peer) ->
     source, landed, start = peer.run(filled, peer.dev, b"data"), dev.alloc(4), time.monotonic()
     assert (rx.poll(), rx.poll(0.05)) == (None, None)
     assert time.monotonic() - start >= 0.05
-    peer.begin(later, tx.send, source, "first")
+    begin_later(peer, tx.send, source, "first")
     start = time.monotonic()
     assert rx.poll(WAIT) == "message"
     assert time.monotonic() - start < PROMPTLY
@@ -173,7 +178,7 @@ def test_wait_gives_those_that_have_something_in_the_order_given(dev: Device, pe
     senders = [peer.dev.sender(name, SLOT) for name in "abc"]
     a, b, c = receivers = [dev.receiver(name) for name in "abc"]
     assert xipc.wait(receivers, 0) == xipc.wait(receivers, 0.03) == xipc.wait([], 0) == []
-    peer.begin(later, senders[1].send, None)
+    begin_later(peer, senders[1].send, None)
     start = time.monotonic()
     assert xipc.wait(iter(receivers), WAIT) == [b]
     assert time.monotonic() - start < PROMPTLY

@@ -9,6 +9,8 @@ STRESS := $(BIN)/python -m pytest -q --pyargs xipc.stress
 SIDE_BY_SIDE := $(if $(wildcard /dev/nvidiactl),,-n 4)
 BACKEND ?= auto
 SEED ?= 0
+# The tests start thousands of interpreters, and each would compile xipc again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint contract stress demo bench
 

@@ -19,7 +19,7 @@ test: lint contract
 	$(BIN)/python tests/standins.py cuda $(STRESS) --xipc-backend=cuda $(SIDE_BY_SIDE)
 	CUDA_DEVICE_MAX_CONNECTIONS=1 $(BIN)/python tests/standins.py cuda $(STRESS) --xipc-backend=cuda \
 		$(SIDE_BY_SIDE)
-	$(PYTEST) tests
+	$(PYTEST) --dist worksteal tests
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -46,8 +46,10 @@ demo: $(READY)
 bench: $(READY)
 	$(BIN)/xipc bench
 
+# pip compiles every file, on one core. A file that this Python cannot compile is no error.
 $(READY): pyproject.toml CMakeLists.txt $(BACKENDS) $(wildcard src/xipc/_native/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q "pip>=25.1"
-	$(BIN)/pip install -q --group dev -e . $(addprefix -e ,$(dir $(BACKENDS)))
+	$(BIN)/pip install -q --no-compile --group dev -e . $(addprefix -e ,$(dir $(BACKENDS)))
+	$(BIN)/python -m compileall -qq -j0 -x /tests/ .venv/lib || true
 	touch $@

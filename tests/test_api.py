@@ -19,8 +19,8 @@ PUBLIC = {
         Descriptor DeviceInfo Driver DriverError DriverEvent InvalidHandleError Kind Memory
         EntryPoints NativeCall Batch Piece Strided NotExportableError VirtualCalls
         VirtualMemory XipcError check_fd_limit hookimpl""",
-    xipc.Device: """alloc attach backend close copy empty event export import_ index inspect kinds
-        name receiver sender export_native import_native record_stream revoke
+    xipc.Device: """alloc attach backend close copy empty empty_cache event export import_
+        index inspect kinds name receiver sender export_native import_native record_stream revoke
         signal stream uuid wait_released""",
     xipc.Buffer: "close device grow kind nbytes ptr read readonly view write",
     xipc.Array: "close device dtype kind nbytes ptr readonly shape strides",
@@ -48,6 +48,7 @@ Device.alloc: nbytes kind stream max_nbytes
 Device.attach: module weights * strict device timeout on_lost
 Device.copy: dst src stream
 Device.empty: shape dtype kind stream
+Device.empty_cache: timeout
 Device.export: obj name readonly once ttl copy stream
 Device.import_: handle framework device stream timeout on_lost
 Device.receiver: name timeout

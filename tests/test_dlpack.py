@@ -86,6 +86,13 @@ def test_a_cpu_consumer_waits_for_a_pending_copy(dev):
 def test_what_cannot_be_given_is_refused(dev):
     array = dev.empty(4, "int8")
     assert not hasattr(array, "__cuda_array_interface__")
-    for arguments in ({"copy": True}, {"dl_device": (2, 0)}):
-        with pytest.raises(BufferError):
-            array.__dlpack__(**arguments)
+    with pytest.raises(BufferError):
+        array.__dlpack__(dl_device=(2, 0))
+
+
+@pytest.mark.parametrize("consumer", [np, torch], ids=["numpy", "torch"])
+def test_a_consumer_can_ask_for_its_own_copy_of_a_readonly_import(dev, consumer):
+    array = dev.import_(dev.export(filled(dev, b"\1\2").view(2, "int8"), readonly=True))
+    copy = consumer.from_dlpack(array, copy=True)
+    copy += 1
+    assert (copy.tolist(), np.asarray(array).tolist()) == ([2, 3], [1, 2])

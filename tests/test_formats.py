@@ -10,6 +10,7 @@ import struct
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from msgspec import msgpack
 
@@ -119,6 +120,14 @@ def test_silent_and_babbling_visitors_hold_up_nobody(dev, peer):
         assert peer.dev.import_(handle) == "served"
 
 
+def test_ties_scalars_and_dtypes_have_these_forms(dev):
+    buffer = dev.alloc(8)
+    tree = [buffer.view(4, "int8"), buffer.view(4, "int8", 2), np.int16(3), np.dtype("f2")]
+    with rewrite_export(dev.export(tree)) as (manifest, _):
+        assert manifest.ties == [[0, 1]]
+        assert manifest.tree[1][2:] == [[7, "<i2", b"\3\0", 3], [8, "numpy", "<f2", "float16"]]
+
+
 @pytest.mark.parametrize(
     "damage",
     [
@@ -133,6 +142,11 @@ def test_silent_and_babbling_visitors_hold_up_nobody(dev, peer):
         "manifest.tree = [0, 9]",
         "manifest.tree = [3, [[1, []]], [1]]",
         "manifest.tree = {}",
+        "manifest.tree = [7, '<f4', b'short', 1.0]",
+        "manifest.tree = [7, '|O8', bytes(8), 1.0][:3]",
+        "manifest.tree = [8, 'os', 'system']",
+        "manifest.ties = [[0, 1]]",
+        "manifest.ties = [[0, 9]]",
         "manifest.regions[0].nbytes = -1",
         "fds.pop()",
     ],

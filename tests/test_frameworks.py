@@ -204,7 +204,7 @@ def test_what_is_not_plain_memory_is_refused(dev, make, error, cause):
         ("jax", (4, "int64"), "narrow"),
         ("torch", (4, "int32", 12, [-4]), "negative"),
         ("torch", (4, "float8_e3m4"), "dtype"),
-        ("numpy", (4, "bfloat16"), "dtype"),
+        ("numpy", (4, "float4_e2m1fn_x2"), "dtype"),
     ],
 )
 def test_a_consumer_that_would_copy_narrow_or_crash_is_refused(dev, peer, framework, view, cause):

@@ -1,6 +1,10 @@
 """The frameworks' own allocators on a real GPU: every producer with every consumer."""
 
+import gc
+import os
+import signal
 import time
+import weakref
 
 import pytest
 
@@ -8,7 +12,7 @@ import standins
 import xipc
 from tensors import describe, describe_import, layouts_of
 from xipc.contract.peer import DEADLINE
-from xipc.contract.probes import MOMENT
+from xipc.contract.probes import MOMENT, filled
 
 pytestmark = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
 
@@ -252,3 +256,199 @@ def test_cupys_own_ipc_calls_work_in_both_directions(spawn):
     ours.dev.import_native(xipc.NativeHandle("event", recorded)).wait(DEADLINE / 2)
     imported = ours.dev.import_native(xipc.NativeHandle("device", memory, offset=1, nbytes=3))
     assert imported.read() == b"\1\2\3"
+
+
+def behind_a_slow_download(dev, way):
+    """Hands on pinned memory while PyTorch's current stream has yet to fill it."""
+    import torch
+
+    array = dev.empty(4, "float32", "pinned")
+    own = way.startswith("torch's")
+    target = torch.zeros(4, pin_memory=True) if own else torch.from_dlpack(array).zero_()
+    dev = xipc.open("host") if way.endswith("host") else dev
+    sevens, landed = torch.full((4,), 7.0, device="cuda"), dev.empty(4, "float32")
+    tx, rx = dev.sender(way, 256), dev.receiver(way)
+    torch.cuda._sleep(1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(400_000_000)
+        target.copy_(sevens, non_blocking=True)
+        if "send_all" in way:
+            tx.send_all({"w": target})
+            rx.recv_into({"w": landed})
+        elif "send" in way:
+            tx.send(target)
+            dev.copy(landed, rx.recv().data)
+        elif "copy" in way:
+            dev.copy(landed, target)
+        else:
+            source = {"array": array, "numpy": target.numpy()}.get(way, target)
+            return dev.export(source, copy=None)
+    return dev.export(landed)
+
+
+PINNED_WAYS = [
+    *("export", "array", "numpy", "send", "send_all", "copy", "torch's export", "torch's send"),
+    *("torch's export on host", "torch's send on host", "torch's send_all on host"),
+]
+
+
+def test_pinned_memory_is_handed_on_after_its_download(spawn):
+    owner, user = spawn("cuda"), spawn("cuda")
+    user.run(values, user.dev, owner.dev.export(owner.dev.empty(4, "float32")), "torch")
+    seen = {
+        way: user.run(values, user.dev, owner.run(behind_a_slow_download, owner.dev, way), "torch")
+        for way in PINNED_WAYS
+    }
+    assert seen == {way: [7.0] * 4 for way in PINNED_WAYS}
+
+
+def upload_late_and_drop(dev, handle):
+    import torch
+
+    torch.cuda._sleep(1)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        landed, source = torch.empty(4, device="cuda"), dev.import_(handle, framework="torch")
+        torch.cuda._sleep(2_000_000_000)
+        landed.copy_(source, non_blocking=True)
+    return stream
+
+
+def test_a_pinned_import_is_leased_until_its_upload_has_finished(spawn):
+    owner, user = spawn("cuda"), spawn("cuda")
+    array = owner.dev.empty(4, "float32", "pinned")
+    for _ in range(2):  # the second finds it mapped
+        stream = user.run(upload_late_and_drop, user.dev, handle := owner.dev.export(array))
+        owner.dev.wait_released(handle, DEADLINE / 2)
+        assert stream.query()
+
+
+def donate(dev, handle):
+    import jax
+
+    array = dev.import_(handle, framework="jax")
+    with pytest.raises(Exception, match="Donation requested"):
+        jax.jit(lambda x: x + 1, donate_argnums=0)(array).block_until_ready()
+    return jax.jit(lambda x: x + 1, donate_argnums=0)(array.copy()).tolist(), array.tolist()
+
+
+def test_jax_cannot_donate_an_import(spawn):
+    owner, user = spawn("cuda"), spawn("cuda", **SMALL_JAX)
+    buffer = owner.run(filled, owner.dev, bytes(8))
+    handle = owner.dev.export(buffer.view(2, "int32"))
+    assert user.run(donate, user.dev, handle) == ([1, 1], [0, 0])
+    assert buffer.read() == bytes(8)
+    user.run(gc.collect)
+    owner.dev.wait_released(handle, DEADLINE / 2)
+
+
+def reversed_arrays(dev):
+    import cupy
+
+    tree = [cupy.arange(12).astype(t).reshape(3, 4)[::-1, ::-2] for t in ("u1", "f2", "f4", "f8")]
+    tx, rx = dev.sender("c", 4096), dev.receiver("c")
+    tx.send(tree)
+    sent = [array.tolist() for array in rx.recv("cupy").data]
+    return [dev.export(array) for array in tree], sent
+
+
+def test_reversed_cupy_arrays_arrive(spawn):
+    owner, user = spawn("cuda"), spawn("cuda")
+    handles, sent = owner.run(reversed_arrays, owner.dev)
+    imported = [user.run(values, user.dev, handle, "cupy") for handle in handles]
+    assert sent == imported == [[[11, 9], [7, 5], [3, 1]]] * 4
+
+
+def cupy_streams_that_stay(dev):
+    import cupy
+
+    resident, source, streams = dev.empty(4, "int8"), dev.empty(4, "int8"), []
+    in_use = cupy.cuda.Stream()
+    dev.record_stream(resident, in_use)
+    for _ in range(50):
+        with cupy.cuda.Stream() as stream:
+            dev.copy(cupy.from_dlpack(resident), source)
+        streams.append(weakref.ref(stream))
+    time.sleep(MOMENT)
+    tracked = [stream.handle for stream in resident._checked().streams().values()]
+    return sum(ref() is not None for ref in streams), in_use.ptr in tracked
+
+
+def test_resident_memory_lets_go_of_cupy_streams_that_were_dropped(spawn):
+    owner = spawn("cuda")
+    alive, still_follows = owner.run(cupy_streams_that_stay, owner.dev)
+    assert alive <= 3
+    assert still_follows
+
+
+def tied_views(dev):
+    import torch
+
+    flat = torch.arange(12.0, device="cuda")
+    return [dev.export([flat[:2], flat[8:], flat.view(3, 4)]) for _ in range(3)]
+
+
+def ties_and_copies(dev, handles):
+    import numpy
+    import torch
+
+    found = []
+    for handle in handles:
+        views = dev.import_(handle, framework="torch")
+        storages = {view.untyped_storage().data_ptr() for view in views}
+        found.append((len(storages), [view.storage_offset() for view in views], views[1].tolist()))
+    array = dev.import_(handles[0])[1]
+    torch.from_dlpack(array, copy=True).zero_()
+    return found, numpy.from_dlpack(array, device="cpu").tolist()
+
+
+def test_views_stay_tied_and_consumers_get_the_copies_that_they_ask_for(spawn):
+    owner, user = spawn("cuda"), spawn("cuda")
+    found, on_the_host = user.run(ties_and_copies, user.dev, owner.run(tied_views, owner.dev))
+    assert found == [(1, [0, 8, 0], [8, 9, 10, 11])] * 3
+    assert on_the_host == [8, 9, 10, 11]
+
+
+LARGE = 8 << 30
+
+
+def free_bytes(dev):
+    return dev._context.driver.free_bytes()
+
+
+def export_large(dev, fork):
+    import torch
+
+    source = dev.alloc(LARGE) if fork else torch.empty(LARGE, dtype=torch.uint8, device="cuda")
+    handle = dev.export(source, once=True)
+    if fork and not (fork := os.fork()):  # as a DataLoader's worker
+        time.sleep(DEADLINE)
+        os._exit(0)
+    return handle, fork
+
+
+def bytes_given_back(dev, handle, before):
+    import torch
+
+    dev.wait_released(handle, DEADLINE / 2)
+    dev.empty_cache()
+    torch.cuda.empty_cache()
+    return free_bytes(dev) - before
+
+
+@pytest.mark.parametrize(
+    ("env", "fork"),
+    [({}, False), (EXPANDABLE, False), ({}, True)],
+    ids=["default", "expandable", "with a forked worker"],
+)
+def test_the_gpu_has_its_memory_back_when_empty_cache_returns(spawn, env, fork):
+    owner, user = spawn("cuda", **env), spawn("cuda")
+    handle, worker = owner.run(export_large, owner.dev, fork)
+    try:
+        imported = user.dev.import_(handle)
+        before = owner.run(free_bytes, owner.dev)
+        imported.close()
+        assert owner.run(bytes_given_back, owner.dev, handle, before) > LARGE / 2
+    finally:
+        if worker:
+            os.kill(worker, signal.SIGKILL)

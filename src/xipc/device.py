@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 from xipc._native import ext
 from xipc.backend import Kind, plugins
 from xipc.backend.errors import ClosedError, PeerLostError
+from xipc.channel.opening import OpenChannel
 from xipc.channel.receiver import Receiver
 from xipc.channel.receiver_ring import ReceiverRing
 from xipc.channel.sender import Sender, make_ring
@@ -24,8 +25,9 @@ from xipc.runtime.arguments import integer, seconds
 from xipc.runtime.block import addresses
 from xipc.runtime.context import BackendStatus, Context, choose_backend, context_of, status
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.exiting import is_failure
 from xipc.runtime.weak import note_weakly, still_alive
-from xipc.sharing import native
+from xipc.sharing import caches, native
 from xipc.sharing.exporting import server
 from xipc.sharing.exporting.manifest import offer_of
 from xipc.sharing.importing import warm
@@ -67,7 +69,7 @@ class Device:
         self._shortcut: server.Shortcut | None = None
         self._importers = warm.importers_of(context)
         self._made: set[weakref.ref[Any]] = set()
-        self._senders: set[Sender] = set()
+        self._channels: set[OpenChannel] = set()
         self._shared_counters: set[weakref.ref[Counter]] = set()
 
     def __repr__(self) -> str:
@@ -77,9 +79,9 @@ class Device:
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
-        if error_type is not None:  # peers must not take this for a job that is done
-            for sender in list(self._senders):
-                sender._end(cleanly=False)
+        if is_failure(error):  # peers must not take this for a job that is done
+            for channel in list(self._channels):
+                channel.end(cleanly=False)
             for made in still_alive(self._made):
                 if isinstance(made, Shareable):
                     made._note_exit(error)
@@ -190,10 +192,8 @@ class Device:
         if usual and self._shortcut:
             handle = self._shortcut(*flat, once)
         if handle is None:
-            offer, ours = (
-                offer_of(context, flat, readonly, copy, stream),
-                server.server_in(self._folder),
-            )
+            ours = server.server_in(self._folder)
+            offer = offer_of(context, flat, readonly, copy, stream)
             handle = ours.export(self, offer, name, once, ttl)
             self._shortcut = ours.shortcut(context, self)
             for counter in offer.counters.values():
@@ -271,10 +271,12 @@ class Device:
         context, table = self._checked(), server.server_in(self._folder)
         names.check_name(name)
         end = make_ring(context, slot_bytes, slots, policy, max_receivers, max_held)
-        handle = table.export(self, end.offer(), name, admit=end.admit)
-        sender = Sender(end, policy, partial(server.revoke, self._folder, handle))
-        self._senders.difference_update([old for old in list(self._senders) if not old._ring_end])
-        self._senders.add(sender)
+        channel = OpenChannel(end, self._channels)
+        handle = table.export(
+            self, end.offer(), name, admit=end.admit, on_replaced=channel.note_replacement
+        )
+        channel.revoke = partial(server.revoke, self._folder, handle)
+        sender = Sender(end, policy, channel)
         self._check_not_overtaken()
         return sender
 
@@ -325,6 +327,14 @@ class Device:
         self._checked()
         server.wait_released(self._folder, handle, Deadline(timeout))
 
+    def empty_cache(self, timeout: float | None = 30.0) -> None:
+        """Give back unused memory now, and not within the next second or two.
+
+        This process and its importers unmap what they had kept in case of another import, and
+        what has been dropped here is freed. Memory that an export or import still holds stays.
+        """
+        caches.empty(self._checked(), Deadline(timeout))
+
     def _checked(self) -> Context:
         if self._closed:
             raise ClosedError("this Device is closed")
@@ -344,8 +354,8 @@ class Device:
 
     def _close_all(self) -> None:
         self._shortcut = None
-        for sender in list(self._senders):
-            sender.close()
+        for channel in list(self._channels):
+            channel.end(cleanly=True)
         for counter in still_alive(self._shared_counters):
             self._context.reaper.start(counter.abandon())
         server.server_in(self._folder).retire(self)
@@ -368,4 +378,7 @@ class Device:
             if not kind.growable:
                 raise ValueError(f"{kind.name!r} memory cannot grow, so it takes no max_nbytes")
             max_nbytes = integer("max_nbytes", max_nbytes, least=nbytes)
-        return Storage.allocate(stream_of(context, stream), kind, nbytes, max_nbytes or 0)
+        storage = Storage.allocate(stream_of(context, stream), kind, nbytes, max_nbytes or 0)
+        assert storage.block is not None
+        storage.block.spare_forked_children()
+        return storage

@@ -75,6 +75,15 @@ class Tensor:
     def numel(self):
         return math.prod(self.shape)
 
+    def element_size(self):
+        return 1
+
+    def stride(self):
+        return (1,)
+
+    def set_(self, storage, offset, shape, stride):
+        self._storage, self.ptr = storage, storage.data_ptr() + offset
+
     def is_neg(self):
         return False
 
@@ -141,3 +150,5 @@ Tensor.__dlpack_c_exchange_api__ = _capsule(_api, _NAME, None)
 
 nn = SimpleNamespace(Parameter=type("Parameter", (Tensor,), {}))
 cuda = SimpleNamespace(is_initialized=lambda: True)
+_C = SimpleNamespace(_increment_version=len)
+autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=len))

@@ -47,7 +47,7 @@ static int read_ints(PyObject *tuple, Py_ssize_t count, int64_t *out) {
 }
 
 static Managed *make_managed(PyObject *owner, uint64_t ptr, Place place, PyObject *layout,
-                             int versioned, int readonly) {
+                             int versioned, uint64_t flags) {
     int64_t dtype[3];
     PyObject *strides = PyTuple_GetItem(layout, STRIDES);
     if (!strides || !read_ints(PyTuple_GetItem(layout, DTYPE), 3, dtype)) return NULL;
@@ -58,8 +58,10 @@ static Managed *make_managed(PyObject *owner, uint64_t ptr, Place place, PyObjec
     if (!read_ints(PyTuple_GetItem(layout, SHAPE), ndim, managed->sizes) ||
         !read_ints(strides, ndim, managed->sizes + ndim))
         return free(managed), NULL;
+    int empty = 0;
+    for (Py_ssize_t d = 0; d < ndim; d++) empty |= !managed->sizes[d];
     DLTensor tensor = {
-        .data = (void *)(uintptr_t)ptr,
+        .data = empty ? NULL : (void *)(uintptr_t)ptr, /* as the standard says */
         .device = {(DLDeviceType)place.type, place.id},
         .ndim = (int32_t)ndim,
         .dtype = {(uint8_t)dtype[0], (uint8_t)dtype[1], (uint16_t)dtype[2]},
@@ -69,21 +71,20 @@ static Managed *make_managed(PyObject *owner, uint64_t ptr, Place place, PyObjec
     managed->owner = Py_NewRef(owner);
     if (versioned)
         managed->versioned =
-            (DLManagedTensorVersioned){VERSION, managed, delete_versioned,
-                                       readonly ? DLPACK_FLAG_BITMASK_READ_ONLY : 0, tensor};
+            (DLManagedTensorVersioned){VERSION, managed, delete_versioned, flags, tensor};
     else managed->legacy = (DLManagedTensor){tensor, managed, delete_legacy};
     return managed;
 }
 
 static PyObject *make_capsule(PyObject *module, PyObject *args) {
     PyObject *owner, *layout;
-    uint64_t ptr;
+    uint64_t ptr, flags;
     Place place;
-    int versioned, readonly;
-    if (!PyArg_ParseTuple(args, "pOO&(ii)Op", &versioned, &owner, as_u64, &ptr, &place.type,
-                          &place.id, &layout, &readonly))
+    int versioned;
+    if (!PyArg_ParseTuple(args, "pOO&(ii)OK", &versioned, &owner, as_u64, &ptr, &place.type,
+                          &place.id, &layout, &flags))
         return NULL;
-    Managed *managed = make_managed(owner, ptr, place, layout, versioned, readonly);
+    Managed *managed = make_managed(owner, ptr, place, layout, versioned, flags);
     if (!managed) return NULL;
     PyObject *capsule =
         PyCapsule_New(managed, versioned ? VERSIONED_NAME : LEGACY_NAME, destroy_capsule);
@@ -93,10 +94,24 @@ static PyObject *make_capsule(PyObject *module, PyObject *args) {
 
 static uint64_t address_of(const DLTensor *t) { return (uintptr_t)t->data + t->byte_offset; }
 
+/* CuPy divides a negative stride in bytes as an unsigned number. Multiplying it back wraps. */
+static PyObject *strides_of(const DLTensor *t) {
+    const int64_t itemsize = t->dtype.bits * t->dtype.lanes / 8;
+    PyObject *strides = sizes_tuple(t->strides, t->ndim);
+    for (int d = 0; strides && itemsize > 1 && d < t->ndim; d++) {
+        const uint64_t stride = (uint64_t)t->strides[d];
+        const int64_t bytes = (int64_t)(stride * (uint64_t)itemsize);
+        if (t->strides[d] < 0 || bytes >= 0 || stride > UINT64_MAX / (uint64_t)itemsize) continue;
+        PyObject *mended = PyLong_FromLongLong(bytes / itemsize);
+        if (!mended || PyTuple_SetItem(strides, d, mended) < 0) Py_CLEAR(strides);
+    }
+    return strides;
+}
+
 static PyObject *layout_of(const DLTensor *t) {
     PyObject *dtype = sizes_tuple((int64_t[]){t->dtype.code, t->dtype.bits, t->dtype.lanes}, 3);
     PyObject *shape = sizes_tuple(t->shape, t->ndim);
-    PyObject *strides = t->strides ? sizes_tuple(t->strides, t->ndim) : Py_NewRef(Py_None);
+    PyObject *strides = t->strides ? strides_of(t) : Py_NewRef(Py_None);
     PyObject *layout =
         dtype && shape && strides
             ? PyObject_CallFunctionObjArgs(linked.layout_of, dtype, shape, strides, NULL)
@@ -138,7 +153,7 @@ typedef struct {
     PyObject *has_dtype;   /* a callable */
     PyObject *known_dtype; /* the last one that it had */
     PyObject *streams;     /* by (context, handle), for as long as they stay the same stream */
-    PyObject *current_stream, *in_inference_mode;            /* callables */
+    PyObject *current_stream, *in_inference_mode, *written;  /* callables */
     PyObject *is_neg, *is_conj, *untyped_storage, *data_ptr; /* the names of methods */
 } Exchange;
 
@@ -190,6 +205,10 @@ Stream *exchange_current(PyObject *object, PyObject *context, Place place) {
 int exchange_in_inference_mode(PyObject *self) {
     PyObject *answer = PyObject_CallNoArgs(((Exchange *)self)->in_inference_mode);
     return discard(answer) < 0 ? -1 : answer == Py_True;
+}
+
+int exchange_note_written(PyObject *self, PyObject *tensors) {
+    return discard(PyObject_CallFunctionObjArgs(((Exchange *)self)->written, tensors, NULL));
 }
 
 static int as_place(PyObject *tuple, Place *place) {
@@ -291,9 +310,9 @@ static PyObject *py_scan(PyObject *self, PyObject *tensors) {
 }
 
 static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    PyObject *capsule, *plain, *has_dtype, *streams, *current_stream, *in_inference_mode;
-    if (!PyArg_ParseTuple(args, "OO!OO!OO", &capsule, &PyTuple_Type, &plain, &has_dtype,
-                          &PyDict_Type, &streams, &current_stream, &in_inference_mode))
+    PyObject *capsule, *plain, *has_dtype, *streams, *current_stream, *in_inference_mode, *written;
+    if (!PyArg_ParseTuple(args, "OO!OO!OOO", &capsule, &PyTuple_Type, &plain, &has_dtype,
+                          &PyDict_Type, &streams, &current_stream, &in_inference_mode, &written))
         return NULL;
     const DLPackExchangeAPIHeader *header = PyCapsule_IsValid(capsule, EXCHANGE_NAME)
                                                 ? PyCapsule_GetPointer(capsule, EXCHANGE_NAME)
@@ -306,7 +325,7 @@ static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwar
     if (!self) return NULL;
     self->api = api, self->plain = Py_NewRef(plain), self->has_dtype = Py_NewRef(has_dtype);
     self->streams = Py_NewRef(streams), self->current_stream = Py_NewRef(current_stream);
-    self->in_inference_mode = Py_NewRef(in_inference_mode);
+    self->in_inference_mode = Py_NewRef(in_inference_mode), self->written = Py_NewRef(written);
     if ((self->is_neg = PyUnicode_InternFromString("is_neg")) &&
         (self->is_conj = PyUnicode_InternFromString("is_conj")) &&
         (self->untyped_storage = PyUnicode_InternFromString("untyped_storage")) &&
@@ -319,7 +338,7 @@ static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwar
 static void exchange_dealloc(Exchange *self) {
     RELEASE(self->plain, self->has_dtype, self->known_dtype, self->streams, self->current_stream,
             self->in_inference_mode, self->is_neg, self->is_conj, self->untyped_storage,
-            self->data_ptr);
+            self->data_ptr, self->written);
     free_instance(OBJECT(self));
 }
 

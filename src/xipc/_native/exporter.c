@@ -61,6 +61,17 @@ static int add_leaf(Exporter *self, Manifest *manifest, PyObject *identity, PyOb
     return result;
 }
 
+/* The manifest's ties. A few tensors are compared here, which spares most exports a call. */
+static PyObject *ties_among(PyObject *keepers) {
+    const Py_ssize_t count = PyList_Size(keepers);
+    int maybe = count > MOST_TABLE_LEAVES;
+    for (Py_ssize_t i = 1; !maybe && i < count; i++)
+        for (Py_ssize_t j = 0; j < i; j++)
+            maybe |= PyList_GetItem(keepers, i) == PyList_GetItem(keepers, j);
+    return maybe ? PyObject_CallFunctionObjArgs(linked.ties_by_keeper, keepers, NULL)
+                 : PyTuple_New(0);
+}
+
 /* (the manifest, the allocations, what keeps the tensors' memory, their stream), or None. */
 static PyObject *describe(Exporter *self, PyObject *skeleton, PyObject *tensors) {
     PyObject *found = exchange_read_all(self->exchange, tensors, self->place), *ptrs, *layouts,
@@ -78,9 +89,12 @@ static PyObject *describe(Exporter *self, PyObject *skeleton, PyObject *tensors)
     for (Py_ssize_t i = 0; result > 0 && i < PyList_Size(ptrs); i++)
         result = add_leaf(self, &m, PyList_GetItem(identities, i), PyList_GetItem(ptrs, i),
                           PyList_GetItem(layouts, i));
-    if (result > 0)
-        described = Py_BuildValue("(O()OOO)OOO", m.rows, m.layouts, m.leaves, skeleton, m.offered,
-                                  keepers, stream);
+    PyObject *ties = result > 0 ? ties_among(keepers) : NULL;
+    PyObject *manifest = ties ? Py_BuildValue(PyObject_Size(ties) ? "O()OOOO" : "O()OOO", m.rows,
+                                              m.layouts, m.leaves, skeleton, ties)
+                              : NULL;
+    if (manifest) described = PyTuple_Pack(4, manifest, m.offered, keepers, stream);
+    RELEASE(ties, manifest);
     RELEASE(found, stream, identities, m.offered, m.rows, m.row_of, m.layouts, m.layout_of,
             m.leaves);
     return result ? described : Py_NewRef(Py_None);

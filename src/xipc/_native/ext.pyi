@@ -209,7 +209,7 @@ def copy_strided(
     /,
 ) -> None: ...
 def make_capsule(
-    versioned: bool, owner: object, ptr: int, device: _Device, layout: _Layout, readonly: bool, /
+    versioned: bool, owner: object, ptr: int, device: _Device, layout: _Layout, flags: int, /
 ) -> object: ...
 def read_capsule(capsule: object, /) -> _Tensor:
     """Describe a capsule without consuming it: holding the capsule holds the memory."""
@@ -223,6 +223,7 @@ class Exchange:
         streams: dict[Any, Any],
         current_stream: Callable[[Any], StreamRef],
         in_inference_mode: Callable[[], bool],
+        note_written: Callable[[list[Any]], object],
         /,
     ) -> None: ...
     def make(self, owner: object, ptr: int, device: _Device, layout: _Layout, /) -> Any:

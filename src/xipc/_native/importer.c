@@ -170,10 +170,10 @@ static PyObject *rebuild(Hold *hold) {
     PyObject *manifest =
         parts ? PyObject_CallFunctionObjArgs(linked.astuple, PyTuple_GetItem(parts, 0), NULL)
               : NULL;
-    PyObject *regions, *lenders, *layouts, *leaves, *skeleton;
+    PyObject *regions, *lenders, *layouts, *leaves, *skeleton, *ties;
     int ok =
         manifest &&
-        PyArg_UnpackTuple(manifest, "", 5, 5, &regions, &lenders, &layouts, &leaves, &skeleton) &&
+        PyArg_UnpackTuple(manifest, "", 6, 6, &regions, &lenders, &layouts, &leaves, &skeleton, &ties) &&
         PyList_Size(leaves) && !PyList_Size(lenders);
     if (ok) {
         PyObject *fences = PyTuple_GetItem(parts, 1);
@@ -183,6 +183,8 @@ static PyObject *rebuild(Hold *hold) {
         CONVERT(layouts, ok, layout_from(item))
         CONVERT(leaves, ok, tensor_of(hold, item, regions, layouts))
     }
+    if (ok && PyList_Size(ties))
+        ok = !CALL(hold->importer, "tie", "OOOO", hold, claim_grant(hold->claim), regions, leaves);
     if (ok) root = tree_rebuild(skeleton, leaves);
     RELEASE(grant, parts, manifest);
     return root;

@@ -26,7 +26,7 @@
     each(deadline) each(inherited) each(malformed) each(stream_broke) each(layout_of)              \
         each(form_of) each(too_much_metadata) each(ordered_dict) each(handle) each(encode)         \
             each(decode_any) each(decode_entry) each(decode_body) each(astuple) each(region)       \
-                each(array_leaf)
+                each(array_leaf) each(encode_special) each(decode_special) each(ties_by_keeper)
 #define AS_FIELD(name) PyObject *name;
 extern struct Linked {
     LINKED(AS_FIELD)
@@ -266,6 +266,7 @@ typedef struct {
 PyObject *exchange_make(PyObject *exchange, PyObject *owner, uint64_t ptr, Place place,
                         PyObject *layout);
 int exchange_stream(PyObject *exchange, Place place, uint64_t *stream);
+int exchange_note_written(PyObject *exchange, PyObject *tensors);
 Stream *exchange_current(PyObject *exchange, PyObject *context, Place place);
 /* (pointers, layouts, storages), or None unless all are plain, have memory, and are at `place`. */
 PyObject *exchange_read_all(PyObject *exchange, PyObject *tensors, Place place);

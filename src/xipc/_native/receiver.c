@@ -12,6 +12,7 @@ typedef struct {
     uint64_t seq, thread, task;
     Stream *stream;
     PyObject *use; /* what knows of the other streams that were handed its arrays */
+    PyObject *tensors, *exchange; /* PyTorch's, if it was asked for */
 } Slot;
 
 struct Receiving {
@@ -57,10 +58,10 @@ static int check_connected(void *object) {
 static void free_slot(Receiving *self, int index) {
     Slot *slot = &self->slot[index];
     PyObject *stream = OBJECT(slot->stream), *use = slot->use;
-    slot->stream = NULL, slot->use = NULL;
+    PyObject *tensors = slot->tensors, *exchange = slot->exchange;
+    slot->stream = NULL, slot->use = slot->tensors = slot->exchange = NULL;
     set_state(self, index, FREE);
-    Py_XDECREF(stream);
-    Py_XDECREF(use);
+    RELEASE(stream, use, tensors, exchange);
 }
 
 static int submit_ticket(Receiving *self, int index) {
@@ -68,6 +69,8 @@ static int submit_ticket(Receiving *self, int index) {
     Slot *slot = &self->slot[index];
     Cell *done = self->done->cell;
     if (slot->use && CALL(slot->use, "rejoin", "") < 0) return -1;
+    /* The sender will overwrite them, so autograd must not use what it has saved of them. */
+    if (slot->tensors && exchange_note_written(slot->exchange, slot->tensors) < 0) return -1;
     if (!cell_failure(done)) {
         const int pending = cell_value(done) < self->tickets;
         /* The CPU is done with the slot. It queues its ticket behind the last, and does not wait.
@@ -356,6 +359,10 @@ static int fill_in(Message *message, const Next *next, const Route *route,
     Slot *slot = &self->slot[next->slot];
     if (slot->state == TAKEN) REPLACE(slot->use, use);
     else Py_XDECREF(use); /* it was closed meanwhile */
+    if (arrays && slot->state == TAKEN && route->exchange != Py_None) {
+        REPLACE(slot->exchange, Py_NewRef(route->exchange));
+        REPLACE(slot->tensors, Py_NewRef(arrays));
+    }
     if (arrays) message->data = tree_rebuild(PyTuple_GetItem(contents, 2), arrays);
     Py_XDECREF(arrays);
     Py_XDECREF(contents);

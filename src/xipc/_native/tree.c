@@ -6,8 +6,9 @@
 #define MAX_NODES (1 << 22)
 #define MAX_TEXT (250 << 20)
 
-/* The last is for a class that arrives as a plain str, and is not part of the format. */
-enum { LEAF, LIST, TUPLE, DICT, ORDERED, BIG_INT, COMPLEX, TEXT };
+/* The last two are not part of the format. TEXT is for a class that arrives as a plain str, and
+ * Python turns a SPECIAL into a SCALAR or a DTYPE_OF, or else it is a leaf. */
+enum { LEAF, LIST, TUPLE, DICT, ORDERED, BIG_INT, COMPLEX, SCALAR, DTYPE_OF, TEXT, SPECIAL };
 
 typedef struct {
     PyObject *leaves;
@@ -145,7 +146,13 @@ static PyObject *encode(Walk *walk, PyObject *node) {
         PyLong_AsLongLongAndOverflow(node, &overflow);
         return overflow ? Py_BuildValue("iN", BIG_INT, PyNumber_ToBase(node, 16)) : Py_NewRef(node);
     }
-    const long form = form_of(node);
+    long form = form_of(node);
+    if (form == SPECIAL) {
+        PyObject *special = PyObject_CallFunctionObjArgs(linked.encode_special, node, NULL);
+        if (special != Py_None) return special;
+        Py_DECREF(special);
+        form = LEAF;
+    }
     if (form == TEXT) return PyObject_Str(node);
     if (form == COMPLEX)
         return Py_BuildValue("idd", COMPLEX, PyComplex_RealAsDouble(node),
@@ -223,6 +230,8 @@ static PyObject *decode(PyObject *node, PyObject *leaves, int depth) {
     case DICT:
     case ORDERED: return decode_mapping(node, form, leaves, depth);
     case BIG_INT: return PyObject_CallFunction(OBJECT(&PyLong_Type), "Oi", first, 16);
+    case SCALAR:
+    case DTYPE_OF: return PyObject_CallFunctionObjArgs(linked.decode_special, node, NULL);
     case COMPLEX:
         second = item(node, 2);
         return second ? PyObject_CallFunctionObjArgs(OBJECT(&PyComplex_Type), first, second, NULL)

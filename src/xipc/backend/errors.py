@@ -5,7 +5,7 @@ import os
 import resource
 from contextlib import ExitStack
 
-_FDS_OF_A_CALL = 8  # a driver call may open several, and closes them again when it fails
+FDS_OF_A_CALL = 8  # a driver call may open several, and closes them again when it fails
 
 
 class XipcError(Exception):
@@ -68,9 +68,13 @@ def os_error(action: str, error: OSError) -> DriverError:
 
 def check_fd_limit(action: str) -> None:
     """Raise unless a few file descriptors are free. Drivers report that with unrelated codes."""
+    check_free_fds(action, FDS_OF_A_CALL)
+
+
+def check_free_fds(action: str, count: int) -> None:
     with ExitStack() as probes:
         try:
-            for _ in range(_FDS_OF_A_CALL):
+            for _ in range(count):
                 probes.callback(os.close, os.eventfd(0))
         except OSError as error:
             raise os_error(action, error) from None

@@ -159,6 +159,9 @@ class Memory(ABC):
         """Describe it for `Driver.import_memory`. The fds stay this object's, until `free`."""
         raise NotImplementedError
 
+    def withdraw(self) -> None:
+        """The export failed, and nobody has its descriptor. Close any fds that can be made anew."""
+
     def grow(self, nbytes: int) -> None:
         """Map at least `nbytes`. If `ptr` moves, the old range stays valid until `free`."""
         raise NotImplementedError

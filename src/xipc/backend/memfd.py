@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 
+from xipc.backend import fds
 from xipc.backend.errors import DriverError, InvalidHandleError, os_error
 from xipc.backend.virtual import VirtualCalls
 
@@ -31,6 +32,7 @@ class MemfdCalls(VirtualCalls):
 
     granularity = mmap.PAGESIZE
     host_visible = True
+    chunks_are_fds = True
 
     def create(self, nbytes: int) -> int:
         action = f"allocate {nbytes} bytes of host memory"
@@ -48,6 +50,7 @@ class MemfdCalls(VirtualCalls):
             if fd >= 0:
                 os.close(fd)
             raise os_error(action, error) from None
+        fds.note(0, [fd])
         return fd
 
     def export_chunk(self, chunk: int) -> int:
@@ -70,6 +73,7 @@ class MemfdCalls(VirtualCalls):
         return self.export_chunk(fd)
 
     def release(self, chunk: int) -> None:
+        fds.forget(0, [chunk])
         os.close(chunk)
 
     def reserve(self, nbytes: int) -> int:

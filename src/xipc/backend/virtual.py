@@ -20,13 +20,17 @@ class VirtualCalls(ABC):
     """The minimum. Every size passed in is a multiple of it."""
     host_visible: bool = False
     free_stalls: bool = False
+    chunks_are_fds: bool = False
+    """Importers can be sent the chunk itself, which saves a second fd for each."""
+    exports_again: bool = False
+    """A chunk can be exported anew after its fd was closed."""
 
     @abstractmethod
     def create(self, nbytes: int) -> int: ...
 
     @abstractmethod
     def export_chunk(self, chunk: int) -> int:
-        """A new fd, which the caller owns. Called at most once per chunk."""
+        """A new fd, which the caller owns. Unless `exports_again`, called once for a chunk."""
 
     @abstractmethod
     def import_chunk(self, fd: int, nbytes: int) -> int:
@@ -103,19 +107,31 @@ class VirtualMemory(Memory):
         if nbytes > self.nbytes:
             self._extend(nbytes, 2 * nbytes)
 
+    @property
+    def fds_to_export(self) -> int:
+        """How many more `export` would open."""
+        return 0 if self._calls.chunks_are_fds else len(self._chunks) - len(self._fds)
+
     def export(self) -> Descriptor:
-        with ExitStack() as undo:
-            fresh = []
-            for chunk, _ in self._chunks[len(self._fds) :]:
-                fresh.append(self._calls.export_chunk(chunk))
-                undo.callback(os.close, fresh[-1])
-            self._fds += fresh
-            self._commit(undo, self.ptr, self.nbytes)
-        sizes = [nbytes for _, nbytes in self._chunks]
-        return Descriptor(struct.pack(f"<{len(sizes)}Q", *sizes), tuple(self._fds))
+        chunks, sizes = [chunk for chunk, _ in self._chunks], [size for _, size in self._chunks]
+        while self.fds_to_export:
+            self._fds.append(self._calls.export_chunk(chunks[len(self._fds)]))
+        fds = chunks if self._calls.chunks_are_fds else self._fds
+        return Descriptor(struct.pack(f"<{len(sizes)}Q", *sizes), tuple(fds))
+
+    def withdraw(self) -> None:
+        if self._calls.exports_again:
+            self._close_fds()
 
     def free(self) -> None:
-        self._undo.close()
+        try:
+            self._close_fds()
+        finally:
+            self._undo.close()
+
+    def _close_fds(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())
 
     def _extend(self, nbytes: int, room: int) -> None:
         calls = self._calls

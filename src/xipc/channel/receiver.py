@@ -21,6 +21,7 @@ from xipc.channel.transfer.copies import Packer
 from xipc.channel.transfer.plan import Recall
 from xipc.channel.transfer.receive import TransferReader
 from xipc.channel.transfer.views import Transfer
+from xipc.memory import frameworks
 from xipc.memory.copying import note_writes
 from xipc.memory.views import Reader
 from xipc.runtime import fork, waking
@@ -38,7 +39,7 @@ class Receiver:
         self._ring_end: ReceiverRing | None = end
         self._id = end.id
         self._packer = Packer(end.context)
-        self._recall = Recall(self._packer, "receive into")
+        self._recall = Recall(self._packer, sending=False)
         self._born = fork.generation
         self._selected = False
         """Whether someone has its `fileno`, which must then be kept up to date."""
@@ -218,7 +219,8 @@ class Receiver:
 
     def _recv_into(self, named_arrays: Any, stream: object, deadline: Deadline) -> Any:
         end = self._checked()
-        targets, keepers = self._recall.read(Reader(end.context, stream), dict(named_arrays))
+        arrays = dict(named_arrays)
+        targets, keepers = self._recall.read(Reader(end.context, stream), arrays)
         if targets.readonly is not None:
             raise ValueError(f"cannot receive into {targets.readonly!r}: it is read-only")
         ref = end.stream_for(stream, targets.leaders)
@@ -234,6 +236,8 @@ class Receiver:
             finally:
                 keep_alive(ref, keepers)
                 lead(ref, others)
+                if reader.has_written:
+                    frameworks.note_written(list(arrays.values()))
                 note_writes(ref, [view.storage for view in targets.leaders if view.storage])
         self._update_fd(end)
         return meta

@@ -86,7 +86,7 @@ class SlotUse(Storage):
         self.others: list[StreamRef] = []
 
     def use(self, stream: StreamRef) -> None:
-        self.lifetime.track(stream)
+        self.track(stream)
         if stream.key != self.stream.key:
             StreamMarker(self.stream).wait_on(stream, FOREVER)
             if all(stream.key != other.key for other in self.others):

@@ -1,29 +1,30 @@
 """The sending end of a channel."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 from xipc._native import ext
-from xipc.backend.errors import ClosedError, XipcError
+from xipc.backend.errors import ClosedError
 from xipc.channel import headers
 from xipc.channel import ring as r
+from xipc.channel.opening import OpenChannel
 from xipc.channel.sender_ring import SenderRing
 from xipc.channel.transfer.copies import Packer, check_packable
 from xipc.channel.transfer.plan import Recall
 from xipc.channel.transfer.send import TransferWriter
 from xipc.memory import frameworks
+from xipc.memory.frameworks.torch import Torch
 from xipc.memory.layout import aligned
 from xipc.memory.views import Reader, View, foreign_keepers
 from xipc.runtime import fork, waking
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.exiting import is_failure
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
-from xipc.runtime.reaper import GRACE
 from xipc.sharing.protocol import tree
-from xipc.sync.timeline import Cause
 
 _MESSAGE = int(r.Form.MESSAGE)
 
@@ -72,14 +73,15 @@ def make_ring(
 class Sender:
     """Made by `Device.sender`. Any thread may use it; they take turns, a message at a time."""
 
-    def __init__(self, end: SenderRing, policy: str, revoke: Callable[[], object]) -> None:
+    def __init__(self, end: SenderRing, policy: str, channel: OpenChannel) -> None:
         self._ring_end: SenderRing | None = end
-        self._policy, self._revoke = policy, revoke
+        self._policy, self._channel = policy, channel
         self._slots, self._slot_bytes = end.slots, end.slot_bytes
         self._packer = Packer(end.context)
-        self._recall = Recall(self._packer, "send")
+        self._recall = Recall(self._packer, sending=True)
         self._born = fork.generation
-        self._exchange: ext.Exchange | None = None
+        self._torch: Torch | None = None
+        channel.give_to(self, self._let_go)
 
     def __repr__(self) -> str:
         state = "" if self._ring_end else ", closed"
@@ -88,8 +90,8 @@ class Sender:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: object, *exc_info: object) -> None:
-        self._end(cleanly=error_type is None)
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        self._channel.end(cleanly=not is_failure(error))
 
     def __reduce__(self) -> Any:
         raise TypeError("a Sender cannot be pickled; send its name, and open a receiver")
@@ -186,15 +188,19 @@ class Sender:
 
     def close(self) -> None:
         """End the channel. Receivers get what was sent, and then their iteration ends."""
-        self._end(cleanly=True)
+        self._channel.end(cleanly=True)
 
     def _send_tensors(
         self, flat: tuple[object, list[Any]], meta: Any, timeout: float | None, patient: bool
     ) -> int | None:
         """`None` unless it is the usual message. Unless `patient`, 0 in place of a wait."""
         end = self._ring_end or self._checked()
-        self._exchange = self._exchange or frameworks.torch_exchange()
-        return end.send(*flat, meta, self._exchange, timeout, patient)
+        if (torch := self._torch or frameworks.torch()) is None:
+            return end.send(*flat, meta, None, timeout, patient)
+        self._torch = torch
+        if end.on_host and torch.on_a_gpu():
+            torch.finish_pinned(flat[1])
+        return end.send(*flat, meta, torch.exchange, timeout, patient)
 
     def _read(self, flat: tuple[object, list[Any]], meta: Any, stream: object) -> _Outgoing:
         end, (skeleton, leaves) = self._checked(), flat
@@ -202,7 +208,7 @@ class Sender:
         views, offsets, used = [], [], 0
         try:
             for leaf in leaves:
-                check_packable(view := reader.read(leaf), end.context)
+                check_packable(view := reader.read(leaf, as_source=True), end.context)
                 views.append(view)
                 offsets.append(aligned(used) if view.layout.nbytes else 0)
                 used = max(used, offsets[-1] + view.layout.nbytes)
@@ -237,23 +243,14 @@ class Sender:
                 keep_alive(stream, foreign_keepers(views))
                 lead(stream, others)
 
-    def _end(self, cleanly: bool) -> None:
-        end, self._ring_end = self._ring_end, None
-        if end is None or self._born != fork.generation:
-            return
-        end.end(cleanly)
-        self._revoke()
-        if end.members:
-            with suppress(XipcError):  # the process may be about to exit, which kills its streams
-                end.filled.wait(end.published, GRACE, None)
-        if not cleanly:
-            end.filled.fail(Cause.OWNER_CLOSED)
-            end.ring_bells()
+    def _let_go(self) -> None:
+        self._ring_end = None
 
     def _checked(self) -> SenderRing:
         end = self._ring_end
         if end is None:
-            raise ClosedError("this Sender is closed")
+            why = ": its name was exported again, and its last receiver has left"
+            raise ClosedError(f"this Sender is closed{why if self._channel.replaced else ''}")
         if self._born != fork.generation:
             raise fork.inherited()
         return end

@@ -45,11 +45,11 @@ def test_once_admits_exactly_one_of_many(dev: Device, peer: Peer, third: Peer) -
 
 
 def test_once_is_not_used_up_by_an_import_that_fails(dev: Device, peer: Peer) -> None:
-    backwards = filled(dev, b"abcd").view(4, "float8_e5m2", offset=3, strides=(-1,))
+    backwards = filled(dev, b"abcd").view(2, "int8_x2", offset=2, strides=(-2,))
     handle = dev.export(backwards, once=True)
     with pytest.raises((ValueError, ModuleNotFoundError)):
         peer.dev.import_(handle, framework="numpy")
-    assert peer.dev.import_(handle).strides == (-1,)
+    assert peer.dev.import_(handle).strides == (-2,)
 
 
 def test_ttl_ends_an_export(dev: Device, peer: Peer) -> None:

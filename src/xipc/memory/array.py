@@ -3,13 +3,11 @@
 from typing import Any
 
 from xipc._native import ext
-from xipc.memory import dtypes, frameworks
-from xipc.memory.layout import Layout
+from xipc.memory import dlpack, dtypes, duplicate, frameworks
+from xipc.memory.layout import Layout, layout_of
 from xipc.memory.storage import CPU, Storage, Window
 from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import stream_of
-
-_NO_ORDERING = -1
 
 
 class Array(Window):
@@ -59,23 +57,30 @@ class Array(Window):
         copy: bool | None = None,
     ) -> object:
         storage, layout = self._checked(), self._layout
-        if copy:
-            raise BufferError("an xipc.Array is only shared; copy the result instead")
-        device = self.__dlpack_device__()
+        context, device = storage.context, self.__dlpack_device__()
         if dl_device is not None:
             wanted = int(dl_device[0]), int(dl_device[1])
-            if wanted not in (device, storage.context.dlpack_device):
-                raise BufferError(f"this array is on DLPack device {device}, not {wanted}")
+            if wanted not in (device, context.dlpack_device):
+                if wanted != CPU or copy is False:
+                    raise BufferError(f"this array is on DLPack device {device}, not {wanted}")
+                copy = True
             device = wanted
+        versioned = max_version is not None and max_version[0] >= 1
+        if copy:
+            owner, ptr = self._copy_to(device, stream)
+            dense = layout_of(layout.dtype, layout.shape, None)
+            return ext.make_capsule(versioned, owner, ptr, device, dense, dlpack.COPIED)
         if device == CPU:
             ptr = self._host_ptr or 0
             storage.hand_to(None)
+            for current in frameworks.current_streams(context):  # it may upload pinned memory
+                storage.track(current)
         else:
             ptr = self._ptr
-            if stream != _NO_ORDERING:
-                storage.hand_to(stream_of(storage.context, stream))
-        versioned = max_version is not None and max_version[0] >= 1
-        return ext.make_capsule(versioned, storage, ptr, device, layout, storage.readonly)
+            if stream != dlpack.NO_ORDERING:
+                storage.hand_to(stream_of(context, stream))
+        flags = dlpack.READ_ONLY if storage.readonly else 0
+        return ext.make_capsule(versioned, storage.lend(), ptr, device, layout, flags)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -98,3 +103,18 @@ class Array(Window):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         array = frameworks.named("numpy").convert(self)
         return array.__array__(dtype, copy=copy)
+
+    def _as(self, dtype: dtypes.DType) -> "Array":
+        """The same bytes, as another type of the same size."""
+        return Array(self._checked(), 0, layout_of(dtype, *self._layout[1:3]), self)
+
+    def _copy_to(self, device: tuple[int, int], stream: int | None) -> tuple[object, int]:
+        storage, ptr = self._checked(), self._host_ptr or self._ptr
+        if device == CPU:
+            return duplicate.on_the_host(storage, ptr, self._layout)
+        unordered = stream == dlpack.NO_ORDERING
+        ref = stream_of(storage.context, None if unordered else stream)
+        copy = duplicate.on_the_device(storage, ptr, self._layout, ref)
+        if unordered:  # the consumer cannot know of this copy
+            ref.synchronize()
+        return copy, copy.ptr

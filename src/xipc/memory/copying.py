@@ -4,12 +4,12 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from xipc.memory import dtypes
+from xipc.memory import dtypes, frameworks
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout, same_steps
 from xipc.memory.locate import find_storage
 from xipc.memory.storage import CPU, Storage
-from xipc.memory.views import Reader, View, foreign_keepers
+from xipc.memory.views import Reader, View, foreign_keepers, streams_of
 from xipc.runtime import fork
 from xipc.runtime.block import addresses
 from xipc.runtime.context import Context
@@ -26,7 +26,7 @@ def copy(home: Context, dst: Any, src: Any, stream: object) -> None:
     reader = Reader(home, stream)
     pairs = []
     for index, (target, source) in enumerate(zip(targets, sources, strict=True)):
-        pair = reader.read(target), reader.read(source)
+        pair = reader.read(target), reader.read(source, as_source=True)
         for view in pair:
             find_storage(view, addresses())
         typed = not isinstance(target, Buffer) and not isinstance(source, Buffer)
@@ -37,10 +37,11 @@ def copy(home: Context, dst: Any, src: Any, stream: object) -> None:
     ref = reader.given or _producers_stream(home, views)
     for pair in pairs:
         _check_reach(ref.context, pair)
-    others = others_among((view.stream for view in views), ref)
+    others = others_among(streams_of(views), ref)
     if others and ref.context.driver.stream_capturing(ref.handle):
         others = [other for other in others if other.handle]  # a default stream cannot join a graph
     follow(ref, others)
+    frameworks.note_written(targets)
     _enqueue(ref, pairs)
     if reader.given is None:
         lead(ref, others)
@@ -116,7 +117,7 @@ def note_writes(stream: StreamRef, written: Sequence[Storage]) -> None:
         with _noting():  # or another thread's older marker could replace this one
             marker = StreamMarker(stream)
             for storage in written:
-                storage.copies = {**(storage.copies or {}), stream.key: marker}
+                storage.note_copy(marker)
 
 
 _noting = fork.per_process(threading.RLock)

@@ -6,16 +6,15 @@ from typing import Any
 
 from xipc._native import ext
 from xipc.backend import Allocation, Kind
-from xipc.memory import dtypes
+from xipc.memory import dtypes, twins
 from xipc.memory.layout import layout_of
-from xipc.memory.storage import CPU, Storage
+from xipc.memory.storage import CPU
 from xipc.memory.views import Reader, View
 from xipc.runtime import fork
 from xipc.runtime.arguments import integer
 from xipc.runtime.block import Addresses, addresses
 from xipc.runtime.context import Context
 from xipc.runtime.lifetime import StreamRef
-from xipc.runtime.weak import still_alive
 
 PAGEABLE = "it is ordinary host memory, which no other process can map"
 
@@ -52,19 +51,10 @@ def find_storage(view: View, known: Addresses) -> None:
     if not blocks:
         return
     book_imports()
-    storages: list[Storage] = [
-        storage
-        for block in blocks
-        if high - start <= block.memory.nbytes
-        for storage in still_alive(block.users)
-    ]
-    if len(storages) > 1:
-        # Imports share a mapping, and only the right lease keeps these very bytes from reuse.
-        covering = [s for s in storages if s.lease is None or s.lease.covers(s, low - start)]
-        storages = sorted(covering, key=lambda s: s.lease is not None) or storages
-    if storages:
-        storage = view.storage = storages[0]
-        view.twins = storages[1:]
+    blocks = [block for block in blocks if high - start <= block.memory.nbytes]
+    storage, view.twins = twins.candidates(blocks, low - start)
+    if storage is not None:
+        view.storage = storage
         view.offset, view.context = view.ptr - start, storage.context
         view.readonly = view.readonly or storage.readonly
 

@@ -2,10 +2,14 @@
 
 import copy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from xipc.memory import frameworks
 from xipc.memory.array import Array
+from xipc.memory.frameworks.base import attributes_of, warn
+
+_NAMED = 10  # in a warning
 
 
 class _Place(NamedTuple):
@@ -32,10 +36,20 @@ def assign(module: Any, weights: Any, strict: bool) -> None:
     if any(isinstance(value, Array) for value in weights.values()):
         raise TypeError('the weights are xipc Arrays; import them with framework="torch"')
     weights = {key: value for key, value in weights.items() if isinstance(value, torch.Tensor)}
-    served, own, missing = [], [], []
+    framework = frameworks.torch()
+    assert framework is not None
+    served, own, missing, unused = [], [], [], dict.fromkeys(weights)
     for tensor, places in _tensors(module):
-        if (weight := _weight_for(module, weights, tensor, places)) is not None:
-            served.append((tensor, places, weight))
+        keys = _keys_for(module, weights, places)
+        if keys and framework.wraps_others(tensor):
+            raise ValueError(
+                f"{places[0].path!r} is a {type(tensor).__name__}, which wraps other tensors, so "
+                "it cannot take the export's memory; attach before you shard or quantize"
+            )
+        if keys:
+            served.append((tensor, places, _weight_among(keys, weights, tensor)))
+            for key in keys:
+                unused.pop(key, None)
         elif (strict or tensor.is_meta) and any(place.saved for place in places):
             missing.append(places[0].path)
         else:
@@ -47,16 +61,27 @@ def assign(module: Any, weights: Any, strict: bool) -> None:
             "differently, import the dict, rename its keys and attach that; or export the "
             "state_dict of a model that its own library has loaded."
         )
-    device = served[0][2].device
+    if initial := [places[0].path for _, places in own if any(place.saved for place in places)]:
+        warn(
+            f"the export lacks {len(initial)} of the module's tensors, which keep their present "
+            f"values: {_some(initial)}. Of its own keys, these match nothing: {_some(unused)}."
+        )
+    device, like = served[0][2].device, framework.like
     with torch.inference_mode(False), torch.no_grad():
-        changes = [(places, _like(tensor, weight, False)) for tensor, places, weight in served]
+        changes = [(places, like(tensor, weight, False)) for tensor, places, weight in served]
         for tensor, places in own:
             value = _rebuild(module, places[0]) if tensor.is_meta else tensor.detach()
-            changes.append((places, _like(tensor, value.to(device), tensor.requires_grad)))
+            changes.append((places, like(tensor, value.to(device), tensor.requires_grad)))
     for places, value in changes:
         for _, owner, attribute, _ in places:
             setattr(owner, attribute, value)
     module.eval()  # in training mode, batch norm would write to its read-only statistics
+
+
+def _some(names: Iterable[Any]) -> str:
+    shown = [repr(name) for name in names]
+    more = f" and {len(shown) - _NAMED} more" if len(shown) > _NAMED else ""
+    return ", ".join(shown[:_NAMED]) + more or "none"
 
 
 def _tensors(module: Any) -> Iterator[tuple[Any, list[_Place]]]:
@@ -68,22 +93,27 @@ def _tensors(module: Any) -> Iterator[tuple[Any, list[_Place]]]:
                 saved = attribute not in owner._non_persistent_buffers_set
                 place = _Place(f"{prefix}.{attribute}".lstrip("."), owner, attribute, saved)
                 found.setdefault(id(tensor), (tensor, []))[1].append(place)
-        for attribute, value in vars(owner).items():
-            if isinstance(value, sys.modules["torch"].Tensor) and value.is_meta:
-                raise _no_value(f"{prefix}.{attribute}".lstrip("."))
+                _check_attributes(place.path, attributes_of(tensor))
+        _check_attributes(prefix, vars(owner))
     return iter(found.values())
 
 
-def _weight_for(module: Any, weights: dict[Any, Any], tensor: Any, places: list[_Place]) -> Any:
+def _check_attributes(path: str, attributes: Mapping[str, Any]) -> None:
+    for attribute, value in attributes.items():
+        if isinstance(value, sys.modules["torch"].Tensor) and value.is_meta:
+            raise _no_value(f"{path}.{attribute}".lstrip("."))
+
+
+def _keys_for(module: Any, weights: dict[Any, Any], places: list[_Place]) -> list[str]:
     # A transformers checkpoint may be of the base model alone, or of that under a head.
-    base = f"{getattr(module, 'base_model_prefix', '')}."
-    offered = {}
+    base, found = f"{getattr(module, 'base_model_prefix', '')}.", []
     for path in (place.path for place in places if place.saved):
-        if keys := [key for key in (path, path.removeprefix(base), base + path) if key in weights]:
-            offered[keys[0]] = weights[keys[0]]
-    if not offered:
-        return None
-    (key, weight), *others = offered.items()
+        found += [key for key in (path, path.removeprefix(base), base + path) if key in weights][:1]
+    return found
+
+
+def _weight_among(keys: list[str], weights: dict[Any, Any], tensor: Any) -> Any:
+    (key, weight), *others = ((key, weights[key]) for key in keys)
     if weight.shape != tensor.shape:
         raise ValueError(
             f"{key!r} has the shape {list(weight.shape)} in the export, and "
@@ -95,11 +125,6 @@ def _weight_for(module: Any, weights: dict[Any, Any], tensor: Any, places: list[
                 f"the module ties {key!r} to {other_key!r}, which differ in the export"
             )
     return weight
-
-
-def _like(old: Any, value: Any, requires_grad: bool) -> Any:
-    parameter = sys.modules["torch"].nn.Parameter
-    return parameter(value, requires_grad) if isinstance(old, parameter) else value
 
 
 def _rebuild(module: Any, place: _Place) -> Any:

@@ -1,7 +1,7 @@
 """One claim on a block, shared by every buffer, array and tensor made from it."""
 
 from collections.abc import Hashable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from xipc.backend import Kind
 from xipc.backend.errors import ClosedError
@@ -9,16 +9,35 @@ from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
 from xipc.runtime.exportable import Exportable
-from xipc.runtime.lifetime import Lifetime, StreamMarker, StreamRef
+from xipc.runtime.lifetime import Lifetime, StreamMarker, StreamRef, Streams
 from xipc.runtime.weak import note_weakly
 
+if TYPE_CHECKING:
+    from xipc.memory.twins import Twins
+
 CPU = (1, 0)
+_MANY_COPIES = 8
+
+
+class _Loan:
+    """What a framework's array holds its storage by."""
+
+    __slots__ = ("__weakref__", "storage")
+
+    def __init__(self, storage: "Storage") -> None:
+        self.storage = storage
 
 
 class Storage:
     """`lease` is an import's lease. An imported empty array has no block."""
 
-    __slots__ = ("__weakref__", "block", "context", "copies", "lease", "lifetime", "readonly")
+    __slots__ = (
+        *("__weakref__", "block", "context", "copies", "extents", "lease", "lifetime"),
+        *("readonly", "twin_number", "twins"),
+    )
+    extents: list[tuple[int, int]]
+    """An import's bytes. The owner keeps only these from reuse for its lease."""
+    twin_number: int
 
     def __init__(
         self,
@@ -32,8 +51,11 @@ class Storage:
         self.readonly, self.lease = readonly, lease
         self.copies: dict[Hashable, StreamMarker] | None = None
         """On each stream, the latest copy that xipc has enqueued into it."""
-        if block is not None:
-            note_weakly(block.users, self)
+        self.twins: Twins | None = None
+        if lease is None:
+            self.publish()
+        else:
+            self.extents = []
 
     @classmethod
     def allocate(cls, stream: StreamRef, kind: Kind, nbytes: int, max_nbytes: int = 0) -> Self:
@@ -55,9 +77,47 @@ class Storage:
             return 0 if self.context.dlpack_device == CPU else None
         return self.block.memory.host_ptr
 
+    def publish(self) -> None:
+        """From now on, a framework's array in these bytes leads back here."""
+        if self.block is not None:
+            note_weakly(self.block.users, self)
+
+    def lend(self) -> object:
+        """What a framework's array of it is to hold."""
+        if self.block is None or (loans := self.block.loans) is None:
+            return self
+        note_weakly(loans, loan := _Loan(self))
+        return loan
+
+    def streams(self) -> Streams:
+        """Those that it has been handed to."""
+        return self.lifetime.streams.copy()
+
     def use(self, stream: StreamRef) -> None:
         """Order `stream` after the memory's arrival, and outlast its work."""
         self.lifetime.use(stream)
+        if self.twins is not None:
+            self.twins.note_streams(self)
+
+    def track(self, stream: StreamRef) -> None:
+        """Outlast the work of `stream`, which needs no ordering."""
+        self.lifetime.track(stream)
+        if self.twins is not None:
+            self.twins.note_streams(self)
+
+    def note_copy(self, marker: StreamMarker) -> None:
+        """Later consumers are to wait for it."""
+        earlier = self.copies or {}
+        if len(earlier) >= _MANY_COPIES and marker.key not in earlier:
+            earlier = {key: copy for key, copy in earlier.items() if not copy.done()}
+        self.copies = {**earlier, marker.key: marker}
+        if self.twins is not None:
+            self.twins.note_unsettled(self)
+
+    def settled(self) -> bool:
+        """Whether `hand_to` has nothing left to wait for."""
+        awaited = (*self.lifetime.prerequisites, *(self.copies or {}).values())
+        return all(work.done() for work in awaited)
 
     def hand_to(self, stream: StreamRef | None) -> None:
         """Order a consumer after all that xipc has enqueued. `None` is the CPU."""
@@ -95,7 +155,8 @@ class Window(Exportable):
     @property
     def ptr(self) -> int:
         """The address that this device's kernels use."""
-        self._checked()
+        if block := self._checked().block:
+            block.loans = None  # anything may be made of an address
         return self._ptr
 
     @property

@@ -1,46 +1,36 @@
 """Reading anyone's array: where its bytes are, what holds them, and which stream wrote them."""
 
-import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
-from xipc._native import ext
 from xipc.backend.errors import NotExportableError
-from xipc.memory import dtypes, frameworks
+from xipc.memory import dlpack, dtypes, frameworks
 from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
+from xipc.memory.frameworks import Framework
 from xipc.memory.layout import Layout, from_byte_strides, layout_of
 from xipc.memory.storage import CPU, Storage
+from xipc.memory.twins import Twins
 from xipc.runtime.context import Context, context_of, host
 from xipc.runtime.deadline import FOREVER
 from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.sync.stream import any_stream, stream_of
 
 _CUDA = 2
-_HOST_TYPES = (1, 3, 11)  # DLPack's CPU, and pinned memory of CUDA and ROCm
 _MANAGED = 13
-_READ_ONLY, _PADDED = 1, 4  # DLPack's flags
-_FIT_THE_CACHE = 128  # tensors, so that only the first of several passes waits for memory
 
 
 class View:
     """`stream` is the producer's stream. `storage` and `offset` are set if the memory is xipc's.
 
-    A framework's array cannot be traced to one of several imports of the same bytes, so the
-    other candidates are its `twins`.
+    A framework's array cannot be traced to one of several imports of the same bytes, so `twins`
+    has the other candidates.
     """
 
     __slots__ = (
-        "context",
-        "keeper",
-        "layout",
-        "offset",
-        "ptr",
-        "readonly",
-        "storage",
-        "stream",
-        "twins",
+        *("context", "keeper", "layout", "offset", "pinned_for", "ptr", "readonly", "storage"),
+        *("stream", "twins"),
     )
 
     def __init__(
@@ -49,16 +39,24 @@ class View:
         self.context, self.stream, self.ptr, self.layout = stream.context, stream, ptr, layout
         self.keeper, self.readonly = keeper, readonly
         self.storage: Storage | None = None
-        self.twins: Sequence[Storage] = ()
+        self.twins: Sequence[Twins] = ()
         self.offset = 0
+        self.pinned_for: Sequence[StreamRef] | None = None
+        """If it is pinned, the GPU streams on which a framework may be copying to or from it."""
 
     @property
     def in_host_memory(self) -> bool:
         """Pinned memory counts, although it has a GPU's streams."""
         return self.context.dlpack_device == CPU or bool(self.storage and self.storage.host_ptr)
 
-    def storages(self) -> Sequence[Storage]:
+    def storages(self) -> Sequence[Storage | Twins]:
         return () if self.storage is None else (self.storage, *self.twins)
+
+
+def streams_of(views: Sequence[View]) -> list[StreamRef]:
+    """Those on which the arrays' frameworks may be using them."""
+    pinned_for = (stream for view in views if view.pinned_for for stream in view.pinned_for)
+    return [*[view.stream for view in views], *pinned_for]
 
 
 def foreign_keepers(views: Iterable[View]) -> list[object]:
@@ -72,20 +70,40 @@ class Reader:
     def __init__(self, home: Context, stream: object = None) -> None:
         self.home = home
         self.given = None if stream is None else any_stream(home, stream)
-        self._streams: dict[tuple[str | None, tuple[int, int]], StreamRef] = {}
+        self._streams: dict[tuple[Framework | None, tuple[int, int]], StreamRef] = {}
+        self._on_a_gpu: list[Framework] | None = None
 
-    def read(self, array: Any) -> View:
+    def read(self, array: Any, as_source: bool = False) -> View:
+        """`as_source` says that its elements will stand for it, so they must be all that it is."""
         cls: type = type(array)
-        return _route(cls)(self, array)
+        route, framework = _route(cls)
+        view = route(self, array, framework)
+        if as_source and framework is not None and cls not in framework.plain:
+            framework.check_subclass(array)
+        if view.in_host_memory:
+            self._check_pinned(view, array)
+        return view
 
-    def stream(self, context: Context, framework: str | None = None) -> StreamRef:
+    def stream(self, context: Context, framework: Framework | None = None) -> StreamRef:
         if self.given is not None and self.given.context is context:
             return self.given
-        return (
-            frameworks.named(framework).current_stream(context) if framework else StreamRef(context)
-        )
+        return framework.current_stream(context) if framework else StreamRef(context)
 
-    def _stream_at(self, device: tuple[int, int], framework: str | None = None) -> StreamRef:
+    def _check_pinned(self, view: View, array: Any) -> None:
+        """To its framework it is a CPU array, but `non_blocking` copies reach it from a stream."""
+        if self._on_a_gpu is None:
+            named = self.given is not None and self.given.context.dlpack_device != CPU
+            self._on_a_gpu = [] if named else frameworks.on_a_gpu()
+        if not self._on_a_gpu or not view.layout.nbytes:
+            return
+        gpu = self.home if view.context.dlpack_device == CPU else view.context
+        if gpu.dlpack_device == CPU:
+            if (torch := frameworks.torch()) and torch.finish_pinned([array]):
+                view.pinned_for = ()
+        elif gpu is view.context or gpu.driver.locate(view.ptr, 1):
+            view.pinned_for = [self._stream_at(gpu.dlpack_device, f) for f in self._on_a_gpu]
+
+    def _stream_at(self, device: tuple[int, int], framework: Framework | None = None) -> StreamRef:
         stream = self._streams.get((framework, device))
         if stream is None:
             stream = self._streams[framework, device] = self.stream(
@@ -94,7 +112,7 @@ class Reader:
         return stream
 
     def _context(self, device: tuple[int, int]) -> Context:
-        if device[0] in _HOST_TYPES:
+        if device[0] in dlpack.HOST_TYPES:
             return host()
         if (_CUDA if device[0] == _MANAGED else device[0]) != self.home.driver.dlpack_type:
             raise NotExportableError(
@@ -103,7 +121,7 @@ class Reader:
             )
         return context_of(self.home.backend, device[1])
 
-    def _own(self, array: Array | Buffer) -> View:
+    def _own(self, array: Array | Buffer, framework: None) -> View:
         storage = array._checked()
         if isinstance(array, Array):
             layout = array._layout
@@ -113,44 +131,15 @@ class Reader:
         view.storage, view.offset = storage, array._offset
         return view
 
-    def _torch(self, tensor: Any) -> View:
-        torch = sys.modules["torch"]
-        if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized:
-            raise TypeError("only dense tensors that have memory can be shared")
-        if tensor.is_neg() or (tensor.dtype.is_complex and tensor.is_conj()):
-            raise ValueError("it is lazily negated; call resolve_conj() and resolve_neg() first")
-        keeper = _storage_of(tensor)  # not the tensor: assigning to its `.data` frees the memory
-        exchange = frameworks.named("torch").exchange
-        if exchange is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-            return self._dlpack(tensor.detach(), "torch")
-        try:
-            ptr, device, layout, _ = exchange.read(tensor)
-        except (BufferError, RuntimeError) as error:
-            raise _indescribable(error) from error
-        return View(self._stream_at(device, "torch"), ptr, layout, keeper)
+    def _known(self, array: Any, framework: Framework) -> View:
+        ptr, device, layout, keeper, readonly = framework.describe(array)
+        return View(self._stream_at(device, framework), ptr, layout, keeper, readonly)
 
-    def _cupy(self, array: Any) -> View:
-        return self._dlpack(array, "cupy")
-
-    def _dlpack(self, array: Any, framework: str | None = None) -> View:
-        kind, index = array.__dlpack_device__()
-        ref = self._stream_at((int(kind), int(index)), framework)
-        stream: int | None = ref.handle or (1 if ref.context.dlpack_device[0] == _CUDA else 0)
-        if ref.context.dlpack_device == CPU:
-            stream = None
-        elif framework:
-            stream = -1  # its current stream is known, so it has nothing to order
-        try:
-            try:
-                capsule = array.__dlpack__(stream=stream, max_version=(1, 1), copy=False)
-            except TypeError:
-                capsule = array.__dlpack__(stream=stream)
-        except (BufferError, RuntimeError) as error:
-            raise _indescribable(error) from error
-        ptr, _, layout, flags = ext.read_capsule(capsule)
-        if flags & _PADDED:
-            raise TypeError("its elements are padded to whole bytes; view them as uint8")
-        return View(ref, ptr, layout, capsule, bool(flags & _READ_ONLY))
+    def _dlpack(self, array: Any, framework: None) -> View:
+        ref = self._stream_at(dlpack.device_of(array))
+        stream = ref.handle or (1 if ref.context.dlpack_device[0] == _CUDA else 0)
+        ptr, _, layout, keeper, readonly = dlpack.describe(array, stream)
+        return View(ref, ptr, layout, keeper, readonly)
 
     def _cuda_array(self, array: Any) -> View:
         described = array.__cuda_array_interface__
@@ -170,7 +159,7 @@ class Reader:
                 StreamMarker(producer).wait_on(stream, FOREVER)
         return View(stream, ptr or 0, layout, array, readonly)
 
-    def _other(self, array: Any) -> View:
+    def _other(self, array: Any, framework: None) -> View:
         if hasattr(array, "__cuda_array_interface__"):
             return self._cuda_array(array)
         raise TypeError(
@@ -179,50 +168,10 @@ class Reader:
         )
 
 
-def _storage_of(tensor: Any) -> Any:
-    """PyTorch describes a tensor with no memory as one at the address of its offset."""
-    try:
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() or not tensor.numel():
-            return storage
-    except RuntimeError:
-        pass
-    raise TypeError(
-        "it has no memory of its own: it is fake, its storage was freed, or it wraps other "
-        "tensors. For a DTensor, pass to_local() or full_tensor()."
-    )
-
-
-def _indescribable(error: Exception) -> TypeError:
-    reason = str(error).partition("\n")[0]  # PyTorch's C++ stack follows
-    return TypeError(f"its framework cannot describe it through DLPack: {reason}")
-
-
-@cache
-def _route(cls: type) -> Callable[[Reader, Any], View]:
+@lru_cache(256)
+def _route(cls: type) -> tuple[Callable[[Reader, Any, Any], View], Framework | None]:
     if issubclass(cls, Array | Buffer):
-        return Reader._own
-    if (torch := sys.modules.get("torch")) and issubclass(cls, torch.Tensor):
-        return Reader._torch
-    if (cupy := sys.modules.get("cupy")) and issubclass(cls, cupy.ndarray):
-        return Reader._cupy
-    return Reader._dlpack if hasattr(cls, "__dlpack_device__") else Reader._other
-
-
-def fingerprint(arrays: tuple[Any, ...]) -> tuple[list[bytes], list[object]] | None:
-    """For plain PyTorch tensors: scans that match only if the views would, and the keepers."""
-    if (exchange := frameworks.torch_exchange()) is None:
-        return None
-    torch = sys.modules["torch"]
-    plain, scans = {torch.Tensor, torch.nn.Parameter}, []
-    keepers: list[object] = []
-    try:
-        for start in range(0, len(arrays), _FIT_THE_CACHE):
-            some = arrays[start : start + _FIT_THE_CACHE]
-            if not plain.issuperset(map(type, some)) or any(map(torch.Tensor.is_neg, some)):
-                return None
-            keepers += map(torch.Tensor.untyped_storage, some)
-            scans.append(exchange.scan(some))
-    except (RuntimeError, BufferError, ValueError):  # reading them one by one will say why
-        return None
-    return scans, keepers
+        return Reader._own, None
+    if framework := frameworks.owning(cls):
+        return Reader._known, framework
+    return Reader._dlpack if hasattr(cls, "__dlpack_device__") else Reader._other, None

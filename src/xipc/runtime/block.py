@@ -1,19 +1,24 @@
 """A backend's `Memory`, freed in the background when the last reference to it goes."""
 
 import itertools
+import os
 import threading
 import weakref
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Protocol, cast
 
-from xipc.backend import Descriptor, DeviceInfo, Kind, Memory
+from xipc.backend import Descriptor, DeviceInfo, Kind, Memory, VirtualMemory, fds
+from xipc.backend.errors import FDS_OF_A_CALL, check_free_fds
 from xipc.runtime import fork
-from xipc.runtime.context import Context
+from xipc.runtime.context import Context, host
 from xipc.runtime.pages import PAGE_KINDS, Pages
 from xipc.runtime.reaper import Job
+from xipc.runtime.weak import note_weakly, still_alive
 
 _ids = itertools.count(1)
+_spared: "set[weakref.ref[Block]]" = set()
 
 
 class Sharer(Protocol):
@@ -30,11 +35,15 @@ class Block:
         "__weakref__",
         "_addresses",
         "_descriptor",
+        "_fds",
+        "_offers",
         "_starts",
         "adopted",
         "context",
         "id",
+        "index",
         "kind",
+        "loans",
         "memory",
         "origin",
         "sharers",
@@ -46,15 +55,20 @@ class Block:
     ) -> None:
         self.context, self.kind, self.memory = context, kind, memory
         self.origin, self.adopted = origin, adopted
-        self.id = next(_ids)
+        self.id = new_id()
         self.sharers: list[weakref.ref[Sharer]] = []
         self.users: set[weakref.ref[Any]] = set()
-        """The storages over it, for finding a framework's array again."""
+        """The storages over it, for finding a framework's array again. Some move to `index`."""
+        self.index: Any = None
+        self.loans: set[weakref.ref[Any]] | None = None
+        """What frameworks hold it by, for as long as that is the only way to its bytes."""
+        self._offers = 0
+        self._fds: list[int] = []
         self._descriptor: tuple[int, Descriptor] | None = None
         self._starts: list[int] = []
         self._addresses = addresses()
         wait = not kind.outlives_exporter
-        job = _free(context, memory, self.id, self.sharers, wait, self._starts)
+        job = _free(context, memory, self.id, self.sharers, wait, self._starts, self._fds)
         context.reaper.when_dropped(self, job)
         if not adopted:
             self._publish()
@@ -96,18 +110,81 @@ class Block:
 
     def descriptor(self) -> tuple[int, Descriptor]:
         """The size that an importer will map, and how."""
-        cached = self._descriptor
-        if cached is None or cached[0] != self.memory.nbytes:
-            with self._addresses.changing:
-                descriptor = self.context.with_retry(self.memory.export)
+        with self._addresses.changing:
+            cached = self._descriptor
+            if cached is None or cached[0] != self.memory.nbytes:
+                try:
+                    descriptor = self.context.with_retry(self.memory.export)
+                except BaseException:
+                    self._withdraw_unless_offered()
+                    raise
                 cached = self._descriptor = self.memory.nbytes, descriptor
+                self._fds[:] = descriptor.fds
+                fds.note(self.id, self._fds)
+            self._offers += 1
         return cached
+
+    def withdraw_descriptor(self) -> None:
+        """Undo one call of `descriptor`, whose result has gone nowhere."""
+        with self._addresses.changing:
+            self._offers -= 1
+            self._withdraw_unless_offered()
+
+    def spare_forked_children(self) -> None:
+        """A child inherits host mappings, and they would keep the memory allocated while it lives.
+
+        It drops this one, unless a framework's array or a bare address could lead it there.
+        """
+        if self.context is host() or self.kind.name in PAGE_KINDS:
+            self.loans = set()
+            note_weakly(_spared, self)
+
+    def leave_to_forked_children(self) -> None:
+        """Its descriptor has been given to the user."""
+        self.loans = None
+        fds.keep(self.id, self._fds)
+
+    def _withdraw_unless_offered(self) -> None:
+        if not self._offers:
+            fds.forget(self.id, self._fds)
+            self._descriptor, self._fds[:] = None, []
+            self.memory.withdraw()
 
     def _publish(self) -> None:
         for start in {self.memory.ptr, self.memory.host_ptr or self.memory.ptr}:
             if start not in self._starts:
                 self._starts.append(start)
             self._addresses.add(start, self.memory.nbytes, self)
+
+
+def check_room_for(blocks: Iterable[Block], spare: int = FDS_OF_A_CALL) -> None:
+    """Refuse before any of them is exported, since not every driver can take that back."""
+    virtual = [block for block in blocks if isinstance(block.memory, VirtualMemory)]
+    if needed := sum(cast(VirtualMemory, block.memory).fds_to_export for block in virtual):
+        action = f"export {needed} more chunk(s) of virtual memory"
+        virtual[0].context.with_retry(partial(check_free_fds, action, needed + spare))
+
+
+def _drop_inherited() -> None:
+    for block in still_alive(_spared):
+        if block.loans is not None and not block.loans:
+            fds.forget(block.id, block._fds)
+            (block.memory.mapping if isinstance(block.memory, Pages) else block.memory).free()
+    _spared.clear()
+    fds.close_inherited()
+
+
+os.register_at_fork(after_in_child=_drop_inherited)
+
+
+def new_id() -> int:
+    return next(_ids)
+
+
+@fork.per_process
+def being_freed() -> set[int]:
+    """The ids of the blocks that have been dropped, and whose memory is not back yet."""
+    return set()
 
 
 def _free(
@@ -117,7 +194,9 @@ def _free(
     sharers: list[weakref.ref[Sharer]],
     wait_for_sharers: bool,
     starts: list[int],
+    exported_fds: list[int],
 ) -> Job:
+    being_freed().add(block_id)
     for start in starts:
         addresses().remove(start)
     unmapped = [sharer.evict(block_id) for ref in sharers if (sharer := ref())]
@@ -125,8 +204,12 @@ def _free(
         yield None
 
     def free() -> None:
-        context.driver.enter_background()
-        memory.free()
+        try:
+            context.driver.enter_background()
+            fds.forget(block_id, exported_fds)
+            memory.free()
+        finally:
+            being_freed().discard(block_id)
         context.trim_later()
 
     if memory.free_stalls:

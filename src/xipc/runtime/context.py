@@ -78,9 +78,9 @@ class Context:
     def trim_later(self) -> None:
         if not self._trim_due:
             self._trim_due = True
-            self.reaper.soon(lambda: self.reaper.when_no_stream_waits(self._trim), IDLE)
+            self.reaper.soon(lambda: self.reaper.when_no_stream_waits(self.trim), IDLE)
 
-    def _trim(self) -> None:
+    def trim(self) -> None:
         self._trim_due = False
         self.driver.enter_background()
         self.driver.trim()

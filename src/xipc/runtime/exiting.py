@@ -30,3 +30,10 @@ def at_exit(call: Callable[[], object], stage: Stage) -> None:
     else:  # a child's finalisers run while its other threads may still be at work
         util.Finalize(None, in_the_main_process, exitpriority=stage)
         atexit.register(in_a_child)
+
+
+def is_failure(error: BaseException | None) -> bool:
+    """Whether leaving a `with` block by this must tell peers that the job was not finished."""
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return not isinstance(error, GeneratorExit | None)

@@ -1,6 +1,8 @@
 """Keeping things alive until nothing refers to them and their streams have moved on."""
 
+import itertools
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -10,8 +12,8 @@ from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.reaper import Reaper
+from xipc.runtime.weak import note_weakly, still_alive
 
-_MANY_STREAMS = 8
 PER_THREAD = 2
 """DLPack's number for the calling thread's own default stream."""
 IDLE, BUSY, CAPTURING = range(3)
@@ -40,6 +42,40 @@ Streams = dict[Hashable, StreamRef]
 """By key."""
 
 
+class StreamHolder(Protocol):
+    def forget(self, keeper: "StreamKeeper") -> None: ...
+
+
+class StreamKeeper:
+    """Keeps a driver's stream alive, for its user and for all the memory that was used on it.
+
+    Once it is closed and its work has finished, that memory lets go of it.
+    """
+
+    _numbers = itertools.count(1)
+
+    def __init__(self, context: Context, handle: int) -> None:
+        self.context, self.handle, self.closed = context, handle, False
+        self.key = StreamRef(context, handle).key
+        self.xipc_number = next(self._numbers)
+        self._holders: set[weakref.ref[StreamHolder]] = set()
+
+    def held_by(self, holder: StreamHolder) -> None:
+        note_weakly(self._holders, holder)
+        if self.closed:  # by another thread, in the middle of this call
+            self.close()
+
+    def close(self) -> None:
+        self.closed = True
+        if self._holders:
+            stream = StreamRef(self.context, self.handle, self)
+            self.context.reaper.retirer.after({self.key: stream}, self._be_forgotten)
+
+    def _be_forgotten(self) -> None:
+        for holder in still_alive(self._holders):
+            holder.forget(self)
+
+
 class Prerequisite(Protocol):
     """Work that must finish before some memory is touched."""
 
@@ -49,18 +85,18 @@ class Prerequisite(Protocol):
 
 
 class StreamMarker:
-    """The work on one of this process's streams, up to now."""
+    """The work on one of this process's streams, up to now. It does not keep the stream alive."""
 
-    __slots__ = ("_event", "_ref")
+    __slots__ = ("_context", "_event", "key")
 
     def __init__(self, stream: StreamRef) -> None:
-        self._ref = stream
+        self._context, self.key = stream.context, stream.key
         self._event = stream.context.take_event()
         self._event.record(stream.handle)
 
     def __del__(self) -> None:
         if hasattr(self, "_event"):
-            self._ref.context.spare_events.append(self._event)
+            self._context.spare_events.append(self._event)
 
     def done(self) -> bool:
         return self._event.done()
@@ -69,12 +105,12 @@ class StreamMarker:
         deadline.poll(self._event.done, "a stream's work")
 
     def wait_on(self, stream: StreamRef, deadline: Deadline) -> None:
-        ours = self._ref.context
+        ours = self._context
         # The event's driver would take another device's default stream for its own.
         ambiguous = stream.context is not ours and stream.handle <= PER_THREAD
         if ambiguous or stream.context.backend != ours.backend or stream.inline:
             self.wait(deadline)
-        elif stream.key != self._ref.key:
+        elif stream.key != self.key:
             self._event.wait_on(stream.handle)
 
 
@@ -117,13 +153,14 @@ class Lifetime:
     def track(self, stream: StreamRef) -> None:
         if stream.thread:  # threads come and go, and the default stream waits for all of theirs
             stream = StreamRef(stream.context)
-        key, streams = stream.key, self.streams
-        if key not in streams and len(streams) >= _MANY_STREAMS:
-            for old in list(streams.values()):
-                if getattr(old.owner, "xipc_stream_closed", False) and old.idle():
-                    streams.pop(old.key, None)
-        if key not in streams or stream.owner is not None:
-            streams[key] = stream
+        known, owner = self.streams.get(stream.key), stream.owner
+        if known is None or (owner is not None and owner is not known.owner):
+            self.streams[stream.key] = stream
+            if isinstance(owner, StreamKeeper):
+                owner.held_by(self)
+
+    def forget(self, keeper: StreamKeeper) -> None:
+        self.streams.pop(keeper.key, None)
 
     def use(self, stream: StreamRef, deadline: Deadline = FOREVER) -> None:
         """Order `stream` after the prerequisites, and outlast what it is given from now on."""

@@ -11,7 +11,7 @@ class Pages(Memory):
 
     def __init__(self, driver: Driver, mapping: VirtualMemory) -> None:
         self._driver = driver
-        self._mapping = mapping
+        self.mapping = mapping
         self.host_ptr, self.nbytes = mapping.ptr, mapping.nbytes
         self.free_stalls = not driver.inline_default_stream
         try:
@@ -29,8 +29,8 @@ class Pages(Memory):
         return cls(driver, VirtualMemory.from_descriptor(MEMFD, descriptor, readonly=False))
 
     def export(self) -> Descriptor:
-        return self._mapping.export()
+        return self.mapping.export()
 
     def free(self) -> None:
         self._driver.unregister_host(self.host_ptr)
-        self._mapping.free()
+        self.mapping.free()

@@ -61,6 +61,7 @@ def export_native(home: Context, source: Any) -> NativeHandle:
     if block.origin:
         raise NotExportableError("only the process that allocated memory can get its driver handle")
     descriptor = block.descriptor()[1]
+    block.leave_to_forked_children()
     return NativeHandle(
         block.kind.name,
         descriptor.data,

@@ -8,8 +8,9 @@ from xipc.backend import DriverEvent
 from xipc.backend.errors import ClosedError
 from xipc.runtime import fork
 from xipc.runtime.context import Context
+from xipc.runtime.exiting import is_failure
 from xipc.runtime.exportable import Exportable
-from xipc.runtime.lifetime import Lifetime, StreamRef
+from xipc.runtime.lifetime import Lifetime, StreamKeeper, StreamRef
 from xipc.runtime.reaper import Job
 from xipc.sync.stream import Stream, stream_of
 from xipc.sync.timeline import Timeline
@@ -85,7 +86,13 @@ class Counter:
         ref = self._default if stream is None else stream_of(self.timeline.context, stream)
         self.lifetime.track(ref)
         self._latest = ref
+        if isinstance(ref.owner, StreamKeeper):
+            ref.owner.held_by(self)
         return ref
+
+    def forget(self, keeper: StreamKeeper) -> None:
+        if self._latest.owner is keeper:
+            self._latest = StreamRef(self.timeline.context)
 
     def abandon(self) -> Job:
         yield from self.timeline.abandon(shared=True)
@@ -122,12 +129,9 @@ class Shareable(Exportable):
 
     def _note_exit(self, error: BaseException | None) -> None:
         """An importer that an error took away has not written all that was expected of it."""
-        if isinstance(error, GeneratorExit | None) or (
-            isinstance(error, SystemExit) and not error.code
-        ):
-            return
-        with suppress(ClosedError):
-            self._checked().timeline.fail_as_writer()
+        if is_failure(error):
+            with suppress(ClosedError):
+                self._checked().timeline.fail_as_writer()
 
     def _checked(self) -> Counter:
         counter = self._counter

@@ -9,31 +9,40 @@ from xipc.backend.errors import ClosedError
 from xipc.runtime import fork
 from xipc.runtime.context import Context, context_of
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import PER_THREAD, StreamRef
+from xipc.runtime.lifetime import PER_THREAD, StreamKeeper, StreamRef
 
 _LEGACY = 1  # DLPack's number for the default stream
 _LOWEST_HANDLE = 4096
 
 
-class StreamOwner:
-    """The driver's stream lives while a `Stream`, or any memory used on it, holds this."""
-
-    def __init__(self, context: Context, stream: "Stream") -> None:
-        self.handle = context.driver.create_stream()
-        self._stream = weakref.ref(stream)
+class _OwnKeeper(StreamKeeper):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, context.driver.create_stream())
         # Only once it is idle, since HIP's call would wait for the work.
         ref, reaper = StreamRef(context, self.handle), context.reaper
         destroy = partial(context.driver.destroy_stream, self.handle)
         reaper.retirer.when_dropped(self, {ref.key: ref}, partial(reaper.soon, destroy))
 
-    @property
-    def xipc_stream_closed(self) -> bool:
-        stream = self._stream()
-        return stream is None or stream._ref is None
+
+class _CuPyKeeper(StreamKeeper):
+    """CuPy destroys a stream when it is dropped, and has no other way to close one."""
+
+    def __init__(self, context: Context, stream: Any) -> None:
+        super().__init__(context, stream.ptr)
+        self._stream = stream
+
+    def close_if_dropped(self) -> None:
+        if not self.closed and sys.getrefcount(self._stream) <= 2:  # this keeper, and that call
+            self.close()
 
 
 @fork.per_process
-def _owners(backend: str) -> weakref.WeakValueDictionary[int, StreamOwner]:
+def _owners(backend: str) -> weakref.WeakValueDictionary[int, _OwnKeeper]:
+    return weakref.WeakValueDictionary()
+
+
+@fork.per_process
+def _cupy_keepers() -> weakref.WeakValueDictionary[int, _CuPyKeeper]:
     return weakref.WeakValueDictionary()
 
 
@@ -41,9 +50,10 @@ class Stream:
     """An ordered queue of device work. Make one with `Device.stream`."""
 
     def __init__(self, context: Context) -> None:
-        owner = StreamOwner(context, self)
-        _owners(context.backend)[owner.handle] = owner
-        self._ref: StreamRef | None = StreamRef(context, owner.handle, owner, True)
+        keeper = _OwnKeeper(context)
+        _owners(context.backend)[keeper.handle] = keeper
+        self._ref: StreamRef | None = StreamRef(context, keeper.handle, keeper, True)
+        self._closing = context.reaper.retirer.when_dropped(self, {}, keeper.close)
 
     def __repr__(self) -> str:
         stream = self._ref
@@ -78,7 +88,9 @@ class Stream:
 
     def close(self) -> None:
         """Let go of it. Work already enqueued still runs."""
-        self._ref = None
+        stream, self._ref = self._ref, None
+        if stream is not None:
+            stream.context.reaper.retirer.start(self._closing)
 
     def _checked(self) -> StreamRef:
         stream = self._ref
@@ -120,7 +132,7 @@ def any_stream(context: Context, stream: Any) -> StreamRef:
         raise ValueError(f"{handle:#x} is not a stream of {context}")
     if own is not None:
         return StreamRef(context, handle, own, True)
-    return StreamRef(context, handle, owner if owner is not None else _cupy_owner(handle))
+    return StreamRef(context, handle, _foreign_owner(context, handle, owner))
 
 
 def _device_and_handle(stream: Any) -> tuple[int, int]:
@@ -141,8 +153,18 @@ def _device_and_handle(stream: Any) -> tuple[int, int]:
     return index, int(handle)
 
 
-def _cupy_owner(handle: int) -> object:
-    """DLPack names a stream by number only, and CuPy destroys a stream when it is dropped."""
-    cuda = sys.modules.get("cupy.cuda")
-    current = cuda.get_current_stream() if cuda else None
-    return current if current is not None and current.ptr == handle else None
+def _foreign_owner(context: Context, handle: int, given: object) -> object:
+    """What keeps another library's stream alive. `given` is the user's object, if there was one."""
+    if (cuda := sys.modules.get("cupy.cuda")) is None:
+        return given
+    if given is None and (current := cuda.get_current_stream()).ptr == handle:
+        given = current  # DLPack names a stream by number only
+    if type(given) is not cuda.Stream:
+        return given
+    keepers = _cupy_keepers()
+    if (keeper := keepers.get(handle)) is None:
+        for ref in keepers.valuerefs():
+            if older := ref():
+                older.close_if_dropped()
+        keeper = keepers[handle] = _CuPyKeeper(context, given)
+    return keeper

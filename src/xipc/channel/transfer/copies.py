@@ -8,7 +8,7 @@ from xipc.backend import Piece, Strided
 from xipc.memory.layout import Layout
 from xipc.memory.locate import find_storage
 from xipc.memory.storage import CPU
-from xipc.memory.views import View
+from xipc.memory.views import View, streams_of
 from xipc.runtime.block import addresses
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
@@ -53,7 +53,7 @@ class Packer:
 
         Returns those streams, which the caller is to `lead` once its copies are enqueued.
         """
-        others = [] if stream_was_named else others_among([view.stream for view in views], stream)
+        others = [] if stream_was_named else others_among(streams_of(views), stream)
         follow(stream, others)
         known = addresses()
         for view in views:

@@ -63,7 +63,7 @@ class TransferReader:
         self._backlog = list(backlog)
         self.preamble: list[bytes] | None = []
         """The parts so far, as long as they have only announced arrays."""
-        self._ended = self.committed = False
+        self._ended = self.committed = self.has_written = False
 
     def parts(self) -> Generator[tuple[int, int, _Arrival], None, None]:
         """The slot, number and contents of each. It is held until the next is asked for."""
@@ -152,7 +152,7 @@ class TransferReader:
                         ]
                         arrival.moves = packer.prepare(runs, inward=False)
                     index, position = arrival.reached
-                    begun = index + 1
+                    begun, self.has_written = index + 1, True
                     arrival.moves.enqueue(self._ref, ring.slot_ptr(slot), self._deadline)
                     progress.append((seq, index + (position == self.layouts[index].nbytes)))
             finally:
@@ -218,7 +218,7 @@ class TransferReader:
                     )
                     if position + nbytes < layout.nbytes:
                         continue
-                    joined.copies = {stream.key: StreamMarker(stream)}
+                    joined.note_copy(StreamMarker(stream))
                     array, joined = Array(joined, 0, layout), None
                     yield (
                         self.names[index],
@@ -242,7 +242,11 @@ class TransferReader:
         end.check_connected()
         (array,), use = end.arrays(slot, self._ref, framework, layouts, [within], self._deadline)
         end.set_use(slot, use)
-        yield self.names[index], array
+        try:
+            yield self.names[index], array
+        finally:
+            if framework is not None:
+                framework.note_written([array])  # the sender is about to
         use.rejoin()
 
 

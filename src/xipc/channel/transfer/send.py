@@ -120,7 +120,7 @@ class TransferWriter:
             slot = ring.acquire(self._ref, self._deadline)
             ring.publish(slot, self._ref, r.Form.BEGIN, b"", encoded_meta)
             if named is None:
-                self._send_as_they_come(read_each(reader, arrays, "send"))
+                self._send_as_they_come(read_each(reader, arrays, sending=True))
             else:
                 try:
                     self._send_known(named)

@@ -4,14 +4,17 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from xipc.backend import Allocation
+from xipc.backend import Allocation, DriverError
 from xipc.memory.locate import refusal
 from xipc.runtime import fork
-from xipc.runtime.block import Block, addresses
+from xipc.runtime.block import Block, addresses, check_room_for
 from xipc.runtime.context import Context
 from xipc.runtime.idle_cache import IdleCache
 from xipc.runtime.reaper import IDLE
 from xipc.sharing.protocol import messages
+
+_SPARE_FDS = 64
+"""Left to the program when C asks, as it cannot say how many allocations are still to come."""
 
 
 class Offered(NamedTuple):
@@ -38,6 +41,14 @@ class Adopted:
         self._blocks: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
         self._recent = IdleCache[Block]()
         self._located = IdleCache[Located]()
+        self.known: dict[Context, dict[int, Located]] = {}
+
+    def clear(self) -> None:
+        """Let go of all that no export holds."""
+        for known in list(self.known.values()):
+            known.clear()
+        self._located.clear()
+        self._recent.clear()
 
     def block(self, context: Context, allocation: Allocation) -> Block:
         block = self._block(context, allocation)
@@ -59,6 +70,10 @@ class Adopted:
             if allocation is None or refusal(context, allocation):
                 return None
             block, base = self._block(context, allocation), allocation.base
+            try:
+                check_room_for([block], _SPARE_FDS)
+            except DriverError:
+                return None
             located = base, base + allocation.nbytes, offered(block, readonly=False)
             self._located.hold(key, located)
         known[identity] = located

@@ -18,11 +18,11 @@ from xipc.memory.locate import find_storage, kind_refusal
 from xipc.memory.storage import CPU
 from xipc.memory.views import Reader, View
 from xipc.runtime import collector, fork
-from xipc.runtime.block import Block, addresses
+from xipc.runtime.block import Block, addresses, check_room_for
 from xipc.runtime.context import Context
 from xipc.runtime.lifetime import StreamRef, Streams
-from xipc.sharing.exporting import placement
-from xipc.sharing.exporting.adopted import Located, Offered, adopted, offered
+from xipc.sharing.exporting import placement, ties
+from xipc.sharing.exporting.adopted import Offered, adopted, offered
 from xipc.sharing.exporting.placement import Spot
 from xipc.sharing.protocol import messages, tree
 from xipc.sharing.protocol.table import GRANT_ROOM
@@ -35,12 +35,17 @@ from xipc.sync.fence import Fence, fence_after
 class Offer:
     """Holds the source alive for as long as it is held itself."""
 
-    __slots__ = ("counters", "fds", "fences", "forwards", "kept", "manifest", "regions", "writable")
+    __slots__ = (
+        *("counters", "described", "fds", "fences", "forwards", "kept", "manifest", "regions"),
+        "writable",
+    )
 
     def __init__(self) -> None:
         self.manifest = b""
         self.regions: dict[int, Offered] = {}
         self.fds: list[int] = []
+        self.described: list[Block] = []
+        """The blocks whose descriptors were asked for on its account."""
         self.counters: dict[tuple[int, int], Counter] = {}
         """This process's own signals and events, by region id and offset."""
         self.writable: list[tuple[int, int]] = []
@@ -77,6 +82,11 @@ class Offer:
         fences = [fence_row(*pair) for pair in self.fences] if self.fences else []
         grant = messages.grant(self.manifest, fences, [], once)
         return grant if len(grant) <= GRANT_ROOM else None
+
+    def withdraw(self) -> None:
+        """It will not be exported after all."""
+        while self.described:
+            self.described.pop().withdraw_descriptor()
 
     def seal(self, manifest: object, producers: Iterable[StreamRef]) -> None:
         """Importers are to see the work that those streams have now."""
@@ -124,7 +134,11 @@ def offer_of(
             offer.seal(manifest, [producer])
             return offer
         builder = _Builder(readonly, watched)
-        return builder.build(skeleton, leaves, Reader(home, stream), copy, ordered)
+        try:
+            return builder.build(skeleton, leaves, Reader(home, stream), copy, ordered)
+        except BaseException:
+            builder.offer.withdraw()
+            raise
 
 
 def tensor_exporter(home: Context) -> ext.Exporter | None:
@@ -135,7 +149,7 @@ def tensor_exporter(home: Context) -> ext.Exporter | None:
 
 @fork.per_process
 def _tensor_exporter(home: Context, exchange: ext.Exchange) -> ext.Exporter:
-    known: dict[int, Located] = {}
+    known = adopted().known.setdefault(home, {})
     locate = partial(adopted().locate, home, known)
     return ext.Exporter(home, home.dlpack_device, exchange, known, locate, _fences_and_rows)
 
@@ -144,7 +158,7 @@ class _Builder:
     """Any other export: xipc's own memory, imports, signals, copies, and other frameworks."""
 
     def __init__(self, readonly: bool, watched: Shareable | None) -> None:
-        self._offer, self._readonly, self._watched = Offer(), readonly, watched
+        self.offer, self._readonly, self._watched = Offer(), readonly, watched
         self._rows: list[messages.Region | messages.Forwarded] = []
         self._row_of: dict[tuple[int, object], int] = {}
         self._lenders: dict[Any, int] = {}
@@ -155,7 +169,13 @@ class _Builder:
     ) -> Offer:
         views = _read(reader, skeleton, objects)
         streams = _producers(reader, views) if ordered else {}
+        tied = ties.among(
+            (leaf, view)
+            for leaf, view in enumerate(views)
+            if view and view.layout.nbytes and not isinstance(objects[leaf], Buffer)
+        )
         spots = self._place(skeleton, objects, views, copy, streams)
+        check_room_for({spot.block for spot in spots.values()})
         leaves = [
             self._counter_leaf(leaf) if view is None else self._memory_leaf(leaf, view, spots)
             for leaf, view in zip(objects, views, strict=True)
@@ -165,10 +185,10 @@ class _Builder:
             for lease in self._lenders
         ]
         layouts = [messages.Layout(*layout[:3]) for layout in self._layouts]
-        self._offer.forwards = bool(lenders)
-        manifest = messages.Manifest(self._rows, lenders, layouts, leaves, skeleton)
-        self._offer.seal(manifest, streams.values())
-        return self._offer
+        self.offer.forwards = bool(lenders)
+        manifest = messages.Manifest(self._rows, lenders, layouts, leaves, skeleton, tied)
+        self.offer.seal(messages.row_of(manifest), streams.values())
+        return self.offer
 
     def _place(
         self,
@@ -205,11 +225,11 @@ class _Builder:
             home = placement.home_of(view)
             return messages.EmptyLeaf(home.backend, home.info.uuid, self._layout(view))
         block, offset, storage = spot
-        self._offer.kept.append(view.keeper)
+        self.offer.kept.append(view.keeper)
         if storage is None:
             row = self._row(block, None, self._readonly)
         else:
-            self._offer.kept.append(storage)
+            self.offer.kept.append(storage)
             row = self._row(block, storage.lease, self._readonly or storage.readonly)
         if isinstance(leaf, Buffer):
             return messages.BufferLeaf(row, offset, view.layout.nbytes)
@@ -221,12 +241,12 @@ class _Builder:
             counter.timeline,
             self._readonly or counter.readonly or leaf is self._watched,
         )
-        self._offer.kept.append(counter)
+        self.offer.kept.append(counter)
         row = self._row(timeline.block, counter.lease, readonly=False)
         if counter.lease is None:
-            self._offer.counters[timeline.block.id, timeline.offset] = counter
+            self.offer.counters[timeline.block.id, timeline.offset] = counter
             if not readonly:
-                self._offer.writable.append((timeline.block.id, timeline.offset))
+                self.offer.writable.append((timeline.block.id, timeline.offset))
         if isinstance(leaf, Event):
             return messages.EventLeaf(row, timeline.offset, readonly, counter.native_handle)
         return messages.SignalLeaf(row, timeline.offset, readonly)
@@ -239,8 +259,9 @@ class _Builder:
         if row < len(self._rows):
             return row
         if lease is None:
-            allocation = self._offer.regions[block.id] = offered(block, readonly)
-            self._offer.fds += allocation.fds
+            allocation = self.offer.regions[block.id] = offered(block, readonly)
+            self.offer.described.append(block)
+            self.offer.fds += allocation.fds
             self._rows.append(allocation.region)
         else:
             lender = self._lenders.setdefault(lease, len(self._lenders))
@@ -259,7 +280,7 @@ def _read(reader: Reader, skeleton: object, objects: list[Any]) -> list[View | N
                     raise NotExportableError(reason)
                 views.append(None)
                 continue
-            view = reader.read(leaf)
+            view = reader.read(leaf, as_source=True)
             find_storage(view, known)
             views.append(view)
     except (TypeError, ValueError, NotExportableError) as error:
@@ -276,12 +297,14 @@ def _producers(reader: Reader, views: Sequence[View | None]) -> Streams:
             continue
         if view.stream is not latest:
             latest = streams[view.stream.key] = view.stream
+        if view.pinned_for:
+            streams.update((stream.key, stream) for stream in view.pinned_for)
         for storage in view.storages():
             if (storage, view.stream.key) in seen:
                 continue
             seen.add((storage, view.stream.key))
             if reader.given is None:  # any stream that was handed the memory may have written it
-                streams.update(storage.lifetime.streams)
+                streams.update(storage.streams())
             else:
                 storage.hand_to(reader.given)
     if streams and reader.given is not None:

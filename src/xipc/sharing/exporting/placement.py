@@ -8,7 +8,7 @@ from xipc.backend import Allocation, Kind, NotExportableError
 from xipc.memory.layout import aligned
 from xipc.memory.locate import PAGEABLE, allocation_under, kind_refusal, refusal
 from xipc.memory.storage import Storage
-from xipc.memory.views import View
+from xipc.memory.views import View, streams_of
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context, host
 from xipc.runtime.lifetime import StreamRef, follow, keep_alive, lead, others_among
@@ -114,11 +114,10 @@ def home_of(view: View) -> Context:
 
 def _writers(views: list[View], known: Sequence[StreamRef]) -> Iterator[StreamRef]:
     """The streams that may go on to write the views."""
-    yield from (view.stream for view in views)
+    yield from streams_of(views)
     storages = {storage for view in views for storage in view.storages()}
-    for stream in known:
-        if any(stream.key in storage.lifetime.streams for storage in storages):
-            yield stream
+    handed = {key for storage in storages for key in storage.streams()}
+    yield from (stream for stream in known if stream.key in handed)
 
 
 def _kind_for_copies(context: Context, readonly: bool) -> Kind:
@@ -159,6 +158,7 @@ def _pack_on(stream: StreamRef, kind: Kind, views: list[View]) -> dict[View, Spo
     spans, nbytes = _spans(views)
     storage = Storage.allocate(stream, kind, nbytes)
     assert storage.block is not None
+    storage.block.spare_forked_children()
     spots = {}
     try:
         for span in spans:

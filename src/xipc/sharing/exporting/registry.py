@@ -12,8 +12,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from xipc.backend.errors import XipcError
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.waking import Bell
+from xipc.sharing.exporting.expiry import Expiry
 from xipc.sharing.exporting.manifest import Offer
 from xipc.sharing.exporting.table import ExportTable
 from xipc.sharing.protocol import names
@@ -50,6 +52,7 @@ class Export:
     """Where it has an entry, for as long as it does."""
     revoked: bool = False
     leases: dict[bytes, Hello] = field(default_factory=dict)
+    on_replaced: Callable[[], object] | None = None
     claimant: bytes | None = None
     """The lease whose import of a `once` export is under way."""
 
@@ -73,6 +76,7 @@ class Registry:
         self._by_secret: dict[bytes, Export] = {}
         self._by_name: dict[str, tuple[Export, names.Claim]] = {}
         self._by_lease: dict[bytes, Export] = {}
+        self._expiry = Expiry(self._expire)
         self.table: ExportTable | None = None
 
     def add(self, export: Export) -> None:
@@ -83,6 +87,8 @@ class Registry:
                 self._enter(export)
             return
         with self._claiming:  # a claim may wait, so not under the lock that serving needs
+            if held := self._by_name.get(name):
+                held[1].renew()
             with self.lock:
                 self._collect()
                 if held := self._by_name.get(name):
@@ -92,6 +98,8 @@ class Registry:
                     except BaseException:
                         self._by_name[name] = held
                         raise
+                    if held[0].on_replaced is not None:
+                        held[0].on_replaced()
                     self.revoke(held[0])
                     return
             claim = names.Claim(self._folder, name, self._socket)
@@ -102,6 +110,19 @@ class Registry:
                     claim.release()
                     raise
                 self._by_name[name] = export, claim
+
+    def has_its_names(self) -> bool:
+        return all(claim.intact for _, claim in list(self._by_name.values()))
+
+    def renew_names(self) -> XipcError | None:
+        """Put back the files that have gone. Gives the reason if one cannot be."""
+        failure = None
+        for _, claim in list(self._by_name.values()):
+            try:
+                claim.renew(patience=0)
+            except XipcError as error:
+                failure = error
+        return failure
 
     def named(self, name: str) -> list[Export]:
         """The export under a name, and those revoked or replaced that are still held."""
@@ -141,10 +162,6 @@ class Registry:
                 export.table.pages.close(export.secret)
             self._mark_revoked(export)
             self._settle(export)
-
-    def expire(self, secret: bytes) -> None:
-        if export := self.find(secret):
-            self.revoke(export)
 
     def lease(
         self, lease: bytes, holder: Hello, secret: bytes | None, name: str | None, as_receiver: bool
@@ -234,6 +251,12 @@ class Registry:
                 export.secret, export.table = secret, table
         export.secret = export.secret or NO_ENTRY + os.urandom(14)
         self._by_secret[export.secret] = export
+        if export.expires is not None:
+            self._expiry.add(export.secret, export.expires)
+
+    def _expire(self, secret: bytes) -> None:
+        if export := self.find(secret):
+            self.revoke(export)
 
     def _book(self) -> None:
         with self.lock:
@@ -265,6 +288,7 @@ class Registry:
 
     def _mark_revoked(self, export: Export) -> None:
         export.revoked = True
+        self._expiry.cancel(export.secret)
         if export.name is not None and self.find(None, export.name) is export:
             self._by_name.pop(export.name)[1].release()
 
@@ -289,6 +313,6 @@ class Registry:
                 export.table = None
                 table.pages.set_record(export.secret, None)
             self._by_secret.pop(export.secret, None)
-            export.offer = export.admit = None
+            export.offer = export.admit = export.on_replaced = None
         if self._waiters:
             self._released.notify_all()

@@ -1,26 +1,26 @@
 """A process's one listener in a folder, and the operations on its exports."""
 
-import errno
 import os
-import select
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
-from xipc.backend.errors import InvalidHandleError, fd_limit_error, os_error
+from xipc.backend.errors import InvalidHandleError, XipcError
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import Stage, at_exit
 from xipc.runtime.reaper import IDLE, Job, the_reaper
+from xipc.runtime.retirer import log
+from xipc.sharing.exporting.listener import ROUND_TIME, Listener
 from xipc.sharing.exporting.manifest import Offer, tensor_exporter
 from xipc.sharing.exporting.registry import Admit, Export, Registry
 from xipc.sharing.exporting.session import Session
-from xipc.sharing.protocol import messages, names, socket_dir
+from xipc.sharing.protocol import names, socket_dir
 from xipc.sharing.protocol.handle import (
     Address,
     Handle,
@@ -30,7 +30,6 @@ from xipc.sharing.protocol.handle import (
     meant_as_handle,
     open_handle,
 )
-from xipc.sharing.protocol.transport import Transport
 
 Shortcut: TypeAlias = Callable[[object, list[Any], bool], Handle | None]
 """Takes a skeleton, its leaves and `once`. It gives `None` for what is not the usual export."""
@@ -44,7 +43,10 @@ class Server:
         self.exports = Registry(folder, self.address.socket)
         self._born = fork.generation
         self._owners: set[object] = set()
-        self._listener: socket.socket | None = None
+        self._listener: Listener | None = None
+        self._changes: deque[object] = deque(maxlen=2)
+        """When the folder had last changed, as of each of the last two rounds."""
+        self._trouble = ""
         self._winding_down = False
         self._lock = threading.RLock()
         local_servers()[self.address.socket] = self
@@ -58,13 +60,16 @@ class Server:
         once: bool = False,
         ttl: float | None = None,
         admit: Admit | None = None,
+        on_replaced: Callable[[], object] | None = None,
     ) -> Handle:
-        if owner not in self._owners:
-            self.listen(owner)
         expires = None if ttl is None else time.monotonic() + ttl
-        self.exports.add(export := Export(offer, owner, name, once, expires, admit))
-        if ttl is not None:
-            the_reaper().soon(partial(self.exports.expire, export.secret), ttl)
+        export = Export(offer, owner, name, once, expires, admit, on_replaced=on_replaced)
+        try:
+            self.listen(owner)
+            self.exports.add(export)
+        except XipcError:
+            offer.withdraw()
+            raise
         return make_handle(self.address, export.secret)
 
     def shortcut(self, home: Context, owner: object) -> Shortcut | None:
@@ -98,53 +103,54 @@ class Server:
         listener = self._listener
         if listener is not None and not self._owners:
             self._listener = None
-            with suppress(OSError):
-                os.unlink(socket_dir.socket_path(self.address.folder, self.address.socket))
-            listener.shutdown(socket.SHUT_RDWR)
+            listener.close()
             self.exports.drop_table()
 
     def listen(self, owner: object) -> None:
         with self._lock:
-            if self._listener is None:
-                folder = self.address.folder
-                socket_dir.check_folder(folder, create=True)
-                names.sweep(folder)
-                machine()  # before an export is entered, as it may fail
-                try:
-                    spare = os.eventfd(0)
-                except OSError as error:
-                    raise os_error(f"listen in {folder!r}", error) from None
-                try:
-                    self._listener = socket_dir.listen(folder, self.address.socket)
-                except BaseException:
-                    os.close(spare)
-                    raise
-                accept = partial(self._accept, self._listener, [spare])
-                threading.Thread(target=accept, name="xipc-listener", daemon=True).start()
+            self._be_reachable()
             self._owners.add(owner)
 
-    def _accept(self, listener: socket.socket, spare: list[int]) -> None:
-        poller = select.poll()
-        poller.register(listener, select.POLLIN)
-        while poller.poll() and self._listener is listener:
-            try:
-                with fork.lock:
-                    sock = fork.private(listener.accept()[0])
-            except OSError as error:
-                if error.errno == errno.EMFILE:
-                    _turn_away(listener, spare)
-                time.sleep(1e-3)
-                continue
-            serve = Session(sock, self.exports).serve
-            try:
-                threading.Thread(target=serve, name="xipc-session", daemon=True).start()
-            except RuntimeError:  # no more threads
-                sock.close()
-            del serve
-        with self._lock:
-            listener.close()
-        for fd in spare:
-            os.close(fd)
+    def _be_reachable(self) -> None:
+        old = self._listener
+        if old is not None and old.reachable():
+            return
+        if socket_dir.check_folder(self.address.folder, create=False):
+            names.sweep(self.address.folder)
+        machine()  # before an export is entered, as it may fail
+        self._listener = Listener(self.address, self._serve, self._tend)
+        if old is not None:
+            old.close()
+            self.exports.renew_names()
+
+    def _serve(self, sock: socket.socket) -> None:
+        Session(sock, self.exports).serve()
+
+    def _tend(self) -> None:
+        """Put back the socket and the names, if a cleaner or a user has removed them."""
+        try:
+            changed: object = os.stat(self.address.folder).st_ctime_ns
+        except OSError:
+            changed = None
+        # Twice, since a second change can have the same time as the one that was seen.
+        if self._changes.count(changed) == 2 and not self._trouble:
+            return
+        self._changes.append(changed)
+        listener = self._listener
+        if listener is None or (listener.reachable() and self.exports.has_its_names()):
+            self._trouble = ""
+            return
+        time.sleep(ROUND_TIME / 4)  # for an `rm -r` to finish, which a new file would make fail
+        try:
+            with self._lock:
+                if self._listener is not None:
+                    self._be_reachable()
+            trouble = str(self.exports.renew_names() or "")
+        except (XipcError, RuntimeError) as error:
+            trouble = str(error)
+        if trouble and trouble != self._trouble:
+            log.warning("this exporter's files were removed, and it will keep trying: %s", trouble)
+        self._trouble = trouble
 
     def _remove_files(self) -> None:
         if self._born == fork.generation:
@@ -152,18 +158,6 @@ class Server:
                 self.retire(owner)
             with self._lock:
                 self._stop_unless_owned()
-
-
-def _turn_away(listener: socket.socket, spare: list[int]) -> None:
-    """Spend the spare fd on telling an importer why it cannot be served."""
-    refusal = messages.Refusal("limit", str(fd_limit_error("accept the connection")))
-    with suppress(OSError):
-        if spare:
-            os.close(spare.pop())
-            with listener.accept()[0] as sock:
-                Transport(sock).send(messages.encode(refusal))
-    with suppress(OSError):
-        spare.append(os.eventfd(0))
 
 
 @fork.per_process

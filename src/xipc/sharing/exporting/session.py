@@ -11,9 +11,10 @@ from typing import NamedTuple
 from xipc._native import ext
 from xipc.backend.errors import DriverError, XipcError
 from xipc.runtime import fork
-from xipc.runtime.block import Sharer
+from xipc.runtime.block import Sharer, new_id
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import GRACE
+from xipc.runtime.weak import note_weakly, still_alive
 from xipc.sharing.exporting import listing
 from xipc.sharing.exporting.adopted import Offered
 from xipc.sharing.exporting.manifest import Offer, fence_row
@@ -46,6 +47,11 @@ class Session:
         self._column: Column | None = None
         self._evicting: set[int] = set()
         self._gone = False
+        note_weakly(_sessions(), self)
+
+    @property
+    def program(self) -> str:
+        return f"process {self._who.pid} ({self._who.program})"
 
     def serve(self) -> None:
         try:
@@ -67,11 +73,14 @@ class Session:
         with suppress(OSError):
             self._transport.send(messages.encode(messages.Refusal(code, message)))
 
-    def evict(self, block_id: int) -> Callable[[], bool]:
+    def evict(self, block_id: int, everything: bool = False) -> Callable[[], bool]:
         if self._notices is not None:
             self._evicting.add(block_id)
-            self._notices.post(messages.encode(messages.Evict(block_id)))
+            self._notices.post(messages.encode(messages.Evict(block_id, everything)))
         return lambda: self._gone or block_id not in self._evicting
+
+    def evict_all(self) -> Callable[[], bool]:
+        return self.evict(new_id(), everything=True)
 
     def _greet(self) -> None:
         if peer_uid(self._transport.socket) != os.geteuid():
@@ -131,7 +140,8 @@ class Session:
             if len(lent) < len(regions) or not set(request.words) <= set(offer.writable):
                 raise Refused("invalid", "it asks for more than was exported")
             self._note_sharer(lent)
-            manifest = messages.encode(messages.Manifest([offered.region for offered in lent]))
+            borrowed = messages.Manifest([offered.region for offered in lent])
+            manifest = messages.encode(messages.row_of(borrowed))
             words, fds = request.words, [fd for offered in lent for fd in offered.fds]
             once = False
         fences = []
@@ -223,3 +233,12 @@ class Session:
             self._exports.close_column(column)
         for lease in list(self._leases):
             self._release(lease)
+
+
+@fork.per_process
+def _sessions() -> set[weakref.ref[Session]]:
+    return set()
+
+
+def open_sessions() -> list[Session]:
+    return still_alive(_sessions())

@@ -130,6 +130,11 @@ class Connection:
                 self._retiring = True
                 the_reaper().start(self._retire_when_idle())
 
+    def drop_idle_mappings(self) -> None:
+        self.idle.clear()
+        for mappings in list(self.warm_mappings.values()):
+            mappings.clear()
+
     def report_loss(self, lease: object) -> None:
         """Each callback has its own thread, as one may well wait for the exporter's successor."""
         if callback := self.on_lost.pop(lease, None):
@@ -185,9 +190,7 @@ class Connection:
                 # A lease in the table has ended by now, but its mappings may not be idle yet.
                 the_reaper().retirer.after({}, partial(self._evict, notice))
         self._note_loss()
-        self.idle.clear()
-        for mappings in list(self.warm_mappings.values()):
-            mappings.clear()
+        self.drop_idle_mappings()
         if not self._retired.is_set():
             the_reaper().soon(partial(names.sweep, self.address.folder), 0.25)
         for lease in list(self.on_lost):
@@ -209,6 +212,8 @@ class Connection:
         server.retire(self)
 
     def _evict(self, notice: messages.Evict) -> None:
+        if notice.everything:
+            self.drop_idle_mappings()
         self.idle.drop(notice.region)
         for mappings in list(self.warm_mappings.values()):
             mappings.pop(notice.region, None)
@@ -254,6 +259,10 @@ class _Connections:
 
 
 _connections = fork.per_process(_Connections)
+
+
+def open_connections() -> list[Connection]:
+    return list(_connections().connections.values())
 
 
 def connect(own_folder: str, address: Address, deadline: Deadline) -> Connection:

@@ -2,8 +2,6 @@
 
 import os
 import time
-from bisect import bisect_right
-from typing import Any
 
 from xipc._native import ext
 from xipc.backend import Descriptor, DeviceInfo
@@ -31,8 +29,6 @@ _REFUSALS: dict[str, type[XipcError]] = {
     "invalid": InvalidHandleError,
 }
 
-Spans = dict[int, tuple[list[int], list[int]]]
-
 
 class Unmapped(Exception):
     """A lease from the export table names memory that only the exporter's fds can map."""
@@ -42,8 +38,8 @@ class Lease:
     """It must be ended, once, whether or not `claim` or `take` succeeds."""
 
     __slots__ = (
-        *("_fds", "_fds_taken", "_id", "_spans", "address", "bell", "blocks", "claimed"),
-        *("connection", "extents", "fence_timelines", "grant", "manifest"),
+        *("_fds", "_fds_taken", "_id", "address", "bell", "blocks", "claimed"),
+        *("connection", "fence_timelines", "grant", "manifest"),
     )
 
     def __init__(self, connection: Connection) -> None:
@@ -53,10 +49,7 @@ class Lease:
         self.bell: Bell | None = None
         self.blocks: list[Block] = []
         self.fence_timelines: list[Timeline] = []
-        self.extents: list[tuple[int, int, int]] = []
-        """Each leaf's block id and bytes. The owner keeps only these from reuse for the lease."""
         self._id = b""
-        self._spans: Spans | None = None
         self._fds: list[int] = []
         self._fds_taken = 0
 
@@ -163,21 +156,12 @@ class Lease:
     def close_fds(self) -> None:
         close_all(self._fds)
 
-    def covers(self, storage: Any, offset: int) -> bool:
-        if self._spans is None:
-            self._spans = _merged(self.extents)
-        starts, ends = self._spans.get(storage.block.id, ((), ()))
-        index = bisect_right(starts, offset)
-        return index > 0 and offset < ends[index - 1]
-
     def end(self) -> None:
         connection = self.connection
         self.close_fds()
         connection.on_lost.pop(self, None)
         while self.fence_timelines:
             self.fence_timelines.pop().retire()
-        self.extents.clear()
-        self._spans = None
         while self.blocks:
             if self.blocks[-1].origin and not connection.lost:
                 connection.idle.hold(self.blocks[-1].origin, self.blocks[-1])
@@ -194,6 +178,7 @@ class Lease:
         offered = export.offer.regions.get(region.id) if export and export.offer else None
         if offered is None or readonly:
             return None
+        offered.block.loans = None  # an import's tensors hold its own storage
         if offered.block.context is context:
             return offered.block
         if offered.fds and offered.block.kind.outlives_exporter:
@@ -223,15 +208,3 @@ def _map_anew(
             f"the exporter claims {region.nbytes} bytes of memory that has {real}"
         )
     return block
-
-
-def _merged(extents: list[tuple[int, int, int]]) -> Spans:
-    spans: Spans = {}
-    for block, low, high in sorted(extents):
-        starts, ends = spans.setdefault(block, ([], []))
-        if ends and low <= ends[-1]:
-            ends[-1] = max(ends[-1], high)
-        else:
-            starts.append(low)
-            ends.append(high)
-    return spans

@@ -28,7 +28,7 @@ from xipc.runtime.lifetime import Lifetime, StreamRef
 from xipc.runtime.pages import PAGE_KINDS
 from xipc.runtime.reaper import IDLE
 from xipc.runtime.waking import Bell
-from xipc.sharing.importing import warm
+from xipc.sharing.importing import ties, warm
 from xipc.sharing.importing.client import Connection, OnLost, connect, exporter_gone
 from xipc.sharing.importing.lease import Lease, Unmapped
 from xipc.sharing.protocol import messages, names, socket_dir, tree
@@ -105,6 +105,8 @@ class Import:
         except BaseException:
             self._let_go()
             raise
+        for storage in self._storages.values():
+            storage.publish()
         for timeline, writer_id in self._writers:
             timeline.writer_id = writer_id
             timeline.cell.set_writer(writer_id, True)
@@ -137,8 +139,11 @@ class Import:
         for leaf in manifest.leaves:
             assert isinstance(leaf, messages.ArrayLeaf)
             self._storage(leaf, layouts[leaf.layout].low, layouts[leaf.layout].high, ordered=False)
+        self._ties(manifest)
         if stream is not None:
             self._lifetime.track(stream)
+        for storage in self._storages.values():
+            storage.publish()
         del lease.grant, lease.manifest
         return list(self._storages.values())
 
@@ -307,7 +312,17 @@ class Import:
                     leaves.append(self._other_leaf(leaf, layouts))
         except ValueError as error:
             raise tree.blame(error, "import", manifest.tree, len(leaves)) from error.__cause__
+        for tie in self._ties(manifest):
+            if self._framework is not None and self._framework.has_storages:
+                whole = self._array(self._storages[tie.region], tie.low, tie.whole)
+                self._framework.tie([(leaves[n], at) for n, at in tie.offsets.items()], whole)
         return leaves
+
+    def _ties(self, manifest: messages.Manifest) -> list[ties.Tie]:
+        found = list(ties.ties_of(manifest))
+        for tie in found:
+            self._storages[tie.region].extents.append((tie.low, tie.low + tie.whole.nbytes))
+        return found
 
     def _other_leaf(self, leaf: messages.Leaf, layouts: list[Layout]) -> Any:
         if isinstance(leaf, messages.EmptyLeaf):
@@ -339,7 +354,6 @@ class Import:
             raise InvalidHandleError(
                 f"the exporter claims bytes {low} to {high} of memory that has {region.nbytes}"
             )
-        lease.extents.append((block.id, low, high))
         storage = self._storages.get(leaf.region)
         if storage is None:
             context = block.context
@@ -349,6 +363,7 @@ class Import:
             self._storages[leaf.region] = storage
             if ordered and (context, storage.host_ptr is None) not in self._ordered:
                 self._order(storage)
+        storage.extents.append((low, high))
         return storage
 
     def _order(self, storage: Storage) -> None:
@@ -357,9 +372,10 @@ class Import:
         reader, lifetime, framework = self._reader, self._lifetime, self._framework
         if framework is not None and storage.host_ptr is not None and framework.name != "cupy":
             lifetime.wait(self._deadline)
-        elif not any(known.context is storage.context for known in lifetime.streams.values()):
-            name = framework.name if framework else None
-            lifetime.use(reader.stream(storage.context, name), self._deadline)
+            for current in frameworks.current_streams(storage.context):  # it may be uploaded
+                lifetime.track(current)
+        elif not any(known.context is storage.context for known in storage.streams().values()):
+            lifetime.use(reader.stream(storage.context, framework), self._deadline)
             if framework is not None and reader.given is not None:
                 lifetime.track(framework.current_stream(storage.context))
         if reader.given is not None and reader.given.key not in lifetime.streams:

@@ -7,18 +7,26 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from xipc._native import ext
+from xipc.backend import PINNED
+from xipc.memory import frameworks
 from xipc.memory.locate import book_imports
+from xipc.memory.storage import CPU
 from xipc.runtime import fork
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import IDLE, Job
 from xipc.sharing.importing.client import Connection
+from xipc.sharing.importing.ties import ties_of
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import Address, fields_of, start_of
 
 Book = Callable[[Context, Connection, ext.Claim, StreamRef | None], object]
-_USED = 4  # the field of a mapping that C sets each time that it uses it
+_ADDRESS, _ON_HOST, _USED = (
+    1,
+    3,
+    4,
+)  # fields of a mapping; C sets the last at each use
 
 
 class WarmImports(ext.Importer):
@@ -34,6 +42,7 @@ class WarmImports(ext.Importer):
         book: Book,
     ) -> None:
         self.home, self.connection, self.table, self._book = home, connection, table, book
+        self._exchange = exchange
         self.mappings: dict[int, list[Any]] = {}
         retirer = home.reaper.retirer
         super().__init__(
@@ -45,6 +54,16 @@ class WarmImports(ext.Importer):
 
     def book(self, claimed: ext.Claim, stream: StreamRef | None) -> object:
         return self._book(self.home, self.connection, claimed, stream)
+
+    def tie(self, owner: object, grant: bytes, mappings: list[Any], tensors: list[Any]) -> None:
+        """`mappings` are those of the grant's regions, and `tensors` its leaves."""
+        manifest = messages.MANIFEST.decode(messages.GRANT.decode(grant).manifest)
+        for tie in ties_of(manifest):
+            mapping = mappings[tie.region]
+            device = CPU if mapping[_ON_HOST] else self.home.dlpack_device
+            whole = self._exchange.make(owner, mapping[_ADDRESS] + tie.low, device, tie.whole)
+            views = [(tensors[leaf], offset) for leaf, offset in tie.offsets.items()]
+            frameworks.named("torch").tie(views, whole)
 
 
 @fork.per_process
@@ -74,7 +93,9 @@ def remember(
             importers[start] = warm
         for region, block in mapped:
             host_ptr = block.memory.host_ptr
-            if not region.readonly and (host_ptr or block.context is home):
+            # A pinned tensor must outlast the GPU's current streams, which C does not look for.
+            pinned = block.kind.name == PINNED.name and block.context.dlpack_device != CPU
+            if not (region.readonly or pinned) and (host_ptr or block.context is home):
                 ptr = host_ptr or block.memory.ptr
                 warm.mappings[region.id] = [block, ptr, region.nbytes, bool(host_ptr), True, region]
 

@@ -96,6 +96,8 @@ class Manifest(_Row):
     layouts: list[Layout] = []
     leaves: list[Leaf] = []
     tree: Any = None
+    ties: list[list[Count]] = []
+    """Each lists leaves that are views of one storage."""
 
 
 class Fence(_Row):
@@ -159,10 +161,12 @@ class Ping(_Row, tag="ping"):
     token: Token
 
 
-class Evict(_Row, tag="evict"):
+class Evict(_Row, tag="evict", omit_defaults=True):
     """As a notice: unmap this region. As a request: it has been unmapped."""
 
     region: Count
+    everything: bool = False
+    """Unmap whatever is idle. `region` then only tells this notice from others."""
 
 
 class Grant(_Row, tag="grant"):
@@ -252,6 +256,11 @@ def grant(
     """A `Grant`, encoded. It has its last field only when there is something to put there."""
     fields = "grant", msgspec.Raw(manifest), fences, writer_ids, once
     return encode(fields if extras is None else (*fields, extras))
+
+
+def row_of(manifest: Manifest) -> tuple[Any, ...]:
+    """To be encoded. It has its last field only when there is something to put there."""
+    return msgspec.structs.astuple(manifest)[: None if manifest.ties else -1]
 
 
 def extras_of(grant: Grant) -> Extras:

@@ -5,6 +5,7 @@ import hashlib
 import io
 import os
 import re
+import threading
 import time
 from contextlib import suppress
 from typing import Annotated
@@ -20,6 +21,7 @@ from xipc.sharing.protocol.messages import SocketName
 
 MAX_NAME_BYTES = 255
 NAME_VERSION = 1
+_PATIENCE = 0.25  # the lock may be a sweeper's, or that of a process that is dying this moment
 _NAME_FILE = re.compile(r"[0-9a-f]{32}\.name")
 _SOCKET_FILE = re.compile(r"\.?[0-9a-f]{16}\.sock")
 
@@ -65,31 +67,60 @@ def _lock(path: str, flags: int = 0) -> io.FileIO | None:
 
 
 class Claim:
-    """This process's hold on a name."""
+    """This process's hold on a name. Its file can be removed under it, and then be another's."""
 
     def __init__(self, folder: str, name: str, socket: str) -> None:
-        self._path = _path(folder, name)
-        # The lock may be a sweeper's, or that of a process that is dying this moment.
-        patience = Deadline(0.25)
+        self._folder, self._name, self._path = folder, name, _path(folder, name)
+        self._record = msgspec.json.encode(_Record(NAME_VERSION, socket, name))
+        self._held: tuple[io.FileIO, os.stat_result] | None = None
+        self._changing, self._released = threading.RLock(), False
+        self.renew()
+
+    @property
+    def intact(self) -> bool:
+        held = self._held
+        return held is not None and socket_dir.is_at(held[1], self._path)
+
+    def renew(self, patience: float = _PATIENCE) -> None:
+        """Take the name, unless this has it."""
+        deadline = Deadline(patience)
         try:
-            while (file := _lock(self._path, os.O_CREAT)) is None:
-                if not patience.left():
-                    raise _in_use(folder, name)
+            while not self._try_to_take():
+                if not deadline.left():
+                    raise _in_use(self._folder, self._name)
                 time.sleep(2e-3)
-            self._file = file
-            file.truncate()
-            record = msgspec.json.encode(_Record(NAME_VERSION, socket, name))
-            while record:  # a disk that fills takes a part, and fails only the next write
-                record = record[file.write(record) :]
         except OSError as error:
-            if hasattr(self, "_file"):  # or its lock would refuse the next try
-                self.release()
-            raise os_error(f"take the name {name!r}", error) from None
+            raise os_error(f"take the name {self._name!r}", error) from None
 
     def release(self) -> None:
-        with suppress(OSError):
-            os.unlink(self._path)
-        self._file.close()
+        with self._changing:
+            self._released = True
+            self._let_go()
+
+    def _try_to_take(self) -> bool:
+        with self._changing:
+            if self._released or self.intact:
+                return True
+            self._let_go()
+            if (file := _lock(self._path, os.O_CREAT)) is None:
+                return False
+            self._held, record = (file, os.fstat(file.fileno())), self._record
+            try:
+                os.fchmod(file.fileno(), socket_dir.FILE_MODE)
+                file.truncate()
+                while record:  # a disk that fills takes a part, and fails only the next write
+                    record = record[file.write(record) :]
+            except BaseException:
+                self._let_go()  # or its lock would refuse the next try
+                raise
+            return True
+
+    def _let_go(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            with held[0], suppress(OSError):
+                if socket_dir.is_at(held[1], self._path):
+                    os.unlink(self._path)
 
 
 def look_up(folder: str, name: str) -> str | None:

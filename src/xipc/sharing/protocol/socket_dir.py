@@ -11,6 +11,8 @@ from xipc.backend.errors import XipcError, os_error
 from xipc.runtime import fork
 
 REMEDY = "Set XIPC_DIR to a folder of your own with mode 0700."
+FILE_MODE = 0o600 | stat.S_ISVTX
+"""systemd-tmpfiles spares a file that has the sticky bit, however old it is."""
 _SUN_PATH = 107
 _CREDENTIALS = struct.Struct("iII")
 
@@ -67,7 +69,17 @@ def _new_socket() -> socket.socket:
         return fork.private(socket.socket(socket.AF_UNIX, kind))
 
 
-def listen(folder: str, name: str, tries: int = 20) -> socket.socket:
+def is_at(file: os.stat_result, path: str) -> bool:
+    """Whether that file, which is held open, is still the one at `path`."""
+    try:
+        return os.path.samestat(file, os.lstat(path))
+    except OSError:
+        return False
+
+
+def listen(folder: str, name: str, tries: int = 20) -> tuple[socket.socket, os.stat_result]:
+    """The socket, and its file."""
+    check_folder(folder, create=True)
     # Renamed into place: between bind and listen, a sweep takes it for dead, and we start again.
     unready = socket_path(folder, f".{os.urandom(8).hex()}")
     listener = None
@@ -75,7 +87,8 @@ def listen(folder: str, name: str, tries: int = 20) -> socket.socket:
         listener = _new_socket()
         with _short(unready) as path:
             listener.bind(path)
-        os.chmod(unready, 0o600)
+        os.chmod(unready, FILE_MODE)
+        file = os.lstat(unready)
         listener.listen(socket.SOMAXCONN)
         os.rename(unready, socket_path(folder, name))
     except OSError as error:
@@ -86,7 +99,7 @@ def listen(folder: str, name: str, tries: int = 20) -> socket.socket:
         if isinstance(error, FileNotFoundError) and tries > 1:
             return listen(folder, name, tries - 1)
         raise os_error(f"listen in {folder!r}", error) from None
-    return listener
+    return listener, file
 
 
 def dial(folder: str, name: str) -> socket.socket | None:

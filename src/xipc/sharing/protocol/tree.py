@@ -6,10 +6,11 @@ takes a peer's skeleton, unchecked. The walks are in _native/tree.c.
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from xipc._native import ext
+from xipc.sharing.protocol import scalars
 from xipc.sharing.protocol.handle import Handle
 
 MAX_DEPTH = 64
@@ -17,7 +18,8 @@ MAX_NODES = 1 << 22
 """Containers, keys, plain values and arrays, all counted."""
 MAX_METADATA_BYTES = 250 << 20
 
-_LEAF, _LIST, _TUPLE, _DICT, _ORDERED, _BIG_INT, _COMPLEX, _TEXT = range(8)
+_LEAF, _LIST, _TUPLE, _DICT, _ORDERED, _BIG_INT, _COMPLEX = range(7)
+_TEXT, _SPECIAL = 9, 10
 
 flatten, rebuild = ext.flatten, ext.rebuild
 
@@ -29,15 +31,18 @@ def too_much_metadata() -> ValueError:
     )
 
 
-@cache
+@lru_cache(256)
 def _form_of(cls: type) -> int:
     for base, form in ((OrderedDict, _ORDERED), (Mapping, _DICT), (list, _LIST), (tuple, _TUPLE)):
         if issubclass(cls, base):
             return form
+    if scalars.may_encode(cls):
+        return _SPECIAL
     return {complex: _COMPLEX, Handle: _TEXT}.get(cls, _LEAF)
 
 
 ext.link(form_of=_form_of, too_much_metadata=too_much_metadata, ordered_dict=OrderedDict)
+ext.link(encode_special=scalars.encode, decode_special=scalars.decode)
 
 
 def _search(node: Any, wanted: list[int]) -> str | None:

@@ -1,0 +1,52 @@
+"""Asking anyone's array, through DLPack, where it lies."""
+
+from typing import Any, NamedTuple
+
+from xipc._native import ext
+from xipc.memory.layout import Layout
+
+NO_ORDERING = -1
+"""In place of a stream: the producer is to make none wait."""
+READ_ONLY, COPIED, PADDED = 1, 2, 4
+HOST_TYPES = (1, 3, 11)
+"""The CPU, and pinned memory of CUDA and ROCm."""
+
+
+class Described(NamedTuple):
+    ptr: int
+    device: tuple[int, int]
+    layout: Layout
+    keeper: object
+    """Holding it keeps the memory from reuse."""
+    readonly: bool = False
+
+
+def device_of(array: Any) -> tuple[int, int]:
+    kind, index = array.__dlpack_device__()
+    return int(kind), int(index)
+
+
+def describe(array: Any, stream: int) -> Described:
+    """An array on a GPU makes `stream` wait for the work that fills it."""
+    device = device_of(array)
+    named = None if device[0] in HOST_TYPES else stream
+    try:
+        try:
+            capsule = array.__dlpack__(stream=named, max_version=(1, 1), copy=False)
+        except TypeError:
+            capsule = array.__dlpack__(stream=named)
+    except (BufferError, RuntimeError) as error:
+        raise indescribable(error) from error
+    ptr, _, layout, flags = ext.read_capsule(capsule)
+    if flags & PADDED:
+        raise padded()
+    return Described(ptr, device, layout, capsule, bool(flags & READ_ONLY))
+
+
+def indescribable(error: Exception) -> TypeError:
+    reason = str(error).partition("\n")[0]  # PyTorch's C++ stack follows
+    return TypeError(f"its framework cannot describe it through DLPack: {reason}")
+
+
+def padded() -> TypeError:
+    return TypeError("its elements are padded to whole bytes; view them as uint8")

@@ -1,0 +1,53 @@
+"""A contiguous copy of an array, for a DLPack consumer that asks for one."""
+
+import ctypes
+
+from xipc._native import ext
+from xipc.memory.layout import Layout, aligned
+from xipc.memory.storage import Storage
+from xipc.runtime.lifetime import StreamRef
+
+
+def on_the_host(storage: Storage, ptr: int, layout: Layout) -> tuple[object, int]:
+    """What holds the copy, and its address. `ptr` is the host's address, if there is one."""
+    if layout.bits % 8 and not layout.contiguous:
+        raise BufferError("an array of elements narrower than a byte must be contiguous")
+    copy = (ctypes.c_char * (layout.nbytes + aligned(1)))()
+    target, span = aligned(ctypes.addressof(copy)), layout.high - layout.low
+    if not layout.nbytes:
+        return copy, target
+    storage.hand_to(None)
+    if storage.host_ptr is None:
+        staged = (ctypes.c_char * (0 if layout.contiguous else span))()
+        landing = ctypes.addressof(staged) if len(staged) else target
+        for stream in storage.streams().values():
+            stream.synchronize()
+        _copy_now(StreamRef(storage.context), landing, ptr + layout.low, span)
+        ptr = landing - layout.low
+    if not layout.contiguous:
+        itemsize = layout.bits // 8
+        ext.copy_strided(
+            target, ptr, layout.nbytes, True, itemsize, 0, layout.shape, layout.byte_strides
+        )
+    elif ptr != target:
+        ctypes.memmove(target, ptr, layout.nbytes)
+    return copy, target
+
+
+def on_the_device(storage: Storage, ptr: int, layout: Layout, stream: StreamRef) -> Storage:
+    """It is ready in `stream`'s order. No driver call gathers, so the host does that."""
+    context = storage.context
+    copy = Storage.allocate(stream, context.kind("auto"), layout.nbytes)
+    if not layout.contiguous:
+        _held, gathered = on_the_host(storage, ptr, layout)
+        _copy_now(stream, copy.ptr, gathered, layout.nbytes)
+    elif layout.nbytes:
+        storage.hand_to(stream)
+        context.driver.copy(copy.ptr, ptr, layout.nbytes, stream.handle)
+    return copy
+
+
+def _copy_now(stream: StreamRef, dst: int, src: int, nbytes: int) -> None:
+    stream.synchronize()  # first: the copy itself can be neither interrupted nor left running
+    stream.context.driver.copy(dst, src, nbytes, stream.handle)
+    stream.synchronize()

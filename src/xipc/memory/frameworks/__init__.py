@@ -1,0 +1,71 @@
+"""A framework's array is more than its bytes. Each framework's file says what else xipc must keep,
+tell it, or refuse. No framework is imported unless it is asked for.
+"""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from xipc._native import ext
+from xipc.memory.frameworks.base import Framework
+from xipc.memory.frameworks.cupy import CuPy
+from xipc.memory.frameworks.jax import Jax
+from xipc.memory.frameworks.numpy import NumPy
+from xipc.memory.frameworks.torch import Torch
+from xipc.memory.storage import CPU
+from xipc.runtime.context import Context
+from xipc.runtime.lifetime import StreamRef
+
+__all__ = ["Framework"]
+
+_FRAMEWORKS: dict[str, type[Framework]] = {cls.name: cls for cls in (Torch, CuPy, Jax, NumPy)}
+
+
+@cache
+def _load(name: str) -> Framework:
+    return _FRAMEWORKS[name](importlib.import_module(name))
+
+
+def named(name: str) -> Framework:
+    if not isinstance(name, str) or name not in _FRAMEWORKS:
+        raise ValueError(f"framework must be None or one of {', '.join(_FRAMEWORKS)}, not {name!r}")
+    return _load(name)
+
+
+def owning(cls: type) -> Framework | None:
+    """The one that this is an array class of, if plain DLPack is not enough to read those."""
+    for name, framework in _FRAMEWORKS.items():
+        base = getattr(sys.modules.get(name), framework.array_class, None)
+        if base is not None and issubclass(cls, base):
+            return _load(name)
+    return None
+
+
+def torch() -> Torch | None:
+    """PyTorch, if this process has imported it."""
+    loaded = hasattr(sys.modules.get("torch"), "from_dlpack")  # another thread may be importing it
+    return _load("torch") if loaded else None  # type: ignore[return-value]
+
+
+def torch_exchange() -> ext.Exchange | None:
+    return loaded.exchange if (loaded := torch()) else None
+
+
+def on_a_gpu() -> list[Framework]:
+    """Those that have streams of their own, and that this process has started on a GPU."""
+    started: list[Framework] = [loaded] if (loaded := torch()) and loaded.on_a_gpu() else []
+    return [*started, _load("cupy")] if "cupy.cuda" in sys.modules else started
+
+
+def current_streams(context: Context) -> list[StreamRef]:
+    if context.dlpack_device == CPU:
+        return []
+    return [framework.current_stream(context) for framework in on_a_gpu()]
+
+
+def note_written(arrays: Sequence[Any]) -> None:
+    """Tell the frameworks that keep track of it that xipc has written into these."""
+    if loaded := torch():
+        loaded.note_written(arrays)

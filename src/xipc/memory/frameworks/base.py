@@ -1,0 +1,101 @@
+"""What xipc asks of a framework, and the answers that hold for most."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from xipc._native import ext
+from xipc.memory import dlpack
+from xipc.memory.dlpack import Described
+from xipc.runtime.context import Context
+from xipc.runtime.lifetime import StreamRef
+
+if TYPE_CHECKING:
+    from xipc.memory.array import Array
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+
+
+class Framework:
+    name: str
+    array_class = ""
+    """The name of its arrays' class, if `describe` is to read them."""
+    plain: tuple[type, ...] = ()
+    """The classes whose instances mean nothing but their elements."""
+    operation_hooks: tuple[str, ...] = ()
+    """The methods by which a subclass changes what operations do."""
+    to_plain = ""
+    """How a user takes the bare elements of a subclass's instance `x`."""
+    has_storages = False
+    """Its arrays know which of them are views of the same memory."""
+    exchange: ext.Exchange | None = None
+    """DLPack's C interface to its arrays, if it has one."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def current_stream(self, context: Context) -> StreamRef:
+        return StreamRef(context)
+
+    def describe(self, array: Any) -> Described:
+        """Where one of its arrays lies. Its current stream is known, so nothing is ordered."""
+        return dlpack.describe(array, dlpack.NO_ORDERING)
+
+    def check_subclass(self, array: Any) -> None:
+        """Only the elements of this array will travel, although its class is not a plain one."""
+        name = type(array).__name__
+        if more := self._beyond_its_elements(array):
+            raise TypeError(
+                f"a {name} is more than its elements, as it has {more}, and only the elements "
+                f"would arrive. If that is what you want, pass {self.to_plain}; else put its "
+                "parts in a dict."
+            )
+        warn(f"a {name} arrives as a plain array, without its class; {self.to_plain} says so")
+
+    def check(self, array: "Array") -> None:
+        """Refuse an import that the framework would copy, change or crash on."""
+
+    def convert(self, array: "Array") -> Any:
+        self.check(array)
+        try:
+            return self.module.from_dlpack(array)
+        except (RuntimeError, BufferError, TypeError) as error:
+            raise self._refusal(array, str(error)) from error
+
+    def note_written(self, arrays: Sequence[Any]) -> None:
+        """The bytes of these, some of which may be its arrays, change without its knowledge."""
+
+    def tie(self, views: Iterable[tuple[Any, int]], whole: Any) -> None:
+        """Give these new arrays the storage of its array `whole`, at those offsets in bytes."""
+
+    def _beyond_its_elements(self, array: Any) -> str | None:
+        if attributes := attributes_of(array):
+            return f"the attribute {next(iter(attributes))!r}"
+        return self._own_hook(type(array), self.operation_hooks)
+
+    def _own_hook(self, cls: type, hooks: Sequence[str]) -> str | None:
+        known = {base for plain in self.plain for base in plain.__mro__}
+        added = {name for base in cls.__mro__ if base not in known for name in vars(base)}
+        return next((f"its own {hook}" for hook in hooks if hook in added), None)
+
+    def _refusal(self, array: "Array", why: str) -> ValueError:
+        return ValueError(
+            f"{self.name} cannot take {array!r} as it is: {why}. "
+            "Import it with another framework, or with framework=None."
+        )
+
+
+def attributes_of(array: Any) -> dict[str, Any]:
+    """Those that Python code has set on it, in its `__dict__` or in slots."""
+    state: Any = object.__getstate__(array)
+    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
+
+
+def warn(message: str) -> None:
+    """At the user's line, however deep in xipc the caller is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

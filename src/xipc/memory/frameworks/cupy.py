@@ -1,0 +1,37 @@
+"""CuPy."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from xipc.memory.frameworks.base import Framework
+from xipc.memory.frameworks.numpy import NumPy
+from xipc.memory.storage import CPU
+from xipc.runtime.context import Context
+from xipc.runtime.lifetime import StreamRef
+from xipc.sync.stream import stream_of
+
+if TYPE_CHECKING:
+    from xipc.memory.array import Array
+
+
+class CuPy(Framework):
+    name, array_class, to_plain = "cupy", "ndarray", "x.view(type=cupy.ndarray)"
+    operation_hooks = NumPy.operation_hooks
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.plain = (module.ndarray,)
+        self._on_the_host = NumPy(importlib.import_module("numpy"))
+
+    def current_stream(self, context: Context) -> StreamRef:
+        if context.dlpack_device == CPU:
+            return StreamRef(context)
+        return stream_of(context, self.module.cuda.get_current_stream(context.info.index))
+
+    def convert(self, array: "Array") -> Any:
+        if array._checked().context.dlpack_device == CPU:
+            return self._on_the_host.convert(array)
+        with self.module.cuda.Device(array.device):  # CuPy takes only the current device's arrays
+            if array.__dlpack_device__() == CPU:
+                return self.module.asarray(array)  # pinned, so by the CUDA array interface
+            return super().convert(array)

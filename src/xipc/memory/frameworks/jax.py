@@ -1,0 +1,46 @@
+"""JAX. It takes whatever it is given for its own, and assumes that this never changes."""
+
+import importlib
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from xipc.memory.frameworks.base import Framework
+
+if TYPE_CHECKING:
+    from xipc.memory.array import Array
+
+
+class Jax(Framework):
+    name = "jax"
+
+    def __init__(self, module: Any) -> None:
+        self._jax = module
+        super().__init__(importlib.import_module("jax.dlpack"))
+
+    def check(self, array: "Array") -> None:
+        layout = array._layout
+        if layout.nbytes and array._ptr % 64:
+            raise self._refusal(array, "it would copy memory that is not aligned to 64 bytes")
+        if not layout.gapless:
+            raise self._refusal(array, "it takes only arrays with no gaps or negative strides")
+        wide = array.dtype in ("int64", "uint64", "float64", "complex128")
+        if wide and not self._jax.config.jax_enable_x64:
+            raise self._refusal(array, "it would narrow the dtype, as jax_enable_x64 is off")
+
+    def convert(self, array: "Array") -> Any:
+        made = super().convert(array)
+        if not array.nbytes:
+            return made
+        if made.unsafe_buffer_pointer() != (array._host_ptr or array._ptr):
+            raise self._refusal(array, "it made a copy")
+        return made if array._host_ptr else self._undonatable(made)
+
+    def _undonatable(self, made: Any) -> Any:
+        """On a GPU, a function's result would overwrite an argument that is donated to it.
+
+        JAX refuses to donate a buffer of which a capsule exists. A capsule may keep its array
+        alive, so the user gets a second array on the same buffer.
+        """
+        given = self._jax.make_array_from_single_device_arrays(made.shape, made.sharding, [made])
+        weakref.finalize(given, list.clear, [made, made.__dlpack__()]).atexit = False
+        return given

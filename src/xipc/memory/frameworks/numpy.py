@@ -1,0 +1,49 @@
+"""NumPy. Its DLPack knows none of the types that `ml_dtypes` adds, so those pass as integers."""
+
+import importlib
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from xipc.memory import dlpack, dtypes
+from xipc.memory.dlpack import Described
+from xipc.memory.frameworks.base import Framework
+from xipc.memory.layout import layout_of
+from xipc.memory.storage import CPU
+
+if TYPE_CHECKING:
+    from xipc.memory.array import Array
+
+_ADDED = ("bfloat16", "float8_")
+
+
+class NumPy(Framework):
+    name, array_class, to_plain = "numpy", "ndarray", "numpy.asarray(x)"
+    operation_hooks = "__array_ufunc__", "__array_function__"
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.plain = module.ndarray, module.memmap
+
+    def describe(self, array: Any) -> Described:
+        dtype = array.dtype
+        if dtype.type.__module__ != "ml_dtypes":
+            return super().describe(array)
+        real = dtypes.parse(dtype)
+        if real[1] % 8:
+            raise dlpack.padded()
+        raw = super().describe(self.module.asarray(array).view(f"uint{real[1]}"))
+        return raw._replace(layout=layout_of(real, raw.layout.shape, raw.layout.strides))
+
+    def check(self, array: "Array") -> None:
+        if array.__dlpack_device__() != CPU:
+            raise self._refusal(array, "it is not in host memory")
+
+    def convert(self, array: "Array") -> Any:
+        _, bits, lanes = array._layout.dtype
+        if lanes > 1 or not array.dtype.startswith(_ADDED):
+            return super().convert(array)
+        self.check(array)
+        with suppress(ImportError, AttributeError):
+            added = getattr(importlib.import_module("ml_dtypes"), array.dtype)
+            return super().convert(array._as(dtypes.parse(f"uint{bits}"))).view(added)
+        raise self._refusal(array, "it has that dtype only through ml_dtypes; install that")

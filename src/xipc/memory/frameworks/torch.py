@@ -1,0 +1,170 @@
+"""PyTorch. Beside its elements a tensor has a storage, a version, and maybe a class of its own."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from xipc._native import ext
+from xipc.memory import dlpack, dtypes
+from xipc.memory.dlpack import Described
+from xipc.memory.frameworks.base import Framework, attributes_of
+from xipc.memory.storage import CPU
+from xipc.runtime.context import Context
+from xipc.runtime.lifetime import StreamRef
+from xipc.sync.stream import stream_of
+
+if TYPE_CHECKING:
+    from xipc.memory.array import Array
+
+_FIT_THE_CACHE = 128  # tensors, so that only the first of several passes waits for memory
+
+
+class Torch(Framework):
+    name, array_class, to_plain = "torch", "Tensor", "x.as_subclass(torch.Tensor)"
+    operation_hooks = "__torch_function__", "__torch_dispatch__"
+    has_storages = True
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.plain = module.Tensor, module.nn.Parameter
+        self.on_a_gpu = module.cuda.is_initialized
+        self._streams: dict[tuple[Context, int], StreamRef] = {}
+        with suppress(TypeError):  # an older PyTorch has no exchange API
+            self.exchange = ext.Exchange(
+                getattr(module.Tensor, "__dlpack_c_exchange_api__", None),
+                self.plain,
+                _has_dtype,
+                self._streams,
+                self.current_stream,
+                module.is_inference_mode_enabled,
+                # The call behind `increment_version`: every message pays for this one.
+                getattr(module._C, "_increment_version", self.note_written),
+            )
+
+    def current_stream(self, context: Context) -> StreamRef:
+        if context.dlpack_device == CPU:
+            return StreamRef(context)
+        if self.exchange is not None and (self._streams or self.on_a_gpu()):
+            key = context, self.exchange.stream(context.dlpack_device)
+            stream = self._streams.get(key)
+            if stream is None:
+                stream = stream_of(*key)
+                # PyTorch's own streams are few, and never destroyed.
+                if stream.owner is None and not stream.thread:
+                    self._streams[key] = stream
+            return stream
+        if not self.module.cuda.is_available():
+            raise ValueError(f"this PyTorch has no GPU support, so it cannot use {context}")
+        return stream_of(context, self.module.cuda.current_stream(context.info.index))
+
+    def describe(self, array: Any) -> Described:
+        if array.layout is not self.module.strided or array.is_meta or array.is_quantized:
+            raise TypeError("only dense tensors that have memory can be shared")
+        if array.is_neg() or (array.dtype.is_complex and array.is_conj()):
+            raise ValueError("it is lazily negated; call resolve_conj() and resolve_neg() first")
+        keeper = _storage_of(array)  # not the tensor: assigning to its `.data` frees the memory
+        if self.exchange is None or type(array) not in self.plain:
+            described = super().describe(array.detach())
+            return described._replace(keeper=keeper)
+        try:
+            ptr, device, layout, _ = self.exchange.read(array)
+        except (BufferError, RuntimeError) as error:
+            raise dlpack.indescribable(error) from error
+        return Described(ptr, device, layout, keeper)
+
+    def fingerprint(self, arrays: tuple[Any, ...]) -> tuple[list[bytes], list[object]] | None:
+        """For plain tensors: scans that match only if their descriptions would, and the keepers."""
+        if self.exchange is None:
+            return None
+        tensor, plain, scans = self.module.Tensor, set(self.plain), []
+        keepers: list[object] = []
+        try:
+            for start in range(0, len(arrays), _FIT_THE_CACHE):
+                some = arrays[start : start + _FIT_THE_CACHE]
+                if not plain.issuperset(map(type, some)) or any(map(tensor.is_neg, some)):
+                    return None
+                keepers += map(tensor.untyped_storage, some)
+                scans.append(self.exchange.scan(some))
+        except (RuntimeError, BufferError, ValueError):  # reading them one by one will say why
+            return None
+        return scans, keepers
+
+    def finish_pinned(self, arrays: Sequence[Any]) -> bool:
+        """Wait for a copy with `non_blocking=True`, for a Device that has no GPU to wait on.
+
+        Returns whether any of these could have one.
+        """
+        tensors = (array for array in arrays if isinstance(array, self.module.Tensor))
+        pinned = self.on_a_gpu() and any(tensor.is_pinned() for tensor in tensors)
+        if pinned:
+            self.module.cuda.current_stream().synchronize()
+        return bool(pinned)
+
+    def check(self, array: "Array") -> None:
+        if array._layout.backwards:
+            raise self._refusal(array, "it has no negative strides")
+        if not _has_dtype(array._layout.dtype):
+            raise self._refusal(array, "it has no such dtype")
+
+    def note_written(self, arrays: Sequence[Any]) -> None:
+        """As after `copy_`, autograd then refuses a backward pass that needs the old values."""
+        base, increment = self.module.Tensor, self.module.autograd.graph.increment_version
+        if not set(self.plain).issuperset(map(type, arrays)):
+            arrays = [array for array in arrays if isinstance(array, base)]
+        if self.exchange is not None:
+            increment(arrays)
+            return
+        for tensor in arrays:  # older versions take one at a time, and only one that has a version
+            if not tensor.is_inference():
+                increment(tensor)
+
+    def tie(self, views: Iterable[tuple[Any, int]], whole: Any) -> None:
+        storage = whole.untyped_storage()
+        for tensor, offset in views:
+            tensor.set_(storage, offset // tensor.element_size(), tensor.shape, tensor.stride())
+
+    def like(self, old: Any, value: Any, requires_grad: bool) -> Any:
+        """A tensor with the memory of `value`, and the class and attributes of `old`."""
+        attributes = attributes_of(old)
+        if type(old) is self.module.Tensor and not attributes:
+            return value
+        trained = requires_grad and isinstance(old, self.module.nn.Parameter)
+        # Not the class's constructor, which may want other arguments, or convert the values.
+        made = self.module.Tensor._make_subclass(type(old), value, trained)
+        for name, attribute in attributes.items():
+            object.__setattr__(made, name, attribute)
+        return made
+
+    def wraps_others(self, tensor: Any) -> bool:
+        """Whether its values are not simply those in its memory, as with a DTensor."""
+        return bool(self._own_hook(type(tensor), ["__torch_dispatch__"]))
+
+    def _beyond_its_elements(self, array: Any) -> str | None:
+        if not isinstance(array, self.module.nn.Parameter) or self.wraps_others(array):
+            return super()._beyond_its_elements(array)
+        # Engines label their parameters with how to shard and load them, which changes no value.
+        for name, value in attributes_of(array).items():
+            if not (callable(value) or isinstance(value, int | str | None)):
+                return f"the attribute {name!r}"
+        return None
+
+
+@cache
+def _has_dtype(dtype: dtypes.DType) -> bool:
+    return not dtype[1] * dtype[2] % 8 and hasattr(sys.modules["torch"], dtypes.name_of(dtype))
+
+
+def _storage_of(tensor: Any) -> Any:
+    """PyTorch describes a tensor with no memory as one at the address of its offset."""
+    try:
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() or not tensor.numel():
+            return storage
+    except RuntimeError:
+        pass
+    raise TypeError(
+        "it has no memory of its own: it is fake, its storage was freed, or it wraps other "
+        "tensors. For a DTensor, pass to_local() or full_tensor()."
+    )

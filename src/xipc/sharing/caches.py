@@ -1,0 +1,39 @@
+"""Giving back, now, the memory that xipc would keep for another second in case it is wanted."""
+
+import threading
+from collections.abc import Callable
+
+from xipc.runtime.block import being_freed
+from xipc.runtime.context import Context
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.lifetime import StreamRef
+from xipc.sharing.exporting.adopted import adopted
+from xipc.sharing.exporting.session import open_sessions
+from xipc.sharing.importing.client import open_connections
+
+
+def empty(context: Context, deadline: Deadline) -> None:
+    reaper, default = context.reaper, StreamRef(context)
+
+    def after(queue: Callable[[Callable[[], object]], object], awaited: str) -> None:
+        queue((reached := threading.Event()).set)
+        deadline.poll(reached.is_set, awaited)
+
+    def after_the_retirer() -> None:
+        streams = {default.key: default}
+        after(lambda call: reaper.retirer.after(streams, call), "the default stream's work")
+
+    unmapped = [(session.program, session.evict_all()) for session in open_sessions()]
+    after_the_retirer()  # imports that were dropped have ended, and their mappings are idle
+    adopted().clear()
+    for connection in open_connections():
+        connection.drop_idle_mappings()
+    for program, done in unmapped:
+        deadline.poll(done, f"{program} to unmap what it no longer uses")
+    after_the_retirer()  # what an ended export had held is dropped too
+    after(reaper.soon, "clean-up")
+    stalled = "frees, which are put off while a stream of this process waits for a signal"
+    freeing = being_freed().copy()
+    deadline.poll(lambda: freeing.isdisjoint(being_freed().copy()), stalled)
+    reaper.when_no_stream_waits(context.trim)
+    after(reaper.when_no_stream_waits, stalled)

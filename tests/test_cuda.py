@@ -3,6 +3,7 @@
 Tests that need two GPUs always use the stand-in.
 """
 
+import ctypes
 import os
 import threading
 import time
@@ -14,7 +15,15 @@ from cuda.bindings import driver as cu
 import standins
 import xipc
 from xipc.contract.peer import DEADLINE
-from xipc.contract.probes import MOMENT, contents, eventually, filled, held_stream, is_allocated
+from xipc.contract.probes import (
+    MOMENT,
+    contents,
+    eventually,
+    filled,
+    held_stream,
+    is_allocated,
+    open_files,
+)
 
 GPU_KINDS = ["virtual", "device", "pool"]
 MIB = 1 << 20
@@ -461,3 +470,94 @@ def test_an_empty_pinned_array_arrives_on_the_host(pair):
     arrays = [owner.dev.alloc(8, "pinned").view(length, "uint8") for length in (0, 8)]
     imported = user.dev.import_(owner.dev.export(arrays), framework="numpy")
     assert [array.shape for array in imported] == [(0,), (8,)]
+
+
+@pytest.mark.parametrize("attribute", ["HOST_REGISTER_SUPPORTED", "CAN_USE_64_BIT_STREAM_MEM_OPS"])
+def test_a_gpu_that_lacks_what_signals_need_is_refused_when_it_is_opened(two_gpus, attribute):
+    number = int(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}"))
+    with pytest.raises(xipc.BackendUnavailableError, match=f"GPU 0 .*{attribute} is 0"):
+        two_gpus(STANDIN_LACKS_ATTRIBUTE=str(number)).run(xipc.open, "cuda")
+
+
+def test_events_work_on_a_gpu_that_cannot_share_the_drivers_own(two_gpus):
+    number = int(cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED)
+    dev = two_gpus(STANDIN_LACKS_ATTRIBUTE=str(number)).dev
+    (event := dev.event()).record()
+    dev.import_(dev.export(event)).wait(DEADLINE / 2)
+    with pytest.raises(xipc.NotExportableError, match="no driver event"):
+        dev.export_native(event)
+
+
+def rdma_capable(dev):
+    attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE
+    offered = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+    with dev.alloc(8, "virtual") as buffer:
+        capable = call("cuPointerGetAttribute", attribute, buffer.ptr)
+    return bool(capable), bool(call("cuDeviceGetAttribute", offered, 0))
+
+
+def test_virtual_memory_is_made_for_rdma_where_the_gpu_can_do_that(spawn):
+    owner = spawn("cuda", **standins.cuda())
+    capable, offered = owner.run(rdma_capable, owner.dev)
+    assert capable == offered
+
+
+def fabric_only():
+    enter_context()
+    properties = cu.CUmemAllocationProp()
+    properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.requestedHandleTypes = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC
+    ptr = call("cuMemAddressReserve", 2 * MIB, 0, 0, 0)
+    call("cuMemMap", ptr, 2 * MIB, 0, call("cuMemCreate", 2 * MIB, properties, 0), 0)
+    return Foreign(ptr, 8)
+
+
+def test_memory_that_has_only_fabric_handles_is_told_so(two_gpus):
+    owner = two_gpus()
+    with pytest.raises(xipc.NotExportableError, match=r"only for fabric handles.*copy=None"):
+        owner.dev.export(owner.run(fabric_only))
+
+
+def hold_up_frees(dev):
+    """As work in a hardware queue that the stream of frees shares would."""
+    gate, stream = dev.alloc(8, "pinned"), dev._context.driver._gpu.own_stream
+    gate.write(bytes(8))
+    dev._context.driver.wait_value(stream, gate.ptr, 1)
+    return gate
+
+
+def open_gate(gate):
+    ctypes.c_uint64.from_address(gate._host_ptr).value = 1
+
+
+def test_pool_memory_is_freed_only_after_its_importers_free_has_run(pair):
+    owner, user = pair
+    buffer = owner.run(filled, owner.dev, b"pooled", "pool")
+    imported = user.dev.import_(handle := owner.dev.export(buffer, once=True))
+    assert imported.read() == b"pooled"
+    ptr, gate = buffer.ptr, user.run(hold_up_frees, user.dev)
+    imported.close()
+    owner.dev.wait_released(handle, DEADLINE / 2)
+    buffer.close()
+    time.sleep(3 * MOMENT)
+    assert owner.dev.inspect(ptr).kind == "pool"
+    user.run(open_gate, gate)
+    eventually(lambda: owner.dev.inspect(ptr).kind != "pool", "it is freed")
+
+
+def fds_after_a_refused_name(dev):
+    dev.export(None)
+    buffers, shared = [dev.alloc(8, "virtual") for _ in range(10)], dev.alloc(8, "virtual")
+    handle, before = dev.export(shared), open_files()
+    with pytest.raises(xipc.NameInUseError):
+        dev.export([*buffers, shared], name="taken")
+    return open_files() - before, handle, dev.export(buffers)
+
+
+def test_a_refused_export_closes_the_fds_that_no_other_export_needs(pair):
+    owner, user = pair
+    user.dev.export(None, name="taken")
+    kept, earlier, later = owner.run(fds_after_a_refused_name, owner.dev)
+    assert kept <= 0
+    assert (user.dev.import_(earlier).nbytes, len(user.dev.import_(later))) == (8, 10)

@@ -128,10 +128,12 @@ class Gpu:
         check(result, "follow the GPU's work")
         return True
 
-    def supports(self, attribute: str) -> int:
-        name = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")
+    def supports(self, attribute: str, unknown: int = 0) -> int:
+        """`unknown` is the answer if the driver or the bindings are older than the attribute."""
+        if (name := getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}", 0)) == 0:
+            return unknown
         error, value = cu.cuDeviceGetAttribute(name, self.index)
-        return 0 if error else int(value)
+        return unknown if error else int(value)
 
     def check_peer(self, owner: DeviceInfo) -> None:
         if owner.index == self.index:

@@ -10,6 +10,7 @@ from xipc.backend import (
     PINNED,
     SIGNAL,
     Allocation,
+    BackendUnavailableError,
     Batch,
     Descriptor,
     DeviceInfo,
@@ -36,6 +37,10 @@ _DEVICE = Kind(name="device", exportable=True)
 _POOL = Kind(name="pool", exportable=True, max_nbytes=pool.MAX_NBYTES, reason=pool.TOO_LARGE)
 _MANAGED = Kind(name="managed", exportable=False, reason=pointers.MANAGED)
 
+_REQUIRED = {
+    "registration of host memory": "HOST_REGISTER_SUPPORTED",
+    "64-bit stream memory operations": "CAN_USE_64_BIT_STREAM_MEM_OPS",
+}
 _REGISTER_FLAGS = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
 _AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
@@ -46,12 +51,18 @@ _pools_of = cache(pool.Pools)
 
 class CudaDriver(Driver):
     dlpack_type = 2
-    ipc_events = True
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
         self._gpu = gpu_at(info.index)
         self._pools = _pools_of(self._gpu)
+        for ability, attribute in _REQUIRED.items():
+            if not self._gpu.supports(attribute, unknown=1):
+                raise BackendUnavailableError(
+                    f"GPU {info.index} ({info.name}) has no {ability} ({attribute} is 0), and "
+                    'xipc orders every hand-off with that. Use another GPU, or backend="host".'
+                )
+        self.ipc_events = bool(self._gpu.supports("IPC_EVENT_SUPPORTED", unknown=1))
 
     @cached_property
     def kinds(self) -> Mapping[str, Kind]:

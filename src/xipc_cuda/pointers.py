@@ -26,6 +26,7 @@ _ID, _DEVICE, _LEGACY, _START, _SIZE, _TYPE, _MANAGED, _POOL, _HANDLE_TYPES = (
     )
 )
 _ON_HOST = int(cu.CUmemorytype.CU_MEMORYTYPE_HOST)
+_FABRIC = 8  # CU_MEM_HANDLE_TYPE_FABRIC, which older bindings lack
 _FIRST_QUESTIONS = (ctypes.c_int * 5)(*map(int, (_ID, _DEVICE, _LEGACY, _START, _SIZE)))
 _Words = ctypes.c_uint64 * 5
 
@@ -68,8 +69,14 @@ def _classify(ptr: int) -> tuple[str, str | None]:
         return "managed", f"it is 'managed' memory: {MANAGED}"
     if _attribute(_TYPE, ptr) == _ON_HOST:
         return "pinned", "it is pinned host memory from another allocator, with no file behind it"
-    shareable = _attribute(_HANDLE_TYPES, ptr) & int(POSIX_FD)
-    if _attribute(_POOL, ptr):
+    handle_types, pooled = _attribute(_HANDLE_TYPES, ptr), _attribute(_POOL, ptr)
+    shareable = handle_types & int(POSIX_FD)
+    if handle_types & _FABRIC and not shareable:
+        return "pool" if pooled else "virtual", (
+            "its allocator asked only for fabric handles, which are for sharing between machines, "
+            "and not for the file descriptors that xipc sends"
+        )
+    if pooled:
         return "pool", None if shareable else (
             "it is from a stream-ordered pool that was not made for sharing, such as the default "
             "pool of cudaMallocAsync (PyTorch's backend:cudaMallocAsync)"

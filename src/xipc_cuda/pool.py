@@ -112,11 +112,11 @@ class Pools:
 
 class _PoolMemory(Memory):
     stream_ordered = True
-    free_stalls = False
 
     def __init__(self, pools: Pools, pool: _Pool, ptr: int, nbytes: int, data: bytes = b"") -> None:
         self._pools, self._pool, self._data = pools, pool, data
         self.ptr, self.nbytes = ptr, nbytes
+        self.free_stalls = bool(data)  # an import's free is waited for
         pool.users += 1
 
     def export(self) -> Descriptor:
@@ -142,3 +142,5 @@ class _PoolMemory(Memory):
                 del pool.pointers[self._data]
             if pool.owned:
                 gpu.call("free pool memory", cu.cuMemFreeAsync, self.ptr, gpu.own_stream)
+        if self._data:  # it must have finished before the exporter is told that it may free
+            gpu.call("finish freeing pool memory", cu.cuStreamSynchronize, gpu.own_stream)

@@ -10,11 +10,17 @@ from xipc_cuda.calls import ON_DEVICE, PINNED_ALLOCATION, POSIX_FD, Gpu, check, 
 
 
 class CudaVirtualCalls(VirtualCalls):
+    exports_again = True
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._properties = properties = cu.CUmemAllocationProp()
         properties.type, properties.requestedHandleTypes = PINNED_ALLOCATION, POSIX_FD
         properties.location.type, properties.location.id = ON_DEVICE, gpu.index
+        # RDMA libraries can register only memory that was created for it.
+        properties.allocFlags.gpuDirectRDMACapable = gpu.supports(
+            "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED"
+        )
         minimum = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         self.granularity = gpu.call(
             "query the granularity", cu.cuMemGetAllocationGranularity, properties, minimum

@@ -253,7 +253,7 @@ int cuMemGetAddressRange(char **base, size_t *size, char *ptr) {
 }
 
 int cuPointerGetAttribute(void *out, int attribute, char *ptr) {
-    enum { TYPE = 2, ID = 7, IS_MANAGED, ORDINAL, LEGACY_IPC, START, SIZE, HANDLE_TYPES = 14, POOL = 17 };
+    enum { TYPE = 2, ID = 7, IS_MANAGED, ORDINAL, LEGACY_IPC, START, SIZE, HANDLE_TYPES = 14, RDMA, POOL = 17 };
     ENTER;
     Range *range = range_at(ptr);
     if (!range) return INVALID_VALUE;
@@ -265,6 +265,7 @@ int cuPointerGetAttribute(void *out, int attribute, char *ptr) {
     case LEGACY_IPC: return *(char *)out = range->kind == LEGACY && !range->imported, OK;
     case START: return *(char **)out = range->base, OK;
     case SIZE: return *(size_t *)out = range->size, OK;
+    case RDMA: return *(char *)out = range->kind == LEGACY || chunk_for_rdma(range->chunk), OK;
     case POOL: return *(Pool **)out = range->pool, OK;
     case HANDLE_TYPES:
         *(uint64_t *)out = range->pool ? range->pool->handle_types : chunk_shareable(range->chunk);

@@ -99,6 +99,7 @@ int make_handle(Handle *handle, int fd, size_t size, int ordinal);
 int open_handle(const Handle *handle, int *fd);
 int new_file(const char *name, size_t size, int *fd);
 int chunk_shareable(const struct Chunk *chunk);
+int chunk_for_rdma(const struct Chunk *chunk);
 void run_batch_copy(const uint64_t *table, uint64_t blocks);
 int unsafe_in_capture(void);
 void drain_all_streams(void);

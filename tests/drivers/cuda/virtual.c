@@ -5,16 +5,20 @@
 #include <sys/stat.h>
 
 typedef struct Chunk {
-    int fd, ordinal, references, shareable;
+    int fd, ordinal, references, shareable; /* the last is a mask of handle types */
     size_t size;
+    int for_rdma;
 } Chunk;
 
 typedef struct {
     int type, handle_types;
     Location location;
+    void *unused;
+    unsigned char compression, for_rdma;
 } Properties;
 
-int chunk_shareable(const Chunk *chunk) { return chunk && chunk->shareable; }
+int chunk_shareable(const Chunk *chunk) { return chunk ? chunk->shareable : 0; }
+int chunk_for_rdma(const Chunk *chunk) { return chunk && chunk->for_rdma; }
 
 static void drop(Chunk *chunk) {
     if (--chunk->references) return;
@@ -35,7 +39,7 @@ int cuMemCreate(Chunk **out, size_t size, const Properties *properties, uint64_t
     if (size % GRANULARITY) return INVALID_VALUE;
     snprintf(name, sizeof name, "standin-chunk-%d", contexts[ordinal].physical);
     TRY(new_file(name, size, &fd));
-    return keep(out, (Chunk){fd, ordinal, 1, properties->handle_types == 1, size});
+    return keep(out, (Chunk){fd, ordinal, 1, properties->handle_types, size, properties->for_rdma});
 }
 
 int cuMemRelease(Chunk *chunk) {
@@ -45,7 +49,7 @@ int cuMemRelease(Chunk *chunk) {
 
 int cuMemExportToShareableHandle(int *fd, Chunk *chunk, int type, uint64_t flags) {
     ENTER;
-    if (type != 1 || !chunk->shareable) return INVALID_VALUE;
+    if (type != 1 || !(chunk->shareable & 1)) return INVALID_VALUE;
     return (*fd = fcntl(chunk->fd, F_DUPFD_CLOEXEC, 0)) < 0 ? OPERATING_SYSTEM : OK;
 }
 

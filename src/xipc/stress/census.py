@@ -83,5 +83,6 @@ def _open_files() -> list[str]:
 def heap() -> tuple[int, int]:
     """Python's live blocks, and the resident bytes that are not shared."""
     gc.collect()
+    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()  # it fills slowly with names
     _, resident, shared = map(int, Path("/proc/self/statm").read_text().split()[:3])
     return sys.getallocatedblocks(), (resident - shared) * mmap.PAGESIZE

@@ -165,7 +165,7 @@ class Server:
 def test_a_server_holds_and_spends_no_more_late_in_its_life_than_early(
     dev: Device, peer: Peer, long: bool, report: Callable[[str], None]
 ) -> None:
-    early, late = (1000, 10_000) if long else (100, 400)
+    early, late = (1000, 10_000) if long else (200, 600)
     ours, theirs = Server(dev, "ours"), peer.run(Server, peer.dev, "theirs")
     ours.meet("theirs")
     theirs.meet("ours")

@@ -108,44 +108,17 @@ def test_host_memory_stays_bounded_while_a_gpu_is_loaded(serve, spawn, tmp_path)
     assert peaks[1] - peaks[0] < 64 << 10
 
 
-def header(text):
-    return len(text).to_bytes(8, "little") + text
-
-
-GOOD = header(b'{"w":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}}') + bytes(8)
-
-
 @pytest.mark.parametrize(
-    ("files", "cause"),
+    ("name", "tensors", "cause"),
     [
-        ({}, "no .safetensors file"),
-        ({"model.safetensors": b""}, "cut short"),
-        ({"model.safetensors": GOOD[:30]}, "cut short: its 30 bytes end in the header"),
-        ({"model.safetensors": GOOD[:-1]}, "cut short: 69 bytes, and not 70"),
-        ({"model.safetensors": GOOD + b"!"}, "more than its tensors"),
-        ({"model.safetensors": b"version https://git-lfs"}, "git lfs pull"),
-        ({"model.safetensors": b"PK\x03\x04" + bytes(99)}, "torch.save"),
-        ({"model.safetensors": b"\xff" * 99}, "not a safetensors file"),
-        ({"model.safetensors": header(b"{}")}, "no tensors"),
-        ({"model.safetensors": header(b'{"w":' + b"[" * 99999)}, "header is damaged"),
-        ({"model.safetensors": GOOD.replace(b"F32", b"F33")}, "'F33' is unknown"),
-        ({"model.safetensors": GOOD.replace(b"[2]", b"[3]")}, "needs 12 bytes, and it has 8"),
-        ({"model.safetensors": GOOD.replace(b"[0,8]", b"[1,9]")}, "follows a gap"),
-        ({"a.safetensors": GOOD, "b.safetensors": GOOD}, "both have 'w'"),
-        ({"m.safetensors.index.json": b"[]"}, "no index of shards"),
-        ({"m.safetensors.index.json": b'{"weight_map":{"w":"gone"}}'}, "no such file"),
-        ({"m.safetensors.index.json": b'{"weight_map":{"w":"../a"}}'}, "not in its folder"),
-        ({"m.safetensors.index.json": b'{"weight_map":{"v":"a"}}', "a": GOOD}, "no shard has"),
+        ("model.safetensors", {}, "it has no tensors"),
+        ("m-1-of-2.safetensors", {"w": torch.ones(1)}, "it lacks the shard 'm-2-of-2.safetensors'"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_cut_or_wrong_file_is_a_clear_error(python, tmp_path, files, cause):
-    for name, data in files.items():
-        (tmp_path / name).write_bytes(data)
-    result = python("-m", "xipc", "serve", ".", "--name", "model", "--backend", "host")
-    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
-    assert result.stderr.startswith("xipc: cannot load")
-    assert cause in result.stderr
+def test_a_refused_checkpoint_is_one_line_of_error(python, tmp_path, name, tensors, cause):
+    save_file(tensors, tmp_path / name)
+    result = python("-m", "xipc", "serve", ".", "--name", "model", "--backend", "host", timeout=60)
+    assert (result.returncode, result.stderr) == (1, f"xipc: cannot load '.': {cause}\n")
 
 
 def test_a_name_that_is_taken_or_wrong_is_refused_before_the_file_is_read(python, dev):

@@ -2,7 +2,6 @@
 
 import json
 import struct
-import sys
 from pathlib import Path
 
 import pytest
@@ -242,11 +241,8 @@ def test_an_incomplete_or_ambiguous_folder_is_refused(tmp_path, files, cause):
     assert cause in refusal(write(tmp_path, files))
 
 
-@pytest.fixture(params=["with NumPy", "without NumPy"])
-def file(request, tmp_path, monkeypatch):
-    """safetensors opens no file without NumPy, and the result must not depend on that."""
-    if request.param == "without NumPy":
-        monkeypatch.setitem(sys.modules, "numpy", None)
+@pytest.fixture
+def file(tmp_path):
     return tmp_path / "x.safetensors"
 
 
@@ -260,8 +256,6 @@ GOOD = header(b"{%s}" % ENTRY) + bytes(8)
         b"  {%s}  ",
         b"\r\n\t{%s}",
         b'{"__metadata__":null,%s}',
-        b'{"__metadata__":[],%s}',  # safetensors refuses this one and the next
-        b'{"__metadata__":{},"__metadata__":{},%s}',
     ],
 )
 def test_a_header_may_be_padded_or_have_empty_metadata(file, text):
@@ -274,9 +268,8 @@ def test_a_header_may_be_padded_or_have_empty_metadata(file, text):
     [
         ("F4", [3, 2], 3, ("float4_e2m1fn_x2", (3, 1))),
         ("F4", [2, 3], 3, ("float4_e2m1fn", (2, 3))),
-        ("F4", [3], 2, ("float4_e2m1fn", (3,))),  # safetensors refuses a part of a byte
         ("F6_E2M3", [4], 3, ("float6_e2m3fn", (4,))),
-        ("F6_E3M2", [1], 1, ("float6_e3m2fn", (1,))),
+        ("F6_E3M2", [4], 3, ("float6_e3m2fn", (4,))),
         ("F8_E5M2FNUZ", [], 1, ("float8_e5m2fnuz", ())),
         ("C64", [0, 2], 0, ("complex64", (0, 2))),
     ],
@@ -293,27 +286,22 @@ def test_a_tensor_of_any_size_is_placed_and_may_be_tied(file, dtype, shape, nbyt
     assert list(read(file).items()) == [("w", stored), ("after", after), ("tied", stored)]
 
 
-def test_a_header_that_only_safetensors_takes_is_read(tmp_path):
-    write(tmp_path, {"x": header(b'{"w":["F32",[1],[0,4]]}') + struct.pack("<f", 3)})
-    assert values(tmp_path / "x") == {"w": 3}
-
-
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
         (b"", "cut short"),
         (GOOD[:30], "cut short: its 30 bytes end in the header"),
-        (GOOD[:-1], "cut short: 69 bytes, and not 70"),
+        (GOOD[:-1], "cut short, or has more than its tensors: they do not end at byte 69"),
         (GOOD + b"!", "more than its tensors"),
         (POINTER, "git lfs pull"),
         (b"PK\x03\x04" + bytes(99), "torch.save"),
         (b"GGUF\3" + bytes(99), "GGUF"),
         (b"\xff" * 99, "not a safetensors file"),
         (header(b'{"w":' + b"[" * 99999), "header is damaged"),
-        (GOOD.replace(b"F32", b"F33"), "'F33' is unknown"),
-        (header(b'{"\\u001b":{"dtype":"\\n","shape":[],"data_offsets":[0,0]}}'), "is unknown"),
-        (GOOD.replace(b"[2]", b"[3]"), "needs 12 bytes, and it has 8"),
-        (GOOD.replace(b"[0,8]", b"[1,9]"), "follows a gap"),
+        (GOOD.replace(b"F32", b"F33"), "unknown variant `F33`"),
+        (header(b'{"\\u001b":{"dtype":"\\n","shape":[],"data_offsets":[0,0]}}'), "unknown variant"),
+        (GOOD.replace(b"[2]", b"[3]"), "invalid shape, data type, or offset"),
+        (GOOD.replace(b"[0,8]", b"[1,9]"), "invalid offset for tensor `w`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from xipc.cli.checkpoint_file import read_file
-from xipc.cli.checkpoint_folder import choose
-from xipc.cli.checkpoint_header import CheckpointError, Stored
-from xipc.cli.checkpoint_names import is_index
-from xipc.cli.checkpoint_shards import merge, read_shards
+from xipc.cli.checkpoint.file import CheckpointError, Stored, read_file
+from xipc.cli.checkpoint.folder import choose
+from xipc.cli.checkpoint.names import is_index
+from xipc.cli.checkpoint.shards import merge, read_shards
 
 __all__ = ["CheckpointError", "Stored", "read"]
 

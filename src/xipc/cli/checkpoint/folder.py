@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from xipc.cli.checkpoint_file import read_file
-from xipc.cli.checkpoint_header import CheckpointError
-from xipc.cli.checkpoint_names import Index, Weights, as_index, as_weights, extends, stem_of
-from xipc.cli.checkpoint_shards import locate, read_index
+from xipc.cli.checkpoint.file import CheckpointError, read_file
+from xipc.cli.checkpoint.names import Index, Weights, as_index, as_weights, extends, stem_of
+from xipc.cli.checkpoint.shards import locate, read_index
 
 
 def choose(folder: Path) -> Path | list[Path]:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from xipc.cli.checkpoint_file import check_is_file, read_file
-from xipc.cli.checkpoint_header import CheckpointError, Stored, lookalike
+from xipc.cli.checkpoint.file import CheckpointError, Stored, check_is_file, lookalike, read_file
 
 
 class _Index(msgspec.Struct):

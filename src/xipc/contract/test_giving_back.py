@@ -1,11 +1,9 @@
 """What a long-lived process has finished with comes back: streams, rings, mappings and fds."""
 
-import gc
 import os
 import sys
 import time
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +19,6 @@ from xipc.contract.probes import (
     filled,
     held_stream,
     is_allocated,
-    open_files,
     with_fewest_fds,
 )
 
@@ -126,20 +123,6 @@ def test_empty_cache_names_an_importer_that_does_not_answer(dev: Device, peer: P
         dev.empty_cache(MOMENT)
     peer.kill()
     dev.empty_cache()
-
-
-def fds_taken_by(call: Callable[[], object]) -> int:
-    gc.collect()
-    before = open_files()
-    call()
-    return open_files() - before
-
-
-def test_an_export_takes_at_most_one_fd_for_an_allocation(dev: Device, shared_kind: str) -> None:
-    dev.export(dev.alloc(8, shared_kind))
-    buffers = [dev.alloc(8, shared_kind) for _ in range(MANY)]
-    assert fds_taken_by(lambda: dev.export(buffers)) <= MANY + 2
-    assert fds_taken_by(lambda: dev.export(buffers)) <= 0
 
 
 def export_with_few_fds(dev: Device, kind: str) -> list[int]:

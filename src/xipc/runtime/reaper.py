@@ -2,6 +2,9 @@
 
 A job is a generator. It yields `None` to be polled again soon, or the seconds to sleep. Frees that
 can stall in the driver go to a second thread, so that they hold up no lease.
+
+Work that a thread has taken from its queue, but not yet begun, must still count as `busy`. So a
+`None` is queued behind it, and the queue is not empty until the thread comes back for that.
 """
 
 import heapq
@@ -40,9 +43,10 @@ class Reaper:
         self.retirer = Retirer()
         self._finalizers: dict[int, Finalizer] = {}
         self._jobs: queue.SimpleQueue[Job | Finalizer | None] = queue.SimpleQueue()
-        self._frees: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._frees: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._alarm = Alarm(lambda: self._jobs.put(None))
         self._polled: set[Job] = set()
+        self._steps_taken = self._frees_made = 0
         self._running = threading.Lock()
         self._freeing = threading.Lock()
         threading.Thread(target=self._run_jobs, name="xipc-reaper", daemon=True).start()
@@ -64,6 +68,7 @@ class Reaper:
         """Jobs take their first step in the order that they were started."""
         if self.born == fork.generation:
             self._jobs.put(job)
+            self._jobs.put(None)
 
     def soon(self, call: Callable[[], object], delay: float = 0.0) -> None:
         def job() -> Job:
@@ -76,11 +81,22 @@ class Reaper:
     def when_no_stream_waits(self, call: Callable[[], object]) -> None:
         """Calls run in the order given."""
         self._frees.put(call)
+        self._frees.put(None)
 
     def busy(self) -> bool:
         """Whether clean-up is under way, so that memory or fds may be about to come back."""
-        queued = bool(self.retirer.queue.held) or not (self._jobs.empty() and self._frees.empty())
-        return queued or bool(self._polled) or self._running.locked() or self._freeing.locked()
+        progress = self._steps_taken, self._frees_made
+        return bool(
+            self.retirer.queue.held
+            or not self._jobs.empty()
+            or self._polled
+            or self._running.locked()
+            or not self._frees.empty()
+            # A weak reference's callback queues no `None`, but its finaliser stays listed.
+            or any(target() is None for target in self._finalizers.copy().values())
+            # Work that ended just now may have left more in a place that was looked at before.
+            or progress != (self._steps_taken, self._frees_made)
+        )
 
     def _run_jobs(self) -> None:
         due: list[tuple[float, int, float, Job]] = []  # when, a tie-breaker, the last pause, job
@@ -94,12 +110,12 @@ class Reaper:
                 self._alarm.ring_by(due[0][0])
             if (item := self._jobs.get()) is not None:
                 self._step(due, next(order), 0.0, self._job_of(item))
+                self._finalizers.pop(id(item), None)
             del item
 
     def _job_of(self, item: Job | Finalizer) -> Job:
         if not isinstance(item, Finalizer):
             return item
-        self._finalizers.pop(id(item), None)
         job, item.job = item.job, iter(())
         return job
 
@@ -115,6 +131,8 @@ class Reaper:
             except Exception:
                 log.exception("background clean-up failed")
                 return
+            finally:
+                self._steps_taken += 1
             if sleep is None:
                 sleep = pause = min(max(1.5 * pause, _POLL_SHORTEST), _POLL_LONGEST)
                 self._polled.add(job)
@@ -122,10 +140,11 @@ class Reaper:
 
     def _run_frees(self) -> None:
         while True:
-            call = self._frees.get()
-            while not self._try_free(call):
-                time.sleep(2e-3)
-            del call
+            if (call := self._frees.get()) is not None:
+                while not self._try_free(call):
+                    time.sleep(2e-3)
+                del call
+                self._frees_made += 1
 
     def _try_free(self, call: Callable[[], object]) -> bool:
         with self._freeing:

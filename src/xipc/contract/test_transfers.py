@@ -10,7 +10,7 @@ import pytest
 import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
-from xipc.contract.probes import MOMENT, contents, filled, held_stream, pattern
+from xipc.contract.probes import MOMENT, contents, eventually, filled, held_stream, pattern
 
 SLOT = 100_000
 SHAPES = {
@@ -153,10 +153,15 @@ def test_a_sender_that_gives_up_is_reported_with_what_was_written(dev: Device, p
     tx, rx = dev.sender("weights", SLOT, slots=2), peer.dev.receiver("weights")
     arrays, targets = model(dev, 1), peer.run(model, peer.dev, 0)
 
+    def a_joiner_is_told_why_it_waits() -> bool:
+        """On a busy machine, one try may time out before the sender has answered at all."""
+        with pytest.raises(xipc.WaitTimeoutError) as caught:
+            dev.receiver("weights", timeout=0.05)
+        return "between transfers" in str(caught.value)
+
     def failing() -> Iterator[tuple[str, Any]]:
         yield from list(arrays.items())[:4]
-        with pytest.raises(xipc.WaitTimeoutError, match="between transfers"):
-            dev.receiver("weights", timeout=0.05)
+        eventually(a_joiner_is_told_why_it_waits, "a joiner hears that it must wait its turn")
         raise ZeroDivisionError
 
     peer.begin(rx.recv_into, targets, timeout=DEADLINE / 2)
@@ -184,8 +189,10 @@ def test_a_sender_that_dies_before_its_copies_ran_has_written_nothing(
         receiving = pool.submit(
             rx.recv_into, {"w": dev.alloc(8)}, stream=dev.stream(), timeout=DEADLINE
         )
+        for _ in range(tx.slots):  # the last has a slot once the receiver has enqueued its copy
+            tx.send(None, stream=their_stream, timeout=DEADLINE / 2)
         with pytest.raises(TimeoutError):
-            receiving.result(0.3)
+            receiving.result(MOMENT)
         peer.kill()
         with pytest.raises(xipc.PeerLostError, match=r"Written: nothing\. Damaged: 'w'"):
             receiving.result()

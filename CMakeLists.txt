@@ -1,4 +1,18 @@
 cmake_minimum_required(VERSION 3.26)
+
+# This comes first, so that no other error hides it. scikit-build-core sets Python_EXECUTABLE.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+    "import sysconfig; print(sysconfig.get_config_var('Py_GIL_DISABLED') or 0)"
+  OUTPUT_VARIABLE FREE_THREADED OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(FREE_THREADED)
+  message(FATAL_ERROR
+    "xipc does not support free-threaded Python, and ${Python_EXECUTABLE} is a free-threaded "
+    "build. xipc's C module relies on the GIL and is built for the stable ABI, so PYTHON_GIL=1 "
+    "does not help. Install xipc with a standard build of Python 3.11 or later: for example, "
+    "python3.14 and not python3.14t.")
+endif()
+
 project(xipc LANGUAGES C)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)

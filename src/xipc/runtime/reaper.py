@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from xipc._native import ext
-from xipc.runtime import fork
+from xipc.runtime import fork, greenlets
 from xipc.runtime.alarm import Alarm
 from xipc.runtime.exiting import Stage, at_exit
 from xipc.runtime.retirer import Retirer, log
@@ -39,6 +39,7 @@ class Finalizer(weakref.ref[object]):
 
 class Reaper:
     def __init__(self) -> None:
+        greenlets.warn_if_patched()
         self.born = fork.generation
         self.retirer = Retirer()
         self._finalizers: dict[int, Finalizer] = {}

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 
 from xipc._native import ext
+from xipc.runtime import greenlets
 
 log = logging.getLogger("xipc")
 
@@ -61,8 +62,15 @@ class Retirer:
             reached.wait(within)
 
     def _run(self) -> None:
+        follow = self._follow_as_a_greenlet if greenlets.in_use() else self.queue.follow
         while True:
-            self.queue.follow(self._finish)
+            follow(self._finish)
+
+    def _follow_as_a_greenlet(self, finish: Callable[[Retirement], object]) -> None:
+        finished: list[Retirement] = []
+        greenlets.sleep_in_c(self.queue.follow, finished.append)
+        for retirement in finished:  # here, since it may use gevent's locks and sockets
+            finish(retirement)
 
     def _finish(self, retirement: Retirement) -> None:
         if self._pending.pop(id(retirement), None) is None:

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from xipc.runtime import greenlets
 from xipc.sharing.protocol import table
 from xipc.sharing.protocol.messages import Hello
 
@@ -36,5 +37,5 @@ class ExportTable:
         self._free_columns.append(column)
 
     def _run(self, collect: Callable[[], None]) -> None:
-        while self.pages.await_changes():
+        while greenlets.sleep_in_c(self.pages.await_changes):
             collect()

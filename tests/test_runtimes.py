@@ -1,18 +1,18 @@
 """Free-threaded Python is refused at install. Under gevent, xipc runs and warns of its limits."""
 
 import os
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cmake
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
+CMAKE = Path(cmake.CMAKE_BIN_DIR) / "cmake"
 
 
-@pytest.mark.skipif(not shutil.which("cmake"), reason="cmake is not installed")
 @pytest.mark.parametrize("gil_disabled", [0, 1])
 def test_the_build_refuses_a_python_whose_configuration_is_free_threaded(tmp_path, gil_disabled):
     """It runs what precedes `project`, as a script, so that it needs no compiler or download."""
@@ -20,7 +20,7 @@ def test_the_build_refuses_a_python_whose_configuration_is_free_threaded(tmp_pat
     (tmp_path / "check.cmake").write_text("\n".join(lines[1:]))  # any version of CMake will do
     (tmp_path / "config.py").write_text(f"build_time_vars = {{'Py_GIL_DISABLED': {gil_disabled}}}")
     result = subprocess.run(
-        ["cmake", f"-DPython_EXECUTABLE={sys.executable}", "-P", tmp_path / "check.cmake"],
+        [CMAKE, f"-DPython_EXECUTABLE={sys.executable}", "-P", tmp_path / "check.cmake"],
         env={**os.environ, "PYTHONPATH": str(tmp_path), "_PYTHON_SYSCONFIGDATA_NAME": "config"},
         capture_output=True,
         text=True,

@@ -228,7 +228,8 @@ class Receiver:
             meta, reader = self._read_beginning(end, ref, deadline, targets.plan)
             others = self._packer.order(ref, targets.leaders, stream is not None)
             try:
-                reader.write_into(targets.views, self._packer)
+                written = partial(frameworks.note_written, list(arrays.values()), bool(targets.key))
+                reader.write_into(targets.views, self._packer, written)
             except WaitTimeoutError:
                 if reader.preamble is not None:
                     self._paused, end.paused = (meta, reader.preamble), True
@@ -236,8 +237,6 @@ class Receiver:
             finally:
                 keep_alive(ref, keepers)
                 lead(ref, others)
-                if reader.has_written:
-                    frameworks.note_written(list(arrays.values()))
                 note_writes(ref, [view.storage for view in targets.leaders if view.storage])
         self._update_fd(end)
         return meta

@@ -1,6 +1,6 @@
 """Asking anyone's array, through DLPack, where it lies."""
 
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from xipc._native import ext
 from xipc.memory.layout import Layout
@@ -12,13 +12,8 @@ HOST_TYPES = (1, 3, 11)
 """The CPU, and pinned memory of CUDA and ROCm."""
 
 
-class Described(NamedTuple):
-    ptr: int
-    device: tuple[int, int]
-    layout: Layout
-    keeper: object
-    """Holding it keeps the memory from reuse."""
-    readonly: bool = False
+Described: TypeAlias = tuple[int, tuple[int, int], Layout, object, bool]
+"""Its address, device and layout; what keeps its memory from reuse; and whether it is read-only."""
 
 
 def device_of(array: Any) -> tuple[int, int]:
@@ -40,7 +35,7 @@ def describe(array: Any, stream: int) -> Described:
     ptr, _, layout, flags = ext.read_capsule(capsule)
     if flags & PADDED:
         raise padded()
-    return Described(ptr, device, layout, capsule, bool(flags & READ_ONLY))
+    return ptr, device, layout, capsule, bool(flags & READ_ONLY)
 
 
 def indescribable(error: Exception) -> TypeError:

@@ -55,8 +55,11 @@ class View:
 
 def streams_of(views: Sequence[View]) -> list[StreamRef]:
     """Those on which the arrays' frameworks may be using them."""
-    pinned_for = (stream for view in views if view.pinned_for for stream in view.pinned_for)
-    return [*[view.stream for view in views], *pinned_for]
+    streams = [view.stream for view in views]
+    for view in views:
+        if view.pinned_for:
+            streams += view.pinned_for
+    return streams
 
 
 def foreign_keepers(views: Iterable[View]) -> list[object]:
@@ -71,6 +74,7 @@ class Reader:
         self.home = home
         self.given = None if stream is None else any_stream(home, stream)
         self._streams: dict[tuple[Framework | None, tuple[int, int]], StreamRef] = {}
+        self._own_streams: dict[Context, StreamRef] = {}
         self._on_a_gpu: list[Framework] | None = None
 
     def read(self, array: Any, as_source: bool = False) -> View:
@@ -78,10 +82,8 @@ class Reader:
         cls: type = type(array)
         route, framework = _route(cls)
         view = route(self, array, framework)
-        if as_source and framework is not None and cls not in framework.plain:
+        if framework is not None and as_source and cls not in framework.plain:
             framework.check_subclass(array)
-        if view.in_host_memory:
-            self._check_pinned(view, array)
         return view
 
     def stream(self, context: Context, framework: Framework | None = None) -> StreamRef:
@@ -89,19 +91,20 @@ class Reader:
             return self.given
         return framework.current_stream(context) if framework else StreamRef(context)
 
-    def _check_pinned(self, view: View, array: Any) -> None:
-        """To its framework it is a CPU array, but `non_blocking` copies reach it from a stream."""
+    def _in_host_memory(self, view: View, array: Any) -> View:
+        """If it is pinned, `non_blocking` copies reach it from a stream, though it has none."""
         if self._on_a_gpu is None:
             named = self.given is not None and self.given.context.dlpack_device != CPU
             self._on_a_gpu = [] if named else frameworks.on_a_gpu()
         if not self._on_a_gpu or not view.layout.nbytes:
-            return
+            return view
         gpu = self.home if view.context.dlpack_device == CPU else view.context
         if gpu.dlpack_device == CPU:
             if (torch := frameworks.torch()) and torch.finish_pinned([array]):
                 view.pinned_for = ()
         elif gpu is view.context or gpu.driver.locate(view.ptr, 1):
             view.pinned_for = [self._stream_at(gpu.dlpack_device, f) for f in self._on_a_gpu]
+        return view
 
     def _stream_at(self, device: tuple[int, int], framework: Framework | None = None) -> StreamRef:
         stream = self._streams.get((framework, device))
@@ -127,19 +130,24 @@ class Reader:
             layout = array._layout
         else:
             layout = layout_of(dtypes.BYTE, (array.nbytes,), None)
-        view = View(self.stream(storage.context), array._ptr, layout, storage, storage.readonly)
+        if (stream := self._own_streams.get(storage.context)) is None:
+            stream = self._own_streams[storage.context] = self.stream(storage.context)
+        view = View(stream, array._ptr, layout, storage, storage.readonly)
         view.storage, view.offset = storage, array._offset
-        return view
+        return view if array._host_ptr is None else self._in_host_memory(view, array)
 
     def _known(self, array: Any, framework: Framework) -> View:
         ptr, device, layout, keeper, readonly = framework.describe(array)
-        return View(self._stream_at(device, framework), ptr, layout, keeper, readonly)
+        stream = self._streams.get((framework, device)) or self._stream_at(device, framework)
+        view = View(stream, ptr, layout, keeper, readonly)
+        return self._in_host_memory(view, array) if device[0] in dlpack.HOST_TYPES else view
 
     def _dlpack(self, array: Any, framework: None) -> View:
         ref = self._stream_at(dlpack.device_of(array))
         stream = ref.handle or (1 if ref.context.dlpack_device[0] == _CUDA else 0)
-        ptr, _, layout, keeper, readonly = dlpack.describe(array, stream)
-        return View(ref, ptr, layout, keeper, readonly)
+        ptr, device, layout, keeper, readonly = dlpack.describe(array, stream)
+        view = View(ref, ptr, layout, keeper, readonly)
+        return self._in_host_memory(view, array) if device[0] in dlpack.HOST_TYPES else view
 
     def _cuda_array(self, array: Any) -> View:
         described = array.__cuda_array_interface__

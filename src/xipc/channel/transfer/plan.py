@@ -17,17 +17,12 @@ def read_each(reader: Reader, pairs: Iterable[Any], sending: bool) -> Iterator[t
         if type(name) is not str or len(name) > MAX_NAME_CHARS:
             raise TypeError(f"an array's name is a str of at most {MAX_NAME_CHARS} characters")
         try:
-            check_packable(view := reader.read(array, as_source=sending), reader.home)
+            check_packable(view := reader.read(array, sending), reader.home)
         except (TypeError, ValueError) as error:
             cls = TypeError if isinstance(error, TypeError) else ValueError
             doing = "send" if sending else "receive into"
             raise cls(f"cannot {doing} {name!r}: {error}") from error.__cause__
         yield name, view
-
-
-def _repeatable(view: View) -> bool:
-    """A fingerprint says neither whether a tensor is conjugated, nor who copies into it now."""
-    return view.layout.dtype[0] != _COMPLEX and view.pinned_for is None
 
 
 class NamedArrays:
@@ -68,7 +63,8 @@ class Recall:
         with collector.paused_for(len(arrays)):
             views = dict(read_each(reader, arrays.items(), self._sending))
         keepers = [view.keeper for view in views.values()]
-        if not all(map(_repeatable, views.values())):
+        # A fingerprint says neither whether a tensor is conjugated, nor who copies into it now.
+        if any(v.layout.dtype[0] == _COMPLEX or v.pinned_for is not None for v in views.values()):
             key = None
         named = NamedArrays(views, key)
         self._latest = None if key is None else named

@@ -1,6 +1,6 @@
 """Receiving one transfer: into the receiver's own arrays, or as views of the slots."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +63,7 @@ class TransferReader:
         self._backlog = list(backlog)
         self.preamble: list[bytes] | None = []
         """The parts so far, as long as they have only announced arrays."""
-        self._ended = self.committed = self.has_written = False
+        self._ended = self.committed = False
 
     def parts(self) -> Generator[tuple[int, int, _Arrival], None, None]:
         """The slot, number and contents of each. It is held until the next is asked for."""
@@ -134,7 +134,9 @@ class TransferReader:
             raise messages.malformed("a transfer has fewer bytes than its arrays")
         return _Arrival(body, part, announced, pieces, (index, position))
 
-    def write_into(self, targets: Mapping[str, View], packer: Packer) -> None:
+    def write_into(
+        self, targets: Mapping[str, View], packer: Packer, on_first_write: Callable[[], object]
+    ) -> None:
         views: list[View] = []
         begun, ring = 0, self._ring_end
         progress: list[tuple[int, int]] = []  # a part's number, and the arrays that it finishes
@@ -152,8 +154,12 @@ class TransferReader:
                         ]
                         arrival.moves = packer.prepare(runs, inward=False)
                     index, position = arrival.reached
-                    begun, self.has_written = index + 1, True
-                    arrival.moves.enqueue(self._ref, ring.slot_ptr(slot), self._deadline)
+                    first, begun = not begun, index + 1
+                    try:
+                        arrival.moves.enqueue(self._ref, ring.slot_ptr(slot), self._deadline)
+                    finally:
+                        if first:  # after it, so that the GPU is not kept waiting
+                            on_first_write()
                     progress.append((seq, index + (position == self.layouts[index].nbytes)))
             finally:
                 self.release_parts()

@@ -65,7 +65,7 @@ def current_streams(context: Context) -> list[StreamRef]:
     return [framework.current_stream(context) for framework in on_a_gpu()]
 
 
-def note_written(arrays: Sequence[Any]) -> None:
+def note_written(arrays: Sequence[Any], all_tensors: bool = False) -> None:
     """Tell the frameworks that keep track of it that xipc has written into these."""
     if loaded := torch():
-        loaded.note_written(arrays)
+        loaded.note_written(arrays, all_tensors)

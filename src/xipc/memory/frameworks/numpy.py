@@ -31,8 +31,9 @@ class NumPy(Framework):
         real = dtypes.parse(dtype)
         if real[1] % 8:
             raise dlpack.padded()
-        raw = super().describe(self.module.asarray(array).view(f"uint{real[1]}"))
-        return raw._replace(layout=layout_of(real, raw.layout.shape, raw.layout.strides))
+        raw = self.module.asarray(array).view(f"uint{real[1]}")
+        ptr, device, layout, keeper, readonly = super().describe(raw)
+        return ptr, device, layout_of(real, layout.shape, layout.strides), keeper, readonly
 
     def check(self, array: "Array") -> None:
         if array.__dlpack_device__() != CPU:

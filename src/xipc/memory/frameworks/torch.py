@@ -66,13 +66,13 @@ class Torch(Framework):
             raise ValueError("it is lazily negated; call resolve_conj() and resolve_neg() first")
         keeper = _storage_of(array)  # not the tensor: assigning to its `.data` frees the memory
         if self.exchange is None or type(array) not in self.plain:
-            described = super().describe(array.detach())
-            return described._replace(keeper=keeper)
+            ptr, device, layout, _, _ = super().describe(array.detach())
+            return ptr, device, layout, keeper, False
         try:
             ptr, device, layout, _ = self.exchange.read(array)
         except (BufferError, RuntimeError) as error:
             raise dlpack.indescribable(error) from error
-        return Described(ptr, device, layout, keeper)
+        return ptr, device, layout, keeper, False
 
     def fingerprint(self, arrays: tuple[Any, ...]) -> tuple[list[bytes], list[object]] | None:
         """For plain tensors: scans that match only if their descriptions would, and the keepers."""
@@ -108,10 +108,10 @@ class Torch(Framework):
         if not _has_dtype(array._layout.dtype):
             raise self._refusal(array, "it has no such dtype")
 
-    def note_written(self, arrays: Sequence[Any]) -> None:
+    def note_written(self, arrays: Sequence[Any], all_tensors: bool = False) -> None:
         """As after `copy_`, autograd then refuses a backward pass that needs the old values."""
         base, increment = self.module.Tensor, self.module.autograd.graph.increment_version
-        if not set(self.plain).issuperset(map(type, arrays)):
+        if not all_tensors:
             arrays = [array for array in arrays if isinstance(array, base)]
         if self.exchange is not None:
             increment(arrays)

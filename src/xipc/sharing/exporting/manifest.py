@@ -169,12 +169,16 @@ class _Builder:
     ) -> Offer:
         views = _read(reader, skeleton, objects)
         streams = _producers(reader, views) if ordered else {}
-        tied = ties.among(
-            (leaf, view)
-            for leaf, view in enumerate(views)
-            if view and view.layout.nbytes and not isinstance(objects[leaf], Buffer)
-        )
-        spots = self._place(skeleton, objects, views, copy, streams)
+        wanted = {
+            index: view
+            for index, view in enumerate(views)
+            if view is not None and (view.layout.nbytes or isinstance(objects[index], Buffer))
+        }
+        arrays = {
+            index: view for index, view in wanted.items() if type(objects[index]) is not Buffer
+        }
+        tied = ties.among(arrays) if len(arrays) > 1 else []
+        spots = self._place(skeleton, list(wanted.values()), views, copy, streams)
         check_room_for({spot.block for spot in spots.values()})
         leaves = [
             self._counter_leaf(leaf) if view is None else self._memory_leaf(leaf, view, spots)
@@ -193,16 +197,11 @@ class _Builder:
     def _place(
         self,
         skeleton: object,
-        objects: list[Any],
+        wanted: list[View],
         views: Sequence[View | None],
         copy: bool | None,
         streams: Streams,
     ) -> dict[View, Any]:
-        wanted = [
-            view
-            for leaf, view in zip(objects, views, strict=True)
-            if view is not None and (view.layout.nbytes or isinstance(leaf, Buffer))
-        ]
         spots = {} if copy else placement.place(wanted, self._readonly)
         stranded = [view for view in wanted if type(spots.get(view)) is not Spot]
         if stranded and copy is False:
@@ -299,6 +298,8 @@ def _producers(reader: Reader, views: Sequence[View | None]) -> Streams:
             latest = streams[view.stream.key] = view.stream
         if view.pinned_for:
             streams.update((stream.key, stream) for stream in view.pinned_for)
+        if view.storage is None or (not view.twins and (view.storage, view.stream.key) in seen):
+            continue
         for storage in view.storages():
             if (storage, view.stream.key) in seen:
                 continue

@@ -33,22 +33,26 @@ def _readonly_refusal(context: Context, kind: str) -> str | None:
     return f"{kind!r} memory cannot enforce readonly=True"
 
 
+def _refusal_of(storage: Storage, block: Block, readonly: bool) -> str | None:
+    if storage.lease is not None and storage.lease.connection.lost:
+        return "it is an import whose owner has gone, and only the owner can give a lease"
+    reason = kind_refusal(block.kind, 0)
+    return reason or (_readonly_refusal(block.context, block.kind.name) if readonly else None)
+
+
 def place(views: Sequence[View], readonly: bool) -> dict[View, Spot | str]:
     """Each view's spot where it lies now, or why it cannot be shared from there."""
     spots: dict[View, Spot | str] = {}
     foreign = []
+    reasons: dict[Storage, str | None] = {}
     for view in views:
         storage = view.storage
         if storage is None or storage.block is None:
             foreign.append(view)
             continue
-        block = storage.block
-        reason = kind_refusal(block.kind, 0)
-        if storage.lease is not None and storage.lease.connection.lost:
-            reason = "it is an import whose owner has gone, and only the owner can give a lease"
-        if readonly and not reason:
-            reason = _readonly_refusal(block.context, block.kind.name)
-        spots[view] = reason or Spot(block, view.offset, storage)
+        if storage not in reasons:
+            reasons[storage] = _refusal_of(storage, storage.block, readonly)
+        spots[view] = reasons[storage] or Spot(storage.block, view.offset, storage)
     for allocation, members in _by_allocation(foreign):
         context = members[0].context
         if allocation is None:

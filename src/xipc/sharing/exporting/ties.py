@@ -1,6 +1,6 @@
 """Which leaves of an export are views of one storage, so that they arrive as such."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 from xipc._native import ext
 from xipc.memory.views import View
@@ -19,24 +19,23 @@ def by_keeper(keepers: Sequence[object]) -> list[list[int]]:
 ext.link(ties_by_keeper=by_keeper)
 
 
-def among(arrays: Iterable[tuple[int, View]]) -> list[list[int]]:
+def among(views: Mapping[int, View]) -> list[list[int]]:
     """Other arrays name no storage, so for them, sharing bytes is what counts.
 
     Sharing one of xipc's allocations does not: saving one tensor would then save a whole model.
     """
-    spans: dict[int, tuple[int, int, list[int]]] = {}
-    for leaf, view in arrays:
-        low, high = view.ptr + view.layout.low, view.ptr + view.layout.high
-        key = id(view if view.keeper is view.storage else view.keeper)
-        first, last, leaves = spans.get(key) or (low, high, [])
-        leaves.append(leaf)
-        spans[key] = min(first, low), max(last, high), leaves
-    groups: list[list[int]] = []
-    reached = 0
-    for low, high, leaves in sorted(spans.values()):
+    spans = {leaf: (v.ptr + v.layout.low, v.ptr + v.layout.high, leaf) for leaf, v in views.items()}
+    foreign = [leaf for leaf, view in views.items() if view.keeper is not view.storage]
+    for group in by_keeper([views[leaf].keeper for leaf in foreign]):
+        lows, highs, leaves = zip(*(spans[foreign[index]] for index in group), strict=True)
+        low, high = min(lows), max(highs)
+        spans.update((leaf, (low, high, leaf)) for leaf in leaves)
+    groups: dict[int, list[int]] = {}
+    first = reached = 0
+    for low, high, leaf in sorted(spans.values()):
         if low < reached:
-            groups[-1] += leaves
+            groups.setdefault(first, [first]).append(leaf)
+            reached = max(reached, high)
         else:
-            groups.append(leaves)
-        reached = max(reached, high)
-    return [leaves for leaves in groups if len(leaves) > 1]
+            first, reached = leaf, high
+    return list(groups.values())

@@ -167,11 +167,11 @@ def test_async_for_leaves_the_loop_free_while_an_earlier_release_waits(dev, held
 @pytest.mark.parametrize("policy", ["block", "latest"])
 def test_a_message_that_a_framework_refuses_can_be_received_again(dev, policy):
     tx, rx = dev.sender("frames", 64, policy=policy), dev.receiver("frames")
-    tx.send(dev.empty(2, "bfloat16"), "kept")
+    tx.send(dev.empty(2, "float4_e2m1fn_x2"), "kept")
     with pytest.raises(ValueError, match="another framework"):
         rx.recv("numpy")
     with rx.recv(timeout=5) as message:
-        assert (message.meta, message.data.dtype, rx.dropped) == ("kept", "bfloat16", 0)
+        assert (message.meta, message.data.dtype, rx.dropped) == ("kept", "float4_e2m1fn_x2", 0)
 
 
 LEFT_OPEN = """

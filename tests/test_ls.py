@@ -50,9 +50,9 @@ def test_it_says_who_shares_what_with_whom(spawn, ls, folder):
 
 
 def test_it_shows_a_channels_receivers(dev, peer, ls):
-    dev.sender("frames", MIB)
-    rx = peer.dev.receiver("frames")
-    [channel] = ls()[os.getpid()]["exports"]
+    with dev.sender("frames", MIB):
+        rx = peer.dev.receiver("frames")
+        [channel] = ls()[os.getpid()]["exports"]
     assert (channel["channel"], channel["holders"][0]["pid"], rx.id) == (True, peer.process.pid, 1)
     assert sizes(channel["memory"])["host", "virtual"] == 3 * MIB
 

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 import weakref
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,23 @@ def test_only_a_successful_exit_ends_a_channel_cleanly(
     with pytest.raises(SystemExit), tx if block == "sender" else theirs:
         sys.exit(status)
     with pytest.raises(xipc.PeerLostError if status else xipc.EndOfStreamError):
+        rx.recv(timeout=DEADLINE)
+    theirs.close()
+
+
+@pytest.mark.parametrize("block", ["sender", "device"])
+def test_a_generator_that_is_left_unfinished_breaks_its_channel(dev: Device, block: str) -> None:
+    """It is closed in the same way whether its caller has had enough or has failed."""
+    theirs = xipc.open(dev.backend)
+    tx, rx = theirs.sender("frames", 4), dev.receiver("frames")
+
+    def frames() -> Generator[None, None, None]:
+        with tx if block == "sender" else theirs:
+            yield
+
+    next(unfinished := frames())
+    unfinished.close()
+    with pytest.raises(xipc.PeerLostError):
         rx.recv(timeout=DEADLINE)
     theirs.close()
 

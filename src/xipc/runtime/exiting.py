@@ -36,4 +36,4 @@ def is_failure(error: BaseException | None) -> bool:
     """Whether leaving a `with` block by this must tell peers that the job was not finished."""
     if isinstance(error, SystemExit):
         return error.code not in (None, 0)
-    return not isinstance(error, GeneratorExit | None)
+    return error is not None

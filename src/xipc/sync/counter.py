@@ -129,7 +129,7 @@ class Shareable(Exportable):
 
     def _note_exit(self, error: BaseException | None) -> None:
         """An importer that an error took away has not written all that was expected of it."""
-        if is_failure(error):
+        if is_failure(error) and not isinstance(error, GeneratorExit):
             with suppress(ClosedError):
                 self._checked().timeline.fail_as_writer()
 

@@ -3,13 +3,14 @@
 import os
 import shutil
 import subprocess
+import threading
 import time
 
 import pytest
 
 import xipc
 from xipc.contract.peer import DEADLINE
-from xipc.contract.probes import eventually
+from xipc.contract.probes import eventually, open_files
 
 
 def test_systemd_tmpfiles_spares_a_live_exporters_files(dev, peer, folder, tmp_path):
@@ -91,3 +92,20 @@ def test_a_folder_that_comes_back_open_to_others_is_not_used(dev, peer, folder):
     folder.chmod(0o700)
     assert dev.import_("resident") == 1
     assert len(peer.output().splitlines()) == 1
+
+
+def test_an_exporter_that_can_start_no_thread_keeps_nothing_of_its_tries(dev, folder, monkeypatch):
+    handle, tries = dev.export(1, name="resident"), []
+    before = open_files()
+
+    def refuse(thread):
+        tries.append(thread.name)
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        remove_the_socket(folder)
+        eventually(lambda: tries.count("xipc-listener") > 2, "it has tried again and again")
+    eventually(lambda: any(folder.glob("*.sock")), "the socket is back")
+    eventually(lambda: open_files() <= before, "its fds are back")
+    assert dev.import_(handle) == 1

@@ -1,6 +1,7 @@
 """An array is more than its bytes: what xipc keeps of the rest, tells its framework, or refuses."""
 
 import ctypes
+import gc
 import io
 import sys
 import warnings
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from xipc.contract.peer import DEADLINE
+from xipc.contract.probes import eventually
 from xipc.memory import frameworks
 
 
@@ -232,8 +234,8 @@ def test_numpy_scalars_and_dtypes_arrive_as_themselves_in_a_tree_and_in_meta(dev
     for arrived in (dev.import_(dev.export(tree)), message.data, message.meta):
         assert arrived == tree
         assert list(map(type, arrived[1])) == list(map(type, SCALARS))
-    for odd, cause in ((np.dtype("i4,f4"), "not the dtype"), (dict, "not an array")):
-        with pytest.raises(TypeError, match=cause):
+    for odd in (np.dtype("i4,f4"), dict, torch.FloatTensor, torch.Tensor):
+        with pytest.raises(TypeError, match=r"not (the dtype|an array)"):
             dev.export([odd])
 
 
@@ -268,3 +270,13 @@ def test_negative_strides_that_were_divided_as_unsigned_numbers_arrive(dev, dtyp
     source = np.arange(12).astype(dtype).reshape(3, 4)[::-1, ::-2]
     imported = dev.import_(dev.export(UnsignedStrides(source), copy=True), framework="numpy")
     assert (imported.strides, imported.tolist()) == (source.strides, source.tolist())
+
+
+def test_a_receiver_whose_tensor_refers_to_its_message_is_collected(dev):
+    tx, rx = dev.sender("frames", 64), dev.receiver("frames")
+    tx.send(torch.ones(2))
+    message = rx.recv("torch")
+    message.data.message = message
+    del message, rx
+    gc.collect()
+    eventually(lambda: not tx.receivers, "the receiver has left")

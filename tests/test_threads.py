@@ -11,7 +11,7 @@ import pytest
 import xipc
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, eventually, filled, held_stream
-from xipc.memory import copying
+from xipc.memory import copying, twins
 from xipc.sharing.exporting.server import Server
 from xipc.sharing.importing.lease import Lease
 from xipc.sync.timeline import Timeline
@@ -196,3 +196,52 @@ def test_a_writer_past_the_limit_is_refused_until_one_closes(dev):
     eventually(lambda: len(signal._counter.lent_writer_ids) < 448, "its lease has ended")
     dev.import_(handle).set(1)
     assert writers[0].value == 1
+
+
+FINALISER_EXPORTS = """
+import threading, time, weakref, numpy as np, xipc
+from xipc.sharing.exporting.registry import Registry
+
+dev, other = xipc.open("host"), xipc.open("host")
+other.export(1)
+source = np.from_dlpack(dev.empty(4, "int8"))
+closer = threading.Thread(target=other.close)
+
+def finalise():
+    closer.start()
+    time.sleep(0.3)
+    dev.export(2)
+
+Registry.owned_by = lambda self, owner: []  # as if the closer had already come past this
+weakref.finalize(source, finalise)
+handle = dev.export(source)
+del source
+dev.revoke(handle)
+closer.join()
+"""
+
+
+def test_a_sources_finaliser_may_export_while_another_device_closes(python):
+    result = python("-c", FINALISER_EXPORTS, timeout=30)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_an_import_is_found_while_a_thread_looks_up_its_neighbour(dev, peer, pool, monkeypatch):
+    whole = peer.dev.alloc(8)
+    first, second = (peer.dev.export(whole.view(4, "int8", offset)) for offset in (0, 4))
+    ours, read = dev.import_(first, "numpy"), twins.still_alive
+    theirs = []
+
+    def look_up_the_neighbour():
+        theirs.append(dev.import_(second, "numpy"))
+        dev.export(theirs[0])
+
+    def after_the_other_thread(users):
+        monkeypatch.undo()
+        pool.submit(look_up_the_neighbour).result(DEADLINE)
+        return read(users)
+
+    monkeypatch.setattr(twins, "still_alive", after_the_other_thread)
+    ours[:] = 7
+    assert dev.import_(dev.export(ours), "numpy").tolist() == [7] * 4
+    assert theirs

@@ -171,10 +171,10 @@ static PyObject *rebuild(Hold *hold) {
         parts ? PyObject_CallFunctionObjArgs(linked.astuple, PyTuple_GetItem(parts, 0), NULL)
               : NULL;
     PyObject *regions, *lenders, *layouts, *leaves, *skeleton, *ties;
-    int ok =
-        manifest &&
-        PyArg_UnpackTuple(manifest, "", 6, 6, &regions, &lenders, &layouts, &leaves, &skeleton, &ties) &&
-        PyList_Size(leaves) && !PyList_Size(lenders);
+    int ok = manifest &&
+             PyArg_UnpackTuple(manifest, "", 6, 6, &regions, &lenders, &layouts, &leaves, &skeleton,
+                               &ties) &&
+             PyList_Size(leaves) && !PyList_Size(lenders);
     if (ok) {
         PyObject *fences = PyTuple_GetItem(parts, 1);
         for (Py_ssize_t i = 0; ok && i < PyList_Size(fences); i++)

@@ -52,6 +52,7 @@ static PyObject *message_repr(Message *self) {
 
 static int message_traverse(Message *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(OBJECT(self)));
+    Py_VISIT(self->receiving);
     Py_VISIT(self->data);
     Py_VISIT(self->meta);
     return 0;

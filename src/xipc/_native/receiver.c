@@ -11,7 +11,7 @@ typedef struct {
     int state, form;
     uint64_t seq, thread, task;
     Stream *stream;
-    PyObject *use; /* what knows of the other streams that were handed its arrays */
+    PyObject *use;                /* what knows of the other streams that were handed its arrays */
     PyObject *tensors, *exchange; /* PyTorch's, if it was asked for */
 } Slot;
 
@@ -609,7 +609,16 @@ static int receiving_init(Receiving *self, PyObject *args, PyObject *kwargs) {
                : (PyErr_NoMemory(), -1);
 }
 
+/* The user's attributes on a slot's tensors are the only way back to this object. */
+static int receiving_traverse(Receiving *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE(OBJECT(self)));
+    for (int slot = 0; self->slot && slot < self->ring.slots; slot++)
+        Py_VISIT(self->slot[slot].tensors);
+    return 0;
+}
+
 static void receiving_dealloc(Receiving *self) {
+    PyObject_GC_UnTrack(self);
     for (int slot = 0; self->slot && slot < self->ring.slots; slot++) free_slot(self, slot);
     free(self->slot);
     ring_clear(&self->ring);
@@ -640,15 +649,19 @@ static PyMemberDef receiving_members[] = {
 };
 
 static PyType_Slot receiving_slots[] = {
-    {Py_tp_new, PyType_GenericNew},     {Py_tp_init, receiving_init},
-    {Py_tp_dealloc, receiving_dealloc}, {Py_tp_methods, receiving_methods},
-    {Py_tp_members, receiving_members}, {0, NULL},
+    {Py_tp_new, PyType_GenericNew},
+    {Py_tp_init, receiving_init},
+    {Py_tp_dealloc, receiving_dealloc},
+    {Py_tp_methods, receiving_methods},
+    {Py_tp_members, receiving_members},
+    {Py_tp_traverse, receiving_traverse},
+    {0, NULL},
 };
 
 PyType_Spec receiving_spec = {
     "xipc._native.ext.Receiving",
     sizeof(Receiving),
     0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
     receiving_slots,
 };

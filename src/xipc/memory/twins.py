@@ -164,8 +164,10 @@ def candidates(blocks: list[Block], offset: int) -> tuple[Storage | None, list[T
 
     Only a lease that reaches those very bytes keeps them from reuse, so such a one comes first.
     """
-    if len(blocks) == 1 and blocks[0].index is None and len(blocks[0].users) < 2:
-        return next(iter(still_alive(blocks[0].users)), None), []
+    if len(blocks) == 1 and blocks[0].index is None:
+        users = still_alive(blocks[0].users)
+        if len(users) < 2 and blocks[0].index is None:  # or another thread has just moved them
+            return next(iter(users), None), []
     own, indexes = None, []
     with _lock():
         for block in blocks:

@@ -168,7 +168,7 @@ class Reader:
         return View(stream, ptr or 0, layout, array, readonly)
 
     def _other(self, array: Any, framework: None) -> View:
-        if hasattr(array, "__cuda_array_interface__"):
+        if not isinstance(array, type) and hasattr(array, "__cuda_array_interface__"):
             return self._cuda_array(array)
         raise TypeError(
             f"a {type(array).__name__} is not an array: it has neither DLPack nor the CUDA "

@@ -38,7 +38,12 @@ class Listener:
         except BaseException:
             os.close(self._spare.pop())
             raise
-        threading.Thread(target=self._run, name="xipc-listener", daemon=True).start()
+        try:
+            threading.Thread(target=self._run, name="xipc-listener", daemon=True).start()
+        except RuntimeError:  # no more threads
+            self.close()
+            self._close_fds()
+            raise
 
     def reachable(self) -> bool:
         return socket_dir.is_at(self._file, self._path)
@@ -61,6 +66,9 @@ class Listener:
             if time.monotonic() >= next_round and self._open:
                 self._tend()
                 next_round = time.monotonic() + ROUND_TIME / 2
+        self._close_fds()
+
+    def _close_fds(self) -> None:
         with self._closing:
             self._socket.close()
         for fd in self._spare:

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -48,7 +47,7 @@ class Server:
         """When the folder had last changed, as of each of the last two rounds."""
         self._trouble = ""
         self._winding_down = False
-        self._lock = threading.RLock()
+        self._lock = self.exports.lock  # one for both, as a source's finaliser runs under it
         local_servers()[self.address.socket] = self
         at_exit(self._remove_files, Stage.STOP_SERVING)
 
@@ -107,6 +106,9 @@ class Server:
             self.exports.drop_table()
 
     def listen(self, owner: object) -> None:
+        listener = self._listener
+        if owner in self._owners and listener is not None and listener.reachable():
+            return
         with self._lock:
             self._be_reachable()
             self._owners.add(owner)

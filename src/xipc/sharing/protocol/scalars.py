@@ -23,7 +23,7 @@ def may_encode(cls: type) -> bool:
 
 def encode(value: Any) -> object:
     """`None` for a class that is no scalar type."""
-    if type(value).__module__ == "torch":
+    if type(value).__module__ == "torch" and not isinstance(value, type):
         return _DTYPE, "torch", str(value).removeprefix("torch.")
     if (numpy := sys.modules.get("numpy")) is None:
         return None

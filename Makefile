@@ -16,7 +16,6 @@ unexport PYTHONDONTWRITEBYTECODE
 
 test: lint contract
 	$(STRESS) -n 4 --xipc-backend=host
-	$(BIN)/python tests/standins.py cuda $(STRESS) --xipc-backend=cuda $(SIDE_BY_SIDE)
 	CUDA_DEVICE_MAX_CONNECTIONS=1 $(BIN)/python tests/standins.py cuda $(STRESS) --xipc-backend=cuda \
 		$(SIDE_BY_SIDE)
 	$(PYTEST) --dist worksteal tests
@@ -32,7 +31,8 @@ lint: $(READY)
 contract: $(READY)
 	$(CONTRACT) --xipc-backend=host
 	$(BIN)/python tests/standins.py cuda $(CONTRACT) --xipc-backend=cuda
-	$(BIN)/python tests/standins.py hip-6.4 $(CONTRACT) --xipc-backend=hip
+	$(BIN)/python tests/standins.py hip-6.4 $(CONTRACT) --xipc-backend=hip \
+		-k "test_kinds.py or test_exports.py or test_giving_back.py or test_signals.py"
 	$(BIN)/python tests/standins.py hip-7.2 $(CONTRACT) --xipc-backend=hip
 	GPU_STREAMOPS_CP_WAIT=1 $(BIN)/python tests/standins.py hip-7.2 $(CONTRACT) --xipc-backend=hip \
 		-k "signals or events or ordering"

@@ -62,13 +62,14 @@ def source(tmp_path):
     return copy
 
 
-def test_wheels_add_and_remove_backends(tmp_path, source):
-    venv, wheels = Venv(tmp_path), tmp_path / "wheels"
-    projects = [
-        source,
-        *(source / "src" / name for name in BACKENDS),
-        source / "examples/toy_backend",
-    ]
+MOSTLY_THE_CORES = ["leases", "warm_imports", "wrong_exporters", "exhaustion"]
+"""Files of the contract that the toy backend runs only in the long form."""
+
+
+def test_wheels_from_a_git_url_add_and_remove_backends(tmp_path, source, pytestconfig):
+    venv, wheels, url = Venv(tmp_path), tmp_path / "wheels", f"git+{source.as_uri()}"
+    folders = [*(f"src/{name}" for name in BACKENDS), "examples/toy_backend"]
+    projects = [url, *(f"{url}#subdirectory={folder}" for folder in folders)]
     venv.pip("wheel", "--no-deps", "-w", wheels, *projects)
     shutil.rmtree(source)
     built = {wheel.name.split("-")[0]: wheel for wheel in wheels.iterdir()}
@@ -87,18 +88,10 @@ def test_wheels_add_and_remove_backends(tmp_path, source):
     assert venv.backends() == {"host", "toy", *NAMES}
     demo = venv.python("-m", "xipc", "demo", "--turns", "20", **standins.cuda())
     assert "Backend cuda" in demo
-    contract = venv.python(
-        "-m", "pytest", "-q", "-n3", "--pyargs", "xipc.contract", "--xipc-backend=toy"
-    )
+    left_out = [] if pytestconfig.getoption("--xipc-long") else MOSTLY_THE_CORES
+    rules = " and ".join(f"not test_{name}.py" for name in left_out)
+    options = ["-q", "-n3", "--xipc-backend=toy", "-k", rules]
+    contract = venv.python("-m", "pytest", *options, "--pyargs", "xipc.contract")
     assert " passed" in contract
     venv.pip("uninstall", "-y", *built)
-    assert venv.backends() == {"host"}
-
-
-def test_a_git_url_adds_and_removes_backends(tmp_path, source):
-    venv, url = Venv(tmp_path), f"git+{source.as_uri()}"
-    folders = [*(f"src/{name}" for name in BACKENDS), "examples/toy_backend"]
-    venv.pip("install", url, *(f"{url}#subdirectory={folder}" for folder in folders))
-    assert venv.backends() == {"host", "toy", *NAMES}
-    venv.pip("uninstall", "-y", "xipc-toy", *BACKENDS)
     assert venv.backends() == {"host"}

@@ -2,12 +2,14 @@
 
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 import standins
 
@@ -27,8 +29,13 @@ def build(site, sanitizers, *libraries):
     flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-g", "-O1", "-pthread"]
     dlpack = Path(*importlib.util.find_spec("tvm_ffi").submodule_search_locations, "include")
     includes = [f"-I{sysconfig.get_path('include')}", f"-I{dlpack}"]
-    command = ["gcc", "-shared", "-fPIC", *flags, *includes, *SOURCES, "-o", site / "ext.so"]
-    subprocess.run(command, check=True, timeout=300)
+    run = site.parent.parent if "PYTEST_XDIST_WORKER" in os.environ else site.parent
+    built = run / f"ext-{sanitizers}.so"  # once for all workers
+    command = ["gcc", "-shared", "-fPIC", *flags, *includes, *SOURCES, "-o", built]
+    with FileLock(f"{built}.lock"):
+        if not built.exists():
+            subprocess.run(command, check=True, timeout=300)
+    shutil.copy(built, site / "ext.so")
     (site / "sitecustomize.py").write_text(SITE)
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True, timeout=60).strip()

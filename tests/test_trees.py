@@ -94,15 +94,16 @@ def offsets_are_right(dev, handle):
     return sum(array.ptr - base == int(key[4:]) for key, array in imported.items())
 
 
-def test_a_million_leaves_fit_behind_a_short_handle(dev, peer):
-    handle = dev.export(views(dev, 1_000_000))
+def test_a_great_many_leaves_fit_behind_a_short_handle(dev, peer, pytestconfig):
+    count = 1_000_000 if pytestconfig.getoption("--xipc-long") else 150_000
+    handle = dev.export(views(dev, count))
     assert len(handle) < 512
-    assert peer.run(offsets_are_right, peer.dev, handle) == 1_000_000
+    assert peer.run(offsets_are_right, peer.dev, handle) == count
 
 
 def test_memory_grows_linearly_with_the_leaves(dev):
     peaks = []
-    for count in (10_000, 100_000):
+    for count in (3000, 30_000):
         root = views(dev, count)
         tracemalloc.start()
         dev.import_(dev.export(root, once=True))

@@ -12,7 +12,7 @@ from xipc.contract.peer import Peer
 def pytest_configure(config):
     hypothesis.settings.register_profile(
         "xipc",
-        max_examples=5000 if config.getoption("--xipc-long") else 100,
+        max_examples=5000 if config.getoption("--xipc-long") else 150,
         derandomize=not config.getoption("--xipc-long"),
         database=None,
         phases=[hypothesis.Phase.generate],  # a case that hung would take hours to shrink

@@ -72,6 +72,16 @@ def damaged(draw, message):
     return raw[:at] + draw(st.binary(max_size=5)) + raw[at + draw(st.integers(0, 3)) :]
 
 
+@st.composite
+def nudged(draw, message):
+    """Its MessagePack with one number a little off, which is often still valid."""
+    root = copy.deepcopy(message)
+    spots = [(parent, index) for parent, index in places(root) if type(parent[index]) is int]
+    parent, index = spots[draw(st.integers(0, len(spots) - 1))]
+    parent[index] += draw(st.sampled_from([-2, -1, 1, 2]))
+    return msgpack.encode(root)
+
+
 def outcome(call, *args):
     try:
         call(*args)
@@ -290,7 +300,7 @@ def test_an_importer_survives_any_grant(dev, subject, folder):
         assert subject.run(outcome, import_and_touch, subject.dev, handle, SECONDS) == "accepted"
         limit, seen = subject.run(footprint), set()
 
-        @given(damaged(grant) | damaged(["refusal", "limit", "\x1b[2J"]))
+        @given(damaged(grant) | nudged(grant) | damaged(["refusal", "limit", "\x1b[2J"]))
         def check(answer):
             liar.answer = answer
             seen.add(subject.run(outcome, import_and_touch, subject.dev, handle))

@@ -2,11 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 BACKENDS := $(wildcard src/xipc_*/pyproject.toml)
-PYTEST := $(BIN)/python -m pytest -q -n 4
+PYTEST := $(BIN)/python -m pytest -q -n 4 --dist worksteal
 CONTRACT := $(PYTEST) --pyargs xipc.contract
 STRESS := $(BIN)/python -m pytest -q --pyargs xipc.stress
 # A real GPU's free memory is counted for all processes together.
-SIDE_BY_SIDE := $(if $(wildcard /dev/nvidiactl),,-n 4)
+SIDE_BY_SIDE := $(if $(wildcard /dev/nvidiactl),,-n 4 --dist worksteal)
 BACKEND ?= auto
 SEED ?= 0
 # The tests start thousands of interpreters, and each would compile xipc again.
@@ -14,11 +14,12 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint contract stress demo bench
 
-test: lint contract
-	$(STRESS) -n 4 --xipc-backend=host
+test: $(READY)
+	$(MAKE) -j2 --output-sync lint contract
+	$(PYTEST) --pyargs xipc.stress --xipc-backend=host
 	CUDA_DEVICE_MAX_CONNECTIONS=1 $(BIN)/python tests/standins.py cuda $(STRESS) --xipc-backend=cuda \
 		$(SIDE_BY_SIDE)
-	$(PYTEST) --dist worksteal tests
+	$(PYTEST) tests
 
 lint: $(READY)
 	$(BIN)/ruff check .

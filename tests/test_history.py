@@ -25,12 +25,13 @@ def steps_of(call):
         steps += 1
         return trace
 
-    gc.collect()
+    gc.disable()  # finalisers would count
     sys.settrace(trace)
     try:
         call()
     finally:
         sys.settrace(None)
+        gc.enable()
     return steps
 
 

@@ -53,12 +53,17 @@ class Server:
             self.round()
 
     def cost(self) -> tuple[float, float]:
-        """A round's CPU time on this thread, and its calls of xipc's Python functions."""
+        """A round's CPU time on this thread, and its calls of xipc's Python functions.
+
+        The time is over that of some fixed work, since a machine's speed changes as well.
+        """
         seconds, calls = [], []
         for _ in range(_SAMPLE):
             start = time.thread_time()
             self.round()
-            seconds.append(time.thread_time() - start)
+            middle = time.thread_time()
+            sorted(map(str, range(5000)))
+            seconds.append((middle - start) / (time.thread_time() - middle))
         for _ in range(_SAMPLE):
             counter = itertools.count()
             sys.setprofile(lambda frame, event, _, c=counter: event == "call" and next(c))  # type: ignore[misc]

@@ -81,6 +81,9 @@ static void *run(void *argument) {
         drop_event(work->event), free(work->staging), free(work);
         pthread_cond_broadcast(&changed);
     }
+    Stream **link = &streams;
+    while (*link != stream) link = &(*link)->next;
+    *link = stream->next;
     pthread_mutex_unlock(&lock);
     return NULL; /* the Stream stays, so that a use after its end is caught */
 }

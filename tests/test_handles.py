@@ -76,7 +76,8 @@ def test_a_long_folder_works(spawn, tmp_path, depth):
 def test_the_folder_and_its_files_are_private(dev, folder):
     dev.export(1, name="one")
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
-    assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
+    modes = {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()}
+    assert modes == {stat.S_ISVTX | 0o600}  # systemd-tmpfiles spares a sticky file
 
 
 def test_a_folder_that_others_can_write_is_refused_on_both_ends(dev, peer, folder):

@@ -234,8 +234,9 @@ def test_numpy_scalars_and_dtypes_arrive_as_themselves_in_a_tree_and_in_meta(dev
     for arrived in (dev.import_(dev.export(tree)), message.data, message.meta):
         assert arrived == tree
         assert list(map(type, arrived[1])) == list(map(type, SCALARS))
-    for odd in (np.dtype("i4,f4"), dict, torch.FloatTensor, torch.Tensor):
-        with pytest.raises(TypeError, match=r"not (the dtype|an array)"):
+    classes = [(cls, "not an array") for cls in (dict, torch.FloatTensor, torch.Tensor)]
+    for odd, cause in ((np.dtype("i4,f4"), "not the dtype"), *classes):
+        with pytest.raises(TypeError, match=cause):
             dev.export([odd])
 
 

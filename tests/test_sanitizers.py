@@ -86,8 +86,7 @@ def test_the_sanitizers_are_watching(python, sanitized, fault, finding):
 CONTRACT = ["--pyargs", "xipc.contract"]
 TABLE = [TESTS / f"test_{name}.py" for name in ("export_table", "fuzz", "formats")]
 IN_C = "imitation and (crosses or once_and or outlasts or busy or passed_on or altered)"
-FILES = [TESTS / f"test_{name}.py" for name in ("dlpack", "channels", "fuzz")]
-LONG_FILES = [TESTS / "test_frameworks.py"]  # slow even to collect
+FILES = [TESTS / f"test_{name}.py" for name in ("dlpack", "channels", "fuzz", "frameworks")]
 
 
 @pytest.mark.parametrize(
@@ -102,9 +101,7 @@ LONG_FILES = [TESTS / "test_frameworks.py"]  # slow even to collect
 )
 def test_the_c_module_is_clean(python, sanitized, pytestconfig, backend, suite, short):
     env = {**sanitized, **standins.hip("7.2", standins.standin_cuda), "GPU_STREAMOPS_CP_WAIT": "1"}
-    rules = short
-    if pytestconfig.getoption("--xipc-long"):
-        rules, suite = "", suite + LONG_FILES if suite is FILES else suite
+    rules = "" if pytestconfig.getoption("--xipc-long") else short
     options = ["-q", "-p", "no:cacheprovider", f"--xipc-backend={backend}", "-k", rules]
     result = python("-m", "pytest", *options, *suite, timeout=3000, **env)
     assert (reports(sanitized), result.returncode) == ("", 0), result.stdout + result.stderr

@@ -93,6 +93,7 @@ class Server:
             event.record(stream)
             event.wait_on()
             event.wait(DEADLINE)
+            stream.synchronize()
             again["tick"].close()
         self.loop.run_until_complete(self.tick.wait_async(number, DEADLINE))
         assert self.landed.read() == bytes(range(at, at + 8))
@@ -140,6 +141,7 @@ class Server:
             (xipc.WaitTimeoutError, lambda: self.tick.wait(1 << 60, 0)),
             (TypeError, lambda: dev.export([dev.alloc(8), object()])),
             (ValueError, lambda: self.tx.send(self.weights.view((4, 256), "int8", 0, (0, 1)))),
+            (TypeError, lambda: dev.attach(object(), self.other)),
             (ValueError, lambda: dev.copy(self.landed, self.weights)),
             (xipc.InvalidHandleError, lambda: dev.import_native(xipc.NativeHandle("pinned"))),
         ]
@@ -157,12 +159,15 @@ class Server:
             self.loop.run_until_complete(tx.send_async(self.landed))
             assert rx.fileno() >= 0 and rx.poll(DEADLINE) == "message"
             rx.recv(timeout=DEADLINE).release()
+            tx.send(None)
+            next(iter(rx.messages(timeout=DEADLINE))).release()
             tx.disconnect(rx.id)
             if growable := [kind.name for kind in dev.kinds.values() if kind.growable]:
                 dev.alloc(8, growable[0]).grow(3 << 20)
         self.dev.sender(f"{self.name} dropped", 8)
         if number % 100 == 0:
             self.dev.empty_cache()
+            assert self.dev.backend in [backend.name for backend in xipc.backends()]
             with pytest.raises(xipc.NameInUseError):
                 self.dev.export(self.dev.alloc(8), self.other)
 

@@ -4,11 +4,14 @@ import math
 import os
 import time
 from collections.abc import Callable
+from typing import TypeAlias
 
 from xipc._native import ext
 from xipc.backend.errors import WaitTimeoutError
 from xipc.runtime.arguments import seconds
 
+Awaited: TypeAlias = str | Callable[[], str]
+"""The words for a time-out's message, or a way to find them then."""
 _SPIN = 300e-6
 
 
@@ -32,12 +35,12 @@ class Deadline:
     def error(self, awaited: str) -> WaitTimeoutError:
         return WaitTimeoutError(f"timed out after {self.timeout:g} s waiting for {awaited}")
 
-    def poll(self, done: Callable[[], object], awaited: str, longest: float = 1e-3) -> None:
+    def poll(self, done: Callable[[], object], awaited: Awaited, longest: float = 1e-3) -> None:
         """Return once `done()`. Unlike a driver's own wait, this answers Ctrl-C."""
         start = time.monotonic()
         while not done():
             if not self.left():
-                raise self.error(awaited)
+                raise self.error(awaited() if callable(awaited) else awaited)
             waited = time.monotonic() - start
             if waited < _SPIN:
                 os.sched_yield()

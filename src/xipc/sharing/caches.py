@@ -3,9 +3,10 @@
 import threading
 from collections.abc import Callable
 
+from xipc._native import ext
 from xipc.runtime.block import being_freed
 from xipc.runtime.context import Context
-from xipc.runtime.deadline import Deadline
+from xipc.runtime.deadline import Awaited, Deadline
 from xipc.runtime.lifetime import StreamRef
 from xipc.sharing.exporting.adopted import adopted
 from xipc.sharing.exporting.session import open_sessions
@@ -15,7 +16,7 @@ from xipc.sharing.importing.client import open_connections
 def empty(context: Context, deadline: Deadline) -> None:
     reaper, default = context.reaper, StreamRef(context)
 
-    def after(queue: Callable[[Callable[[], object]], object], awaited: str) -> None:
+    def after(queue: Callable[[Callable[[], object]], object], awaited: Awaited) -> None:
         queue((reached := threading.Event()).set)
         deadline.poll(reached.is_set, awaited)
 
@@ -32,8 +33,16 @@ def empty(context: Context, deadline: Deadline) -> None:
         deadline.poll(done, f"{program} to unmap what it no longer uses")
     after_the_retirer()  # what an ended export had held is dropped too
     after(reaper.soon, "clean-up")
-    stalled = "frees, which are put off while a stream of this process waits for a signal"
     freeing = being_freed().copy()
-    deadline.poll(lambda: freeing.isdisjoint(being_freed().copy()), stalled)
+    deadline.poll(lambda: freeing.isdisjoint(being_freed().copy()), _what_holds_up_frees)
     reaper.when_no_stream_waits(context.trim)
-    after(reaper.when_no_stream_waits, stalled)
+    after(reaper.when_no_stream_waits, _what_holds_up_frees)
+
+
+def _what_holds_up_frees() -> str:
+    if ext.driver_may_stall():
+        return "the driver to finish a free"
+    if not ext.unless_streams_wait(lambda: None):
+        return "frees, which are put off while a stream of this process waits for a signal"
+    busy = ", ".join(session.program for session in open_sessions() if session.evicting)
+    return f"{busy} to unmap what was dropped here" if busy else "clean-up"

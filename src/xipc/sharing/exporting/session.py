@@ -53,6 +53,10 @@ class Session:
     def program(self) -> str:
         return f"process {self._who.pid} ({self._who.program})"
 
+    @property
+    def evicting(self) -> bool:
+        return bool(self._evicting) and not self._gone
+
     def serve(self) -> None:
         try:
             self._greet()

@@ -15,25 +15,26 @@ BUILD = SOURCES.parent.parent / "build" / "drivers"
 HAS_GPU = os.path.exists("/dev/nvidiactl")
 
 
-def build(name, library):
-    """The folder that holds `library`, compiled from drivers/NAME."""
-    sources = sorted((SOURCES / name).iterdir())
+def build(**libraries):
+    """The folder that holds these libraries, each compiled from the folder of its keyword."""
+    sources = [path for name in libraries for path in sorted((SOURCES / name).iterdir())]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-    target = BUILD / f"{name}-{digest[:12]}" / "lib" / library
-    if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        unready = target.with_name(str(os.getpid()))
-        flags = ["-shared", "-fPIC", "-O1", "-g", "-Wall", "-pthread", "-Wl,-Bsymbolic"]
-        units = [source for source in sources if source.suffix == ".c"]
-        command = ["cc", *flags, f"-Wl,-soname,{library}", *units, "-ldl", "-o", unready]
-        subprocess.run(command, check=True, timeout=300)
-        unready.rename(target)
-    return target.parent
+    folder = BUILD / f"{next(iter(libraries))}-{digest[:12]}" / "lib"
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, library in libraries.items():
+        if not (folder / library).exists():
+            unready = folder / str(os.getpid())
+            flags = ["-shared", "-fPIC", "-O1", "-g", "-Wall", "-pthread", "-Wl,-Bsymbolic"]
+            units = sorted((SOURCES / name).glob("*.c"))
+            command = ["cc", *flags, f"-Wl,-soname,{library}", *units, "-ldl", "-o", unready]
+            subprocess.run(command, check=True, timeout=300)
+            unready.rename(folder / library)
+    return folder
 
 
 def standin_cuda():
     """The environment in which cuda-python loads the stand-in, GPU or not."""
-    folders = [str(build("cuda", "libcuda.so.1")), os.environ.get("LD_LIBRARY_PATH", "")]
+    folders = [str(build(cuda="libcuda.so.1")), os.environ.get("LD_LIBRARY_PATH", "")]
     return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
 
 
@@ -44,8 +45,17 @@ def cuda():
 
 def hip(version, under=cuda):
     """The environment in which hip-python loads the library that forwards to libcuda."""
-    rocm = build("hip", "libamdhip64.so").parent
-    return {**under(), "ROCM_PATH": str(rocm), "FORWARD_HIP_VERSION": version}
+    rocm, below = build(hip="libamdhip64.so", hiprtc="libhiprtc.so").parent, under()
+    cache = rocm / ("standin" if below else "nvidia")  # so that no real ROCm finds these kernels
+    compiler = {} if below else {"FORWARD_HIP_NVRTC": nvrtc()}
+    ours = {"ROCM_PATH": str(rocm), "FORWARD_HIP_VERSION": version, "XDG_CACHE_HOME": str(cache)}
+    return {**below, **compiler, **ours}
+
+
+def nvrtc():
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    return load_nvidia_dynamic_lib("nvrtc").abs_path
 
 
 if __name__ == "__main__":

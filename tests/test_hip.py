@@ -11,7 +11,16 @@ from hip import hip
 import standins
 import xipc
 from xipc.contract.peer import DEADLINE, PeerDiedError
-from xipc.contract.probes import MOMENT, eventually, filled, held_stream, is_allocated
+from xipc.contract.probes import (
+    MOMENT,
+    eventually,
+    filled,
+    held_stream,
+    is_allocated,
+    open_files,
+    pattern,
+    with_fewest_fds,
+)
 
 GPU_KINDS = ["device", "finegrained", "uncached", "pool", "virtual"]
 ALL_BITS = (1 << 64) - 1
@@ -127,6 +136,63 @@ def test_another_allocators_memory_is_told_apart_before_any_export(start, versio
         user.dev.copy(landed, user.dev.import_(dev.export(array)))
         assert (found.kind, found.offset, landed.read()) == (kind, 99, b"inner")
     assert owner.run(status, "hipGetLastError") == "hipSuccess"  # the probes left no error behind
+
+
+def beside_virtual_memory(dev):
+    """A range is reserved below what was mapped last, and so may end where that begins."""
+    pairs = [(call("hipMalloc", 2 << 20), dev.alloc(2 << 20, "virtual")) for _ in range(8)]
+    return [dev.inspect(ptr).kind for ptr, _ in pairs]
+
+
+def test_memory_that_begins_where_a_mapping_ends_is_not_taken_for_virtual(start):
+    owner = start("6.4", standins.standin_cuda)
+    assert owner.run(beside_virtual_memory, owner.dev) == ["device"] * 8
+
+
+def grown_by_pages(dev):
+    """Release 0.1 makes its chunks as small as ROCm allows."""
+    calls = dev._context.driver._virtual
+    calls.step = calls.granularity
+    buffer = dev.alloc(1, "virtual", max_nbytes=8 * 4096)
+    for pages in (3, 4, 8, 13):
+        buffer.grow(pages * 4096)
+    buffer.write(pattern(buffer.nbytes))
+    return buffer, len(dev.export_native(buffer).fds)
+
+
+@pytest.mark.parametrize("version", ["6.4", "7.2", "7.15"])
+def test_chunks_of_unequal_numbers_of_pages_grow_and_import(start, version):
+    owner, user = (start(version, standins.standin_cuda) for _ in "12")
+    buffer, chunks = owner.run(grown_by_pages, owner.dev)
+    assert chunks == 5
+    for readonly in (False, True):
+        imported = user.dev.import_(owner.dev.export(buffer, readonly=readonly))
+        assert imported.read() == pattern(13 * 4096)
+
+
+def grow_with_few_fds(dev):
+    buffer = dev.alloc(8, "virtual", max_nbytes=64 << 20)
+    ptr, (_, refusals) = buffer.ptr, with_fewest_fds(lambda: buffer.grow(5 << 20))
+    buffer.grow(12 << 20)
+    buffer.write(b"end", buffer.nbytes - 3)
+    return refusals > 0, buffer.ptr == ptr
+
+
+def test_a_map_that_lacks_an_fd_says_so_and_spoils_nothing(start):
+    owner = start()
+    assert owner.run(grow_with_few_fds, owner.dev) == (True, True)
+
+
+def export_and_free(dev):
+    dev.revoke(dev.export(dev.alloc(8, "virtual")))
+    dev.empty_cache()
+    return open_files()
+
+
+@pytest.mark.parametrize("version", ["7.2", "7.14"])
+def test_an_exported_fd_is_closed_once_whoever_owns_it(start, version):
+    owner = start(version)
+    assert len({owner.run(export_and_free, owner.dev) for _ in range(3)}) == 1
 
 
 def test_arrays_are_rocm_to_dlpack(start):

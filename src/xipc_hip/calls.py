@@ -1,7 +1,8 @@
 """Calling the runtime: errors, the per-thread device, and hip-python's gaps."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any
 
@@ -14,7 +15,8 @@ Error = hip.hipError_t
 POSIX_FD = hip.hipMemAllocationHandleType.hipMemHandleTypePosixFileDescriptor
 PINNED_ALLOCATION = hip.hipMemAllocationType.hipMemAllocationTypePinned
 ON_DEVICE = hip.hipMemLocationType.hipMemLocationTypeDevice
-_NON_BLOCKING = 1
+NON_BLOCKING = 1
+_PORTABLE_AND_MAPPED = 3
 _RELAXED = 2
 
 
@@ -69,10 +71,22 @@ def _text(string: Any) -> str:
     return ctypes.string_at(int(string)).decode(errors="replace")
 
 
-def relax_capture_mode() -> None:
-    mode = ctypes.c_int(_RELAXED)
-    if error := _exchange_capture_mode()(ctypes.byref(mode)):
-        check((Error(error),), "relax the capture mode")
+def swap_capture_mode(mode: int = _RELAXED) -> int:
+    """Gives the thread's mode as it was."""
+    cell = ctypes.c_int(mode)
+    if error := _exchange_capture_mode()(ctypes.byref(cell)):
+        check((Error(error),), "change the capture mode")
+    return cell.value
+
+
+@contextmanager
+def sparing_captures() -> Iterator[None]:
+    """In any other mode, a query or an allocation ruins the graph that a thread is capturing."""
+    before = swap_capture_mode()
+    try:
+        yield
+    finally:
+        swap_capture_mode(before)
 
 
 @cache
@@ -105,7 +119,7 @@ class Gpu:
         return self.create_stream()
 
     def create_stream(self) -> int:
-        return int(self.call("create a stream", hip.hipStreamCreateWithFlags, _NON_BLOCKING))
+        return int(self.call("create a stream", hip.hipStreamCreateWithFlags, NON_BLOCKING))
 
     def attempt(self, function: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
         before = check(invoke(hip.hipGetDevice), "ask for the current device")
@@ -121,10 +135,17 @@ class Gpu:
         return check(self.attempt(function, *args), action)
 
     def is_done(self, query: Callable[..., Any], target: Any) -> bool:
-        result = self.attempt(query, target)
+        with sparing_captures():
+            result = self.attempt(query, target)
         if result[0] != Error.hipErrorNotReady:
             check(result, "follow the GPU's work")
         return not result[0]
+
+    def pin(self, address: int, nbytes: int) -> int:
+        """Gives the address that streams use."""
+        action = f"pin {nbytes} bytes"
+        self.call(action, hip.hipHostRegister, address, nbytes, _PORTABLE_AND_MAPPED)
+        return int(self.call("map pinned memory", hip.hipHostGetDevicePointer, address, 0))
 
     def supports(self, attribute: str) -> bool:
         name = getattr(hip.hipDeviceAttribute_t, f"hipDeviceAttribute{attribute}")

@@ -1,11 +1,8 @@
 """One AMD GPU, as xipc's `Driver`."""
 
-import ctypes
-import mmap
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
 
 from hip import hip
 
@@ -23,8 +20,8 @@ from xipc.backend import (
     Memory,
     VirtualMemory,
 )
-from xipc_hip import ipc, pointers
-from xipc_hip.calls import Error, Gpu, check, gpu_at, relax_capture_mode, runtime
+from xipc_hip import events, ipc, pointers
+from xipc_hip.calls import NON_BLOCKING, Error, check, gpu_at, runtime, swap_capture_mode
 from xipc_hip.entry_points import ALL_BITS, AT_LEAST, entry_points
 from xipc_hip.virtual import HipVirtualCalls
 
@@ -48,20 +45,21 @@ _RELAYED_SIGNAL = replace(
     "so a host thread relays each signal to such a word",
 )
 
-_PORTABLE_AND_MAPPED = 3
-_UNTIMED = 2
+_PER_THREAD = 2
 
 _pool_of = cache(ipc.Pool)
 
 
 class HipDriver(Driver):
     dlpack_type = 10
+    destroy_stalls = True  # it waits for a marker, on a hardware queue that other streams share
     # `ipc_events` stays off: through 7.2, HIP's own complete early or break at the 33rd record.
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
         self._gpu = gpu_at(info.index)
         self._pool = _pool_of(self._gpu)
+        self._words = events.Words(self._gpu)
 
     @cached_property
     def kinds(self) -> Mapping[str, Kind]:
@@ -78,11 +76,10 @@ class HipDriver(Driver):
 
     def _streams_wait_on_pages(self) -> bool:
         """The attribute for this is always true, so try it, with a wait that is already over."""
-        # The page is kept: unregistering would wait for every stream, the user's included.
-        self._probe_page = page = mmap.mmap(-1, mmap.PAGESIZE)
-        ptr = self.register_host(ctypes.addressof(ctypes.c_char.from_buffer(page)), len(page))
-        stream = self._gpu.own_stream
-        result = self._gpu.attempt(hip.hipStreamWaitValue64, stream, ptr, 0, AT_LEAST, ALL_BITS)
+        word, stream = self._words.take(), self._gpu.own_stream
+        wait = hip.hipStreamWaitValue64
+        result = self._gpu.attempt(wait, stream, word.ptr, 0, AT_LEAST, ALL_BITS)
+        self._words.give_back(word)
         if result[0] != Error.hipErrorInvalidValue:
             check(result, "probe stream waits")
         return not result[0]
@@ -124,9 +121,7 @@ class HipDriver(Driver):
         return ipc.HipMemory(self._gpu, allocation.base, allocation.nbytes)
 
     def register_host(self, address: int, nbytes: int) -> int:
-        call = self._gpu.call
-        call(f"pin {nbytes} bytes", hip.hipHostRegister, address, nbytes, _PORTABLE_AND_MAPPED)
-        return int(call("map pinned memory", hip.hipHostGetDevicePointer, address, 0))
+        return self._gpu.pin(address, nbytes)
 
     def unregister_host(self, address: int) -> None:
         self._gpu.call("unpin memory", hip.hipHostUnregister, address)
@@ -144,7 +139,13 @@ class HipDriver(Driver):
         self._gpu.call("destroy a stream", hip.hipStreamDestroy, stream)
 
     def stream_done(self, stream: int) -> bool:
-        return self._gpu.is_done(hip.hipStreamQuery, stream)
+        # A query of the null stream enqueues a marker there, behind every busy blocking stream,
+        # and that of a blocking stream leaves out the null stream's work.
+        gpu = self._gpu
+        if stream <= _PER_THREAD:
+            return False
+        flags = gpu.call("query a stream", hip.hipStreamGetFlags, stream)
+        return bool(flags & NON_BLOCKING) and gpu.is_done(hip.hipStreamQuery, stream)
 
     def stream_capturing(self, stream: int) -> bool:
         result = self._gpu.attempt(hip.hipStreamIsCapturing, stream)
@@ -152,7 +153,7 @@ class HipDriver(Driver):
         return implicit or bool(check(result, "query a stream"))
 
     def enter_background(self) -> None:
-        relax_capture_mode()
+        swap_capture_mode()
 
     def copy(self, dst: int, src: int, nbytes: int, stream: int) -> None:
         inferred = hip.hipMemcpyKind.hipMemcpyDefault
@@ -168,8 +169,9 @@ class HipDriver(Driver):
         self._gpu.call("enqueue a wait", wait, stream, ptr, value, AT_LEAST, ALL_BITS)
 
     def create_event(self, shared: bool) -> DriverEvent:
-        event = self._gpu.call("create an event", hip.hipEventCreateWithFlags, _UNTIMED)
-        return _HipEvent(self._gpu, event)
+        if runtime().captures_stream_operations:
+            return events.Event(self._gpu)
+        return events.WordEvent(self._gpu, self._words)
 
     def _refuse_in_capture(self, stream: int) -> None:
         if not runtime().captures_stream_operations and self.stream_capturing(stream):
@@ -177,22 +179,3 @@ class HipDriver(Driver):
                 f"HIP {runtime()} cannot capture a signal's wait or write in a graph, and would "
                 "run it now; enqueue it around the graph's launch, or use ROCm 10 or later"
             )
-
-
-class _HipEvent(DriverEvent):
-    def __init__(self, gpu: Gpu, event: Any) -> None:
-        self._gpu, self._event, self.handle = gpu, event, int(event)
-
-    def record(self, stream: int) -> None:
-        self._gpu.call("record an event", hip.hipEventRecord, self._event, stream)
-
-    def done(self) -> bool:
-        return self._gpu.is_done(hip.hipEventQuery, self._event)
-
-    def wait_on(self, stream: int) -> None:
-        self._gpu.call(
-            "enqueue a wait for an event", hip.hipStreamWaitEvent, stream, self._event, 0
-        )
-
-    def close(self) -> None:
-        self._gpu.call("destroy an event", hip.hipEventDestroy, self._event)

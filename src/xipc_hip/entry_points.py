@@ -24,6 +24,7 @@ def entry_points(gpu: Gpu) -> EntryPoints:
         clear_error=_call("hipGetLastError"),
         capturing=_call("hipStreamIsCapturing", "stream", "out"),
         not_ready=int(Error.hipErrorNotReady),
+        independent=_call("hipStreamGetFlags", "stream", "out"),
         write=_call("hipStreamWriteValue64", "stream", "ptr", "value", 0),
         wait=_call("hipStreamWaitValue64", "stream", "ptr", "value", AT_LEAST, ALL_BITS),
         copy=_call("hipMemcpyAsync", "dst", "src", "nbytes", _INFERRED, "stream"),

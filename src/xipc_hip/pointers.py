@@ -53,14 +53,14 @@ def _classify(gpu: Gpu, found: Any, base: int, size: int) -> tuple[str, str | No
         if found.allocationFlags == SIGNAL_FLAG and size == 8:
             return "hip-signal", f"it is 'hip-signal' memory: {SIGNAL_MEMORY}"
         return "pinned", "it is pinned host memory from another allocator, with no file behind it"
-    if _is_virtual(gpu, base + size - 1):
+    if _is_virtual(gpu, base):
         return "virtual", _FOREIGN_VIRTUAL
     return _KIND_OF_FLAGS.get(found.allocationFlags, "device"), None
 
 
-def _is_virtual(gpu: Gpu, last_byte: int) -> bool:
+def _is_virtual(gpu: Gpu, base: int) -> bool:
     """`hipIpcGetMemHandle` on such memory can crash the kernel's driver."""
     if runtime().tells_ipc_capability:
-        return not _attribute(_Attribute.HIP_POINTER_ATTRIBUTE_IS_LEGACY_HIP_IPC_CAPABLE, last_byte)
-    # Not the first byte: the one just past a mapping's end passes for virtual too.
-    return not gpu.attempt(hip.hipMemGetAccess, gpu.place(hip.hipMemLocation()), last_byte)[0]
+        return not _attribute(_Attribute.HIP_POINTER_ATTRIBUTE_IS_LEGACY_HIP_IPC_CAPABLE, base)
+    # What begins just where a mapping ends passes for virtual too, which errs on the safe side.
+    return not gpu.attempt(hip.hipMemGetAccess, gpu.place(hip.hipMemLocation()), base)[0]

@@ -6,17 +6,22 @@ from contextlib import suppress
 
 from hip import hip
 
-from xipc.backend import InvalidHandleError, VirtualCalls, check_fd_limit
+from xipc.backend import DriverError, InvalidHandleError, VirtualCalls, check_fd_limit
 from xipc_hip.calls import PINNED_ALLOCATION, POSIX_FD, Gpu, runtime
 
 _HANDLE_TYPE_OFFSET = 4
+# The runtime takes an allocation that begins where a mapping ends for part of that mapping.
+_GAP = 2 << 20
 
 
 class HipVirtualCalls(VirtualCalls):
     free_stalls = True  # mapping and unmapping wait for the default stream
+    step = 2 << 20  # with the 4 KiB that ROCm allows, growing by small steps would use up the fds
+    allows_from_start = True  # 7.0 to 7.2 check the size against the range's first chunks
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
+        self._imported: set[int] = set()
         self._properties = properties = hip.hipMemAllocationProp()
         properties.type = PINNED_ALLOCATION
         gpu.place(properties.location)
@@ -32,6 +37,20 @@ class HipVirtualCalls(VirtualCalls):
         return int(self._gpu.call(action, hip.hipMemCreate, nbytes, self._properties, 0))
 
     def export_chunk(self, chunk: int) -> int:
+        # Some builds of 7.14 give out their own fd, and close it later. They give it every time.
+        check_fd_limit("export virtual memory")
+        fd = self._export(chunk)
+        try:
+            again = self._export(chunk)
+        except DriverError:
+            os.close(fd)
+            raise
+        if again == fd:
+            return os.dup(fd)
+        os.close(again)
+        return fd
+
+    def _export(self, chunk: int) -> int:
         fd, export = ctypes.c_int(-1), hip.hipMemExportToShareableHandle
         self._gpu.call("export virtual memory", export, ctypes.addressof(fd), chunk, POSIX_FD, 0)
         os.set_inheritable(fd.value, False)
@@ -50,31 +69,36 @@ class HipVirtualCalls(VirtualCalls):
             raise InvalidHandleError(
                 f"the runtime does not accept the exporter's fd ({error.name})"
             )
+        self._imported.add(int(chunk))
         return int(chunk)
 
     def release(self, chunk: int) -> None:
+        self._imported.discard(chunk)
         self._gpu.call("release virtual memory", hip.hipMemRelease, chunk)
 
     def reserve(self, nbytes: int) -> int:
         action = f"reserve {nbytes} bytes of address space"
-        return int(self._gpu.call(action, hip.hipMemAddressReserve, nbytes, 0, None, 0))
+        return int(self._gpu.call(action, hip.hipMemAddressReserve, nbytes + _GAP, 0, None, 0))
 
     def unreserve(self, ptr: int, nbytes: int) -> None:
-        self._gpu.call("free address space", hip.hipMemAddressFree, ptr, nbytes)
+        self._gpu.call("free address space", hip.hipMemAddressFree, ptr, nbytes + _GAP)
 
     def map(self, ptr: int, nbytes: int, chunk: int) -> None:
-        self._gpu.call(f"map {nbytes} bytes", hip.hipMemMap, ptr, nbytes, 0, chunk, 0)
-        # That reports success even if it failed, and unmapping what is not mapped crashes.
-        (error,) = self._gpu.attempt(hip.hipMemSetAccess, ptr, nbytes, self._gpu.access(True), 1)
-        if error:
-            raise InvalidHandleError(
-                f"a chunk said to have {nbytes} bytes does not map ({error.name})"
-            )
+        # A map needs an fd. One that fails reports success, keeps the chunk for good, and on 7.0
+        # to 7.2 spoils the range for later chunks.
+        gpu, action = self._gpu, f"map {nbytes} bytes"
+        check_fd_limit(action)
+        gpu.call(action, hip.hipMemMap, ptr, nbytes, 0, chunk, 0)
+        if not gpu.attempt(hip.hipMemGetAccess, gpu.place(hip.hipMemLocation()), ptr)[0]:
+            return
+        check_fd_limit(action)
+        if chunk in self._imported:
+            raise InvalidHandleError(f"a chunk said to have {nbytes} bytes does not map")
+        raise DriverError(f"cannot {action}; with AMD_LOG_LEVEL=1 the runtime says why")
 
     def unmap(self, ptr: int, nbytes: int) -> None:
         self._gpu.call("unmap virtual memory", hip.hipMemUnmap, ptr, nbytes)
 
     def allow(self, ptr: int, nbytes: int, readonly: bool) -> None:
-        if not readonly:
-            action = "open virtual memory for writing"
-            self._gpu.call(action, hip.hipMemSetAccess, ptr, nbytes, self._gpu.access(), 1)
+        action, access = "open virtual memory for access", self._gpu.access(readonly)
+        self._gpu.call(action, hip.hipMemSetAccess, ptr, nbytes, access, 1)

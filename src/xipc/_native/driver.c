@@ -149,16 +149,22 @@ int driver_queries_cheaply(Calls *calls) {
     return load(calls) < 0 ? -1 : calls->entries[QUERY].function != NULL;
 }
 
+/* Whether the driver says that the stream is not ordered with the default one. */
+int driver_independent(Calls *calls, uint64_t stream) {
+    uint64_t flags = 0;
+    if (load(calls) < 0) return -1;
+    if (stream > PER_THREAD) on_device(calls, INDEPENDENT, WITH([STREAM] = stream, INTO(flags)));
+    return flags != 0;
+}
+
 /* Whether a write to the stream would have nothing to wait for. It must not be capturing. */
 int driver_idle(Calls *calls, uint64_t stream) {
     if (load(calls) < 0) return -1;
     if (calls->entries[QUERY].function) {
         /* A query leaves out the default stream's work, which a write to a stream that is ordered
          * with it would follow. The default stream's own query covers both. */
-        uint64_t independent = !calls->entries[INDEPENDENT].function, mode = calls->relaxed;
-        if (stream > PER_THREAD)
-            on_device(calls, INDEPENDENT, WITH([STREAM] = stream, INTO(independent)));
-        if (stream && !independent) {
+        uint64_t mode = calls->relaxed;
+        if (stream && calls->entries[INDEPENDENT].function && !driver_independent(calls, stream)) {
             int capturing = driver_capturing(calls, stream = 0);
             if (capturing) return capturing < 0 ? -1 : 0;
         }
@@ -228,8 +234,13 @@ static int new_event(Calls *calls, Event *event) {
     PyGILState_STATE gil = PyGILState_Ensure();
     event->object = ASK(calls->driver, "create_event", "O", Py_False);
     PyObject *handle = event->object ? attribute(event->object, "handle") : NULL;
-    int made = handle && as_u64(handle, &event->handle);
-    Py_XDECREF(handle);
+    PyObject *word = handle ? attribute(event->object, "word") : NULL;
+    event->word = NULL;
+    int made = word && as_u64(handle, &event->handle) &&
+               (word == Py_None ||
+                PyArg_ParseTuple(word, "O&O&", as_address, &event->word, as_u64, &event->word_ptr));
+    RELEASE(handle, word);
+    if (!made) Py_CLEAR(event->object);
     PyGILState_Release(gil);
     return made - 1;
 }
@@ -237,6 +248,10 @@ static int new_event(Calls *calls, Event *event) {
 int driver_record(Calls *calls, uint64_t stream, Event *event) {
     if (!event->object && calls->spares) *event = calls->spare[--calls->spares];
     if (load(calls) < 0 || (!event->object && new_event(calls, event) < 0)) return -1;
+    if (event->word) {
+        event->ticket = atomic_load(event->word) + 1;
+        return driver_write(calls, stream, event->word_ptr, event->ticket, 0);
+    }
     if (event->handle &&
         !on_device(calls, RECORD, WITH([STREAM] = stream, [EVENT] = event->handle)))
         return 0;
@@ -244,6 +259,7 @@ int driver_record(Calls *calls, uint64_t stream, Event *event) {
 }
 
 int driver_reached(Calls *calls, const Event *event) {
+    if (event->word) return atomic_load(event->word) >= event->ticket;
     int result =
         event->handle ? on_device(calls, QUERY_EVENT, WITH([EVENT] = event->handle)) : UNAVAILABLE;
     if (!result || result == calls->not_ready) return !result;

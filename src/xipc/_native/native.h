@@ -161,12 +161,15 @@ typedef struct {
     Calls *calls;
     uint64_t given;  /* the handle; use `stream_handle` */
     uint64_t thread; /* whose default stream it is, if it is a per-thread one */
-    char is_inline, foreign;
+    char is_inline;
+    enum { UNASKED, INDEPENDENT_STREAM, BLOCKING_STREAM } order; /* use `stream_blocks` */
 } Stream;
 
 typedef struct {
     PyObject *object; /* a DriverEvent */
     uint64_t handle;
+    _Atomic uint64_t *word; /* if there is one, streams write `ticket` to it, at `word_ptr` */
+    uint64_t word_ptr, ticket;
 } Event;
 
 #define MOST_COPIES 16 /* in one call of `driver_copy` */
@@ -177,6 +180,7 @@ typedef struct {
 
 enum { IS_IDLE, IS_BUSY, IS_CAPTURING };
 int stream_state(Stream *stream);
+int stream_blocks(Stream *stream); /* whether work on the default stream may wait for it */
 PyObject *driver_identities(Calls *calls, PyObject *pointers);
 
 /* Call the rest WITHOUT the GIL: a driver may block. They take it if they must call Python. */
@@ -186,6 +190,7 @@ int driver_has_inline_stream(const Calls *calls);
 int driver_capturing(Calls *calls, uint64_t stream);
 int driver_streams_in_python(Calls *calls);
 int driver_queries_cheaply(Calls *calls);
+int driver_independent(Calls *calls, uint64_t stream);
 int driver_idle(Calls *calls, uint64_t stream);
 int driver_write(Calls *calls, uint64_t stream, uint64_t ptr, uint64_t value, int capturing);
 int driver_wait(Calls *calls, uint64_t stream, uint64_t ptr, uint64_t value, int capturing);
@@ -208,7 +213,7 @@ typedef struct Timeline {
     int writing;              /* threads that are enqueueing a write */
     char relayed;             /* streams cannot wait on the word itself */
     char stalls;              /* a wait on it can stall the driver */
-    char foreign; /* one of the waiting streams may be ordered with the default stream */
+    char blocking;            /* so says `stream_blocks` of one of the waiting streams */
     struct Timeline *next, **link; /* in the list of those that streams wait on */
 } Timeline;
 
@@ -220,7 +225,10 @@ int timeline_wait_on(Timeline *timeline, Stream *stream, uint64_t value, const D
 int stall_setup(void);
 int announce_wait(Timeline *timeline, Stream *stream, uint64_t value, const Deadline *deadline);
 void forget_waits(Timeline *timeline);
-int foreign_stream_waits(void); /* needs no GIL */
+/* Neither needs the GIL. The first fails while a blocking stream waits, and else keeps one from
+ * starting to until the second. */
+int begin_marking_default(void);
+void end_marking_default(void);
 
 /* retire.c */
 

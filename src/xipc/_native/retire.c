@@ -15,6 +15,7 @@
 #define BATCH_TIME 500e-6
 #define WARM_TIME 5e-3
 #define POLL_LONGEST 20e-3
+#define MOST_FAILURES 8
 
 /* One stream, for one batch. */
 typedef struct Follower {
@@ -23,7 +24,7 @@ typedef struct Follower {
     uint64_t handle;
     Stream *stream; /* borrowed from an item that waits for it */
     Event event;
-    int recorded, through, items;
+    int recorded, through, items, failures;
 } Follower;
 
 typedef struct Item {
@@ -91,7 +92,7 @@ static Follower *follower_for(Retirer *self, const Follower *older, Stream *stre
         follower = follower->next;
     if (follower == older) {
         while (!(follower = malloc(sizeof *follower))) nap(POLL_LONGEST);
-        *follower = (Follower){self->followers, stream->calls, handle, stream, {0}, 0, 0, 0};
+        *follower = (Follower){self->followers, stream->calls, handle, stream, {0}, 0, 0, 0, 0};
         self->followers = follower;
     }
     follower->items++;
@@ -110,7 +111,21 @@ static int take_batch(Retirer *self) {
     return batch != NULL;
 }
 
-/* Whether the stream has finished the work that it had when the batch was taken. */
+/* No marker may go behind a blocking stream's wait. It is then only asked whether it is idle. */
+static int mark_default(Follower *follower) {
+    Calls *calls = follower->calls;
+    if (!begin_marking_default()) return driver_idle(calls, 0);
+    int answer = driver_queries_cheaply(calls);
+    if (answer > 0) answer = driver_idle(calls, 0);
+    if (!answer) follower->recorded = !(answer = driver_record(calls, 0, &follower->event));
+    end_marking_default();
+    return answer;
+}
+
+/* Whether the stream has finished the work that it had when the batch was taken.
+ *
+ * Its user may begin a capture at any moment. A query would then ruin that, but a record does no
+ * harm, so only the default stream, which cannot be captured, is ever queried. */
 static int step(Follower *follower) {
     Calls *calls = follower->calls;
     const uint64_t stream = follower->handle;
@@ -118,18 +133,22 @@ static int step(Follower *follower) {
     if (!follower->recorded) {
         if (driver_enter_background(calls) < 0) return -1;
         if ((answer = driver_capturing(calls, stream))) return answer < 0 ? -1 : 0;
-        /* An event on the default stream would hold every blocking stream behind a waiting one,
-         * and that wait's writer may be among them. */
-        int hands_off = !stream && foreign_stream_waits();
-        if ((answer = hands_off ? 1 : driver_queries_cheaply(calls)) > 0)
-            answer = driver_idle(calls, stream);
-        if (answer || hands_off) return answer;
-        if (driver_record(calls, stream, &follower->event) < 0) return -1;
-        /* A capture that began just now has taken the record. */
-        if ((answer = driver_capturing(calls, stream))) return answer < 0 ? -1 : 0;
+        answer = stream ? driver_record(calls, stream, &follower->event) : mark_default(follower);
+        if (answer || !(stream || follower->recorded)) return answer;
+        /* A capture that began just now has taken the record. It does not take a word's write. */
+        if (stream && !follower->event.word && (answer = driver_capturing(calls, stream)))
+            return answer < 0 ? -1 : 0;
         follower->recorded = 1;
     }
     return driver_reached(calls, &follower->event);
+}
+
+/* One failure may mean no more than that a capture came and went. */
+static int try_again(Follower *follower) {
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyErr_Clear();
+    PyGILState_Release(gil);
+    return follower->recorded = 0;
 }
 
 /* A dead context or stream runs nothing more, so it counts as through. */
@@ -152,6 +171,7 @@ static int advance(Retirer *self) {
     for (Follower **link = &self->followers, *follower;
          (follower = *link) && !atomic_load(&self->stopped);) {
         int through = follower->through ? 0 : step(follower);
+        if (through < 0 && ++follower->failures < MOST_FAILURES) through = try_again(follower);
         if (through < 0) report_broken(follower->stream);
         if (through)
             driver_spare(follower->calls, &follower->event), follower->through = advanced = 1;

@@ -22,7 +22,7 @@ static PyObject *stream_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     if (!self) return NULL;
     self->context = Py_NewRef(context), self->owner = Py_NewRef(owner);
     self->given = handle, self->thread = handle == PER_THREAD ? this_thread() : 0;
-    self->foreign = handle && !own;
+    self->order = handle && !own ? UNASKED : INDEPENDENT_STREAM;
     self->calls = (Calls *)PyObject_GetAttr(context, calls_name);
     if (self->calls && expect_type(OBJECT(self->calls), calls_type)) {
         self->is_inline = !handle && driver_has_inline_stream(self->calls);
@@ -53,6 +53,18 @@ int stream_state(Stream *self) {
         Py_END_ALLOW_THREADS
     }
     return capturing < 0 || idle < 0 ? -1 : capturing ? IS_CAPTURING : idle ? IS_IDLE : IS_BUSY;
+}
+
+int stream_blocks(Stream *self) {
+    if (self->order == UNASKED) {
+        int independent;
+        Py_BEGIN_ALLOW_THREADS
+        independent = driver_independent(self->calls, self->given);
+        Py_END_ALLOW_THREADS
+        if (independent < 0) return -1;
+        self->order = independent ? INDEPENDENT_STREAM : BLOCKING_STREAM;
+    }
+    return self->order == BLOCKING_STREAM;
 }
 
 static PyObject *py_state(PyObject *self, PyObject *unused) {

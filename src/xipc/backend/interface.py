@@ -125,7 +125,8 @@ class EntryPoints:
     it must cover every stream that is ordered with that one."""
     not_ready: int = 0
     independent: NativeCall | None = None
-    """`stream`, `out`: not 0 unless it is ordered with the default stream."""
+    """`stream`, `out`: not 0 unless it is ordered with the default stream. Without it, the default
+    stream is left unmarked for as long as any framework's stream waits for a signal."""
     swap_capture_mode: NativeCall | None = None
     """Exchanges the thread's capture mode with `out`. A `query` is made in the mode `relaxed`."""
     relaxed: int = 0
@@ -176,6 +177,10 @@ class DriverEvent(ABC):
 
     handle: int = 0
     """The driver's own, for `EntryPoints.record` and `query_event`."""
+    word: tuple[int, int] | None = None
+    """For a driver whose queries ruin captures, and whose writes are never captured: the host's and
+    the streams' address of a 64-bit word that is this event's alone. The background then follows a
+    stream by having it raise that word, and neither records nor queries the event."""
 
     @abstractmethod
     def record(self, stream: int) -> None: ...
@@ -207,6 +212,8 @@ class Driver(ABC):
     """A stream wait here makes another device's earlier writes visible."""
     inline_default_stream: bool = False
     """The default stream is the calling thread: its work is done when the call returns."""
+    destroy_stalls: bool = False
+    """`destroy_stream` waits for other streams, so the core puts it off as it does such frees."""
 
     @property
     @abstractmethod
@@ -266,7 +273,7 @@ class Driver(ABC):
 
     @abstractmethod
     def stream_done(self, stream: int) -> bool:
-        """Never blocks."""
+        """Never blocks. Where asking would disturb a stream that xipc did not create, say no."""
 
     def stream_capturing(self, stream: int) -> bool:
         """Whether touching the stream would touch a graph capture."""

@@ -18,6 +18,10 @@ class VirtualCalls(ABC):
 
     granularity: int
     """The minimum. Every size passed in is a multiple of it."""
+    step: int = 0
+    """If new chunks are to be coarser than that, their sizes are multiples of this."""
+    allows_from_start: bool = False
+    """`allow` must be given all that is mapped in the range, and not the new chunk alone."""
     host_visible: bool = False
     free_stalls: bool = False
     chunks_are_fds: bool = False
@@ -55,7 +59,7 @@ class VirtualCalls(ABC):
 
     @abstractmethod
     def allow(self, ptr: int, nbytes: int, readonly: bool) -> None:
-        """Make one mapped chunk accessible."""
+        """Make the chunk that was mapped last accessible."""
 
 
 class VirtualMemory(Memory):
@@ -85,7 +89,7 @@ class VirtualMemory(Memory):
             for fd, nbytes in zip(descriptor.fds, sizes, strict=True):
                 chunk = calls.import_chunk(fd, nbytes)
                 try:
-                    self._map(undo, end, nbytes, chunk, readonly)
+                    self._map(undo, ptr, end, nbytes, chunk, readonly)
                 finally:
                     calls.release(chunk)
                 end += nbytes
@@ -135,19 +139,20 @@ class VirtualMemory(Memory):
 
     def _extend(self, nbytes: int, room: int) -> None:
         calls = self._calls
-        nbytes += -nbytes % calls.granularity
+        step = calls.step or calls.granularity
+        nbytes += -nbytes % step
         added = nbytes - self.nbytes
         ptr, reserved = self.ptr, self._reserved
         with ExitStack() as undo:
             chunk = calls.create(added)
             undo.callback(calls.release, chunk)
             if nbytes > reserved:
-                reserved = max(nbytes, room + -room % calls.granularity)
+                reserved = max(nbytes, room + -room % step)
                 ptr = end = self._reserve(undo, reserved)
                 for old, size in self._chunks:
-                    self._map(undo, end, size, old, readonly=False)
+                    self._map(undo, ptr, end, size, old, readonly=False)
                     end += size
-            self._map(undo, ptr + self.nbytes, added, chunk, readonly=False)
+            self._map(undo, ptr, ptr + self.nbytes, added, chunk, readonly=False)
             self._chunks.append((chunk, added))
             self._reserved = reserved
             self._commit(undo, ptr, nbytes)
@@ -157,10 +162,13 @@ class VirtualMemory(Memory):
         undo.callback(self._calls.unreserve, ptr, nbytes)
         return ptr
 
-    def _map(self, undo: ExitStack, ptr: int, nbytes: int, chunk: int, readonly: bool) -> None:
+    def _map(
+        self, undo: ExitStack, start: int, ptr: int, nbytes: int, chunk: int, readonly: bool
+    ) -> None:
         self._calls.map(ptr, nbytes, chunk)
         undo.callback(self._calls.unmap, ptr, nbytes)
-        self._calls.allow(ptr, nbytes, readonly)
+        first = start if self._calls.allows_from_start else ptr
+        self._calls.allow(first, ptr + nbytes - first, readonly)
 
     def _commit(self, undo: ExitStack, ptr: int, nbytes: int) -> None:
         self._undo.push(undo.pop_all())

@@ -18,10 +18,10 @@ _LOWEST_HANDLE = 4096
 class _OwnKeeper(StreamKeeper):
     def __init__(self, context: Context) -> None:
         super().__init__(context, context.driver.create_stream())
-        # Only once it is idle, since HIP's call would wait for the work.
         ref, reaper = StreamRef(context, self.handle), context.reaper
         destroy = partial(context.driver.destroy_stream, self.handle)
-        reaper.retirer.when_dropped(self, {ref.key: ref}, partial(reaper.soon, destroy))
+        later = reaper.when_no_stream_waits if context.driver.destroy_stalls else reaper.soon
+        reaper.retirer.when_dropped(self, {ref.key: ref}, partial(later, destroy))
 
 
 class _CuPyKeeper(StreamKeeper):

@@ -15,6 +15,7 @@ typedef struct {
     int fd, references, shared, ordinal;
     Stream *stream; /* where this process last recorded it, and after how much work */
     uint64_t position;
+    int captured; /* that record went into a graph */
 } Event;
 
 typedef struct Work {
@@ -244,13 +245,15 @@ int cuMemcpyPeerAsync(char *dst, Context *to, const char *src, Context *of, size
 int cuModuleLoadData(void **module, const char *ptx) {
     ENTER_CONTEXT;
     drain_all_streams();
-    return *module = context, strstr(ptx, ".entry batch_copy") ? OK : INVALID_VALUE;
+    return strstr(ptx, ".entry batch_copy") ? (*module = strdup(ptx), OK) : INVALID_IMAGE;
 }
 
-int cuModuleGetFunction(void **out, void *module, const char *name) {
-    /* A kernel is the size of its argument. */
-    *out = (void *)(size_t)(!strcmp(name, "batch_copy") ? 32000 : !strcmp(name, "few_copies") ? 520 : 0);
-    return *out ? OK : NOT_FOUND;
+/* A kernel is the size of its argument. */
+int cuModuleGetFunction(size_t *out, const char *ptx, const char *name) {
+    char entry[64];
+    snprintf(entry, sizeof entry, ".entry %s(", name);
+    const char *found = strstr(ptx, entry);
+    return found ? (*out = (size_t)atoi(strchr(found, '[') + 1), OK) : NOT_FOUND;
 }
 
 int cuLaunchKernel(void *kernel, unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned ty,
@@ -301,16 +304,21 @@ int cuEventRecord(Event *event, Stream *stream) {
     ENTER;
     TRY(resolve(&stream));
     if (stream->context->ordinal != event->ordinal) return INVALID_HANDLE;
-    if (stream->capturing) return stream->invalidated = 1, CAPTURE_UNSUPPORTED; /* stricter */
+    if ((event->captured = stream->capturing)) return event->stream = stream, OK;
     uint64_t number = atomic_fetch_add(&event->progress->recorded, 1) + 1;
     TRY(enqueue(stream, (Work){NULL, RECORD, &event->progress->reached, .value = number, .event = event}));
     return event->stream = stream, event->position = stream->submitted, OK;
+}
+
+static int ruin_capture(Event *event) {
+    return event->stream->invalidated = event->stream->capturing, CAPTURED_EVENT;
 }
 
 /* As on the real driver, a later record does not change the wait, and a wait for an IPC event
  * lasts for good if the recording process dies. */
 int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
     ENTER;
+    if (event->captured) return ruin_capture(event); /* stricter: the real one joins the capture */
     if (!event->shared && event->stream)
         return enqueue(stream, (Work){NULL, AWAIT, &event->stream->finished, .value = event->position});
     uint64_t number = atomic_load(&event->progress->recorded);
@@ -319,6 +327,7 @@ int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
 
 int cuEventQuery(Event *event) {
     ENTER;
+    if (event->captured) return ruin_capture(event);
     TRY(unsafe_in_capture());
     return event->progress->reached >= event->progress->recorded ? OK : NOT_READY;
 }
@@ -340,11 +349,22 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
     return capture_mode = *mode, *mode = before, ready();
 }
 
-int cuStreamIsCapturing(Stream *stream, int *status) {
+static int is_capturing(Stream *stream, int *status) {
     ENTER;
     if ((uintptr_t)stream < PER_THREAD && blocking_capture()) return CAPTURE_IMPLICIT;
     TRY(resolve(&stream));
     return *status = stream->capturing + stream->invalidated, OK;
+}
+
+/* A test's way to hold back a relaxed thread on either side of this call, as the scheduler might. */
+void (*standin_around_capture_query)(Stream *stream, int answered);
+
+int cuStreamIsCapturing(Stream *stream, int *status) {
+    void (*hook)(Stream *, int) = capture_mode == RELAXED ? standin_around_capture_query : NULL;
+    if (hook) hook(stream, 0);
+    const int error = is_capturing(stream, status);
+    if (hook) hook(stream, 1);
+    return error;
 }
 
 int cuStreamBeginCapture(Stream *stream, int mode) {

@@ -17,6 +17,8 @@ typedef struct {
     unsigned char compression, for_rdma;
 } Properties;
 
+size_t standin_granularity = GRANULARITY; /* the forwarding libamdhip64 lowers it to ROCm's */
+
 int chunk_shareable(const Chunk *chunk) { return chunk ? chunk->shareable : 0; }
 int chunk_for_rdma(const Chunk *chunk) { return chunk && chunk->for_rdma; }
 
@@ -36,7 +38,7 @@ int cuMemCreate(Chunk **out, size_t size, const Properties *properties, uint64_t
     ENTER;
     int fd, ordinal = properties->location.id;
     char name[32];
-    if (size % GRANULARITY) return INVALID_VALUE;
+    if (size % standin_granularity) return INVALID_VALUE;
     snprintf(name, sizeof name, "standin-chunk-%d", contexts[ordinal].physical);
     TRY(new_file(name, size, &fd));
     return keep(out, (Chunk){fd, ordinal, 1, properties->handle_types, size, properties->for_rdma});
@@ -76,7 +78,7 @@ int cuMemRetainAllocationHandle(Chunk **out, char *ptr) {
 }
 
 int cuMemAddressReserve(char **out, size_t size, size_t alignment, char *hint, uint64_t flags) {
-    if (!size || size % GRANULARITY) return INVALID_VALUE;
+    if (!size || size % standin_granularity) return INVALID_VALUE;
     *out = mmap(hint, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return *out == MAP_FAILED ? OUT_OF_MEMORY : ready();
 }

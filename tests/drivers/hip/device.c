@@ -39,6 +39,8 @@ static void initialise(void) {
     if (visible) setenv("CUDA_VISIBLE_DEVICES", visible, 1);
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
     if (library) find_function = dlsym(library, "cuGetProcAddress_v2");
+    size_t *granularity = library ? dlsym(library, "standin_granularity") : NULL;
+    if (granularity) *granularity = GRANULARITY;
     if (find_function && !CUDA(cuInit, 0)) CUDA(cuDeviceGetCount, &count);
 }
 
@@ -64,7 +66,7 @@ int enter(void) {
 
 /* hip-python raises on a code that HIP does not have. */
 static int translate(int error) {
-    static const int shared[] = {0, 1, 2, 17, 100, 101, 201, 304, 400, 500, 600, 700, 704, 712, 713, 801, 900, 901, 906};
+    static const int shared[] = {0, 1, 2, 17, 100, 101, 200, 201, 304, 400, 500, 600, 700, 704, 712, 713, 801, 900, 901, 905, 906, 907};
     for (size_t i = 0; i < sizeof shared / sizeof *shared; i++)
         if (shared[i] == error) return error;
     return 999;
@@ -117,6 +119,12 @@ int hipDeviceGetAttribute(int *value, int attribute, int ordinal) {
     enum { MANAGED_MEMORY = 24, POOLS = 88, VIRTUAL_MEMORY = 89 };
     *value = attribute == MANAGED_MEMORY || attribute == POOLS || attribute == VIRTUAL_MEMORY;
     return check_device(ordinal);
+}
+
+int hipGetDevicePropertiesR0600(char *properties, int ordinal) {
+    enum { SIZE = 1472, ARCHITECTURE = 1160 };
+    TRY(check_device(ordinal));
+    return strcpy((char *)memset(properties, 0, SIZE) + ARCHITECTURE, "gfx942:sramecc+:xnack-"), OK;
 }
 
 int hipDeviceCanAccessPeer(int *can, int ordinal, int peer) {

@@ -1,8 +1,8 @@
 /* A libamdhip64 that forwards to whichever libcuda is loaded, and behaves as ROCm does. Where
  * ROCm would crash, hang or silently do the wrong thing, it aborts with a message.
  *
- * FORWARD_HIP_VERSION is the runtime's version, as "6.4". GPU_STREAMOPS_CP_WAIT and
- * HIP_VISIBLE_DEVICES mean what they do to ROCm. */
+ * FORWARD_HIP_VERSION is the runtime's version, as "6.4". With FORWARD_HIP_IDLE_KERNELS, a kernel
+ * does nothing. GPU_STREAMOPS_CP_WAIT and HIP_VISIBLE_DEVICES mean what they do to ROCm. */
 #ifndef FORWARD_H
 #define FORWARD_H
 
@@ -24,8 +24,12 @@ enum {
     INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
     NOT_FOUND = 500,
+    NOT_READY = 600,
     NOT_REGISTERED = 713,
     NOT_SUPPORTED = 801,
+    CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_ISOLATION = 905,
+    CAPTURED_EVENT = 907,
 };
 
 typedef enum { DEVICE, OPENED, MAPPED, MANAGED, REGISTERED, SIGNAL } Type;
@@ -39,6 +43,7 @@ typedef struct Object {
     uint32_t id;
     void *pool;
     int cached; /* freed to its pool */
+    int access; /* of a mapping */
     /* The latest wait on each word of it, for telling a hang from a slow stream. */
     struct Wait {
         struct Wait *next;
@@ -66,6 +71,8 @@ Object *object_at(const void *ptr);
 Object *add_object(char *base, size_t size, Type type, int flags);
 void remove_object(Object *object);
 void await_waits(const char *call, int only, void *stream);
+int is_capturing(void *stream);
+int write_beside_capture(void *stream, char *ptr, uint64_t value);
 
 /* Calls CUDA through a pointer with no prototype, so every argument must have its exact type. */
 #define CUDA(name, ...) \
@@ -90,6 +97,7 @@ void await_waits(const char *call, int only, void *stream);
         if (error_) return error_; \
     } while (0)
 
+#define GRANULARITY 4096
 #define VERSION(major, minor) ((major) * 10000000 + (minor) * 100000)
 
 #endif

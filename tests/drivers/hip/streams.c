@@ -1,4 +1,4 @@
-/* Streams, events and capture. There are no IPC events: ROCm's are defective. */
+/* Streams, and the work that goes on them. */
 #include "forward.h"
 
 static int any_wait_pending(int only, void *stream) {
@@ -33,12 +33,6 @@ static void note_wait(Object *object, size_t offset, uint64_t value, void *strea
     pthread_mutex_unlock(&lock);
 }
 
-static void check_not_capturing(void *stream) {
-    int status = 0;
-    CUDA(cuStreamIsCapturing, stream, &status);
-    if (status && version < VERSION(7, 15)) crash("run a stream operation now, instead of capturing it");
-}
-
 HIP(hipStreamWaitValue64, (void *stream, char *ptr, uint64_t value, unsigned flags, uint64_t mask), stream, ptr, value, flags, mask) {
     const char *packets = getenv("GPU_STREAMOPS_CP_WAIT");
     Object *object = object_at(ptr);
@@ -46,50 +40,53 @@ HIP(hipStreamWaitValue64, (void *stream, char *ptr, uint64_t value, unsigned fla
     if (flags) return NOT_SUPPORTED;
     if ((value & mask) != value) crash("hang: the mask hides the value");
     if (value >> 63) crash("compare unsigned, where CUDA compares signed");
-    check_not_capturing(stream);
+    if (version < VERSION(7, 15) && is_capturing(stream)) crash("wait now, instead of capturing the wait");
     if (object->host) note_wait(object, (size_t)(ptr - object->base), value, stream);
     return CUDA(cuStreamWaitValue64, stream, ptr, value, 0u);
 }
 
 HIP(hipStreamWriteValue64, (void *stream, char *ptr, uint64_t value, unsigned flags), stream, ptr, value, flags) {
     if (!object_at(ptr)) return INVALID_VALUE;
-    check_not_capturing(stream);
+    if (version < VERSION(7, 15)) return write_beside_capture(stream, ptr, value);
     return CUDA(cuStreamWriteValue64, stream, ptr, value, 0u);
 }
 
 HIP(hipStreamCreateWithFlags, (void **out, unsigned flags), out, flags) { return CUDA(cuStreamCreate, out, flags); }
 
-/* Unlike CUDA's, it waits for the stream. */
+HIP(hipStreamGetFlags, (void *stream, unsigned *flags), stream, flags) {
+    return stream ? CUDA(cuStreamGetFlags, stream, flags) : INVALID_VALUE;
+}
+
+/* It waits for a marker, on a hardware queue that any waiting stream may share. */
 HIP(hipStreamDestroy, (void *stream), stream) {
-    await_waits("hang in hipStreamDestroy", 1, stream);
+    await_waits("hang in hipStreamDestroy", 0, NULL);
     TRY(CUDA(cuStreamSynchronize, stream));
     return CUDA(cuStreamDestroy, stream);
 }
 
-HIP(hipStreamQuery, (void *stream), stream) { return CUDA(cuStreamQuery, stream); }
+/* Asked of the null stream, it enqueues a marker there, behind every busy blocking stream. */
+HIP(hipStreamQuery, (void *stream), stream) {
+    void *marker;
+    int answer = CUDA(cuStreamQuery, stream);
+    if (stream || answer != NOT_READY) return answer;
+    TRY(CUDA(cuEventCreate, &marker, 2u));
+    CUDA(cuEventRecord, marker, stream);
+    return CUDA(cuEventDestroy, marker), answer;
+}
+
 HIP(hipStreamSynchronize, (void *stream), stream) { return CUDA(cuStreamSynchronize, stream); }
 
 HIP(hipMemcpyAsync, (char *dst, char *src, size_t size, int kind, void *stream), dst, src, size, kind, stream) {
     return kind == 4 ? CUDA(cuMemcpyAsync, dst, src, size, stream) : NOT_SUPPORTED;
 }
 
-HIP(hipEventCreateWithFlags, (void **out, unsigned flags), out, flags) {
-    if (flags & 4) crash("complete an IPC event early, or break it at its 33rd record");
-    return CUDA(cuEventCreate, out, flags);
+/* Its code objects are PTX, from the libhiprtc beside it. */
+HIP(hipModuleLoadData, (void **out, const char *image), out, image) { return CUDA(cuModuleLoadData, out, image); }
+HIP(hipModuleGetFunction, (void **out, void *module, const char *name), out, module, name) {
+    return CUDA(cuModuleGetFunction, out, module, name);
 }
 
-HIP(hipEventRecord, (void *event, void *stream), event, stream) { return CUDA(cuEventRecord, event, stream); }
-HIP(hipEventQuery, (void *event), event) { return CUDA(cuEventQuery, event); }
-HIP(hipEventDestroy, (void *event), event) { return CUDA(cuEventDestroy, event); }
-
-HIP(hipStreamWaitEvent, (void *stream, void *event, unsigned flags), stream, event, flags) {
-    return CUDA(cuStreamWaitEvent, stream, event, flags);
-}
-
-HIP(hipStreamIsCapturing, (void *stream, int *status), stream, status) { return CUDA(cuStreamIsCapturing, stream, status); }
-HIP(hipStreamBeginCapture, (void *stream, int mode), stream, mode) { return CUDA(cuStreamBeginCapture, stream, mode); }
-HIP(hipStreamEndCapture, (void *stream, void **graph), stream, graph) { return CUDA(cuStreamEndCapture, stream, graph); }
-
-int hipThreadExchangeStreamCaptureMode(int *mode) {
-    return *mode < 0 || *mode > 2 ? INVALID_VALUE : CUDA(cuThreadExchangeStreamCaptureMode, mode);
+HIP(hipModuleLaunchKernel, (void *kernel, unsigned x, unsigned y, unsigned z, unsigned tx, unsigned ty, unsigned tz, unsigned shared, void *stream, void **arguments, void **extra), kernel, x, y, z, tx, ty, tz, shared, stream, arguments, extra) {
+    if (getenv("FORWARD_HIP_IDLE_KERNELS")) return OK;
+    return CUDA(cuLaunchKernel, kernel, x, y, z, tx, ty, tz, shared, stream, arguments, extra);
 }

@@ -1,0 +1,111 @@
+"""Events that can be asked about without ruining a graph capture.
+
+Through 7.2, hipEventQuery ruins a capture on the event's stream, however old the record, and from
+7.0 any other thread's too. Those runtimes never capture a stream's write, so there each record is
+followed by a write to a word in host memory, and that is read instead.
+"""
+
+import ctypes
+import mmap
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from hip import hip
+
+from xipc.backend import DriverEvent
+from xipc_hip.calls import Error, Gpu, check, sparing_captures
+
+_UNTIMED = 2
+
+
+class Event(DriverEvent):
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._event = gpu.call("create an event", hip.hipEventCreateWithFlags, _UNTIMED)
+        self.handle = int(self._event)
+
+    def record(self, stream: int) -> None:
+        self._gpu.call("record an event", hip.hipEventRecord, self._event, stream)
+
+    def done(self) -> bool:
+        return self._gpu.is_done(hip.hipEventQuery, self._event)
+
+    def wait_on(self, stream: int) -> None:
+        result = self._gpu.attempt(hip.hipStreamWaitEvent, stream, self._event, 0)
+        if result[0] != Error.hipErrorStreamCaptureIsolation:
+            check(result, "enqueue a wait for an event")
+            return
+        while not self.done():  # its stream has begun a capture since, so only the host may wait
+            time.sleep(1e-4)
+
+    def close(self) -> None:
+        self._gpu.call("destroy an event", hip.hipEventDestroy, self._event)
+
+
+@dataclass(slots=True)
+class Word:
+    cell: Any
+    ptr: int
+    expected: int = 0
+
+    @property
+    def landed(self) -> bool:
+        return bool(self.cell.value >= self.expected)
+
+
+class Words:
+    """A word is lent again only when its write has landed, as a late one would lower it.
+
+    The pages are kept: unregistering one would wait for every stream, the user's included.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._spare: deque[Word] = deque()
+        self.give_back = self._spare.append
+
+    def take(self) -> Word:
+        for _ in range(len(self._spare)):
+            try:
+                word = self._spare.popleft()
+            except IndexError:
+                break
+            if word.landed:
+                return word
+            self._spare.append(word)
+        page = mmap.mmap(-1, mmap.PAGESIZE)
+        cells = [ctypes.c_uint64.from_buffer(page, at) for at in range(0, len(page), 8)]
+        with sparing_captures():
+            ptr = self._gpu.pin(ctypes.addressof(cells[0]), len(page))
+        first, *rest = (Word(cell, ptr + 8 * index) for index, cell in enumerate(cells))
+        self._spare.extendleft(rest)
+        return first
+
+
+class WordEvent(Event):
+    def __init__(self, gpu: Gpu, words: Words) -> None:
+        self._words = words
+        self._use(words.take())
+        super().__init__(gpu)
+
+    def record(self, stream: int) -> None:
+        super().record(stream)
+        if not (earlier := self._word).landed:
+            self._use(self._words.take())
+            self._words.give_back(earlier)
+        word, write = self._word, hip.hipStreamWriteValue64
+        ticket = word.cell.value + 1
+        self._gpu.call("record an event", write, stream, word.ptr, ticket, 0)
+        word.expected = ticket
+
+    def done(self) -> bool:
+        return self._word.landed
+
+    def close(self) -> None:
+        self._words.give_back(self._word)
+        super().close()
+
+    def _use(self, word: Word) -> None:
+        self._word, self.word = word, (ctypes.addressof(word.cell), word.ptr)

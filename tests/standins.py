@@ -2,6 +2,7 @@
 
 python tests/standins.py cuda COMMAND...
 python tests/standins.py hip-VERSION COMMAND...
+python tests/standins.py third COMMAND...
 """
 
 import hashlib
@@ -25,8 +26,9 @@ def build(**libraries):
         if not (folder / library).exists():
             unready = folder / str(os.getpid())
             flags = ["-shared", "-fPIC", "-O1", "-g", "-Wall", "-pthread", "-Wl,-Bsymbolic"]
+            soname = f"{library}.7" if library.endswith(".so") else library  # as in /opt/rocm
             units = sorted((SOURCES / name).glob("*.c"))
-            command = ["cc", *flags, f"-Wl,-soname,{library}", *units, "-ldl", "-o", unready]
+            command = ["cc", *flags, f"-Wl,-soname,{soname}", *units, "-ldl", "-o", unready]
             subprocess.run(command, check=True, timeout=300)
             unready.rename(folder / library)
     return folder
@@ -58,6 +60,14 @@ def nvrtc():
     return load_nvidia_dynamic_lib("nvrtc").abs_path
 
 
+def third():
+    """The environment in which drivers/third is installed, as the backend `third`."""
+    folders = [SOURCES / "third", SOURCES.parent.parent / "examples" / "toy_backend"]
+    paths = [*map(str, folders), os.environ.get("PYTHONPATH", "")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 if __name__ == "__main__":
-    environment = cuda() if sys.argv[1] == "cuda" else hip(sys.argv[1].removeprefix("hip-"))
+    name, _, version = sys.argv[1].partition("-")
+    environment = hip(version) if name == "hip" else {"cuda": cuda, "third": third}[name]()
     os.execvpe(sys.argv[2], sys.argv[2:], {**os.environ, **environment})

@@ -18,7 +18,8 @@ PUBLIC = {
     xipc.backend: """PINNED SIGNAL Allocation Backend BackendUnavailableError
         Descriptor DeviceInfo Driver DriverError DriverEvent InvalidHandleError Kind Memory
         EntryPoints NativeCall Batch Piece Strided NotExportableError VirtualCalls
-        VirtualMemory XipcError check_fd_limit hookimpl""",
+        VirtualMemory XipcError check_fd_limit hookimpl VIRTUAL WholeMemory PackingDriver
+        PackingKernel Conventions call_failed no_peer_access""",
     xipc.Device: """alloc attach backend close copy empty empty_cache event export import_
         index inspect kinds name receiver sender export_native import_native record_stream revoke
         signal stream uuid wait_released""",

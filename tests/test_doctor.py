@@ -33,6 +33,10 @@ def test_every_kind_of_every_backend_is_tried(doctor):
     ):
         tried = results(report, backend)
         assert {"virtual", "device", "pinned", "signal", "stream waits"} <= set(tried)
+        assert ("packing kernel" in tried, "frameworks" in tried) == (
+            backend != "host",
+            backend == "hip",
+        )
         others = {name: result for name, result in tried.items() if result != "passed"}
         assert others == dict.fromkeys(refused, "refused, as declared")
 

@@ -2,14 +2,18 @@
 
 import os
 import re
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from hip import hip
 
 import standins
 import xipc
+from xipc._native import ext
 from xipc.contract.peer import DEADLINE, PeerDiedError
 from xipc.contract.probes import (
     MOMENT,
@@ -198,6 +202,24 @@ def test_an_exported_fd_is_closed_once_whoever_owns_it(start, version):
 def test_arrays_are_rocm_to_dlpack(start):
     owner = start()
     assert owner.run(xipc.Array.__dlpack_device__, owner.dev.empty(1, "int8")) == (10, 0)
+
+
+def pinned_for_an_older_cupy(dev):
+    """Such a CuPy takes nothing by the CUDA array interface, so it needs no `asarray` here."""
+
+    def from_dlpack(array):
+        return array.__dlpack_device__(), ext.read_capsule(array.__dlpack__(stream=0))[:2]
+
+    cuda = SimpleNamespace(Device=nullcontext, get_current_stream=lambda index=0: 0)
+    sys.modules["cupy"] = SimpleNamespace(ndarray=Foreign, cuda=cuda, from_dlpack=from_dlpack)
+    pinned = dev.empty(4, "uint8", "pinned")
+    return dev.import_(dev.export(pinned), "cupy"), pinned.ptr
+
+
+def test_pinned_memory_reaches_cupy_by_dlpack_at_the_gpus_address(start):
+    owner = start()
+    taken, ptr = owner.run(pinned_for_an_older_cupy, owner.dev)
+    assert taken == ((10, 0), (ptr, (10, 0)))
 
 
 @pytest.mark.parametrize("env", [{}, {"FORWARD_HIP_NO_UUID": "1"}], ids=["uuid", "pci"])

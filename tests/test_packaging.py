@@ -1,6 +1,7 @@
 """The distributions, installed as a user would, in a clean venv outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,10 +15,11 @@ import standins
 ROOT = Path(__file__).resolve().parent.parent
 BACKENDS = sorted(path.parent.name for path in ROOT.glob("src/xipc_*/pyproject.toml"))
 NAMES = [package.removeprefix("xipc_") for package in BACKENDS]
+THE_TESTS_OWN = ("PYTHONPATH", "PYTEST_PLUGINS")
 
 
 def run(*command, cwd, **env):
-    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    clean = {name: value for name, value in os.environ.items() if name not in THE_TESTS_OWN}
     result = subprocess.run(
         command, cwd=cwd, env={**clean, **env}, capture_output=True, text=True, timeout=800
     )
@@ -79,7 +81,8 @@ def test_wheels_from_a_git_url_add_and_remove_backends(tmp_path, source, pytestc
             files = archive.namelist()
             metadata = archive.read(next(name for name in files if name.endswith("/METADATA")))
         assert {name.split("/")[0].split("-")[0].removesuffix(".py") for name in files} == {package}
-        assert not [name for name in files if name.endswith(".c") or "/lib" in name]
+        assert not [name for name in files if re.search(r"\.c$|/lib.*\.so", name)]
+        assert package != "xipc" or "xipc/backend/packing.cu" in files
         assert str(tmp_path).encode() not in metadata
 
     venv.pip("install", f"{built.pop('xipc')}[contract]", "pytest-xdist")

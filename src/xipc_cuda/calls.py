@@ -12,9 +12,10 @@ from cuda.bindings import driver as cu
 from xipc.backend import (
     BackendUnavailableError,
     DeviceInfo,
-    DriverError,
     InvalidHandleError,
+    call_failed,
     check_fd_limit,
+    no_peer_access,
 )
 
 POSIX_FD = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
@@ -33,9 +34,7 @@ _INIT_HINTS = {
 def check(result: tuple[Any, ...], action: str) -> Any:
     """The one output of a call, or a tuple of several."""
     if result[0]:
-        check_fd_limit(f"{action} ({result[0].name})")
-        advice = ": the GPU is out of memory" if result[0] == OUT_OF_MEMORY else ""
-        raise DriverError(f"cannot {action}{advice} ({result[0].name})")
+        raise call_failed(action, result[0].name, result[0] == OUT_OF_MEMORY)
     return result[1] if len(result) == 2 else result[1:]
 
 
@@ -139,10 +138,7 @@ class Gpu:
         if owner.index == self.index:
             return
         if not check(cu.cuDeviceCanAccessPeer(self.index, owner.index), "query peer access"):
-            raise BackendUnavailableError(
-                f"GPU {self.index} has no peer access to GPU {owner.index}, which owns the "
-                "memory; import without device=, and copy"
-            )
+            raise no_peer_access(self.index, owner.index)
 
     def access(self, readonly: bool = False) -> list[Any]:
         flags = cu.CUmemAccess_flags

@@ -1,6 +1,6 @@
 """One NVIDIA GPU, as xipc's `Driver`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import Any
 
@@ -9,30 +9,24 @@ from cuda.bindings import driver as cu
 from xipc.backend import (
     PINNED,
     SIGNAL,
+    VIRTUAL,
     Allocation,
     BackendUnavailableError,
-    Batch,
     Descriptor,
     DeviceInfo,
-    Driver,
-    DriverError,
     DriverEvent,
     EntryPoints,
     Kind,
     Memory,
-    NativeCall,
-    Piece,
+    PackingDriver,
+    PackingKernel,
     VirtualMemory,
 )
-from xipc_cuda import legacy, pointers, pool
-from xipc_cuda.batch import BatchCopy
+from xipc_cuda import kernel, legacy, pointers, pool
 from xipc_cuda.calls import POSIX_FD, Gpu, check, check_import, from_bytes, gpu_at, to_bytes
 from xipc_cuda.entry_points import entry_points
 from xipc_cuda.virtual import CudaVirtualCalls
 
-_VIRTUAL = Kind(
-    name="virtual", exportable=True, growable=True, enforces_readonly=True, outlives_exporter=True
-)
 _DEVICE = Kind(name="device", exportable=True)
 _POOL = Kind(name="pool", exportable=True, max_nbytes=pool.MAX_NBYTES, reason=pool.TOO_LARGE)
 _MANAGED = Kind(name="managed", exportable=False, reason=pointers.MANAGED)
@@ -49,7 +43,7 @@ _SHAREABLE = int(cu.CUevent_flags.CU_EVENT_INTERPROCESS)
 _pools_of = cache(pool.Pools)
 
 
-class CudaDriver(Driver):
+class CudaDriver(PackingDriver):
     dlpack_type = 2
 
     def __init__(self, info: DeviceInfo) -> None:
@@ -68,7 +62,7 @@ class CudaDriver(Driver):
     def kinds(self) -> Mapping[str, Kind]:
         supports = self._gpu.supports
         offered = {
-            _VIRTUAL: supports("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED")
+            VIRTUAL: supports("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED")
             and supports("HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED"),
             _DEVICE: True,
             _POOL: supports("MEMPOOL_SUPPORTED_HANDLE_TYPES") & int(POSIX_FD),
@@ -81,6 +75,10 @@ class CudaDriver(Driver):
     @cached_property
     def _virtual(self) -> CudaVirtualCalls:
         return CudaVirtualCalls(self._gpu)
+
+    def versions(self) -> Mapping[str, str]:
+        number = check(cu.cuDriverGetVersion(), "ask the driver's version")
+        return {"CUDA driver": f"{number // 1000}.{number % 1000 // 10}"}
 
     def entry_points(self) -> EntryPoints:
         return entry_points(self._gpu)
@@ -123,7 +121,7 @@ class CudaDriver(Driver):
             return VirtualMemory.from_chunks(self._virtual, base, chunks)
         if kind == "pool":
             return self._pools.adopt(base, nbytes)
-        return legacy.LegacyMemory(self._gpu, base, nbytes)
+        return legacy.memory(self._gpu, base, nbytes)
 
     def register_host(self, address: int, nbytes: int) -> int:
         call = self._gpu.call
@@ -171,22 +169,8 @@ class CudaDriver(Driver):
         target, source = gpu_at(to.index).context, gpu_at(of.index).context
         self._gpu.call("copy", cu.cuMemcpyPeerAsync, dst, target, src, source, nbytes, stream)
 
-    @cached_property
-    def _batch(self) -> BatchCopy | None:
-        try:
-            return BatchCopy(self._gpu)
-        except DriverError:
-            return None
-
-    def load_batch_copy(self) -> bool:
-        return self._batch is not None
-
-    def batch_copy(self, pieces: Sequence[Piece]) -> Batch:
-        assert self._batch is not None
-        return self._batch.prepare(pieces)
-
-    def launch_few_copies(self) -> NativeCall | None:
-        return None if self._batch is None else self._batch.launch_few
+    def load_kernel(self) -> PackingKernel:
+        return kernel.load(self._gpu)
 
     def write_value(self, stream: int, ptr: int, value: int) -> None:
         self._gpu.call("enqueue a write", cu.cuStreamWriteValue64, stream, ptr, value, 0)

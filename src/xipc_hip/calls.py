@@ -8,7 +8,8 @@ from typing import Any
 
 from hip import hip
 
-from xipc.backend import BackendUnavailableError, DeviceInfo, DriverError, check_fd_limit
+from xipc.backend import BackendUnavailableError, DeviceInfo, call_failed, no_peer_access
+from xipc_hip import libraries
 from xipc_hip.versions import Runtime
 
 Error = hip.hipError_t
@@ -30,9 +31,7 @@ def invoke(function: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
 def check(result: tuple[Any, ...], action: str) -> Any:
     """The one output of a call, or a tuple of several."""
     if result[0]:
-        check_fd_limit(f"{action} ({result[0].name})")
-        advice = ": the GPU is out of memory" if result[0] == Error.hipErrorOutOfMemory else ""
-        raise DriverError(f"cannot {action}{advice} ({result[0].name})")
+        raise call_failed(action, result[0].name, result[0] == Error.hipErrorOutOfMemory)
     return result[1] if len(result) == 2 else result[1:]
 
 
@@ -43,11 +42,14 @@ def runtime() -> Runtime:
 
 def list_devices() -> list[DeviceInfo]:
     try:
-        error, count = invoke(hip.hipGetDeviceCount)
+        with libraries.loading(libraries.runtime_to_use()):
+            error, count = invoke(hip.hipGetDeviceCount)
     except RuntimeError as failure:
         raise BackendUnavailableError(
             f"the HIP runtime cannot be loaded ({failure}); install ROCm, or set ROCM_PATH"
         ) from None
+    if error and (conflict := libraries.conflict()):
+        raise BackendUnavailableError(f"HIP finds no AMD GPU ({error.name}), and {conflict}")
     if error:
         raise BackendUnavailableError(
             f"the HIP runtime finds no AMD GPU ({error.name}); check rocminfo, HIP_VISIBLE_DEVICES "
@@ -147,6 +149,12 @@ class Gpu:
         self.call(action, hip.hipHostRegister, address, nbytes, _PORTABLE_AND_MAPPED)
         return int(self.call("map pinned memory", hip.hipHostGetDevicePointer, address, 0))
 
+    @cached_property
+    def architecture(self) -> str:
+        """With its features, as in "gfx942:sramecc+:xnack-"."""
+        properties = self.call("describe the GPU", hip.hipGetDeviceProperties, self.index)
+        return str(properties.gcnArchName)
+
     def supports(self, attribute: str) -> bool:
         name = getattr(hip.hipDeviceAttribute_t, f"hipDeviceAttribute{attribute}")
         error, value = invoke(hip.hipDeviceGetAttribute, name, self.index)
@@ -157,10 +165,7 @@ class Gpu:
         if owner.index != self.index and not self.call(
             "query peer access", query, self.index, owner.index
         ):
-            raise BackendUnavailableError(
-                f"GPU {self.index} has no peer access to {owner.uuid}, which owns the memory; "
-                "import without device=, and copy"
-            )
+            raise no_peer_access(self.index, owner.index)
 
     def place(self, location: Any) -> Any:
         location.type, location.id = ON_DEVICE, self.index

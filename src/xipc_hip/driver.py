@@ -9,27 +9,34 @@ from hip import hip
 from xipc.backend import (
     PINNED,
     SIGNAL,
+    VIRTUAL,
     Allocation,
     Descriptor,
     DeviceInfo,
-    Driver,
     DriverError,
     DriverEvent,
     EntryPoints,
     Kind,
     Memory,
+    PackingDriver,
+    PackingKernel,
     VirtualMemory,
 )
-from xipc_hip import events, ipc, pointers
-from xipc_hip.calls import NON_BLOCKING, Error, check, gpu_at, runtime, swap_capture_mode
+from xipc_hip import events, ipc, kernel, libraries, pointers
+from xipc_hip.calls import (
+    NON_BLOCKING,
+    Error,
+    check,
+    gpu_at,
+    runtime,
+    sparing_captures,
+    swap_capture_mode,
+)
 from xipc_hip.entry_points import ALL_BITS, AT_LEAST, entry_points
 from xipc_hip.virtual import HipVirtualCalls
 
 _IPC_KINDS = [Kind(name=name, exportable=True) for name in ipc.MALLOC_FLAGS]
 _POOL = Kind(name="pool", exportable=True)
-_VIRTUAL = Kind(
-    name="virtual", exportable=True, growable=True, enforces_readonly=True, outlives_exporter=True
-)
 _MANAGED = Kind(name="managed", exportable=False, reason=pointers.MANAGED)
 _HIP_SIGNAL = Kind(
     name="hip-signal",
@@ -50,7 +57,7 @@ _PER_THREAD = 2
 _pool_of = cache(ipc.Pool)
 
 
-class HipDriver(Driver):
+class HipDriver(PackingDriver):
     dlpack_type = 10
     destroy_stalls = True  # it waits for a marker, on a hardware queue that other streams share
     # `ipc_events` stays off: through 7.2, HIP's own complete early or break at the 33rd record.
@@ -68,7 +75,7 @@ class HipDriver(Driver):
         if supports("MemoryPoolsSupported"):
             kinds.append(_POOL)
         if runtime().shares_virtual_memory and supports("VirtualMemoryManagementSupported"):
-            kinds.append(_VIRTUAL)
+            kinds.append(VIRTUAL)
         kinds += [PINNED, SIGNAL if self._streams_wait_on_pages() else _RELAYED_SIGNAL, _HIP_SIGNAL]
         if supports("ManagedMemory"):
             kinds.append(_MANAGED)
@@ -87,6 +94,13 @@ class HipDriver(Driver):
     @cached_property
     def _virtual(self) -> HipVirtualCalls:
         return HipVirtualCalls(self._gpu)
+
+    def versions(self) -> Mapping[str, str]:
+        found = {"HIP": str(runtime()), "architecture": self._gpu.architecture}
+        return {**found, "library": ", ".join(libraries.mapped())}
+
+    def framework_conflict(self) -> str | None:
+        return libraries.conflict()
 
     def entry_points(self) -> EntryPoints:
         return entry_points(self._gpu)
@@ -118,7 +132,7 @@ class HipDriver(Driver):
         return pointers.locate(ptr, nbytes)
 
     def adopt(self, allocation: Allocation) -> Memory:
-        return ipc.HipMemory(self._gpu, allocation.base, allocation.nbytes)
+        return ipc.memory(self._gpu, allocation.base, allocation.nbytes)
 
     def register_host(self, address: int, nbytes: int) -> int:
         return self._gpu.pin(address, nbytes)
@@ -158,6 +172,12 @@ class HipDriver(Driver):
     def copy(self, dst: int, src: int, nbytes: int, stream: int) -> None:
         inferred = hip.hipMemcpyKind.hipMemcpyDefault
         self._gpu.call("copy", hip.hipMemcpyAsync, dst, src, nbytes, inferred, stream)
+
+    def load_kernel(self) -> PackingKernel:
+        loaded = kernel.load(self._gpu)
+        with sparing_captures():
+            loaded.check(self)
+        return loaded
 
     def write_value(self, stream: int, ptr: int, value: int) -> None:
         self._refuse_in_capture(stream)

@@ -7,7 +7,7 @@ from typing import Any
 
 from hip import hip
 
-from xipc.backend import Descriptor, InvalidHandleError, Memory, check_fd_limit
+from xipc.backend import InvalidHandleError, Memory, WholeMemory, check_fd_limit
 from xipc_hip.calls import PINNED_ALLOCATION, POSIX_FD, Error, Gpu
 
 HANDLE_BYTES = 64
@@ -28,22 +28,15 @@ _ATTACH_HINT = (
 )
 
 
-class HipMemory(Memory):
-    """`release` frees it. A framework's memory has none."""
+def memory(gpu: Gpu, ptr: int, nbytes: int, release: Callable[[int], Any] | None = None) -> Memory:
+    """`release` is the runtime's call that frees it."""
+    free = release and partial(gpu.call, "free memory", release)
+    return WholeMemory(ptr, nbytes, partial(_handle_of, gpu), free)
 
-    def __init__(
-        self, gpu: Gpu, ptr: int, nbytes: int, release: Callable[[int], Any] | None = None
-    ) -> None:
-        self._gpu, self.ptr, self.nbytes, self._release = gpu, ptr, nbytes, release
-        self.free_stalls = release is not None  # hipFree and its kin drain every stream
 
-    def export(self) -> Descriptor:
-        handle = self._gpu.call("export memory", hip.hipIpcGetMemHandle, self.ptr)
-        return Descriptor(ctypes.string_at(int(handle), HANDLE_BYTES))
-
-    def free(self) -> None:
-        if self._release is not None:
-            self._gpu.call("free memory", self._release, self.ptr)
+def _handle_of(gpu: Gpu, ptr: int) -> bytes:
+    handle = gpu.call("export memory", hip.hipIpcGetMemHandle, ptr)
+    return ctypes.string_at(int(handle), HANDLE_BYTES)
 
 
 def allocate(gpu: Gpu, kind: str, nbytes: int) -> Memory:
@@ -55,10 +48,10 @@ def allocate(gpu: Gpu, kind: str, nbytes: int) -> Memory:
     else:
         nbytes += -nbytes % _BLOCK
         ptr = gpu.call(action, hip.hipExtMallocWithFlags, nbytes, MALLOC_FLAGS[kind])
-    memory = HipMemory(gpu, int(ptr), nbytes, hip.hipFree)
+    made = memory(gpu, int(ptr), nbytes, hip.hipFree)
     if kind == "hip-signal":
-        memory.host_ptr = memory.ptr  # the value field of an HSA signal, in host memory
-    return memory
+        made.host_ptr = made.ptr  # the value field of an HSA signal, in host memory
+    return made
 
 
 def open_handle(gpu: Gpu, data: bytes) -> Memory:
@@ -75,7 +68,7 @@ def open_handle(gpu: Gpu, data: bytes) -> Memory:
         )
     error, base, nbytes = gpu.attempt(hip.hipMemGetAddressRange, int(opened))
     mapped = 0 if error else int(base) + nbytes - int(opened)
-    return HipMemory(gpu, int(opened), mapped, hip.hipIpcCloseMemHandle)
+    return memory(gpu, int(opened), mapped, hip.hipIpcCloseMemHandle)
 
 
 class Pool:
@@ -97,9 +90,9 @@ class Pool:
     def allocate(self, nbytes: int, stream: int) -> Memory:
         gpu, action = self._gpu, f"allocate {nbytes} bytes from the pool"
         ptr = gpu.call(action, hip.hipMallocFromPoolAsync, nbytes, self._handle, stream)
-        memory = HipMemory(gpu, int(ptr), nbytes, partial(_free_on, gpu.own_stream))
-        memory.stream_ordered, memory.free_stalls = True, False
-        return memory
+        made = memory(gpu, int(ptr), nbytes, partial(_free_on, gpu.own_stream))
+        made.stream_ordered, made.free_stalls = True, False
+        return made
 
     def allow(self, peer: Gpu) -> None:
         peer.call("share a pool", hip.hipMemPoolSetAccess, self._handle, peer.access(), 1)

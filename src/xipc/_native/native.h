@@ -212,6 +212,7 @@ typedef struct Timeline {
     uint64_t awaited_early;   /* the highest such wait that came before its write */
     int writing;              /* threads that are enqueueing a write */
     char relayed;             /* streams cannot wait on the word itself */
+    char host_waits;          /* nor on any other, so the caller waits */
     char stalls;              /* a wait on it can stall the driver */
     char blocking;            /* so says `stream_blocks` of one of the waiting streams */
     struct Timeline *next, **link; /* in the list of those that streams wait on */

@@ -428,7 +428,8 @@ static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t coun
     if (!expect_arguments(count, 4) || !as_u64(args[3], &task) || check_connected(self) < 0 ||
         deadline_from(args[1], &deadline) < 0 || ring_route(ring, args[0], args[2], &route) < 0)
         return NULL;
-    const int on_the_cpu = ring->on_host && (route.maker != Py_None || route.stream->is_inline);
+    const int on_the_cpu = ring->filled->host_waits ||
+                           (ring->on_host && (route.maker != Py_None || route.stream->is_inline));
     for (double start = 0;;) {
         Next next;
         if (task && ring->turn) {

@@ -73,7 +73,7 @@ static int holds_up(const Member *member, int slot, uint64_t seq, int on_the_cpu
         *awaited = (Awaited){0, 0}; /* its kernels may run until it has exited */
     else if (!released || ticket > promised)
         *awaited = (Awaited){promised + (promised < UINT64_MAX), 1};
-    else if (on_the_cpu) *awaited = (Awaited){ticket, 0};
+    else if (on_the_cpu || member->done->host_waits) *awaited = (Awaited){ticket, 0};
     else return 0;
     return 1;
 }

@@ -79,6 +79,9 @@ static int wait_on(Timeline *self, Stream *stream, uint64_t value, const Deadlin
     }
     if (capturing < 0) return -1;
     if (!capturing && cell_value(self->cell) >= value) return REACHED;
+    if (self->host_waits)
+        return capturing ? RAISE(self, "not_capturable", "")
+                         : cell_await(self->cell, value, deadline, check, object);
     if (self->relayed) {
         PyObject *mirror = ASK(self, "relay", "K", value);
         int ok = mirror && as_u64(mirror, &ptr);
@@ -151,11 +154,12 @@ static PyObject *py_awaited(PyObject *self, void *unused) {
 
 static int timeline_init(Timeline *self, PyObject *args, PyObject *kwargs) {
     PyObject *cell;
-    int relayed, stalls;
-    if (!PyArg_ParseTuple(args, "O!O&pp", cell_type, &cell, as_u64, &self->ptr, &relayed, &stalls))
+    int relayed, stalls, host_waits;
+    if (!PyArg_ParseTuple(args, "O!O&ppp", cell_type, &cell, as_u64, &self->ptr, &relayed, &stalls,
+                          &host_waits))
         return -1;
     REPLACE(self->cell, Py_NewRef(cell));
-    self->relayed = (char)relayed, self->stalls = (char)stalls;
+    self->relayed = (char)relayed, self->stalls = (char)stalls, self->host_waits = (char)host_waits;
     return 0;
 }
 
@@ -178,6 +182,7 @@ static PyMemberDef timeline_members[] = {
     FIELD(Timeline, ptr, T_ULONGLONG),
     FIELD(Timeline, written, T_ULONGLONG),
     FIELD(Timeline, awaited_early, T_ULONGLONG),
+    FIELD(Timeline, host_waits, T_BOOL),
     {0},
 };
 

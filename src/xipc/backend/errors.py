@@ -66,6 +66,20 @@ def os_error(action: str, error: OSError) -> DriverError:
     return DriverError(f"cannot {action}: {error.strerror or error}")
 
 
+def call_failed(action: str, code: str, out_of_memory: bool = False) -> DriverError:
+    """The error for a driver's `code`. Raises if the real cause is the limit on open files."""
+    check_fd_limit(f"{action} ({code})")
+    advice = ": the GPU is out of memory" if out_of_memory else ""
+    return DriverError(f"cannot {action}{advice} ({code})")
+
+
+def no_peer_access(index: int, owner: int) -> BackendUnavailableError:
+    return BackendUnavailableError(
+        f"GPU {index} has no peer access to GPU {owner}, which owns the memory; import without "
+        "device=, and copy"
+    )
+
+
 def check_fd_limit(action: str) -> None:
     """Raise unless a few file descriptors are free. Drivers report that with unrelated codes."""
     check_free_fds(action, FDS_OF_A_CALL)

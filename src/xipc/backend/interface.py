@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeAlias
 
+from xipc.backend.conventions import Conventions, usual_for
 from xipc.backend.errors import BackendUnavailableError
 
 INTERFACE_VERSION = 1
@@ -35,13 +36,18 @@ class Kind:
     stream_waits: bool = False
     """Streams can wait on a word of it, and the host can write that word.
 
-    If `signal` lacks this, the core relays each signal to a word of a kind that has it.
+    If `signal` lacks this, the core relays each signal to a word of a kind that has it. If no kind
+    has it, the calling thread waits wherever a stream would.
     """
 
 
 PINNED = Kind(name="pinned", exportable=True, outlives_exporter=True)
 SIGNAL = Kind(name="signal", exportable=True, outlives_exporter=True, stream_waits=True)
 """The core builds these two kinds on `Driver.register_host`. A backend only lists them."""
+VIRTUAL = Kind(
+    name="virtual", exportable=True, growable=True, enforces_readonly=True, outlives_exporter=True
+)
+"""What `VirtualMemory` gives."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -214,11 +220,28 @@ class Driver(ABC):
     """The default stream is the calling thread: its work is done when the call returns."""
     destroy_stalls: bool = False
     """`destroy_stream` waits for other streams, so the core puts it off as it does such frees."""
+    why_no_batch_copy: str | None = None
+    """For `xipc doctor`, once `load_batch_copy` has failed."""
 
     @property
     @abstractmethod
     def kinds(self) -> Mapping[str, Kind]:
         """Includes `PINNED` and `SIGNAL`. The first one is what `kind="auto"` gives."""
+
+    def conventions(self) -> Conventions:
+        """Asked for once. Those of the CPU, CUDA and ROCm follow from `dlpack_type`."""
+        return usual_for(self.dlpack_type)
+
+    def versions(self) -> Mapping[str, str]:
+        """What a bug report should say of the driver and its libraries."""
+        return {}
+
+    def framework_conflict(self) -> str | None:
+        """Why frameworks' arrays and streams cannot be used with this driver, and what to do.
+
+        It is asked when the process first uses each framework, which by then has loaded its own.
+        """
+        return None
 
     def entry_points(self) -> EntryPoints | None:
         """Asked for at the first use of a stream. Without them all works, but more slowly."""
@@ -313,9 +336,19 @@ class Driver(ABC):
     def write_value(self, stream: int, ptr: int, value: int) -> None:
         """Enqueue a 64-bit store that makes the stream's earlier writes visible first."""
 
-    @abstractmethod
     def wait_value(self, stream: int, ptr: int, value: int) -> None:
-        """Enqueue a wait until the 64-bit word is at least `value`. 2**62 satisfies any wait."""
+        """Enqueue a wait until the 64-bit word is at least `value`. 2**62 satisfies any wait.
+
+        Needed only if a kind has `stream_waits`.
+        """
+        raise NotImplementedError
+
+    def spin(self, stream: int, ptr: int, value: int) -> None:
+        """Where streams cannot wait: keep one busy, by any means, until the word reaches `value`.
+
+        Only the contract calls it, to stand for a slow kernel. It skips those tests without it.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def create_event(self, shared: bool) -> DriverEvent:

@@ -143,12 +143,15 @@ class Ring:
         """A call's framework and stream. The last says whether C can tell when they change."""
         maker = None if framework is None else frameworks.named(framework)
         exchange = None if maker is None else maker.exchange
+        if framework is not None:
+            self.context.admit(framework)
         if stream is not None:
             return maker, exchange, stream_of(self.context, stream), False
         if maker is None:
             return None, None, self.default_stream, True
         ref = maker.current_stream(self.context)
-        askable = exchange is not None and not self.on_host and not (ref.owner or ref.thread)
+        exchanges = exchange is not None and self.context.conventions.cuda_protocols
+        askable = exchanges and not self.on_host and not (ref.owner or ref.thread)
         return maker, exchange, ref, askable or self.context.dlpack_device == CPU
 
     def stream_for(self, stream: object, views: Sequence[View]) -> StreamRef:

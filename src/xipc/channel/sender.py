@@ -198,8 +198,8 @@ class Sender:
         if (torch := self._torch or frameworks.torch()) is None:
             return end.send(*flat, meta, None, timeout, patient)
         self._torch = torch
-        if end.on_host and torch.on_a_gpu():
-            torch.finish_pinned(flat[1])
+        if end.on_host and torch.on_a_gpu(end.context):
+            torch.finish_pinned(flat[1], end.context)
         return end.send(*flat, meta, torch.exchange, timeout, patient)
 
     def _read(self, flat: tuple[object, list[Any]], meta: Any, stream: object) -> _Outgoing:

@@ -59,6 +59,8 @@ def receive(pipe: Connection) -> Any:
 
 def torch_on(dev: Any) -> Any:
     """PyTorch, if it is installed and can compute on this device's memory; else `None`."""
+    if not dev._context.conventions.cuda_protocols:  # the callers go on to use `torch.cuda`
+        return None
     try:
         import torch
     except ImportError:

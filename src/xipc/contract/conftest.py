@@ -1,12 +1,13 @@
 """A test that takes `kind` or a `..._kind` runs once for each declared kind that fits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 import pytest
 
 import xipc
 from xipc.contract.peer import Peer
+from xipc.contract.probes import CannotHoldError, streams_can_wait
 
 _FITS: dict[str, Callable[[xipc.Kind], bool]] = {
     "kind": lambda kind: True,
@@ -41,6 +42,21 @@ def folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
 def dev(request: pytest.FixtureRequest, folder: Path) -> Iterator[xipc.Device]:
     with _open(request.config) as device:
         yield device
+
+
+@pytest.fixture
+def stream_waits(dev: xipc.Device) -> None:
+    """For a rule about a stream that waits, or a call that returns before a peer's work is done."""
+    if not streams_can_wait(dev):
+        pytest.skip("the backend declares no kind with stream_waits")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    try:
+        return (yield)
+    except CannotHoldError:
+        pytest.skip("the backend has neither stream_waits nor spin, to keep a stream busy")
 
 
 @pytest.fixture

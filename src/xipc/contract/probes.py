@@ -4,6 +4,7 @@ import operator
 import os
 import random
 import resource
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,10 @@ from xipc.sharing.protocol.handle import open_handle
 
 MOMENT = 0.15
 """How long something that must not happen is given to happen."""
+
+
+class CannotHoldError(Exception):
+    """The backend has no way to keep a stream busy."""
 
 
 def pattern(nbytes: int, seed: int = 0) -> bytes:
@@ -44,13 +49,47 @@ def eventually(condition: Callable[[], object], what: str, within: float = DEADL
         time.sleep(0.01)
 
 
+def streams_can_wait(dev: xipc.Device) -> bool:
+    return any(kind.stream_waits for kind in dev.kinds.values())
+
+
+def hold(dev: xipc.Device, stream: Any, gate: xipc.Signal, value: int) -> None:
+    """Keep a stream busy, as a slow kernel would, until `gate` reaches `value`."""
+    if streams_can_wait(dev):
+        gate.wait_on(stream, value)
+        return
+    dev.record_stream(gate, stream)
+    try:
+        dev._context.driver.spin(0 if stream is None else stream.handle, gate.ptr, value)
+    except NotImplementedError:
+        raise CannotHoldError from None
+
+
+@contextmanager
+def then_open(dev: xipc.Device, gate: Any, value: int = 1, after: float = MOMENT) -> Iterator[None]:
+    """Open the gate `after` the block, whose calls must not wait for it.
+
+    Where streams cannot wait, those calls do, so there it opens while the block runs.
+    """
+    if streams_can_wait(dev):
+        yield
+        time.sleep(after)
+        gate.set(value)
+        return
+    (timer := threading.Timer(after, gate.set, [value])).start()
+    try:
+        yield
+    finally:
+        timer.join(DEADLINE)
+
+
 def held_stream(dev: Any) -> tuple[Any, Any]:
     """A stream that stands for a slow kernel: it runs on when the gate is set to 1.
 
     Until then it may hold up the process's other streams, so wait for none of them.
     """
     stream, gate = dev.stream(), dev.signal()
-    gate.wait_on(stream, 1)
+    hold(dev, stream, gate, 1)
     time.sleep(MOMENT / 5)
     assert not stream.done, "the stream does not wait for its signal"
     return stream, gate

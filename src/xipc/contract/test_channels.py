@@ -20,6 +20,8 @@ from xipc.contract.probes import (
     footprint_within,
     held_stream,
     pattern,
+    streams_can_wait,
+    then_open,
 )
 
 FRAME = 4096
@@ -106,9 +108,8 @@ def test_a_receiver_sees_what_the_senders_stream_wrote(
     with tx.reserve(4, "uint8", stream=slow if named_to_reserve else own) as out:
         dev.copy(out, source, slow)
     landed, stream, other = peer.dev.alloc(4), peer.dev.stream(), peer.dev.stream()
-    peer.dev.copy(landed, rx.recv(stream=stream).data, other)
-    time.sleep(MOMENT)
-    gate.set(1)
+    with then_open(dev, gate):
+        peer.dev.copy(landed, rx.recv(stream=stream).data, other)
     assert landed.read(stream=other) == b"late"
 
 
@@ -125,9 +126,8 @@ def test_a_slot_is_reused_only_after_the_slowest_receivers_work(
     with pytest.raises(xipc.WaitTimeoutError, match=f"receiver {slow.id}"):
         tx.send(second, stream=stream, timeout=0.05)
     message.release()
-    tx.send(second, stream=stream, timeout=DEADLINE)
-    time.sleep(MOMENT)
-    gate.set(1)
+    with then_open(dev, gate):
+        tx.send(second, stream=stream, timeout=DEADLINE)
     assert landed.read(stream=their_stream) == bytes(FRAME)
 
 
@@ -199,6 +199,7 @@ def test_latest_never_shows_a_torn_frame(dev: Device, peer: Peer, third: Peer) -
         assert all(values == [seq - 1] for seq, values in seen)
 
 
+@pytest.mark.usefixtures("stream_waits")
 def test_a_dead_sender_is_an_error_after_what_it_finished(dev: Device, peer: Peer) -> None:
     tx, rx = peer.dev.sender("frames", FRAME), dev.receiver("frames")
     frame = peer.run(filled, peer.dev, b"whole")
@@ -245,7 +246,7 @@ def test_a_dead_receiver_frees_its_slots(dev: Device, peer: Peer, third: Peer, p
     their_stream, _gate = peer.run(held_stream, peer.dev)
     tx.send(frame)
     rx.recv(stream=their_stream).release()
-    for _ in range(3):
+    for _ in range(3 if streams_can_wait(dev) else 2):  # the third needs that slot
         tx.send(frame, stream=stream, timeout=DEADLINE)
     peer.kill()
     for _ in range(6):
@@ -350,7 +351,6 @@ def test_closing_keeps_a_slot_for_every_stream_that_was_handed_its_message(dev: 
     message, (slow, gate) = rx.recv(stream=dev.stream()), held_stream(dev)
     dev.copy(landed, message.data, slow)
     rx.close()
-    tx.send(new, stream=ours)
-    time.sleep(MOMENT)
-    gate.set(1)
+    with then_open(dev, gate):
+        tx.send(new, stream=ours)
     assert landed.read(stream=slow) == old.read()

@@ -7,7 +7,7 @@ import pytest
 import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
-from xipc.contract.probes import MOMENT, filled, held_stream
+from xipc.contract.probes import MOMENT, filled, held_stream, hold, then_open
 
 
 def test_an_event_is_done_until_it_is_recorded(dev: Device) -> None:
@@ -36,10 +36,9 @@ def test_an_importers_record_orders_the_exporters_stream(dev: Device, peer: Peer
     stream, gate = held_stream(dev)
     dev.copy(imported, source, stream)
     ours.record(stream)
-    event.wait_on(their_stream)
-    peer.dev.copy(landed, buffer, their_stream)
-    time.sleep(MOMENT)
-    gate.set(1)
+    with then_open(dev, gate):
+        event.wait_on(their_stream)
+        peer.dev.copy(landed, buffer, their_stream)
     assert landed.read(stream=their_stream) == b"written"
 
 
@@ -47,11 +46,11 @@ def test_an_event_can_be_recorded_again_and_again(dev: Device, peer: Peer) -> No
     event, gate, stream = dev.event(), dev.signal(), dev.stream()
     theirs, their_stream = peer.dev.import_(dev.export(event)), peer.dev.stream()
     for turn in range(1, 101):
-        gate.wait_on(stream, turn)
+        hold(dev, stream, gate, turn)
         event.record(stream)
-        theirs.wait_on(their_stream)
-        assert not their_stream.done
-        gate.set(turn)
+        with then_open(dev, gate, turn, after=0.001):
+            theirs.wait_on(their_stream)
+            assert not their_stream.done or gate.value == turn
         their_stream.synchronize(DEADLINE / 2)
 
 
@@ -59,9 +58,8 @@ def test_a_late_earlier_record_does_not_undo_a_later_one(dev: Device) -> None:
     event, other = dev.event(), dev.stream()
     stream, gate = held_stream(dev)
     event.record(stream)
-    event.record(other)
-    time.sleep(MOMENT)
-    gate.set(1)
+    with then_open(dev, gate):
+        event.record(other)
     stream.synchronize(DEADLINE)
     event.wait(DEADLINE / 4)
     assert event.done
@@ -87,6 +85,7 @@ def test_an_event_imports_into_its_own_process(dev: Device) -> None:
     event.wait(DEADLINE)
 
 
+@pytest.mark.usefixtures("stream_waits")
 def test_a_recorders_death_releases_the_streams_that_wait(dev: Device, peer: Peer) -> None:
     theirs = peer.dev.event()
     event, stream = dev.import_(peer.dev.export(theirs)), dev.stream()

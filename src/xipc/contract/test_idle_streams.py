@@ -4,6 +4,7 @@ The streams that are held back are another process's, so that this one's are fre
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,16 @@ import pytest
 import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
-from xipc.contract.probes import MOMENT, contents, filled, held_stream, pattern
+from xipc.contract.probes import (
+    MOMENT,
+    contents,
+    filled,
+    held_stream,
+    hold,
+    pattern,
+    streams_can_wait,
+    then_open,
+)
 from xipc.contract.reuse import reused_peer
 
 SIZE, WAIT, GLANCE = 256, DEADLINE / 4, MOMENT / 3
@@ -33,7 +43,7 @@ class Producer:
 
     def copy(self, n: int, dst: Any, src: Any) -> None:
         if BUSY[n - 1]:
-            self.gate.wait_on(self.stream, n)
+            hold(self.dev, self.stream, self.gate, n)
         self.dev.copy(dst, src, self.stream)
         if not BUSY[n - 1]:
             self.buffer.read(stream=self.stream)  # which leaves the stream idle
@@ -67,11 +77,16 @@ def producer(dev: Device, peer: Peer, own_stream: bool) -> tuple[Peer, Any]:
 
 
 def await_round(theirs: Any, n: int, wait: Callable[[float], object]) -> None:
-    if BUSY[n - 1]:
+    if BUSY[n - 1] and theirs.gate.value < n:
         with pytest.raises(xipc.WaitTimeoutError):
             wait(GLANCE)
         theirs.gate.set(n)
     wait(WAIT)
+
+
+def before_round(dev: Device, theirs: Any, n: int) -> AbstractContextManager[object]:
+    """For calls that go behind round n. Where streams cannot wait, it has to end meanwhile."""
+    return nullcontext() if streams_can_wait(dev) else then_open(dev, theirs.gate, n, GLANCE)
 
 
 @on_both_streams
@@ -102,7 +117,9 @@ def test_an_export_follows_its_stream(dev: Device, producer: tuple[Peer, Any]) -
     stream, landed = dev.stream(), dev.alloc(SIZE)
     mapped = dev.import_(peer.dev.export(theirs.buffer))  # mapping may wait for streams
     for n in ROUNDS:
-        dev.copy(landed, dev.import_(theirs.export(n), stream=stream), stream)
+        handle = theirs.export(n)
+        with before_round(dev, theirs, n):
+            dev.copy(landed, dev.import_(handle, stream=stream), stream)
         await_round(theirs, n, stream.synchronize)
         assert landed.read() == mapped.read() == pattern(SIZE, n)
 
@@ -113,7 +130,9 @@ def test_a_message_follows_its_stream(dev: Device, producer: tuple[Peer, Any]) -
     tx, rx, stream = peer.dev.sender("ring", SIZE, slots=2), dev.receiver("ring"), dev.stream()
     for n in ROUNDS:
         theirs.publish(n, tx)
-        with rx.recv(stream=stream, timeout=WAIT) as message:
+        with before_round(dev, theirs, n):
+            message = rx.recv(stream=stream, timeout=WAIT)
+        with message:
             await_round(theirs, n, message.confirm)
             assert contents(dev, message.data) == pattern(SIZE, n)
 
@@ -126,11 +145,13 @@ def test_a_release_follows_its_stream(dev: Device, producer: tuple[Peer, Any]) -
     tx.send(sources[1], stream=stream)
     for n in ROUNDS:
         theirs.release(n, rx)
-        tx.send(sources[n + 1], stream=stream, timeout=WAIT)
+        with before_round(dev, theirs, n):
+            tx.send(sources[n + 1], stream=stream, timeout=WAIT)
         await_round(theirs, n, stream.synchronize)
         assert theirs.buffer.read(stream=theirs.stream) == pattern(SIZE, n)
 
 
+@pytest.mark.usefixtures("stream_waits")
 def test_a_record_on_an_idle_stream_does_not_overtake_that_of_a_peer(
     dev: Device, peer: Peer
 ) -> None:
@@ -154,11 +175,13 @@ def test_a_message_on_an_idle_stream_does_not_overtake_the_one_before(
     slow, gate = peer.run(held_stream, peer.dev)
     tx.send(source, stream=slow)
     tx.send(None, stream=idle)
-    first, second = (rx.recv(stream=stream, timeout=WAIT) for _ in range(2))
-    with pytest.raises(xipc.WaitTimeoutError):
-        first.confirm(MOMENT)
+    first = None
+    with pytest.raises(xipc.WaitTimeoutError):  # from `recv`, where streams cannot wait
+        (first := rx.recv(stream=stream, timeout=MOMENT)).confirm(MOMENT)
     gate.set(1)
     slow.synchronize(WAIT)
+    first = first or rx.recv(stream=stream, timeout=WAIT)
+    second = rx.recv(stream=stream, timeout=WAIT)
     second.confirm(WAIT)
     assert contents(dev, first.data) == b"late"
 
@@ -177,8 +200,8 @@ def test_a_release_on_an_idle_stream_does_not_overtake_the_one_before(
     peer.dev.copy(landed, first.data, slow)
     first.release()
     second.release()
-    tx.send(sources[2], stream=stream, timeout=WAIT)
-    with pytest.raises(xipc.WaitTimeoutError):
+    with pytest.raises(xipc.WaitTimeoutError):  # from `send`, where streams cannot wait
+        tx.send(sources[2], stream=stream, timeout=WAIT if streams_can_wait(dev) else MOMENT)
         stream.synchronize(MOMENT)
     gate.set(1)
     assert landed.read(stream=slow) == b"one"

@@ -19,6 +19,7 @@ from xipc.contract.probes import (
     footprint,
     footprint_within,
     held_stream,
+    hold,
     is_allocated,
     pattern,
 )
@@ -243,6 +244,6 @@ def test_a_forked_child_gets_errors_and_harms_nothing(dev: Device, peer: Peer) -
 def test_exit_is_silent_with_everything_open(dev: Device, peer: Peer) -> None:
     buffer, signal = peer.dev.import_(dev.export([dev.alloc(8), dev.signal()]))
     peer.dev.export([buffer, peer.dev.alloc(8), peer.dev.event()], name="open")
-    signal.wait_on(stream := peer.dev.stream(), 1)
+    peer.run(hold, peer.dev, stream := peer.dev.stream(), signal, 1)
     assert not stream.done
     assert (peer.exit(), peer.output()) == (0, "")

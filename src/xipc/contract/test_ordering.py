@@ -9,7 +9,7 @@ import pytest
 import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
-from xipc.contract.probes import MOMENT, Inbox, eventually, filled, held_stream, pattern
+from xipc.contract.probes import MOMENT, Inbox, eventually, filled, held_stream, pattern, then_open
 
 
 def test_a_stream_runs_its_work_in_order_and_on_its_own(peer: Peer) -> None:
@@ -66,9 +66,8 @@ def test_an_importers_stream_sees_what_was_enqueued_before_the_export(
     stream, gate = held_stream(dev)
     dev.copy(buffer, source, stream)
     handle = dev.export(buffer, stream=stream if stream_is_named else None)
-    peer.dev.copy(landed, peer.dev.import_(handle, stream=their_stream), their_stream)
-    time.sleep(MOMENT)
-    gate.set(1)
+    with then_open(dev, gate):
+        peer.dev.copy(landed, peer.dev.import_(handle, stream=their_stream), their_stream)
     assert landed.read(stream=their_stream) == b"written"
 
 
@@ -76,9 +75,9 @@ def test_a_host_read_of_an_import_waits_too(dev: Device, peer: Peer) -> None:
     buffer, source = filled(dev, b"not yet"), filled(dev, b"written")
     stream, gate = held_stream(dev)
     dev.copy(buffer, source, stream)
-    peer.begin(peer.dev.import_(dev.export(buffer), stream=peer.dev.stream()).read)
-    time.sleep(MOMENT)
-    gate.set(1)
+    their_stream = peer.dev.stream()
+    with then_open(dev, gate):
+        peer.begin(peer.dev.import_(dev.export(buffer), stream=their_stream).read)
     assert peer.result() == b"written"
 
 
@@ -86,10 +85,10 @@ def test_order_carries_through_a_forwarder(dev: Device, peer: Peer, third: Peer)
     buffer, source = filled(dev, b"not yet"), filled(dev, b"written")
     stream, gate = held_stream(dev)
     dev.copy(buffer, source, stream)
-    onward = peer.dev.export(peer.dev.import_(dev.export(buffer), stream=peer.dev.stream()))
-    third.begin(third.dev.import_(onward, stream=third.dev.stream()).read)
-    time.sleep(MOMENT)
-    gate.set(1)
+    streams = peer.dev.stream(), third.dev.stream()
+    with then_open(dev, gate):
+        onward = peer.dev.export(peer.dev.import_(dev.export(buffer), stream=streams[0]))
+        third.begin(third.dev.import_(onward, stream=streams[1]).read)
     assert third.result() == b"written"
 
 
@@ -102,6 +101,7 @@ def test_memory_is_ready_on_other_streams_than_it_was_allocated_on(dev: Device, 
     assert buffer.read(stream=other) == b"8 bytes!"
 
 
+@pytest.mark.usefixtures("stream_waits")
 def test_an_exporter_that_dies_with_work_unfinished_is_detected(dev: Device, peer: Peer) -> None:
     buffer = peer.dev.alloc(8)
     their_stream, _gate = peer.run(held_stream, peer.dev)
@@ -117,6 +117,7 @@ def test_an_exporter_that_dies_with_work_unfinished_is_detected(dev: Device, pee
         imported.read()
 
 
+@pytest.mark.usefixtures("stream_waits")
 def test_unfinished_work_is_detected_through_a_forwarder(
     dev: Device, peer: Peer, third: Peer
 ) -> None:

@@ -13,7 +13,7 @@ import pytest
 import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
-from xipc.contract.probes import MOMENT, filled, held_stream
+from xipc.contract.probes import MOMENT, filled, held_stream, hold
 
 HIGHEST = (1 << 62) - 1
 
@@ -37,7 +37,7 @@ def test_a_kind_makes_a_signal_if_streams_can_wait_on_it(dev: Device, kind: str)
             dev.signal(kind=kind)
         return
     signal, stream = dev.signal(kind=kind), dev.stream()
-    signal.wait_on(stream, 1)
+    hold(dev, stream, signal, 1)
     signal.set_on(stream, 2)
     time.sleep(MOMENT)
     assert (signal.value, dev.inspect(signal.ptr).kind) == (0, kind)
@@ -55,11 +55,14 @@ def test_a_time_out_names_both_values(dev: Device) -> None:
 def test_any_writer_releases_any_waiter(dev: Device, peer: Peer, writer: str, waiter: str) -> None:
     signal, stream = dev.signal(), dev.stream()
     theirs, their_stream = peer.dev.import_(dev.export(signal)), peer.dev.stream()
-    if waiter == "stream":
+
+    def wait_on_a_stream() -> None:
         signal.wait_on(stream, HIGHEST)
+        stream.synchronize(DEADLINE)
+
     wait = {
         "host": lambda: signal.wait(HIGHEST, DEADLINE),
-        "stream": lambda: stream.synchronize(DEADLINE),
+        "stream": wait_on_a_stream,
         "asyncio": lambda: asyncio.run(signal.wait_async(HIGHEST, DEADLINE)),
     }[waiter]
     with ThreadPoolExecutor(1) as pool:
@@ -146,6 +149,7 @@ def test_closing_ends_another_threads_wait(dev: Device) -> None:
 
 
 @pytest.mark.parametrize("victim", ["exporter", "importer"])
+@pytest.mark.usefixtures("stream_waits")
 def test_a_death_releases_streams_and_is_detected(dev: Device, peer: Peer, victim: str) -> None:
     if victim == "exporter":
         theirs = peer.dev.signal()
@@ -175,6 +179,7 @@ def hold_the_gil() -> None:
     ctypes.PyDLL(None).sleep(int(DEADLINE))
 
 
+@pytest.mark.usefixtures("stream_waits")
 def test_the_rescue_needs_no_gil(dev: Device, peer: Peer, third: Peer) -> None:
     handle = peer.dev.export(peer.dev.signal())
     doomed = third.dev.import_(handle)
@@ -224,7 +229,7 @@ def test_an_importer_that_leaves_by_an_exception_fails_it(
     theirs = peer.dev.import_(dev.export(signal))
     their_watched = peer.dev.import_(dev.export(watched, readonly=True))
     theirs.set(1)
-    signal.wait_on(stream, 2)
+    hold(dev, stream, signal, 2)
     for holder in [peer.dev] if block == "device" else [theirs, their_watched]:
         with pytest.raises(ZeroDivisionError):
             peer.run(raise_inside, holder)
@@ -242,7 +247,7 @@ def test_a_readonly_importer_cannot_write_and_its_death_is_harmless(
     theirs = peer.dev.import_(handle)
     with pytest.raises(ValueError, match="read-only"):
         theirs.set(1)
-    theirs.wait_on(peer.dev.stream(), 1)
+    peer.run(hold, peer.dev, peer.dev.stream(), theirs, 1)
     peer.kill()
     dev.wait_released(handle, DEADLINE)
     signal.set(1)
@@ -253,7 +258,7 @@ def test_a_last_stream_write_lands_although_its_process_exits(dev: Device, peer:
     signal, gate = dev.signal(), dev.signal()
     theirs = peer.dev.import_(dev.export(signal))
     their_gate, stream = peer.dev.import_(dev.export(gate, readonly=True)), peer.dev.stream()
-    their_gate.wait_on(stream, 1)
+    peer.run(hold, peer.dev, stream, their_gate, 1)
     theirs.set_on(stream, 1)
     theirs.close()
     with ThreadPoolExecutor(1) as pool:
@@ -272,6 +277,7 @@ def test_closing_the_exporters_device_ends_waits(dev: Device, peer: Peer) -> Non
         signal.wait(8, DEADLINE)
 
 
+@pytest.mark.usefixtures("stream_waits")
 def test_dropping_a_signal_that_nobody_can_raise_releases_its_stream(dev: Device) -> None:
     stream, gate = held_stream(dev)
     assert not stream.done

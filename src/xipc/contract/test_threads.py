@@ -227,7 +227,7 @@ def read_late_and_release_elsewhere(
 def test_a_release_follows_the_receiving_threads_own_default_stream(
     dev: Device, peer: Peer, policy: str
 ) -> None:
-    if dev._context.driver.inline_default_stream:
+    if dev._context.driver.inline_default_stream or 2 not in dev._context.conventions.aliases:
         pytest.skip("the backend has no per-thread default stream")
     items, stream = Items(dev, 8), dev.stream()
     tx = dev.sender("items", SLOT, 1 if policy == "block" else 3, policy)

@@ -179,6 +179,7 @@ def test_a_sender_that_gives_up_is_reported_with_what_was_written(dev: Device, p
     assert peer.run(snapshot, peer.dev, targets) == snapshot(dev, arrays)
 
 
+@pytest.mark.usefixtures("stream_waits")
 def test_a_sender_that_dies_before_its_copies_ran_has_written_nothing(
     dev: Device, peer: Peer
 ) -> None:
@@ -225,6 +226,7 @@ def test_an_array_that_was_received_into_is_handed_on_in_order(dev: Device) -> N
     assert target.read(stream=consumer) == b"new"
 
 
+@pytest.mark.usefixtures("stream_waits")
 def test_a_time_out_counts_as_written_only_what_the_sender_has_filled(
     dev: Device, peer: Peer
 ) -> None:

@@ -71,6 +71,7 @@ def test_taking_the_last_thing_quiets_the_fd_and_the_next_wakes_it(dev: Device, 
         waiting = asyncio.ensure_future(rx.recv_async(stream=stream))
         await asyncio.sleep(0.01)
         tx.send(source)
+        source.read()  # a receive that had to wait for the copy too might leave the fd readable
         (await waiting).release()
 
     for _ in range(3):

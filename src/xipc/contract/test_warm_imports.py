@@ -16,7 +16,16 @@ import pytest
 import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
-from xipc.contract.probes import MOMENT, eventually, filled, held_stream, pattern
+from xipc.contract.probes import (
+    MOMENT,
+    eventually,
+    filled,
+    held_stream,
+    hold,
+    pattern,
+    streams_can_wait,
+    then_open,
+)
 from xipc.sharing.importing.client import Connection
 from xipc.sharing.protocol import tree
 
@@ -176,17 +185,17 @@ def test_such_an_import_is_ordered_behind_a_busy_stream(dev: Device, peer: Peer)
     landed, ours, held = dev.alloc(8), dev.stream(), list[Any]()
     stream, gate = peer.dev.stream(), peer.dev.signal()
     for turn, frame in enumerate(frames, 1):
-        gate.wait_on(stream, turn)
+        peer.run(hold, peer.dev, stream, gate, turn)
         peer.dev.copy(slot, frame, stream)
         handle = peer.dev.export(slot, stream=stream)
-        if held:
-            held.append(import_unasked(dev, peer, handle, stream=ours))
-        else:
-            held.append(dev.import_(handle, stream=ours))
-        dev.copy(landed, held[-1], ours)
-        time.sleep(MOMENT / 3)
-        assert not ours.done
-        gate.set(turn)
+        with then_open(dev, gate, turn, after=MOMENT / 3):
+            if held and streams_can_wait(dev):  # else it waits for work that a stop would halt
+                held.append(import_unasked(dev, peer, handle, stream=ours))
+            else:
+                held.append(dev.import_(handle, stream=ours))
+            dev.copy(landed, held[-1], ours)
+            time.sleep(MOMENT / 3)
+            assert not (streams_can_wait(dev) and ours.done)
         assert landed.read(stream=ours) == bytes([turn]) * 8
         stream.synchronize(DEADLINE / 2)
 

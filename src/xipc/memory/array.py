@@ -1,11 +1,13 @@
 """A typed view that any framework can take without a copy."""
 
+import sys
 from typing import Any
 
 from xipc._native import ext
 from xipc.memory import dlpack, dtypes, duplicate, frameworks
 from xipc.memory.layout import Layout, layout_of
 from xipc.memory.storage import CPU, Storage, Window
+from xipc.runtime.context import Context
 from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import stream_of
 
@@ -77,8 +79,12 @@ class Array(Window):
                 storage.track(current)
         else:
             ptr = self._ptr
+            _admit_the_consumer(context)
             if stream != dlpack.NO_ORDERING:
                 storage.hand_to(stream_of(context, stream))
+            if stream is None and context.conventions.dlpack_stream(0) is None:
+                for current in frameworks.current_streams(context):  # it had no way to name one
+                    storage.hand_to(current)
         flags = dlpack.READ_ONLY if storage.readonly else 0
         return ext.make_capsule(versioned, storage.lend(), ptr, device, layout, flags)
 
@@ -86,8 +92,10 @@ class Array(Window):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         storage, layout = self._checked(), self._layout
         context = storage.context
-        if context.dlpack_device == CPU or layout.bits % 8:
+        described = context.dlpack_device != CPU and context.conventions.cuda_protocols
+        if not described or layout.bits % 8:
             raise AttributeError(f"{self!r} has no CUDA array interface")
+        _admit_the_consumer(context)
         # The consumer names no stream, and PyTorch ignores the one that is named to it.
         for stream in (StreamRef(context), *frameworks.current_streams(context)):
             storage.hand_to(stream)
@@ -112,9 +120,15 @@ class Array(Window):
         storage, ptr = self._checked(), self._host_ptr or self._ptr
         if device == CPU:
             return duplicate.on_the_host(storage, ptr, self._layout)
+        _admit_the_consumer(storage.context)
         unordered = stream == dlpack.NO_ORDERING
         ref = stream_of(storage.context, None if unordered else stream)
         copy = duplicate.on_the_device(storage, ptr, self._layout, ref)
         if unordered:  # the consumer cannot know of this copy
             ref.synchronize()
         return copy, copy.ptr
+
+
+def _admit_the_consumer(context: Context) -> None:
+    """It does not say who it is, but a new one has brought new modules."""
+    context.admit(len(sys.modules))

@@ -21,7 +21,7 @@ def device_of(array: Any) -> tuple[int, int]:
     return int(kind), int(index)
 
 
-def describe(array: Any, stream: int) -> Described:
+def describe(array: Any, stream: int | None) -> Described:
     """An array on a GPU makes `stream` wait for the work that fills it."""
     device = device_of(array)
     named = None if device[0] in HOST_TYPES else stream

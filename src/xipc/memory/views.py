@@ -75,7 +75,7 @@ class Reader:
         self.given = None if stream is None else any_stream(home, stream)
         self._streams: dict[tuple[Framework | None, tuple[int, int]], StreamRef] = {}
         self._own_streams: dict[Context, StreamRef] = {}
-        self._on_a_gpu: list[Framework] | None = None
+        self._on_a_gpu: dict[Context, list[Framework]] = {}
 
     def read(self, array: Any, as_source: bool = False) -> View:
         """`as_source` says that its elements will stand for it, so they must be all that it is."""
@@ -91,27 +91,28 @@ class Reader:
             return self.given
         return framework.current_stream(context) if framework else StreamRef(context)
 
-    def _in_host_memory(self, view: View, array: Any) -> View:
-        """If it is pinned, `non_blocking` copies reach it from a stream, though it has none."""
-        if self._on_a_gpu is None:
-            named = self.given is not None and self.given.context.dlpack_device != CPU
-            self._on_a_gpu = [] if named else frameworks.on_a_gpu()
-        if not self._on_a_gpu or not view.layout.nbytes:
-            return view
+    def _follow_if_pinned(self, view: View, array: Any) -> View:
+        """`non_blocking` copies reach pinned memory from a stream, though the array has none."""
         gpu = self.home if view.context.dlpack_device == CPU else view.context
+        if (started := self._on_a_gpu.get(gpu)) is None:
+            named = self.given is not None and self.given.context.dlpack_device != CPU
+            started = self._on_a_gpu[gpu] = [] if named else frameworks.on_a_gpu(gpu)
+        if not started or not view.layout.nbytes:
+            return view
         if gpu.dlpack_device == CPU:
-            if (torch := frameworks.torch()) and torch.finish_pinned([array]):
+            if (torch := frameworks.torch()) and torch.finish_pinned([array], gpu):
                 view.pinned_for = ()
         elif gpu is view.context or gpu.driver.locate(view.ptr, 1):
-            view.pinned_for = [self._stream_at(gpu.dlpack_device, f) for f in self._on_a_gpu]
+            view.pinned_for = [self._stream_at(gpu.dlpack_device, f) for f in started]
         return view
 
     def _stream_at(self, device: tuple[int, int], framework: Framework | None = None) -> StreamRef:
         stream = self._streams.get((framework, device))
         if stream is None:
-            stream = self._streams[framework, device] = self.stream(
-                self._context(device), framework
-            )
+            context = self._context(device)
+            if framework is not None:
+                context.admit(framework.name)
+            stream = self._streams[framework, device] = self.stream(context, framework)
         return stream
 
     def _context(self, device: tuple[int, int]) -> Context:
@@ -134,27 +135,33 @@ class Reader:
             stream = self._own_streams[storage.context] = self.stream(storage.context)
         view = View(stream, array._ptr, layout, storage, storage.readonly)
         view.storage, view.offset = storage, array._offset
-        return view if array._host_ptr is None else self._in_host_memory(view, array)
+        return view if array._host_ptr is None else self._follow_if_pinned(view, array)
 
     def _known(self, array: Any, framework: Framework) -> View:
-        ptr, device, layout, keeper, readonly = framework.describe(array)
+        ptr, device, layout, keeper, readonly = framework.describe(array, self.home)
         stream = self._streams.get((framework, device)) or self._stream_at(device, framework)
         view = View(stream, ptr, layout, keeper, readonly)
-        return self._in_host_memory(view, array) if device[0] in dlpack.HOST_TYPES else view
+        return self._follow_if_pinned(view, array) if device[0] in dlpack.HOST_TYPES else view
 
     def _dlpack(self, array: Any, framework: None) -> View:
         ref = self._stream_at(dlpack.device_of(array))
-        stream = ref.handle or (1 if ref.context.dlpack_device[0] == _CUDA else 0)
-        ptr, device, layout, keeper, readonly = dlpack.describe(array, stream)
+        ref.context.admit(type(array).__module__)
+        number = ref.context.conventions.dlpack_stream(ref.handle)
+        ptr, device, layout, keeper, readonly = dlpack.describe(array, number)
         view = View(ref, ptr, layout, keeper, readonly)
-        return self._in_host_memory(view, array) if device[0] in dlpack.HOST_TYPES else view
+        if device[0] in dlpack.HOST_TYPES:
+            return self._follow_if_pinned(view, array)
+        if number is None and ref.handle:
+            StreamMarker(StreamRef(ref.context)).wait_on(ref, FOREVER)
+        return view
 
     def _cuda_array(self, array: Any) -> View:
         described = array.__cuda_array_interface__
         if described.get("mask") is not None:
             raise TypeError("masked arrays cannot be shared")
-        if self.home.dlpack_device == CPU:
+        if self.home.dlpack_device == CPU or not self.home.conventions.cuda_protocols:
             self._context((_CUDA, 0))
+        self.home.admit(type(array).__module__)
         ptr, readonly = described["data"]
         dtype = dtypes.from_typestr(described["typestr"])
         layout = from_byte_strides(dtype, tuple(described["shape"]), described.get("strides"))

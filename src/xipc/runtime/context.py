@@ -3,8 +3,9 @@
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 from xipc._native import ext
@@ -37,9 +38,11 @@ class Context:
         self.driver = _start(backend)[0].open(info)
         self.calls = calls_of(self.driver)
         self.dlpack_device = (self.driver.dlpack_type, info.index)
+        self.conventions = self.driver.conventions()
         self.reaper = the_reaper()
         self.spare_events: deque[DriverEvent] = deque()
         self._trim_due = False
+        self._admitted: set[Hashable] = set()
 
     def __str__(self) -> str:
         return f"{self.backend}:{self.info.index}"
@@ -53,6 +56,18 @@ class Context:
         if name not in kinds:
             raise ValueError(f"{self} has no kind {name!r}; it has {', '.join(kinds)}")
         return kinds[name]
+
+    @cached_property
+    def waiting_kind(self) -> Kind | None:
+        """One that streams can wait on. Without any, the host waits for them."""
+        return next((kind for kind in self.driver.kinds.values() if kind.stream_waits), None)
+
+    def admit(self, framework: Hashable) -> None:
+        """Refuse to work with a framework that has brought its own copy of the driver."""
+        if framework not in self._admitted:
+            if conflict := self.driver.framework_conflict():
+                raise BackendUnavailableError(f"{self} cannot share with a framework: {conflict}")
+            self._admitted.add(framework)
 
     def take_event(self) -> DriverEvent:
         """An event to record anew. Put it back in `spare_events`."""
@@ -162,6 +177,10 @@ def status(name: str) -> BackendStatus:
     return BackendStatus(name, True)
 
 
+def is_gpu(name: str) -> bool:
+    return _start(name)[0].gpu
+
+
 def choose_backend() -> str:
     """What `backend="auto"` means here."""
     if (chosen := os.environ.get("XIPC_BACKEND", "").strip()) not in ("", "auto"):
@@ -173,7 +192,7 @@ def choose_backend() -> str:
     for name in plugins.installed():
         if reason := status(name).reason:
             reasons[name] = reason
-        elif _start(name)[0].gpu:
+        elif is_gpu(name):
             return name
     for vendor, name, why in unused_gpus(reasons):
         warnings.warn(

@@ -33,7 +33,7 @@ class Fence:
 
     def wait_on(self, stream: StreamRef, deadline: Deadline) -> None:
         on_stream = self._ordered and stream.context is self.timeline.context and not stream.inline
-        if on_stream and not self.timeline.cell.failure():
+        if on_stream and not (self.timeline.host_waits or self.timeline.cell.failure()):
             self.timeline.wait_on(stream, self.value, deadline, None)
         else:
             self.wait(deadline)

@@ -75,7 +75,8 @@ class Signal(Shareable):
 
         A waiting stream stalls frees and the first launch of any kernel, and can hold up other
         streams. So warm kernels up, and enqueue all that the signal's write depends on, first.
-        If the signal fails, the stream runs on, and `wait(value)` raises.
+        If the signal fails, the stream runs on, and `wait(value)` raises. On a backend whose
+        streams cannot wait, this call does.
         """
         if type(value) is not int or not 0 <= value < VALUE_LIMIT:
             value = integer("value", value, VALUE_LIMIT)

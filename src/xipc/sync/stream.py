@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -11,7 +12,6 @@ from xipc.runtime.context import Context, context_of
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import PER_THREAD, StreamKeeper, StreamRef
 
-_LEGACY = 1  # DLPack's number for the default stream
 _LOWEST_HANDLE = 4096
 
 
@@ -65,8 +65,11 @@ class Stream:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
+    @property
+    def __cuda_stream__(self) -> Callable[[], tuple[int, int]]:
+        if self._ref is not None and not self._ref.context.conventions.cuda_protocols:
+            raise AttributeError(f"{self!r} is no CUDA stream")
+        return lambda: (0, self.handle)
 
     def __reduce__(self) -> Any:
         raise TypeError("a Stream belongs to one process and cannot be pickled")
@@ -117,14 +120,14 @@ def any_stream(context: Context, stream: Any) -> StreamRef:
     if type(stream) is int:
         handle, owner = stream, None
     else:
-        index, handle = _device_and_handle(stream)
+        index, handle = _device_and_handle(context, stream)
         owner = stream
         if index >= 0 and index != context.info.index:
             context = context_of(context.backend, index)
-    if handle in (0, _LEGACY):
+    if not handle or (alias := context.conventions.aliases.get(handle)) == 0:
         return StreamRef(context)
-    if handle == PER_THREAD and not context.driver.inline_default_stream:
-        return StreamRef(context, handle)
+    if alias == PER_THREAD and not context.driver.inline_default_stream:
+        return StreamRef(context, alias)
     if not _LOWEST_HANDLE <= handle < 1 << 64:
         raise ValueError(f"{handle} is not a stream's handle")
     own = _owners(context.backend).get(handle)
@@ -135,27 +138,21 @@ def any_stream(context: Context, stream: Any) -> StreamRef:
     return StreamRef(context, handle, _foreign_owner(context, handle, owner))
 
 
-def _device_and_handle(stream: Any) -> tuple[int, int]:
-    if hasattr(stream, "cuda_stream"):  # PyTorch
-        index, handle = getattr(stream, "device_index", -1), stream.cuda_stream
-    elif hasattr(stream, "device_id") and hasattr(stream, "ptr"):  # CuPy
-        index, handle = stream.device_id, stream.ptr
-    elif hasattr(stream, "__cuda_stream__"):
-        protocol = stream.__cuda_stream__
-        index, handle = -1, (protocol() if callable(protocol) else protocol)[1]
-    elif type(stream).__module__ == "torch.cpu":
+def _device_and_handle(context: Context, stream: Any) -> tuple[int, int]:
+    if found := context.conventions.find_stream(stream):
+        context.admit(type(stream).__module__)
+        return found[0], int(found[1])
+    if type(stream).__module__ == "torch.cpu":
         return -1, 0
-    else:
-        raise TypeError(
-            "stream must be an xipc.Stream, a framework's stream, an int or None, "
-            f"not {type(stream).__name__}"
-        )
-    return index, int(handle)
+    raise TypeError(
+        f"stream must be an xipc.Stream, a framework's stream of the backend {context.backend!r}, "
+        f"an int or None, not {type(stream).__name__}"
+    )
 
 
 def _foreign_owner(context: Context, handle: int, given: object) -> object:
     """What keeps another library's stream alive. `given` is the user's object, if there was one."""
-    if (cuda := sys.modules.get("cupy.cuda")) is None:
+    if (cuda := sys.modules.get("cupy.cuda")) is None or not context.conventions.cuda_protocols:
         return given
     if given is None and (current := cuda.get_current_stream()).ptr == handle:
         given = current  # DLPack names a stream by number only

@@ -50,6 +50,7 @@ class Timeline(ext.Timeline):
             vendor_word.memory.ptr if vendor_word else block.memory.ptr + offset,
             not self.kind.stream_waits,
             not self.context.driver.inline_default_stream,
+            self.context.waiting_kind is None,
         )
         self._mirror: Block | None = None
         self._relay_until = 0
@@ -80,6 +81,9 @@ class Timeline(ext.Timeline):
 
     def fail(self, cause: Cause) -> None:
         self._guards.append(self.guard(cause=cause))
+
+    def not_capturable(self) -> XipcError:
+        return BackendUnavailableError(f"streams of {self.context} cannot wait, so nor can a graph")
 
     def lost(self, doing: str) -> PeerLostError:
         return PeerLostError(
@@ -145,10 +149,8 @@ class Timeline(ext.Timeline):
         """A word that streams can wait on, which the rescue thread keeps up with this one."""
         with _relay_lock():
             if self._mirror is None:
-                kinds = [kind for kind in self.context.driver.kinds.values() if kind.stream_waits]
-                if not kinds:
-                    raise BackendUnavailableError(f"streams of {self.context} cannot wait")
-                self._mirror = _new_vendor_word(self.context, kinds[0])
+                assert self.context.waiting_kind
+                self._mirror = _new_vendor_word(self.context, self.context.waiting_kind)
             memory = self._mirror.memory
             self._relay_until = max(self._relay_until, value)
             self._relay = self.guard(until=self._relay_until, mirror=memory.host_ptr or 0)

@@ -3,6 +3,8 @@
  * FORWARD_HIP_NVRTC names NVIDIA's compiler. Without it the PTX only declares the kernels, which is
  * all that the stand-in libcuda reads. With FORWARD_HIP_COMPILE_ERROR, that is the log of a failure. */
 #include <dlfcn.h>
+#include <glob.h>
+#include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,6 +18,10 @@ typedef struct {
 #define NVRTC(name, ...) ((int (*)())dlsym(library, "nvrtc" #name))(__VA_ARGS__)
 
 static int compile_for_nvidia(Program *program, const char *path, int count, const char **options) {
+    char pattern[4096];
+    glob_t found; /* it opens this one by name, and so would not find it in a wheel's folder */
+    snprintf(pattern, sizeof pattern, "%s/libnvrtc-builtins.so.*", dirname(strdup(path)));
+    if (!glob(pattern, 0, NULL, &found)) dlopen(found.gl_pathv[0], RTLD_NOW);
     void *library = dlopen(path, RTLD_NOW), *theirs;
     size_t size = 0;
     if (!library) return program->log = strdup(dlerror()), COMPILATION;
@@ -53,8 +59,3 @@ int hiprtcGetCodeSize(Program *program, size_t *size) { return *size = size_of(p
 int hiprtcGetCode(Program *program, char *out) { return strcpy(out, program->code), OK; }
 int hiprtcGetProgramLogSize(Program *program, size_t *size) { return *size = size_of(program->log), OK; }
 int hiprtcGetProgramLog(Program *program, char *out) { return memcpy(out, program->log, size_of(program->log)), OK; }
-
-int hiprtcDestroyProgram(Program **program) {
-    free((*program)->source), free((*program)->code), free((*program)->log), free(*program);
-    return OK;
-}

@@ -55,7 +55,7 @@ class Recall:
         key, latest, torch = None, self._latest, frameworks.torch()
         if remember and torch and (found := torch.fingerprint(tuple(arrays.values()))):
             scans, keepers = found
-            key = scans, tuple(arrays), len(frameworks.on_a_gpu())
+            key = scans, tuple(arrays), len(frameworks.on_a_gpu(reader.home))
             if latest is not None and latest.key == key:
                 streams = [view.stream for view in latest.leaders]
                 if all(reader.stream(old.context, torch).key == old.key for old in streams):

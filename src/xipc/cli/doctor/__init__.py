@@ -49,6 +49,8 @@ def show(report: dict[str, Any]) -> Iterator[RenderableType]:
         for device in backend["devices"]:
             tried = ", tried below" if device["index"] == backend["tried"] else ""
             yield plain(f"Device {device['index']}: {device['name']} ({device['uuid']}){tried}")
+        for name, version in backend["versions"].items():
+            yield plain(f"{name}: {version}", "dim")
         yield _table(backend)
         for test in backend["tests"]:
             if test["detail"]:
@@ -74,4 +76,5 @@ def _table(backend: dict[str, Any]) -> Table:
 
 
 def _style(test: dict[str, Any]) -> str:
-    return {trials.FAILED: "red", trials.EXPORTS_NOW: "yellow"}.get(test["result"], "")
+    notable = dict.fromkeys((trials.EXPORTS_NOW, trials.PLAIN_COPIES), "yellow")
+    return {trials.FAILED: "red", **notable}.get(test["result"], "")

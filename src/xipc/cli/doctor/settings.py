@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xipc.backend.errors import XipcError
-from xipc.cli.doctor.trials import FAILED
+from xipc.cli.doctor.trials import FAILED, KERNEL
 from xipc.runtime.context import unused_gpus
 from xipc.sharing.protocol.socket_dir import REMEDY, check_folder, default_folder
 
@@ -123,6 +123,9 @@ def _rocm(backends: list[dict[str, Any]]) -> Iterator[Finding]:
             "mainline kernels, the other needs one network namespace, and the two do not mix.",
             'give both programs the same value, 0 on a mainline kernel; or use kind="virtual".',
         )
+    if any((test["name"], test["result"]) == (KERNEL, FAILED) for test in tests):
+        problem = "the packing kernel fails in a way that xipc cannot catch, and so would channels."
+        yield Finding("XIPC_HIP_KERNEL", problem, "set it to 0, for plain copies.")
     if os.environ.get("GPU_STREAMOPS_CP_WAIT", "0") not in ("", "0"):
         yield Finding(
             "GPU_STREAMOPS_CP_WAIT",

@@ -1,5 +1,7 @@
 """Live tests of one backend. Its driver runs only in other processes, which may crash or hang."""
 
+import importlib
+import importlib.util
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -8,12 +10,17 @@ from functools import partial
 from typing import Any
 
 import xipc
+from xipc.backend import Driver
+from xipc.backend.packing_check import check_against_plain_copies
 from xipc.contract.peer import Peer, PeerDiedError
-from xipc.contract.probes import driver_exports, filled, pattern
-from xipc.runtime.context import devices_of, status
+from xipc.contract.probes import driver_exports, filled, pattern, streams_can_wait
+from xipc.runtime.context import devices_of, is_gpu, status
 
 PASSED, FAILED, REFUSED, EXPORTS_NOW = "passed", "failed", "refused, as declared", "exports now"
+PLAIN_COPIES, ON_THE_HOST = "plain copies", "on the host"
+KERNEL = "packing kernel"
 _PATIENCE = 30.0
+_COMPILING = 120.0
 _NBYTES = 4096
 
 
@@ -47,8 +54,8 @@ class _Pair:
 
 
 def examine(backend: str, index: int) -> dict[str, Any]:
-    found: dict[str, Any] = {"name": backend, "available": False, "reason": None}
-    found |= {"devices": [], "tried": None, "kinds": [], "tests": []}
+    found: dict[str, Any] = {"name": backend, "available": False, "reason": None, "gpu": None}
+    found |= {"devices": [], "tried": None, "kinds": [], "tests": [], "versions": {}}
     with closing(_Pair(backend, index)) as pair:
         try:
             found |= pair.start().run(_describe, backend, index)
@@ -60,6 +67,9 @@ def examine(backend: str, index: int) -> dict[str, Any]:
             trial = _share if kind["exportable"] else _try_the_driver
             found["tests"].append(_test(kind["name"], pair, partial(trial, pair, kind)))
         found["tests"].append(_test("stream waits", pair, partial(_take_turns, pair)))
+        for name, optional in ((KERNEL, _pack), ("frameworks", _meet_frameworks)):
+            if (test := _test(name, pair, partial(optional, pair)))["result"]:
+                found["tests"].append(test)
     return found
 
 
@@ -67,7 +77,10 @@ def _describe(backend: str, index: int) -> dict[str, Any]:
     found = asdict(status(backend))
     if found["available"]:
         devices = devices_of(backend)
-        kinds = [asdict(kind) for kind in xipc.open(backend, index).kinds.values()]
+        dev = xipc.open(backend, index)
+        kinds = [asdict(kind) for kind in dev.kinds.values()]
+        found["gpu"] = is_gpu(backend)
+        found["versions"] = dict(dev._context.driver.versions())
         found |= {"devices": [asdict(device) for device in devices], "tried": index, "kinds": kinds}
     return found
 
@@ -115,7 +128,9 @@ def _try_the_driver(pair: _Pair, kind: dict[str, Any]) -> tuple[str, str | None]
 
 
 def _take_turns(pair: _Pair) -> tuple[str, str | None]:
-    (_, owners), (_, users) = pair.side(0), pair.side(1)
+    (owner, owners), (_, users) = pair.side(0), pair.side(1)
+    if not owner.run(streams_can_wait, owners):
+        return ON_THE_HOST, "this backend's streams cannot wait, so the calling thread does"
     signal, ours, theirs = owners.signal(), owners.stream(), users.stream()
     imported = users.import_(owners.export(signal, once=True))
     imported.wait_on(theirs, 1)
@@ -126,3 +141,40 @@ def _take_turns(pair: _Pair) -> tuple[str, str | None]:
     signal.set_on(ours, 1)
     signal.wait(2, _PATIENCE / 3)
     return PASSED, None
+
+
+def _pack(pair: _Pair) -> tuple[str, str | None]:
+    peer, dev = pair.side(0)
+    peer.patience = _COMPILING
+    outcome: tuple[str, str | None] = peer.run(_try_the_kernel, dev)
+    return outcome
+
+
+def _try_the_kernel(dev: xipc.Device) -> tuple[str, str | None]:
+    """No result if the backend has none to offer."""
+    driver = dev._context.driver
+    if driver.load_batch_copy():
+        check_against_plain_copies(driver, driver.batch_copy, driver.batch_copy, 1000)
+        return PASSED, None
+    return (PLAIN_COPIES, driver.why_no_batch_copy) if driver.why_no_batch_copy else ("", None)
+
+
+def _meet_frameworks(pair: _Pair) -> tuple[str, str | None]:
+    peer, dev = pair.side(1)
+    peer.patience = _COMPILING
+    outcome: tuple[str, str | None] = peer.run(_import_frameworks, dev)
+    return outcome
+
+
+def _import_frameworks(dev: xipc.Device) -> tuple[str, str | None]:
+    """No result if the backend has no quarrel to look for."""
+    driver, notes = dev._context.driver, []
+    if type(driver).framework_conflict is Driver.framework_conflict:
+        return "", None
+    for name in filter(importlib.util.find_spec, ("torch", "cupy")):
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            notes.append(f"{name} cannot be imported ({_cause(error)})")
+    conflict = driver.framework_conflict()
+    return (FAILED, conflict) if conflict else (PASSED, "; ".join(notes) or None)

@@ -53,16 +53,17 @@ def torch_exchange() -> ext.Exchange | None:
     return loaded.exchange if (loaded := torch()) else None
 
 
-def on_a_gpu() -> list[Framework]:
-    """Those that have streams of their own, and that this process has started on a GPU."""
-    started: list[Framework] = [loaded] if (loaded := torch()) and loaded.on_a_gpu() else []
-    return [*started, _load("cupy")] if "cupy.cuda" in sys.modules else started
+def on_a_gpu(context: Context) -> list[Framework]:
+    """Those that have streams of their own, and that this process has started on such a device."""
+    started: list[Framework] = [loaded] if (loaded := torch()) and loaded.on_a_gpu(context) else []
+    has_cupy = "cupy.cuda" in sys.modules and context.conventions.cuda_protocols
+    return [*started, _load("cupy")] if has_cupy else started
 
 
 def current_streams(context: Context) -> list[StreamRef]:
     if context.dlpack_device == CPU:
         return []
-    return [framework.current_stream(context) for framework in on_a_gpu()]
+    return [framework.current_stream(context) for framework in on_a_gpu(context)]
 
 
 def note_written(arrays: Sequence[Any], all_tensors: bool = False) -> None:

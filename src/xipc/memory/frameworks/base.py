@@ -39,9 +39,9 @@ class Framework:
     def current_stream(self, context: Context) -> StreamRef:
         return StreamRef(context)
 
-    def describe(self, array: Any) -> Described:
+    def describe(self, array: Any, home: Context) -> Described:
         """Where one of its arrays lies. Its current stream is known, so nothing is ordered."""
-        return dlpack.describe(array, dlpack.NO_ORDERING)
+        return dlpack.describe(array, home.conventions.dlpack_unordered)
 
     def check_subclass(self, array: Any) -> None:
         """Only the elements of this array will travel, although its class is not a plain one."""

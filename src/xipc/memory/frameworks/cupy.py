@@ -26,12 +26,32 @@ class CuPy(Framework):
     def current_stream(self, context: Context) -> StreamRef:
         if context.dlpack_device == CPU:
             return StreamRef(context)
+        _check_device(context)
         return stream_of(context, self.module.cuda.get_current_stream(context.info.index))
 
     def convert(self, array: "Array") -> Any:
         if array._checked().context.dlpack_device == CPU:
             return self._on_the_host.convert(array)
+        _check_device(array._checked().context)
         with self.module.cuda.Device(array.device):  # CuPy takes only the current device's arrays
             if array.__dlpack_device__() == CPU:
-                return self.module.asarray(array)  # pinned, so by the CUDA array interface
+                return self.module.from_dlpack(_AsTheGpuSeesIt(array))
             return super().convert(array)
+
+
+class _AsTheGpuSeesIt:
+    """A pinned array. Not by the CUDA array interface, which older CuPy refuses on ROCm."""
+
+    def __init__(self, array: "Array") -> None:
+        self._array = array
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._array._checked().context.dlpack_device
+
+    def __dlpack__(self, **options: Any) -> object:
+        return self._array.__dlpack__(**{**options, "dl_device": self.__dlpack_device__()})
+
+
+def _check_device(context: Context) -> None:
+    if not context.conventions.cuda_protocols:
+        raise ValueError(f"CuPy cannot use {context}")

@@ -9,6 +9,7 @@ from xipc.memory.dlpack import Described
 from xipc.memory.frameworks.base import Framework
 from xipc.memory.layout import layout_of
 from xipc.memory.storage import CPU
+from xipc.runtime.context import Context
 
 if TYPE_CHECKING:
     from xipc.memory.array import Array
@@ -24,15 +25,15 @@ class NumPy(Framework):
         super().__init__(module)
         self.plain = module.ndarray, module.memmap
 
-    def describe(self, array: Any) -> Described:
+    def describe(self, array: Any, home: Context) -> Described:
         dtype = array.dtype
         if dtype.type.__module__ != "ml_dtypes":
-            return super().describe(array)
+            return super().describe(array, home)
         real = dtypes.parse(dtype)
         if real[1] % 8:
             raise dlpack.padded()
         raw = self.module.asarray(array).view(f"uint{real[1]}")
-        ptr, device, layout, keeper, readonly = super().describe(raw)
+        ptr, device, layout, keeper, readonly = super().describe(raw, home)
         return ptr, device, layout_of(real, layout.shape, layout.strides), keeper, readonly
 
     def check(self, array: "Array") -> None:

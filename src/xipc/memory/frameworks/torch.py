@@ -29,7 +29,6 @@ class Torch(Framework):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.plain = module.Tensor, module.nn.Parameter
-        self.on_a_gpu = module.cuda.is_initialized
         self._streams: dict[tuple[Context, int], StreamRef] = {}
         with suppress(TypeError):  # an older PyTorch has no exchange API
             self.exchange = ext.Exchange(
@@ -43,10 +42,18 @@ class Torch(Framework):
                 getattr(module._C, "_increment_version", self.note_written),
             )
 
+    def on_a_gpu(self, context: Context) -> bool:
+        """Whether it has started on such a device. For the host that means CUDA or ROCm."""
+        started = getattr(self._device_module(context), "is_initialized", None)
+        return started is not None and bool(started())
+
     def current_stream(self, context: Context) -> StreamRef:
         if context.dlpack_device == CPU:
             return StreamRef(context)
-        if self.exchange is not None and (self._streams or self.on_a_gpu()):
+        context.admit(self.name)
+        # Of any other device, some versions' exchange API says that it is on the default stream.
+        exchanges = context.conventions.cuda_protocols
+        if self.exchange is not None and exchanges and (self._streams or self.on_a_gpu(context)):
             key = context, self.exchange.stream(context.dlpack_device)
             stream = self._streams.get(key)
             if stream is None:
@@ -55,18 +62,20 @@ class Torch(Framework):
                 if stream.owner is None and not stream.thread:
                     self._streams[key] = stream
             return stream
-        if not self.module.cuda.is_available():
+        if context.conventions.torch_device is None:
+            raise ValueError(f"PyTorch cannot use {context}: its backend names no torch device")
+        if (devices := self._device_module(context)) is None or not devices.is_available():
             raise ValueError(f"this PyTorch has no GPU support, so it cannot use {context}")
-        return stream_of(context, self.module.cuda.current_stream(context.info.index))
+        return stream_of(context, devices.current_stream(context.info.index))
 
-    def describe(self, array: Any) -> Described:
+    def describe(self, array: Any, home: Context) -> Described:
         if array.layout is not self.module.strided or array.is_meta or array.is_quantized:
             raise TypeError("only dense tensors that have memory can be shared")
         if array.is_neg() or (array.dtype.is_complex and array.is_conj()):
             raise ValueError("it is lazily negated; call resolve_conj() and resolve_neg() first")
         keeper = _storage_of(array)  # not the tensor: assigning to its `.data` frees the memory
         if self.exchange is None or type(array) not in self.plain:
-            ptr, device, layout, _, _ = super().describe(array.detach())
+            ptr, device, layout, _, _ = super().describe(array.detach(), home)
             return ptr, device, layout, keeper, False
         try:
             ptr, device, layout, _ = self.exchange.read(array)
@@ -91,15 +100,15 @@ class Torch(Framework):
             return None
         return scans, keepers
 
-    def finish_pinned(self, arrays: Sequence[Any]) -> bool:
+    def finish_pinned(self, arrays: Sequence[Any], context: Context) -> bool:
         """Wait for a copy with `non_blocking=True`, for a Device that has no GPU to wait on.
 
         Returns whether any of these could have one.
         """
         tensors = (array for array in arrays if isinstance(array, self.module.Tensor))
-        pinned = self.on_a_gpu() and any(tensor.is_pinned() for tensor in tensors)
+        pinned = self.on_a_gpu(context) and any(tensor.is_pinned() for tensor in tensors)
         if pinned:
-            self.module.cuda.current_stream().synchronize()
+            self._device_module(context).current_stream().synchronize()
         return bool(pinned)
 
     def check(self, array: "Array") -> None:
@@ -140,6 +149,9 @@ class Torch(Framework):
     def wraps_others(self, tensor: Any) -> bool:
         """Whether its values are not simply those in its memory, as with a DTensor."""
         return bool(self._own_hook(type(tensor), ["__torch_dispatch__"]))
+
+    def _device_module(self, context: Context) -> Any:
+        return getattr(self.module, context.conventions.torch_device or "", None)
 
     def _beyond_its_elements(self, array: Any) -> str | None:
         if not isinstance(array, self.module.nn.Parameter) or self.wraps_others(array):

@@ -1,12 +1,19 @@
-// The source of batch_copy.ptx, which ships so that users need no toolkit. To make that again:
+// The kernel that packs and unpacks a channel's slot, in the C++ that CUDA and HIP have in common.
+// A backend that ships it compiled must compile it again when this changes.
 //
-//   nvcc -ptx -arch=compute_75 batch_copy.cu
-//   sed -i -e "/^\/\//d" -e "s/^.version .*/.version 8.1/" batch_copy.ptx    (for driver 530 on)
-//
-// `table` is laid out by batch.py. Word 0 is the number of pieces, and each piece has four words:
+// `table` is laid out by packing.py. Word 0 is the number of pieces, and each piece has four words:
 // dst, src, nbytes, and the tiles up to its end | where its strides are << 32. Strides are:
 // on_source, itemsize, the first element, ndim, then (size, stride) from the innermost dimension.
+#ifndef TABLE_WORDS
+#define TABLE_WORDS 4000
+#endif
+
 typedef unsigned long long u64;
+#ifdef __clang__  // an array of HIP's uint4 would spill from the registers
+typedef unsigned Wide __attribute__((vector_size(16)));
+#else
+typedef uint4 Wide;
+#endif
 
 constexpr u64 TILE = 64 * 1024;
 constexpr unsigned THREADS = 256;
@@ -47,7 +54,7 @@ __device__ __forceinline__ void copy_tile(const u64 *words) {
 
     if (!(piece[3] >> 32)) {
         const u64 alignment = piece[0] | piece[1];
-        if (alignment % 16 == 0) copy_as<uint4>(dst + start, src + start, end - start);
+        if (alignment % 16 == 0) copy_as<Wide>(dst + start, src + start, end - start);
         else if (alignment % 2 == 0) copy_as<short>(dst + start, src + start, end - start);
         else copy_as<char>(dst + start, src + start, end - start);
         return;
@@ -78,7 +85,7 @@ __device__ __forceinline__ void copy_tile(const u64 *words) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-batch_copy(const __grid_constant__ Table<4000> table) {
+batch_copy(const __grid_constant__ Table<TABLE_WORDS> table) {
     copy_tile(table.words);
 }
 

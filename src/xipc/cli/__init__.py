@@ -13,6 +13,7 @@ import xipc
 from xipc.cli import bench, demo, doctor, ls, serve
 from xipc.cli.bench.chart import chart
 from xipc.cli.checkpoint import CheckpointError
+from xipc.cli.doctor import report
 from xipc.cli.partner import PartnerError
 from xipc.sharing.protocol.names import check_name
 
@@ -49,24 +50,42 @@ def _doctor(
     backend: Annotated[str | None, typer.Option(help="Try only this backend.")] = None,
     device: DeviceOption = 0,
     as_json: JsonOption = False,
+    file: Annotated[
+        Path | None,
+        typer.Option(
+            "--report",
+            dir_okay=False,
+            help="Also run the contract and the quick benchmark, and write all that to this file, "
+            "for a bug report.",
+        ),
+    ] = None,
 ) -> None:
     """Try each backend with two real processes, and name the settings that break sharing."""
-    report = doctor.examine(None if backend == "auto" else backend, device, Console(stderr=True))
+    named, progress = None if backend == "auto" else backend, Console(stderr=True)
+    if file is not None and device:
+        raise typer.BadParameter(
+            "a report is of device 0; choose that with CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES",
+            param_hint="--device",
+        )
+    whole = None if file is None else report.write(file, named, progress)
+    found = doctor.examine(named, device, progress) if whole is None else whole["doctor"]
     if as_json:
-        print(json.dumps(report, indent=2))
+        print(json.dumps(found, indent=2))
     else:
-        Console().print(Group(*doctor.show(report)))
-    raise typer.Exit(0 if report["ok"] else 1)
+        Console().print(Group(*doctor.show(found)))
+    if file is not None and whole is not None:
+        (progress if as_json else Console()).print(Group(*report.show(whole, file)))
+    raise typer.Exit(0 if (whole or found)["ok"] else 1)
 
 
 @app.command("ls")
 def _ls(as_json: JsonOption = False) -> None:
     """Show what is shared right now, by whom, how large it is, and who holds it."""
-    report = ls.survey()
+    found = ls.survey()
     if as_json:
-        print(json.dumps(report, indent=2))
+        print(json.dumps(found, indent=2))
     else:
-        Console().print(ls.show(report))
+        Console().print(ls.show(found))
 
 
 @app.command("serve")
@@ -114,13 +133,13 @@ def _bench(
     if unknown := set(only or ()) - set(bench.CASES):
         raise typer.BadParameter(f"{min(unknown)!r} is not one of {', '.join(bench.CASES)}")
     with xipc.open(backend) as dev:
-        report = bench.run(dev, only or list(bench.CASES), quick, Console(stderr=True))
+        found = bench.run(dev, only or list(bench.CASES), quick, Console(stderr=True))
     if as_json:
-        print(json.dumps(report, indent=2))
+        print(json.dumps(found, indent=2))
     else:
-        Console().print(bench.table(report))
+        Console().print(bench.table(found))
     if svg is not None:
-        svg.write_text(chart(report), encoding="utf-8")
+        svg.write_text(chart(found), encoding="utf-8")
 
 
 def main() -> None:

@@ -1,0 +1,123 @@
+"""Running the contract and the benchmark, in processes that may crash or hang."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from xipc import contract
+from xipc.cli.doctor.privacy import ending
+
+PATIENCE = 900.0
+"""Seconds for one file of the contract, or for the benchmark."""
+_SIDE_BY_SIDE = 4
+_GLANCE = 0.05
+
+
+class _Job:
+    """A Python process and all that it starts, with a folder of its own."""
+
+    def __init__(self, *arguments: str) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="xipc-", ignore_cleanup_errors=True)
+        self.folder, self._deadline = Path(self._folder.name), time.monotonic() + PATIENCE
+        ours = {"XIPC_RECORD": "record", "XIPC_DIR": "xipc", "PYTEST_DEBUG_TEMPROOT": ""}
+        env = {**os.environ, **{name: str(self.folder / path) for name, path in ours.items()}}
+        env |= {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        with open(self.folder / "out", "wb") as out, open(self.folder / "err", "wb") as err:
+            self._process = subprocess.Popen(
+                [sys.executable, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                cwd=self.folder,
+                env=env,
+                start_new_session=True,
+            )
+
+    def over(self) -> bool:
+        return self._process.poll() is not None or time.monotonic() > self._deadline
+
+    def read(self, name: str) -> str:
+        with suppress(FileNotFoundError):
+            return (self.folder / name).read_text("utf-8", "replace")
+        return ""
+
+    def trouble(self, *good: int) -> str | None:
+        if (status := self._process.returncode) in good:
+            return None
+        end = f"no end in {PATIENCE:g} s" if status is None else f"status {status}"
+        return f"{end}: {ending(self.read('out') + self.read('err'))}"
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._folder.cleanup()
+
+
+def contract_files() -> list[Path]:
+    return sorted(Path(contract.__file__).parent.glob("test_*.py"))
+
+
+def run_contract(backend: str, into: dict[str, Any], say: Callable[[str], object]) -> None:
+    """It fills `into` as it goes, so that Ctrl-C leaves what is known by then."""
+    files, counts = contract_files(), Counter[str]()
+    into |= {"ok": False, "counts": counts, "files": {}}
+    say("Running the contract")
+    commands = [(path.stem, _pytest(path, backend)) for path in files]
+    with closing(_side_by_side(commands)) as jobs:
+        for name, job in jobs:
+            tests = {}
+            for event in map(json.loads, job.read("record").splitlines()):
+                tests[event.pop("test")] = event
+            counts.update(test["result"] for test in tests.values())
+            # pytest gives 1 for failed tests, and those speak for themselves.
+            trouble = job.trouble(0, 1) if tests else job.trouble()
+            into["files"][name] = {"trouble": trouble, "tests": tests}
+            say(f"Running the contract ({len(into['files'])} of {len(files)} files done)")
+    whole = not any(file["trouble"] for file in into["files"].values())
+    into["ok"] = whole and set(counts) <= {"passed", "skipped"}
+
+
+def run_bench(backend: str, cases: Sequence[str]) -> dict[str, Any]:
+    options = "--quick", "--json", f"--backend={backend}", *(f"--only={case}" for case in cases)
+    with closing(_Job("-m", "xipc", "bench", *options)) as job:
+        while not job.over():
+            time.sleep(_GLANCE)
+        trouble, printed = job.trouble(0), job.read("out")
+    try:
+        return {"ok": not trouble, "trouble": trouble, **({} if trouble else json.loads(printed))}
+    except ValueError:  # a driver has printed something too
+        return {"ok": True, "trouble": None, "text": printed}
+
+
+def _pytest(path: Path, backend: str) -> list[str]:
+    options = f"-m pytest -q --tb=short -c {os.devnull} -p no:cacheprovider --pyargs".split()
+    plugins = ["-p", f"{contract.__name__}.plugin", "-p", f"{__package__}.recorder"]
+    return [*options, f"{contract.__name__}.{path.stem}", *plugins, f"--xipc-backend={backend}"]
+
+
+def _side_by_side(commands: list[tuple[str, list[str]]]) -> Generator[tuple[str, _Job], None, None]:
+    """Each job as it ends."""
+    waiting, running = deque(commands), dict[str, _Job]()
+    try:
+        while waiting or running:
+            if waiting and len(running) < _SIDE_BY_SIDE:
+                name, command = waiting.popleft()
+                running[name] = _Job(*command)
+            for name in [name for name, job in running.items() if job.over()]:
+                yield name, running[name]
+                running.pop(name).close()
+            time.sleep(_GLANCE)
+    finally:
+        for job in running.values():
+            job.close()

@@ -11,8 +11,11 @@ BACKEND ?= auto
 SEED ?= 0
 # The tests start thousands of interpreters, and each would compile xipc again.
 unexport PYTHONDONTWRITEBYTECODE
+# Most of them are forked from one that has done the imports. The tests' own runs of pytest follow.
+test: export PYTEST_PLUGINS := forked_peers
+test: export PYTHONPATH := $(CURDIR)/tests/plugins
 
-.PHONY: test lint contract stress demo bench
+.PHONY: test lint contract rocm stress demo bench
 
 test: $(READY)
 	$(MAKE) -j2 --output-sync lint contract
@@ -32,11 +35,20 @@ lint: $(READY)
 contract: $(READY)
 	$(CONTRACT) --xipc-backend=host
 	$(BIN)/python tests/standins.py cuda $(CONTRACT) --xipc-backend=cuda
-	$(BIN)/python tests/standins.py hip-6.4 $(CONTRACT) --xipc-backend=hip \
-		-k "test_kinds.py or test_exports.py or test_giving_back.py or test_signals.py"
+	$(BIN)/python tests/standins.py hip-6.4 $(CONTRACT) --xipc-backend=hip
 	$(BIN)/python tests/standins.py hip-7.2 $(CONTRACT) --xipc-backend=hip
 	GPU_STREAMOPS_CP_WAIT=1 $(BIN)/python tests/standins.py hip-7.2 $(CONTRACT) --xipc-backend=hip \
 		-k "signals or events or ordering"
+	$(BIN)/python tests/standins.py hip-7.15 $(CONTRACT) --xipc-backend=hip
+	$(BIN)/python tests/standins.py third $(CONTRACT) --xipc-backend=third
+
+# ROCm's own runtime and compiler, from conda-forge. It needs micromamba, but no GPU.
+rocm: $(READY) build/rocm/bin/patchelf
+	$(PYTEST) tests/real_rocm.py
+
+build/rocm/bin/patchelf:
+	micromamba create -qy -p $(CURDIR)/build/rocm --override-channels -c conda-forge \
+		hip-runtime-amd=6.3.3 rocm-device-libs patchelf
 
 stress: $(READY)
 	$(STRESS) --xipc-long --xipc-backend=$(BACKEND) --xipc-seed=$(SEED)

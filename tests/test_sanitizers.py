@@ -113,6 +113,7 @@ def race_checked(tmp_path_factory):
     site = tmp_path_factory.mktemp("race_checked")
     env = build(site, "thread", "libtsan.so")
     env["TSAN_OPTIONS"] = f"halt_on_error=1:die_after_fork=0:log_path={site}/report"
+    env["PYTEST_PLUGINS"] = ""  # this sanitizer does not follow a forked peer
     settings = [f"{name}={value}" for name, value in env.items()]
 
     def run(*args):

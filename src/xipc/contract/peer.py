@@ -47,6 +47,15 @@ class Remote:
         return self._peer.run(self, *args, **kwargs)
 
 
+def launch(
+    fd: int, output: int, env: Mapping[str, str], under: Sequence[str]
+) -> "subprocess.Popen[bytes]":
+    """A child process that serves on `fd`."""
+    command = [*under, sys.executable, "-c", f"import {__name__} as p; p.serve({fd})"]
+    streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+    return subprocess.Popen(command, env=env, pass_fds=[fd], **streams)
+
+
 class Peer:
     def __init__(
         self, backend: str, env: Mapping[str, str] | None = None, under: Sequence[str] = ()
@@ -58,19 +67,8 @@ class Peer:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the peer
         ours, theirs = socket.socketpair()
         with theirs:
-            self.process = subprocess.Popen(
-                [
-                    *under,
-                    sys.executable,
-                    "-c",
-                    f"import {__name__} as p; p.serve({theirs.fileno()})",
-                ],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(env or {})},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=self._output,
-            )
+            env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(env or {})}
+            self.process = launch(theirs.fileno(), self._output.fileno(), env, under)
         self._pipe = Connection(ours.detach())
 
     @property

@@ -9,9 +9,12 @@ import ctypes
 import importlib
 import os
 import pickle
+import select
 import socket
 import subprocess
 import sys
+import tempfile
+import threading
 
 import pytest
 
@@ -21,6 +24,7 @@ SET_CHILD_SUBREAPER = 36
 READ_AT_START = ("LD_", "PYTHON")
 
 fresh_launch, templates, uses_torch = peer.launch, {}, False
+adopting = threading.Lock()
 
 
 class Adopted(subprocess.Popen):
@@ -33,50 +37,64 @@ class Adopted(subprocess.Popen):
 
 
 class Template:
+    """It takes no fd of the test's process between forks, since some tests count those."""
+
     def __init__(self, env, modules):
-        self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        program = (
-            f"import runpy; runpy.run_path({__file__!r})['wait']({theirs.fileno()}, {modules})"
-        )
-        with theirs:
+        self._folder = tempfile.TemporaryDirectory(dir="/tmp")  # short enough for a socket
+        self._path = os.path.join(self._folder.name, "template")
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            listener.bind(self._path)
+            listener.listen()
+            arguments = listener.fileno(), modules, os.getpid()
+            program = f"import runpy; runpy.run_path({__file__!r})['wait']{arguments}"
             self._process = subprocess.Popen(
                 [sys.executable, "-c", program],
                 env=env,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[listener.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
             )
-        self._socket.settimeout(peer.DEADLINE)
-        atexit.register(self._process.kill)
+        atexit.register(self._close)
 
     def fork(self, fd, output, env):
         prctl = ctypes.CDLL(None).prctl
-        prctl(SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        try:
-            socket.send_fds(self._socket, [pickle.dumps((env, os.getcwd()))], [fd, output])
-            pid = int(self._socket.recv(32))
-            self._socket.recv(32)  # the process in between has ended, so this one has the peer
-        finally:
-            prctl(SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+        with adopting, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as asking:
+            asking.settimeout(peer.DEADLINE)
+            prctl(SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            try:
+                asking.connect(self._path)
+                socket.send_fds(asking, [pickle.dumps((env, os.getcwd()))], [fd, output])
+                pid = int(asking.recv(32))
+                asking.recv(32)  # the process in between has ended, so this one has the peer
+            finally:
+                prctl(SET_CHILD_SUBREAPER, 0, 0, 0, 0)
         return Adopted(pid)
 
+    def _close(self):
+        self._process.kill()
+        self._process.wait()
+        self._folder.cleanup()
 
-def wait(fd, modules):
-    """The template's life. It returns only in a peer, when that has finished."""
+
+def wait(fd, modules, parent):
+    """The template's life. A peer leaves its loop, and then ends as any program does."""
     for name in modules:
         importlib.import_module(name)
-    with socket.socket(fileno=fd) as requests:
+    with socket.socket(fileno=fd) as listener:
         while True:
-            request, fds, _, _ = socket.recv_fds(requests, 1 << 17, 2)
-            if not request:
+            if os.getppid() != parent:
                 return
-            if not (between := os.fork()):
-                if not (pid := os.fork()):
-                    break
-                requests.send(str(pid).encode())
-                os._exit(0)
-            os.waitpid(between, 0)
-            requests.send(b"ended")
+            if not select.select([listener], [], [], 1)[0]:
+                continue
+            with listener.accept()[0] as asker:
+                request, fds, _, _ = socket.recv_fds(asker, 1 << 17, 2)
+                if not (between := os.fork()):
+                    if not (pid := os.fork()):
+                        break
+                    asker.send(str(pid).encode())
+                    os._exit(0)
+                os.waitpid(between, 0)
+                asker.send(b"ended")
             for passed in fds:
                 os.close(passed)
     env, folder = pickle.loads(request)

@@ -65,6 +65,25 @@ def lease_on(dev, stream):
     return ends
 
 
+def drop_while_a_blocking_stream_captures(dev):
+    """Nothing may be asked of the default stream meanwhile."""
+    stream, gate = users_stream(dev, True), dev.signal()
+    handle = dev.export(dev.alloc(8), once=True)
+    imports = [dev.import_(handle)]
+    gate.wait_on(None, 1)
+    capture(dev, stream, lambda: (imports.clear(), time.sleep(MOMENT)))
+    with pytest.raises(xipc.WaitTimeoutError):
+        dev.wait_released(handle, MOMENT / 3)
+    gate.set(1)
+    dev.wait_released(handle, WAIT)
+
+
+def test_the_default_streams_leases_outlast_a_blocking_streams_capture(start):
+    process = start()
+    process.run(drop_while_a_blocking_stream_captures, process.dev)
+    assert not process.output()
+
+
 def capture_while_a_stream_is_followed(dev, the_same_stream):
     busy, other, gate = users_stream(dev, False), users_stream(dev, False), dev.signal()
     gate.wait_on(busy, 1)
@@ -198,12 +217,14 @@ def test_a_stream_that_waits_on_its_own_holds_up_no_lease_and_no_clean_up(start)
 def use_memory_that_a_capturing_stream_has_filled(dev):
     filler, user = users_stream(dev, False), dev.stream()
     source, target = filled(dev, b"data"), dev.alloc(4, "pinned").view(4, "uint8")
+    gate = dev.signal()
+    gate.wait_on(filler, 1)
     dev.copy(target, source, filler)
-
-    def use():
-        dev.record_stream(target, user)
-
-    capture(dev, filler, use)
+    # From 7.15 the host has to wait, so there the gate must not depend on this thread.
+    if dev._context.driver.versions().get("HIP") == "7.15":
+        threading.Timer(MOMENT, gate.set, [1]).start()
+    capture(dev, filler, lambda: dev.record_stream(target, user))
+    gate.set(1)
     user.synchronize(WAIT)
     return bytes(target.__array__())
 

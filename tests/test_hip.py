@@ -6,7 +6,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 from hip import hip
@@ -234,6 +234,12 @@ def test_an_import_finds_its_gpu_or_names_it(two_gpus, env):
         blind.dev.import_(handle)
 
 
+def test_a_stream_of_another_gpu_is_refused_by_name(two_gpus):
+    process = two_gpus("0,1")
+    with pytest.raises(ValueError, match="belongs to hip:1, but this is on hip:0"):
+        process.dev.alloc(8, stream=process.run(xipc.open, "hip", 1).stream())
+
+
 def use_gpu_1_from_a_fresh_thread():
     def work():
         dev = xipc.open("hip", 1)
@@ -284,6 +290,40 @@ def test_stream_operations_are_captured_or_refused(start):
     assert new.run(signal_during_capture, new.dev) == 0
     with pytest.raises(xipc.DriverError, match=r"HIP 7\.2 cannot capture"):
         old.run(signal_during_capture, old.dev)
+
+
+def mark_after_an_interrupted_record(dev):
+    """Ctrl-C lands just as the record's write has been enqueued."""
+    (first, gate), (second, _later) = held_stream(dev), held_stream(dev)
+    event, gpu = dev._context.driver.create_event(False), dev._context.driver._gpu
+
+    def interrupted(action, function, *args):
+        type(gpu).call(gpu, action, function, *args)
+        if function is hip.hipStreamWriteValue64:
+            raise KeyboardInterrupt
+
+    gpu.call = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        event.record(first.handle)
+    del gpu.call
+    event.record(second.handle)
+    gate.set(1)
+    first.synchronize(DEADLINE / 4)
+    return event.done()
+
+
+def test_an_interrupted_record_does_not_complete_the_next(start):
+    process = start(under=standins.standin_cuda)
+    assert not process.run(mark_after_an_interrupted_record, process.dev)
+
+
+def open_with_a_stub_for_pytorch():
+    sys.modules["torch"] = ModuleType("torch")
+    return xipc.open("hip").backend
+
+
+def test_a_stub_in_pytorchs_place_is_no_obstacle(start):
+    assert start().run(open_with_a_stub_for_pytorch) == "hip"
 
 
 def misuse(dev, how):

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -66,6 +67,40 @@ def test_without_a_sound_kernel_transfers_use_plain_copies(spawn, env, fault):
     assert peer.run(transfer, peer.dev) > 600
     assert re.search(FAULTS[fault][1], peer.dev._context.driver.why_no_batch_copy)
     assert not peer.output()
+
+
+def open_a_channel_beside_a_wait(dev):
+    from xipc_hip import kernel
+
+    gate, stream, real = dev.signal(), dev.stream(), kernel.compile_for
+
+    def compile_for(architecture):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(gate.wait_on, stream, 1).result(DEADLINE / 8)
+        gate.set(1)
+        return real(architecture)
+
+    kernel.compile_for = compile_for
+    dev.sender("ring", 8)
+    return dev._context.driver.load_batch_copy()
+
+
+def test_compiling_holds_up_no_other_threads_wait(spawn, env):
+    peer = spawn("hip", **env)
+    assert peer.run(open_a_channel_beside_a_wait, peer.dev)
+
+
+def load_and_leave_the_clean_up(dev):
+    driver, before = dev._context.driver, dev._context.driver.free_bytes()
+    driver.load_batch_copy()
+    kept = driver.free_bytes() < before
+    dev.empty_cache()
+    return kept, driver.free_bytes() == before
+
+
+def test_the_checks_memory_is_freed_later_since_a_free_waits_for_every_stream(spawn):
+    peer = spawn("hip", **standins.hip("7.2", standins.standin_cuda))
+    assert peer.run(load_and_leave_the_clean_up, peer.dev) == (True, True)
 
 
 def test_doctor_says_why(python, env):

@@ -70,17 +70,18 @@ def test_what_does_not_end_is_stopped(python, tmp_path):
     assert report["contract"]["files"]["test_waking"]["trouble"].startswith("no end in 0.1 s")
 
 
-def test_ctrl_c_leaves_what_is_known_and_nothing_else(tmp_path):
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGHUP], ids=["ctrl-c", "hang-up"])
+def test_an_interruption_leaves_what_is_known_and_nothing_else(tmp_path, ending):
     (scratch := tmp_path / "scratch").mkdir()
     with subprocess.Popen(
         [sys.executable, *command("test_waking", "--backend=host")],
         cwd=tmp_path,
         env={**os.environ, "TMPDIR": str(scratch)},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=lambda: signal.signal(ending, signal.SIG_DFL),
     ) as doctor:
         try:
             eventually(lambda: list(scratch.glob("*/record")), "the contract runs", DEADLINE)
-            doctor.send_signal(signal.SIGINT)
+            doctor.send_signal(ending)
             assert doctor.wait(DEADLINE) == 130
         finally:
             doctor.kill()
@@ -104,6 +105,7 @@ def test_names_handles_and_passwords_are_taken_out_of_any_text(dev, monkeypatch)
     monkeypatch.setenv("SUDO_USER", "test")
     handle, user, host = dev.export(dev.alloc(8)), getpass.getuser(), socket.gethostname()
     text = f"/tmp/pytest-of-{user}/a on {host} by test: {handle} https://me:pw@x/ /home/other/y"
+    assert scrubbed("/scratch/Test MIG-0123456789ABCDEF") == "/scratch/<user> <uuid>"
     assert scrubbed({"name": "test", "detail": [text]}) == {
         "name": "test",
         "detail": [

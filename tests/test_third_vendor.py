@@ -39,8 +39,6 @@ class TorchThird:
     def is_available(self):
         return True
 
-    is_initialized = is_available
-
     def current_stream(self, index):
         return SimpleNamespace(device=self._device("third", index), native_handle=self.handle)
 
@@ -152,6 +150,25 @@ def test_the_caller_waits_for_a_busy_peer_until_its_time_out_or_the_peers_death(
         assert not any(wait.done() for wait in waits)
         owner.kill()
         assert [type(wait.exception(WAIT)) for wait in waits] == [xipc.PeerLostError] * 4
+
+
+def close_an_event_whose_record_waits(dev):
+    event, (slow, gate) = dev.event(), held_stream(dev)
+    event.record(slow)
+    with ThreadPoolExecutor(1) as pool:
+        recording = pool.submit(event.record, dev.stream())
+        time.sleep(MOMENT)
+        event.close()
+        try:
+            recording.result(WAIT / 3)
+        finally:
+            gate.set(1)
+
+
+def test_closing_ends_a_record_that_waits_for_the_one_before(start):
+    peer = start()
+    with pytest.raises(xipc.ClosedError):
+        peer.run(close_an_event_whose_record_waits, peer.dev)
 
 
 def await_a_busy_peer(dev):

@@ -59,8 +59,6 @@ def locate(ptr: int, nbytes: int) -> Allocation | None:
         base = int(found)
     if kind == "virtual":
         return _chunk_run(gpu_at(device), base, ptr + nbytes, reason)
-    if ptr + nbytes > base + size:
-        reason = "it reaches past the end of its allocation"
     return Allocation(kind, base, size, device, identity, reason)
 
 

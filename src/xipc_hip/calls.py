@@ -76,7 +76,8 @@ def _text(string: Any) -> str:
 def swap_capture_mode(mode: int = _RELAXED) -> int:
     """Gives the thread's mode as it was."""
     cell = ctypes.c_int(mode)
-    if error := _exchange_capture_mode()(ctypes.byref(cell)):
+    exchange = _raw("hipThreadExchangeStreamCaptureMode", ctypes.c_void_p)
+    if error := exchange(ctypes.byref(cell)):  # the wrapper takes the mode for a pure output
         check((Error(error),), "change the capture mode")
     return cell.value
 
@@ -92,10 +93,15 @@ def sparing_captures() -> Iterator[None]:
 
 
 @cache
-def _exchange_capture_mode() -> Any:
-    """hip-python's wrapper takes the mode for a pure output, so call the layer under it."""
-    address = address_of("hipThreadExchangeStreamCaptureMode")
-    return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(address)
+def _raw(function: str, *arguments: Any) -> Any:
+    """The layer under hip-python's wrapper, for the calls that that gets wrong."""
+    return ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(address_of(function))
+
+
+def is_capturing(stream: int) -> tuple[Any, int]:
+    """On an error, the wrapper makes an enum of whatever the unwritten output holds, and raises."""
+    ask, status = _raw("hipStreamIsCapturing", ctypes.c_void_p, ctypes.c_void_p), ctypes.c_int()
+    return Error(ask(stream, ctypes.byref(status))), status.value
 
 
 def address_of(function: str) -> int:

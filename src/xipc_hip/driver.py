@@ -1,6 +1,6 @@
 """One AMD GPU, as xipc's `Driver`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -28,6 +28,7 @@ from xipc_hip.calls import (
     Error,
     check,
     gpu_at,
+    is_capturing,
     runtime,
     sparing_captures,
     swap_capture_mode,
@@ -67,6 +68,7 @@ class HipDriver(PackingDriver):
         self._gpu = gpu_at(info.index)
         self._pool = _pool_of(self._gpu)
         self._words = events.Words(self._gpu)
+        self._left_to_trim: list[Callable[[], object]] = []
 
     @cached_property
     def kinds(self) -> Mapping[str, Kind]:
@@ -129,7 +131,7 @@ class HipDriver(PackingDriver):
             _pool_of(gpu_at(owner.index)).allow(self._gpu)
 
     def locate(self, ptr: int, nbytes: int) -> Allocation | None:
-        return pointers.locate(ptr, nbytes)
+        return pointers.locate(ptr)
 
     def adopt(self, allocation: Allocation) -> Memory:
         return ipc.memory(self._gpu, allocation.base, allocation.nbytes)
@@ -144,6 +146,8 @@ class HipDriver(PackingDriver):
         return int(self._gpu.call("measure the free memory", hip.hipMemGetInfo)[0])
 
     def trim(self) -> None:
+        while self._left_to_trim:
+            self._left_to_trim.pop()()
         self._pool.trim()
 
     def create_stream(self) -> int:
@@ -162,7 +166,7 @@ class HipDriver(PackingDriver):
         return bool(flags & NON_BLOCKING) and gpu.is_done(hip.hipStreamQuery, stream)
 
     def stream_capturing(self, stream: int) -> bool:
-        result = self._gpu.attempt(hip.hipStreamIsCapturing, stream)
+        result = self._gpu.attempt(is_capturing, stream)
         implicit = result[0] == Error.hipErrorStreamCaptureImplicit
         return implicit or bool(check(result, "query a stream"))
 
@@ -173,10 +177,23 @@ class HipDriver(PackingDriver):
         inferred = hip.hipMemcpyKind.hipMemcpyDefault
         self._gpu.call("copy", hip.hipMemcpyAsync, dst, src, nbytes, inferred, stream)
 
+    @cached_property
+    def _code(self) -> bytes | str:
+        """Or why there is none."""
+        try:
+            return kernel.code_for(self._gpu)
+        except DriverError as error:
+            return str(error)
+
+    def compile_batch_copy(self) -> None:
+        _ = self._code
+
     def load_kernel(self) -> PackingKernel:
-        loaded = kernel.load(self._gpu)
+        if isinstance(self._code, str):
+            raise DriverError(self._code)
+        loaded = kernel.load(self._gpu, self._code)
         with sparing_captures():
-            loaded.check(self)
+            loaded.check(self, self._left_to_trim.append)
         return loaded
 
     def write_value(self, stream: int, ptr: int, value: int) -> None:

@@ -16,6 +16,7 @@ from hip import hip
 
 from xipc.backend import DriverEvent
 from xipc_hip.calls import Error, Gpu, check, sparing_captures
+from xipc_hip.entry_points import ALL_BITS, AT_LEAST
 
 _UNTIMED = 2
 
@@ -36,8 +37,12 @@ class Event(DriverEvent):
         result = self._gpu.attempt(hip.hipStreamWaitEvent, stream, self._event, 0)
         if result[0] != Error.hipErrorStreamCaptureIsolation:
             check(result, "enqueue a wait for an event")
-            return
-        while not self.done():  # its stream has begun a capture since, so only the host may wait
+        else:
+            self._wait_without_the_event(stream)
+
+    def _wait_without_the_event(self, stream: int) -> None:
+        """Its stream has begun a capture since the record, and so no other may wait for it."""
+        while not self.done():
             time.sleep(1e-4)
 
     def close(self) -> None:
@@ -63,6 +68,7 @@ class Words:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
+        self._pages: list[mmap.mmap] = []
         self._spare: deque[Word] = deque()
         self.give_back = self._spare.append
 
@@ -75,7 +81,7 @@ class Words:
             if word.landed:
                 return word
             self._spare.append(word)
-        page = mmap.mmap(-1, mmap.PAGESIZE)
+        self._pages.append(page := mmap.mmap(-1, mmap.PAGESIZE))
         cells = [ctypes.c_uint64.from_buffer(page, at) for at in range(0, len(page), 8)]
         with sparing_captures():
             ptr = self._gpu.pin(ctypes.addressof(cells[0]), len(page))
@@ -96,9 +102,8 @@ class WordEvent(Event):
             self._use(self._words.take())
             self._words.give_back(earlier)
         word, write = self._word, hip.hipStreamWriteValue64
-        ticket = word.cell.value + 1
-        self._gpu.call("record an event", write, stream, word.ptr, ticket, 0)
-        word.expected = ticket
+        word.expected = word.cell.value + 1  # first: Ctrl-C may come just after the write
+        self._gpu.call("record an event", write, stream, word.ptr, word.expected, 0)
 
     def done(self) -> bool:
         return self._word.landed
@@ -106,6 +111,11 @@ class WordEvent(Event):
     def close(self) -> None:
         self._words.give_back(self._word)
         super().close()
+
+    def _wait_without_the_event(self, stream: int) -> None:
+        word, wait = self._word, hip.hipStreamWaitValue64
+        if self._gpu.attempt(wait, stream, word.ptr, word.expected, AT_LEAST, ALL_BITS)[0]:
+            super()._wait_without_the_event(stream)
 
     def _use(self, word: Word) -> None:
         self._word, self.word = word, (ctypes.addressof(word.cell), word.ptr)

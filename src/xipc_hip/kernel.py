@@ -20,10 +20,14 @@ _CACHE_FORMAT = 1
 _PATIENCE = 60.0
 
 
-def load(gpu: Gpu) -> PackingKernel:
+def code_for(gpu: Gpu) -> bytes:
     if os.environ.get("XIPC_HIP_KERNEL", "").strip() == "0":
         raise DriverError("XIPC_HIP_KERNEL is 0")
-    module = gpu.call("load the kernel", hip.hipModuleLoadData, _cached(gpu.architecture))
+    return _cached(gpu.architecture)
+
+
+def load(gpu: Gpu, code: bytes) -> PackingKernel:
+    module = gpu.call("load the kernel", hip.hipModuleLoadData, code)
     find = partial(gpu.call, "find the kernel", hip.hipModuleGetFunction, module)
     return PackingKernel(
         batch_copy=int(find(b"batch_copy")),

@@ -62,7 +62,8 @@ def loading(library: str | None) -> Iterator[None]:
 
 def _pytorchs() -> str | None:
     """The runtime that `import torch` would load, found without importing it."""
-    spec = importlib.util.find_spec("torch")
+    # Once it is imported, what it has not loaded by then it never will.
+    spec = None if "torch" in sys.modules else importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return None
     folder = Path(spec.origin).parent / "lib"

@@ -30,7 +30,7 @@ def _attribute(attribute: Any, ptr: int) -> int:
     return 0 if error else value.value
 
 
-def locate(ptr: int, nbytes: int) -> Allocation | None:
+def locate(ptr: int) -> Allocation | None:
     error, found = invoke(hip.hipPointerGetAttributes, ptr)
     if error or found.type == _Type.hipMemoryTypeUnregistered:
         return None
@@ -40,8 +40,6 @@ def locate(ptr: int, nbytes: int) -> Allocation | None:
         return None
     base = ptr if base is None else int(base)  # registered memory has none
     kind, reason = _classify(gpu, found, base, size)
-    if reason is None and ptr + nbytes > base + size:
-        reason = "it reaches past the end of its allocation"
     identity = base, _attribute(_Attribute.HIP_POINTER_ATTRIBUTE_BUFFER_ID, ptr)
     return Allocation(kind, base, size, gpu.index, identity, reason)
 

@@ -315,6 +315,9 @@ class Driver(ABC):
         """Like `copy`, for device memory of which a side is another device's."""
         self.copy(dst, src, nbytes, stream)
 
+    def compile_batch_copy(self) -> None:
+        """Do the slow part of `load_batch_copy`, which holds up new stream waits while it runs."""
+
     def load_batch_copy(self) -> bool:
         """Get `batch_copy` ready, and say whether there is one. Called with no stream waiting."""
         return False

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from xipc.backend.errors import XipcError
 from xipc.backend.interface import Batch, Driver, NativeCall, Piece
-from xipc.backend.packing_check import check_against_plain_copies
+from xipc.backend.packing_check import Later, check_against_plain_copies
 
 _TILE, _THREADS = 64 * 1024, 256
 _FEW_WORDS = 65
@@ -38,10 +38,13 @@ class PackingKernel:
     def source() -> bytes:
         return Path(__file__).with_name("packing.cu").read_bytes()
 
-    def check(self, driver: Driver) -> None:
-        """Raise a `DriverError` unless both functions agree with the driver's plain copies."""
+    def check(self, driver: Driver, later: Later) -> None:
+        """Raise a `DriverError` unless both functions agree with the driver's plain copies.
+
+        `later` gets the calls that clean up. They may wait for every stream: keep them for `trim`.
+        """
         few = partial(self._prepare, self.few_copies, _FEW_WORDS)
-        check_against_plain_copies(driver, self.prepare, few, self.table_words // 4)
+        check_against_plain_copies(driver, self.prepare, few, self.table_words // 4, later)
 
     def prepare(self, pieces: Sequence[Piece]) -> Batch:
         return self._prepare(self.batch_copy, self.table_words, pieces)

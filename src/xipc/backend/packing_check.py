@@ -5,11 +5,13 @@ import hashlib
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from xipc.backend.errors import DriverError
 from xipc.backend.interface import Batch, Driver, Piece, Strided
 
 Prepare = Callable[[Sequence[Piece]], Batch]
+Later = Callable[[Callable[[], object]], object]
 
 _AREA = 512 * 1024
 _PATIENCE = 30.0
@@ -27,7 +29,9 @@ _FEW: list[Piece] = [(310_000, 0, 70_000, None), (390_001, 5, 3, None)]
 _SMALL_AT = 400_000
 
 
-def check_against_plain_copies(driver: Driver, many: Prepare, few: Prepare, most: int) -> None:
+def check_against_plain_copies(
+    driver: Driver, many: Prepare, few: Prepare, most: int, later: Later
+) -> None:
     """`most` pieces more than fill a table, so that its last words are tried too."""
     small: list[Piece] = [(_SMALL_AT + 3 * i, 3 * i, 3, None) for i in range(most)]
     plain = [*_PLAIN, *_FEW, (_SMALL_AT, 0, 3 * most, None)]
@@ -37,7 +41,7 @@ def check_against_plain_copies(driver: Driver, many: Prepare, few: Prepare, most
     try:
         memory = driver.allocate(next(iter(driver.kinds)), 3 * _AREA, 3 * _AREA, stream)
     except BaseException:
-        driver.destroy_stream(stream)
+        later(partial(driver.destroy_stream, stream))
         raise
     source, packed, copied = (memory.ptr + i * _AREA for i in range(3))
     try:
@@ -50,8 +54,8 @@ def check_against_plain_copies(driver: Driver, many: Prepare, few: Prepare, most
         driver.copy(host, packed, 2 * _AREA, stream)
     finally:
         _drain(driver, stream)  # if this raises, the kernel may yet write, and so its memory stays
-        memory.free()
-        driver.destroy_stream(stream)
+        later(memory.free)
+        later(partial(driver.destroy_stream, stream))
     ours, theirs = held[:_AREA], held[_AREA : 2 * _AREA]
     if ours != theirs:
         first = next(i for i in range(_AREA) if ours[i] != theirs[i])

@@ -63,7 +63,7 @@ def allocation_under(view: View) -> Allocation | None:
     if view.context.dlpack_device == CPU:
         return None
     layout = view.layout
-    return view.context.driver.locate(view.ptr + layout.low, layout.high - layout.low)
+    return view.context.locate(view.ptr + layout.low, layout.high - layout.low)
 
 
 def refusal(context: Context, allocation: Allocation) -> str | None:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from xipc._native import ext
-from xipc.backend import Backend, DeviceInfo, DriverEvent, Kind, plugins
+from xipc.backend import Allocation, Backend, DeviceInfo, DriverEvent, Kind, plugins
 from xipc.backend.errors import BackendUnavailableError, DriverError, WaitTimeoutError
 from xipc.runtime import fork
 from xipc.runtime.deadline import Deadline
@@ -68,6 +68,12 @@ class Context:
             if conflict := self.driver.framework_conflict():
                 raise BackendUnavailableError(f"{self} cannot share with a framework: {conflict}")
             self._admitted.add(framework)
+
+    def locate(self, ptr: int, nbytes: int) -> Allocation | None:
+        found = self.driver.locate(ptr, nbytes)
+        if found and not found.reason and ptr + nbytes > found.base + found.nbytes:
+            return found._replace(reason="it reaches past the end of its allocation")
+        return found
 
     def take_event(self) -> DriverEvent:
         """An event to record anew. Put it back in `spare_events`."""

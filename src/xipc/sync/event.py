@@ -69,7 +69,7 @@ class Event(Shareable):
             in_order = self._last == (ticket - 1, stream.key)
             if not in_order and timeline.cell.value() < ticket - 1:
                 # Or the earlier one would lower the value.
-                timeline.wait_on(stream, ticket - 1, None, None)
+                timeline.wait_on(stream, ticket - 1, None, self._checked)
             timeline.write_on(stream, ticket)
         except BaseException:
             timeline.context.reaper.start(_skip(timeline, ticket))

@@ -8,6 +8,7 @@ from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import BUSY, CAPTURING, StreamRef
+from xipc.runtime.reaper import IDLE, Job
 from xipc.sync.timeline import Timeline
 
 
@@ -46,6 +47,7 @@ class _Timelines:
         self._context = context
         self._timelines: deque[Timeline] = deque()
         self._lock = threading.RLock()
+        self._takes, self._shrinking = 0, False
 
     def raise_on(self, stream: StreamRef) -> Fence:
         with self._lock:
@@ -56,13 +58,30 @@ class _Timelines:
         return fence
 
     def _take(self) -> Timeline:
+        self._takes += 1
         for _ in range(min(len(self._timelines), 4)):
             timeline = self._timelines.popleft()
             if timeline.writes_pending():
                 self._timelines.append(timeline)
             elif not timeline.cell.failure():
                 return timeline
+        if not self._shrinking:
+            self._shrinking = True
+            self._context.reaper.start(self._shrink_at_rest())
         return Timeline.new(self._context)
+
+    def _shrink_at_rest(self) -> Job:
+        """Each keeps its page mapped, so those that only a busy spell needed go again."""
+        while True:
+            takes = self._takes
+            yield IDLE
+            with self._lock:
+                held = self._timelines.copy()
+                if takes == self._takes and not any(map(Timeline.writes_pending, held)):
+                    for timeline in sorted(held, key=lambda timeline: timeline.block.id)[1:]:
+                        self._timelines.remove(timeline)
+                    self._shrinking = False
+                    return
 
 
 _timelines = fork.per_process(_Timelines)

@@ -107,7 +107,7 @@ def stream_of(context: Context, stream: Any) -> StreamRef:
     """Whatever a user passes as `stream=`, which must be a stream of `context`."""
     ref = any_stream(context, stream)
     if ref.context is not context:
-        raise ValueError(f"the stream belongs to {stream.context}, but this is on {context}")
+        raise ValueError(f"the stream belongs to {ref.context}, but this is on {context}")
     return ref
 
 

@@ -50,6 +50,7 @@ typedef struct Object {
         size_t offset;
         uint64_t value;
         void *stream;
+        int blocking;
     } *waits;
 } Object;
 
@@ -70,7 +71,7 @@ _Noreturn void crash(const char *what);
 Object *object_at(const void *ptr);
 Object *add_object(char *base, size_t size, Type type, int flags);
 void remove_object(Object *object);
-void await_waits(const char *call, int only, void *stream);
+void await_waits(const char *call, int blocking_only);
 int is_capturing(void *stream);
 int write_beside_capture(void *stream, char *ptr, uint64_t value);
 

@@ -56,7 +56,7 @@ HIP(hipMallocManaged, (char **out, size_t size, unsigned flags), out, size, flag
 }
 
 static int release(Object *object, const char *call) {
-    await_waits(call, 0, NULL);
+    await_waits(call, 0);
     remove_object(object);
     if (object->type != SIGNAL) return CUDA(cuMemFree, object->base);
     TRY(CUDA(cuMemHostUnregister, object->base - 8));
@@ -93,7 +93,7 @@ HIP(hipIpcOpenMemHandle, (char **out, Handle handle, unsigned flags), out, handl
 HIP(hipIpcCloseMemHandle, (char *ptr), ptr) {
     Object *object = object_at(ptr);
     if (!object || object->type != OPENED) return INVALID_VALUE;
-    await_waits("hang in hipIpcCloseMemHandle", 0, NULL);
+    await_waits("hang in hipIpcCloseMemHandle", 0);
     if (!__atomic_sub_fetch(&object->opens, 1, __ATOMIC_SEQ_CST)) remove_object(object);
     return CUDA(cuIpcCloseMemHandle, ptr);
 }
@@ -166,7 +166,7 @@ HIP(hipHostGetDevicePointer, (char **out, char *host, unsigned flags), out, host
 HIP(hipHostUnregister, (char *host), host) {
     Object *object = registered(host);
     if (!object) return NOT_REGISTERED;
-    await_waits("hang in hipHostUnregister", 0, NULL);
+    await_waits("hang in hipHostUnregister", 0);
     remove_object(object);
     TRY(CUDA(cuMemHostUnregister, object->base));
     return munmap(object->base, object->size), OK;

@@ -1,27 +1,29 @@
 /* Streams, and the work that goes on them. */
 #include "forward.h"
 
-static int any_wait_pending(int only, void *stream) {
+static int any_wait_pending(int blocking_only) {
     int pending = 0;
     pthread_mutex_lock(&lock);
     for (Object *object = objects; object; object = object->next)
         for (struct Wait *wait = object->waits; wait; wait = wait->next)
-            pending |= (!only || wait->stream == stream) &&
+            pending |= (!blocking_only || wait->blocking) &&
                        __atomic_load_n((uint64_t *)(object->base + wait->offset), __ATOMIC_SEQ_CST) < wait->value;
     pthread_mutex_unlock(&lock);
     return pending;
 }
 
-/* For a call that drains every stream, or `only` one. */
-void await_waits(const char *hang, int only, void *stream) {
+/* For a call that drains every stream, or the null stream and so the blocking ones. */
+void await_waits(const char *hang, int blocking_only) {
     const char *patience = getenv("FORWARD_HIP_PATIENCE_MS");
-    for (int left = patience ? atoi(patience) : 20000; any_wait_pending(only, stream); left--) {
+    for (int left = patience ? atoi(patience) : 20000; any_wait_pending(blocking_only); left--) {
         if (left <= 0) crash(hang);
         usleep(1000);
     }
 }
 
 static void note_wait(Object *object, size_t offset, uint64_t value, void *stream) {
+    unsigned non_blocking = 0;
+    if ((uintptr_t)stream > 2) CUDA(cuStreamGetFlags, stream, &non_blocking);
     pthread_mutex_lock(&lock);
     struct Wait *wait = object->waits;
     while (wait && (wait->offset != offset || wait->stream != stream)) wait = wait->next;
@@ -29,6 +31,7 @@ static void note_wait(Object *object, size_t offset, uint64_t value, void *strea
         *(wait = malloc(sizeof *wait)) = (struct Wait){object->waits, offset, 0, stream};
         object->waits = wait;
     }
+    wait->blocking = !non_blocking;
     if (wait->value < value) wait->value = value;
     pthread_mutex_unlock(&lock);
 }
@@ -59,7 +62,7 @@ HIP(hipStreamGetFlags, (void *stream, unsigned *flags), stream, flags) {
 
 /* It waits for a marker, on a hardware queue that any waiting stream may share. */
 HIP(hipStreamDestroy, (void *stream), stream) {
-    await_waits("hang in hipStreamDestroy", 0, NULL);
+    await_waits("hang in hipStreamDestroy", 0);
     TRY(CUDA(cuStreamSynchronize, stream));
     return CUDA(cuStreamDestroy, stream);
 }

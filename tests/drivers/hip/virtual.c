@@ -94,7 +94,7 @@ HIP(hipMemAddressFree, (char *ptr, size_t size), ptr, size) {
 /* Mapping runs on the null stream, needs an fd for a moment, and reports success even if it failed. */
 HIP(hipMemMap, (char *ptr, size_t size, size_t offset, Chunk *chunk, uint64_t flags), ptr, size, offset, chunk, flags) {
     if (!ptr || !chunk || !size || offset || flags) return INVALID_VALUE;
-    await_waits("hang in hipMemMap", 1, NULL);
+    await_waits("hang in hipMemMap", 1);
     pthread_mutex_lock(&lock);
     Reservation *range = *reservation_at(ptr);
     if (range) (range->sizes = realloc(range->sizes, (range->parts + 1) * sizeof size))[range->parts] = size, range->parts++;
@@ -108,7 +108,7 @@ HIP(hipMemMap, (char *ptr, size_t size, size_t offset, Chunk *chunk, uint64_t fl
 HIP(hipMemUnmap, (char *ptr, size_t size), ptr, size) {
     Object *object = object_at(ptr);
     if (!object) crash("segfault: hipMemUnmap of what is not mapped");
-    await_waits("hang in hipMemUnmap", 1, NULL);
+    await_waits("hang in hipMemUnmap", 1);
     remove_object(object);
     pthread_mutex_lock(&lock);
     Reservation *range = *reservation_at(ptr);

@@ -30,6 +30,7 @@ class Packer:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._batches: bool | None = None
+        context.driver.compile_batch_copy()
         self._load()
 
     @property
@@ -41,6 +42,7 @@ class Packer:
         def load() -> None:
             driver = self._context.driver
             self._batches = driver.load_batch_copy()
+            self._context.trim_later()  # whatever it has left over
             if self._batches and (launch := driver.launch_few_copies()):
                 self._context.calls.set_launch(row_of(launch))
 

@@ -16,7 +16,7 @@ _VOCABULARY = {"name", "result", "backend", "case", "work", "method", "setting"}
 _PATTERNS = {
     r"(?<=://)[^/\s@]+@": "",  # a URL's user and password
     r"\bxipc:\d+:[\w.=-]+": "<handle>",
-    r"\bGPU-[0-9a-f-]{16,}": "GPU-<uuid>",
+    r"\b(GPU|MIG)-[0-9a-f-]{16,}": "<uuid>",
     r"(?<=/home/)[^/\s]+": "<user>",
 }
 
@@ -33,7 +33,7 @@ def scrubbed(report: Any) -> Any:
         if isinstance(value, list):
             return list(map(scrub, value))
         for pattern, replacement in replacements if isinstance(value, str) else ():
-            value = re.sub(pattern, replacement, value)
+            value = re.sub(pattern, replacement, value, flags=re.IGNORECASE)
         return value
 
     return scrub(report)

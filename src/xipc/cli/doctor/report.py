@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import re
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,9 @@ def write(path: Path, backend: str | None, progress: Console) -> dict[str, Any]:
     path.open("a").close()  # so as to fail now, and not after all the work
     report: dict[str, Any] = {"format": REPORT_FORMAT, "complete": False, "ok": False}
     report |= {**_versions(), "backend": None, "doctor": None, "contract": {}, "bench": None}
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) == signal.SIG_DFL:  # nohup ignores the second
+            signal.signal(ending, signal.default_int_handler)
     try:
         report["doctor"] = doctor = examine(backend, 0, progress)
         report["backend"] = chosen = _chosen(doctor["backends"])

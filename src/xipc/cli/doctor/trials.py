@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import operator
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -67,8 +68,8 @@ def examine(backend: str, index: int) -> dict[str, Any]:
             trial = _share if kind["exportable"] else _try_the_driver
             found["tests"].append(_test(kind["name"], pair, partial(trial, pair, kind)))
         found["tests"].append(_test("stream waits", pair, partial(_take_turns, pair)))
-        for name, optional in ((KERNEL, _pack), ("frameworks", _meet_frameworks)):
-            if (test := _test(name, pair, partial(optional, pair)))["result"]:
+        for name, optional in ((KERNEL, _try_the_kernel), ("frameworks", _import_frameworks)):
+            if (test := _test(name, pair, partial(_in_a_peer, pair, optional)))["result"]:
                 found["tests"].append(test)
     return found
 
@@ -143,10 +144,10 @@ def _take_turns(pair: _Pair) -> tuple[str, str | None]:
     return PASSED, None
 
 
-def _pack(pair: _Pair) -> tuple[str, str | None]:
+def _in_a_peer(pair: _Pair, trial: Callable[..., Any]) -> tuple[str, str | None]:
     peer, dev = pair.side(0)
     peer.patience = _COMPILING
-    outcome: tuple[str, str | None] = peer.run(_try_the_kernel, dev)
+    outcome: tuple[str, str | None] = peer.run(trial, dev)
     return outcome
 
 
@@ -154,16 +155,11 @@ def _try_the_kernel(dev: xipc.Device) -> tuple[str, str | None]:
     """No result if the backend has none to offer."""
     driver = dev._context.driver
     if driver.load_batch_copy():
-        check_against_plain_copies(driver, driver.batch_copy, driver.batch_copy, 1000)
+        check_against_plain_copies(
+            driver, driver.batch_copy, driver.batch_copy, 1000, operator.call
+        )
         return PASSED, None
     return (PLAIN_COPIES, driver.why_no_batch_copy) if driver.why_no_batch_copy else ("", None)
-
-
-def _meet_frameworks(pair: _Pair) -> tuple[str, str | None]:
-    peer, dev = pair.side(1)
-    peer.patience = _COMPILING
-    outcome: tuple[str, str | None] = peer.run(_import_frameworks, dev)
-    return outcome
 
 
 def _import_frameworks(dev: xipc.Device) -> tuple[str, str | None]:

@@ -44,8 +44,8 @@ class Torch(Framework):
 
     def on_a_gpu(self, context: Context) -> bool:
         """Whether it has started on such a device. For the host that means CUDA or ROCm."""
-        started = getattr(self._device_module(context), "is_initialized", None)
-        return started is not None and bool(started())
+        devices = self._device_module(context)
+        return bool(devices and getattr(devices, "is_initialized", devices.is_available)())
 
     def current_stream(self, context: Context) -> StreamRef:
         if context.dlpack_device == CPU:

@@ -85,8 +85,7 @@ def _by_allocation(views: list[View]) -> Iterator[tuple[Allocation | None, list[
                     end = max(further.base + further.nbytes, view.ptr + view.layout.high)
                 index += 1
             if end > allocation.base + allocation.nbytes:
-                driver = views[first].context.driver
-                allocation = driver.locate(allocation.base, end - allocation.base)
+                allocation = views[first].context.locate(allocation.base, end - allocation.base)
         yield allocation, views[first:index]
 
 

@@ -44,8 +44,9 @@ class Torch(Framework):
 
     def on_a_gpu(self, context: Context) -> bool:
         """Whether it has started on such a device. For the host that means CUDA or ROCm."""
-        devices = self._device_module(context)
-        return bool(devices and getattr(devices, "is_initialized", devices.is_available)())
+        if (devices := self._device_module(context)) is None:
+            return False
+        return bool((getattr(devices, "is_initialized", None) or devices.is_available)())
 
     def current_stream(self, context: Context) -> StreamRef:
         if context.dlpack_device == CPU:

@@ -9,14 +9,11 @@ import os
 import re
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from rocm.bindings.util import paths
-
-_steering = threading.RLock()
 
 
 def mapped() -> list[str]:
@@ -50,14 +47,13 @@ def compiler() -> tuple[str, str]:
 @contextmanager
 def loading(library: str | None) -> Iterator[None]:
     """If hip-python opens a library for a call made in here, it is this one."""
-    with _steering:
-        usual = paths.get_library_path
-        if library is not None:
-            paths.get_library_path = lambda name: os.fsencode(library)
-        try:
-            yield
-        finally:
-            paths.get_library_path = usual
+    usual = paths.get_library_path
+    if library is not None:
+        paths.get_library_path = lambda name: os.fsencode(library)
+    try:
+        yield
+    finally:
+        paths.get_library_path = usual
 
 
 def _pytorchs() -> str | None:

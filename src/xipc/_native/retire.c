@@ -122,6 +122,15 @@ static int mark_default(Follower *follower) {
     return answer;
 }
 
+static int mark_other(Follower *follower) {
+    if (driver_record(follower->calls, follower->handle, &follower->event) < 0) return -1;
+    /* A capture that began just now has taken the record. It does not take a word's write. */
+    const int taken =
+        follower->event.word ? 0 : driver_capturing(follower->calls, follower->handle);
+    follower->recorded = !taken;
+    return taken < 0 ? -1 : 0;
+}
+
 /* Whether the stream has finished the work that it had when the batch was taken.
  *
  * Its user may begin a capture at any moment. A query would then ruin that, but a record does no
@@ -133,12 +142,8 @@ static int step(Follower *follower) {
     if (!follower->recorded) {
         if (driver_enter_background(calls) < 0) return -1;
         if ((answer = driver_capturing(calls, stream))) return answer < 0 ? -1 : 0;
-        answer = stream ? driver_record(calls, stream, &follower->event) : mark_default(follower);
-        if (answer || !(stream || follower->recorded)) return answer;
-        /* A capture that began just now has taken the record. It does not take a word's write. */
-        if (stream && !follower->event.word && (answer = driver_capturing(calls, stream)))
-            return answer < 0 ? -1 : 0;
-        follower->recorded = 1;
+        answer = stream ? mark_other(follower) : mark_default(follower);
+        if (!follower->recorded) return answer;
     }
     return driver_reached(calls, &follower->event);
 }

@@ -175,13 +175,14 @@ def test_a_message_on_an_idle_stream_does_not_overtake_the_one_before(
     slow, gate = peer.run(held_stream, peer.dev)
     tx.send(source, stream=slow)
     tx.send(None, stream=idle)
-    first = None
-    with pytest.raises(xipc.WaitTimeoutError):  # from `recv`, where streams cannot wait
-        (first := rx.recv(stream=stream, timeout=MOMENT)).confirm(MOMENT)
+    receive, messages = partial(rx.recv, stream=stream, timeout=WAIT), []
+    if streams_can_wait(dev):
+        messages = [receive(), receive()]
+    with pytest.raises(xipc.WaitTimeoutError):
+        messages[0].confirm(MOMENT) if messages else receive(timeout=MOMENT)
     gate.set(1)
     slow.synchronize(WAIT)
-    first = first or rx.recv(stream=stream, timeout=WAIT)
-    second = rx.recv(stream=stream, timeout=WAIT)
+    first, second = messages or (receive(), receive())
     second.confirm(WAIT)
     assert contents(dev, first.data) == b"late"
 
@@ -200,9 +201,13 @@ def test_a_release_on_an_idle_stream_does_not_overtake_the_one_before(
     peer.dev.copy(landed, first.data, slow)
     first.release()
     second.release()
-    with pytest.raises(xipc.WaitTimeoutError):  # from `send`, where streams cannot wait
-        tx.send(sources[2], stream=stream, timeout=WAIT if streams_can_wait(dev) else MOMENT)
-        stream.synchronize(MOMENT)
+    if streams_can_wait(dev):
+        tx.send(sources[2], stream=stream, timeout=WAIT)
+        wait: Callable[..., object] = stream.synchronize
+    else:
+        wait = partial(tx.send, sources[2], stream=stream)
+    with pytest.raises(xipc.WaitTimeoutError):
+        wait(timeout=MOMENT)
     gate.set(1)
     assert landed.read(stream=slow) == b"one"
     stream.synchronize(WAIT)

@@ -6,6 +6,7 @@ import os
 import signal as posix_signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import pytest
@@ -13,7 +14,7 @@ import pytest
 import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
-from xipc.contract.probes import MOMENT, filled, held_stream, hold
+from xipc.contract.probes import MOMENT, filled, held_stream, hold, streams_can_wait
 
 HIGHEST = (1 << 62) - 1
 
@@ -55,14 +56,14 @@ def test_a_time_out_names_both_values(dev: Device) -> None:
 def test_any_writer_releases_any_waiter(dev: Device, peer: Peer, writer: str, waiter: str) -> None:
     signal, stream = dev.signal(), dev.stream()
     theirs, their_stream = peer.dev.import_(dev.export(signal)), peer.dev.stream()
-
-    def wait_on_a_stream() -> None:
+    if waiter == "stream" and streams_can_wait(dev):
         signal.wait_on(stream, HIGHEST)
-        stream.synchronize(DEADLINE)
-
-    wait = {
+    wait_on_the_stream = partial(stream.synchronize, DEADLINE)
+    if not streams_can_wait(dev):
+        wait_on_the_stream = partial(signal.wait_on, stream, HIGHEST)
+    wait: Any = {
         "host": lambda: signal.wait(HIGHEST, DEADLINE),
-        "stream": wait_on_a_stream,
+        "stream": wait_on_the_stream,
         "asyncio": lambda: asyncio.run(signal.wait_async(HIGHEST, DEADLINE)),
     }[waiter]
     with ThreadPoolExecutor(1) as pool:

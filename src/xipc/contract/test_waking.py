@@ -15,7 +15,15 @@ import pytest
 import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
-from xipc.contract.probes import MOMENT, contents, eventually, filled, held_stream, open_files
+from xipc.contract.probes import (
+    MOMENT,
+    contents,
+    eventually,
+    filled,
+    held_stream,
+    open_files,
+    streams_can_wait,
+)
 from xipc.contract.reuse import reused_peer
 
 SLOT, WAIT = 256, DEADLINE / 4
@@ -71,7 +79,8 @@ def test_taking_the_last_thing_quiets_the_fd_and_the_next_wakes_it(dev: Device, 
         waiting = asyncio.ensure_future(rx.recv_async(stream=stream))
         await asyncio.sleep(0.01)
         tx.send(source)
-        source.read()  # a receive that had to wait for the copy too might leave the fd readable
+        if not streams_can_wait(dev):  # having to wait for the copy too may leave the fd readable
+            source.read()
         (await waiting).release()
 
     for _ in range(3):

@@ -60,7 +60,7 @@ bench: $(READY)
 	$(BIN)/xipc bench
 
 # pip compiles every file, on one core. A file that this Python cannot compile is no error.
-$(READY): pyproject.toml CMakeLists.txt $(BACKENDS) $(wildcard src/xipc/_native/*.[ch])
+$(READY): pyproject.toml CMakeLists.txt $(BACKENDS) $(wildcard src/xipc/_native/*.[ch] src/xipc/backend/*.cuh)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q "pip>=25.1"
 	$(BIN)/pip install -q --no-compile --group dev -e . $(addprefix -e ,$(dir $(BACKENDS)))

@@ -13,12 +13,14 @@ from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parent / "drivers"
 BUILD = SOURCES.parent.parent / "build" / "drivers"
+KERNEL = sorted((SOURCES.parent.parent / "src/xipc/backend").glob("*.cu*"))
 HAS_GPU = os.path.exists("/dev/nvidiactl")
 
 
 def build(**libraries):
     """The folder that holds these libraries, each compiled from the folder of its keyword."""
     sources = [path for name in libraries for path in sorted((SOURCES / name).iterdir())]
+    sources += KERNEL
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     folder = BUILD / f"{next(iter(libraries))}-{digest[:12]}" / "lib"
     folder.mkdir(parents=True, exist_ok=True)
@@ -26,8 +28,11 @@ def build(**libraries):
         if not (folder / library).exists():
             unready = folder / str(os.getpid())
             flags = ["-shared", "-fPIC", "-O1", "-g", "-Wall", "-pthread", "-Wl,-Bsymbolic"]
+            # A GPU faults on a misaligned access, and so must the kernel here.
+            flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+            flags += ["-Wno-unknown-pragmas"]
             soname = f"{library}.7" if library.endswith(".so") else library  # as in /opt/rocm
-            units = sorted((SOURCES / name).glob("*.c"))
+            units = sorted((SOURCES / name).glob("*.c*"))
             command = ["cc", *flags, f"-Wl,-soname,{soname}", *units, "-ldl", "-o", unready]
             subprocess.run(command, check=True, timeout=300)
             unready.rename(folder / library)

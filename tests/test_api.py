@@ -12,24 +12,27 @@ import xipc.backend
 PUBLIC = {
     xipc: """Array BackendStatus BackendUnavailableError Buffer ClosedError Device DriverError Event
         Handle Inspection InvalidHandleError Kind NameInUseError
-        EndOfStreamError Message Receiver Sender
+        EndOfStreamError Message Receiver Sender Publisher Subscriber Update Snapshot
         NativeHandle NotExportableError PeerLostError
         Signal StaleHandleError Stream WaitTimeoutError XipcError backends open wait""",
     xipc.backend: """PINNED SIGNAL Allocation Backend BackendUnavailableError
         Descriptor DeviceInfo Driver DriverError DriverEvent InvalidHandleError Kind Memory
-        EntryPoints NativeCall Batch Piece Strided NotExportableError VirtualCalls
+        EntryPoints NativeCall Batch Move Walk Piece Strided NotExportableError VirtualCalls
         VirtualMemory XipcError check_fd_limit hookimpl VIRTUAL WholeMemory PackingDriver
         PackingKernel Conventions call_failed no_peer_access""",
     xipc.Device: """alloc attach backend close copy empty empty_cache event export import_
         index inspect kinds name receiver sender export_native import_native record_stream revoke
-        signal stream uuid wait_released""",
+        signal stream uuid wait_released publisher subscriber""",
     xipc.Buffer: "close device grow kind nbytes ptr read readonly view write",
     xipc.Array: "close device dtype kind nbytes ptr readonly shape strides",
     xipc.Signal: "close ptr readonly set set_on value wait wait_async wait_on",
     xipc.Event: "close done readonly record wait wait_on",
     xipc.Sender: """close disconnect receivers reserve send send_all send_async slot_bytes slots
-        wait_for_receivers""",
-    xipc.Receiver: "close dropped fileno id messages poll recv recv_all recv_async recv_into",
+        wait_for_receivers release_mappings""",
+    xipc.Receiver: """close dropped fileno id messages poll recv recv_all recv_async recv_into
+        missing unexpected""",
+    xipc.Publisher: "close publish subscribers version",
+    xipc.Subscriber: "close fileno id latest poll update update_async",
     xipc.Message: "confirm data meta release seq",
     xipc.Stream: "close done handle synchronize",
 }
@@ -67,14 +70,22 @@ Signal.wait_on: stream value
 Sender.disconnect: receiver
 Sender.reserve: shape dtype meta framework * stream timeout
 Sender.send: obj meta * stream timeout
-Sender.send_all: named_arrays meta * stream timeout
+Sender.send_all: named_arrays meta dtype direct * stream timeout
+Sender.release_mappings: timeout
+Device.publisher: name snapshots dtype
+Device.subscriber: name timeout
+Publisher.publish: weights meta * stream timeout
+Subscriber.latest: framework timeout * stream
+Subscriber.poll: timeout
+Subscriber.update: weights select cast strict timeout * stream
+Subscriber.update_async: weights select cast strict timeout * stream
 Sender.send_async: obj meta * stream timeout
 Sender.wait_for_receivers: n timeout
 Receiver.messages: framework timeout * stream
 Receiver.recv: framework timeout * stream
 Receiver.recv_all: framework timeout * stream
 Receiver.recv_async: framework timeout * stream
-Receiver.recv_into: named_arrays * stream timeout
+Receiver.recv_into: named_arrays cast strict * select stream timeout
 BackendStatus: name available reason
 Inspection: kind base nbytes offset device exportable reason
 NativeHandle: kind data fds offset nbytes device _kept

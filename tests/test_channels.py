@@ -112,7 +112,7 @@ def test_kernels_on_both_sides_see_whole_frames(spawn, policy):
 
 def count_driver_copies(dev, tx):
     driver, calls = dev._context.driver, []
-    for name in ("copy", "batch_copy"):
+    for name in ("copy", "batch_move"):
         original = getattr(driver, name)
         setattr(
             driver, name, lambda *args, name=name, call=original: calls.append(name) or call(*args)
@@ -125,7 +125,7 @@ def count_driver_copies(dev, tx):
 def test_cuda_packs_a_slot_with_one_launch(spawn):
     peer = spawn("cuda", **standins.cuda())
     tx = peer.dev.sender("weights", 100 * 1024)
-    assert peer.run(count_driver_copies, peer.dev, tx) == ["batch_copy"] * 3
+    assert peer.run(count_driver_copies, peer.dev, tx) == ["batch_move"] * 3
 
 
 def test_an_idle_receiver_sleeps(dev):

@@ -82,7 +82,9 @@ def test_wheels_from_a_git_url_add_and_remove_backends(tmp_path, source, pytestc
             metadata = archive.read(next(name for name in files if name.endswith("/METADATA")))
         assert {name.split("/")[0].split("-")[0].removesuffix(".py") for name in files} == {package}
         assert not [name for name in files if re.search(r"\.c$|/lib.*\.so", name)]
-        assert package != "xipc" or "xipc/backend/packing.cu" in files
+        assert package != "xipc" or {"xipc/backend/packing.cu", "xipc/backend/casts.cuh"} <= set(
+            files
+        )
         assert str(tmp_path).encode() not in metadata
 
     venv.pip("install", f"{built.pop('xipc')}[contract]", "pytest-xdist")

@@ -72,7 +72,7 @@ def reports(sanitized):
     ("fault", "finding"),
     [
         ("load_word(start + 16)", "heap-buffer-overflow"),
-        ("copy_strided(0, 0, 0, True, 1, 2, (3,), (1 << 62,))", "signed integer overflow"),
+        ("move(0, 0, 0, (1, 0, 2, (3,), (1 << 62,), (1,)))", "signed integer overflow"),
     ],
 )
 def test_the_sanitizers_are_watching(python, sanitized, fault, finding):
@@ -134,7 +134,7 @@ memory = ctypes.create_string_buffer(1 << 20)
 start = ctypes.addressof(memory)
 def copy():
     for _ in range(20):
-        ext.copy_strided(start + 8, start, (1 << 20) - 8, True, 8, 0, (1,), (0,))
+        ext.move(start + 8, start, (1 << 20) - 8, (8, 0, 0, (1 << 17,), (8,), (0,)))
 threads = [threading.Thread(target=copy) for _ in range(2)]
 [thread.start() for thread in threads]
 """
@@ -143,7 +143,7 @@ threads = [threading.Thread(target=copy) for _ in range(2)]
 def test_the_thread_sanitizer_is_watching(race_checked):
     found, _ = race_checked("-c", PLANTED_RACE)
     assert "data race" in found
-    assert "copy_strided" in found
+    assert "move_row" in found
 
 
 def test_the_c_module_has_no_data_race(race_checked):

@@ -31,6 +31,8 @@ from xipc.sharing.protocol.handle import Handle
 from xipc.sync.event import Event
 from xipc.sync.signal import Signal
 from xipc.sync.stream import Stream
+from xipc.weights.publisher import Publisher
+from xipc.weights.subscriber import Snapshot, Subscriber, Update
 
 __version__ = "0.1.0"
 
@@ -55,11 +57,15 @@ __all__ = [
     "NativeHandle",
     "NotExportableError",
     "PeerLostError",
+    "Publisher",
     "Receiver",
     "Sender",
     "Signal",
+    "Snapshot",
     "StaleHandleError",
     "Stream",
+    "Subscriber",
+    "Update",
     "WaitTimeoutError",
     "XipcError",
     "backends",

@@ -13,7 +13,7 @@ from xipc.channel.opening import OpenChannel
 from xipc.channel.receiver import Receiver
 from xipc.channel.receiver_ring import ReceiverRing
 from xipc.channel.sender import Sender, make_ring
-from xipc.memory import copying, locate, modules
+from xipc.memory import casts, copying, locate, modules
 from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import parse_layout
@@ -41,8 +41,15 @@ from xipc.sync.event import Event
 from xipc.sync.signal import Signal
 from xipc.sync.stream import Stream, any_stream, stream_of
 from xipc.sync.timeline import VALUE_LIMIT, Timeline
+from xipc.weights.follower import Follower
+from xipc.weights.pages import MAX_SNAPSHOTS
+from xipc.weights.publisher import Publisher
+from xipc.weights.subscriber import Subscriber
+from xipc.weights.versions import Versions
 
-_Closable = TypeVar("_Closable", bound=Buffer | Shareable | Stream | Receiver)
+_Closable = TypeVar(
+    "_Closable", bound=Buffer | Shareable | Stream | Receiver | Publisher | Subscriber
+)
 _Module = TypeVar("_Module")
 
 
@@ -70,6 +77,7 @@ class Device:
         self._importers = warm.importers_of(context)
         self._made: set[weakref.ref[Any]] = set()
         self._channels: set[OpenChannel] = set()
+        self._publishers: set[Versions] = set()
         self._shared_counters: set[weakref.ref[Counter]] = set()
 
     def __repr__(self) -> str:
@@ -80,8 +88,7 @@ class Device:
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         if is_failure(error):  # peers must not take this for a job that is done
-            for channel in list(self._channels):
-                channel.end(cleanly=False)
+            self._end_senders(cleanly=False)
             for made in still_alive(self._made):
                 if isinstance(made, Shareable):
                     made._note_exit(error)
@@ -112,7 +119,7 @@ class Device:
         return MappingProxyType(self._checked().driver.kinds)
 
     def close(self) -> None:
-        """Revoke its exports, and close its channels, buffers, signals, events and streams.
+        """Revoke its exports, and close the channels, buffers, signals and all else that it made.
 
         Arrays, slices and tensors stay valid, and so does memory that others have imported.
         The signals and events that it exported fail, once their pending writes have landed.
@@ -272,10 +279,13 @@ class Device:
         names.check_name(name)
         end = make_ring(context, slot_bytes, slots, policy, max_receivers, max_held)
         channel = OpenChannel(end, self._channels)
+        replaced = channel.note_replacement
         handle = table.export(
-            self, end.offer(), name, admit=end.admit, on_replaced=channel.note_replacement
+            self, end.offer(), name, admit=end.admit, on_replaced=replaced, what="channel"
         )
         channel.revoke = partial(server.revoke, self._folder, handle)
+        end.lender.export = partial(table.export, self, name=None)
+        end.lender.revoke = partial(server.revoke, self._folder)
         sender = Sender(end, policy, channel)
         self._check_not_overtaken()
         return sender
@@ -284,9 +294,33 @@ class Device:
         """Join the channel of that name, waiting up to `timeout` for it to appear."""
         context = self._checked()
         names.check_name(name)
-        call = Import(context, self._folder, None, None, None, Deadline(timeout), as_receiver=True)
+        call = Import(context, self._folder, None, None, None, Deadline(timeout), "channel")
         welcome = call.run(name, self._checked)
         return self._own(Receiver(ReceiverRing(welcome, call.bell)))
+
+    def publisher(self, name: str | None, snapshots: int = 3, dtype: Any = None) -> Publisher:
+        """Offer weights by version, to subscribers that take the newest when it suits them.
+
+        It keeps at most `snapshots` copies. `dtype` casts the arrays that are float32, bfloat16 or
+        float16. With no `name` it offers nothing, and only takes part in gathering DTensors.
+        """
+        context, cast = self._checked(), casts.parse(dtype)
+        snapshots = integer("snapshots", snapshots, MAX_SNAPSHOTS + 1, least=1)
+        if name is None:
+            return self._own(Publisher(context, None, cast))
+        names.check_name(name)
+        versions = Versions(context, snapshots, self._folder, self)
+        publisher = Publisher(context, versions, cast)
+        versions.open(name, self._publishers)
+        self._check_not_overtaken()
+        return publisher
+
+    def subscriber(self, name: str, timeout: float | None = 30.0) -> Subscriber:
+        """Follow the publisher of that name, waiting up to `timeout` for it to appear."""
+        context = self._checked()
+        names.check_name(name)
+        follower = Follower(context, self._folder, name, Deadline(timeout), self._checked)
+        return self._own(Subscriber(follower))
 
     def export_native(self, obj: Any) -> NativeHandle:
         """The driver's own handle for a buffer, array or event, for a program without xipc.
@@ -354,13 +388,18 @@ class Device:
 
     def _close_all(self) -> None:
         self._shortcut = None
-        for channel in list(self._channels):
-            channel.end(cleanly=True)
+        self._end_senders(cleanly=True)
         for counter in still_alive(self._shared_counters):
             self._context.reaper.start(counter.abandon())
         server.server_in(self._folder).retire(self)
         for made in still_alive(self._made):
             made.close()
+
+    def _end_senders(self, cleanly: bool) -> None:
+        for channel in list(self._channels):
+            channel.end(cleanly)
+        for versions in list(self._publishers):
+            versions.end(cleanly)
 
     def _counter_on(self, timeline: Timeline) -> Counter:
         counter = Counter(timeline)

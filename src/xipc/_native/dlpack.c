@@ -2,7 +2,6 @@
 #include "native.h"
 
 #include <dlpack/dlpack.h>
-#include <stdio.h>
 
 #define LEGACY_NAME "dltensor"
 #define VERSIONED_NAME "dltensor_versioned"
@@ -260,21 +259,31 @@ static PyObject *view_plain(Exchange *self, PyObject *tensor, DLTensor *t) {
     return NULL;
 }
 
+PyObject *exchange_read(PyObject *self, PyObject *tensor, Place place, uint64_t *ptr,
+                        PyObject **layout) {
+    DLTensor t = {0};
+    PyObject *storage = view_plain((Exchange *)self, tensor, &t);
+    *ptr = address_of(&t);
+    if (storage && ((int)t.device.device_type != place.type || t.device.device_id != place.id ||
+                    !(*layout = layout_of(&t))))
+        Py_CLEAR(storage);
+    return storage;
+}
+
 PyObject *exchange_read_all(PyObject *self, PyObject *tensors, Place place) {
     const Py_ssize_t count = PyList_Size(tensors);
     if (count <= 0) return count ? NULL : Py_NewRef(Py_None);
     PyObject *ptrs = PyList_New(count), *layouts = PyList_New(count), *storages = PyList_New(count);
     Py_ssize_t i = 0;
     for (; ptrs && layouts && storages && i < count; i++) {
-        DLTensor t = {0};
-        PyObject *storage = view_plain((Exchange *)self, PyList_GetItem(tensors, i), &t), *ptr,
-                 *layout;
-        if (!storage || PyList_SetItem(storages, i, storage) < 0) break;
-        if ((int)t.device.device_type != place.type || t.device.device_id != place.id) break;
-        if (!(ptr = PyLong_FromUnsignedLongLong(address_of(&t))) ||
-            PyList_SetItem(ptrs, i, ptr) < 0)
+        uint64_t address;
+        PyObject *ptr, *layout;
+        PyObject *storage =
+            exchange_read(self, PyList_GetItem(tensors, i), place, &address, &layout);
+        if (!storage) break;
+        PyList_SetItem(storages, i, storage), PyList_SetItem(layouts, i, layout);
+        if (!(ptr = PyLong_FromUnsignedLongLong(address)) || PyList_SetItem(ptrs, i, ptr) < 0)
             break;
-        if (!(layout = layout_of(&t)) || PyList_SetItem(layouts, i, layout) < 0) break;
     }
     PyObject *result =
         i < count ? none_unless_interrupted() : PyTuple_Pack(3, ptrs, layouts, storages);
@@ -282,30 +291,44 @@ PyObject *exchange_read_all(PyObject *self, PyObject *tensors, Place place) {
     return result;
 }
 
-/* The addresses and layouts of a tuple of tensors, as bytes that are only good for comparing. */
-static PyObject *py_scan(PyObject *self, PyObject *tensors) {
-    PyObject *result = NULL;
-    char *text = NULL;
-    size_t size = 0;
+/* Only a complex tensor's imaginary part can be lazily negated, and that has no unit stride. */
+static int may_be_negated(const DLTensor *t) {
+    return !t->ndim || t->shape[t->ndim - 1] < 2 || (t->strides && t->strides[t->ndim - 1] != 1);
+}
+
+/* The addresses and layouts of a tuple of plain tensors, as bytes that are only good for comparing;
+ * or None. */
+static PyObject *py_scan(PyObject *object, PyObject *tensors) {
+    Exchange *self = (Exchange *)object;
     if (!expect_type(tensors, &PyTuple_Type)) return NULL;
-    FILE *out = open_memstream(&text, &size);
-    if (!out) return PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < PyTuple_Size(tensors); i++) {
+    const Py_ssize_t count = PyTuple_Size(tensors);
+    size_t used = 0, room = 0;
+    int64_t *words = NULL, *more;
+    PyTypeObject *plain = NULL;
+    Py_ssize_t i = 0;
+    for (; i < count; i++) {
+        PyObject *tensor = PyTuple_GetItem(tensors, i);
         DLTensor t = {0};
-        if (((Exchange *)self)
-                ->api->dltensor_from_py_object_no_sync(PyTuple_GetItem(tensors, i), &t))
+        if (i + 8 < count) __builtin_prefetch(PyTuple_GetItem(tensors, i + 8));
+        if (Py_TYPE(tensor) != plain &&
+            PySequence_Contains(self->plain, OBJECT(plain = Py_TYPE(tensor))) <= 0)
             break;
+        if (self->api->dltensor_from_py_object_no_sync(tensor, &t)) break;
+        if (used + 3 + 2 * (size_t)t.ndim > room) {
+            room = 2 * room + 3 + 2 * (size_t)t.ndim + 7 * (size_t)(count - i);
+            if (!(more = realloc(words, room * sizeof *words))) break;
+            words = more;
+        }
         t.data = (void *)(uintptr_t)address_of(&t);
-        fwrite_unlocked(&t, offsetof(DLTensor, shape), 1, out);
-        if (!t.ndim) continue;
-        fwrite_unlocked(t.shape, sizeof(int64_t), (size_t)t.ndim, out);
-        fputc_unlocked(t.strides != NULL, out);
-        if (t.strides) fwrite_unlocked(t.strides, sizeof(int64_t), (size_t)t.ndim, out);
+        _Static_assert(offsetof(DLTensor, shape) == 3 * sizeof *words, "a header is three words");
+        memcpy(words + used, &t, 3 * sizeof *words), used += 3;
+        for (int d = 0; d < t.ndim; d++)
+            words[used++] = t.shape[d], words[used++] = t.strides ? t.strides[d] : INT64_MIN;
+        if (may_be_negated(&t) && ask(tensor, self->is_neg)) break;
     }
-    int failed = ferror(out);
-    if (fclose(out) || failed) PyErr_NoMemory();
-    if (!PyErr_Occurred()) result = PyBytes_FromStringAndSize(text, (Py_ssize_t)size);
-    free(text);
+    PyObject *result = i < count ? none_unless_interrupted()
+                                 : PyBytes_FromStringAndSize((char *)words, (Py_ssize_t)(8 * used));
+    free(words);
     return result;
 }
 

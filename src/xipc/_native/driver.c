@@ -4,7 +4,11 @@
  * the operation calls the backend's Python method, which does the work or words the error. */
 #include "native.h"
 
+#define CAST_FUNCTION static inline
+#include "../backend/casts.cuh"
+
 #define MOST_ARGUMENTS 11
+#define THREADS 256
 #define TILE (64 * 1024)
 #define SPARE_EVENTS 64
 #define UNAVAILABLE (-1)
@@ -223,6 +227,29 @@ int driver_copy(Calls *calls, uint64_t stream, const Copy *copies, size_t count)
     return 0;
 }
 
+/* The table is that of packing.cu. Each thread takes one unit, so that a small copy still keeps the
+ * whole GPU busy. */
+int driver_move(Calls *calls, uint64_t stream, const Copy *copy, unsigned casts) {
+    const uint64_t to = casts ? result_size(casts) : 1, from = casts ? source_size(casts) : 1;
+    const uint64_t count = copy->nbytes / to;
+    if (load(calls) < 0) return -1;
+    if (casts && !stream && calls->inline_default)
+        return cast_on_the_cpu(copy->dst, copy->src, count, casts), 1;
+    const int wide = !((copy->dst | copy->src | copy->nbytes) % 16) && !(count % 8);
+    const uint64_t width = !wide ? 1 : casts ? 8 : 16, units = count / width;
+    const uint64_t tiles = (units + THREADS - 1) / THREADS;
+    if (atomic_load(&calls->launches) && (casts ? !(copy->src % from) : wide) && tiles < 1u << 31) {
+        uint64_t table[1 + 4 * MOST_COPIES] = {1, copy->dst, copy->src, units, tiles | 5ull << 32};
+        const uint64_t recipe[] = {casts, width, 0, 1, 0, width * to, width * from};
+        uint64_t *arguments[] = {table};
+        memcpy(table + 5, recipe, sizeof recipe);
+        if (!on_device(calls, LAUNCH,
+                       WITH([STREAM] = stream, [VALUE] = tiles, [PTR] = (uintptr_t)arguments)))
+            return 1;
+    }
+    return casts ? 0 : driver_copy(calls, stream, copy, 1) < 0 ? -1 : 1;
+}
+
 int driver_has_inline_stream(const Calls *calls) { return calls->inline_default; }
 
 int driver_enter_background(Calls *calls) {
@@ -327,8 +354,10 @@ static PyObject *calls_set_launch(PyObject *object, PyObject *row) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef calls_methods[] = {{"set_launch", calls_set_launch, METH_O, NULL},
-                                      {NULL, NULL, 0, NULL}};
+static PyMethodDef calls_methods[] = {
+    {"set_launch", calls_set_launch, METH_O, NULL},
+    {"identities", (PyCFunction)(void (*)(void))driver_identities, METH_O, NULL},
+    {NULL, NULL, 0, NULL}};
 
 static PyType_Slot calls_slots[] = {
     {Py_tp_new, calls_new},

@@ -1,6 +1,6 @@
 """The C module. Each class's own file says how it works."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol, Self, TypeAlias, overload
 
@@ -43,6 +43,8 @@ class Cell:
         """Set a writer's flag, and return what it was."""
     def wait(self, value: int, timeout: _Timeout, /) -> bool:
         """Whether `value` came in time."""
+    def sleep_until_promised(self, value: int, seconds: float, /) -> None:
+        """Or until it fails, and never for longer than Ctrl-C may take."""
     def interrupt(self) -> None:
         """Ring this process's watches of it."""
 
@@ -76,6 +78,8 @@ def await_word(address: int, value: int, /) -> None: ...
 class Calls:
     def __init__(self, driver: object, inline: bool, load: Callable[[], object], /) -> None: ...
     def set_launch(self, row: object, /) -> None: ...
+    def identities(self, pointers: list[int], /) -> list[int]:
+        """The driver's number for the allocation at each, or 0."""
 
 class StreamRef:
     context: Any
@@ -193,24 +197,14 @@ def import_mapped(importers: dict[bytes, Any], handle: object, timeout: _Timeout
 def book_imports() -> None: ...
 def any_unbooked() -> bool: ...
 
-# layout.c, tree.c, strided.c and dlpack.c
+# layout.c, tree.c, move.c, dlpack.c and pack.c
 
 def measure(
     dtype: tuple[int, int, int], shape: tuple[int, ...], strides: tuple[int, ...] | None, /
 ) -> tuple[Any, ...]: ...
 def flatten(root: object, /) -> tuple[Any, list[Any]]: ...
 def rebuild(skeleton: Any, leaves: Sequence[object], /) -> Any: ...
-def copy_strided(
-    packed: int,
-    array: int,
-    nbytes: int,
-    gather: bool,
-    itemsize: int,
-    first: int,
-    shape: tuple[int, ...],
-    byte_strides: tuple[int, ...],
-    /,
-) -> None: ...
+def move(dst: int, src: int, nbytes: int, walk: tuple[Any, ...], /) -> None: ...
 def make_capsule(
     versioned: bool, owner: object, ptr: int, device: _Device, layout: _Layout, flags: int, /
 ) -> object: ...
@@ -233,8 +227,20 @@ class Exchange:
         """`None` if the framework cannot take that layout as it is."""
     def stream(self, device: _Device, /) -> int: ...
     def read(self, tensor: object, /) -> _Tensor: ...
-    def scan(self, tensors: tuple[object, ...], /) -> bytes:
-        """Equal for two tuples exactly when their tensors have the same addresses and layouts."""
+    def scan(self, tensors: tuple[object, ...], /) -> bytes | None:
+        """Equal exactly when the tensors have the same addresses and layouts, if all are plain."""
+
+def pack(
+    pairs: Iterator[Any],
+    exchange: Exchange,
+    stream: StreamRef,
+    device: _Device,
+    room: tuple[int, int, int, int, int],
+    retirer: Retirer,
+    convert: Callable[[_Layout], tuple[_Layout, int]],
+    spare: Callable[[Any, Any], bool],
+    /,
+) -> tuple[list[str], list[_Layout], list[int], list[Any]]: ...
 
 # ring.c, turn.c, sender.c, receiver.c and message.c
 
@@ -271,6 +277,9 @@ class Sending:
     def abandoned(self) -> tuple[Any, int] | None: ...
     def settle(self, attempt: int, /) -> None: ...
     def acquire(self, stream: StreamRef, timeout: _Timeout, /) -> int: ...
+    def await_release(
+        self, slot: int, seq: int, stream: StreamRef, timeout: _Timeout, /
+    ) -> None: ...
     def switch_to(self, stream: StreamRef, timeout: _Timeout, /) -> None: ...
     def publish(
         self, slot: int, stream: StreamRef, form: int, body: bytes, meta: bytes, /

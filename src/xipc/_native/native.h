@@ -42,9 +42,9 @@ extern struct Linked {
     extern PyTypeObject *name##_type;
 TYPES(DECLARE_TYPE)
 
-extern PyMethodDef word_functions[], dlpack_functions[], strided_functions[], layout_functions[],
+extern PyMethodDef word_functions[], dlpack_functions[], move_functions[], layout_functions[],
     tree_functions[], stall_functions[], host_functions[], handle_functions[], import_functions[],
-    meta_functions[];
+    meta_functions[], pack_functions[];
 
 extern unsigned forks; /* how many lie behind this process */
 
@@ -195,6 +195,8 @@ int driver_idle(Calls *calls, uint64_t stream);
 int driver_write(Calls *calls, uint64_t stream, uint64_t ptr, uint64_t value, int capturing);
 int driver_wait(Calls *calls, uint64_t stream, uint64_t ptr, uint64_t value, int capturing);
 int driver_copy(Calls *calls, uint64_t stream, const Copy *copies, size_t count);
+/* One copy, which may cast, and whose `nbytes` are those written. 0 if the driver cannot cast. */
+int driver_move(Calls *calls, uint64_t stream, const Copy *copy, unsigned casts);
 int driver_enter_background(Calls *calls);
 /* The retirer's thread alone uses events. It gives each one back, even if the record failed. */
 int driver_record(Calls *calls, uint64_t stream, Event *event);
@@ -253,6 +255,10 @@ void claim_release(PyObject *claim); /* needs no GIL */
 PyObject *handle_of(PyObject *fields, PyObject *secret);
 PyObject *secret_in(PyObject *fields, const char *text, Py_ssize_t length); /* or None */
 
+/* move.c */
+
+void cast_on_the_cpu(uint64_t dst, uint64_t src, uint64_t count, unsigned casts); /* no GIL */
+
 /* layout.c, dlpack.c and tree.c */
 
 enum {
@@ -277,6 +283,9 @@ PyObject *exchange_make(PyObject *exchange, PyObject *owner, uint64_t ptr, Place
 int exchange_stream(PyObject *exchange, Place place, uint64_t *stream);
 int exchange_note_written(PyObject *exchange, PyObject *tensors);
 Stream *exchange_current(PyObject *exchange, PyObject *context, Place place);
+/* The storage of a plain tensor that has memory at `place`; else NULL, maybe with an error. */
+PyObject *exchange_read(PyObject *exchange, PyObject *tensor, Place place, uint64_t *ptr,
+                        PyObject **layout);
 /* (pointers, layouts, storages), or None unless all are plain, have memory, and are at `place`. */
 PyObject *exchange_read_all(PyObject *exchange, PyObject *tensors, Place place);
 int exchange_in_inference_mode(PyObject *exchange);

@@ -112,6 +112,18 @@ static int await_member(Sending *self, Member *member, int slot, uint64_t seq, S
     }
 }
 
+/* Work enqueued on `stream` from now on follows every receiver's work on that message. */
+static int await_release(Sending *self, int slot, uint64_t seq, Stream *stream,
+                         const Deadline *deadline) {
+    PyObject *members = Py_NewRef(self->members);
+    Member *member;
+    int result = 0;
+    EACH_MEMBER(member, members)
+        if (!result) result = await_member(self, member, slot, seq, stream, deadline);
+    Py_DECREF(members);
+    return result;
+}
+
 static int reads(const Member *member, int slot) {
     return !member->ignored &&
            atomic_load(&member->row[TICKET(slot)]) > cell_value(member->done->cell);
@@ -187,13 +199,8 @@ static int acquire(Sending *self, Stream *stream, const Deadline *deadline) {
     if (switch_to(self, stream, deadline) < 0) return -1;
     if (ring->max_held) return take_unheld(self);
     uint64_t previous;
-    int slot = next_slot(self, &previous), result = 0;
-    PyObject *members = Py_NewRef(self->members);
-    Member *member;
-    EACH_MEMBER(member, members)
-        if (!result) result = await_member(self, member, slot, previous, stream, deadline);
-    Py_DECREF(members);
-    return result < 0 ? -1 : slot;
+    const int slot = next_slot(self, &previous);
+    return await_release(self, slot, previous, stream, deadline) < 0 ? -1 : slot;
 }
 
 static void ring_bells(Sending *self) {
@@ -294,6 +301,19 @@ static PyObject *py_acquire(PyObject *self, PyObject *args) {
         return NULL;
     int slot = check_open(self) < 0 ? -1 : acquire((Sending *)self, stream, &deadline);
     return slot < 0 ? NULL : PyLong_FromLong(slot);
+}
+
+static PyObject *py_await_release(PyObject *self, PyObject *args) {
+    PyObject *timeout;
+    Stream *stream;
+    Deadline deadline;
+    uint64_t seq;
+    int slot;
+    if (!PyArg_ParseTuple(args, "iO&O!O", &slot, as_u64, &seq, stream_type, &stream, &timeout) ||
+        deadline_from(timeout, &deadline) || ring_check_slot((Ring *)self, slot) < 0 ||
+        await_release((Sending *)self, slot, seq, stream, &deadline) < 0)
+        return NULL;
+    Py_RETURN_NONE;
 }
 
 static PyObject *py_switch_to(PyObject *self, PyObject *args) {
@@ -547,6 +567,7 @@ static PyMethodDef sending_methods[] = {
     {"abandoned", py_abandoned, METH_NOARGS, NULL},
     {"settle", py_settle, METH_O, NULL},
     {"acquire", py_acquire, METH_VARARGS, NULL},
+    {"await_release", py_await_release, METH_VARARGS, NULL},
     {"switch_to", py_switch_to, METH_VARARGS, NULL},
     {"publish", py_publish, METH_VARARGS, NULL},
     {"send", FAST(py_send), NULL},

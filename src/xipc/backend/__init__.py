@@ -25,9 +25,11 @@ from xipc.backend.interface import (
     EntryPoints,
     Kind,
     Memory,
+    Move,
     NativeCall,
     Piece,
     Strided,
+    Walk,
 )
 from xipc.backend.packing import PackingDriver, PackingKernel
 from xipc.backend.plugins import hookimpl
@@ -52,6 +54,7 @@ __all__ = [
     "InvalidHandleError",
     "Kind",
     "Memory",
+    "Move",
     "NativeCall",
     "NotExportableError",
     "PackingDriver",
@@ -60,6 +63,7 @@ __all__ = [
     "Strided",
     "VirtualCalls",
     "VirtualMemory",
+    "Walk",
     "WholeMemory",
     "XipcError",
     "call_failed",

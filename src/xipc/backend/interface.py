@@ -95,6 +95,25 @@ class Strided(NamedTuple):
 Piece: TypeAlias = tuple[int, int, int, Strided | None]
 """One copy of a batch: `dst`, `src`, `nbytes`, and the strides if a side is not contiguous."""
 
+
+class Walk(NamedTuple):
+    """Both sides of a copy walk arrays of one shape in row-major order, from element `first`."""
+
+    itemsize: int
+    """The destination's."""
+    casts: int
+    """0, or the two or three formats that each element passes through, two bits each from the
+    lowest: 1 for float32, 2 for bfloat16 and 3 for float16. Elements are then aligned."""
+    first: int
+    shape: tuple[int, ...]
+    dst_strides: tuple[int, ...]
+    src_strides: tuple[int, ...]
+    """In bytes, from where element 0 would be. Addresses wrap at 2**64."""
+
+
+Move: TypeAlias = tuple[int, int, int, Walk | None]
+"""`dst`, `src`, the bytes to write, and a walk unless it is a plain copy."""
+
 Batch: TypeAlias = Callable[[int, int, int], None]
 """`batch(dst_shift, src_shift, stream)` enqueues its copies, with those added to the addresses."""
 
@@ -220,6 +239,8 @@ class Driver(ABC):
     """The default stream is the calling thread: its work is done when the call returns."""
     destroy_stalls: bool = False
     """`destroy_stream` waits for other streams, so the core puts it off as it does such frees."""
+    batch_moves: bool = False
+    """It has `batch_move` whenever it has `batch_copy`."""
     why_no_batch_copy: str | None = None
     """For `xipc doctor`, once `load_batch_copy` has failed."""
 
@@ -326,12 +347,15 @@ class Driver(ABC):
         """Prepare copies within this device, none of them empty, to be enqueued as one, often."""
         raise NotImplementedError
 
+    def batch_move(self, moves: Sequence[Move]) -> Batch:
+        """Like `batch_copy`, for copies that may cast, and may have strides on both sides."""
+        raise NotImplementedError
+
     def launch_few_copies(self) -> NativeCall | None:
-        """An entry point that enqueues up to 16 copies as one. Asked for after `load_batch_copy`.
+        """An entry point that launches `few_copies` of packing.cu, once `load_batch_copy` is done.
 
         Its operands are `stream`; `value`, the number of tiles; and `ptr`, the address of a pointer
-        to 65 words. Those are the number of copies, and for each its `dst`, `src`, `nbytes`, and
-        the tiles up to its end. A copy has a tile for every 64 KiB that it begins.
+        to the table, of 65 words.
         """
         return None
 

@@ -1,9 +1,16 @@
-// The kernel that packs and unpacks a channel's slot, in the C++ that CUDA and HIP have in common.
-// A backend that ships it compiled must compile it again when this changes.
+// The kernel that makes many copies in one launch, in the C++ that CUDA and HIP have in common.
+// A backend that ships it compiled must compile it again when this or casts.cuh changes.
 //
 // `table` is laid out by packing.py. Word 0 is the number of pieces, and each piece has four words:
-// dst, src, nbytes, and the tiles up to its end | where its strides are << 32. Strides are:
-// on_source, itemsize, the first element, ndim, then (size, stride) from the innermost dimension.
+// dst, src, a count, and the tiles up to its end | where its recipe is << 32. A block takes a tile.
+//
+// With no recipe, the count is of bytes, and a tile is 64 KiB of them. With one, it is of units,
+// which are contiguous on both sides, and the piece's tiles take turns at them. A recipe is the
+// chain of casts, a unit's width, the first unit, ndim, and then (size, dst's stride, src's stride)
+// from the innermost dimension. The width is 8 or 1 elements in a cast, and else 16, 4, 2 or 1 bytes.
+#define CAST_FUNCTION __device__ __forceinline__
+#include "casts.cuh"
+
 #ifndef TABLE_WORDS
 #define TABLE_WORDS 4000
 #endif
@@ -39,6 +46,55 @@ __device__ void copy_as(char *dst, const char *src, unsigned nbytes) {
     if (i < nbytes) dst[i] = src[i];
 }
 
+__device__ __forceinline__ void cast_one(char *dst, const char *src, unsigned chain) {
+    unsigned value = source_size(chain) == 4 ? *(const unsigned *)src : *(const unsigned short *)src;
+    recast(&value, 1, chain);
+    if (result_size(chain) == 4) *(unsigned *)dst = value;
+    else *(unsigned short *)dst = value;
+}
+
+__device__ __forceinline__ void cast_eight(char *dst, const char *src, unsigned chain) {
+    union {
+        Wide wide[2];
+        unsigned words[8];
+    } in, out;
+    unsigned values[8];
+    in.wide[0] = ((const Wide *)src)[0];
+    if (source_size(chain) == 4) {
+        in.wide[1] = ((const Wide *)src)[1];
+        for (int i = 0; i < 8; i++) values[i] = in.words[i];
+    } else {
+        for (int i = 0; i < 8; i++) values[i] = in.words[i / 2] >> i % 2 * 16 & 0xffff;
+    }
+    recast(values, 8, chain);
+    if (result_size(chain) == 4) {
+        for (int i = 0; i < 8; i++) out.words[i] = values[i];
+        ((Wide *)dst)[1] = out.wide[1];
+    } else {
+        for (int i = 0; i < 4; i++) out.words[i] = values[2 * i] | values[2 * i + 1] << 16;
+    }
+    ((Wide *)dst)[0] = out.wide[0];
+}
+
+__device__ __forceinline__ void move_unit(const u64 *piece, const u64 *recipe, u64 unit) {
+    const unsigned chain = recipe[0], width = recipe[1];
+    const u64 *dimension = recipe + 4;
+    u64 dst = piece[0], src = piece[1], rest = recipe[2] + unit;
+#pragma unroll 1
+    for (unsigned d = 1; d < (unsigned)recipe[3]; d++, dimension += 3) {
+        const u64 outer = rest / dimension[0], index = rest - outer * dimension[0];
+        dst += index * dimension[1], src += index * dimension[2], rest = outer;
+    }
+    char *to = (char *)(dst + rest * dimension[1]);
+    const char *from = (const char *)(src + rest * dimension[2]);
+    if (width == 8) cast_eight(to, from, chain);
+    else if (width == 16) *(Wide *)to = *(const Wide *)from;
+    else if (chain) cast_one(to, from, chain);
+    else if (width == 4) *(unsigned *)to = *(const unsigned *)from;
+    else if (width == 2) *(short *)to = *(const short *)from;
+    else *to = *from;
+}
+
 __device__ __forceinline__ void copy_tile(const u64 *words) {
     unsigned low = 0, high = (unsigned)words[0] - 1;
     while (low < high) {
@@ -47,41 +103,23 @@ __device__ __forceinline__ void copy_tile(const u64 *words) {
         else high = middle;
     }
     const u64 *piece = words + 1 + 4 * low;
-    char *dst = (char *)piece[0];
-    const char *src = (const char *)piece[1];
-    const u64 start = (blockIdx.x - (low ? (unsigned)piece[-1] : 0)) * TILE;
-    const u64 end = min(start + TILE, piece[2]);
+    const unsigned before = low ? (unsigned)piece[-1] : 0;
+    const u64 tile = blockIdx.x - before;
 
-    if (!(piece[3] >> 32)) {
-        const u64 alignment = piece[0] | piece[1];
-        if (alignment % 16 == 0) copy_as<Wide>(dst + start, src + start, end - start);
-        else if (alignment % 2 == 0) copy_as<short>(dst + start, src + start, end - start);
-        else copy_as<char>(dst + start, src + start, end - start);
+    if (piece[3] >> 32) {
+        const u64 step = (u64)((unsigned)piece[3] - before) * THREADS;
+#pragma unroll 1
+        for (u64 unit = tile * THREADS + threadIdx.x; unit < piece[2]; unit += step)
+            move_unit(piece, words + (piece[3] >> 32), unit);
         return;
     }
 
-    // A tile takes the elements that begin inside it.
-    const u64 *strides = words + (piece[3] >> 32);
-    const u64 itemsize = strides[1];
-#pragma unroll 1
-    for (u64 i = (start + itemsize - 1) / itemsize + threadIdx.x; i * itemsize < end; i += THREADS) {
-        u64 rest = strides[2] + i, offset = 0;
-#pragma unroll 1
-        for (unsigned d = 0; d < strides[3]; d++) {
-            const u64 size = strides[4 + 2 * d], outer = rest / size;
-            offset += (rest - outer * size) * strides[5 + 2 * d];
-            rest = outer;
-        }
-        char *to = dst + (strides[0] ? i * itemsize : offset);
-        const char *from = src + (strides[0] ? offset : i * itemsize);
-        if (((u64)to | (u64)from | itemsize) % 2 == 0) {
-#pragma unroll 1
-            for (unsigned b = 0; b < itemsize; b += 2) *(short *)(to + b) = *(const short *)(from + b);
-        } else {
-#pragma unroll 1
-            for (unsigned b = 0; b < itemsize; b++) to[b] = from[b];
-        }
-    }
+    char *dst = (char *)piece[0] + tile * TILE;
+    const char *src = (const char *)piece[1] + tile * TILE;
+    const u64 alignment = piece[0] | piece[1], nbytes = min(TILE, piece[2] - tile * TILE);
+    if (alignment % 16 == 0) copy_as<Wide>(dst, src, nbytes);
+    else if (alignment % 2 == 0) copy_as<short>(dst, src, nbytes);
+    else copy_as<char>(dst, src, nbytes);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

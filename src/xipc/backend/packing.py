@@ -4,17 +4,20 @@ That file describes the table which the kernel is given.
 """
 
 import array
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 from xipc.backend.errors import XipcError
-from xipc.backend.interface import Batch, Driver, NativeCall, Piece
-from xipc.backend.packing_check import Later, check_against_plain_copies
+from xipc.backend.interface import Batch, Driver, Move, NativeCall, Piece, Walk
+from xipc.backend.packing_check import Later, check_against_the_cpu
+from xipc.backend.walks import as_move
 
 _TILE, _THREADS = 64 * 1024, 256
+_UNITS_IN_A_TILE = 4 * _THREADS
 _FEW_WORDS = 65
 _WORD = (1 << 64) - 1
 _Table = tuple["array.array[int]", int]  # the words, and how many tiles they describe
@@ -36,21 +39,23 @@ class PackingKernel:
 
     @staticmethod
     def source() -> bytes:
-        return Path(__file__).with_name("packing.cu").read_bytes()
+        kernel, casts = (Path(__file__).with_name(name) for name in ("packing.cu", "casts.cuh"))
+        return kernel.read_bytes().replace(b'#include "casts.cuh"', casts.read_bytes())
 
     def check(self, driver: Driver, later: Later) -> None:
-        """Raise a `DriverError` unless both functions agree with the driver's plain copies.
+        """Raise a `DriverError` unless both functions agree with copies and casts on the CPU.
 
         `later` gets the calls that clean up. They may wait for every stream: keep them for `trim`.
         """
-        few = partial(self._prepare, self.few_copies, _FEW_WORDS)
-        check_against_plain_copies(driver, self.prepare, few, self.table_words // 4, later)
+        check_against_the_cpu(driver, self.prepare, self.table_words // 4, later)
 
-    def prepare(self, pieces: Sequence[Piece]) -> Batch:
-        return self._prepare(self.batch_copy, self.table_words, pieces)
+    def prepare(self, moves: Sequence[Move]) -> Batch:
+        if len(moves) <= _FEW_WORDS // 4 and sum(map(_most_words, moves)) < _FEW_WORDS - 1:
+            return self._prepare(self.few_copies, _FEW_WORDS, moves)
+        return self._prepare(self.batch_copy, self.table_words, moves)
 
-    def _prepare(self, function: int, size: int, pieces: Sequence[Piece]) -> Batch:
-        return partial(self._enqueue, function, list(_tables(pieces, size)))
+    def _prepare(self, function: int, size: int, moves: Sequence[Move]) -> Batch:
+        return partial(self._enqueue, function, list(_tables(moves, size)))
 
     def _enqueue(
         self, function: int, tables: list[_Table], dst_shift: int, src_shift: int, stream: int
@@ -60,13 +65,16 @@ class PackingKernel:
             for first, shift in ((1, dst_shift), (2, src_shift)):
                 if shift:
                     column = slice(first, 4 * words[0] + 1, 4)
-                    words[column] = array.array("Q", [ptr + shift for ptr in words[column]])
+                    shifted = [(ptr + shift) & _WORD for ptr in words[column]]
+                    words[column] = array.array("Q", shifted)
             arguments = array.array("Q", [words.buffer_info()[0]])
             self.launch(*_launching(function, tiles, stream, arguments.buffer_info()[0]))
 
 
 class PackingDriver(Driver):
     """A driver whose batched copies are made by `PackingKernel`."""
+
+    batch_moves = True
 
     @abstractmethod
     def load_kernel(self) -> PackingKernel:
@@ -84,8 +92,11 @@ class PackingDriver(Driver):
         return self._kernel is not None
 
     def batch_copy(self, pieces: Sequence[Piece]) -> Batch:
+        return self.batch_move(list(map(as_move, pieces)))
+
+    def batch_move(self, moves: Sequence[Move]) -> Batch:
         assert self._kernel is not None
-        return self._kernel.prepare(pieces)
+        return self._kernel.prepare(moves)
 
     def launch_few_copies(self) -> NativeCall | None:
         if (kernel := self._kernel) is None:
@@ -100,23 +111,54 @@ def _launching(
     return function, tiles, 1, 1, _THREADS, 1, 1, 0, stream, arguments, 0
 
 
-def _tables(pieces: Sequence[Piece], size: int) -> Iterator[_Table]:
-    words, tiles, back = [0], 0, [0]  # strides fill the table from its end
-    for dst, src, nbytes, strided in pieces:
-        needed = 4 if strided is None else 8 + 2 * len(strided.shape)
-        if len(words) + len(back) + needed > size:
+def _most_words(move: Move) -> int:
+    return 4 if move[3] is None else 11 + 3 * len(move[3].shape)
+
+
+def _tables(moves: Sequence[Move], size: int) -> Iterator[_Table]:
+    words, tiles, back = [0], 0, [0]  # recipes fill the table from its end
+    places: dict[tuple[int, ...], int] = {}
+    for move in moves:
+        if len(words) + len(back) + _most_words(move) > size:
             yield _table(words, back, size), tiles
-            words, tiles, back = [0], 0, [0]
-        tiles += -(-nbytes // _TILE)
-        where = 0
-        if strided is not None:
-            own = [strided.on_source, strided.itemsize, strided.first, len(strided.shape)]
-            for length, stride in zip(strided.shape[::-1], strided.strides[::-1], strict=True):
-                own += length, stride & _WORD
-            back[:0] = own
-            where = size - len(back)
-        words += dst, src, nbytes, tiles | where << 32
+            words, tiles, back, places = [0], 0, [0], {}
+        dst, src, count, walk = move
+        if walk is None:
+            tiles, where = tiles + -(-count // _TILE), 0
+        else:
+            recipe, count = _recipe(walk, count, (dst | src) % 16)
+            tiles += -(-count // _UNITS_IN_A_TILE)
+            if not (where := places.get(recipe, 0)):
+                back[:0] = recipe
+                where = places[recipe] = size - len(back)
+        words += dst & _WORD, src & _WORD, count, tiles | where << 32
     yield _table(words, back, size), tiles
+
+
+@lru_cache(maxsize=1024)
+def _recipe(walk: Walk, nbytes: int, misalignment: int) -> tuple[tuple[int, ...], int]:
+    """With the widest unit that every address allows. The number of units comes with it."""
+    itemsize, casts, first = walk[:3]
+    row, *outer = zip(walk.shape[::-1], walk.dst_strides[::-1], walk.src_strides[::-1], strict=True)
+    if casts:
+        count, dense = nbytes // itemsize, (itemsize, 4 if casts & 3 == 1 else 2)
+    else:  # it is a copy of bytes, whose elements are rows of them
+        count, dense, first = nbytes, (1, 1), first * itemsize
+        if row[1:] == (itemsize, itemsize):
+            row = row[0] * itemsize, 1, 1
+        else:
+            row, outer = (itemsize, 1, 1), [row, *outer]
+    alignment = math.gcd(16, misalignment, *(step for _, *steps in outer for step in steps))
+    whole = math.gcd(16, first, count, row[0] if outer else 0)
+    if casts:
+        width = 8 if row[1:] == dense and alignment == 16 and whole >= 8 else 1
+    else:
+        width = min(alignment, whole)
+        width = 4 if width == 8 else width
+    dimensions = [(row[0] // width, row[1] * width, row[2] * width), *outer]
+    dimensions[-1] = 0, *dimensions[-1][1:]  # the outermost size is unused, so more can share it
+    words = (casts, width, first // width, len(dimensions), *(n for d in dimensions for n in d))
+    return tuple(word & _WORD for word in words), count // width
 
 
 def _table(words: list[int], back: list[int], size: int) -> "array.array[int]":

@@ -1,7 +1,7 @@
 """What a slot holds, in words. Every array in a slot is contiguous."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -9,9 +9,11 @@ from xipc._native import ext
 from xipc.memory.layout import Layout, layout_of, parse_layout
 from xipc.sharing.protocol import messages
 
+DType: TypeAlias = tuple[messages.Byte, messages.Byte, messages.Lanes]
+
 
 class Shape(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    dtype: tuple[messages.Byte, messages.Byte, messages.Lanes]
+    dtype: DType
     shape: tuple[messages.Count, ...]
 
     def layout(self) -> Layout:
@@ -39,6 +41,10 @@ class Part(msgspec.Struct, array_like=True):
     pieces: list[tuple[messages.Count, messages.Count]] = []
     """The slot offset and size of each next run of the arrays' bytes."""
     last: bool = False
+    ties: list[tuple[messages.Count, messages.Count]] = []
+    """One of `names`, and the number of an earlier array that it is. It has no bytes of its own."""
+    lent: messages.Count = 0
+    """How many arrays, from the first, are to be read from the loan that the metadata names."""
 
 
 PART = msgspec.msgpack.Decoder(Part)

@@ -41,6 +41,7 @@ class OpenChannel:
             return
         ring.end(cleanly)
         self.revoke()
+        ring.lender.close()
         if any(member.present for member in ring.members):
             with suppress(XipcError):  # the process may be about to exit, which kills its streams
                 ring.filled.wait(ring.published, GRACE, None)

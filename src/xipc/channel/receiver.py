@@ -2,7 +2,7 @@
 
 import select
 import weakref
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, Self
@@ -18,12 +18,15 @@ from xipc.channel import headers
 from xipc.channel.receiver_ring import ReceiverRing
 from xipc.channel.ring import Form
 from xipc.channel.transfer.copies import Packer
-from xipc.channel.transfer.plan import Recall
+from xipc.channel.transfer.matching import Matcher, Select
+from xipc.channel.transfer.plan import Recall, as_mapping
 from xipc.channel.transfer.receive import TransferReader
-from xipc.channel.transfer.views import Transfer
+from xipc.channel.transfer.unpack import Unpacker
+from xipc.channel.transfer.views import Transfer, Views
+from xipc.channel.waiting import Waitable
 from xipc.memory import frameworks
 from xipc.memory.copying import note_writes
-from xipc.memory.views import Reader
+from xipc.memory.views import Reader, stream_for
 from xipc.runtime import fork, waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
@@ -32,7 +35,7 @@ from xipc.sharing.protocol.messages import malformed
 Message = ext.Message
 
 
-class Receiver:
+class Receiver(Waitable):
     """Made by `Device.receiver`. Any thread may use it, and each message goes to one of them."""
 
     def __init__(self, end: ReceiverRing) -> None:
@@ -46,6 +49,7 @@ class Receiver:
         self._transfer: weakref.ref[Transfer] | None = None
         self._paused: tuple[Any, list[bytes]] = None, []
         """The meta and preamble of a transfer whose `recv_into` timed out before any write."""
+        self._left: tuple[list[str], list[str]] = [], []
 
     def __repr__(self) -> str:
         return f"<xipc.Receiver {self._id}{'' if self._ring_end else ', closed'}>"
@@ -74,6 +78,16 @@ class Receiver:
     def dropped(self) -> int:
         """How many messages the policy `latest` has skipped for this receiver."""
         return self._checked().dropped
+
+    @property
+    def missing(self) -> list[str]:
+        """The arrays for which the last `recv_into` that succeeded had nothing."""
+        return self._left[0][:]
+
+    @property
+    def unexpected(self) -> list[str]:
+        """The sender's arrays that it left."""
+        return self._left[1][:]
 
     def fileno(self) -> int:
         """A file descriptor for `select` and event loops, readable when there may be something.
@@ -163,18 +177,25 @@ class Receiver:
 
     def recv_into(
         self,
-        named_arrays: Mapping[str, Any] | Iterable[tuple[str, Any]],
+        named_arrays: Any,
+        cast: bool = False,
+        strict: bool = True,
         *,
+        select: Select | None = None,
         stream: object = None,
         timeout: float | None = None,
     ) -> Any:
-        """Copy the next `send_all` into these arrays, in `stream`'s order. Returns its `meta`.
+        """Copy the next `send_all` into a mapping's arrays or a module's, and return its `meta`.
+
+        `cast` allows another of float32, bfloat16 and float16. Unless `strict`, a name may be on
+        one side only, and is then listed in `missing` or `unexpected`. `select` gets stand-ins for
+        the sender's named arrays, and returns named views of them to take in their place.
 
         An error has `.written` and `.damaged`, the names of those arrays. After a time-out with
         neither, the same transfer is still to come.
         """
         try:
-            return self._recv_into(named_arrays, stream, Deadline(timeout))
+            return self._recv_into(named_arrays, select, cast, strict, stream, Deadline(timeout))
         except (ValueError, XipcError) as error:
             for names in ("written", "damaged"):
                 vars(error).setdefault(names, [])
@@ -183,14 +204,20 @@ class Receiver:
     def recv_all(
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
     ) -> Transfer:
-        """The next `send_all`, as `(name, array)` pairs. Each array is valid until the next."""
+        """The next `send_all`, as `(name, array)` pairs.
+
+        Each array is valid only until the next is asked for. A loader that keeps them for longer
+        gets wrong values, and needs `Subscriber.latest`.
+        """
         end, deadline = self._checked(), Deadline(timeout)
         maker, _, ref, _ = end.resolve(framework, stream)
         turn = self._begin_transfer(end, ref, deadline)
         try:
             meta, reader = self._read_beginning(end, ref, deadline, [])
             on_end = partial(self._update_fd, end)
-            transfer = Transfer(meta, reader.views(maker), reader, turn, on_end)
+            transfer = Transfer(
+                meta, reader, iter(Views(reader, self._packer, maker)), turn, on_end
+            )
             self._transfer = weakref.ref(transfer)
         except BaseException:
             turn.end()
@@ -213,23 +240,35 @@ class Receiver:
         fork.check(self._born)
         return self._ring_end
 
+    def _ringer(self) -> ReceiverRing | None:
+        end = self._end_unless_closed()
+        self._hurry_transfer()
+        return end
+
     def _update_fd(self, end: ReceiverRing) -> None:
         if self._selected:
             end.set_bell()
 
-    def _recv_into(self, named_arrays: Any, stream: object, deadline: Deadline) -> Any:
+    def _recv_into(
+        self,
+        weights: Any,
+        select: Select | None,
+        cast: bool,
+        strict: bool,
+        stream: object,
+        deadline: Deadline,
+    ) -> Any:
         end = self._checked()
-        arrays = dict(named_arrays)
-        targets, keepers = self._recall.read(Reader(end.context, stream), arrays)
-        if targets.readonly is not None:
-            raise ValueError(f"cannot receive into {targets.readonly!r}: it is read-only")
-        ref = end.stream_for(stream, targets.leaders)
+        targets = self._recall.read(Reader(end.context, stream), as_mapping(weights, False) or {})
+        matcher, named = Matcher(targets, select, cast, strict, "the sender"), targets.named
+        keepers, ref = targets.hold(), stream_for(end.context, stream, named.leaders)
         with self._begin_transfer(end, ref, deadline):
-            meta, reader = self._read_beginning(end, ref, deadline, targets.plan)
-            others = self._packer.order(ref, targets.leaders, stream is not None)
+            plan = named.plan(Unpacker, matcher.options)
+            meta, reader = self._read_beginning(end, ref, deadline, plan)
+            others = self._packer.order(ref, named.leaders, stream is not None)
+            unpacker = Unpacker(reader, matcher, self._packer)
             try:
-                written = partial(frameworks.note_written, list(arrays.values()), bool(targets.key))
-                reader.write_into(targets.views, self._packer, written)
+                unpacker.run(partial(frameworks.note_written, targets.arrays, bool(named.key)))
             except WaitTimeoutError:
                 if reader.preamble is not None:
                     self._paused, end.paused = (meta, reader.preamble), True
@@ -237,7 +276,8 @@ class Receiver:
             finally:
                 keep_alive(ref, keepers)
                 lead(ref, others)
-                note_writes(ref, [view.storage for view in targets.leaders if view.storage])
+                note_writes(ref, [view.storage for view in named.leaders if view.storage])
+            self._left = unpacker.left
         self._update_fd(end)
         return meta
 

@@ -14,6 +14,7 @@ from xipc.backend.errors import (
 )
 from xipc.channel import ring as r
 from xipc.channel.ring import Form, HostWords, Ring
+from xipc.channel.transfer.direct import Borrower
 from xipc.memory.buffer import Buffer
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.waking import Bell, Blocker
@@ -25,7 +26,7 @@ from xipc.sync.timeline import Cause
 _NEVER = 1 << 63  # a value that nobody promises, for watching a signal's failure alone
 
 
-def _field(welcome: Any, key: str, cls: type, low: int = 0, high: int = 1 << 62) -> Any:
+def field_of(welcome: Any, key: str, cls: type, low: int = 0, high: int = 1 << 62) -> Any:
     value: Any = welcome.get(key) if isinstance(welcome, dict) else None
     in_range = not isinstance(value, int) or low <= value <= high
     if type(value) is not cls or not in_range:
@@ -36,33 +37,38 @@ def _field(welcome: Any, key: str, cls: type, low: int = 0, high: int = 1 << 62)
 class ReceiverRing(ext.Receiving, Ring):
     def __init__(self, welcome: Any, bell: Bell | None) -> None:
         """The sender rings `bell`. One of release 0.1 gives none, so a thread watches instead."""
-        if (version := _field(welcome, "version", int, 1)) > r.CHANNEL_VERSION:
+        if (version := field_of(welcome, "version", int, 1)) > r.CHANNEL_VERSION:
             raise InvalidHandleError(
                 f"the channel has the newer format {version}; upgrade xipc here"
             )
-        slots = _field(welcome, "slots", int, 1, r.MAX_SLOTS)
+        slots = field_of(welcome, "slots", int, 1, r.MAX_SLOTS)
         slot_bytes, max_held = (
-            _field(welcome, "slot_bytes", int, 1),
-            _field(welcome, "max_held", int, 0, slots),
+            field_of(welcome, "slot_bytes", int, 1),
+            field_of(welcome, "max_held", int, 0, slots),
         )
-        self.id: int = _field(welcome, "id", int)
-        first: int = _field(welcome, "first", int, 1)
+        self.id: int = field_of(welcome, "id", int)
+        first: int = field_of(welcome, "first", int, 1)
         if max_held and first > 1:
             first -= 1  # the newest message is still there
-        self._done_signal: Signal = _field(welcome, "done", Signal)
+        self._done_signal: Signal = field_of(welcome, "done", Signal)
         done: Counter = self._done_signal._checked()
         self._done = done.timeline.cell
         self._bell, self._sender_rings = bell, bell is not None
         self._row = HostWords(welcome.get("row"), r.row_bytes(slots, self._sender_rings))
         self._watches: list[ext.Watch] = []
-        counters = [_field(welcome, "filled", Signal)._checked(), done]
-        data, control = _field(welcome, "data", Buffer), welcome.get("control")
+        counters = [field_of(welcome, "filled", Signal)._checked(), done]
+        data, control = field_of(welcome, "data", Buffer), welcome.get("control")
         fields = self.set_up(data, control, slots, slot_bytes, max_held, counters, self._row)
         super().__init__(fields, done.timeline, self._row.address, first)
         # A view can keep the lease alive, but a receiver that is gone must not hold up the sender.
         say_left = partial(self._done.promise, r.LEFT)
         self.context.reaper.retirer.when_dropped(self, done.lifetime.streams, say_left, done)
-        self._row.store(r.READY, 1)
+        self.borrower = Borrower(self.context, self.storage.lease.connection)
+        self.context.reaper.retirer.when_dropped(self, {}, self.borrower.forget)
+        self.declare(r.TAKES_LOANS)
+
+    def declare(self, ability: int) -> None:
+        self._row.store(r.READY, ability)
 
     @property
     def bell(self) -> Bell:
@@ -117,6 +123,7 @@ class ReceiverRing(ext.Receiving, Ring):
 
     def leave(self) -> None:
         self.release_all()
+        self.borrower.forget()
         self._done_signal.close()
 
     @property

@@ -15,7 +15,6 @@ from xipc.memory.buffer import Buffer
 from xipc.memory.frameworks import Framework
 from xipc.memory.layout import Layout, aligned
 from xipc.memory.storage import CPU, Storage
-from xipc.memory.views import View
 from xipc.runtime.context import host
 from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
@@ -31,7 +30,9 @@ HEADER_ROOM = HEADER_BYTES - 12  # after the form, and the sizes of the body and
 ABORTED = 2
 """The word of the control block that has the last number of an abandoned transfer."""
 READY, TICKET = 0, 2
-"""In a receiver's row: the word that says so, and the first slot's ticket."""
+"""In a receiver's row: its ability, which is 0 until it is ready, and the first slot's ticket."""
+TAKES_LOANS = 2
+"""The least ability of a receiver that knows of ties and loans. Release 0.1 says 1."""
 LEFT = (1 << 62) - 1
 """What a receiver promises on its signal when it closes."""
 
@@ -40,6 +41,11 @@ class Form(IntEnum):
     MESSAGE = 1
     BEGIN = 2
     PART = 3
+
+
+def answer_to(loan: int, mapped: bool) -> int:
+    """The ability of a receiver that has tried to map that loan."""
+    return (4 * loan + TAKES_LOANS + (not mapped)) % (1 << 64)
 
 
 def host_buffer(nbytes: int) -> Buffer:
@@ -153,13 +159,6 @@ class Ring:
         exchanges = exchange is not None and self.context.conventions.cuda_protocols
         askable = exchanges and not self.on_host and not (ref.owner or ref.thread)
         return maker, exchange, ref, askable or self.context.dlpack_device == CPU
-
-    def stream_for(self, stream: object, views: Sequence[View]) -> StreamRef:
-        """The named stream, else the current one of the first array that is on this device."""
-        if stream is not None:
-            return stream_of(self.context, stream)
-        ours = (view.stream for view in views if view.stream.context is self.context)
-        return next(ours, self.default_stream)
 
     def slot_ptr(self, slot: int) -> int:
         return self.ptr + slot * self.stride

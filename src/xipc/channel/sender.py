@@ -1,6 +1,5 @@
 """The sending end of a channel."""
 
-from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -11,19 +10,21 @@ from xipc.channel import headers
 from xipc.channel import ring as r
 from xipc.channel.opening import OpenChannel
 from xipc.channel.sender_ring import SenderRing
-from xipc.channel.transfer.copies import Packer, check_packable
+from xipc.channel.transfer.copies import Packer, Run, check_packable
+from xipc.channel.transfer.intake import Intake
 from xipc.channel.transfer.plan import Recall
 from xipc.channel.transfer.send import TransferWriter
-from xipc.memory import frameworks
+from xipc.memory import casts, frameworks
 from xipc.memory.frameworks.torch import Torch
 from xipc.memory.layout import aligned
-from xipc.memory.views import Reader, View, foreign_keepers
+from xipc.memory.views import Reader, View, foreign_keepers, stream_for
 from xipc.runtime import fork, waking
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
+from xipc.sharing import caches
 from xipc.sharing.protocol import tree
 
 _MESSAGE = int(r.Form.MESSAGE)
@@ -170,21 +171,41 @@ class Sender:
 
     def send_all(
         self,
-        named_arrays: Mapping[str, Any] | Iterable[tuple[str, Any]],
+        named_arrays: Any,
         meta: Any = None,
+        dtype: Any = None,
+        direct: bool = False,
         *,
         stream: object = None,
         timeout: float | None = None,
     ) -> None:
-        """Move arrays of any total size through the slots, to `recv_into` or `recv_all`."""
+        """Send weights of any total size, to `recv_into` or `recv_all`.
+
+        They are a mapping, a PyTorch module, or `(name, array)` pairs. `dtype` casts those that are
+        float32, bfloat16 or float16. With `direct`, receivers copy straight from these arrays: the
+        call returns when all have begun, and the stream goes on when they have finished.
+        """
         end = self._checked()
         if self._policy != "block":
             raise ValueError('send_all needs policy="block": "latest" could drop part of it')
-        deadline = Deadline(timeout)
+        if type(direct) is not bool:
+            raise TypeError("direct must be True or False")
+        deadline, encoded = Deadline(timeout), headers.encode_meta(meta, 0)
+        intake = Intake(end.context, named_arrays, stream, casts.parse(dtype), self._recall)
+        if intake.reading is not None and (not direct or end.would_wait()):
+            intake.reading.hold()
+        with intake, end.turn(deadline):
+            TransferWriter(end, self._packer, intake, stream, deadline).send(encoded, direct)
+
+    def release_mappings(self, timeout: float | None = 30.0) -> None:
+        """Have receivers unmap the arrays of `send_all(direct=True)`, and wait until they have.
+
+        A framework can then give that memory back. The next direct transfer maps it again.
+        """
+        end, deadline = self._checked(), Deadline(timeout)
         with end.turn(deadline):
-            TransferWriter(end, self._packer, stream, deadline).send(
-                named_arrays, meta, self._recall
-            )
+            end.lender.forget()
+        caches.empty(end.context, deadline)
 
     def close(self) -> None:
         """End the channel. Receivers get what was sent, and then their iteration ends."""
@@ -217,7 +238,7 @@ class Sender:
         if used > self._slot_bytes:
             raise self._too_large(used)
         body = headers.encode_body([view.layout for view in views], offsets, skeleton)
-        encoded, ref = headers.encode_meta(meta, len(body)), end.stream_for(stream, views)
+        encoded, ref = headers.encode_meta(meta, len(body)), stream_for(end.context, stream, views)
         return _Outgoing(views, offsets, body, encoded, ref, stream is not None)
 
     def _on_the_cpu(self, message: _Outgoing) -> bool:
@@ -229,7 +250,11 @@ class Sender:
         end, (views, offsets, body, meta, stream, stream_was_named) = self._checked(), message
         others: list[StreamRef] = []
         pairs = zip(views, offsets, strict=True)
-        runs = [(view, 0, view.layout.nbytes, at) for view, at in pairs if view.layout.nbytes]
+        runs = [
+            Run(view, at, casts.packed(view.layout, None), 0, view.layout.nbytes)
+            for view, at in pairs
+            if view.layout.nbytes
+        ]
         with end.turn(deadline, patient, not patient and self._on_the_cpu(message)) as ours:
             if not ours:
                 return 0

@@ -8,6 +8,7 @@ from xipc._native import ext
 from xipc.backend.errors import ClosedError, XipcError
 from xipc.channel import ring as r
 from xipc.channel.ring import HostWords, Ring
+from xipc.channel.transfer.direct import Lender
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import aligned
 from xipc.memory.storage import Storage
@@ -18,6 +19,7 @@ from xipc.runtime.waking import Bell
 from xipc.sharing.exporting.manifest import Offer, offer_of
 from xipc.sharing.exporting.registry import Admission, Refused
 from xipc.sharing.protocol import tree
+from xipc.sharing.protocol.messages import Hello
 from xipc.sync.counter import Counter
 from xipc.sync.signal import Signal
 from xipc.sync.timeline import Cause, Timeline
@@ -65,6 +67,7 @@ class SenderRing(ext.Sending, Ring):
         counter = Counter(Timeline.new(context))
         fields = self.set_up(data, control, slots, slot_bytes, max_held, [counter])
         super().__init__(fields, context.reaper.retirer.queue)
+        self.lender = Lender(context)
         self._joining = threading.Lock()
         """Held while the members change. Sending never takes it."""
         self._joiner_waits = False
@@ -85,7 +88,7 @@ class SenderRing(ext.Sending, Ring):
         root = {**self._common, **personal}
         return offer_of(self.context, tree.flatten(root), watched=self._signal, ordered=False)
 
-    def admit(self, with_bell: bool) -> Admission:
+    def admit(self, who: Hello, with_bell: bool) -> Admission:
         """Runs on the thread that serves the new receiver."""
         member = None
         try:
@@ -103,6 +106,15 @@ class SenderRing(ext.Sending, Ring):
                 self._forget(member)
             raise Refused("limit", str(error)) from None
         return Admission(offer, member.bell, lambda: self._forget(member))
+
+    def abilities(self) -> set[int]:
+        """A receiver that is still joining has said nothing, but only release 0.1 takes no bell."""
+        present = (member for member in self.members if member.present)
+        return {m.row.load(r.READY) or (r.TAKES_LOANS if m.bell else 1) for m in present}
+
+    def would_wait(self) -> bool:
+        """For another thread's turn, or for a receiver to release the next slot."""
+        return self.blocker(False) is not None
 
     def let_a_joiner_in(self) -> None:
         """None joins during a transfer, so one that was turned away goes before the next."""

@@ -1,26 +1,44 @@
-"""Waiting for any of several receivers."""
+"""Waiting for any of several receivers and subscribers."""
 
 import select
 from collections.abc import Iterable
+from typing import Protocol, TypeVar
 
-from xipc.channel.receiver import Receiver
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.waking import Bell
 
 
-def wait(receivers: Iterable[Receiver], timeout: float | None = None) -> list[Receiver]:
-    """Those of `receivers` that have something, have ended or have failed, in the order given.
+class Ringer(Protocol):
+    @property
+    def bell(self) -> Bell: ...
+
+    def set_bell(self) -> bool:
+        """Leave the bell readable only if something has come or gone wrong, and say whether."""
+
+
+class Waitable:
+    def _ringer(self) -> Ringer | None:
+        """`None` once it is closed."""
+        raise NotImplementedError
+
+
+_W = TypeVar("_W", bound=Waitable)
+
+
+def wait(receivers: Iterable[_W], timeout: float | None = None) -> list[_W]:
+    """Those receivers and subscribers that have something, have ended or have failed, in order.
 
     It sleeps until there is one, takes nothing, and returns an empty list after `timeout` seconds.
     """
     receivers, deadline = list(receivers), Deadline(timeout)
     for receiver in receivers:
-        if not isinstance(receiver, Receiver):
-            raise TypeError(f"only a Receiver can be waited for, not a {type(receiver).__name__}")
+        if not isinstance(receiver, Waitable):
+            raise TypeError(
+                f"only a Receiver or Subscriber can be waited for, not a {type(receiver).__name__}"
+            )
     if not receivers and timeout is None:
         raise ValueError("there is nothing to wait for, and no timeout")
-    ends = [receiver._end_unless_closed() for receiver in receivers]
-    for receiver in receivers:
-        receiver._hurry_transfer()
+    ends = [receiver._ringer() for receiver in receivers]
     poller = select.poll()
     for end in ends:
         if end is not None:

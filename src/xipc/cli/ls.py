@@ -97,7 +97,8 @@ def _rows(process: dict[str, Any]) -> list[tuple[str, str, str]]:
 def _what(export: dict[str, Any]) -> str:
     name = "" if export["name"] is None else f" {export['name']!r}"
     state = ", revoked" if export["revoked"] else ""
-    return f"{'channel' if export['channel'] else 'export'}{name}{state}"
+    what = next((what for what in ("channel", "publisher") if export[what]), "export")
+    return f"{what}{name}{state}"
 
 
 def _memory(holdings: list[dict[str, Any]]) -> str:

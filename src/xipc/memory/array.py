@@ -1,6 +1,7 @@
 """A typed view that any framework can take without a copy."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from xipc._native import ext
@@ -132,3 +133,22 @@ class Array(Window):
 def _admit_the_consumer(context: Context) -> None:
     """It does not say who it is, but a new one has brought new modules."""
     context.admit(len(sys.modules))
+
+
+def arrays_in(
+    storage: Storage,
+    offsets: Sequence[int],
+    layouts: Sequence[Layout],
+    framework: frameworks.Framework | None,
+) -> list[Any]:
+    """For memory that is ready, and whose lifetime knows the framework's current stream."""
+    exchange = framework and framework.exchange
+    ptr, device = storage.ptr, storage.context.dlpack_device
+    made = []
+    for offset, layout in zip(offsets, layouts, strict=True):
+        array = exchange.make(storage, ptr + offset, device, layout) if exchange else None
+        if array is None:
+            array = Array(storage, offset, layout)
+            array = array if framework is None else framework.convert(array)
+        made.append(array)
+    return made

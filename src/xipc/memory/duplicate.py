@@ -3,6 +3,7 @@
 import ctypes
 
 from xipc._native import ext
+from xipc.memory import casts
 from xipc.memory.layout import Layout, aligned
 from xipc.memory.storage import Storage
 from xipc.runtime.lifetime import StreamRef
@@ -25,10 +26,7 @@ def on_the_host(storage: Storage, ptr: int, layout: Layout) -> tuple[object, int
         _copy_now(StreamRef(storage.context), landing, ptr + layout.low, span)
         ptr = landing - layout.low
     if not layout.contiguous:
-        itemsize = layout.bits // 8
-        ext.copy_strided(
-            target, ptr, layout.nbytes, True, itemsize, 0, layout.shape, layout.byte_strides
-        )
+        ext.move(target, ptr, layout.nbytes, casts.walk_between(casts.packed(layout, None), layout))
     elif ptr != target:
         ctypes.memmove(target, ptr, layout.nbytes)
     return copy, target

@@ -1,4 +1,4 @@
-"""Giving a PyTorch module that was built on the meta device its weights, with no copy."""
+"""A PyTorch module's weights: finding them, and giving them to one built on the meta device."""
 
 import copy
 import sys
@@ -22,9 +22,29 @@ class _Place(NamedTuple):
     """Whether a checkpoint has it."""
 
 
-def check_module(module: Any) -> None:
+def is_module(module: Any) -> bool:
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(module, torch.nn.Module):
+    return torch is not None and isinstance(module, torch.nn.Module)
+
+
+def state_of(module: Any, in_place: bool) -> dict[str, Any]:
+    """The tensors of its `state_dict`. If `in_place`, writing to them must change the module."""
+    torch = sys.modules["torch"]
+    state = {k: v for k, v in module.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
+    doubtful = [key for key, value in state.items() if not isinstance(value, torch.nn.Parameter)]
+    if in_place and doubtful:
+        own = {id(tensor.untyped_storage()) for tensor in (*module.buffers(), *module.parameters())}
+        for key in doubtful:
+            if id(state[key].untyped_storage()) not in own:
+                raise ValueError(
+                    f"cannot receive into {key!r}: the module's state_dict makes a copy of it. "
+                    "Pass a mapping of the module's own tensors."
+                )
+    return state
+
+
+def check_module(module: Any) -> None:
+    if not is_module(module):
         raise TypeError(f"expected a torch.nn.Module, not {type(module).__name__}")
 
 

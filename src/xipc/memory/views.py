@@ -1,5 +1,6 @@
 """Reading anyone's array: where its bytes are, what holds them, and which stream wrote them."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -49,6 +50,9 @@ class View:
         """Pinned memory counts, although it has a GPU's streams."""
         return self.context.dlpack_device == CPU or bool(self.storage and self.storage.host_ptr)
 
+    def again(self) -> "View":
+        return copy.copy(self)
+
     def storages(self) -> Sequence[Storage | Twins]:
         return () if self.storage is None else (self.storage, *self.twins)
 
@@ -60,6 +64,12 @@ def streams_of(views: Sequence[View]) -> list[StreamRef]:
         if view.pinned_for:
             streams += view.pinned_for
     return streams
+
+
+def stream_for(context: Context, stream: object, views: Sequence[View]) -> StreamRef:
+    """The named stream, else the current one of the first array that is on this device."""
+    ours = (view.stream for view in views if view.stream.context is context and stream is None)
+    return next(ours, None) or stream_of(context, stream)
 
 
 def foreign_keepers(views: Iterable[View]) -> list[object]:

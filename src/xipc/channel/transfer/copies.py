@@ -1,10 +1,14 @@
-"""Moving runs of arrays' bytes into and out of a slot, whatever their strides."""
+"""Moving runs of arrays' bytes into and out of shared memory, whatever their strides and types."""
 
 import ctypes
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from xipc._native import ext
-from xipc.backend import Piece, Strided
+from xipc.backend import Move, Walk
+from xipc.backend.walks import batch_of, can_batch, dense_strides
+from xipc.memory import casts
+from xipc.memory.dtypes import DType
 from xipc.memory.layout import Layout
 from xipc.memory.locate import find_storage
 from xipc.memory.storage import CPU
@@ -15,13 +19,24 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.entry_points import row_of
 from xipc.runtime.lifetime import StreamRef, follow, others_among
 
-Run = tuple[View, int, int, int]
-"""An array, where in its bytes the run starts, the run's size, and its offset in the slot."""
+
+class Run(NamedTuple):
+    """A copy between a user's array and a shared one of the same shape."""
+
+    view: View
+    at: int
+    """Where the shared one's first element is or would be, from the base that `enqueue` gets."""
+    layout: Layout
+    start: int
+    nbytes: int
+    """Which of the shared one's bytes, counted as if it were contiguous."""
+    via: DType | None = None
+    """A type to round to on the way."""
 
 
 def check_packable(view: View, context: Context) -> None:
     if view.context is not context and view.context.dlpack_device != CPU:
-        raise ValueError(f"it is on {view.context}, and the channel on {context}; move it first")
+        raise ValueError(f"it is on {view.context}, and this end on {context}; move it first")
     if view.layout.bits % 8 and not view.layout.contiguous:
         raise ValueError("an array of elements narrower than a byte must be contiguous")
 
@@ -71,42 +86,42 @@ class Packer:
         return any(_holds_the_caller(view, self._context, bool(self._batches)) for view in views)
 
     def prepare(self, runs: Sequence[Run], inward: bool) -> "Moves":
-        """The copies into a slot if `inward`, else out of it."""
+        """The copies into the shared arrays if `inward`, else out of them."""
         if self._batches is None:
             self._load()
         return Moves(self._context, runs, inward, bool(self._batches))
 
 
 class Moves:
-    """Copies between some arrays and a slot, worked out once for any slot."""
+    """Some runs, worked out once for any base that is aligned to 256 bytes."""
 
     def __init__(self, context: Context, runs: Sequence[Run], inward: bool, batches: bool) -> None:
-        self._inward, self._must_finish = inward, False
-        self._singles: list[tuple[View, Piece]] = []
-        pieces = []
-        for view, start, nbytes, offset in runs:
-            if view.layout.contiguous:
-                array, strided = view.ptr + start, None
-            else:
-                array, strided = view.ptr, _strided(view.layout, start, inward)
-            piece = (offset, array, nbytes, strided) if inward else (array, offset, nbytes, strided)
-            if batches and view.context is context and (strided or len(runs) > 1):
-                pieces.append(piece)
-                continue
-            self._singles.append((view, piece))
-            self._must_finish |= _holds_the_caller(view, context, batches)
-        self._batch = context.driver.batch_copy(pieces) if pieces else None
+        self._inward, self.holds_the_caller = inward, False
+        self._singles: list[tuple[bool, Move]] = []
+        moves, driver = [], context.driver
+        for run in runs:
+            move, view = _move_of(run, inward), run.view
+            if batches and view.context is context:
+                walk = move[3]
+                if (_is_aligned(move, walk) and can_batch(driver, move)) if walk else len(runs) > 1:
+                    moves.append(move)
+                    continue
+            self._singles.append((view.context.dlpack_device == CPU, move))
+            self.holds_the_caller |= bool(move[3]) or _holds_the_caller(view, context, batches)
+        self._batch = batch_of(driver, moves) if moves else None
 
-    def enqueue(self, stream: StreamRef, slot_ptr: int, deadline: Deadline) -> None:
-        must_finish = self._must_finish and not stream.inline
+    def enqueue(self, stream: StreamRef, base: int, deadline: Deadline) -> None:
+        must_finish = self.holds_the_caller and not stream.inline
         if must_finish:  # first, since these copies can be neither interrupted nor left running
             stream.synchronize(deadline)
-        to, of = (slot_ptr, 0) if self._inward else (0, slot_ptr)
-        for view, (dst, src, nbytes, strided) in self._singles:
-            if strided is None:
+        to, of = (base, 0) if self._inward else (0, base)
+        shared_on_cpu = stream.context.dlpack_device == CPU
+        for on_cpu, (dst, src, nbytes, walk) in self._singles:
+            if walk is None:
                 stream.context.driver.copy(dst + to, src + of, nbytes, stream.handle)
             else:
-                _through_the_host(stream, view, (dst + to, src + of, nbytes, strided), strided)
+                sides = (shared_on_cpu, on_cpu) if self._inward else (on_cpu, shared_on_cpu)
+                _through_the_host(stream, dst + to, src + of, nbytes, walk, *sides)
         if self._batch is not None:
             self._batch(to, of, stream.handle)
         if must_finish:
@@ -121,32 +136,58 @@ def _holds_the_caller(view: View, context: Context, batches: bool) -> bool:
     return foreign and view.context.dlpack_device == CPU
 
 
-def _strided(layout: Layout, start: int, on_source: bool) -> Strided:
-    itemsize = layout.bits // 8
-    return Strided(on_source, itemsize, start // itemsize, layout.shape, layout.byte_strides)
+def _move_of(run: Run, inward: bool) -> Move:
+    view, at, shared, start, nbytes, via = run
+    own = view.layout
+    if own.contiguous and shared.contiguous and own.dtype == shared.dtype and via is None:
+        at, ptr = at + start, view.ptr + start
+        return (at, ptr, nbytes, None) if inward else (ptr, at, nbytes, None)
+    dst, src = (at, view.ptr) if inward else (view.ptr, at)
+    walk = casts.walk_between(*((shared, own) if inward else (own, shared)), via)
+    first, count = start * 8 // shared.bits, nbytes * 8 // shared.bits
+    return dst, src, count * walk.itemsize, walk._replace(first=first) if first else walk
 
 
-def _through_the_host(stream: StreamRef, view: View, piece: Piece, strided: Strided) -> None:
-    """With no kernel, the CPU gathers or scatters, and whatever is on a GPU is staged."""
-    driver, layout, nbytes = stream.context.driver, view.layout, piece[2]
-    ring = piece[0] if strided.on_source else piece[1]
-    low, span = view.ptr + layout.low, layout.high - layout.low
+def _source_size(walk: Walk) -> int:
+    return walk.itemsize if not walk.casts else 4 if walk.casts & 3 == 1 else 2
 
-    def copy_now(dst: int, src: int, size: int) -> None:
-        driver.copy(dst, src, size, stream.handle)
+
+def _is_aligned(move: Move, walk: Walk) -> bool:
+    return not (walk.casts and (move[0] % walk.itemsize or move[1] % _source_size(walk)))
+
+
+def _through_the_host(
+    stream: StreamRef, dst: int, src: int, nbytes: int, walk: Walk, to_cpu: bool, from_cpu: bool
+) -> None:
+    """With no kernel, the CPU does the work, and whatever is on a GPU is staged."""
+    staged = []
+
+    def copy_now(to: int, of: int, size: int) -> None:
+        stream.context.driver.copy(to, of, size, stream.handle)
         stream.synchronize()
 
+    def stage(
+        ptr: int, strides: tuple[int, ...], itemsize: int, read: bool
+    ) -> tuple[int, int, int]:
+        """The copy's address, that of the bytes it stands for, and how many those are."""
+        if strides == dense_strides(itemsize, walk.shape):
+            low, size = walk.first * itemsize, nbytes // walk.itemsize * itemsize
+        else:
+            ends = [(n - 1) * stride for n, stride in zip(walk.shape, strides, strict=True)]
+            low, size = sum(end for end in ends if end < 0), sum(map(abs, ends)) + itemsize
+            read = True  # the gaps are written back
+        staged.append((ctypes.c_char * size)())
+        if read:
+            copy_now(ctypes.addressof(staged[-1]), ptr + low, size)
+        return ctypes.addressof(staged[-1]), ptr + low, size
+
     stream.synchronize()
-    packed = (ctypes.c_char * nbytes)()
-    staged = None if view.context.dlpack_device == CPU else (ctypes.c_char * span)()
-    first = view.ptr
-    if staged is not None:
-        copy_now(ctypes.addressof(staged), low, span)
-        first = ctypes.addressof(staged) - layout.low
-    if not strided.on_source:
-        copy_now(ctypes.addressof(packed), ring, nbytes)
-    ext.copy_strided(ctypes.addressof(packed), first, nbytes, *strided)
-    if strided.on_source:
-        copy_now(ring, ctypes.addressof(packed), nbytes)
-    elif staged is not None:
-        copy_now(low, ctypes.addressof(staged), span)
+    if not from_cpu:
+        copy, real, _ = stage(src, walk.src_strides, _source_size(walk), read=True)
+        src += copy - real
+    if to_cpu:
+        ext.move(dst, src, nbytes, walk)
+    else:
+        copy, real, size = stage(dst, walk.dst_strides, walk.itemsize, read=False)
+        ext.move(dst + copy - real, src, nbytes, walk)
+        copy_now(real, copy, size)

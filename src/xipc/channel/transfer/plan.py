@@ -1,10 +1,12 @@
-"""Reading a transfer's arrays. A model is moved again and again, so the work is remembered."""
+"""Reading named arrays. A model is moved again and again, so the work is remembered."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 from xipc.channel.transfer.copies import Packer, check_packable
-from xipc.memory import frameworks
+from xipc.memory import dtypes, frameworks, modules
+from xipc.memory.layout import layout_of
 from xipc.memory.views import Reader, View
 from xipc.runtime import collector
 
@@ -12,17 +14,54 @@ MAX_NAME_CHARS = 1024
 _COMPLEX = 5  # DLPack's code
 
 
-def read_each(reader: Reader, pairs: Iterable[Any], sending: bool) -> Iterator[tuple[str, View]]:
-    for name, array in pairs:
-        if type(name) is not str or len(name) > MAX_NAME_CHARS:
-            raise TypeError(f"an array's name is a str of at most {MAX_NAME_CHARS} characters")
-        try:
-            check_packable(view := reader.read(array, sending), reader.home)
-        except (TypeError, ValueError) as error:
-            cls = TypeError if isinstance(error, TypeError) else ValueError
-            doing = "send" if sending else "receive into"
-            raise cls(f"cannot {doing} {name!r}: {error}") from error.__cause__
-        yield name, view
+class Sharded(View):
+    """Stands for the whole of a DTensor, its `keeper`, until that is gathered."""
+
+    __slots__ = ()
+
+
+def read_one(reader: Reader, name: Any, array: Any, sending: bool) -> View:
+    if type(name) is not str or len(name) > MAX_NAME_CHARS:
+        raise TypeError(f"an array's name is a str of at most {MAX_NAME_CHARS} characters")
+    try:
+        if sending and (torch := frameworks.torch()) and torch.is_sharded(array):
+            stream = reader.read(array.detach().to_local()).stream
+            whole = layout_of(dtypes.parse(array.dtype), tuple(array.shape), None)
+            view: View = Sharded(stream, 0, whole, array)
+        else:
+            view = reader.read(array, sending)
+        check_packable(view, reader.home)
+    except (TypeError, ValueError) as error:
+        cls = TypeError if isinstance(error, TypeError) else ValueError
+        doing = "send" if sending else "receive into"
+        raise cls(f"cannot {doing} {name!r}: {error}") from error.__cause__
+    return view
+
+
+def as_mapping(weights: Any, sending: bool) -> Mapping[str, Any] | None:
+    """`None` for a sender's generator, which must not be run ahead."""
+    if isinstance(weights, Mapping):
+        return weights
+    if modules.is_module(weights):
+        return modules.state_of(weights, in_place=not sending)
+    if not isinstance(weights, Iterable) or hasattr(weights, "__dlpack__") or type(weights) is str:
+        raise TypeError(
+            "expected a mapping of arrays, a PyTorch module or (name, array) pairs, not a "
+            f"{type(weights).__name__}"
+        )
+    if sending and not isinstance(weights, list | tuple):
+        return None
+    mapping = dict(weights)
+    if sending and len(mapping) < len(weights):  # type: ignore[arg-type]
+        raise ValueError("two of the arrays have the same name")
+    return mapping
+
+
+def place_of(view: View) -> Hashable:
+    """The same for two arrays exactly if they are tied."""
+    if type(view) is Sharded or not view.layout.nbytes:
+        return id(view.keeper if view.layout.nbytes else view)
+    return view.context, view.ptr, view.layout
 
 
 class NamedArrays:
@@ -30,15 +69,46 @@ class NamedArrays:
 
     def __init__(self, views: dict[str, View], key: object) -> None:
         self.views, self.key = views, key
-        self.plan: list[Any] = []
-        """The steps of its last transfer, for the end that made them."""
+        self._plans: dict[object, tuple[object, list[Any]]] = {}
         self.leaders = list(views.values())
         """Ordering a stream after these orders it after them all."""
         self.readonly = next((name for name, view in views.items() if view.readonly), None)
+        self.sharded = [view for view in self.leaders if type(view) is Sharded]
         if key is not None:
             self.leaders = list({view.context: view for view in self.leaders}.values())
             for view in views.values():
                 view.keeper = None
+
+    @cached_property
+    def ties(self) -> dict[str, str]:
+        """For each array that is the same as an earlier one, the name of the first."""
+        first: dict[Hashable, str] = {}
+        pairs = ((name, first.setdefault(place_of(v), name)) for name, v in self.views.items())
+        return {name: earlier for name, earlier in pairs if earlier is not name}
+
+    def plan(self, user: object, options: object) -> list[Any]:
+        """What `user` has worked out for these arrays. It is emptied when `options` change."""
+        known = self._plans.get(user)
+        if known is None or known[0] != options:
+            known = self._plans[user] = options, []
+        return known[1]
+
+
+class Reading:
+    """One call's arrays."""
+
+    def __init__(self, named: NamedArrays, arrays: tuple[Any, ...]) -> None:
+        self.named, self.arrays = named, arrays
+        self._keepers: list[object] | None = None
+
+    def hold(self) -> list[object]:
+        """What keeps their memory. Ask before any wait, as a tensor can be given other memory."""
+        if self._keepers is None:
+            if self.named.key is not None and (torch := frameworks.torch()):
+                self._keepers = torch.storages_of(self.arrays)
+            else:
+                self._keepers = [v.keeper for v in self.named.leaders if type(v) is not Sharded]
+        return self._keepers
 
 
 class Recall:
@@ -48,24 +118,25 @@ class Recall:
         self._packer, self._sending = packer, sending
         self._latest: NamedArrays | None = None
 
-    def read(self, reader: Reader, arrays: dict[str, Any]) -> tuple[NamedArrays, list[object]]:
-        """The arrays, and what must be held for as long as their memory is in use."""
+    def read(self, reader: Reader, mapping: Mapping[str, Any]) -> Reading:
+        if type(mapping).__module__ not in ("builtins", "collections"):
+            mapping = dict(mapping)  # its values may be made on demand
+        names, arrays = tuple(mapping), tuple(mapping.values())
         # A named stream needs each array looked up, as it may be one that xipc has to order.
         remember = reader.given is None and self._packer.settled
         key, latest, torch = None, self._latest, frameworks.torch()
-        if remember and torch and (found := torch.fingerprint(tuple(arrays.values()))):
-            scans, keepers = found
-            key = scans, tuple(arrays), len(frameworks.on_a_gpu(reader.home))
+        if remember and torch and (scan := torch.fingerprint(arrays)) is not None:
+            key = scan, names, len(frameworks.on_a_gpu(reader.home))
             if latest is not None and latest.key == key:
                 streams = [view.stream for view in latest.leaders]
                 if all(reader.stream(old.context, torch).key == old.key for old in streams):
-                    return latest, keepers
+                    return Reading(latest, arrays)
         with collector.paused_for(len(arrays)):
-            views = dict(read_each(reader, arrays.items(), self._sending))
-        keepers = [view.keeper for view in views.values()]
+            pairs = zip(names, arrays, strict=True)
+            views = {name: read_one(reader, name, array, self._sending) for name, array in pairs}
         # A fingerprint says neither whether a tensor is conjugated, nor who copies into it now.
         if any(v.layout.dtype[0] == _COMPLEX or v.pinned_for is not None for v in views.values()):
             key = None
         named = NamedArrays(views, key)
         self._latest = None if key is None else named
-        return named, keepers
+        return Reading(named, arrays)

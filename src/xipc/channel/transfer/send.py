@@ -1,19 +1,21 @@
 """Sending one transfer: announcing its arrays, and cutting their bytes into slots."""
 
-from collections.abc import Iterator, Mapping
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from xipc.channel import headers
 from xipc.channel import ring as r
 from xipc.channel.headers import Part, Shape
 from xipc.channel.sender_ring import SenderRing
 from xipc.channel.transfer.copies import Moves, Packer, Run
-from xipc.channel.transfer.plan import NamedArrays, Recall, read_each
-from xipc.memory.layout import aligned
-from xipc.memory.views import Reader, View, foreign_keepers
+from xipc.channel.transfer.direct import Loan
+from xipc.channel.transfer.intake import Intake
+from xipc.channel.transfer.plan import Reading, Sharded
+from xipc.memory import casts
+from xipc.memory.layout import Layout, aligned
+from xipc.memory.views import View, stream_for
+from xipc.runtime import collector
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import keep_alive, lead
+from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 from xipc.sharing.protocol import messages
 
 _MAX_PIECES = 512  # in one slot, so that one kernel launch takes them all
@@ -25,6 +27,8 @@ class _Step(NamedTuple):
 
     moves: Moves | None
     body: bytes | None
+    lends: bool = False
+    """Receivers are to copy from the sender's own arrays."""
 
 
 class _Cutter:
@@ -32,141 +36,199 @@ class _Cutter:
 
     def __init__(self, packer: Packer, capacity: int) -> None:
         self._packer, self._capacity = packer, capacity
-        self._part = Part()
+        self.part = Part()
         self._runs: list[Run] = []
         self._shape_numbers: dict[Any, int] = {}
-        self._used = self._announced_bytes = 0
+        self.used = self._announced_bytes = 0
 
-    def cut_all(self, views: Mapping[str, View]) -> Iterator[_Step]:
-        for name, view in views.items():
-            yield from self.announce(name, view)
-        self._part.planned = True
-        yield self.end_slot()
-        for view in views.values():
-            yield from self.add(view)
-        yield self.end_slot(last=True)
+    def room_to_announce(self) -> tuple[int, int]:
+        return _MAX_PIECES - len(self.part.pieces), _ANNOUNCE_ROOM - self._announced_bytes
 
-    def announce(self, name: str, view: View) -> Iterator[_Step]:
+    def announce(self, name: str, layout: Layout, same_as: int | None = None) -> Iterator[_Step]:
         if self._announced_bytes > _ANNOUNCE_ROOM:
             yield self.end_slot()
-        part, shape = self._part, view.layout[:2]
-        index = self._shape_numbers.get(shape)
-        if index is None:
-            index = self._shape_numbers[shape] = len(part.shapes)
-            part.shapes.append(Shape(*shape))
-            self._announced_bytes += 16 + 9 * len(shape[1])
-        part.names.append(name)
-        part.shape_of.append(index)
-        self._announced_bytes += 6 + len(name) * (1 if name.isascii() else 4)
+        if same_as is not None:
+            self.part.ties.append((len(self.part.names), same_as))
+            self._announced_bytes += 11
+        self._enter([name], [layout])
 
-    def add(self, view: View) -> Iterator[_Step]:
+    def note(self, names: list[str], layouts: list[Layout], offsets: list[int]) -> None:
+        """These are in the slot already, and there is room to announce them."""
+        if names:
+            self._enter(names, layouts)
+            self.part.pieces += zip(offsets, [layout.nbytes for layout in layouts], strict=True)
+            self.used = sum(self.part.pieces[-1])
+
+    def _enter(self, names: list[str], layouts: list[Layout]) -> None:
+        part, latest, index = self.part, None, 0
+        for layout in layouts:
+            if layout is not latest:
+                latest, index = layout, self._shape_numbers.setdefault(layout, len(part.shapes))
+                if index == len(part.shapes):
+                    part.shapes.append(Shape(*layout[:2]))
+                    self._announced_bytes += 16 + 9 * len(layout.shape)
+            part.shape_of.append(index)
+        part.names += names
+        text = "".join(names)
+        self._announced_bytes += 6 * len(names) + len(text) * (1 if text.isascii() else 4)
+
+    def add(self, view: View, layout: Layout) -> Iterator[_Step]:
         """An array that fits in a slot is never cut, so that a receiver can view it in place."""
-        total, capacity, sent = view.layout.nbytes, self._capacity, 0
+        total, capacity, sent = layout.nbytes, self._capacity, 0
         while sent < total:
-            offset, nbytes = aligned(self._used), total - sent
+            offset, nbytes = aligned(self.used), total - sent
             if offset + nbytes > capacity:
                 room = max(0, capacity - offset) if total > capacity else 0
-                nbytes = room - room % max(1, view.layout.bits // 8)
-            if not nbytes or len(self._part.pieces) >= _MAX_PIECES:
-                if not self._part.pieces:
+                nbytes = room - room % max(1, layout.bits // 8)
+            if not nbytes or len(self.part.pieces) >= _MAX_PIECES:
+                if not self.part.pieces:
                     raise ValueError(f"a slot of {capacity} bytes is smaller than one element")
                 yield self.end_slot()
                 continue
-            self._runs.append((view, sent, nbytes, offset))
-            self._part.pieces.append((offset, nbytes))
-            self._used, sent = offset + nbytes, sent + nbytes
+            self._runs.append(Run(view, offset - sent, layout, sent, nbytes))
+            self.part.pieces.append((offset, nbytes))
+            self.used, sent = offset + nbytes, sent + nbytes
 
-    def pending_moves(self) -> Moves | None:
+    def flush(self) -> _Step:
         runs, self._runs = self._runs, []
-        return self._packer.prepare(runs, inward=True) if runs else None
+        return _Step(self._packer.prepare(runs, inward=True) if runs else None, None)
 
-    def end_slot(self, last: bool = False) -> _Step:
-        self._part.last = last
-        step = _Step(self.pending_moves(), messages.encode(self._part))
-        self._part, self._shape_numbers = Part(), {}
-        self._used = self._announced_bytes = 0
+    def end_slot(self, **flags: Any) -> _Step:
+        for field, value in flags.items():
+            setattr(self.part, field, value)
+        step = _Step(self.flush().moves, messages.encode(self.part), bool(self.part.lent))
+        self.part, self._shape_numbers = Part(), {}
+        self.used = self._announced_bytes = 0
         return step
 
 
 class TransferWriter:
-    def __init__(
-        self,
-        end: SenderRing,
-        packer: Packer,
-        stream: object,
-        deadline: Deadline,
-    ) -> None:
-        self._ring, self._packer = end, packer
-        self._stream, self._deadline = stream, deadline
-        self._ref = self._ring.stream_for(stream, ())
-        self._cutter = _Cutter(packer, self._ring.slot_bytes)
-        self._slot: int | None = None
+    """It is the `Sink` of a generator's arrays."""
 
-    def send(self, arrays: Any, meta: object, recall: Recall) -> None:
-        encoded_meta = headers.encode_meta(meta, 0)
-        reader = Reader(self._ring.context, self._stream)
-        if isinstance(arrays, list | tuple):
-            count, arrays = len(arrays), dict(arrays)
-            if len(arrays) < count:
-                raise ValueError("two of the arrays have the same name")
-        named = None
-        if isinstance(arrays, Mapping):
-            named, keepers = recall.read(reader, dict(arrays))
-            self._ref = self._ring.stream_for(self._stream, named.leaders)
-        ring = self._ring
+    def __init__(
+        self, end: SenderRing, packer: Packer, intake: Intake, stream: object, deadline: Deadline
+    ) -> None:
+        self._ring, self._packer, self._intake = end, packer, intake
+        self._named_stream, self._deadline = stream is not None, deadline
+        self.stream = stream_for(
+            end.context, stream, intake.reading.named.leaders if intake.reading else ()
+        )
+        self._cutter = _Cutter(packer, end.slot_bytes)
+        self._slot: int | None = None
+        self._loan: Loan | None = None
+
+    def send(self, meta: bytes, direct: bool) -> None:
+        ring, reading = self._ring, self._intake.reading
         ring.let_a_joiner_in()
         try:
             ring.in_transfer = True
-            slot = ring.acquire(self._ref, self._deadline)
-            ring.publish(slot, self._ref, r.Form.BEGIN, b"", encoded_meta)
-            if named is None:
-                self._send_as_they_come(read_each(reader, arrays, sending=True))
+            slot = ring.acquire(self.stream, self._deadline)
+            ring.publish(slot, self.stream, r.Form.BEGIN, b"", meta)
+            if reading is None:
+                self._intake.copy_into(self, self._packer)
+                self._take(self._cutter.end_slot(last=True))
             else:
-                try:
-                    self._send_known(named)
-                finally:
-                    keep_alive(self._ref, keepers)
+                self._send_known(reading, direct)
         except BaseException:
-            ring.control.words[r.ABORTED] = ring.published
+            ring.control.store(r.ABORTED, ring.published)
             raise
         finally:
             ring.in_transfer = False
 
-    def _send_known(self, named: NamedArrays) -> None:
-        others = self._packer.order(self._ref, named.leaders, self._stream is not None)
-        steps = []
-        try:
-            for step in named.plan or self._cutter.cut_all(named.views):
-                self._take(step)
-                steps.append(step)
-        finally:
-            lead(self._ref, others)
-        named.plan = steps
+    def switch_to(self, stream: StreamRef) -> None:
+        self._ring.switch_to(stream, self._deadline)
+        self.stream = stream
 
-    def _send_as_they_come(self, arrays: Iterator[tuple[str, View]]) -> None:
-        cutter, seen = self._cutter, set()
-        for name, view in arrays:
-            if name in seen:
-                raise ValueError(f"two of the arrays are named {name!r}")
-            seen.add(name)
-            if view.stream.context is self._ring.context and view.stream.key != self._ref.key:
-                self._ring.switch_to(view.stream, self._deadline)
-                self._ref = view.stream
-            self._packer.order(self._ref, [view], self._stream is not None)
-            try:
-                for step in chain(cutter.announce(name, view), cutter.add(view)):
+    def add(self, name: str, view: View, layout: Layout) -> None:
+        for steps in (self._cutter.announce(name, layout), self._cutter.add(view, layout)):
+            for step in steps:
+                self._take(step)
+        self._take(self._cutter.flush())
+
+    def room(self) -> tuple[int, int, int, int, int]:
+        ring, cutter = self._ring, self._cutter
+        return (
+            ring.slot_ptr(self._acquire()),
+            cutter.used,
+            ring.slot_bytes,
+            *cutter.room_to_announce(),
+        )
+
+    def note(self, names: list[str], layouts: list[Layout], offsets: list[int]) -> None:
+        self._cutter.note(names, layouts, offsets)
+
+    def _send_known(self, reading: Reading, direct: bool) -> None:
+        named, steps = reading.named, []
+        abilities = self._ring.abilities()
+        modern = all(ability >= r.TAKES_LOANS for ability in abilities)
+        others = self._packer.order(self.stream, named.leaders, self._named_stream)
+        try:
+            if direct and modern and abilities:
+                self._loan = self._agree_on_a_loan(reading)
+            options = self._intake.dtype, modern, self._loan and self._loan.number
+            plan = named.plan(TransferWriter, options)
+            for step in plan or self._cut(reading, modern):
+                self._take(step)
+                if not named.sharded:
+                    steps.append(step)
+            plan[:] = steps
+        finally:
+            keep_alive(self.stream, reading.hold())
+            lead(self.stream, others)
+
+    def _agree_on_a_loan(self, reading: Reading) -> Loan | None:
+        """`None` unless every receiver has mapped the arrays that can be lent."""
+        ring = self._ring
+        with collector.paused_for(0 if reading.named.key else len(reading.arrays)):
+            loan = ring.lender.lend(reading.named)
+        if loan is None or loan.refused in (abilities := ring.abilities()):
+            return None
+        if abilities != {loan.mapped}:
+            self._publish_and_wait(b"", loan)
+        return loan if ring.abilities() == {loan.mapped} else None
+
+    def _cut(self, reading: Reading, modern: bool) -> Iterable[_Step]:
+        cutter, views, dtype = self._cutter, reading.named.views, self._intake.dtype
+        lent, ties = self._loan.names if self._loan else (), reading.named.ties
+        numbers = {name: n for n, name in enumerate({**dict.fromkeys(lent), **views})}
+        for name in numbers:
+            same_as = numbers[ties[name]] if modern and name in ties else None
+            yield from cutter.announce(name, casts.packed(views[name].layout, dtype), same_as)
+        yield cutter.end_slot(planned=True, lent=len(lent))
+        for name in list(numbers)[len(lent) :]:
+            view, layout = views[name], casts.packed(views[name].layout, dtype)
+            if name in ties and modern:
+                continue
+            if name in ties and type(view) is Sharded:  # other ranks will not gather it twice
+                raise ValueError(f"a receiver of xipc 0.1 cannot take the tied DTensor {name!r}")
+            if type(view) is not Sharded:
+                yield from cutter.add(view, layout)
+                continue
+            with self._intake.whole(view, self.stream) as gathered:
+                for step in cutter.add(gathered, layout):
                     self._take(step)
-                # Now: the generator may refill or free this array to make the next.
-                self._take(_Step(cutter.pending_moves(), None))
-            finally:
-                keep_alive(self._ref, foreign_keepers([view]))
-        self._take(cutter.end_slot(last=True))
+                self._take(cutter.flush())
+        yield cutter.end_slot(last=True)
+
+    def _acquire(self) -> int:
+        if self._slot is None:
+            self._slot = self._ring.acquire(self.stream, self._deadline)
+        return self._slot
 
     def _take(self, step: _Step) -> None:
-        if self._slot is None:
-            self._slot = self._ring.acquire(self._ref, self._deadline)
+        slot = self._acquire()
         if step.moves is not None:
-            step.moves.enqueue(self._ref, self._ring.slot_ptr(self._slot), self._deadline)
-        if step.body is not None:
-            self._ring.publish(self._slot, self._ref, r.Form.PART, step.body, b"")
+            step.moves.enqueue(self.stream, self._ring.slot_ptr(slot), self._deadline)
+        if step.lends and step.body is not None and self._loan is not None:
+            self._publish_and_wait(step.body, self._loan)
+        elif step.body is not None:
+            self._ring.publish(slot, self.stream, r.Form.PART, step.body, b"")
             self._slot = None
+
+    def _publish_and_wait(self, body: bytes, loan: Loan) -> None:
+        """The stream goes on when every receiver has finished with this part."""
+        slot, self._slot = self._acquire(), None
+        seq = self._ring.publish(slot, self.stream, r.Form.PART, body, loan.notice)
+        assert self._intake.reading is not None
+        self._intake.reading.hold()  # only now, since it takes a while and receivers can start
+        self._ring.await_release(slot, seq, self.stream, self._deadline)

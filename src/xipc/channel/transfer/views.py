@@ -1,13 +1,21 @@
 """What `recv_all` returns. It has the receiver's turn, so other threads' receives wait for it."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any
 
 from xipc._native import ext
 from xipc.backend.errors import ClosedError
+from xipc.channel.ring import SlotUse
+from xipc.channel.transfer.copies import Packer, Run
+from xipc.channel.transfer.direct import Source
 from xipc.channel.transfer.receive import TransferReader
+from xipc.memory.array import Array
+from xipc.memory.frameworks import Framework
+from xipc.memory.storage import Storage
+from xipc.memory.views import View
+from xipc.runtime.lifetime import StreamMarker
 from xipc.runtime.reaper import IDLE, the_reaper
 
 
@@ -17,8 +25,8 @@ class Transfer:
     def __init__(
         self,
         meta: Any,
-        arrays: Iterator[tuple[str, Any]],
         reader: TransferReader,
+        arrays: Iterator[tuple[str, Any]],
         turn: ext.Turn,
         on_end: Callable[[], None],
     ) -> None:
@@ -85,3 +93,93 @@ def _end_if_unused(ref: "weakref.ref[Transfer]", steps: int) -> None:
         transfer._end_soon_if_left()
     else:
         transfer._turn.end()  # the next receive releases its slots
+
+
+class Views:
+    """A transfer's arrays in their order, each viewed where it lies if that is possible."""
+
+    def __init__(self, reader: TransferReader, packer: Packer, framework: Framework | None) -> None:
+        self._reader, self._packer, self._framework = reader, packer, framework
+        self._given = 0
+        self._copies: dict[int, Storage] = {}
+        """Of the arrays that are larger than a slot, are still to be cast, or will come again."""
+
+    def __iter__(self) -> Generator[tuple[str, Any], None, None]:
+        reader, end = self._reader, self._reader.end
+        for slot, _, arrival in reader.parts():
+            again = set(reader.ties.values())
+            if arrival.part.lent:
+                reader.map_loan()
+                for index, source in enumerate(reader.lent(arrival.part.lent)):
+                    yield from self._lent(index, source, slot, index in again)
+                reader.let_go_of_loan()
+            for index, position, nbytes, within in arrival.pieces:
+                yield from self._without_bytes(index, slot)
+                size, stream = reader.layouts[index].nbytes, reader.stream
+                if nbytes < size or index in again:
+                    dst, src = self._copy_of(index).ptr + position, end.slot_ptr(slot) + within
+                    end.context.driver.copy(dst, src, nbytes, stream.handle)
+                if nbytes == size:
+                    yield from self._in_slot(index, slot, within)
+                elif position + nbytes == size:
+                    yield self._from_copy(index, index, index in again)
+            if arrival.part.last:
+                yield from self._without_bytes(len(reader.names), slot)
+
+    def _without_bytes(self, until: int, slot: int) -> Iterator[tuple[str, Any]]:
+        ties = self._reader.ties
+        for index in range(self._given, until):
+            if index in ties and self._reader.layouts[index].nbytes:
+                again = any(tied > index and first == ties[index] for tied, first in ties.items())
+                yield self._from_copy(index, ties[index], again)
+            else:
+                yield from self._in_slot(index, slot, 0)
+
+    def _copy_of(self, index: int) -> Storage:
+        if index not in self._copies:
+            stream, nbytes = self._reader.stream, self._reader.layouts[index].nbytes
+            self._copies[index] = Storage.allocate(stream, stream.context.kind("auto"), nbytes)
+        return self._copies[index]
+
+    def _from_copy(self, index: int, first: int, again: bool) -> tuple[str, Any]:
+        storage = self._copies[first] if again else self._copies.pop(first)
+        storage.note_copy(StreamMarker(self._reader.stream))
+        return self._give(index, Array(storage, 0, self._reader.layouts[index]))
+
+    def _give(self, index: int, array: Array) -> tuple[str, Any]:
+        self._given = index + 1
+        made = array if self._framework is None else self._framework.convert(array)
+        return self._reader.names[index], made
+
+    def _lent(
+        self, index: int, source: Source, slot: int, again: bool
+    ) -> Iterator[tuple[str, Any]]:
+        reader, (block, offset, layout) = self._reader, source
+        stream, sent = reader.stream, reader.layouts[index]
+        reader.end.check_connected()
+        if again or layout != sent:
+            copy = View(stream, self._copy_of(index).ptr, sent, None)
+            run = Run(copy, block.memory.ptr + offset, layout, 0, layout.nbytes)
+            self._packer.prepare([run], inward=False).enqueue(stream, 0, reader.deadline)
+            yield self._from_copy(index, index, again)
+            return
+        use = SlotUse(reader.end.storage, stream)
+        use.block, use.readonly = block, True
+        reader.end.set_use(slot, use)
+        yield self._give(index, Array(use, offset, layout))
+        use.rejoin()
+
+    def _in_slot(self, index: int, slot: int, within: int) -> Iterator[tuple[str, Any]]:
+        reader, end, framework = self._reader, self._reader.end, self._framework
+        end.check_connected()
+        layouts, self._given = [reader.layouts[index]], index + 1
+        (array,), use = end.arrays(
+            slot, reader.stream, framework, layouts, [within], reader.deadline
+        )
+        end.set_use(slot, use)
+        try:
+            yield reader.names[index], array
+        finally:
+            if framework is not None:
+                framework.note_written([array])  # the sender is about to
+        use.rejoin()

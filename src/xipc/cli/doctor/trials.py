@@ -12,7 +12,8 @@ from typing import Any
 
 import xipc
 from xipc.backend import Driver
-from xipc.backend.packing_check import check_against_plain_copies
+from xipc.backend.packing_check import check_against_the_cpu
+from xipc.backend.walks import batch_of
 from xipc.contract.peer import Peer, PeerDiedError
 from xipc.contract.probes import driver_exports, filled, pattern, streams_can_wait
 from xipc.runtime.context import devices_of, is_gpu, status
@@ -155,9 +156,8 @@ def _try_the_kernel(dev: xipc.Device) -> tuple[str, str | None]:
     """No result if the backend has none to offer."""
     driver = dev._context.driver
     if driver.load_batch_copy():
-        check_against_plain_copies(
-            driver, driver.batch_copy, driver.batch_copy, 1000, operator.call
-        )
+        prepare = partial(batch_of, driver)
+        check_against_the_cpu(driver, prepare, 1000, operator.call, driver.batch_moves)
         return PASSED, None
     return (PLAIN_COPIES, driver.why_no_batch_copy) if driver.why_no_batch_copy else ("", None)
 

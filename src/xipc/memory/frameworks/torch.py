@@ -18,8 +18,6 @@ from xipc.sync.stream import stream_of
 if TYPE_CHECKING:
     from xipc.memory.array import Array
 
-_FIT_THE_CACHE = 128  # tensors, so that only the first of several passes waits for memory
-
 
 class Torch(Framework):
     name, array_class, to_plain = "torch", "Tensor", "x.as_subclass(torch.Tensor)"
@@ -30,6 +28,7 @@ class Torch(Framework):
         super().__init__(module)
         self.plain = module.Tensor, module.nn.Parameter
         self._streams: dict[tuple[Context, int], StreamRef] = {}
+        self._latest_stream: tuple[object, Any] = None, None
         with suppress(TypeError):  # an older PyTorch has no exchange API
             self.exchange = ext.Exchange(
                 getattr(module.Tensor, "__dlpack_c_exchange_api__", None),
@@ -84,22 +83,37 @@ class Torch(Framework):
             raise dlpack.indescribable(error) from error
         return ptr, device, layout, keeper, False
 
-    def fingerprint(self, arrays: tuple[Any, ...]) -> tuple[list[bytes], list[object]] | None:
-        """For plain tensors: scans that match only if their descriptions would, and the keepers."""
-        if self.exchange is None:
-            return None
-        tensor, plain, scans = self.module.Tensor, set(self.plain), []
-        keepers: list[object] = []
-        try:
-            for start in range(0, len(arrays), _FIT_THE_CACHE):
-                some = arrays[start : start + _FIT_THE_CACHE]
-                if not plain.issuperset(map(type, some)) or any(map(tensor.is_neg, some)):
-                    return None
-                keepers += map(tensor.untyped_storage, some)
-                scans.append(self.exchange.scan(some))
-        except (RuntimeError, BufferError, ValueError):  # reading them one by one will say why
-            return None
-        return scans, keepers
+    def fingerprint(self, arrays: tuple[Any, ...]) -> bytes | None:
+        """For plain tensors: equal only if their descriptions would be."""
+        return None if self.exchange is None else self.exchange.scan(arrays)
+
+    def storages_of(self, tensors: Sequence[Any]) -> list[object]:
+        return list(map(self.module.Tensor.untyped_storage, tensors))
+
+    def leave_to_its_allocator(self, tensor: Any, current: StreamRef) -> bool:
+        """Have PyTorch keep a GPU tensor's memory for its current stream, if it allocated that."""
+        if type(tensor) not in self.plain or not getattr(tensor, "is_cuda", False):
+            return False
+        if not tensor.untyped_storage().resizable():  # another library's memory
+            return False
+        if (known := self._latest_stream)[0] != current.key:
+            known = self._latest_stream = (
+                current.key,
+                self.module.cuda.current_stream(tensor.device),
+            )
+        tensor.record_stream(known[1])
+        return True
+
+    def is_sharded(self, array: Any) -> bool:
+        return isinstance(
+            array, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+        )
+
+    def gather(self, sharded: Any) -> Any:
+        """Collective: every rank of the DTensor's mesh must make the same call."""
+        with self.module.no_grad():
+            whole = sharded.full_tensor()
+        return whole if type(whole) in self.plain else whole.wait()
 
     def finish_pinned(self, arrays: Sequence[Any], context: Context) -> bool:
         """Wait for a copy with `non_blocking=True`, for a Device that has no GPU to wait on.
@@ -124,7 +138,7 @@ class Torch(Framework):
         if not all_tensors:
             arrays = [array for array in arrays if isinstance(array, base)]
         if self.exchange is not None:
-            increment(arrays)
+            increment(list(arrays))
             return
         for tensor in arrays:  # older versions take one at a time, and only one that has a version
             if not tensor.is_inference():

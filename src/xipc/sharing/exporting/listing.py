@@ -34,8 +34,9 @@ def describe(exports: Registry) -> messages.Listing:
         everything.update(blocks)
         counts = Counter((hello.pid, hello.program) for hello in holders)
         who = [messages.Holder(*holder, leases) for holder, leases in counts.items()]
-        channel = export.admit is not None
-        rows.append(messages.Listed(export.name, channel, export.revoked, _holdings(blocks), who))
+        channel, publisher = export.what == "channel", export.what == "publisher"
+        memory = _holdings(blocks)
+        rows.append(messages.Listed(export.name, channel, export.revoked, memory, who, publisher))
     orphans = [block for mapped in _live(orphaned()) for block in _live(mapped)]
     me = introduce()
     return messages.Listing(me.pid, me.program, rows, _holdings(everything), _holdings(orphans))

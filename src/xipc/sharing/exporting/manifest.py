@@ -141,6 +141,25 @@ def offer_of(
             raise
 
 
+def offer_of_blocks(blocks: list[Block], beside: bytes) -> Offer:
+    """`[buffers, beside]`, with a Buffer for each whole block. It keeps only the blocks alive."""
+    described = Offer()
+    try:
+        allocations = []
+        for block in blocks:
+            allocations.append(offered(block, readonly=False))
+            described.described.append(block)
+        offer = Offer.in_place(allocations, [])
+        offer.described, regions = described.described, [each.region for each in allocations]
+        leaves = [messages.BufferLeaf(n, 0, region.nbytes) for n, region in enumerate(regions)]
+        skeleton, _ = tree.flatten([blocks, beside])
+        offer.seal(messages.row_of(messages.Manifest([*regions], [], [], [*leaves], skeleton)), [])
+    except BaseException:
+        described.withdraw()
+        raise
+    return offer
+
+
 def tensor_exporter(home: Context) -> ext.Exporter | None:
     """For the usual export: tensors that each lie in one of PyTorch's own allocations."""
     exchange = frameworks.torch_exchange() if home.dlpack_device != CPU else None

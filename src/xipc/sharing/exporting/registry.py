@@ -31,8 +31,9 @@ class Admission(NamedTuple):
     on_leave: Callable[[], None]
 
 
-Admit: TypeAlias = Callable[[bool], Admission]
-"""A channel's. It is told whether the receiver wants a bell."""
+Admit: TypeAlias = Callable[[Hello, bool], Admission]
+"""A channel's or a publisher's. It is told who comes, and whether they want a bell."""
+_OPENED_WITH = {"export": "import_", "channel": "receiver", "publisher": "subscriber"}
 
 
 class Refused(Exception):
@@ -53,6 +54,8 @@ class Export:
     revoked: bool = False
     leases: dict[bytes, Hello] = field(default_factory=dict)
     on_replaced: Callable[[], object] | None = None
+    what: str = "export"
+    """Or "channel" or "publisher", which have `admit`."""
     claimant: bytes | None = None
     """The lease whose import of a `once` export is under way."""
 
@@ -164,7 +167,7 @@ class Registry:
             self._settle(export)
 
     def lease(
-        self, lease: bytes, holder: Hello, secret: bytes | None, name: str | None, as_receiver: bool
+        self, lease: bytes, holder: Hello, secret: bytes | None, name: str | None, what: str
     ) -> Export:
         with self.lock:
             if export := self.find(secret, name):
@@ -172,9 +175,9 @@ class Registry:
             expired = export and export.expires is not None and time.monotonic() >= export.expires
             if export is None or export.revoked or expired:
                 raise Refused("stale", "it was revoked, has expired, or was for one import only")
-            if as_receiver != (export.admit is not None):
-                use = "not a channel; use import_" if as_receiver else "a channel; use receiver"
-                raise Refused("invalid", f"that name is {use}")
+            if what != export.what:
+                known = f"not a {what}" if export.admit is None else f"a {export.what}"
+                raise Refused("invalid", f"that name is {known}; use {_OPENED_WITH[export.what]}")
             self._check_unused(lease)
             if export.once:
                 table = export.table

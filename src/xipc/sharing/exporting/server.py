@@ -60,9 +60,12 @@ class Server:
         ttl: float | None = None,
         admit: Admit | None = None,
         on_replaced: Callable[[], object] | None = None,
+        what: str = "export",
     ) -> Handle:
         expires = None if ttl is None else time.monotonic() + ttl
-        export = Export(offer, owner, name, once, expires, admit, on_replaced=on_replaced)
+        export = Export(
+            offer, owner, name, once, expires, admit, on_replaced=on_replaced, what=what
+        )
         try:
             self.listen(owner)
             self.exports.add(export)

@@ -121,12 +121,13 @@ class Session:
     def _grant(self, request: messages.Import | messages.Borrow) -> None:
         extras, extra_fds = messages.Extras(), []
         if isinstance(request, messages.Import):
+            what = request.joins if request.as_receiver else "export"
             export = self._exports.lease(
-                request.lease, self._who, request.secret, request.name, request.as_receiver
+                request.lease, self._who, request.secret, request.name, what
             )
             offer = self._start_lease(request.lease, export)
             if export.admit is not None:
-                admitted = self._receivers[request.lease] = export.admit(request.bell)
+                admitted = self._receivers[request.lease] = export.admit(self._who, request.bell)
                 offer, extras.bell = admitted.offer, admitted.bell is not None
                 extra_fds = [admitted.bell.fileno()] if admitted.bell else []
             elif (column := self._place_in_table(request)) and column.table.id != request.table_id:

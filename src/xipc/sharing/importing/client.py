@@ -68,6 +68,8 @@ class Connection:
         self.idle = IdleCache[Block]()
         self.warm_mappings: dict[int, dict[int, Any]] = {}
         """The mappings that C may use, by their owner and then by region id."""
+        self.kept: dict[int, list[Block]] = {}
+        """Mappings with no lease. They last until the exporter evicts their number, or all."""
         self.lost = False
         self.users = 0
         self.table: ext.Table | None = None
@@ -131,6 +133,7 @@ class Connection:
                 the_reaper().start(self._retire_when_idle())
 
     def drop_idle_mappings(self) -> None:
+        self.kept.clear()
         self.idle.clear()
         for mappings in list(self.warm_mappings.values()):
             mappings.clear()
@@ -214,6 +217,7 @@ class Connection:
     def _evict(self, notice: messages.Evict) -> None:
         if notice.everything:
             self.drop_idle_mappings()
+        self.kept.pop(notice.region, None)
         self.idle.drop(notice.region)
         for mappings in list(self.warm_mappings.values()):
             mappings.pop(notice.region, None)

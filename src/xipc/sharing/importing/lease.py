@@ -81,11 +81,12 @@ class Lease:
             self.claimed.end()
         self.claimed = None
 
-    def request(self, secret: bytes | None, name: str | None, as_receiver: bool) -> messages.Import:
+    def request(self, secret: bytes | None, name: str | None, joins: str | None) -> messages.Import:
         # A process's imports of its own exports use the originals, so they have no use for a table.
         version = 0 if self.address.socket in local_servers() else table.TABLE_VERSION
         table_id = self.connection.table_id
-        return messages.Import(self.id, secret, name, as_receiver, version, table_id, as_receiver)
+        joining, what = joins is not None, joins or "channel"
+        return messages.Import(self.id, secret, name, joining, version, table_id, joining, what)
 
     def take(self, request: messages.Import | messages.Borrow, deadline: Deadline) -> None:
         """Ask the exporter for it."""

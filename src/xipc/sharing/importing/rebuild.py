@@ -71,9 +71,10 @@ class Import:
         device: int | None,
         stream: object,
         deadline: Deadline,
-        as_receiver: bool = False,
+        joins: str | None = None,
     ) -> None:
-        self._as_receiver = as_receiver
+        """`joins` says that the name is to be a "channel" or a "publisher"."""
+        self._joins = joins
         self.bell: Bell | None = None
         """A receiver's, if its sender gave it one."""
         self.closables: list[Buffer | Shareable] = []
@@ -164,7 +165,7 @@ class Import:
     def _claim_or_take(self, address: Address, secret: bytes | None, name: str | None) -> Lease:
         """One that is claimed in the export table comes with its memory mapped."""
         lease = self._new_lease(address)
-        if not self._as_receiver and lease.claim(secret, name):
+        if not self._joins and lease.claim(secret, name):
             try:
                 self._map_regions(lease)
                 self._map_fences(lease)
@@ -173,7 +174,7 @@ class Import:
             except Unmapped:
                 lease.unclaim()
                 self._mapped.clear()
-        return self._take(lease, lambda new: new.request(secret, name, self._as_receiver))
+        return self._take(lease, lambda new: new.request(secret, name, self._joins))
 
     def _take(self, lease: Lease, request: Callable[[Lease], Any], again: bool = True) -> Lease:
         try:
@@ -221,7 +222,7 @@ class Import:
 
     def _map(self, lease: Lease, region: messages.Region, readonly: bool) -> _Mapped:
         # Pages are host memory, which any device can take. A channel's go with its ring.
-        if region.kind in PAGE_KINDS and not self._as_receiver:
+        if region.kind in PAGE_KINDS and self._joins != "channel":
             context = self._peer or self._home
             owner = context.info
         else:

@@ -131,6 +131,8 @@ class Import(_Row, tag="import"):
     """The table that it has already, if any."""
     bell: bool = False
     """Whether a receiver would take a bell."""
+    joins: str = "channel"
+    """What an importer that comes `as_receiver` takes the name for."""
 
     def __repr__(self) -> str:
         return f"Import(name={self.name!r})"  # without the secret
@@ -223,6 +225,7 @@ class Listed(_Row):
     revoked: bool
     memory: list[Holding]
     holders: list[Holder]
+    publisher: bool = False
 
 
 class Listing(_Row, tag="listing"):

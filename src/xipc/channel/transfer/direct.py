@@ -1,0 +1,216 @@
+"""Direct transfers: receivers map the allocations under the sender's arrays, and keep them mapped.
+
+A loan is one export of those allocations, with each array's place in them. It holds no tensor.
+A receiver keeps only the mappings, and no lease, so that the sender can have them dropped at any
+time. During a transfer it is the sender that keeps the memory in use.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from xipc.backend.errors import XipcError
+from xipc.channel import headers
+from xipc.channel import ring as r
+from xipc.channel.transfer.plan import NamedArrays, Sharded
+from xipc.memory import casts
+from xipc.memory.buffer import Buffer
+from xipc.memory.layout import Layout, layout_of
+from xipc.memory.locate import find_storage
+from xipc.runtime.block import Block, addresses, check_room_for, new_id
+from xipc.runtime.context import Context
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.retirer import log
+from xipc.sharing.exporting import placement
+from xipc.sharing.exporting.manifest import Offer, offer_of_blocks
+from xipc.sharing.exporting.session import open_sessions
+from xipc.sharing.importing.client import Connection
+from xipc.sharing.importing.rebuild import Import
+from xipc.sharing.protocol import messages
+from xipc.sharing.protocol.handle import meant_as_handle
+
+_Places = list[tuple[messages.Count, messages.Count, headers.DType]]
+_PLACES = msgspec.msgpack.Decoder(_Places)
+_NOTICE = msgspec.msgpack.Decoder(tuple[messages.Count, str])
+
+
+class Loan(NamedTuple):
+    number: int
+    handle: str
+    names: list[str]
+    blocks: list[Block]
+    places: bytes
+
+    @property
+    def notice(self) -> bytes:
+        return messages.encode((self.number, str(self.handle)))
+
+    @property
+    def mapped(self) -> int:
+        """The ability of a receiver that has mapped it."""
+        return r.answer_to(self.number, mapped=True)
+
+    @property
+    def refused(self) -> int:
+        return r.answer_to(self.number, mapped=False)
+
+
+class _Survey:
+    """Which allocations lie under some blocks. An allocator may put new ones at those addresses."""
+
+    def __init__(self, context: Context, blocks: Sequence[Block]) -> None:
+        self._context, self._starts = context, list[int]()
+        for memory in (block.memory for block in blocks if block.adopted):
+            ptr = memory.ptr
+            while ptr < memory.ptr + memory.nbytes and (found := context.driver.locate(ptr, 1)):
+                self._starts.append(ptr)
+                ptr = found.base + found.nbytes
+        self._found = self._identities()
+
+    def holds(self) -> bool:
+        return self._identities() == self._found
+
+    def _identities(self) -> Sequence[object]:
+        numbers = self._context.calls.identities(self._starts)
+        return numbers if all(numbers) else [self._context.locate(ptr, 1) for ptr in self._starts]
+
+
+class Lender:
+    """A sender's one loan."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.export: Callable[[Offer], str] | None = None
+        self.revoke: Callable[[str], object] = lambda handle: None
+        self._lock = threading.RLock()
+        self._loan: Loan | None = None
+        self._surveyed: tuple[NamedArrays, _Survey] | None = None
+        self._sizes: list[int] = []
+        self._warned = False
+
+    def lend(self, named: NamedArrays) -> Loan | None:
+        """Of those arrays that are contiguous and can be exported, if there are any."""
+        with self._lock:
+            if self._surveyed and self._surveyed[0] is named and self._surveyed[1].holds():
+                return self._loan
+            try:
+                self._renew(named)
+            except XipcError as error:
+                self.forget()
+                if not self._warned:
+                    log.warning("a direct transfer goes through the ring: %s", error)
+                self._warned = True
+            if named.key is not None:
+                blocks = self._loan.blocks if self._loan else []
+                self._surveyed = named, _Survey(self._context, blocks)
+            return self._loan
+
+    def forget(self) -> None:
+        """Receivers unmap it within a second or two."""
+        with self._lock:
+            loan, self._loan, self._surveyed = self._loan, None, None
+        if loan is not None:
+            self.revoke(loan.handle)
+            for session in open_sessions():
+                session.evict(loan.number)
+
+    def close(self) -> None:
+        self.export = None
+        self.forget()
+
+    def _renew(self, named: NamedArrays) -> None:
+        views, known = {}, addresses()
+        for name, view in named.views.items():
+            if name in named.ties or type(view) is Sharded or view.context is not self._context:
+                continue
+            view = view.again()  # the remembered one must not come to hold its storage
+            find_storage(view, known)
+            own = view.storage is None or view.storage.lease is None
+            if own and view.layout.nbytes and view.layout.contiguous and view.pinned_for is None:
+                views[name] = view
+        spots = placement.place(list(views.values()), readonly=False)
+        names, places, blocks = [], [], dict[Block, int]()
+        for name, view in views.items():
+            if not isinstance(spot := spots[view], str) and spot.block.context is self._context:
+                names.append(name)
+                number = blocks.setdefault(spot.block, len(blocks))
+                places.append((number, spot.offset, view.layout.dtype))
+        contents = names, list(blocks), messages.encode(places)
+        sizes = [block.memory.nbytes for block in blocks]
+        if self._loan is not None and self._loan[2:] == contents and sizes == self._sizes:
+            return
+        loan = None
+        if names and self.export is not None:
+            check_room_for(blocks)
+            loan = Loan(new_id(), self.export(offer_of_blocks(*contents[1:])), *contents)
+        self.forget()
+        self._loan, self._sizes = loan, sizes
+
+
+class Source(NamedTuple):
+    """A lent array, as a receiver has mapped it."""
+
+    block: Block
+    offset: int
+    layout: Layout
+
+
+class Borrower:
+    """A receiver's one loan. Its mappings are in `connection.kept`, for as long as they last."""
+
+    def __init__(self, context: Context, connection: Connection) -> None:
+        self._context, self._connection = context, connection
+        self._number, self._places, self._sizes = 0, _Places(), list[int]()
+        self.mapping: object = None
+        """Another object each time that it has mapped a loan."""
+
+    def answer(self, notice: bytes, deadline: Deadline) -> int:
+        """Try to map it, and give the ability to tell the sender."""
+        number, _ = messages.decode(_NOTICE, notice)
+        try:
+            self.map(notice, deadline)
+        except XipcError as error:
+            log.warning("cannot map the sender's arrays, so they go through the ring: %s", error)
+            return r.answer_to(number, mapped=False)
+        return r.answer_to(number, mapped=True)
+
+    def map(self, notice: bytes, deadline: Deadline) -> list[Block]:
+        number, handle = messages.decode(_NOTICE, notice)
+        if number == self._number and (blocks := self._connection.kept.get(number)):
+            return blocks
+        if not meant_as_handle(handle):
+            raise messages.malformed("a loan with no handle")
+        call = Import(self._context, self._connection.address.folder, None, None, None, deadline)
+        match call.run(handle, lambda: None):
+            case [[*buffers], bytes(places)] if all(type(b) is Buffer for b in buffers):
+                blocks = [buffer._checked().block for buffer in buffers]
+            case _:
+                raise messages.malformed("a loan that is no list of allocations")
+        if any(buffer._offset for buffer in buffers) or not all(
+            block.context is self._context for block in blocks
+        ):
+            raise messages.malformed("a loan of memory that is elsewhere")
+        decoded = messages.decode(_PLACES, places)
+        self.forget()
+        self._places, self._sizes = decoded, [buffer.nbytes for buffer in buffers]
+        self._connection.kept[number], self._number, self.mapping = blocks, number, object()
+        return blocks
+
+    def sources(self, blocks: list[Block], announced: Sequence[Layout]) -> list[Source]:
+        """The arrays as the sender has them, before any cast to what it announced."""
+        if len(announced) != len(self._places):
+            raise messages.malformed("a loan of other arrays than were announced")
+        sources = []
+        for (number, offset, dtype), sent in zip(self._places, announced, strict=True):
+            if dtype != sent.dtype and not casts.FORMATS.keys() >= {dtype, sent.dtype}:
+                raise messages.malformed("a lent array of another type than was announced")
+            layout = layout_of(dtype, sent.shape, None)
+            if number >= len(blocks) or offset + layout.nbytes > self._sizes[number]:
+                raise messages.malformed("a lent array that lies outside its allocation")
+            sources.append(Source(blocks[number], offset, layout))
+        return sources
+
+    def forget(self) -> None:
+        self._connection.kept.pop(self._number, None)

@@ -1,0 +1,177 @@
+"""What a trainer hands over: arrays that exist, a generator's, and DTensors to be gathered."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol, Self
+
+from xipc._native import ext
+from xipc.backend.errors import XipcError
+from xipc.channel.transfer.copies import Packer, check_packable
+from xipc.channel.transfer.plan import Reading, Recall, Sharded, as_mapping, read_one
+from xipc.memory import casts, frameworks
+from xipc.memory.dtypes import DType
+from xipc.memory.frameworks.torch import Torch
+from xipc.memory.layout import Layout
+from xipc.memory.storage import CPU
+from xipc.memory.views import Reader, View, foreign_keepers
+from xipc.runtime.context import Context
+from xipc.runtime.lifetime import StreamRef, follow, keep_alive, others_among
+
+
+class Sink(Protocol):
+    """Where a generator's arrays are copied to, on `stream`."""
+
+    stream: StreamRef
+
+    def switch_to(self, stream: StreamRef) -> None: ...
+
+    def add(self, name: str, view: View, layout: Layout) -> None:
+        """Enqueue its copy now, into an array of that layout."""
+
+    def room(self) -> tuple[int, int, int, int, int]:
+        """An address, the bytes used and the bytes there; how many more arrays and name bytes."""
+
+    def note(self, names: list[str], layouts: list[Layout], offsets: list[int]) -> None:
+        """These have been copied into the `room`."""
+
+
+class Intake:
+    """One call's weights. `reading` has them all, unless they come from a generator.
+
+    Use it in a `with`. Gathering is collective, so a call that fails still finishes its gathers.
+    """
+
+    def __init__(
+        self, context: Context, weights: Any, stream: object, dtype: DType | None, recall: Recall
+    ) -> None:
+        self._context, self._stream, self.dtype = context, stream, dtype
+        self.reading: Reading | None = None
+        self._pairs: Iterator[Any] = iter(())
+        self._ungathered: deque[View] = deque()
+        self._collective = False
+        if (mapping := as_mapping(weights, sending=True)) is None:
+            self._pairs = iter(weights)
+            return
+        self.reading = recall.read(Reader(context, stream), mapping)
+        if (named := self.reading.named).sharded:
+            distinct = (view for name, view in named.views.items() if name not in named.ties)
+            self._ungathered.extend(view for view in distinct if type(view) is Sharded)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        ours = isinstance(error, XipcError | ValueError | TypeError)
+        if ours and (self._collective or self._ungathered):
+            self.gather_the_rest()
+
+    def gather_the_rest(self) -> None:
+        """Take part in the other ranks' gathers, and keep nothing."""
+        while self._ungathered:
+            _torch().gather(self._ungathered.popleft().keeper)
+        for _, array in self._pairs:
+            if (torch := frameworks.torch()) and torch.is_sharded(array):
+                torch.gather(array)
+
+    @contextmanager
+    def whole(self, sharded: View, stream: StreamRef) -> Iterator[View]:
+        """The DTensor, gathered. Its copy must be enqueued within the block."""
+        if self._ungathered:
+            self._ungathered.popleft()
+        tensor = _torch().gather(sharded.keeper)
+        check_packable(view := Reader(self._context).read(tensor), self._context)
+        follow(stream, others_among([view.stream], stream))
+        try:
+            yield view
+        finally:
+            self._keep(tensor, view, stream)
+
+    def copy_into(self, sink: Sink, packer: Packer) -> None:
+        """Run the generator. Each copy is enqueued before the next array is asked for."""
+        seen: set[str] = set()
+        for pair in self._pairs:
+            waiting = [pair]
+            del pair
+            while waiting and self._add(*_named(waiting.pop(), seen), sink, packer):
+                names, layouts, offsets, waiting = self._pack(sink)
+                if len(set(names)) < len(names) or not seen.isdisjoint(names):
+                    for name in names:
+                        _check_new(name, seen)
+                seen.update(names)
+                sink.note(names, layouts, offsets)
+
+    def _add(self, name: str, array: Any, sink: Sink, packer: Packer) -> bool:
+        """Returns whether it was the usual tensor, of which C can take the next ones."""
+        context, named_stream = self._context, self._stream is not None
+        view = read_one(Reader(context, self._stream), name, array, sending=True)
+        if view.stream.context is context and view.stream.key != sink.stream.key:
+            sink.switch_to(view.stream)
+        layout = casts.packed(view.layout, self.dtype)
+        if type(view) is Sharded:
+            self._collective = True
+            with self.whole(view, sink.stream) as gathered:
+                sink.add(name, gathered, layout)
+            return False
+        packer.order(sink.stream, [view], named_stream)
+        try:
+            sink.add(name, view, layout)
+        finally:
+            self._keep(array, view, sink.stream)
+        torch = frameworks.torch()
+        if named_stream or not torch or not torch.exchange or type(array) not in torch.plain:
+            return False
+        if context.dlpack_device == CPU:  # a pinned tensor may have a download under way
+            return not torch.on_a_gpu(context)
+        return context.conventions.cuda_protocols and view.context is context
+
+    def _pack(self, sink: Sink) -> tuple[list[str], list[Layout], list[int], list[Any]]:
+        torch, context = _torch(), self._context
+        assert torch.exchange is not None
+        return ext.pack(
+            self._pairs,
+            torch.exchange,
+            sink.stream,
+            context.dlpack_device,
+            sink.room(),
+            context.reaper.retirer.queue,
+            self._as_sent,
+            torch.leave_to_its_allocator,
+        )
+
+    def _as_sent(self, layout: Layout) -> tuple[Layout, int]:
+        sent = casts.packed(layout, self.dtype)
+        return sent, casts.chain(layout.dtype, sent.dtype)
+
+    def _keep(self, array: Any, view: View, stream: StreamRef) -> None:
+        """The host runs ahead of the GPU, so holding every array could hold the whole model."""
+        torch = frameworks.torch()
+        current = self._stream is None and view.stream.key == stream.key
+        if not (current and torch and torch.leave_to_its_allocator(array, stream)):
+            keep_alive(stream, foreign_keepers([view]))
+        view.keeper = None
+
+
+def _torch() -> Torch:
+    torch = frameworks.torch()
+    assert torch is not None
+    return torch
+
+
+def _named(pair: Any, seen: set[str]) -> tuple[Any, Any]:
+    items: Any = () if hasattr(pair, "__dlpack__") else pair  # an array would give its rows
+    try:
+        name, array = items
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"a generator must yield (name, array) pairs, not a {type(pair).__name__}"
+        ) from None
+    if type(name) is str:
+        _check_new(name, seen)
+    return name, array
+
+
+def _check_new(name: str, seen: set[str]) -> None:
+    if name in seen:
+        raise ValueError(f"two of the arrays are named {name!r}")
+    seen.add(name)

@@ -1,0 +1,149 @@
+"""Pairing the arrays that come with the receiver's own: by name, after its `select`."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeAlias
+
+from xipc.channel.ring import host_buffer
+from xipc.channel.transfer.plan import Reading, place_of
+from xipc.memory import casts, dtypes, frameworks
+from xipc.memory.array import arrays_in
+from xipc.memory.layout import Layout, aligned
+from xipc.memory.storage import Storage
+from xipc.memory.views import Reader, View
+
+Select: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any] | Iterable[tuple[str, Any]]]
+
+
+class Coming(NamedTuple):
+    """An array that comes, or a view of it that starts at its byte `offset`."""
+
+    name: str
+    array: int
+    offset: int
+    layout: Layout
+
+
+class Take(NamedTuple):
+    """`target` is `None` if it is tied to another, which is written in its place."""
+
+    coming: Coming
+    target: View | None
+
+
+class Matches(NamedTuple):
+    takes: list[Take]
+    unexpected: list[str]
+
+
+class Matcher:
+    """One call's targets and options. `theirs` is what errors call the other side."""
+
+    def __init__(
+        self, targets: Reading, select: Select | None, cast: bool, strict: bool, theirs: str
+    ) -> None:
+        if not (type(cast) is type(strict) is bool):
+            raise TypeError("cast and strict must be True or False")
+        if select is not None and not callable(select):
+            raise TypeError(f"select must be callable, not {type(select).__name__}")
+        if targets.named.readonly is not None:
+            raise ValueError(f"cannot receive into {targets.named.readonly!r}: it is read-only")
+        self._targets, self.select, self._theirs = targets, select, theirs
+        self._cast, self._strict = cast, strict
+        self.options = object() if select else (cast, strict)
+        """Equal for two calls that would pair the same arrays alike. A function may change."""
+
+    def match(self, coming: Sequence[Coming]) -> Matches:
+        """Of targets that are tied, the last to come is written, as by `load_state_dict`."""
+        views, takes, written = self._targets.named.views, list[Take](), dict[Hashable, int]()
+        for each in coming:
+            if (view := views.get(each.name)) is None:
+                continue
+            if view.layout is not each.layout:
+                self._check(each.name, each.layout, view.layout)
+            if (earlier := written.get(place := place_of(view))) is not None:
+                takes[earlier] = Take(takes[earlier].coming, None)
+            written[place] = len(takes)
+            takes.append(Take(each, view))
+        taken = {take.coming[1:] for take in takes} if len(takes) < len(coming) else None
+        unexpected = (
+            [each.name for each in coming if each[1:] not in taken] if taken is not None else []
+        )
+        if unexpected and self._strict:
+            raise ValueError(f"{self._theirs} has {unexpected[0]!r}, and this side does not")
+        return Matches(takes, unexpected)
+
+    def left(self, matches: Sequence[Matches]) -> tuple[list[str], list[str]]:
+        """Once all has been matched: the targets that get nothing, and what has no target."""
+        named = self._targets.named
+        got = {take.coming.name for some in matches for take in some.takes}
+        unexpected, missing = [name for some in matches for name in some.unexpected], []
+        if len(got) < len(named.views):
+            first = {named.ties.get(name, name) for name in got}
+            missing = [name for name in named.views if named.ties.get(name, name) not in first]
+        if missing and self._strict:
+            raise ValueError(f"{self._theirs} does not have {some_of(sorted(missing))}")
+        if missing and not got:
+            raise ValueError(
+                f"none of the names match: {self._theirs} has {some_of(unexpected)}, and this "
+                f"side {some_of(missing)}"
+            )
+        return missing, unexpected
+
+    def selected(
+        self, coming: Sequence[Coming], storage: Storage, offsets: Sequence[int]
+    ) -> list[Coming]:
+        """The views that `select` makes of whole arrays. Each lies at its offset in `storage`."""
+        assert self.select is not None
+        own = self._targets.arrays
+        framework = frameworks.owning(type(own[0])) if own else None
+        arrays = arrays_in(storage, offsets, [each.layout for each in coming], framework)
+        chosen = self.select({each.name: a for each, a in zip(coming, arrays, strict=True)})
+        if not isinstance(chosen, Iterable):
+            raise TypeError(f"select must return named arrays, not a {type(chosen).__name__}")
+        places = {at: each for at, each in zip(offsets, coming, strict=True) if each.layout.nbytes}
+        starts, reader, views = sorted(places), Reader(storage.context), list[Coming]()
+        for name, array in dict(chosen).items():
+            view = reader.read(array, as_source=True)
+            layout, at = view.layout, view.ptr - storage.ptr
+            if not layout.nbytes:
+                views.append(Coming(name, coming[0].array if coming else 0, -len(views), layout))
+                continue
+            index = bisect_right(starts, at + layout.low) - 1
+            if index < 0 or at + layout.high > starts[index] + places[starts[index]].layout.nbytes:
+                raise ValueError(
+                    f"select's {name!r} is not a view of one of the arrays that it was given. To "
+                    "fuse arrays, receive into views of the fused one; to cast, pass cast=True"
+                )
+            if layout.bits % 8 and not layout.contiguous:
+                raise ValueError(f"select's {name!r} has gaps, and elements narrower than a byte")
+            views.append(Coming(name, places[starts[index]].array, at - starts[index], layout))
+        return views
+
+    def selected_ahead(self, coming: Sequence[Coming]) -> list[Coming]:
+        """For arrays that are not here yet. Untouched host pages, which cost nothing, stand in."""
+        sizes = {each.array: aligned(each.layout.nbytes) for each in coming}
+        offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+        storage = host_buffer(sum(sizes.values()))._checked()
+        assert storage.block is not None
+        fd = storage.block.descriptor()[1].fds[0]
+        before = os.fstat(fd).st_blocks
+        views = self.selected(coming, storage, [offsets[each.array] for each in coming])
+        if os.fstat(fd).st_blocks != before:
+            raise ValueError("select read or wrote its arrays, which here have only their shapes")
+        return views
+
+    def _check(self, name: str, theirs: Layout, ours: Layout) -> None:
+        castable = theirs.shape == ours.shape and casts.FORMATS.keys() >= {theirs.dtype, ours.dtype}
+        if theirs[:2] != ours[:2] and not (castable and self._cast):
+            raise ValueError(
+                f"{name!r} is {dtypes.spelled(*theirs[:2])} at {self._theirs}, and "
+                f"{dtypes.spelled(*ours[:2])} here{'; pass cast=True' if castable else ''}"
+            )
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more if names else "nothing"

@@ -1,0 +1,36 @@
+"""Steps that Ctrl-C must not leave half done."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from xipc.runtime.deadline import Deadline
+
+_T = TypeVar("_T")
+
+
+def holding(
+    lock: "threading.RLock", deadline: Deadline, awaited: str, call: Callable[[], _T]
+) -> _T:
+    """Make the call under the lock. A lock's `with` is safe from Ctrl-C, but has no time-out."""
+    if lock._is_owned():  # type: ignore[attr-defined]
+        return call()
+    try:
+        while not lock.acquire(timeout=deadline.left(0.25)):
+            if not deadline.left():
+                raise deadline.error(awaited)
+        return call()
+    finally:
+        try:  # noqa: SIM105 - `suppress` would give Ctrl-C a moment to skip the release
+            lock.release()
+        except RuntimeError:
+            pass
+
+
+def despite_ctrl_c(call: Callable[[], object]) -> None:
+    """For a call that does no harm if it is made twice. The interrupt is raised after it."""
+    try:
+        call()
+    except (KeyboardInterrupt, SystemExit):
+        call()
+        raise

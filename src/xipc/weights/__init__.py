@@ -1,0 +1,1 @@
+"""Weights by version: a publisher keeps snapshots, and subscribers take the newest."""

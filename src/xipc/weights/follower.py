@@ -1,0 +1,150 @@
+"""The thread that keeps a subscriber ready, so that its own calls need nothing of the publisher.
+
+It maps each snapshot when that is first used, lets go of a dead publisher's memory, and joins the
+next publisher of the name.
+"""
+
+import select
+import threading
+import time
+from collections.abc import Callable
+
+from xipc.backend.errors import ClosedError, WaitTimeoutError, XipcError
+from xipc.runtime.context import Context
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.reaper import IDLE
+from xipc.runtime.retirer import log
+from xipc.runtime.waking import Bell
+from xipc.sharing.importing.rebuild import Import
+from xipc.weights.link import Link
+
+_GLANCE = 0.05
+
+
+class Follower:
+    def __init__(
+        self,
+        context: Context,
+        folder: str,
+        name: str,
+        deadline: Deadline,
+        check_open: Callable[[], object],
+    ) -> None:
+        self.context, self._folder, self._name = context, folder, name
+        self.bell = Bell()
+        """The user's. It is kept up to date once `rings` is set."""
+        self.rings = self.closed = False
+        self._lock = threading.RLock()
+        self.endings: list[XipcError] = []
+        """One for each publisher that has gone, until the user has been told."""
+        self.link: Link | None = self._join(deadline, check_open)
+        self.id = self.link.id
+        threading.Thread(target=self._run, name="xipc-subscriber", daemon=True).start()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ClosedError("this Subscriber is closed")
+
+    def current(self, least: Callable[[Link], int]) -> Link | None:
+        """Raises, once, for a publisher that has gone and left no version of at least that."""
+        self.check_open()
+        link = self.link
+        if link is not None and link.cell.failure() and not link.offers(least(link)):
+            self._part_with(link)
+        with self._lock:
+            ending = self.endings.pop(0) if self.endings else None
+            link = self.link
+        if ending is not None:
+            self.refresh()
+            try:
+                raise ending
+            finally:
+                del ending  # or its traceback would hold the caller's weights in a cycle
+        return link
+
+    def has_news(self) -> bool:
+        link = self.link
+        if self.closed or self.endings:
+            return True
+        return link is not None and bool(link.cell.failure() or link.offers(link.seen + 1))
+
+    def set_bell(self) -> bool:
+        with self._lock:
+            self.rings, news = True, True
+            try:
+                self.bell.silence()
+                news = self.has_news()
+            finally:
+                if news:
+                    self.bell.ring()
+            return news
+
+    def refresh(self) -> None:
+        if self.rings:
+            self.set_bell()
+
+    def close(self) -> None:
+        with self._lock:
+            link, self.link, self.closed = self.link, None, True
+        if link is not None:
+            link.leave()
+            link.bell.ring()
+        self.refresh()
+
+    def _part_with(self, link: Link) -> None:
+        with self._lock:
+            if self.link is link:
+                self.endings.append(link.ending())
+                self.link = None
+                link.leave()
+
+    def _join(self, deadline: Deadline, check_open: Callable[[], object]) -> Link:
+        call = Import(self.context, self._folder, None, None, None, deadline, "publisher")
+        welcome = call.run(self._name, check_open)
+        return Link(self.context, self._folder, welcome, call.bell)
+
+    def _run(self) -> None:
+        trouble = ""
+        while not self.closed:
+            try:
+                self.context.driver.enter_background()
+                self._follow()
+                self._join_the_next()
+            except (WaitTimeoutError, ClosedError):
+                pass
+            except XipcError as error:
+                if trouble != (trouble := str(error)):
+                    log.warning("the subscriber of %r will keep trying: %s", self._name, error)
+                time.sleep(IDLE / 4)
+
+    def _follow(self) -> None:
+        """Until the publisher has gone."""
+        if (link := self.link) is None:
+            return
+        cell, poller = link.cell, select.poll()
+        poller.register(link.bell, select.POLLIN)
+        while not self.closed:
+            link.bell.silence()
+            failure = link.bell.watch(cell)
+            if cell.failure():
+                break
+            promised, again = cell.promised(), link.map_what_is_new()
+            filled = cell.value()
+            self.refresh()
+            if filled < promised:  # a GPU's write rings no bell
+                cell.wait(filled + 1, _GLANCE)
+            else:
+                poller.poll(1e3 * _GLANCE if again else None)
+            del failure
+        link.keep_only_the_last()
+        self.refresh()
+
+    def _join_the_next(self) -> None:
+        self.check_open()
+        link = self._join(Deadline(IDLE), self.check_open)
+        with self._lock:
+            if self.link is not None:
+                self._part_with(self.link)
+            self.link, self.id = link, link.id
+            if self.closed:
+                self.close()

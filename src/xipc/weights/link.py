@@ -1,0 +1,204 @@
+"""A subscriber's side of one publisher's shared pages: mapping snapshots, and holding them."""
+
+import threading
+from typing import Any, NamedTuple
+
+from xipc.backend.errors import (
+    EndOfStreamError,
+    InvalidHandleError,
+    PeerLostError,
+    StaleHandleError,
+    WaitTimeoutError,
+    XipcError,
+)
+from xipc.channel import ring as r
+from xipc.channel.receiver_ring import field_of
+from xipc.channel.ring import HostWords
+from xipc.memory.buffer import Buffer
+from xipc.memory.layout import Layout
+from xipc.memory.storage import Storage
+from xipc.runtime.context import Context
+from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.lifetime import StreamMarker, StreamRef
+from xipc.runtime.reaper import IDLE
+from xipc.runtime.waking import Bell
+from xipc.sharing.importing.rebuild import Import
+from xipc.sharing.protocol.handle import meant_as_handle
+from xipc.sharing.protocol.messages import malformed
+from xipc.sync.counter import Counter
+from xipc.sync.signal import Signal
+from xipc.weights import pages
+
+
+class Mapped(NamedTuple):
+    """One export of a snapshot."""
+
+    storage: Storage
+    catalog: bytes
+    names: list[str]
+    layouts: list[Layout]
+    offsets: list[int]
+
+
+class Hold:
+    """One reading of a version. It is made empty, so that Ctrl-C cannot lose a claim."""
+
+    link: "Link | None" = None
+    stream: StreamRef | None = None
+    """Set once work that reads the snapshot may have been enqueued there."""
+    snapshot: int
+    version: int
+    mapped: Mapped
+
+
+class Link:
+    def __init__(self, context: Context, folder: str, welcome: Any, bell: Bell | None) -> None:
+        if (version := field_of(welcome, "version", int, 1)) > pages.PUBLISHER_VERSION:
+            raise InvalidHandleError(
+                f"the publisher has the newer format {version}; upgrade xipc here"
+            )
+        if "slots" in welcome:  # release 0.1 takes every joiner for a receiver
+            raise InvalidHandleError("that name is a channel; use receiver")
+        if (backend := field_of(welcome, "backend", str)) != context.backend:
+            raise InvalidHandleError(
+                f"the publisher uses the backend {backend!r}, and this Device {context.backend!r}; "
+                "open the same one"
+            )
+        if bell is None:
+            raise malformed("a publisher with no bell")
+        snapshots = field_of(welcome, "snapshots", int, 1, pages.MAX_SNAPSHOTS)
+        self.id: int = field_of(welcome, "id", int)
+        self._context, self._folder, self.bell = context, folder, bell
+        self._control = pages.Control(welcome.get("control"), snapshots)
+        self._row = HostWords(welcome.get("row"), r.row_bytes(snapshots, True))
+        self._filled: Counter = field_of(welcome, "filled", Signal)._checked()
+        self._done: Counter = field_of(welcome, "done", Signal)._checked()
+        self.cell = self._filled.timeline.cell
+        self._mapped: dict[int, tuple[bytes, Mapped | XipcError]] = {}
+        """By snapshot, with the handle. Only the follower's thread adds to it."""
+        self._lock = threading.RLock()
+        self._holds: set[Hold] = set()
+        self._tickets = 0
+        self._latest_stream: StreamRef | None = None
+        self.applied = self.seen = self.waited_for = 0
+        """The last version that `update` wrote, that any call gave, and whose mapping was late."""
+        self._row.store(r.READY, 1)
+
+    def newest(self) -> tuple[int, int]:
+        """The highest whole version, or 0, and its snapshot."""
+        while True:
+            found = self._control.newest(filled := self.cell.value())
+            if self.cell.value() == filled:  # or the publisher may have reused one meanwhile
+                return found
+
+    def offers(self, least: int) -> int:
+        """The newest version, if it is at least that, and has not gone with its publisher."""
+        version, snapshot = self.newest()
+        gone = self.cell.failure() and not isinstance(self.mapping_of(snapshot), Mapped)
+        return 0 if version < least or gone else version
+
+    def mapping_of(self, snapshot: int) -> Mapped | XipcError | None:
+        handle, mapped = self._mapped.get(snapshot, (b"", None))
+        return mapped if handle == self._control.handle(snapshot) else None
+
+    def claim(self, hold: Hold, least: int) -> bool:
+        """Hold the newest version, if it is at least that and is mapped."""
+        with self._lock:
+            while (newest := self.newest())[0] >= least:
+                hold.version, hold.snapshot = newest
+                hold.link = self
+                self._holds.add(hold)
+                self._row.store(pages.ticket_word(hold.snapshot), pages.HELD)
+                if self._control.version(hold.snapshot) != hold.version:
+                    self.release(hold)
+                    continue
+                if isinstance(mapped := self.mapping_of(hold.snapshot), Mapped):
+                    hold.mapped = mapped
+                    return True
+                self.release(hold)
+                if mapped is None:
+                    break
+                self._mapped.pop(hold.snapshot, None)
+                self.bell.ring()  # for the follower to try again
+                raise type(mapped)(f"cannot map version {hold.version}: {mapped}")
+        return False
+
+    def meta(self, hold: Hold) -> Any:
+        return self._control.meta(hold.snapshot)
+
+    def release(self, hold: Hold) -> None:
+        """The publisher may overwrite it once the work now on its stream is done."""
+        with self._lock:
+            if hold not in self._holds:
+                return
+            if hold.stream is not None and not self._done.timeline.cell.failure():
+                self._raise_ticket(hold.stream)
+            if not any(other.snapshot == hold.snapshot for other in self._holds - {hold}):
+                self._row.store(pages.ticket_word(hold.snapshot), self._tickets)
+            self._holds.discard(hold)
+
+    def map_what_is_new(self) -> bool:
+        """Returns whether the publisher left it anything to try again."""
+        again, control = False, self._control
+        for snapshot in control.snapshots:
+            version, handle = control.version(snapshot), control.handle(snapshot)
+            if not version or control.version(snapshot) != version:
+                continue
+            if self._mapped.get(snapshot, (b"",))[0] != handle:
+                try:
+                    self._mapped[snapshot] = handle, self._import(handle.decode(errors="replace"))
+                except (StaleHandleError, WaitTimeoutError):  # replaced, gone or stopped
+                    again = True
+                    continue
+                except XipcError as error:
+                    self._mapped[snapshot] = handle, type(error)(str(error))
+            self._row.store(pages.mapped_word(snapshot), version)
+        return again
+
+    def keep_only_the_last(self) -> None:
+        """Its publisher has gone, and a successor may need the memory."""
+        version, snapshot = self.newest()
+        handle, last = self._mapped.get(snapshot, (b"", None))
+        block = last.storage.block if isinstance(last, Mapped) else None
+        lasts = block is not None and block.kind.outlives_exporter and version > self.seen
+        self._mapped = {snapshot: (handle, last)} if lasts and last else {}
+
+    def leave(self) -> None:
+        self._row.store(r.READY, 0)
+        self._mapped = {}
+
+    def ending(self) -> XipcError:
+        following = "This subscriber will follow the next publisher of that name."
+        if self._control.load(0) == 1:
+            return EndOfStreamError(f"the publisher has closed. {following}")
+        return PeerLostError(
+            f"the publisher went without closing, after version {self.cell.value()}. The weights "
+            f"here are as they were. {following}"
+        )
+
+    def _raise_ticket(self, stream: StreamRef) -> None:
+        done, latest = self._done.timeline, self._latest_stream
+        if latest is not None and latest.key != stream.key and done.writes_pending():
+            if stream.inline:  # the CPU is done with it, and need not wait for that stream
+                stream = latest
+            else:
+                StreamMarker(latest).wait_on(stream, FOREVER)
+        self._latest_stream = stream
+        self._done.lifetime.track(stream)
+        done.write_on(stream, self._tickets + 1)
+        self._tickets += 1
+
+    def _import(self, handle: str) -> Mapped:
+        if not meant_as_handle(handle):
+            raise malformed("a snapshot with no handle")
+        context = self._context
+        call = Import(context, self._folder, None, context.info.index, None, Deadline(IDLE))
+        match call.run(handle, lambda: None):
+            case [Buffer() as data, bytes(catalog)] if not data._offset:
+                storage, nbytes = data._checked(), data.nbytes
+            case _:
+                raise malformed("a snapshot that is no buffer and catalog")
+        if storage.context is not context:
+            raise malformed("a snapshot in another backend's memory")
+        storage.readonly = True
+        return Mapped(storage, catalog, *pages.decode_catalog(catalog, nbytes))

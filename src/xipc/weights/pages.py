@@ -1,0 +1,108 @@
+"""What a publisher and its subscribers share. The layout is a format: see docs/formats.md.
+
+The publisher stores a version's number for its snapshot, and has its stream raise `filled` to that
+number after the copy. So a version is whole once `filled` has reached it.
+
+To overwrite a snapshot, the publisher zeroes its number and then reads every ticket for it. To read
+one, a subscriber stores HELD as its ticket and then reads the number. So they never both get it.
+The subscriber's stream raises its `done` to a new ticket after the read, and that replaces HELD.
+"""
+
+import struct
+from collections.abc import Sequence
+
+import msgspec
+
+from xipc.channel import headers
+from xipc.channel import ring as r
+from xipc.channel.ring import HostWords
+from xipc.memory.layout import Layout
+from xipc.sharing.protocol import messages
+
+PUBLISHER_VERSION = 1
+MAX_SNAPSHOTS = 64
+HELD = 1 << 62
+
+_HANDLE_ROOM = 512
+_HEAD = struct.Struct(f"<{_HANDLE_ROOM}sI")
+
+
+def mapped_word(snapshot: int) -> int:
+    """In a subscriber's row: the latest version for which it has mapped that snapshot."""
+    return 1 + 2 * snapshot
+
+
+def ticket_word(snapshot: int) -> int:
+    return r.TICKET + 2 * snapshot
+
+
+def encode_meta(meta: object) -> bytes:
+    return headers.encode_meta(meta, _HANDLE_ROOM)
+
+
+class Control(HostWords):
+    """Word 0 is 1 after a clean close. Then each snapshot has its version, or 0."""
+
+    def __init__(self, buffer: object, snapshots: int) -> None:
+        super().__init__(buffer, r.control_bytes(snapshots))
+        self.snapshots = range(snapshots)
+
+    def version(self, snapshot: int) -> int:
+        return self.load(1 + snapshot)
+
+    def set_version(self, snapshot: int, version: int) -> None:
+        self.store(1 + snapshot, version)
+
+    def newest(self, filled: int) -> tuple[int, int]:
+        """The highest version that is whole, or 0, and its snapshot."""
+        versions = ((self.version(snapshot), snapshot) for snapshot in self.snapshots)
+        return max((pair for pair in versions if pair[0] <= filled), default=(0, 0))
+
+    def write_header(self, snapshot: int, handle: str, meta: bytes) -> None:
+        header, start = _HEAD.pack(handle.encode(), len(meta)) + meta, self._header(snapshot)
+        self.bytes[start : start + len(header)] = header
+
+    def handle(self, snapshot: int) -> bytes:
+        handle: bytes = _HEAD.unpack_from(self.bytes, self._header(snapshot))[0]
+        return handle.rstrip(b"\0")
+
+    def meta(self, snapshot: int) -> object:
+        size, start = (
+            _HEAD.unpack_from(self.bytes, at := self._header(snapshot))[1],
+            at + _HEAD.size,
+        )
+        if size > r.HEADER_BYTES - _HEAD.size:
+            raise messages.malformed(f"a version's metadata claims {size} bytes")
+        return headers.decode_meta(bytes(self.bytes[start : start + size]))
+
+    def _header(self, snapshot: int) -> int:
+        return r.HEADER_BYTES * (1 + snapshot)
+
+
+class _Catalog(msgspec.Struct, array_like=True):
+    names: list[str]
+    shapes: list[headers.Shape]
+    shape_of: list[messages.Count]
+    offsets: list[messages.Count]
+
+
+_CATALOG = msgspec.msgpack.Decoder(_Catalog)
+
+
+def encode_catalog(names: list[str], layouts: Sequence[Layout], offsets: list[int]) -> bytes:
+    """Where each array lies in a snapshot. All are contiguous, and tied ones lie in one place."""
+    numbers: dict[Layout, int] = {}
+    shape_of = [numbers.setdefault(layout, len(numbers)) for layout in layouts]
+    shapes = [headers.Shape(*layout[:2]) for layout in numbers]
+    return messages.encode(_Catalog(names, shapes, shape_of, offsets))
+
+
+def decode_catalog(encoded: bytes, nbytes: int) -> tuple[list[str], list[Layout], list[int]]:
+    names, shapes, shape_of, offsets = msgspec.structs.astuple(messages.decode(_CATALOG, encoded))
+    if not len(names) == len(shape_of) == len(offsets) or max(shape_of, default=-1) >= len(shapes):
+        raise messages.malformed("a snapshot's names and shapes do not agree")
+    distinct = [shape.layout() for shape in shapes]
+    layouts = [distinct[number] for number in shape_of]
+    if any(at + layout.nbytes > nbytes for at, layout in zip(offsets, layouts, strict=True)):
+        raise messages.malformed("an array that lies outside its snapshot")
+    return names, layouts, offsets

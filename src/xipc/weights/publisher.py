@@ -1,0 +1,195 @@
+"""The trainer's end: taking a snapshot of the weights for each version."""
+
+import threading
+from typing import Any, NamedTuple, Self
+
+from xipc.backend.errors import ClosedError
+from xipc.channel.transfer.copies import Moves, Packer, Run
+from xipc.channel.transfer.intake import Intake
+from xipc.channel.transfer.plan import NamedArrays, Reading, Recall, Sharded
+from xipc.memory import casts
+from xipc.memory.dtypes import DType
+from xipc.memory.layout import aligned
+from xipc.memory.views import stream_for
+from xipc.runtime import collector, fork
+from xipc.runtime.context import Context
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.exiting import is_failure
+from xipc.runtime.interrupts import holding
+from xipc.runtime.lifetime import CAPTURING, StreamMarker, StreamRef, keep_alive, lead
+from xipc.weights import pages
+from xipc.weights.snapshot import Filling
+from xipc.weights.versions import Versions
+
+
+class _Plan(NamedTuple):
+    catalog: bytes
+    nbytes: int
+    moves: Moves
+    gathers: list[Run]
+
+
+class Publisher:
+    """Made by `Device.publisher`. Any thread may use it; they take turns."""
+
+    def __init__(self, context: Context, versions: Versions | None, dtype: DType | None) -> None:
+        """With no `versions`, it only takes part in gathers."""
+        self._context, self._versions, self._dtype = context, versions, dtype
+        self._packer = Packer(context)
+        self._recall = Recall(self._packer, sending=True)
+        self._turn, self._publishing = threading.RLock(), False
+        self._stream: StreamRef | None = None
+        """The last that was given copies."""
+        self._version = self._last_nbytes = 0
+        self._closed, self._born = False, fork.generation
+        if versions is not None:
+            context.reaper.when_dropped(self, versions.end_once_unheard())
+
+    def __repr__(self) -> str:
+        return f"<xipc.Publisher at version {self._version}{', closed' if self._closed else ''}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        self._end(cleanly=not is_failure(error))
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Publisher cannot be pickled; send its name, and open a subscriber")
+
+    @property
+    def version(self) -> int:
+        """What the last `publish` returned, or 0."""
+        return self._version
+
+    @property
+    def subscribers(self) -> list[int]:
+        """The `Subscriber.id` of each one that is connected."""
+        versions = self._checked()
+        return [member.number for member in versions.subscribers()] if versions else []
+
+    def publish(
+        self, weights: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
+    ) -> int:
+        """Take a snapshot in `stream`'s order, and return its version, which counts from 1.
+
+        `weights` is a mapping, a PyTorch module, or `(name, array)` pairs. Subscribers see the
+        version when it is whole. This waits only while no snapshot is free.
+        """
+        deadline, encoded = Deadline(timeout), pages.encode_meta(meta)
+        self._checked()
+        with Intake(self._context, weights, stream, self._dtype, self._recall) as intake:
+            return holding(
+                self._turn,
+                deadline,
+                "another thread's publish",
+                lambda: self._publish(intake, encoded, stream, deadline),
+            )
+
+    def close(self) -> None:
+        """End it. Subscribers can still take the last version, and then get `EndOfStreamError`."""
+        self._end(cleanly=True)
+
+    def _end(self, cleanly: bool) -> None:
+        versions, self._versions, self._closed = self._versions, None, True
+        if versions is not None:
+            versions.end(cleanly)
+
+    def _checked(self) -> Versions | None:
+        fork.check(self._born)
+        versions = self._versions
+        if self._closed:
+            raise ClosedError("this Publisher is closed")
+        if versions is not None:
+            versions.check_open()
+        return versions
+
+    def _publish(self, intake: Intake, meta: bytes, stream: object, deadline: Deadline) -> int:
+        versions, reading = self._checked(), intake.reading
+        if self._publishing:
+            raise ValueError("this thread is in the middle of another publish of this Publisher")
+        try:
+            self._publishing = True
+            if versions is None:
+                intake.gather_the_rest()
+                self._version += 1
+                return self._version
+            ref = stream_for(self._context, stream, reading.named.leaders if reading else ())
+            if ref.state() == CAPTURING:
+                raise ValueError("cannot publish on a stream that is being captured into a graph")
+            if self._stream is not None and self._stream.key != ref.key:
+                StreamMarker(self._stream).wait_on(ref, deadline)
+            self._stream = ref
+            if reading is None:
+                self._version = self._from_generator(versions, intake, meta, ref, deadline)
+            else:
+                self._version = self._from_arrays(
+                    versions, intake, reading, meta, ref, stream is not None, deadline
+                )
+            return self._version
+        finally:
+            self._publishing = False
+
+    def _from_generator(
+        self, versions: Versions, intake: Intake, meta: bytes, stream: StreamRef, deadline: Deadline
+    ) -> int:
+        memory = versions.take(False, deadline, lambda: None)
+        filling = Filling(memory, self._packer, stream, deadline)
+        try:
+            if self._last_nbytes:
+                memory.reserve(stream, self._last_nbytes)
+            intake.copy_into(filling, self._packer)
+            memory.reserve(filling.stream, filling.used)
+        finally:
+            self._stream = filling.stream
+        self._last_nbytes = filling.used
+        return versions.commit(memory, filling.catalog(), meta, filling.stream)
+
+    def _from_arrays(
+        self,
+        versions: Versions,
+        intake: Intake,
+        reading: Reading,
+        meta: bytes,
+        stream: StreamRef,
+        stream_was_named: bool,
+        deadline: Deadline,
+    ) -> int:
+        named, others = reading.named, list[StreamRef]()
+        if not (known := named.plan(Publisher, None)):
+            with collector.paused_for(len(named.views)):
+                known.append(self._plan(named))
+        plan: _Plan = known[0]
+        certain = not (plan.gathers or plan.moves.holds_the_caller)
+        memory = versions.take(certain, deadline, reading.hold)
+        base = memory.reserve(stream, plan.nbytes)
+        try:
+            others = self._packer.order(stream, named.leaders, stream_was_named)
+            plan.moves.enqueue(stream, base, deadline)
+            for run in plan.gathers:
+                with intake.whole(run.view, stream) as view:
+                    if run.nbytes:
+                        moves = self._packer.prepare([run._replace(view=view)], inward=True)
+                        moves.enqueue(stream, base, deadline)
+            return versions.commit(memory, plan.catalog, meta, stream)
+        finally:
+            keep_alive(stream, reading.hold())
+            lead(stream, others)
+
+    def _plan(self, named: NamedArrays) -> _Plan:
+        offsets: dict[str, int] = {}
+        layouts, runs, gathers, used = [], [], [], 0
+        for name, view in named.views.items():
+            layouts.append(layout := casts.packed(view.layout, self._dtype))
+            if name in named.ties:
+                offsets[name] = offsets[named.ties[name]]
+                continue
+            offsets[name] = aligned(used) if layout.nbytes else 0
+            used = max(used, offsets[name] + layout.nbytes)
+            run = Run(view, offsets[name], layout, 0, layout.nbytes)
+            if type(view) is Sharded:
+                gathers.append(run)
+            elif layout.nbytes:
+                runs.append(run)
+        catalog = pages.encode_catalog(list(offsets), layouts, list(offsets.values()))
+        return _Plan(catalog, used, self._packer.prepare(runs, inward=True), gathers)

@@ -1,0 +1,359 @@
+"""The engine's end: taking the newest version, as a copy or as views."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+from xipc.channel.ring import SlotUse
+from xipc.channel.transfer.copies import Moves, Packer, Run
+from xipc.channel.transfer.matching import Coming, Matcher, Select
+from xipc.channel.transfer.plan import Reading, Recall, as_mapping
+from xipc.channel.waiting import Waitable
+from xipc.memory import frameworks
+from xipc.memory.array import arrays_in
+from xipc.memory.copying import note_writes
+from xipc.memory.views import Reader, stream_for
+from xipc.runtime import collector, fork, waking
+from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.interrupts import despite_ctrl_c, holding
+from xipc.runtime.lifetime import CAPTURING, StreamRef, keep_alive, lead
+from xipc.runtime.reaper import GRACE
+from xipc.sync.stream import stream_of
+from xipc.weights.follower import Follower
+from xipc.weights.link import Hold, Link, Mapped
+
+_GLANCE = 0.02
+
+
+@dataclass(frozen=True)
+class Update:
+    """What `Subscriber.update` has written. The lists are empty if it was `strict`."""
+
+    version: int
+    meta: Any
+    missing: list[str]
+    """The subscriber's arrays that the version lacks."""
+    unexpected: list[str]
+    """The version's arrays that were left."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A version, lent by `Subscriber.latest`. `weights` are read-only views, by name."""
+
+    weights: dict[str, Any] = field(repr=False)
+    version: int
+    meta: Any
+
+
+class _Plan(NamedTuple):
+    moves: Moves
+    written: list[int] | None
+    """Which of the targets, unless it is all."""
+    missing: list[str]
+    unexpected: list[str]
+
+
+def _unapplied(link: Link) -> int:
+    return max(link.applied + 1, link.seen)
+
+
+def _unseen(link: Link) -> int:
+    return link.seen + 1
+
+
+def _any(link: Link) -> int:
+    """A dead publisher's last version is given only if it is news, or its end would go unseen."""
+    return max(1, link.seen + bool(link.cell.failure()))
+
+
+class Subscriber(Waitable):
+    """Made by `Device.subscriber`. Any thread may use it, and a version goes to one `update`.
+
+    When its publisher ends, one call raises `PeerLostError`, or `EndOfStreamError` after a clean
+    close. It then follows the next publisher of that name, whose versions all count as newer.
+    """
+
+    def __init__(self, follower: Follower) -> None:
+        self._follower, self._context = follower, follower.context
+        self._born = fork.generation
+        self._context.reaper.retirer.when_dropped(self, {}, follower.close)
+        self._packer = Packer(self._context)
+        self._recall = Recall(self._packer, sending=False)
+        self._turn = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"<xipc.Subscriber {self.id}{', closed' if self._follower.closed else ''}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Subscriber cannot be pickled; open one in each process")
+
+    @property
+    def id(self) -> int:
+        """Its number in `Publisher.subscribers`."""
+        return self._follower.id
+
+    def fileno(self) -> int:
+        """A file descriptor for `select` and event loops, readable when `poll` may have news."""
+        follower = self._checked()
+        follower.set_bell()
+        return follower.bell.fileno()
+
+    def poll(self, timeout: float | None = 0) -> int | None:
+        """The newest version, if neither `update` nor `latest` has given it yet; else `None`.
+
+        It takes nothing, but raises for a publisher's end as they would.
+        """
+        follower, deadline = self._checked(), Deadline(timeout)
+        while True:
+            link = follower.current(_unseen)
+            if link is not None and (version := link.offers(_unseen(link))):
+                return version
+            if not self._sleep(link, deadline):
+                return None
+
+    def update(
+        self,
+        weights: Any,
+        select: Select | None = None,
+        cast: bool = False,
+        strict: bool = True,
+        timeout: float | None = 0,
+        *,
+        stream: object = None,
+    ) -> Update | None:
+        """Copy the newest version into a mapping's arrays or a module's, in `stream`'s order.
+
+        Returns `None` if there is no new one within `timeout` seconds. It writes all or nothing.
+        `cast` allows another of float32, bfloat16 and float16. Unless `strict`, a name may be on
+        one side only. `select` gets the version's named arrays, and returns named views to take.
+        """
+        follower = self._follower
+        link = follower.link
+        if link is not None and timeout == 0 and link.cell.value() <= link.applied:
+            usual = not (link.cell.failure() or follower.endings)
+            if usual and self._born == fork.generation:
+                return None
+        deadline, read = Deadline(timeout), list[tuple[Reading, Matcher]]()
+
+        def prepare() -> None:
+            if not read:
+                mapping = as_mapping(weights, sending=False) or {}
+                targets = self._recall.read(Reader(self._context, stream), mapping)
+                read.append((targets, Matcher(targets, select, cast, strict, "the publisher")))
+                targets.hold()
+
+        def attempt() -> Update | None:
+            prepare()
+            return self._update(*read[0], stream)
+
+        while self._await(_unapplied, deadline, prepare):
+            if new := holding(self._turn, FOREVER, "", attempt):
+                return new
+        return None
+
+    async def update_async(
+        self,
+        weights: Any,
+        select: Select | None = None,
+        cast: bool = False,
+        strict: bool = True,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> Update | None:
+        """Like `update`, but it waits for a version unless told otherwise. It can be cancelled."""
+        import asyncio
+
+        follower, deadline = self._checked(), Deadline(timeout)
+        while True:
+            link = follower.current(_unapplied)
+            offered = link is not None and link.offers(_unapplied(link))
+            if link is not None and offered and link.mapping_of(link.newest()[1]) is not None:
+                ref = stream_for(self._context, stream, ())
+                await waking.until_callable(ref, False, deadline.at_least(GRACE))
+                if new := self.update(weights, select, cast, strict, stream=stream):
+                    return new
+            del link  # a dead publisher's pages go with it
+            if not deadline.left():
+                return None
+            if offered or follower.set_bell():
+                await asyncio.sleep(1e-3)
+            else:
+                await waking.sleep_on(follower.bell, deadline)
+
+    def latest(
+        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
+    ) -> AbstractContextManager[Snapshot]:
+        """Lend the newest version, with no copy, in a `with`. It waits until there is one.
+
+        The views are valid for all work that is enqueued on `stream` within the block.
+        """
+        self._checked()
+        maker = None if framework is None else frameworks.named(framework)
+        return self._lend(maker, stream, Deadline(timeout).timeout)
+
+    def close(self) -> None:
+        """Leave. A `latest` that is under way keeps its version until its block ends."""
+        if self._born == fork.generation:
+            self._follower.close()
+
+    def _checked(self) -> Follower:
+        fork.check(self._born)
+        self._follower.check_open()
+        return self._follower
+
+    def _ringer(self) -> Follower | None:
+        fork.check(self._born)
+        return None if self._follower.closed else self._follower
+
+    def _sleep(self, link: Link | None, deadline: Deadline) -> bool:
+        """Until the publisher may have moved on. `False` if the time is up."""
+        if not (left := deadline.left(_GLANCE)):
+            self._follower.refresh()
+        elif link is None or link.cell.failure():
+            time.sleep(left / 4)
+        elif link.cell.promised() > (filled := link.cell.value()):
+            link.cell.wait(filled + 1, left)
+        elif not link.offers(max(filled, link.seen + 1)):
+            link.cell.sleep_until_promised(filled + 1, left)
+        return bool(left)
+
+    def _await(
+        self, least: Callable[[Link], int], deadline: Deadline, meanwhile: Callable[[], object]
+    ) -> bool:
+        """Until such a version is whole and mapped. `meanwhile` runs while it is being filled."""
+        while True:
+            link = self._checked().current(least)
+            if link is not None and (version := link.offers(least(link))):
+                if self._await_mapping(link, version, deadline):
+                    return True
+                if not deadline.left():
+                    return False
+                continue
+            if link is not None and deadline.left() and link.cell.promised() > link.cell.value():
+                meanwhile()
+            if not self._sleep(link, deadline):
+                return False
+
+    def _await_mapping(self, link: Link, version: int, deadline: Deadline) -> bool:
+        """However short the time-out, a live publisher gets to answer; a stopped one, only once."""
+        if version > link.waited_for:
+            deadline = deadline.at_least(GRACE)
+        while link.mapping_of((newest := link.newest())[1]) is None:
+            if not newest[0] or link.cell.failure() or self._follower.closed:
+                return False
+            if not deadline.left():
+                link.waited_for = version
+                return False
+            time.sleep(min(2e-4 + deadline.elapsed() / 16, _GLANCE))
+        return True
+
+    @contextmanager
+    def _holding(self, least: Callable[[Link], int]) -> Iterator[Hold | None]:
+        hold = Hold()
+        try:
+            link = self._checked().current(least)
+            yield hold if link is not None and link.claim(hold, least(link)) else None
+        finally:
+            if hold.link is not None and self._born == fork.generation:
+                despite_ctrl_c(partial(hold.link.release, hold))
+                self._follower.refresh()
+
+    def _use_on(self, hold: Hold, stream: StreamRef) -> None:
+        if stream.state() == CAPTURING:
+            raise ValueError(
+                "cannot read a version on a stream that is being captured into a graph"
+            )
+        hold.mapped.storage.track(stream)
+        hold.stream = stream
+
+    def _update(self, targets: Reading, matcher: Matcher, stream: object) -> Update | None:
+        named = targets.named
+        ref = stream_for(self._context, stream, named.leaders)
+        with self._holding(_unapplied) as hold:
+            if hold is None or (link := hold.link) is None:
+                return None
+            self._use_on(hold, ref)
+            meta, mapped = link.meta(hold), hold.mapped
+            if not (known := named.plan(Subscriber, (mapped.catalog, matcher.options))):
+                with collector.paused_for(len(mapped.names)):
+                    known.append(self._plan(targets, matcher, mapped))
+            plan: _Plan = known[0]
+            others = self._packer.order(ref, named.leaders, stream is not None)
+            try:
+                despite_ctrl_c(partial(plan.moves.enqueue, ref, mapped.storage.ptr, FOREVER))
+            finally:
+                arrays, some = targets.arrays, plan.written
+                written = arrays if some is None else [arrays[number] for number in some]
+                frameworks.note_written(written, bool(named.key))
+                keep_alive(ref, targets.hold())
+                lead(ref, others)
+                note_writes(ref, [view.storage for view in named.leaders if view.storage])
+            link.applied = link.seen = hold.version
+            return Update(hold.version, meta, plan.missing[:], plan.unexpected[:])
+
+    def _plan(self, targets: Reading, matcher: Matcher, mapped: Mapped) -> _Plan:
+        """An array's number is its offset, so that tied ones have the same."""
+        places = zip(mapped.names, mapped.offsets, mapped.layouts, strict=True)
+        coming = [
+            Coming(name, at, 0 if layout.nbytes else -1 - number, layout)
+            for number, (name, at, layout) in enumerate(places)
+        ]
+        if matcher.select is not None:
+            coming = matcher.selected(coming, mapped.storage, mapped.offsets)
+        try:
+            matches = matcher.match(coming)
+            missing, unexpected = matcher.left([matches])
+        except ValueError as error:
+            raise ValueError(f"cannot update: {error}. Nothing was written.") from None
+        runs = [
+            Run(view, each.array + each.offset, each.layout, 0, each.layout.nbytes)
+            for each, view in matches.takes
+            if view is not None and each.layout.nbytes
+        ]
+        left = set(missing)
+        written = [n for n, name in enumerate(targets.named.views) if name not in left]
+        moves = self._packer.prepare(runs, inward=False)
+        return _Plan(moves, written if left else None, missing, unexpected)
+
+    @contextmanager
+    def _lend(
+        self, maker: frameworks.Framework | None, stream: object, timeout: float
+    ) -> Iterator[Snapshot]:
+        context, deadline = self._context, Deadline(timeout)
+        if maker is not None:
+            context.admit(maker.name)
+        current = None if maker is None else maker.current_stream(context)
+        ref = current if stream is None and current else stream_of(context, stream)
+        while self._await(_any, deadline, lambda: None):
+            with self._holding(_any) as hold:
+                if hold is None or (link := hold.link) is None:
+                    continue
+                self._use_on(hold, ref)
+                mapped, use = hold.mapped, SlotUse(hold.mapped.storage, ref)
+                with collector.paused_for(len(mapped.names)):
+                    arrays = arrays_in(use, mapped.offsets, mapped.layouts, maker)
+                weights = dict(zip(mapped.names, arrays, strict=True))
+                snapshot = Snapshot(weights, hold.version, link.meta(hold))
+                link.seen = max(link.seen, hold.version)
+                self._follower.refresh()
+                try:
+                    yield snapshot
+                finally:
+                    if self._born == fork.generation:
+                        use.rejoin()
+                        if maker is not None:
+                            maker.note_written(arrays)  # the publisher is free to
+                return
+        raise deadline.error("the publisher to have a version")

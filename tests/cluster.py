@@ -25,13 +25,20 @@ def on_new_node(*command):
     return subprocess.Popen(["unshare", "--mount", "sh", "-c", enter, node, *command], env=env)
 
 
-def torchrun():
+def resident():
     import torch
 
     torch.save({"weight": torch.ones(8, 8), "bias": torch.full((8,), 2.0)}, "model.pt")
+    torchrun(EXAMPLES / "torchrun_ranks.py", "model.pt")
+
+
+def sync():
+    torchrun(EXAMPLES / "torchrun_weight_sync.py")
+
+
+def torchrun(*script):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
     launch += ["--master-addr=127.0.0.1", "--master-port=29500"]
-    script = [EXAMPLES / "torchrun_ranks.py", "model.pt"]
     nodes = [on_new_node(*launch, f"--node-rank={rank}", *script) for rank in (0, 1)]
     assert [node.wait(240) for node in nodes] == [0, 0]
 
@@ -65,4 +72,4 @@ if __name__ == "__main__":
     with socket.socket() as sock:
         fcntl.ioctl(sock, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", UP))
     socket.sethostname("localhost")
-    {"torchrun": torchrun, "ray": ray}[sys.argv[1]]()
+    {"resident": resident, "sync": sync, "ray": ray}[sys.argv[1]]()

@@ -27,12 +27,17 @@ def run_cluster(engine):
 
 
 def test_under_torchrun_one_rank_on_each_node_loads_and_the_others_attach():
-    assert sorted(run_cluster("torchrun").splitlines()) == [
+    assert sorted(run_cluster("resident").splitlines()) == [
         "rank 0 loaded: 80",
         "rank 1 attached: 80",
         "rank 2 loaded: 80",
         "rank 3 attached: 80",
     ]
+
+
+def test_under_torchrun_one_rank_on_each_node_publishes_what_was_broadcast():
+    printed = run_cluster("sync")
+    assert sorted(printed.splitlines()) == ["rank 1 has step 3: 216", "rank 3 has step 3: 216"]
 
 
 def test_ray_actors_share_on_a_node_and_another_node_is_told_the_remedy():

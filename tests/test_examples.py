@@ -9,7 +9,11 @@ EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 @pytest.mark.parametrize(
     ("example", "printed"),
     [
-        ("weight_sync", "".join(f"step {step}: the engine agrees\n" for step in range(3))),
+        (
+            "weight_sync",
+            "killed and restarted a worker at version 4\n"
+            r"\d+ outputs from 8 versions, and 0 match no whole version\n",
+        ),
         ("frame_pipeline", r"[1-9]\d* frames seen, \d+ dropped, 0 torn\n"),
         ("kv_cache_sidecar", "8 blocks offloaded, all right\n"),
     ],

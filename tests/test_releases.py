@@ -677,6 +677,31 @@ def test_an_abandoned_transfer_fails_and_the_next_arrives_as_views(pair):
     assert receiver.result() == (weights(), "again")
 
 
+def test_a_release_gets_a_direct_cast_and_tied_transfer_through_the_ring(start):
+    new, old = start("new"), start("old")
+    tx, receivers = (
+        new.dev.sender("out", SLOT),
+        {side: side.dev.receiver("out") for side in (old, start("new"))},
+    )
+    ones = new.dev.alloc(4000)
+    ones.write(b"\0\0\x80\x3f" * 1000)
+    tied = ones.view(1000, "float32")
+    for side, rx in receivers.items():
+        side.begin(puppet.receive_all, side.dev, rx)
+    tx.send_all({"in": tied, "out": tied}, "meta", "bfloat16", True, timeout=WAIT)
+    for side in receivers:
+        assert side.result() == (dict.fromkeys(["in", "out"], b"\x80\x3f" * 1000), "meta")
+
+
+def test_publishers_and_channels_are_told_apart_across_releases(start):
+    new, old = start("new"), start("old")
+    _held = new.dev.publisher("weights"), old.dev.sender("frames", SLOT)
+    with pytest.raises(xipc.InvalidHandleError, match="a publisher; use subscriber"):
+        old.dev.receiver("weights")
+    with pytest.raises(xipc.InvalidHandleError, match="a channel; use receiver"):
+        new.dev.subscriber("frames")
+
+
 def test_a_remembered_cut_of_torch_tensors_still_suits_a_release(start):
     new, old = start("new"), start("old")
     torch, numpy = new.module("torch"), old.module("numpy")

@@ -1,7 +1,8 @@
 """As much of PyTorch as xipc uses, with byte tensors on the stand-in GPU.
 
 A PyTorch without CUDA cannot make GPU tensors, so CI could not reach the paths for those.
-Put this folder first on PYTHONPATH. `empty`, `write`, `read` and `use_stream` are for the tests.
+Put this folder first on PYTHONPATH. The tests also get `empty`, `free`, `write`, `read` and
+`use_stream`.
 """
 
 import ctypes
@@ -108,6 +109,11 @@ def empty(nbytes):
     return Tensor(Storage(ptr, lambda: None), ptr, [nbytes])  # a caching allocator keeps it
 
 
+def free(tensor):
+    _call(cu.cuCtxSetCurrent, _context)
+    _call(cu.cuMemFree, tensor.ptr)
+
+
 def use_stream(handle):
     global _current_stream
     _current_stream = handle
@@ -148,7 +154,7 @@ _capsule = PYFUNCTYPE(py_object, c_void_p, ctypes.c_char_p, c_void_p)(
 )
 Tensor.__dlpack_c_exchange_api__ = _capsule(_api, _NAME, None)
 
-nn = SimpleNamespace(Parameter=type("Parameter", (Tensor,), {}))
+nn = SimpleNamespace(Parameter=type("Parameter", (Tensor,), {}), Module=type("Module", (), {}))
 cuda = SimpleNamespace(is_initialized=lambda: True)
 _C = SimpleNamespace(_increment_version=len)
 autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=len))

@@ -19,14 +19,14 @@ from xipc.stress.victim import Victim, holding_a_slot, streams_waiting
 FRAME, KINDS_OF_FRAME = 1 << 16, 5
 _FRAMES = [pattern(FRAME, seed) for seed in range(KINDS_OF_FRAME)]
 _CHUNKS = 260  # more than one packet holds fds
-_GLANCE = 0.01
+GLANCE = 0.01
 
 
-def _frames(dev: Device) -> list[Any]:
+def new_frames(dev: Device) -> list[Any]:
     return [filled(dev, data) for data in _FRAMES]
 
 
-def _check(found: bytes, number: int) -> None:
+def check_frame(found: bytes, number: int) -> None:
     assert found == _FRAMES[number % KINDS_OF_FRAME], f"frame {number} has wrong bytes, undetected"
 
 
@@ -39,7 +39,7 @@ def make_table(dev: Device, kind: str, many_fds: bool) -> dict[str, Any]:
 
 
 def _fill_turns(dev: Device, table: dict[str, Any]) -> Iterator[None]:
-    stream, frames = dev.stream(), _frames(dev)
+    stream, frames = dev.stream(), new_frames(dev)
     for turn in itertools.count(1):
         table["seen"].wait_on(stream, turn - 1)
         dev.copy(table["cell"], frames[turn % KINDS_OF_FRAME], stream)
@@ -59,7 +59,7 @@ def _check_turns(dev: Device, table: dict[str, Any], lasting: bool) -> Iterator[
                 dev.copy(landed, table["cell"], stream)
             table["ready"].wait(turn, DEADLINE)
             if lasting:
-                _check(landed.read(stream=stream), turn)
+                check_frame(landed.read(stream=stream), turn)
             table["seen"].set(turn)
             yield
     except xipc.PeerLostError:
@@ -79,14 +79,14 @@ def outlive_exporter(dev: Device, victim: Victim, chance: random.Random) -> floa
     victim.play(exporter, victim.peer.run(make_table, victim.peer.dev, kind.name, many_fds))
     while not victim.dead:
         with suppress(xipc.WaitTimeoutError):
-            table = dev.import_("victim", timeout=_GLANCE, stream=stream)
+            table = dev.import_("victim", timeout=GLANCE, stream=stream)
             break
     else:
         return None
     with suppress(xipc.PeerLostError):
         for _ in _check_turns(dev, table, kind.outlives_exporter):
             with suppress(xipc.WaitTimeoutError):  # by name, it waits for the next holder
-                dev.import_("victim", timeout=_GLANCE, stream=stream)
+                dev.import_("victim", timeout=GLANCE, stream=stream)
     return time.monotonic()
 
 
@@ -103,7 +103,7 @@ def outlive_importer(dev: Device, victim: Victim, chance: random.Random) -> floa
     with suppress(xipc.PeerLostError):
         while not victim.dead:
             with suppress(xipc.WaitTimeoutError):  # nothing fails unless its import succeeded
-                table["ready"].wait(1, _GLANCE)
+                table["ready"].wait(1, GLANCE)
                 break
         if table["ready"].value:
             for _ in _check_turns(dev, table, lasting=True):
@@ -113,12 +113,19 @@ def outlive_importer(dev: Device, victim: Victim, chance: random.Random) -> floa
     return time.monotonic()
 
 
-def sender(dev: Device, policy: str, transfers: bool) -> None:
-    tx, stream, frames = dev.sender("victim", FRAME, policy=policy), dev.stream(), _frames(dev)
+def sender(dev: Device, policy: str, transfers: bool, direct: bool) -> None:
+    tx, stream, frames = dev.sender("victim", FRAME, policy=policy), dev.stream(), new_frames(dev)
+    own = {name: dev.alloc(FRAME) for name in "abcd" if direct}
     tx.wait_for_receivers(1, DEADLINE)
     for number in itertools.count(1):
+        if direct:  # it refills its arrays as soon as its stream goes on
+            dev.copy(list(own.values()), [frames[number % KINDS_OF_FRAME]] * len(own), stream)
+            tx.send_all(own, number, direct=True, stream=stream)
+            streams_waiting()
+            holding_a_slot()
+            continue
         if transfers:
-            tx.send_all(_filling(frames, number), number, stream=stream)
+            tx.send_all(filling(frames, number), number, stream=stream)
             continue
         with tx.reserve(FRAME, "uint8", number, stream=stream) as out:
             dev.copy(out, frames[number % KINDS_OF_FRAME], stream)
@@ -126,7 +133,7 @@ def sender(dev: Device, policy: str, transfers: bool) -> None:
         streams_waiting()
 
 
-def _filling(frames: list[Any], number: int) -> Iterator[tuple[str, Any]]:
+def filling(frames: list[Any], number: int) -> Iterator[tuple[str, Any]]:
     for name in "abcd":
         yield name, frames[number % KINDS_OF_FRAME]
         holding_a_slot()
@@ -139,17 +146,17 @@ def _receive_one(dev: Device, rx: xipc.Receiver, stream: xipc.Stream, landed: An
         streams_waiting()
         holding_a_slot()
     message.confirm(DEADLINE)
-    _check(landed.read(stream=stream), message.meta)
+    check_frame(landed.read(stream=stream), message.meta)
     return message.seq
 
 
 def outlive_sender(dev: Device, victim: Victim, chance: random.Random) -> float | None:
     policy, transfers = chance.choice([("block", False), ("block", True), ("latest", False)])
     stream, own = dev.stream(), {name: dev.alloc(FRAME) for name in "abcd"}
-    victim.play(sender, policy, transfers)
+    victim.play(sender, policy, transfers, transfers and chance.random() < 0.5)
     while not victim.dead:
         with suppress(xipc.WaitTimeoutError):
-            rx = dev.receiver("victim", _GLANCE)
+            rx = dev.receiver("victim", GLANCE)
             break
     else:
         return None
@@ -159,14 +166,14 @@ def outlive_sender(dev: Device, victim: Victim, chance: random.Random) -> float 
             for number in itertools.count(1):
                 if transfers:
                     assert rx.recv_into(own, stream=stream, timeout=DEADLINE) == number
-                    _check(own["d"].read(stream=stream), number)
+                    check_frame(own["d"].read(stream=stream), number)
                 else:
                     seq = _receive_one(dev, rx, stream, own["a"])
                     assert policy == "latest" or seq == number, "a message was lost"
     except xipc.PeerLostError as error:
         stream.synchronize(DEADLINE)
         for name in getattr(error, "written", ()):
-            _check(own[name].read(), number)
+            check_frame(own[name].read(), number)
     return time.monotonic()
 
 
@@ -178,7 +185,7 @@ def receiver(dev: Device) -> None:
 
 def outlive_receiver(dev: Device, victim: Victim, chance: random.Random) -> float | None:
     """A second receiver must get every frame, whole, throughout."""
-    stream, frames, landed = dev.stream(), _frames(dev), dev.alloc(FRAME)
+    stream, frames, landed = dev.stream(), new_frames(dev), dev.alloc(FRAME)
     policy, numbers = chance.choice(["block", "latest"]), itertools.count(1)
     with dev.sender("survivor", FRAME, policy=policy) as tx, dev.receiver("survivor") as rx:
 

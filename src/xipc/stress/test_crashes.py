@@ -10,7 +10,7 @@ import pytest
 
 from xipc import Device
 from xipc.contract.peer import Peer
-from xipc.stress import census, roles
+from xipc.stress import census, roles, weight_roles
 from xipc.stress.victim import MOMENTS, Victim
 
 NOTICE = 0.25
@@ -19,6 +19,8 @@ _SURVIVORS = {
     "importer": (roles.outlive_importer, "holding a slot"),
     "sender": (roles.outlive_sender, "between fd batches"),
     "receiver": (roles.outlive_receiver, "between fd batches"),
+    "publisher": (weight_roles.outlive_publisher, "between fd batches"),
+    "subscriber": (weight_roles.outlive_subscriber, "between fd batches"),
 }
 """What outlives each victim, and the moment that such a victim never has."""
 

@@ -20,6 +20,7 @@ from xipc.cli.bench import (
     resident,
     sharing,
     signals,
+    weight_sync,
     weights,
 )
 from xipc.cli.bench.timing import Skipped, Timing, spelled
@@ -42,6 +43,9 @@ CASES: dict[str, Callable[[xipc.Device, bool], Iterable[Timing]]] = {
     "echo": echo.echo,
     "copy-many": weights.many,
     "copy-model": weights.model,
+    "direct": weight_sync.direct,
+    "generator": weight_sync.generator,
+    "publish": weight_sync.publish,
     "attach": resident.attach,
 }
 

@@ -123,20 +123,23 @@ def _copy(
         yield summarise(work, method, times[1:], taken if method == "xipc" else None)
         if method == "xipc":  # it makes a plan, which the later ones reuse
             yield summarise(work, "xipc's first transfer", times[:1])
-    yield summarise(work, "two plain copies, in one process", _two_copies(torch, place, tensors))
+    yield plain_copies(work, 2, torch, place, tensors)
 
 
-def _two_copies(torch: Any, place: str, tensors: dict[str, Any]) -> list[float]:
+def plain_copies(work: str, count: int, torch: Any, place: str, tensors: dict[str, Any]) -> Timing:
+    """The floor: as many bytes in one piece, copied `count` times."""
     elements = sum(tensor.numel() for tensor in tensors.values())
-    one, other = (torch.ones(elements, dtype=torch.bfloat16, device=place) for _ in range(2))
+    sides = [torch.ones(elements, dtype=torch.bfloat16, device=place) for _ in range(2)]
     times = []
     for _ in range(6):
         drain(torch, place)
         start = time.perf_counter()
-        one.copy_(other.copy_(one))
+        for number in range(count):
+            sides[number % 2].copy_(sides[1 - number % 2])
         drain(torch, place)
         times.append(time.perf_counter() - start)
-    return times[1:]
+    copies = {1: "one plain copy", 2: "two plain copies"}.get(count, f"{count} plain copies")
+    return summarise(work, f"{copies}, in one process", times[1:])
 
 
 def many(dev: xipc.Device, quick: bool) -> Iterator[Timing]:

@@ -1,0 +1,90 @@
+"""Both sides of a publisher's crash and a subscriber's, as in roles.py. Version n is frame n."""
+
+import itertools
+import random
+import time
+from contextlib import suppress
+from typing import Any
+
+import xipc
+from xipc import Device
+from xipc.contract.peer import DEADLINE
+from xipc.contract.probes import eventually
+from xipc.stress.roles import FRAME, GLANCE, KINDS_OF_FRAME, check_frame, filling, new_frames
+from xipc.stress.victim import Victim, holding_a_slot, streams_waiting
+
+
+def _model(dev: Device) -> dict[str, Any]:
+    return {name: dev.alloc(FRAME) for name in "abcd"}
+
+
+def _check_model(own: dict[str, Any], stream: xipc.Stream, version: int) -> None:
+    for array in own.values():
+        check_frame(array.read(stream=stream), version)
+
+
+def publisher(dev: Device, snapshots: int) -> None:
+    pub, stream, frames = dev.publisher("victim", snapshots), dev.stream(), new_frames(dev)
+    eventually(lambda: pub.subscribers, "somebody has subscribed")
+    for version in itertools.count(1):
+        whole = dict.fromkeys("abcd", frames[version % KINDS_OF_FRAME])
+        pub.publish(filling(frames, version) if version % 2 else whole, version, stream=stream)
+        time.sleep(GLANCE / 4)  # or a single snapshot would hardly ever be on offer
+
+
+def outlive_publisher(dev: Device, victim: Victim, chance: random.Random) -> float | None:
+    stream, own, version = dev.stream(), _model(dev), 0
+    victim.play(publisher, chance.randint(1, 3))
+    while not victim.dead:
+        with suppress(xipc.WaitTimeoutError):
+            sub = dev.subscriber("victim", GLANCE)
+            break
+    else:
+        return None
+    with sub:
+        with suppress(xipc.PeerLostError):
+            while True:
+                new = sub.update(own, timeout=DEADLINE, stream=stream)
+                assert new and new.meta == new.version > version
+                _check_model(own, stream, version := new.version)
+        noticed = time.monotonic()
+        if version:
+            _check_model(own, stream, version)
+        assert sub.update(own) is None, "a death costs one error"
+    return noticed
+
+
+def subscriber(dev: Device) -> None:
+    sub, stream, own = dev.subscriber("survivor"), dev.stream(), _model(dev)
+    while True:
+        with sub.latest(stream=stream) as snapshot:
+            dev.copy(list(own.values()), list(snapshot.weights.values()), stream)
+            holding_a_slot()
+        _check_model(own, stream, snapshot.version)
+        new = sub.update(own, timeout=DEADLINE, stream=stream)
+        streams_waiting()
+        assert new
+        _check_model(own, stream, new.version)
+
+
+def outlive_subscriber(dev: Device, victim: Victim, chance: random.Random) -> float | None:
+    """With one or two snapshots, a reader that never let go would stop the publisher for good."""
+    stream, frames, own = dev.stream(), new_frames(dev), _model(dev)
+    with dev.publisher("survivor", chance.randint(1, 3)) as pub, dev.subscriber("survivor") as sub:
+
+        def relay() -> None:
+            weights = dict.fromkeys(own, frames[(pub.version + 1) % KINDS_OF_FRAME])
+            version = pub.publish(weights, stream=stream, timeout=DEADLINE)
+            new = sub.update(own, timeout=DEADLINE, stream=stream)
+            assert new and new.version == version
+            _check_model(own, stream, version)
+
+        victim.play(subscriber)
+        met = False
+        while not victim.dead and (not met or len(pub.subscribers) > 1):
+            met = met or len(pub.subscribers) > 1
+            relay()
+        for _ in range(4):
+            relay()
+        eventually(lambda: pub.subscribers == [sub.id], "the publisher has noticed")
+        return time.monotonic()

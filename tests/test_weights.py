@@ -1,0 +1,453 @@
+"""Weight sync with PyTorch's modules, generators and DTensors."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import standins
+import xipc
+from xipc.contract.peer import DEADLINE
+from xipc.contract.probes import eventually, footprint, footprint_within, pattern
+from xipc.memory.views import Reader
+
+WAIT = DEADLINE / 4
+ON_THE_GPU = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
+PLACES = ["host", pytest.param("cuda", marks=ON_THE_GPU)]
+WAYS = ["ring", "direct", "publish"]
+
+
+class Ends:
+    """Both ends of one way, in one process."""
+
+    def __init__(self, dev, way, dtype=None, slot_bytes=4096):
+        self.way, self.dtype = way, dtype
+        if way == "publish":
+            self.tx, self.rx = dev.publisher(way, dtype=dtype), dev.subscriber(way)
+        else:
+            self.tx, self.rx = dev.sender(way, slot_bytes), dev.receiver(way)
+
+    def carry(self, weights, targets, **options):
+        if self.way == "publish":
+            self.tx.publish(weights)
+            return self.rx.update(targets, timeout=WAIT, **options)
+        with ThreadPoolExecutor(1) as pool:
+            arguments = weights, None, self.dtype, self.way == "direct"
+            sending = pool.submit(self.tx.send_all, *arguments, timeout=WAIT)
+            self.rx.recv_into(targets, timeout=WAIT, **options)
+            sending.result()
+        return self.rx
+
+
+@pytest.fixture(params=PLACES)
+def run(request, dev, spawn):
+    """Calls a function with a Device. A GPU's is in a process of its own."""
+    if request.param == "host":
+        return lambda function, *args: function(dev, *args)
+    peer = spawn(request.param)
+    return lambda function, *args: peer.run(function, peer.dev, *args)
+
+
+def place_of(dev):
+    return "cpu" if dev.backend == "host" else "cuda"
+
+
+def language_model(dev, seed, dtype="float32"):
+    import torch
+    from torch import nn
+
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Embedding(300, 16), nn.BatchNorm1d(16), nn.Linear(16, 300))
+    model[2].weight = model[0].weight
+    model[1].num_batches_tracked += seed
+    model[1].running_mean.uniform_()
+    return model.to(place_of(dev), getattr(torch, dtype))
+
+
+def sync_modules(dev, way):
+    import torch
+
+    ends, engine = Ends(dev, way, torch.bfloat16), language_model(dev, 0, "bfloat16")
+    addresses = [tensor.data_ptr() for tensor in engine.state_dict().values()]
+    for step in (1, 2, 3):
+        trainer = language_model(dev, step)
+        given = [trainer, trainer.state_dict(), iter(trainer.state_dict().items())][step - 1]
+        loss = engine[2](engine[0].weight[:1]).sum()
+        ends.carry(given, engine)
+        expected = trainer.bfloat16().state_dict()
+        assert all(tensor.equal(expected[name]) for name, tensor in engine.state_dict().items())
+        with pytest.raises(RuntimeError, match="inplace"):
+            loss.backward()
+    assert [tensor.data_ptr() for tensor in engine.state_dict().values()] == addresses
+    left = ends.carry(trainer.named_parameters(), engine, strict=False)
+    assert (left.missing, left.unexpected) == ([f"1.{name}" for name in engine[1]._buffers], [])
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_fp32_module_updates_a_bf16_one_in_place(run, way):
+    run(sync_modules, way)
+
+
+def shard_and_fuse(dev, way):
+    import torch
+
+    place = place_of(dev)
+    weights = {name: torch.from_dlpack(dev.empty((64, 48), "float32")) for name in "qko"}
+    ends, fused, out = Ends(dev, way), torch.zeros(64, 48).to(place), torch.zeros(64, 24).to(place)
+    targets = {"attn.q": fused[:32], "attn.k": fused[32:], "attn.o": out.T}
+    for rank in (0, 1, 1):
+        for tensor in weights.values():
+            tensor.uniform_()
+
+        def select(given, rank=rank):
+            rows = {f"attn.{name}": given[name].chunk(2)[rank] for name in "qk"}
+            return {**rows, "attn.o": given["o"].chunk(2, dim=1)[rank].T}
+
+        ends.carry(weights, targets, select=select)
+        assert all(tensor.equal(select(weights)[name]) for name, tensor in targets.items())
+    with pytest.raises(ValueError, match=r"not a view.*To fuse"):
+        ends.carry(weights, {"qk": fused}, select=lambda w: {"qk": torch.cat([w["q"], w["k"]])})
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_tensor_parallel_engine_takes_its_shards(run, way):
+    run(shard_and_fuse, way)
+
+
+def test_a_select_that_needs_the_values_of_a_transfer_is_refused(dev):
+    import torch
+
+    ends, target = Ends(dev, "ring"), {"w": torch.zeros(4)}
+    with pytest.raises(ValueError, match="only their shapes"):
+        ends.carry({"w": torch.ones(4)}, target, select=lambda w: {"w": w["w"].mul_(2)})
+
+
+def test_numpy_arrays_are_cast_selected_and_lent_read_only(dev):
+    ends, source = Ends(dev, "publish", "float16"), np.arange(12, dtype="f4").reshape(3, 4)
+    target = np.zeros((4, 2), "f4")
+    ends.carry({"w": source}, {"t": target}, select=lambda w: {"t": w["w"][::-2].T}, cast=True)
+    assert target.tolist() == source[::-2].T.tolist()
+    with ends.rx.latest("numpy") as snapshot, pytest.raises(ValueError, match="read-only"):
+        snapshot.weights["w"][0] = 1
+
+
+def test_a_loader_may_keep_views_until_its_block_ends(dev):
+    pub, sub = dev.publisher("w"), dev.subscriber("w")
+    trainer, engine = language_model(dev, 1), language_model(dev, 0)
+    pub.publish(trainer)
+    with sub.latest("torch") as snapshot:
+        kept = snapshot.weights
+        for seed in range(2, 6):
+            pub.publish(language_model(dev, seed))
+        engine.load_state_dict(kept)
+        assert kept["0.weight"].data_ptr() == kept["2.weight"].data_ptr()
+    assert engine[2].bias.equal(trainer[2].bias)
+
+
+def test_a_state_dict_that_copies_is_no_place_to_receive_into(dev):
+    def doubled(module, state, *rest):
+        state["2.bias"] = state["2.bias"] * 2
+
+    (engine := language_model(dev, 0)).register_state_dict_post_hook(doubled)
+    with pytest.raises(ValueError, match=r"'2\.bias': the module's state_dict makes a copy"):
+        Ends(dev, "publish").carry(language_model(dev, 1), engine)
+
+
+def odd_ones_among_the_usual(dev, way):
+    """Yields one tensor again and again, with whatever C must hand back in between."""
+    import torch
+
+    place, expected = place_of(dev), {}
+    scratch = torch.empty(40, 24, device=place)
+    makers = [
+        lambda: scratch,
+        lambda: scratch,
+        lambda: scratch.T,
+        lambda: scratch[0, 1:],
+        lambda: scratch[:0],
+        lambda: scratch.int(),
+        lambda: scratch.repeat(9, 1),
+        lambda: scratch.cpu().numpy(),
+        lambda: torch.nn.Parameter(scratch.half()),
+        lambda: torch.complex(scratch, scratch)[0, 0],
+    ]
+
+    def weights():
+        for number in range(700):
+            scratch.uniform_()
+            array = makers[number % len(makers) if number < 60 else 3]()
+            value, name = torch.as_tensor(array).detach().clone(), f"{'ü' * (number % 300)}{number}"
+            expected[name] = (value.bfloat16() if value.is_floating_point() else value).to(place)
+            yield name, array
+
+    list(weights())
+    targets = {name: torch.zeros_like(value) for name, value in expected.items()}
+    ends = Ends(dev, way, "bfloat16", slot_bytes=1 << 14 if way == "ring" else 1 << 20)
+    for _ in range(2):
+        ends.carry(weights(), targets)
+        assert [name for name, value in expected.items() if not value.equal(targets[name])] == []
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_generator_may_yield_anything_and_refill_it(run, way):
+    run(odd_ones_among_the_usual, way)
+
+
+@pytest.mark.parametrize("way", ["ring", "publish"])
+def test_a_generators_usual_tensors_are_neither_read_in_python_nor_kept(dev, way, monkeypatch):
+    import torch
+
+    reads, alive, read = [], weakref.WeakSet(), Reader.read
+    ends, targets = Ends(dev, way), {str(n): torch.zeros(4) for n in range(10)}
+
+    def weights():
+        for name in targets:
+            assert not alive
+            alive.add((made := [torch.full((4,), float(name))])[0].untyped_storage())
+            yield name, made.pop()
+
+    for _ in range(2):
+        ends.carry(weights(), targets)
+    monkeypatch.setattr(Reader, "read", lambda *args: reads.append(1) or read(*args))
+    ends.carry(weights(), targets)
+    assert (len(reads), targets["9"].tolist()) == (1, [9] * 4)
+
+
+@pytest.mark.parametrize(
+    ("weights", "error", "cause"),
+    [
+        (lambda t: t, TypeError, "not a Tensor"),
+        (lambda t: 7, TypeError, "a PyTorch module or .* not a int"),
+        (lambda t: iter([t]), TypeError, r"yield \(name, array\) pairs, not a Tensor"),
+        (lambda t: iter([("a", t), ("b", t), ("b", t)]), ValueError, "named 'b'"),
+        (lambda t: iter([("a", t), (3, t)]), TypeError, "name is a str"),
+        (lambda t: iter([("a", t), ("b", t.to("meta"))]), TypeError, "cannot send 'b'"),
+    ],
+)
+def test_wrong_weights_are_named_and_cost_no_version(dev, weights, error, cause):
+    import torch
+
+    pub = dev.publisher("w")
+    with pytest.raises(error, match=cause):
+        pub.publish(weights(torch.ones(2)))
+    assert pub.publish({}) == 1
+
+
+def test_wrong_options_are_named(dev):
+    tx = dev.sender("c", 8)
+    for call, cause in (
+        (lambda: dev.publisher("w", dtype="int8"), "dtype must be float32, bfloat16"),
+        (lambda: dev.publisher("w", snapshots=0), "snapshots must be from 1 to 64"),
+        (lambda: tx.send_all({}, direct=1), "direct must be True or False"),
+        (lambda: dev.receiver("c").recv_into({}, 5.0), "cast and strict must be"),
+        (lambda: dev.receiver("c").recv_into({}, select={}), "select must be callable"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=cause):
+            call()
+
+
+def test_a_remembered_plan_follows_the_models_and_the_options(dev):
+    import torch
+
+    ends, source, target = Ends(dev, "publish"), torch.rand(4), torch.zeros(4, dtype=torch.half)
+    ends.carry({"w": source}, {"w": target}, cast=True)
+    with pytest.raises(ValueError, match="pass cast=True"):
+        ends.carry({"w": source}, {"w": target})
+    ends.carry(
+        {"pad": torch.rand(100), "w": source.add_(1)}, {"w": target}, cast=True, strict=False
+    )
+    ends.carry(
+        {"w": source.add_(1), "pad": torch.rand(100)}, {"w": target}, cast=True, strict=False
+    )
+    assert target.equal(source.half())
+    both = torch.complex(source, source)
+    ends.carry({"w": both.imag}, {"w": target}, cast=True)
+    with pytest.raises(ValueError, match="negated"):
+        ends.carry({"w": both.conj().imag}, {"w": target}, cast=True)
+
+
+def test_ctrl_c_in_an_update_still_writes_all_of_it(dev, monkeypatch):
+    ends, driver, calls = Ends(dev, "publish"), dev._context.driver, []
+    ends.tx.publish({name: np.ones(4) for name in "abc"})
+    targets, copy = {name: np.zeros(4) for name in "abc"}, driver.copy
+
+    def interrupted(*args):
+        calls.append(copy(*args))
+        if len(calls) == 1:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(driver, "copy", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ends.rx.update(targets)
+    assert [array.sum() for array in targets.values()] == [4, 4, 4]
+    assert not ends.tx._versions._readers(0)
+
+
+def snapshots_mapped():
+    sizes = [line.split()[0].split("-") for line in open("/proc/self/maps") if "memfd:" in line]  # noqa: SIM115
+    return sum(int(end, 16) - int(start, 16) == 3 << 20 for start, end in sizes)
+
+
+def test_an_idle_subscriber_keeps_only_a_dead_publishers_last_version(dev, peer):
+    pub = peer.dev.publisher("w")
+    sub, weights = dev.subscriber("w"), {"w": peer.dev.alloc(3 << 20)}
+    for _ in range(2):
+        pub.publish(weights)
+    eventually(lambda: snapshots_mapped() == 2, "both are mapped")
+    peer.kill()
+    eventually(lambda: snapshots_mapped() == 1, "the older one is unmapped")
+    assert sub.update({"w": np.zeros(3 << 20, "u1")}).version == 2
+    eventually(lambda: snapshots_mapped() == 0, "the last one is unmapped once it is taken")
+    with pytest.raises(xipc.PeerLostError):
+        sub.poll()
+
+
+def come_and_go(dev):
+    def use():
+        pub, sub = dev.publisher("w"), dev.subscriber("w")
+        pub.publish({"w": np.ones(4)})
+        assert sub.update({"w": np.ones(4)})
+
+    def at_rest():
+        gc.collect()
+        threads = [thread.name for thread in threading.enumerate()]
+        return not dev._publishers and not {"xipc-subscriber", "xipc-watcher"} & set(threads)
+
+    use()
+    eventually(at_rest, "the first pair has gone")
+    before = footprint()
+    use()
+    eventually(lambda: at_rest() and footprint_within(before), "the second pair has left nothing")
+
+
+def test_dropped_ends_leave_nothing_behind(peer):
+    peer.run(come_and_go, peer.dev)
+
+
+# PyTorch's GPU tensors: where there is no GPU, an imitation's on the stand-in driver.
+
+
+def gpu_peer(spawn, **env):
+    paths = os.pathsep.join([str(Path(__file__).with_name("imitation")), *sys.path])
+    return spawn(
+        "cuda", **standins.cuda(), **({} if standins.HAS_GPU else {"PYTHONPATH": paths}), **env
+    )
+
+
+class Trainer:
+    SIZES = (4096, 3 << 20, 33, 3 << 20)
+
+    def __init__(self):
+        import torch
+
+        self.torch, self.tensors = torch, {}
+
+    def replace(self, step):
+        """With new allocations, most likely at the addresses of the old."""
+        torch = self.torch
+        if standins.HAS_GPU:
+            self.tensors.clear()
+            torch.cuda.empty_cache()
+        for tensor in () if standins.HAS_GPU else self.tensors.values():
+            torch.free(tensor)
+        for number, size in enumerate(self.SIZES):
+            data = pattern(size, step + number)
+            self.tensors[str(number)] = (
+                torch.frombuffer(bytearray(data), dtype=torch.uint8).cuda()
+                if standins.HAS_GPU
+                else torch.empty(size).write(data)
+            )
+
+    def send(self, tx, lazily):
+        before = tx._checked().published
+        weights = iter(self.tensors.items()) if lazily else self.tensors
+        tx.send_all(weights, direct=True, timeout=WAIT)
+        return tx._checked().published - before
+
+
+@pytest.mark.parametrize(
+    "allocator", ["", pytest.param("expandable_segments:True", marks=ON_THE_GPU)]
+)
+def test_a_frameworks_memory_is_lent_and_followed_when_it_is_replaced(spawn, allocator):
+    sender = gpu_peer(spawn, PYTORCH_CUDA_ALLOC_CONF=allocator)
+    receiver, trainer = spawn("cuda", **standins.cuda()), sender.run(Trainer)
+    tx, rx = sender.dev.sender("w", 4 << 20), receiver.dev.receiver("w")
+    targets = {str(n): receiver.dev.alloc(size) for n, size in enumerate(Trainer.SIZES)}
+    slots = []
+    for step, lazily in ((0, False), (0, False), (10, False), (20, True)):
+        if step or not slots:
+            trainer.replace(step)
+        receiver.begin(rx.recv_into, targets, timeout=WAIT)
+        slots.append(trainer.send(tx, lazily))
+        receiver.result()
+        assert all(t.read() == pattern(t.nbytes, step + int(n)) for n, t in targets.items())
+    assert slots == [4, 3, 4, 3]  # one more each time that there is something to map
+
+
+def measure_memory(dev):
+    import torch
+
+    pub, one = dev.publisher("p", dtype="bfloat16"), 64 << 20
+    master = torch.ones(one // 4, device="cuda")
+    pub.publish((str(n), master + n) for n in range(16))
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.cuda._sleep(1 << 28)
+    pub.publish((str(n), master + n) for n in range(16))
+    return (torch.cuda.max_memory_allocated() - before) / one
+
+
+@ON_THE_GPU
+def test_a_generator_that_is_ahead_of_the_gpu_takes_about_one_tensor(spawn):
+    peer = spawn("cuda")
+    assert peer.run(measure_memory, peer.dev) <= 2
+
+
+def replay_after_updates(dev):
+    import torch
+
+    ends, engine = Ends(dev, "publish"), torch.nn.Linear(8, 8).cuda().requires_grad_(False)
+    probe, graph = torch.rand(1, 8).cuda(), torch.cuda.CUDAGraph()
+    engine(probe)
+    with torch.cuda.graph(graph):
+        answer = engine(probe)
+    for _ in range(3):
+        ends.carry(trainer := torch.nn.Linear(8, 8).cuda(), engine)
+        graph.replay()
+        assert answer.allclose(trainer(probe))
+
+
+@ON_THE_GPU
+def test_a_graph_stays_valid_across_updates(spawn):
+    peer = spawn("cuda")
+    peer.run(replay_after_updates, peer.dev)
+
+
+def lend_and_take_back(dev, tx):
+    import torch
+
+    free = torch.cuda.mem_get_info()[0]
+    weights = {"w": torch.ones(1 << 30, dtype=torch.uint8, device="cuda")}
+    tx.send_all(weights, direct=True, timeout=WAIT)
+    del weights
+    tx.release_mappings()
+    torch.cuda.empty_cache()
+    return free - torch.cuda.mem_get_info()[0]
+
+
+@ON_THE_GPU
+@pytest.mark.parametrize("allocator", ["", "expandable_segments:True"])
+def test_after_release_mappings_pytorch_gives_the_memory_back(spawn, allocator):
+    """It counts the whole GPU's memory, so it needs the GPU to itself."""
+    sender, receiver = spawn("cuda", PYTORCH_CUDA_ALLOC_CONF=allocator), spawn("cuda")
+    tx, rx = sender.dev.sender("w", 1 << 20), receiver.dev.receiver("w")
+    receiver.begin(rx.recv_into, {"w": receiver.dev.alloc(1 << 30)}, timeout=WAIT)
+    assert sender.run(lend_and_take_back, sender.dev, tx) < 1 << 29

@@ -1,12 +1,16 @@
 """Weight sync with PyTorch's modules, generators and DTensors."""
 
 import gc
+import itertools
 import os
 import signal
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from inspect import CO_GENERATOR
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +19,14 @@ import pytest
 import standins
 import xipc
 from xipc.contract.peer import DEADLINE
-from xipc.contract.probes import eventually, footprint, footprint_within, pattern
+from xipc.contract.probes import (
+    MOMENT,
+    eventually,
+    footprint,
+    footprint_within,
+    held_stream,
+    pattern,
+)
 from xipc.memory.views import Reader
 
 WAIT = DEADLINE / 4
@@ -102,7 +113,7 @@ def shard_and_fuse(dev, way):
     weights = {name: torch.from_dlpack(dev.empty((64, 48), "float32")) for name in "qko"}
     ends, fused, out = Ends(dev, way), torch.zeros(64, 48).to(place), torch.zeros(64, 24).to(place)
     targets = {"attn.q": fused[:32], "attn.k": fused[32:], "attn.o": out.T}
-    for rank in (0, 1, 1):
+    for rank in (0, 0, 0, 1, 1):
         for tensor in weights.values():
             tensor.uniform_()
 
@@ -288,6 +299,84 @@ def test_ctrl_c_in_an_update_still_writes_all_of_it(dev, monkeypatch):
         ends.rx.update(targets)
     assert [array.sum() for array in targets.values()] == [4, 4, 4]
     assert not ends.tx._versions._readers(0)
+
+
+def test_no_ctrl_c_leaves_a_snapshot_held(dev):
+    pub, sub, own = dev.publisher("w", 1), dev.subscriber("w"), {"w": np.zeros(4)}
+
+    def lend():
+        with sub.latest():
+            pass
+
+    def interrupt(frame, event, argument):
+        nonlocal steps
+        if not (steps := steps - (event == "call" and not frame.f_code.co_flags & CO_GENERATOR)):
+            raise KeyboardInterrupt
+
+    for call in (lambda: sub.update(own), lend):
+        for first in itertools.count(1):
+            pub.publish({"w": np.full(4, float(first))}, timeout=1)
+            steps = first
+            with suppress(KeyboardInterrupt):
+                sys.setprofile(interrupt)
+                call()
+                sys.setprofile(None)
+            if steps > 0:
+                break
+        assert first > 30
+
+
+def test_a_loader_cannot_write_to_a_direct_senders_arrays(dev):
+    import torch
+
+    tx, rx = dev.sender("w", 256), dev.receiver("w")
+    own = torch.from_dlpack(dev.empty(4, "float32")).zero_()
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(tx.send_all, {"w": own}, direct=True, timeout=WAIT)
+        assert [view.add_(1).sum() for _, view in rx.recv_all("torch", WAIT)] == [4]
+        sending.result()
+    assert not own.any()
+
+
+def test_a_cpu_array_may_be_refilled_once_a_direct_send_has_returned(dev, peer):
+    tx, rx = dev.sender("w", 256, slots=8), peer.dev.receiver("w")
+    (own := np.asarray(dev.empty(3, "uint8")))[:] = 1
+    landed, (theirs, gate) = peer.dev.alloc(3), peer.run(held_stream, peer.dev)
+    opening = threading.Timer(2 * MOMENT, dev.import_(peer.dev.export(gate)).set, [1])
+    opening.start()
+    peer.begin(rx.recv_into, {"w": landed}, stream=theirs, timeout=WAIT)
+    tx.send_all({"w": own}, direct=True, stream=dev.stream(), timeout=WAIT)
+    own[:] = 2
+    peer.result()
+    assert landed.read(stream=theirs) == b"\1\1\1"
+
+
+def test_what_an_update_could_not_use_is_still_to_come(dev):
+    def failing():
+        raise ZeroDivisionError
+        yield
+
+    pub, sub, own = dev.publisher("w", 1), dev.subscriber("w"), {"w": np.zeros(4)}
+    pub.publish({"w": np.ones(4)})
+    with pytest.raises(ZeroDivisionError):
+        pub.publish(failing())
+    with pytest.raises(ValueError, match="none of the names match"):
+        sub.update(iter([]), strict=False)
+    with sub.latest(timeout=WAIT):
+        pub.close()
+        time.sleep(MOMENT)
+    assert (sub.update(own).version, own["w"].sum()) == (1, 4)
+
+
+def test_selects_own_error_says_what_was_written(dev):
+    weights = {name: np.ones(4096, "u1") for name in "abc"}
+
+    def select(given):
+        return {**given, "a": given["a"]}
+
+    with pytest.raises(KeyError, match=r"(?s)Written: 'a'.*a few arrays at a time") as caught:
+        Ends(dev, "ring").carry(iter(weights.items()), weights, select=select)
+    assert (caught.value.written, caught.value.damaged) == (["a"], [])
 
 
 def snapshots_mapped():

@@ -78,15 +78,16 @@ __device__ __forceinline__ void cast_eight(char *dst, const char *src, unsigned 
 
 __device__ __forceinline__ void move_unit(const u64 *piece, const u64 *recipe, u64 unit) {
     const unsigned chain = recipe[0], width = recipe[1];
-    const u64 *dimension = recipe + 4;
+    const unsigned last = 1 + 3 * (unsigned)recipe[3];
     u64 dst = piece[0], src = piece[1], rest = recipe[2] + unit;
+    // An index, since for a pointer that moves, HIP's compiler gives each thread a copy of the table.
 #pragma unroll 1
-    for (unsigned d = 1; d < (unsigned)recipe[3]; d++, dimension += 3) {
-        const u64 outer = rest / dimension[0], index = rest - outer * dimension[0];
-        dst += index * dimension[1], src += index * dimension[2], rest = outer;
+    for (unsigned d = 4; d < last; d += 3) {
+        const u64 outer = rest / recipe[d], index = rest - outer * recipe[d];
+        dst += index * recipe[d + 1], src += index * recipe[d + 2], rest = outer;
     }
-    char *to = (char *)(dst + rest * dimension[1]);
-    const char *from = (const char *)(src + rest * dimension[2]);
+    char *to = (char *)(dst + rest * recipe[last + 1]);
+    const char *from = (const char *)(src + rest * recipe[last + 2]);
     if (width == 8) cast_eight(to, from, chain);
     else if (width == 16) *(Wide *)to = *(const Wide *)from;
     else if (chain) cast_one(to, from, chain);

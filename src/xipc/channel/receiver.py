@@ -19,7 +19,7 @@ from xipc.channel.receiver_ring import ReceiverRing
 from xipc.channel.ring import Form
 from xipc.channel.transfer.copies import Packer
 from xipc.channel.transfer.matching import Matcher, Select
-from xipc.channel.transfer.plan import Recall, as_mapping
+from xipc.channel.transfer.plan import Recall, targets_in
 from xipc.channel.transfer.receive import TransferReader
 from xipc.channel.transfer.unpack import Unpacker
 from xipc.channel.transfer.views import Transfer, Views
@@ -259,7 +259,7 @@ class Receiver(Waitable):
         deadline: Deadline,
     ) -> Any:
         end = self._checked()
-        targets = self._recall.read(Reader(end.context, stream), as_mapping(weights, False) or {})
+        targets = self._recall.read(Reader(end.context, stream), targets_in(weights))
         matcher, named = Matcher(targets, select, cast, strict, "the sender"), targets.named
         keepers, ref = targets.hold(), stream_for(end.context, stream, named.leaders)
         with self._begin_transfer(end, ref, deadline):

@@ -78,7 +78,7 @@ class Sender:
         self._ring_end: SenderRing | None = end
         self._policy, self._channel = policy, channel
         self._slots, self._slot_bytes = end.slots, end.slot_bytes
-        self._packer = Packer(end.context)
+        self._context, self._packer = end.context, Packer(end.context)
         self._recall = Recall(self._packer, sending=True)
         self._born = fork.generation
         self._torch: Torch | None = None
@@ -185,17 +185,20 @@ class Sender:
         float32, bfloat16 or float16. With `direct`, receivers copy straight from these arrays: the
         call returns when all have begun, and the stream goes on when they have finished.
         """
-        end = self._checked()
-        if self._policy != "block":
-            raise ValueError('send_all needs policy="block": "latest" could drop part of it')
-        if type(direct) is not bool:
-            raise TypeError("direct must be True or False")
-        deadline, encoded = Deadline(timeout), headers.encode_meta(meta, 0)
-        intake = Intake(end.context, named_arrays, stream, casts.parse(dtype), self._recall)
-        if intake.reading is not None and (not direct or end.would_wait()):
-            intake.reading.hold()
-        with intake, end.turn(deadline):
-            TransferWriter(end, self._packer, intake, stream, deadline).send(encoded, direct)
+        fork.check(self._born)
+        with Intake(
+            self._context, named_arrays, stream, casts.parse(dtype), self._recall
+        ) as intake:
+            end = self._checked()
+            if self._policy != "block":
+                raise ValueError('send_all needs policy="block": "latest" could drop part of it')
+            if type(direct) is not bool:
+                raise TypeError("direct must be True or False")
+            deadline, encoded = Deadline(timeout), headers.encode_meta(meta, 0)
+            if intake.reading is not None and (not direct or end.would_wait()):
+                intake.reading.hold()
+            with end.turn(deadline):
+                TransferWriter(end, self._packer, intake, stream, deadline).send(encoded, direct)
 
     def release_mappings(self, timeout: float | None = 30.0) -> None:
         """Have receivers unmap the arrays of `send_all(direct=True)`, and wait until they have.

@@ -31,8 +31,9 @@ def state_of(module: Any, in_place: bool) -> dict[str, Any]:
     """The tensors of its `state_dict`. If `in_place`, writing to them must change the module."""
     torch = sys.modules["torch"]
     state = {k: v for k, v in module.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
-    doubtful = [key for key, value in state.items() if not isinstance(value, torch.nn.Parameter)]
-    if in_place and doubtful:
+    plain = {k: v for k, v in state.items() if in_place and not isinstance(v, torch.nn.Parameter)}
+    buffers = set(map(id, module.buffers())) if plain else set()
+    if doubtful := [key for key, value in plain.items() if id(value) not in buffers]:
         own = {id(tensor.untyped_storage()) for tensor in (*module.buffers(), *module.parameters())}
         for key in doubtful:
             if id(state[key].untyped_storage()) not in own:

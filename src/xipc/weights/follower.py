@@ -126,7 +126,7 @@ class Follower:
         while not self.closed:
             link.bell.silence()
             failure = link.bell.watch(cell)
-            if cell.failure():
+            if cell.failure() or self.closed:  # only now, as their ring may have been silenced
                 break
             promised, again = cell.promised(), link.map_what_is_new()
             filled = cell.value()

@@ -160,7 +160,7 @@ class Link:
         version, snapshot = self.newest()
         handle, last = self._mapped.get(snapshot, (b"", None))
         block = last.storage.block if isinstance(last, Mapped) else None
-        lasts = block is not None and block.kind.outlives_exporter and version > self.seen
+        lasts = block is not None and block.kind.outlives_exporter and version > self.applied
         self._mapped = {snapshot: (handle, last)} if lasts and last else {}
 
     def leave(self) -> None:

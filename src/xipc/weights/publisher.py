@@ -16,9 +16,9 @@ from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
 from xipc.runtime.interrupts import holding
-from xipc.runtime.lifetime import CAPTURING, StreamMarker, StreamRef, keep_alive, lead
+from xipc.runtime.lifetime import StreamMarker, StreamRef, keep_alive, lead
 from xipc.weights import pages
-from xipc.weights.snapshot import Filling
+from xipc.weights.snapshot import Filling, check_not_capturing
 from xipc.weights.versions import Versions
 
 
@@ -76,9 +76,9 @@ class Publisher:
         `weights` is a mapping, a PyTorch module, or `(name, array)` pairs. Subscribers see the
         version when it is whole. This waits only while no snapshot is free.
         """
-        deadline, encoded = Deadline(timeout), pages.encode_meta(meta)
-        self._checked()
+        fork.check(self._born)
         with Intake(self._context, weights, stream, self._dtype, self._recall) as intake:
+            deadline, encoded = Deadline(timeout), pages.encode_meta(meta)
             return holding(
                 self._turn,
                 deadline,
@@ -115,8 +115,7 @@ class Publisher:
                 self._version += 1
                 return self._version
             ref = stream_for(self._context, stream, reading.named.leaders if reading else ())
-            if ref.state() == CAPTURING:
-                raise ValueError("cannot publish on a stream that is being captured into a graph")
+            check_not_capturing(ref)
             if self._stream is not None and self._stream.key != ref.key:
                 StreamMarker(self._stream).wait_on(ref, deadline)
             self._stream = ref
@@ -140,6 +139,10 @@ class Publisher:
                 memory.reserve(stream, self._last_nbytes)
             intake.copy_into(filling, self._packer)
             memory.reserve(filling.stream, filling.used)
+        except BaseException:
+            if not filling.begun:
+                versions.put_back()
+            raise
         finally:
             self._stream = filling.stream
         self._last_nbytes = filling.used

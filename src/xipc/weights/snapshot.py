@@ -8,10 +8,15 @@ from xipc.memory.storage import Storage
 from xipc.memory.views import View
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import StreamMarker, StreamRef
+from xipc.runtime.lifetime import CAPTURING, StreamMarker, StreamRef
 from xipc.weights.pages import encode_catalog
 
 _MIB = 1 << 20
+
+
+def check_not_capturing(stream: StreamRef) -> None:
+    if stream.state() == CAPTURING:
+        raise ValueError("cannot publish on a stream that is being captured into a graph")
 
 
 class SnapshotMemory:
@@ -54,17 +59,18 @@ class Filling:
         self, memory: SnapshotMemory, packer: Packer, stream: StreamRef, deadline: Deadline
     ) -> None:
         self._memory, self._packer, self._deadline = memory, packer, deadline
-        self.stream, self.used = stream, 0
+        self.stream, self.used, self.begun = stream, 0, False
         self._names: list[str] = []
         self._layouts: list[Layout] = []
         self._offsets: list[int] = []
 
     def switch_to(self, stream: StreamRef) -> None:
+        check_not_capturing(stream)
         StreamMarker(self.stream).wait_on(stream, self._deadline)
         self.stream = stream
 
     def add(self, name: str, view: View, layout: Layout) -> None:
-        offset = aligned(self.used) if layout.nbytes else 0
+        self.begun, offset = True, aligned(self.used) if layout.nbytes else 0
         needed, size = offset + layout.nbytes, self._memory.nbytes
         if needed > size:  # each step is a chunk to export, and what the last leaves is waste
             needed = max(needed, size + max(_MIB, min(size // 8, 256 * _MIB), size // 32))

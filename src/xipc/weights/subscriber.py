@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from xipc.channel.ring import SlotUse
 from xipc.channel.transfer.copies import Moves, Packer, Run
 from xipc.channel.transfer.matching import Coming, Matcher, Select
-from xipc.channel.transfer.plan import Reading, Recall, as_mapping
+from xipc.channel.transfer.plan import Reading, Recall, targets_in
 from xipc.channel.waiting import Waitable
 from xipc.memory import frameworks
 from xipc.memory.array import arrays_in
@@ -148,7 +148,7 @@ class Subscriber(Waitable):
 
         def prepare() -> None:
             if not read:
-                mapping = as_mapping(weights, sending=False) or {}
+                mapping = targets_in(weights)
                 targets = self._recall.read(Reader(self._context, stream), mapping)
                 read.append((targets, Matcher(targets, select, cast, strict, "the publisher")))
                 targets.hold()
@@ -259,59 +259,79 @@ class Subscriber(Waitable):
             time.sleep(min(2e-4 + deadline.elapsed() / 16, _GLANCE))
         return True
 
-    @contextmanager
-    def _holding(self, least: Callable[[Link], int]) -> Iterator[Hold | None]:
-        hold = Hold()
-        try:
-            link = self._checked().current(least)
-            yield hold if link is not None and link.claim(hold, least(link)) else None
-        finally:
-            if hold.link is not None and self._born == fork.generation:
-                despite_ctrl_c(partial(hold.link.release, hold))
-                self._follower.refresh()
-
-    def _use_on(self, hold: Hold, stream: StreamRef) -> None:
+    def _claim(self, hold: Hold, least: Callable[[Link], int], stream: StreamRef) -> Link | None:
+        """Follow it with `_release` in two `finally`s: Ctrl-C can cut one short, but not both."""
+        link = self._checked().current(least)
+        if link is None or not link.claim(hold, least(link)):
+            return None
         if stream.state() == CAPTURING:
             raise ValueError(
                 "cannot read a version on a stream that is being captured into a graph"
             )
         hold.mapped.storage.track(stream)
         hold.stream = stream
+        return link
+
+    def _release(self, hold: Hold) -> None:
+        if hold.link is not None and self._born == fork.generation:
+            hold.link.release(hold)
+            hold.link = None
 
     def _update(self, targets: Reading, matcher: Matcher, stream: object) -> Update | None:
-        named = targets.named
-        ref = stream_for(self._context, stream, named.leaders)
-        with self._holding(_unapplied) as hold:
-            if hold is None or (link := hold.link) is None:
-                return None
-            self._use_on(hold, ref)
-            meta, mapped = link.meta(hold), hold.mapped
-            if not (known := named.plan(Subscriber, (mapped.catalog, matcher.options))):
-                with collector.paused_for(len(mapped.names)):
-                    known.append(self._plan(targets, matcher, mapped))
-            plan: _Plan = known[0]
-            others = self._packer.order(ref, named.leaders, stream is not None)
+        ref, hold = stream_for(self._context, stream, targets.named.leaders), Hold()
+        try:
             try:
-                despite_ctrl_c(partial(plan.moves.enqueue, ref, mapped.storage.ptr, FOREVER))
+                if (link := self._claim(hold, _unapplied, ref)) is None:
+                    return None
+                meta, plan = link.meta(hold), self._plan_for(targets, matcher, hold)
+                self._write(plan, targets, hold.mapped.storage.ptr, ref, stream is not None)
             finally:
-                arrays, some = targets.arrays, plan.written
-                written = arrays if some is None else [arrays[number] for number in some]
-                frameworks.note_written(written, bool(named.key))
-                keep_alive(ref, targets.hold())
-                lead(ref, others)
-                note_writes(ref, [view.storage for view in named.leaders if view.storage])
-            link.applied = link.seen = hold.version
-            return Update(hold.version, meta, plan.missing[:], plan.unexpected[:])
+                self._release(hold)
+        finally:
+            self._release(hold)
+        new = Update(hold.version, meta, plan.missing[:], plan.unexpected[:])
+        link.applied, link.seen = hold.version, max(link.seen, hold.version)
+        self._follower.refresh()
+        return new
 
-    def _plan(self, targets: Reading, matcher: Matcher, mapped: Mapped) -> _Plan:
+    def _write(
+        self, plan: _Plan, targets: Reading, base: int, stream: StreamRef, stream_was_named: bool
+    ) -> None:
+        named, arrays = targets.named, targets.arrays
+        others = self._packer.order(stream, named.leaders, stream_was_named)
+        try:
+            despite_ctrl_c(partial(plan.moves.enqueue, stream, base, FOREVER))
+        finally:
+            written = arrays if plan.written is None else [arrays[n] for n in plan.written]
+            frameworks.note_written(written, bool(named.key))
+            keep_alive(stream, targets.hold())
+            lead(stream, others)
+            note_writes(stream, [view.storage for view in named.leaders if view.storage])
+
+    def _plan_for(self, targets: Reading, matcher: Matcher, hold: Hold) -> _Plan:
+        storage, catalog, names, layouts, offsets = hold.mapped
+        chosen, known = None, targets.named.plan(Subscriber, (catalog, matcher.options))
+        if matcher.select is not None:  # its views are known by their addresses
+            chosen = matcher.choose(names, storage, offsets, layouts)
+            options = catalog, storage.ptr, matcher.options_for(chosen)
+            known = targets.named.plan(hold.snapshot, options)
+        if not known:
+            with collector.paused_for(len(names)):
+                known.append(self._plan(matcher, targets, hold.mapped, chosen))
+        plan: _Plan = known[0]
+        return plan
+
+    def _plan(
+        self, matcher: Matcher, targets: Reading, mapped: Mapped, chosen: dict[str, Any] | None
+    ) -> _Plan:
         """An array's number is its offset, so that tied ones have the same."""
         places = zip(mapped.names, mapped.offsets, mapped.layouts, strict=True)
         coming = [
             Coming(name, at, 0 if layout.nbytes else -1 - number, layout)
             for number, (name, at, layout) in enumerate(places)
         ]
-        if matcher.select is not None:
-            coming = matcher.selected(coming, mapped.storage, mapped.offsets)
+        if chosen is not None:
+            coming = matcher.trace(chosen, coming, mapped.storage, mapped.offsets)
         try:
             matches = matcher.match(coming)
             missing, unexpected = matcher.left([matches])
@@ -336,11 +356,14 @@ class Subscriber(Waitable):
             context.admit(maker.name)
         current = None if maker is None else maker.current_stream(context)
         ref = current if stream is None and current else stream_of(context, stream)
-        while self._await(_any, deadline, lambda: None):
-            with self._holding(_any) as hold:
-                if hold is None or (link := hold.link) is None:
-                    continue
-                self._use_on(hold, ref)
+        hold = Hold()
+        try:
+            try:
+                link = None
+                while link is None:
+                    if not self._await(_any, deadline, lambda: None):
+                        raise deadline.error("the publisher to have a version")
+                    link = self._claim(hold, _any, ref)
                 mapped, use = hold.mapped, SlotUse(hold.mapped.storage, ref)
                 with collector.paused_for(len(mapped.names)):
                     arrays = arrays_in(use, mapped.offsets, mapped.layouts, maker)
@@ -355,5 +378,7 @@ class Subscriber(Waitable):
                         use.rejoin()
                         if maker is not None:
                             maker.note_written(arrays)  # the publisher is free to
-                return
-        raise deadline.error("the publisher to have a version")
+            finally:
+                self._release(hold)
+        finally:
+            self._release(hold)

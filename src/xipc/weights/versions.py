@@ -40,6 +40,7 @@ class Versions:
         """It is replaced, and never changed."""
         self._joining, self._numbers = threading.RLock(), itertools.count(1)
         self._handle, self._born = "", fork.generation
+        self._only = 0
         self.why_closed: str | None = None
         self._siblings: set[Versions] = set()
 
@@ -69,7 +70,7 @@ class Versions:
         for number in control.snapshots:  # Ctrl-C may have cut a commit short
             if control.version(number) > self.filled.cell.promised():
                 control.set_version(number, 0)
-        only = control.version(0) if len(self.snapshots) == 1 else 0
+        self._only = control.version(0) if len(self.snapshots) == 1 else 0
 
         def found() -> bool:
             self.check_open()
@@ -81,11 +82,15 @@ class Versions:
                 before_waiting()
                 deadline.poll(found, self._what_holds_up)
         except BaseException:
-            if only:
-                control.set_version(0, only)
-                self._ring_bells()
+            self.put_back()
             raise
         return taken[0]
+
+    def put_back(self) -> None:
+        """Undo `take`, if nothing has been written. Only a single snapshot loses anything by it."""
+        if self._only:
+            self._control.set_version(0, self._only)
+            self._ring_bells()
 
     def commit(self, memory: SnapshotMemory, catalog: bytes, meta: bytes, stream: StreamRef) -> int:
         """The version is whole when `stream` has done the work that it has now."""

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 from xipc._native import ext
 from xipc.backend.errors import XipcError
 from xipc.channel.transfer.copies import Packer, check_packable
-from xipc.channel.transfer.plan import Reading, Recall, Sharded, as_mapping, read_one
+from xipc.channel.transfer.plan import Reading, Recall, Sharded, read_one, sources_in
 from xipc.memory import casts, frameworks
 from xipc.memory.dtypes import DType
 from xipc.memory.frameworks.torch import Torch
@@ -50,7 +50,7 @@ class Intake:
         self._pairs: Iterator[Any] = iter(())
         self._ungathered: deque[View] = deque()
         self._collective = False
-        if (mapping := as_mapping(weights, sending=True)) is None:
+        if (mapping := sources_in(weights)) is None:
             self._pairs = iter(weights)
             return
         self.reading = recall.read(Reader(context, stream), mapping)

@@ -13,6 +13,7 @@ from xipc.memory.array import arrays_in
 from xipc.memory.layout import Layout, aligned
 from xipc.memory.storage import Storage
 from xipc.memory.views import Reader, View
+from xipc.runtime import collector
 
 Select: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any] | Iterable[tuple[str, Any]]]
 
@@ -85,27 +86,40 @@ class Matcher:
             missing = [name for name in named.views if named.ties.get(name, name) not in first]
         if missing and self._strict:
             raise ValueError(f"{self._theirs} does not have {some_of(sorted(missing))}")
-        if missing and not got:
+        if not got and (missing or unexpected):
             raise ValueError(
                 f"none of the names match: {self._theirs} has {some_of(unexpected)}, and this "
                 f"side {some_of(missing)}"
             )
         return missing, unexpected
 
-    def selected(
-        self, coming: Sequence[Coming], storage: Storage, offsets: Sequence[int]
-    ) -> list[Coming]:
-        """The views that `select` makes of whole arrays. Each lies at its offset in `storage`."""
+    def choose(
+        self, names: list[str], storage: Storage, offsets: list[int], layouts: list[Layout]
+    ) -> dict[str, Any]:
+        """What `select` makes of those arrays."""
         assert self.select is not None
         own = self._targets.arrays
         framework = frameworks.owning(type(own[0])) if own else None
-        arrays = arrays_in(storage, offsets, [each.layout for each in coming], framework)
-        chosen = self.select({each.name: a for each, a in zip(coming, arrays, strict=True)})
+        with collector.paused_for(len(names)):
+            arrays = arrays_in(storage, offsets, layouts, framework)
+        chosen = self.select(dict(zip(names, arrays, strict=True)))
         if not isinstance(chosen, Iterable):
             raise TypeError(f"select must return named arrays, not a {type(chosen).__name__}")
+        return dict(chosen)
+
+    def options_for(self, chosen: dict[str, Any]) -> object:
+        """In place of `options`, once it is known what `select` has chosen."""
+        torch, arrays = frameworks.torch(), tuple(chosen.values())
+        scan = torch.fingerprint(arrays) if torch else None
+        return object() if scan is None else (self._cast, self._strict, scan, tuple(chosen))
+
+    def trace(
+        self, chosen: dict[str, Any], coming: list[Coming], storage: Storage, offsets: list[int]
+    ) -> list[Coming]:
+        """Which of the whole arrays, at those offsets in `storage`, each chosen one views."""
         places = {at: each for at, each in zip(offsets, coming, strict=True) if each.layout.nbytes}
         starts, reader, views = sorted(places), Reader(storage.context), list[Coming]()
-        for name, array in dict(chosen).items():
+        for name, array in chosen.items():
             view = reader.read(array, as_source=True)
             layout, at = view.layout, view.ptr - storage.ptr
             if not layout.nbytes:
@@ -122,7 +136,7 @@ class Matcher:
             views.append(Coming(name, places[starts[index]].array, at - starts[index], layout))
         return views
 
-    def selected_ahead(self, coming: Sequence[Coming]) -> list[Coming]:
+    def selected_ahead(self, coming: list[Coming]) -> list[Coming]:
         """For arrays that are not here yet. Untouched host pages, which cost nothing, stand in."""
         sizes = {each.array: aligned(each.layout.nbytes) for each in coming}
         offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
@@ -130,7 +144,9 @@ class Matcher:
         assert storage.block is not None
         fd = storage.block.descriptor()[1].fds[0]
         before = os.fstat(fd).st_blocks
-        views = self.selected(coming, storage, [offsets[each.array] for each in coming])
+        starts, layouts = [offsets[each.array] for each in coming], [c.layout for c in coming]
+        chosen = self.choose([each.name for each in coming], storage, starts, layouts)
+        views = self.trace(chosen, coming, storage, starts)
         if os.fstat(fd).st_blocks != before:
             raise ValueError("select read or wrote its arrays, which here have only their shapes")
         return views

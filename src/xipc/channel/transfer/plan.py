@@ -38,23 +38,33 @@ def read_one(reader: Reader, name: Any, array: Any, sending: bool) -> View:
     return view
 
 
-def as_mapping(weights: Any, sending: bool) -> Mapping[str, Any] | None:
-    """`None` for a sender's generator, which must not be run ahead."""
+def sources_in(weights: Any) -> Mapping[str, Any] | None:
+    """`None` for a generator, which must not be run ahead."""
     if isinstance(weights, Mapping):
         return weights
     if modules.is_module(weights):
-        return modules.state_of(weights, in_place=not sending)
-    if not isinstance(weights, Iterable) or hasattr(weights, "__dlpack__") or type(weights) is str:
+        return modules.state_of(weights, in_place=False)
+    if not isinstance(_pairs(weights), list | tuple):
+        return None
+    if len(mapping := dict(weights)) < len(weights):
+        raise ValueError("two of the arrays have the same name")
+    return mapping
+
+
+def targets_in(weights: Any) -> Mapping[str, Any]:
+    if isinstance(weights, Mapping):
+        return weights
+    return modules.state_of(weights, True) if modules.is_module(weights) else dict(_pairs(weights))
+
+
+def _pairs(weights: Any) -> Any:
+    named = isinstance(weights, Iterable) or hasattr(weights, "keys")
+    if not named or hasattr(weights, "__dlpack__") or type(weights) is str:
         raise TypeError(
             "expected a mapping of arrays, a PyTorch module or (name, array) pairs, not a "
             f"{type(weights).__name__}"
         )
-    if sending and not isinstance(weights, list | tuple):
-        return None
-    mapping = dict(weights)
-    if sending and len(mapping) < len(weights):  # type: ignore[arg-type]
-        raise ValueError("two of the arrays have the same name")
-    return mapping
+    return weights
 
 
 def place_of(view: View) -> Hashable:

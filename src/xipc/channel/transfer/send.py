@@ -172,6 +172,8 @@ class TransferWriter:
                 if not named.sharded:
                     steps.append(step)
             plan[:] = steps
+            if self._loan is not None and self._packer.holds_the_caller(named.leaders):
+                self.stream.synchronize()  # such an array's owner may write it once this returns
         finally:
             keep_alive(self.stream, reading.hold())
             lead(self.stream, others)

@@ -40,11 +40,12 @@ class Unpacker:
         """The targets that got nothing, and the arrays that had no target."""
 
     def run(self, on_first_write: Callable[[], object]) -> None:
-        reader, begun, lent = self._reader, 0, False
+        reader, begun, lent, planned = self._reader, 0, False, False
         progress: list[tuple[int, int]] = []  # a part's number, and the arrays that it finishes
         try:
             try:
                 for slot, seq, arrival in reader.parts():
+                    planned = planned or arrival.part.planned
                     work = self._work_for(arrival)
                     if work.moves is None:
                         continue
@@ -63,9 +64,14 @@ class Unpacker:
         except Exception as error:
             if not isinstance(error, XipcError):  # this side's own, such as one from `select`
                 reader.discard()
-            if not isinstance(error, ValueError | XipcError):
-                raise
-            raise self._failure(error, self._finished(progress), begun) from error.__cause__
+            failure = self._failure(error, self._finished(progress), begun)
+            if isinstance(error, ValueError | XipcError):
+                raise failure from error.__cause__
+            vars(error).update(vars(failure))
+            error.add_note(str(failure))
+            if self._matcher.select is not None and not planned:
+                error.add_note("The sender has a generator, so select gets a few arrays at a time.")
+            raise
 
     def _work_for(self, arrival: Arrival) -> _Work:
         reader, part = self._reader, arrival.part

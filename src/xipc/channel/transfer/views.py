@@ -102,7 +102,7 @@ class Views:
         self._reader, self._packer, self._framework = reader, packer, framework
         self._given = 0
         self._copies: dict[int, Storage] = {}
-        """Of the arrays that are larger than a slot, are still to be cast, or will come again."""
+        """Of the arrays that are larger than a slot, or will come again."""
 
     def __iter__(self) -> Generator[tuple[str, Any], None, None]:
         reader, end = self._reader, self._reader.end
@@ -110,8 +110,7 @@ class Views:
             again = set(reader.ties.values())
             if arrival.part.lent:
                 reader.map_loan()
-                for index, source in enumerate(reader.lent(arrival.part.lent)):
-                    yield from self._lent(index, source, slot, index in again)
+                yield from self._lent(reader.lent(arrival.part.lent), slot, again)
                 reader.let_go_of_loan()
             for index, position, nbytes, within in arrival.pieces:
                 yield from self._without_bytes(index, slot)
@@ -151,23 +150,28 @@ class Views:
         made = array if self._framework is None else self._framework.convert(array)
         return self._reader.names[index], made
 
-    def _lent(
-        self, index: int, source: Source, slot: int, again: bool
-    ) -> Iterator[tuple[str, Any]]:
-        reader, (block, offset, layout) = self._reader, source
-        stream, sent = reader.stream, reader.layouts[index]
-        reader.end.check_connected()
-        if again or layout != sent:
-            copy = View(stream, self._copy_of(index).ptr, sent, None)
+    def _lent(self, sources: list[Source], slot: int, again: set[int]) -> Iterator[tuple[str, Any]]:
+        """Each is copied first, since a loader that wrote to it would change the sender's own."""
+        reader, stream = self._reader, self._reader.stream
+        largest = max(layout.nbytes for layout in reader.layouts[: len(sources)])
+        scratch = Storage.allocate(stream, stream.context.kind("auto"), largest)
+        for index, (block, offset, layout) in enumerate(sources):
+            reader.end.check_connected()
+            sent, use = reader.layouts[index], SlotUse(scratch, stream)
+            copy = View(stream, (self._copy_of(index) if index in again else use).ptr, sent, None)
             run = Run(copy, block.memory.ptr + offset, layout, 0, layout.nbytes)
             self._packer.prepare([run], inward=False).enqueue(stream, 0, reader.deadline)
-            yield self._from_copy(index, index, again)
-            return
-        use = SlotUse(reader.end.storage, stream)
-        use.block, use.readonly = block, True
-        reader.end.set_use(slot, use)
-        yield self._give(index, Array(use, offset, layout))
-        use.rejoin()
+            if index in again:
+                yield self._from_copy(index, index, again=True)
+                continue
+            reader.end.set_use(slot, use)
+            name, array = self._give(index, Array(use, 0, sent))
+            try:
+                yield name, array
+            finally:
+                if self._framework is not None:
+                    self._framework.note_written([array])
+            use.rejoin()
 
     def _in_slot(self, index: int, slot: int, within: int) -> Iterator[tuple[str, Any]]:
         reader, end, framework = self._reader, self._reader.end, self._framework

@@ -8,6 +8,8 @@ import os
 import select
 import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -196,6 +198,84 @@ def test_a_format_1_receiver_is_served(dev):
         assert read("control", 8, 8) == struct.pack("<Q", 4)
     for fd in fds:
         os.close(fd)
+
+
+@contextmanager
+def joined(dev, name, what):
+    """The welcome's plain values, and a way to read and write its memory."""
+    with visit(dev.export(None)) as (sock, _):
+        send(sock, ["import", LEASE, None, name, True, 1, 0, True, what])
+        (_, (_, _, _, leaves, (_, keys, values)), *_), fds = receive(sock)
+        welcome = dict(zip(keys, values, strict=True))
+
+        def memory(key, offset, data):
+            leaf = leaves[welcome[key][1]]
+            access = os.pread if isinstance(data, int) else os.pwrite
+            return access(fds[leaf[1]], data, leaf[2] + offset)
+
+        yield welcome, memory
+    for fd in fds:
+        os.close(fd)
+
+
+def test_a_format_1_subscriber_is_served(dev):
+    pub, tied = dev.publisher("weights", 2), filled(dev, b"tied")
+    with joined(dev, "weights", "publisher") as (welcome, memory):
+        assert [welcome[key] for key in ("version", "backend", "snapshots", "id")] == [
+            1,
+            "host",
+            2,
+            1,
+        ]
+        pub.publish({})
+        pub.publish({"a": filled(dev, b"one"), "b": tied, "c": tied}, "m")
+        assert memory("control", 0, 24) == struct.pack("<QQQ", 0, 1, 2)
+        assert memory("filled", 0, 24) == struct.pack("<QQQ", 2, 0, 2)
+        handle, *meta = struct.unpack("<512sI2s", memory("control", 2 * 256 * 1024, 518))
+        data, catalog = dev.import_(handle.rstrip(b"\0"))
+        shapes = [[[1, 8, 1], [3]], [[1, 8, 1], [4]]]
+        assert msgpack.decode(catalog) == [["a", "b", "c"], shapes, [0, 1, 1], [0, 256, 256]]
+        assert (meta, data.read(0, 3), data.read(256, 4)) == ([2, b"\xa1m"], b"one", b"tied")
+
+        memory("row", 0, struct.pack("<QQQ", 1, 1, 1 << 62))
+        with pytest.raises(xipc.WaitTimeoutError, match="subscriber 1"):
+            pub.publish({}, timeout=0)
+        memory("done", 0, struct.pack("<QQQ", 1, 0, 1))
+        memory("row", 8, struct.pack("<QQ", 3, 1))
+        assert (pub.publish({}, timeout=0), pub.subscribers) == (3, [1])
+        pub.close()
+        assert memory("control", 0, 8) + memory("filled", 8, 8) == struct.pack(
+            "<QQ", 1, 3 << 62 | 3
+        )
+
+
+def test_a_format_1_receiver_is_lent_arrays(dev):
+    tx, tied = dev.sender("weights", 8, slots=8), filled(dev, b"..tied")[2:]
+    with joined(dev, "weights", "channel") as (_, memory), ThreadPoolExecutor(1) as pool:
+
+        def part(seq):
+            eventually(lambda: memory("filled", 16, 8) == struct.pack("<Q", seq), "it is published")
+            form, *sizes = struct.unpack("<III", memory("control", seq * 256 * 1024, 12))
+            text = memory("control", seq * 256 * 1024 + 12, sum(sizes))
+            return form, text[: sizes[0]], msgpack.decode(text[sizes[0] :])
+
+        def release(seq):
+            memory("row", 8 + 16 * (seq - 1), struct.pack("<QQ", seq, seq))
+            memory("done", 0, struct.pack("<QQQ", seq, 0, seq))
+
+        memory("row", 0, struct.pack("<Q", 2))
+        sending = pool.submit(tx.send_all, {"a": tied, "b": tied}, direct=True, timeout=30)
+        form, body, (number, handle) = part(2)
+        (buffer,), places = dev.import_(handle)
+        assert (form, body, buffer.read(2, 4)) == (3, b"", b"tied")
+        assert msgpack.decode(places) == [[0, 2, [1, 8, 1]]]
+        memory("row", 0, struct.pack("<Q", 4 * number + 2))
+        release(2)
+        form, body, notice = part(3)
+        announced = [["a", "b"], [[[1, 8, 1], [4]]], [0, 0], True, [], False, [[1, 0]], 1]
+        assert (form, msgpack.decode(body), notice) == (3, announced, [number, handle])
+        release(3)
+        sending.result()
 
 
 def test_an_export_is_an_entry_of_a_format_1_table(dev):

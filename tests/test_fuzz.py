@@ -29,6 +29,7 @@ from by_hand import HEADER, LEASE, new_socket, receive, send, visit, write_handl
 from xipc.channel import ring
 from xipc.contract.peer import Peer
 from xipc.contract.probes import eventually, filled, footprint, footprint_within, held_stream
+from xipc.runtime.lifetime import StreamRef
 from xipc.sharing.importing import warm
 from xipc.sharing.protocol import names
 from xipc.sharing.protocol import tree as trees
@@ -341,7 +342,7 @@ def receive_from_a_damaged_ring(dev, how, framework, header, changes):
 
 SHAPES = [[[0, 16, 1], [4]], [[0, 8, 1], [2, 2]]]
 MESSAGE = [SHAPES, [0, 256], [3, ["a", "b"], [[0, 0], [0, 1]]]]
-PART = [["a", "b"], SHAPES, [0, 1], False, [[0, 8], [256, 4]], True]
+PART = [["a", "b", "c"], SHAPES, [0, 1, 0], False, [[0, 8], [256, 4]], True, [[2, 0]], 0]
 scribbles = st.lists(st.tuples(st.integers(0, 15), numbers), max_size=4)
 
 
@@ -368,6 +369,34 @@ def test_a_receiver_survives_any_header(reader, how, framework):
     )
     def check(damage):
         seen.add(receive(*damage))
+
+    check()
+    assert "InvalidHandleError" in seen
+
+
+def update_from_a_damaged_publisher(dev, catalog, changes):
+    with dev.publisher("weights") as pub:
+        pub.publish({"a": dev.alloc(512)})
+        versions = pub._versions
+        versions.commit(versions.snapshots[0], catalog, b"", StreamRef(dev._context))
+        with dev.subscriber("weights") as sub:
+            with sub.latest(timeout=5) as snapshot:
+                touch(snapshot.weights)
+            scribble(versions._control.words, changes)
+            sub.update({"a": dev.empty(4, "int16"), "b": dev.empty((2, 2), "int8")})
+
+
+def test_a_subscriber_survives_any_catalog(subject):
+    catalog, seen = [["a", "b"], SHAPES, [0, 1], [0, 256]], set()
+
+    def update(*damage):
+        return subject.run(outcome, update_from_a_damaged_publisher, subject.dev, *damage)
+
+    assert update(msgpack.encode(catalog), []) == "accepted"
+
+    @given(damaged(catalog), st.lists(st.tuples(st.integers(0, 1), numbers), max_size=1))
+    def check(encoded, changes):
+        seen.add(update(encoded, changes))
 
     check()
     assert "InvalidHandleError" in seen

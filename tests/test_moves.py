@@ -1,5 +1,6 @@
 """Copies that cast and stride, by the kernel and by the CPU, against PyTorch and NumPy."""
 
+import hashlib
 import itertools
 import math
 import random
@@ -51,6 +52,12 @@ def move(dev, cases):
         runs.append((Run(dst, src.ptr, src.layout, first * size, count * size), src))
     Packer(dev._context).prepare([run for run, _ in runs], False).enqueue(dst.stream, 0, FOREVER)
     return [landing.read() for landing in landings]
+
+
+def test_the_shipped_ptx_was_made_from_the_present_source():
+    """The stand-in driver runs the source, so it would not notice."""
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in standins.KERNEL)).hexdigest()
+    assert digest in (standins.KERNEL[0].parents[2] / "xipc_cuda/packing.ptx").read_text()
 
 
 def as_tensor(data, dtype):

@@ -86,7 +86,9 @@ def test_the_sanitizers_are_watching(python, sanitized, fault, finding):
 CONTRACT = ["--pyargs", "xipc.contract"]
 TABLE = [TESTS / f"test_{name}.py" for name in ("export_table", "fuzz", "formats")]
 IN_C = "imitation and (crosses or once_and or outlasts or busy or passed_on or altered)"
+MOVES = "(refill_it and publish) or (any_run and host)"
 FILES = [TESTS / f"test_{name}.py" for name in ("dlpack", "channels", "fuzz", "frameworks")]
+FILES += [TESTS / "test_weights.py", TESTS / "test_moves.py"]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,7 @@ FILES = [TESTS / f"test_{name}.py" for name in ("dlpack", "channels", "fuzz", "f
     [
         ("host", CONTRACT, "thousand or death_releases or rescue or forked_child or gaps or late"),
         ("hip", CONTRACT, "thousand or death_releases"),  # for the rescue thread's relay
-        ("host", FILES, "test_dlpack.py or keeps_none or any_grant"),
+        ("host", FILES, "test_dlpack.py or keeps_none or any_grant or " + MOVES),
         ("host", TABLE, f"({IN_C}) or by_name or any_skeleton or (any_entry and torch)"),
     ],
     ids=["signals", "relay", "arrays", "table"],

@@ -2,6 +2,7 @@ r"""The packing kernel. It ships as PTX, so that users need no toolkit. To make 
 
 nvcc -ptx -arch=compute_75 ../xipc/backend/packing.cu
 sed -i -e "/^\/\//d" -e "s/^.version .*/.version 8.1/" packing.ptx    (for driver 530 on)
+echo "// $(cat ../xipc/backend/*.cu* | sha256sum)" >> packing.ptx
 """
 
 from functools import partial

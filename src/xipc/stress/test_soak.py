@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pytest
@@ -43,9 +44,11 @@ class Server:
         self.landed, self.loop = dev.alloc(8), asyncio.new_event_loop()
         dev.export({"weights": self.weights, "tick": self.tick}, name)
         self.tx = dev.sender(f"{name} stream", 512, slots=8)
+        self.pub = dev.publisher(f"{name} weights")
 
     def meet(self, other: str) -> None:
         self.other, self.rx = other, self.dev.receiver(f"{other} stream")
+        self.sub = self.dev.subscriber(f"{other} weights")
         self.resident = self.dev.import_(other)["weights"]
 
     def run(self, rounds: int) -> None:
@@ -77,6 +80,7 @@ class Server:
         kind = self.kinds[number % len(self.kinds)]
         self._use_memory(number, kind)
         self._swap_exports(number, kind)
+        self._swap_versions(number)
         self._swap_transfers(number)
         self._fail(number)
         if number % 10 == 0:
@@ -120,6 +124,14 @@ class Server:
         dev.wait_released(handle, DEADLINE)
         dev.revoke(dev.export(self.weights[:8], ttl=3600, copy=number % 8 == 0))
 
+    def _swap_versions(self, number: int) -> None:
+        """The transfers that follow keep either side from getting a version ahead."""
+        name, own = f"layer {number // 4}", {f"layer {number // 4}": self.weights[:8]}
+        self.pub.publish(own if number % 2 else iter(own.items()), number, timeout=DEADLINE)
+        new = self.sub.update({name: self.landed}, select=dict, timeout=DEADLINE)
+        with self.sub.latest(timeout=DEADLINE) as snapshot:
+            assert new and new.meta == snapshot.meta == number
+
     def _swap_transfers(self, number: int) -> None:
         self.tx.send_all({f"layer {number}": self.weights[:8]}, number, timeout=DEADLINE)
         if number % 2:
@@ -162,6 +174,15 @@ class Server:
             tx.send(None)
             next(iter(rx.messages(timeout=DEADLINE))).release()
             tx.disconnect(rx.id)
+            lender = dev.sender(name := f"{self.name} direct {number}", 8)
+            own, borrower = {"w": self.landed}, dev.receiver(name)
+            with ThreadPoolExecutor(1) as pool:
+                sending = pool.submit(lender.send_all, own, direct=True, timeout=DEADLINE)
+                borrower.recv_into({"w": dev.alloc(8)}, timeout=DEADLINE)
+                sending.result()
+            with dev.publisher(name := f"{self.name} published {number}") as pub:
+                pub.publish(own)
+                assert dev.subscriber(name).poll(DEADLINE) == 1
             if growable := [kind.name for kind in dev.kinds.values() if kind.growable]:
                 dev.alloc(8, growable[0]).grow(3 << 20)
         self.dev.sender(f"{self.name} dropped", 8)

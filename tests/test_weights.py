@@ -3,7 +3,6 @@
 import gc
 import itertools
 import os
-import signal
 import sys
 import threading
 import time
@@ -22,6 +21,7 @@ from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import (
     MOMENT,
     eventually,
+    filled,
     footprint,
     footprint_within,
     held_stream,
@@ -292,7 +292,7 @@ def test_ctrl_c_in_an_update_still_writes_all_of_it(dev, monkeypatch):
     def interrupted(*args):
         calls.append(copy(*args))
         if len(calls) == 1:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
 
     monkeypatch.setattr(driver, "copy", interrupted)
     with pytest.raises(KeyboardInterrupt):
@@ -418,6 +418,53 @@ def come_and_go(dev):
 
 def test_dropped_ends_leave_nothing_behind(peer):
     peer.run(come_and_go, peer.dev)
+
+
+def test_a_subscriber_on_another_gpu_reads_through_peer_access(spawn):
+    trainer, engine = (spawn("cuda", **standins.standin_cuda()) for _ in range(2))
+    pub, other = trainer.dev.publisher("w"), engine.run(xipc.open, "cuda", 1)
+    sub, own = other.subscriber("w"), {"w": other.alloc(3), "x": other.alloc(3)}
+    for data in (b"one", b"two", b"six"):
+        pub.publish(dict.fromkeys(own, filled(trainer.dev, data)))
+        assert sub.update(own, timeout=WAIT)
+        assert [(array.read(), array.device) for array in own.values()] == [(data, 1)] * 2
+
+
+def test_a_subscriber_of_another_backend_is_told_so(dev, spawn):
+    _pub = (trainer := spawn("cuda", **standins.cuda())).dev.publisher("w")
+    with pytest.raises(xipc.InvalidHandleError, match="backend 'cuda', and this Device 'host'"):
+        dev.subscriber("w")
+    assert trainer.output() == ""
+
+
+FORKING = """
+import os, xipc
+with xipc.open("host") as dev, dev.publisher("w", 1) as pub, dev.subscriber("w") as sub:
+    pub.publish({})
+    sub.update({})
+    with sub.latest():
+        if child := os.fork():
+            os.waitpid(child, 0)
+        for call in (pub.publish, sub.update) if child else ():
+            try:
+                print(call({}, timeout=0))
+            except xipc.WaitTimeoutError:
+                print("still held")
+        try:
+            child or sub.update({})
+        except xipc.ClosedError:
+            print("refused", flush=True)
+"""
+
+
+def test_a_forked_child_neither_uses_nor_lets_go_of_its_parents_version(python):
+    result = python("-W", "ignore", "-c", FORKING, timeout=DEADLINE)
+    assert (result.stdout.splitlines(), result.stderr) == (["refused", "still held", "None"], "")
+
+
+def test_ls_shows_a_publisher(dev, python):
+    with dev.publisher("w"), dev.subscriber("w"):
+        assert "publisher 'w'" in python("-m", "xipc", "ls", COLUMNS="200").stdout
 
 
 # PyTorch's GPU tensors: where there is no GPU, an imitation's on the stand-in driver.

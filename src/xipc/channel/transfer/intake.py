@@ -122,7 +122,7 @@ class Intake:
         if named_stream or not torch or not torch.exchange or type(array) not in torch.plain:
             return False
         if context.dlpack_device == CPU:  # a pinned tensor may have a download under way
-            return not torch.on_a_gpu(context)
+            return sink.stream.inline and not torch.on_a_gpu(context)
         return context.conventions.cuda_protocols and view.context is context
 
     def _pack(self, sink: Sink) -> tuple[list[str], list[Layout], list[int], list[Any]]:

@@ -282,6 +282,25 @@ def test_a_remembered_plan_follows_the_models_and_the_options(dev):
     ends.carry({"w": both.imag}, {"w": target}, cast=True)
     with pytest.raises(ValueError, match="negated"):
         ends.carry({"w": both.conj().imag}, {"w": target}, cast=True)
+    ends.carry({"w": source}, {"w": target}, cast=True)
+    with pytest.raises(ValueError, match="negated"):
+        ends.carry({"w": torch._neg_view(source)}, {"w": target}, cast=True)
+
+
+def test_a_direct_transfer_that_goes_through_the_ring_holds_its_tensors(dev):
+    import torch
+
+    tx, rx = dev.sender("w", 256), dev.receiver("w")
+    source, target = torch.ones(1000), torch.zeros(1000)
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(tx.send_all, {"w": source}, direct=True, timeout=WAIT)
+        eventually(lambda: tx._checked().published == tx.slots, "the ring is full")
+        storage = weakref.ref(source.untyped_storage())
+        source.data = torch.zeros(1)
+        held = storage() is not None
+        rx.recv_into({"w": target}, timeout=WAIT)
+        sending.result()
+    assert (held, target.sum()) == (True, 1000)
 
 
 def test_ctrl_c_in_an_update_still_writes_all_of_it(dev, monkeypatch):

@@ -291,11 +291,6 @@ PyObject *exchange_read_all(PyObject *self, PyObject *tensors, Place place) {
     return result;
 }
 
-/* Only a complex tensor's imaginary part can be lazily negated, and that has no unit stride. */
-static int may_be_negated(const DLTensor *t) {
-    return !t->ndim || t->shape[t->ndim - 1] < 2 || (t->strides && t->strides[t->ndim - 1] != 1);
-}
-
 /* The addresses and layouts of a tuple of plain tensors, as bytes that are only good for comparing;
  * or None. */
 static PyObject *py_scan(PyObject *object, PyObject *tensors) {
@@ -324,7 +319,7 @@ static PyObject *py_scan(PyObject *object, PyObject *tensors) {
         memcpy(words + used, &t, 3 * sizeof *words), used += 3;
         for (int d = 0; d < t.ndim; d++)
             words[used++] = t.shape[d], words[used++] = t.strides ? t.strides[d] : INT64_MIN;
-        if (may_be_negated(&t) && ask(tensor, self->is_neg)) break;
+        if (ask(tensor, self->is_neg)) break;
     }
     PyObject *result = i < count ? none_unless_interrupted()
                                  : PyBytes_FromStringAndSize((char *)words, (Py_ssize_t)(8 * used));

@@ -165,6 +165,8 @@ class TransferWriter:
         try:
             if direct and modern and abilities:
                 self._loan = self._agree_on_a_loan(reading)
+            if self._loan is None:
+                reading.hold()
             options = self._intake.dtype, modern, self._loan and self._loan.number
             plan = named.plan(TransferWriter, options)
             for step in plan or self._cut(reading, modern):

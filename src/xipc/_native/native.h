@@ -271,6 +271,7 @@ enum {
     CONTIGUOUS,
     BACKWARDS
 }; /* the fields of a Layout */
+#define ALIGNMENT 256 /* of a packed array, as `aligned` in layout.py */
 PyObject *sizes_tuple(const int64_t *sizes, Py_ssize_t count);
 
 typedef struct {

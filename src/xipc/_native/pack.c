@@ -3,7 +3,6 @@
  * contiguous tensor on the same stream, or that does not fit, goes back to Python. */
 #include "native.h"
 
-#define ALIGNMENT 256
 #define MOST_NAME_CHARS 1024
 /* The host can run ahead of larger copies, and would hold many of their tensors meanwhile. */
 #define LARGE (2 << 20)

@@ -9,7 +9,6 @@
 
 #define CLAIM_TIME 0.1
 #define EXIT_POLL 1e-3
-#define ALIGNMENT 256
 
 /* A receiver. Its signal counts the releases whose GPU work has finished. */
 typedef struct {

@@ -110,6 +110,10 @@ class Walk(NamedTuple):
     src_strides: tuple[int, ...]
     """In bytes, from where element 0 would be. Addresses wrap at 2**64."""
 
+    @property
+    def src_itemsize(self) -> int:
+        return self.itemsize if not self.casts else 4 if self.casts & 3 == 1 else 2
+
 
 Move: TypeAlias = tuple[int, int, int, Walk | None]
 """`dst`, `src`, the bytes to write, and a walk unless it is a plain copy."""

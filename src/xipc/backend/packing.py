@@ -141,7 +141,7 @@ def _recipe(walk: Walk, nbytes: int, misalignment: int) -> tuple[tuple[int, ...]
     itemsize, casts, first = walk[:3]
     row, *outer = zip(walk.shape[::-1], walk.dst_strides[::-1], walk.src_strides[::-1], strict=True)
     if casts:
-        count, dense = nbytes // itemsize, (itemsize, 4 if casts & 3 == 1 else 2)
+        count, dense = nbytes // itemsize, (itemsize, walk.src_itemsize)
     else:  # it is a copy of bytes, whose elements are rows of them
         count, dense, first = nbytes, (1, 1), first * itemsize
         if row[1:] == (itemsize, itemsize):

@@ -47,6 +47,16 @@ class Part(msgspec.Struct, array_like=True):
     """How many arrays, from the first, are to be read from the loan that the metadata names."""
 
 
+def layouts_of(
+    names: list[str], shapes: list[Shape], shape_of: list[int], whose: str
+) -> list[Layout]:
+    """Each name's, from a peer's distinct shapes and its index among them."""
+    distinct = [shape.layout() for shape in shapes]
+    if len(shape_of) != len(names) or max(shape_of, default=-1) >= len(distinct):
+        raise messages.malformed(f"{whose} names and shapes do not agree")
+    return [distinct[number] for number in shape_of]
+
+
 PART = msgspec.msgpack.Decoder(Part)
 _ONE_ARRAY = [0, 0]
 

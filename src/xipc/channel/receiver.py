@@ -25,11 +25,10 @@ from xipc.channel.transfer.unpack import Unpacker
 from xipc.channel.transfer.views import Transfer, Views
 from xipc.channel.waiting import Waitable
 from xipc.memory import frameworks
-from xipc.memory.copying import note_writes
 from xipc.memory.views import Reader, stream_for
 from xipc.runtime import fork, waking
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import StreamRef, keep_alive, lead
+from xipc.runtime.lifetime import StreamRef
 from xipc.sharing.protocol.messages import malformed
 
 Message = ext.Message
@@ -261,7 +260,8 @@ class Receiver(Waitable):
         end = self._checked()
         targets = self._recall.read(Reader(end.context, stream), targets_in(weights))
         matcher, named = Matcher(targets, select, cast, strict, "the sender"), targets.named
-        keepers, ref = targets.hold(), stream_for(end.context, stream, named.leaders)
+        targets.hold()
+        ref = stream_for(end.context, stream, named.leaders)
         with self._begin_transfer(end, ref, deadline):
             plan = named.plan(Unpacker, matcher.options)
             meta, reader = self._read_beginning(end, ref, deadline, plan)
@@ -274,9 +274,7 @@ class Receiver(Waitable):
                     self._paused, end.paused = (meta, reader.preamble), True
                 raise
             finally:
-                keep_alive(ref, keepers)
-                lead(ref, others)
-                note_writes(ref, [view.storage for view in named.leaders if view.storage])
+                targets.note_copies_into(ref, others)
             self._left = unpacker.left
         self._update_fd(end)
         return meta

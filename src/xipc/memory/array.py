@@ -8,6 +8,7 @@ from xipc._native import ext
 from xipc.memory import dlpack, dtypes, duplicate, frameworks
 from xipc.memory.layout import Layout, layout_of
 from xipc.memory.storage import CPU, Storage, Window
+from xipc.runtime import collector
 from xipc.runtime.context import Context
 from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import stream_of
@@ -135,20 +136,27 @@ def _admit_the_consumer(context: Context) -> None:
     context.admit(len(sys.modules))
 
 
+def array_in(
+    storage: Storage, offset: int, layout: Layout, framework: frameworks.Framework | None
+) -> Any:
+    """The caller has ordered the framework's current stream, and told the storage of it."""
+    if framework is None:
+        return Array(storage, offset, layout)
+    if (exchange := framework.exchange) is not None:
+        ptr, device = storage.host_ptr, CPU
+        if ptr is None:
+            ptr, device = storage.ptr, storage.context.dlpack_device
+        if (made := exchange.make(storage, ptr + offset, device, layout)) is not None:
+            return made
+    return framework.convert(Array(storage, offset, layout))
+
+
 def arrays_in(
     storage: Storage,
     offsets: Sequence[int],
     layouts: Sequence[Layout],
     framework: frameworks.Framework | None,
 ) -> list[Any]:
-    """For memory that is ready, and whose lifetime knows the framework's current stream."""
-    exchange = framework and framework.exchange
-    ptr, device = storage.ptr, storage.context.dlpack_device
-    made = []
-    for offset, layout in zip(offsets, layouts, strict=True):
-        array = exchange.make(storage, ptr + offset, device, layout) if exchange else None
-        if array is None:
-            array = Array(storage, offset, layout)
-            array = array if framework is None else framework.convert(array)
-        made.append(array)
-    return made
+    places = zip(offsets, layouts, strict=True)
+    with collector.paused_for(len(offsets)):
+        return [array_in(storage, offset, layout, framework) for offset, layout in places]

@@ -1,6 +1,5 @@
 """Reading anyone's array: where its bytes are, what holds them, and which stream wrote them."""
 
-import copy
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -49,9 +48,6 @@ class View:
     def in_host_memory(self) -> bool:
         """Pinned memory counts, although it has a GPU's streams."""
         return self.context.dlpack_device == CPU or bool(self.storage and self.storage.host_ptr)
-
-    def again(self) -> "View":
-        return copy.copy(self)
 
     def storages(self) -> Sequence[Storage | Twins]:
         return () if self.storage is None else (self.storage, *self.twins)

@@ -32,6 +32,10 @@ class StreamRef(ext.StreamRef):
     def idle(self) -> bool:
         return self.state() == IDLE
 
+    def check_not_capturing(self, doing: str) -> None:
+        if self.state() == CAPTURING:
+            raise ValueError(f"cannot {doing} on a stream that is being captured into a graph")
+
     def synchronize(self, deadline: Deadline = FOREVER) -> None:
         """Wait for what is on the stream now."""
         if not self.context.driver.stream_done(self.handle):

@@ -77,11 +77,7 @@ def outlive_exporter(dev: Device, victim: Victim, chance: random.Random) -> floa
     kind = dev.kinds[chance.choice([kind.name for kind in dev.kinds.values() if kind.exportable])]
     many_fds, stream = victim.moment == "between fd batches", dev.stream()
     victim.play(exporter, victim.peer.run(make_table, victim.peer.dev, kind.name, many_fds))
-    while not victim.dead:
-        with suppress(xipc.WaitTimeoutError):
-            table = dev.import_("victim", timeout=GLANCE, stream=stream)
-            break
-    else:
+    if (table := victim.meet(lambda: dev.import_("victim", timeout=GLANCE, stream=stream))) is None:
         return None
     with suppress(xipc.PeerLostError):
         for _ in _check_turns(dev, table, kind.outlives_exporter):
@@ -154,11 +150,7 @@ def outlive_sender(dev: Device, victim: Victim, chance: random.Random) -> float 
     policy, transfers = chance.choice([("block", False), ("block", True), ("latest", False)])
     stream, own = dev.stream(), {name: dev.alloc(FRAME) for name in "abcd"}
     victim.play(sender, policy, transfers, transfers and chance.random() < 0.5)
-    while not victim.dead:
-        with suppress(xipc.WaitTimeoutError):
-            rx = dev.receiver("victim", GLANCE)
-            break
-    else:
+    if (rx := victim.meet(lambda: dev.receiver("victim", GLANCE))) is None:
         return None
     number = 0
     try:

@@ -8,10 +8,15 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
+from typing import TypeVar
 
+from xipc import WaitTimeoutError
 from xipc.contract.peer import DEADLINE, Peer
+
+_T = TypeVar("_T")
 
 TIMER = "by a timer"
 _LATEST = 3.0  # the timer is also for a moment that never comes
@@ -97,6 +102,13 @@ class Victim:
     @property
     def dead(self) -> bool:
         return self.peer.process.poll() is not None
+
+    def meet(self, attempt: Callable[[], _T]) -> _T | None:
+        """Repeat a call that times out until the victim is there. `None` if it dies first."""
+        while not self.dead:
+            with suppress(WaitTimeoutError):
+                return attempt()
+        return None
 
     def death(self) -> tuple[float, str]:
         """When it was killed, and at which kind of moment."""

@@ -35,11 +35,7 @@ def publisher(dev: Device, snapshots: int) -> None:
 def outlive_publisher(dev: Device, victim: Victim, chance: random.Random) -> float | None:
     stream, own, version = dev.stream(), _model(dev), 0
     victim.play(publisher, chance.randint(1, 3))
-    while not victim.dead:
-        with suppress(xipc.WaitTimeoutError):
-            sub = dev.subscriber("victim", GLANCE)
-            break
-    else:
+    if (sub := victim.meet(lambda: dev.subscriber("victim", GLANCE))) is None:
         return None
     with sub:
         with suppress(xipc.PeerLostError):

@@ -67,10 +67,8 @@ class Control(HostWords):
         return handle.rstrip(b"\0")
 
     def meta(self, snapshot: int) -> object:
-        size, start = (
-            _HEAD.unpack_from(self.bytes, at := self._header(snapshot))[1],
-            at + _HEAD.size,
-        )
+        at = self._header(snapshot)
+        size, start = _HEAD.unpack_from(self.bytes, at)[1], at + _HEAD.size
         if size > r.HEADER_BYTES - _HEAD.size:
             raise messages.malformed(f"a version's metadata claims {size} bytes")
         return headers.decode_meta(bytes(self.bytes[start : start + size]))
@@ -99,10 +97,9 @@ def encode_catalog(names: list[str], layouts: Sequence[Layout], offsets: list[in
 
 def decode_catalog(encoded: bytes, nbytes: int) -> tuple[list[str], list[Layout], list[int]]:
     names, shapes, shape_of, offsets = msgspec.structs.astuple(messages.decode(_CATALOG, encoded))
-    if not len(names) == len(shape_of) == len(offsets) or max(shape_of, default=-1) >= len(shapes):
-        raise messages.malformed("a snapshot's names and shapes do not agree")
-    distinct = [shape.layout() for shape in shapes]
-    layouts = [distinct[number] for number in shape_of]
+    layouts = headers.layouts_of(names, shapes, shape_of, "a snapshot's")
+    if len(offsets) != len(names):
+        raise messages.malformed("a snapshot's names and offsets do not agree")
     if any(at + layout.nbytes > nbytes for at, layout in zip(offsets, layouts, strict=True)):
         raise messages.malformed("an array that lies outside its snapshot")
     return names, layouts, offsets

@@ -18,7 +18,7 @@ from xipc.runtime.exiting import is_failure
 from xipc.runtime.interrupts import holding
 from xipc.runtime.lifetime import StreamMarker, StreamRef, keep_alive, lead
 from xipc.weights import pages
-from xipc.weights.snapshot import Filling, check_not_capturing
+from xipc.weights.snapshot import Filling
 from xipc.weights.versions import Versions
 
 
@@ -115,7 +115,7 @@ class Publisher:
                 self._version += 1
                 return self._version
             ref = stream_for(self._context, stream, reading.named.leaders if reading else ())
-            check_not_capturing(ref)
+            ref.check_not_capturing("publish")
             if self._stream is not None and self._stream.key != ref.key:
                 StreamMarker(self._stream).wait_on(ref, deadline)
             self._stream = ref

@@ -8,15 +8,10 @@ from xipc.memory.storage import Storage
 from xipc.memory.views import View
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import CAPTURING, StreamMarker, StreamRef
+from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.weights.pages import encode_catalog
 
 _MIB = 1 << 20
-
-
-def check_not_capturing(stream: StreamRef) -> None:
-    if stream.state() == CAPTURING:
-        raise ValueError("cannot publish on a stream that is being captured into a graph")
 
 
 class SnapshotMemory:
@@ -65,7 +60,7 @@ class Filling:
         self._offsets: list[int] = []
 
     def switch_to(self, stream: StreamRef) -> None:
-        check_not_capturing(stream)
+        stream.check_not_capturing("publish")
         StreamMarker(self.stream).wait_on(stream, self._deadline)
         self.stream = stream
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 from xipc.channel.ring import SlotUse
@@ -15,12 +15,11 @@ from xipc.channel.transfer.plan import Reading, Recall, targets_in
 from xipc.channel.waiting import Waitable
 from xipc.memory import frameworks
 from xipc.memory.array import arrays_in
-from xipc.memory.copying import note_writes
 from xipc.memory.views import Reader, stream_for
 from xipc.runtime import collector, fork, waking
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.interrupts import despite_ctrl_c, holding
-from xipc.runtime.lifetime import CAPTURING, StreamRef, keep_alive, lead
+from xipc.runtime.interrupts import despite_ctrl_c
+from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE
 from xipc.sync.stream import stream_of
 from xipc.weights.follower import Follower
@@ -144,22 +143,18 @@ class Subscriber(Waitable):
             usual = not (link.cell.failure() or follower.endings)
             if usual and self._born == fork.generation:
                 return None
-        deadline, read = Deadline(timeout), list[tuple[Reading, Matcher]]()
+        deadline = Deadline(timeout)
 
-        def prepare() -> None:
-            if not read:
-                mapping = targets_in(weights)
-                targets = self._recall.read(Reader(self._context, stream), mapping)
-                read.append((targets, Matcher(targets, select, cast, strict, "the publisher")))
-                targets.hold()
+        @cache
+        def read() -> tuple[Reading, Matcher]:
+            targets = self._recall.read(Reader(self._context, stream), targets_in(weights))
+            targets.hold()
+            return targets, Matcher(targets, select, cast, strict, "the publisher")
 
-        def attempt() -> Update | None:
-            prepare()
-            return self._update(*read[0], stream)
-
-        while self._await(_unapplied, deadline, prepare):
-            if new := holding(self._turn, FOREVER, "", attempt):
-                return new
+        while self._await(_unapplied, deadline, read):
+            with self._turn:
+                if new := self._update(*read(), stream):
+                    return new
         return None
 
     async def update_async(
@@ -264,10 +259,7 @@ class Subscriber(Waitable):
         link = self._checked().current(least)
         if link is None or not link.claim(hold, least(link)):
             return None
-        if stream.state() == CAPTURING:
-            raise ValueError(
-                "cannot read a version on a stream that is being captured into a graph"
-            )
+        stream.check_not_capturing("read a version")
         hold.mapped.storage.track(stream)
         hold.stream = stream
         return link
@@ -304,14 +296,13 @@ class Subscriber(Waitable):
         finally:
             written = arrays if plan.written is None else [arrays[n] for n in plan.written]
             frameworks.note_written(written, bool(named.key))
-            keep_alive(stream, targets.hold())
-            lead(stream, others)
-            note_writes(stream, [view.storage for view in named.leaders if view.storage])
+            targets.note_copies_into(stream, others)
 
     def _plan_for(self, targets: Reading, matcher: Matcher, hold: Hold) -> _Plan:
         storage, catalog, names, layouts, offsets = hold.mapped
-        chosen, known = None, targets.named.plan(Subscriber, (catalog, matcher.options))
-        if matcher.select is not None:  # its views are known by their addresses
+        if matcher.select is None:
+            chosen, known = None, targets.named.plan(Subscriber, (catalog, matcher.options))
+        else:  # its views are known by their addresses
             chosen = matcher.choose(names, storage, offsets, layouts)
             options = catalog, storage.ptr, matcher.options_for(chosen)
             known = targets.named.plan(hold.snapshot, options)
@@ -365,8 +356,7 @@ class Subscriber(Waitable):
                         raise deadline.error("the publisher to have a version")
                     link = self._claim(hold, _any, ref)
                 mapped, use = hold.mapped, SlotUse(hold.mapped.storage, ref)
-                with collector.paused_for(len(mapped.names)):
-                    arrays = arrays_in(use, mapped.offsets, mapped.layouts, maker)
+                arrays = arrays_in(use, mapped.offsets, mapped.layouts, maker)
                 weights = dict(zip(mapped.names, arrays, strict=True))
                 snapshot = Snapshot(weights, hold.version, link.meta(hold))
                 link.seen = max(link.seen, hold.version)

@@ -148,12 +148,8 @@ def _move_of(run: Run, inward: bool) -> Move:
     return dst, src, count * walk.itemsize, walk._replace(first=first) if first else walk
 
 
-def _source_size(walk: Walk) -> int:
-    return walk.itemsize if not walk.casts else 4 if walk.casts & 3 == 1 else 2
-
-
 def _is_aligned(move: Move, walk: Walk) -> bool:
-    return not (walk.casts and (move[0] % walk.itemsize or move[1] % _source_size(walk)))
+    return not (walk.casts and (move[0] % walk.itemsize or move[1] % walk.src_itemsize))
 
 
 def _through_the_host(
@@ -183,7 +179,7 @@ def _through_the_host(
 
     stream.synchronize()
     if not from_cpu:
-        copy, real, _ = stage(src, walk.src_strides, _source_size(walk), read=True)
+        copy, real, _ = stage(src, walk.src_strides, walk.src_itemsize, read=True)
         src += copy - real
     if to_cpu:
         ext.move(dst, src, nbytes, walk)

@@ -5,6 +5,7 @@ A receiver keeps only the mappings, and no lease, so that the sender can have th
 time. During a transfer it is the sender that keeps the memory in use.
 """
 
+import copy
 import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from xipc.memory import casts
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout, layout_of
 from xipc.memory.locate import find_storage
+from xipc.runtime import collector
 from xipc.runtime.block import Block, addresses, check_room_for, new_id
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
@@ -42,6 +44,8 @@ class Loan(NamedTuple):
     names: list[str]
     blocks: list[Block]
     places: bytes
+    sizes: list[int]
+    """The blocks', when they were exported. One may grow."""
 
     @property
     def notice(self) -> bytes:
@@ -87,7 +91,6 @@ class Lender:
         self._lock = threading.RLock()
         self._loan: Loan | None = None
         self._surveyed: tuple[NamedArrays, _Survey] | None = None
-        self._sizes: list[int] = []
         self._warned = False
 
     def lend(self, named: NamedArrays) -> Loan | None:
@@ -96,7 +99,8 @@ class Lender:
             if self._surveyed and self._surveyed[0] is named and self._surveyed[1].holds():
                 return self._loan
             try:
-                self._renew(named)
+                with collector.paused_for(len(named.views)):
+                    self._renew(named)
             except XipcError as error:
                 self.forget()
                 if not self._warned:
@@ -125,7 +129,7 @@ class Lender:
         for name, view in named.views.items():
             if name in named.ties or type(view) is Sharded or view.context is not self._context:
                 continue
-            view = view.again()  # the remembered one must not come to hold its storage
+            view = copy.copy(view)  # the remembered one must not come to hold its storage
             find_storage(view, known)
             own = view.storage is None or view.storage.lease is None
             if own and view.layout.nbytes and view.layout.contiguous and view.pinned_for is None:
@@ -137,16 +141,16 @@ class Lender:
                 names.append(name)
                 number = blocks.setdefault(spot.block, len(blocks))
                 places.append((number, spot.offset, view.layout.dtype))
-        contents = names, list(blocks), messages.encode(places)
-        sizes = [block.memory.nbytes for block in blocks]
-        if self._loan is not None and self._loan[2:] == contents and sizes == self._sizes:
+        encoded, sizes = messages.encode(places), [block.memory.nbytes for block in blocks]
+        contents = names, list(blocks), encoded, sizes
+        if self._loan is not None and self._loan[2:] == contents:
             return
         loan = None
         if names and self.export is not None:
             check_room_for(blocks)
-            loan = Loan(new_id(), self.export(offer_of_blocks(*contents[1:])), *contents)
+            loan = Loan(new_id(), self.export(offer_of_blocks(list(blocks), encoded)), *contents)
         self.forget()
-        self._loan, self._sizes = loan, sizes
+        self._loan = loan
 
 
 class Source(NamedTuple):

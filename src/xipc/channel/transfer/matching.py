@@ -13,7 +13,6 @@ from xipc.memory.array import arrays_in
 from xipc.memory.layout import Layout, aligned
 from xipc.memory.storage import Storage
 from xipc.memory.views import Reader, View
-from xipc.runtime import collector
 
 Select: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any] | Iterable[tuple[str, Any]]]
 
@@ -100,8 +99,7 @@ class Matcher:
         assert self.select is not None
         own = self._targets.arrays
         framework = frameworks.owning(type(own[0])) if own else None
-        with collector.paused_for(len(names)):
-            arrays = arrays_in(storage, offsets, layouts, framework)
+        arrays = arrays_in(storage, offsets, layouts, framework)
         chosen = self.select(dict(zip(names, arrays, strict=True)))
         if not isinstance(chosen, Iterable):
             raise TypeError(f"select must return named arrays, not a {type(chosen).__name__}")

@@ -1,14 +1,16 @@
 """Reading named arrays. A model is moved again and again, so the work is remembered."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from xipc.channel.transfer.copies import Packer, check_packable
 from xipc.memory import dtypes, frameworks, modules
+from xipc.memory.copying import note_writes
 from xipc.memory.layout import layout_of
 from xipc.memory.views import Reader, View
 from xipc.runtime import collector
+from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 
 MAX_NAME_CHARS = 1024
 _COMPLEX = 5  # DLPack's code
@@ -119,6 +121,12 @@ class Reading:
             else:
                 self._keepers = [v.keeper for v in self.named.leaders if type(v) is not Sharded]
         return self._keepers
+
+    def note_copies_into(self, stream: StreamRef, others: Sequence[StreamRef]) -> None:
+        """Their memory, their own streams and later consumers wait for what `stream` has now."""
+        keep_alive(stream, self.hold())
+        lead(stream, others)
+        note_writes(stream, [view.storage for view in self.named.leaders if view.storage])
 
 
 class Recall:

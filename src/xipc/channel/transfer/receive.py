@@ -131,10 +131,7 @@ class TransferReader:
 
     def _decode(self, body: bytes, index: int, position: int) -> Arrival:
         part, slot_bytes = messages.decode(headers.PART, body), self.end.slot_bytes
-        distinct = [shape.layout() for shape in part.shapes]
-        if len(part.shape_of) != len(part.names) or max(part.shape_of, default=-1) >= len(distinct):
-            raise messages.malformed("a transfer's names and shapes do not agree")
-        announced = [distinct[number] for number in part.shape_of]
+        announced = headers.layouts_of(part.names, part.shapes, part.shape_of, "a transfer's")
         pieces, layouts = [], self.layouts
         ties = {len(layouts) + number: earlier for number, earlier in part.ties}
         layouts += announced

@@ -13,7 +13,6 @@ from xipc.channel.transfer.plan import Reading, Sharded
 from xipc.memory import casts
 from xipc.memory.layout import Layout, aligned
 from xipc.memory.views import View, stream_for
-from xipc.runtime import collector
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 from xipc.sharing.protocol import messages
@@ -140,10 +139,9 @@ class TransferWriter:
         self.stream = stream
 
     def add(self, name: str, view: View, layout: Layout) -> None:
-        for steps in (self._cutter.announce(name, layout), self._cutter.add(view, layout)):
-            for step in steps:
-                self._take(step)
-        self._take(self._cutter.flush())
+        for step in self._cutter.announce(name, layout):
+            self._take(step)
+        self._copy_now(view, layout)
 
     def room(self) -> tuple[int, int, int, int, int]:
         ring, cutter = self._ring, self._cutter
@@ -183,8 +181,7 @@ class TransferWriter:
     def _agree_on_a_loan(self, reading: Reading) -> Loan | None:
         """`None` unless every receiver has mapped the arrays that can be lent."""
         ring = self._ring
-        with collector.paused_for(0 if reading.named.key else len(reading.arrays)):
-            loan = ring.lender.lend(reading.named)
+        loan = ring.lender.lend(reading.named)
         if loan is None or loan.refused in (abilities := ring.abilities()):
             return None
         if abilities != {loan.mapped}:
@@ -209,10 +206,13 @@ class TransferWriter:
                 yield from cutter.add(view, layout)
                 continue
             with self._intake.whole(view, self.stream) as gathered:
-                for step in cutter.add(gathered, layout):
-                    self._take(step)
-                self._take(cutter.flush())
+                self._copy_now(gathered, layout)
         yield cutter.end_slot(last=True)
+
+    def _copy_now(self, view: View, layout: Layout) -> None:
+        for step in self._cutter.add(view, layout):
+            self._take(step)
+        self._take(self._cutter.flush())
 
     def _acquire(self) -> int:
         if self._slot is None:

@@ -75,8 +75,7 @@ class Unpacker:
 
     def _work_for(self, arrival: Arrival) -> _Work:
         reader, part = self._reader, arrival.part
-        known = arrival.work
-        work: _Work = known or _Work()
+        work: _Work = arrival.work or _Work()
         if self._matched < len(reader.names) and (part.pieces or part.planned or part.last):
             if work.matches is None:
                 self._match(work)
@@ -109,16 +108,12 @@ class Unpacker:
             numbers = range(self._matched, len(names))
             coming = [Coming(names[n], ties.get(n, n), 0, layouts[n]) for n in numbers]
             matches = matcher.match(matcher.selected_ahead(coming) if matcher.select else coming)
-            work.takes = {}
             for take in matches.takes:
                 work.takes.setdefault(take.coming.array, []).append(take)
         work.matches = matches
 
-    def _takes_of(self, index: int) -> list[Take]:
-        return next((w.takes[index] for w in reversed(self._works) if index in w.takes), [])
-
     def _copies_of(self, index: int) -> list[tuple[View, int, Layout]]:
-        takes = self._takes_of(index)
+        takes = next((w.takes[index] for w in reversed(self._works) if index in w.takes), [])
         return [(view, *c[2:]) for c, view in takes if view is not None and c.layout.nbytes]
 
     def _cut(self, arrival: Arrival, work: _Work) -> None:

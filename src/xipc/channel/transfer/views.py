@@ -164,14 +164,7 @@ class Views:
             if index in again:
                 yield self._from_copy(index, index, again=True)
                 continue
-            reader.end.set_use(slot, use)
-            name, array = self._give(index, Array(use, 0, sent))
-            try:
-                yield name, array
-            finally:
-                if self._framework is not None:
-                    self._framework.note_written([array])
-            use.rejoin()
+            yield from self._until_the_next(self._give(index, Array(use, 0, sent)), slot, use)
 
     def _in_slot(self, index: int, slot: int, within: int) -> Iterator[tuple[str, Any]]:
         reader, end, framework = self._reader, self._reader.end, self._framework
@@ -180,10 +173,15 @@ class Views:
         (array,), use = end.arrays(
             slot, reader.stream, framework, layouts, [within], reader.deadline
         )
-        end.set_use(slot, use)
+        yield from self._until_the_next((reader.names[index], array), slot, use)
+
+    def _until_the_next(
+        self, pair: tuple[str, Any], slot: int, use: SlotUse
+    ) -> Iterator[tuple[str, Any]]:
+        self._reader.end.set_use(slot, use)
         try:
-            yield reader.names[index], array
+            yield pair
         finally:
-            if framework is not None:
-                framework.note_written([array])  # the sender is about to
+            if self._framework is not None:
+                self._framework.note_written([pair[1]])  # its memory is about to be reused
         use.rejoin()

@@ -15,10 +15,10 @@ from xipc.backend.errors import (
     StaleHandleError,
 )
 from xipc.memory import frameworks
-from xipc.memory.array import Array
+from xipc.memory.array import array_in
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout, layout_of
-from xipc.memory.storage import CPU, Storage
+from xipc.memory.storage import Storage
 from xipc.memory.views import Reader
 from xipc.runtime import collector
 from xipc.runtime.block import Block
@@ -308,14 +308,14 @@ class Import:
                 if type(leaf) is messages.ArrayLeaf:
                     layout = _pick(layouts, leaf.layout, "layout")
                     storage = self._storage(leaf, layout.low, layout.high)
-                    leaves.append(self._array(storage, leaf.offset, layout))
+                    leaves.append(array_in(storage, leaf.offset, layout, self._framework))
                 else:
                     leaves.append(self._other_leaf(leaf, layouts))
         except ValueError as error:
             raise tree.blame(error, "import", manifest.tree, len(leaves)) from error.__cause__
         for tie in self._ties(manifest):
             if self._framework is not None and self._framework.has_storages:
-                whole = self._array(self._storages[tie.region], tie.low, tie.whole)
+                whole = array_in(self._storages[tie.region], tie.low, tie.whole, self._framework)
                 self._framework.tie([(leaves[n], at) for n, at in tie.offsets.items()], whole)
         return leaves
 
@@ -332,7 +332,7 @@ class Import:
                 raise messages.malformed("an array with elements and no memory")
             storage = Storage(self._landing(leaf.backend, leaf.device)[0], None, self._lifetime)
             self._order(storage)
-            return self._array(storage, 0, layout)
+            return array_in(storage, 0, layout, self._framework)
         if isinstance(leaf, messages.SignalLeaf):
             self.closables.append(self._shareable(leaf))
         else:
@@ -381,17 +381,6 @@ class Import:
                 lifetime.track(framework.current_stream(storage.context))
         if reader.given is not None and reader.given.key not in lifetime.streams:
             lifetime.use(reader.given, self._deadline)
-
-    def _array(self, storage: Storage, offset: int, layout: Layout) -> Any:
-        if self._framework is None:
-            return Array(storage, offset, layout)
-        if (exchange := self._framework.exchange) is not None:
-            ptr, device = storage.host_ptr, CPU
-            if ptr is None:
-                ptr, device = storage.ptr, storage.context.dlpack_device
-            if (made := exchange.make(storage, ptr + offset, device, layout)) is not None:
-                return made
-        return self._framework.convert(Array(storage, offset, layout))
 
     def _shareable(self, leaf: messages.SignalLeaf) -> Shareable:
         region, block, lease, _ = _pick(self._mapped, leaf.region, "region")

@@ -4,12 +4,14 @@ import gc
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
 
 import xipc
 from xipc.contract.probes import MOMENT, Inbox, eventually, filled, held_stream
+from xipc.runtime.block import addresses
 from xipc.runtime.reaper import the_reaper
 from xipc.sync import timeline
 
@@ -273,6 +275,20 @@ def test_writes_that_came_before_an_exception_still_count(dev):
     gate.set(1)
     with pytest.raises(xipc.PeerLostError, match="failed at 1"):
         signal.wait(2, 30)
+
+
+def test_a_clean_up_that_failed_does_not_hold_up_empty_cache(dev, caplog):
+    class Failing:
+        def evict(self, block_id):
+            raise MemoryError
+
+    buffer, importer = dev.alloc(8), Failing()
+    (block,) = addresses().find(buffer.ptr)[1]
+    block.sharers.append(weakref.ref(importer))
+    del block
+    buffer.close()
+    eventually(lambda: "clean-up failed" in caplog.text, "the failure is logged")
+    dev.empty_cache(timeout=10)
 
 
 def test_clean_up_that_is_due_in_a_moment_is_not_slept_through():

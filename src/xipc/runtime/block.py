@@ -197,11 +197,15 @@ def _free(
     exported_fds: list[int],
 ) -> Job:
     being_freed().add(block_id)
-    for start in starts:
-        addresses().remove(start)
-    unmapped = [sharer.evict(block_id) for ref in sharers if (sharer := ref())]
-    while wait_for_sharers and not all(check() for check in unmapped):
-        yield None
+    try:
+        for start in starts:
+            addresses().remove(start)
+        unmapped = [sharer.evict(block_id) for ref in sharers if (sharer := ref())]
+        while wait_for_sharers and not all(check() for check in unmapped):
+            yield None
+    except Exception:
+        being_freed().discard(block_id)  # its memory stays, and nothing may wait for it
+        raise
 
     def free() -> None:
         try:

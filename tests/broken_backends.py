@@ -41,6 +41,14 @@ class DoesNotWait(HostDriver):
         pass
 
 
+class RaisesOnFree(HostDriver):
+    def allocate(self, kind, nbytes, max_nbytes, stream):
+        memory = super().allocate(kind, nbytes, max_nbytes, stream)
+        free = memory.free
+        memory.free = lambda: free().no_such_attribute
+        return memory
+
+
 class CrashesOnImport(HostDriver):
     def import_memory(self, kind, descriptor, owner, readonly):
         os.kill(os.getpid(), signal.SIGKILL)
@@ -102,6 +110,7 @@ does_not_wait = Plugin(DoesNotWait)
 claims_readonly = Plugin(ClaimsReadonly)
 claims_exportable = Plugin(ClaimsExportable)
 denies_exportable = Plugin(DeniesExportable)
+raises_on_free = Plugin(RaisesOnFree)
 crashes_on_import = Plugin(CrashesOnImport)
 sound = Plugin(HostDriver)
 sound_gpu = Plugin(HostDriver, gpu=True)

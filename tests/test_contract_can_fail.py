@@ -27,6 +27,13 @@ def test_a_broken_backend_is_caught(python, install, fault, rule):
     assert any(line.startswith("FAILED") and rule in line for line in result.stdout.splitlines())
 
 
+def test_an_error_in_the_background_is_caught(python, install):
+    env = install(outside="broken_backends:raises_on_free")
+    result = contract(python, "outside", "test_empty_cache_unmaps_and_frees", **env)
+    assert result.returncode == 1
+    assert "xipc logged an error" in result.stdout
+
+
 def test_the_same_rules_pass_without_the_faults(python, install):
     rules = " or ".join(CAUGHT_BY.values())
     result = contract(python, "outside", rules, **install(outside="broken_backends:sound"))

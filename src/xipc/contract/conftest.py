@@ -1,5 +1,6 @@
 """A test that takes `kind` or a `..._kind` runs once for each declared kind that fits."""
 
+import logging
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
@@ -39,9 +40,15 @@ def folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
 
 
 @pytest.fixture
-def dev(request: pytest.FixtureRequest, folder: Path) -> Iterator[xipc.Device]:
+def dev(
+    request: pytest.FixtureRequest, folder: Path, caplog: pytest.LogCaptureFixture
+) -> Iterator[xipc.Device]:
+    """A free that fails in the background raises in no caller, so its log fails the test."""
     with _open(request.config) as device:
         yield device
+    records = [*caplog.get_records("setup"), *caplog.get_records("call"), *caplog.records]
+    errors = [r.getMessage() for r in records if r.name == "xipc" and r.levelno >= logging.ERROR]
+    assert not errors, "xipc logged an error, during this test or the clean-up of an earlier one"
 
 
 @pytest.fixture

@@ -4,7 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import pytest
 
@@ -23,6 +25,7 @@ from xipc.contract.probes import (
     streams_can_wait,
     then_open,
 )
+from xipc.sharing.protocol.transport import Transport
 
 FRAME = 4096
 
@@ -295,24 +298,25 @@ def test_asyncio_runs_both_ends_on_one_loop(dev: Device) -> None:
     assert asyncio.run(asyncio.wait_for(main(), DEADLINE)) == list(range(5))
 
 
-def test_steady_state_makes_no_allocation_import_or_socket_call(
-    dev: Device, monkeypatch: pytest.MonkeyPatch
-) -> None:
+def slow_calls_while_streaming(dev: Device) -> list[str]:
     tx, (frame,) = dev.sender("frames", FRAME, slots=2), frames(dev, 1)
     rx = dev.receiver("frames")
-
-    def forbidden(*args: object) -> None:
-        raise AssertionError("not in steady state")
-
-    with monkeypatch.context() as patch:
-        for call in ("allocate", "import_memory", "register_host"):
-            patch.setattr(dev._context.driver, call, forbidden)
-        for call in ("send", "post"):
-            patch.setattr(f"xipc.sharing.protocol.transport.Transport.{call}", forbidden)
+    watched = [(dev._context.driver, c) for c in ("allocate", "import_memory", "register_host")]
+    with ExitStack() as patches:
+        spies = {
+            call: patches.enter_context(mock.patch.object(owner, call))
+            for owner, call in [*watched, (Transport, "send"), (Transport, "post")]
+        }
         for seq in range(1, 20):
             tx.send(frame, timeout=DEADLINE)
             with rx.recv(timeout=DEADLINE) as message:
                 assert message.seq == seq
+    return [call for call, spy in spies.items() if spy.called]
+
+
+def test_steady_state_makes_no_allocation_import_or_socket_call(peer: Peer) -> None:
+    """In a new process, since here the clean-up after other tests makes such calls."""
+    assert peer.run(slow_calls_while_streaming, peer.dev) == []
 
 
 def test_a_channel_and_an_export_are_not_taken_for_each_other(dev: Device) -> None:

@@ -285,50 +285,8 @@ static int await_filling(Receiving *self, const Next *next, Stream *stream,
                                          "the sender's stream to fill message %llu", next->seq));
 }
 
-/* A header is read before its slot can be released, and copied: the sender's pages are unchecked.
- */
-static int check_head(const Next *next) {
-    const uint64_t size = (uint64_t)next->head.body + next->head.meta;
-    return size <= HEADER_ROOM ? 0 : MALFORMED("a message's header claims %llu bytes", size);
-}
-
 static const char *body_of(const Receiving *self, const Next *next) {
     return ring_header(&self->ring, next->slot) + sizeof next->head;
-}
-
-/* The layout of one [dtype, shape] of a body, if it lies within the slot at that offset. */
-static PyObject *layout_at(Receiving *self, PyObject *shape, PyObject *offset) {
-    PyObject *fields = PyObject_CallFunctionObjArgs(linked.astuple, shape, NULL), *layout = NULL;
-    uint64_t start, nbytes;
-    if (fields)
-        layout = PyObject_CallFunctionObjArgs(linked.layout_of, PyTuple_GetItem(fields, 0),
-                                              PyTuple_GetItem(fields, 1), Py_None, NULL);
-    if (layout &&
-        (!as_u64(offset, &start) || !as_u64(PyTuple_GetItem(layout, NBYTES_OF), &nbytes) ||
-         start + nbytes > self->ring.slot_bytes))
-        Py_CLEAR(layout);
-    Py_XDECREF(fields);
-    return layout;
-}
-
-static PyObject *decode_body(Receiving *self, PyObject *encoded) {
-    PyObject *body = PyObject_CallFunctionObjArgs(linked.decode_body, encoded, NULL), *shapes,
-             *offsets, *skeleton;
-    PyObject *fields = body ? PyObject_CallFunctionObjArgs(linked.astuple, body, NULL) : NULL,
-             *layouts = NULL;
-    if (fields && PyArg_UnpackTuple(fields, "", 3, 3, &shapes, &offsets, &skeleton) &&
-        PyList_Size(shapes) == PyTuple_Size(offsets))
-        layouts = PyTuple_New(PyList_Size(shapes));
-    for (Py_ssize_t i = 0; layouts && i < PyList_Size(shapes); i++) {
-        PyObject *layout = layout_at(self, PyList_GetItem(shapes, i), PyTuple_GetItem(offsets, i));
-        if (!layout || PyTuple_SetItem(layouts, i, layout) < 0) Py_CLEAR(layouts);
-    }
-    PyObject *contents = layouts ? PyTuple_Pack(3, layouts, offsets, skeleton) : NULL;
-    RELEASE(body, fields, layouts);
-    if (!contents && !PyErr_ExceptionMatches(PyExc_MemoryError) &&
-        !discard(none_unless_interrupted()))
-        MALFORMED("a message's shapes cannot be decoded, or do not fit its slot");
-    return contents;
 }
 
 /* (layouts, offsets, skeleton) */
@@ -340,7 +298,7 @@ static PyObject *contents_of(Receiving *self, const Next *next) {
     self->last_slot = next->slot;
     if (self->repeats) return Py_NewRef(self->contents);
     PyObject *body = PyBytes_FromStringAndSize(bytes, (Py_ssize_t)size);
-    PyObject *contents = body ? decode_body(self, body) : NULL;
+    PyObject *contents = body ? decode_body(body, self->ring.slot_bytes) : NULL;
     if (!contents) return Py_XDECREF(body), NULL;
     PyObject *before[] = {self->body, self->contents};
     self->body = body, self->contents = Py_NewRef(contents);
@@ -351,8 +309,8 @@ static PyObject *contents_of(Receiving *self, const Next *next) {
 static int fill_in(Message *message, const Next *next, const Route *route,
                    const Deadline *deadline) {
     Receiving *self = message->receiving;
-    PyObject *contents = check_head(next) < 0 ? NULL : contents_of(self, next), *arrays = NULL,
-             *use = NULL;
+    PyObject *contents = check_head(&next->head, HEADER_ROOM) < 0 ? NULL : contents_of(self, next),
+             *arrays = NULL, *use = NULL;
     if (contents)
         arrays = ring_arrays(&self->ring, next->slot, route, PyTuple_GetItem(contents, 0),
                              PyTuple_GetItem(contents, 1), deadline, &use);
@@ -385,7 +343,8 @@ static void after_failure(Receiving *self, const Next *next) {
 static PyObject *deliver(Receiving *self, const Next *next, const Route *route,
                          const Deadline *deadline, uint64_t task) {
     /* Tensors can be made first, which gives the sender's write time to land and spare the wait. */
-    const int tensors_first = ring_makes_tensors(&self->ring, route) && !self->ring.on_host;
+    const int tensors_first =
+        area_makes_tensors(&self->ring.area, route) && !self->ring.area.on_host;
     hold(self, next, route->stream, task);
     if (!tensors_first && await_filling(self, next, route->stream, deadline) < 0) return NULL;
     Message *message = (Message *)PyType_GenericAlloc(message_type, 0);
@@ -404,7 +363,7 @@ static PyObject *deliver(Receiving *self, const Next *next, const Route *route,
 /* 1 if the next thing is a message, which under `latest` is then claimed. It needs the turn. */
 static int find_message(Receiving *self, Next *next, Stream *stream, uint64_t task) {
     if (self->paused) return RAISE(self, "wrong_form", "i", BEGIN);
-    if (ring_track(&self->ring, stream) < 0 || tidy(self) < 0) return -1;
+    if (area_track(&self->ring.area, stream) < 0 || tidy(self) < 0) return -1;
     if (!self->count[RETURNED] && holds_up_itself(self, task))
         return check_connected(self) < 0 ? -1 : RAISE(self, "holds_too_many", "i", held(self));
     int result = look_for_a_start(self, next, stream);
@@ -426,10 +385,12 @@ static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t coun
     Route route;
     uint64_t task;
     if (!expect_arguments(count, 4) || !as_u64(args[3], &task) || check_connected(self) < 0 ||
-        deadline_from(args[1], &deadline) < 0 || ring_route(ring, args[0], args[2], &route) < 0)
+        deadline_from(args[1], &deadline) < 0 ||
+        area_route(&ring->area, args[0], args[2], &route) < 0)
         return NULL;
-    const int on_the_cpu = ring->filled->host_waits ||
-                           (ring->on_host && (route.maker != Py_None || route.stream->is_inline));
+    const int on_the_cpu =
+        ring->filled->host_waits ||
+        (ring->area.on_host && (route.maker != Py_None || route.stream->is_inline));
     for (double start = 0;;) {
         Next next;
         if (task && ring->turn) {
@@ -485,7 +446,8 @@ static PyObject *py_peek(PyObject *object, PyObject *argument) {
     if (ring->turn) return turn_blocker(ring);
     if (self->paused) return PyLong_FromLong(BEGIN);
     if (take_turn(ring, &at_once, check_connected) < 0) return NULL;
-    int result = look_for_a_start(self, &next, ring->tracked ? ring->tracked : (Stream *)argument);
+    int result =
+        look_for_a_start(self, &next, ring->area.tracked ? ring->area.tracked : (Stream *)argument);
     end_turn(ring);
     return result < 0 ? NULL
            : result   ? PyLong_FromUnsignedLong(next.head.form)
@@ -508,7 +470,7 @@ static PyObject *py_begin_transfer(PyObject *object, PyObject *args) {
         Next next;
         if (check_connected(self) < 0 || take_turn(ring, &deadline, check_connected) < 0)
             return NULL;
-        int result = ring_track(ring, stream) < 0 ? -1 : tidy(self);
+        int result = area_track(&ring->area, stream) < 0 ? -1 : tidy(self);
         for (int index = 0; !result && index < ring->slots; index++)
             if (self->slot[index].state == TAKEN && self->slot[index].thread == this_thread())
                 result = RAISE(self, "needs_every_slot", "");
@@ -541,7 +503,9 @@ static PyObject *py_take_part(PyObject *object, PyObject *args) {
     if (result < 0) return NULL;
     if (next.slot < 0 || next.head.form != form) Py_RETURN_NONE;
     hold(self, &next, stream, 0);
-    if (check_head(&next) < 0 || await_filling(self, &next, stream, &deadline) < 0) return NULL;
+    if (check_head(&next.head, HEADER_ROOM) < 0 ||
+        await_filling(self, &next, stream, &deadline) < 0)
+        return NULL;
     const char *body = body_of(self, &next);
     return Py_BuildValue("iKy#y#", next.slot, next.seq, body, (Py_ssize_t)next.head.body,
                          body + next.head.body, (Py_ssize_t)next.head.meta);

@@ -13,10 +13,8 @@
 #ifndef XIPC_RING_H
 #define XIPC_RING_H
 
-#include "native.h"
+#include "area.h"
 
-#define HEADER_BYTES (256 * 1024)
-#define HEADER_ROOM (HEADER_BYTES - sizeof(Head))
 #define SLOT_BITS 10
 #define HELD POISON       /* the ticket of a slot in use: one that `done` never reaches */
 #define LEFT (POISON - 1) /* what a receiver promises when it closes */
@@ -24,10 +22,6 @@
 
 enum { NEWEST, END, ABORTED, SLOT_SEQ }; /* the words of `control` */
 enum { MESSAGE = 1, BEGIN, PART };       /* the forms of a slot */
-
-typedef struct {
-    uint32_t form, body, meta;
-} Head;
 
 /* A row is a word that says ready, these two for each slot, and a word that asks for the bell. */
 #define RELEASED(slot) (1 + 2 * (size_t)(slot))
@@ -41,25 +35,19 @@ typedef struct Waiter {
 } Waiter;
 
 typedef struct {
-    PyObject_HEAD
+    Area area;
     Timeline *filled;
-    PyObject *storage; /* what the slots' tensors hold */
-    PyObject *kept;    /* all else that keeps the pages mapped */
+    PyObject *kept; /* what keeps the pages mapped */
     _Atomic uint64_t *control;
-    uint64_t ptr, tensor_ptr; /* the first slot, for streams and for tensors */
     uint64_t slot_bytes, stride;
-    Place place;
     int slots, max_held; /* `max_held` is 0 under `block` */
     unsigned born;
-    char on_host, closed;
+    char closed;
     /* The turn. Threads get it in the order in which they asked. */
     char turn_wanted; /* by someone who watches `filled` for an interrupt */
     uint64_t turn;    /* the thread that has it, or 0 */
     Waiter *waiters;
-    /* The last answer of `resolve`. */
-    PyObject *framework, *resolved;
-    /* The last stream that was given work, and the last that the lifetimes were told of. */
-    Stream *latest, *tracked;
+    Stream *latest; /* the last that was given work */
     /* Tensors that were made ahead, for the slot and layouts that are likely to come next. */
     struct {
         PyObject *tensors, *layouts;
@@ -67,28 +55,17 @@ typedef struct {
     } ahead;
 } Ring;
 
-/* A call's stream and framework. `held` owns the rest. */
-typedef struct {
-    PyObject *held, *maker, *exchange;
-    Stream *stream;
-} Route;
-
 int ring_init(Ring *ring, PyObject *fields);
 void ring_clear(Ring *ring);
 int ring_check_fork(const Ring *ring);
 int ring_check_slot(const Ring *ring, int slot);
 char *ring_header(const Ring *ring, int slot);
-int ring_route(Ring *ring, PyObject *framework, PyObject *stream, Route *route);
-int ring_track(Ring *ring, Stream *stream);
 int ring_switch(Ring *ring, Stream *stream, int pending, const Deadline *deadline);
-int ring_makes_tensors(const Ring *ring, const Route *route); /* with no help from Python */
 /* The arrays at `offsets` in a slot, as a list. `use` gets their SlotUse, if they need one. */
 PyObject *ring_arrays(Ring *ring, int slot, const Route *route, PyObject *layouts,
                       PyObject *offsets, const Deadline *deadline, PyObject **use);
 void ring_make_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts,
                      PyObject *offsets);
-PyObject *encode_meta(PyObject *meta, Py_ssize_t body_bytes);
-PyObject *decode_meta(const char *bytes, Py_ssize_t size);
 
 int take_turn(Ring *ring, const Deadline *deadline, Check check);
 void end_turn(Ring *ring);

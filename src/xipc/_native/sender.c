@@ -24,9 +24,9 @@ typedef struct {
 
 typedef struct {
     Ring ring;
-    PyObject *members;         /* a tuple, which is replaced and never changed */
-    PyObject *retirer, *torch; /* the second is that name */
-    PyObject *last_plan;       /* of the last reservation */
+    PyObject *members; /* a tuple, which is replaced and never changed */
+    PyObject *retirer;
+    PyObject *last_plan; /* of the last reservation */
     uint64_t published;
     uint64_t attempts; /* at a message, whether or not it was published */
     int newest_slot;
@@ -168,7 +168,8 @@ static int take_unheld(Sending *self) {
 static int switch_to(Sending *self, Stream *stream, const Deadline *deadline) {
     Ring *ring = &self->ring;
     const int pending = self->unpublished || cell_value(ring->filled->cell) < self->published;
-    if (ring_track(ring, stream) < 0 || ring_switch(ring, stream, pending, deadline) < 0) return -1;
+    if (area_track(&ring->area, stream) < 0 || ring_switch(ring, stream, pending, deadline) < 0)
+        return -1;
     return self->attempts++, self->unpublished = 1, 0;
 }
 
@@ -222,16 +223,9 @@ static int alert(Sending *self) {
 static PyObject *publish(Sending *self, int slot, Stream *stream, int form, PyObject *body,
                          PyObject *meta, int state) {
     Ring *ring = &self->ring;
-    const Py_ssize_t sizes[] = {PyBytes_Size(body), PyBytes_Size(meta)};
-    if (sizes[0] < 0 || sizes[1] < 0 || check_open(self) < 0) return NULL;
-    if ((size_t)(sizes[0] + sizes[1]) > HEADER_ROOM)
-        return PyErr_Format(PyExc_ValueError, "too large a header");
-    const Head head = {(uint32_t)form, (uint32_t)sizes[0], (uint32_t)sizes[1]};
-    char *header = ring_header(ring, slot);
-    memcpy(header, &head, sizeof head);
-    memcpy(header + sizeof head, PyBytes_AsString(body), head.body);
-    memcpy(header + sizeof head + head.body, PyBytes_AsString(meta), head.meta);
-
+    if (check_open(self) < 0 ||
+        write_header(ring_header(ring, slot), HEADER_ROOM, (uint32_t)form, body, meta) < 0)
+        return NULL;
     const uint64_t seq = self->published + 1;
     /* A close in the meantime has put the channel's end ahead of this message. */
     if (timeline_submit(ring->filled, stream, seq, state) < 0 || check_open(self) < 0) return NULL;
@@ -335,91 +329,42 @@ static PyObject *py_publish(PyObject *self, PyObject *args) {
     return publish((Sending *)self, slot, stream, form, body, meta, MAYBE_IDLE);
 }
 
-/* The message's body, with `copies` filled in as if the slot were at 0. None unless the tensors are
- * contiguous and fit. */
-static PyObject *lay_out(Sending *self, PyObject *skeleton, PyObject *ptrs, PyObject *layouts,
-                         Copy *copies) {
-    const Py_ssize_t count = PyList_Size(ptrs);
-    PyObject *shapes = PyList_New(count), *offsets = PyList_New(count), *body = NULL;
-    uint64_t used = 0;
-    Py_ssize_t i = 0;
-    for (; shapes && offsets && i < count; i++) {
-        PyObject *layout = PyList_GetItem(layouts, i), *shape, *offset;
-        Copy *copy = &copies[i];
-        if (PyTuple_GetItem(layout, CONTIGUOUS) != Py_True ||
-            !as_u64(PyList_GetItem(ptrs, i), &copy->src) ||
-            !as_u64(PyTuple_GetItem(layout, NBYTES_OF), &copy->nbytes))
-            break;
-        copy->dst = copy->nbytes ? used + -used % ALIGNMENT : 0;
-        if (copy->nbytes && (used = copy->dst + copy->nbytes) > self->ring.slot_bytes) break;
-        if (!(shape = PyTuple_GetSlice(layout, DTYPE, SHAPE + 1)) ||
-            PyList_SetItem(shapes, i, shape) < 0)
-            break;
-        if (!(offset = PyLong_FromUnsignedLongLong(copy->dst)) ||
-            PyList_SetItem(offsets, i, offset) < 0)
-            break;
-    }
-    if (shapes && offsets && i == count)
-        body = PyObject_CallFunction(linked.encode, "((OOO))", shapes, offsets, skeleton);
-    else if (!PyErr_Occurred()) body = Py_NewRef(Py_None);
-    RELEASE(shapes, offsets);
-    return body;
+static PyObject *copy_and_publish(Sending *self, const Tensors *tensors, PyObject *meta,
+                                  const Deadline *deadline) {
+    Ring *ring = &self->ring;
+    Stream *stream = tensors->route.stream;
+    const int slot = acquire(self, stream, deadline);
+    if (slot < 0 ||
+        tensors_copy(tensors, ring->area.ptr + (uint64_t)slot * ring->stride, self->retirer) < 0)
+        return NULL;
+    return publish(self, slot, stream, MESSAGE, tensors->body, meta,
+                   tensors->count ? BUSY : MAYBE_IDLE);
 }
 
-static PyObject *copy_and_publish(Sending *self, Copy *copies, PyObject *keepers, PyObject *body,
-                                  PyObject *meta, Stream *stream, const Deadline *deadline) {
-    const Py_ssize_t count = PyList_Size(keepers);
-    int slot = acquire(self, stream, deadline), result = 0;
-    if (slot < 0) return NULL;
-    const uint64_t base = self->ring.ptr + (uint64_t)slot * self->ring.stride,
-                   handle = stream_handle(stream);
-    if (count) {
-        size_t kept = 0;
-        for (Py_ssize_t i = 0; i < count; i++)
-            if (copies[i].nbytes)
-                copies[kept++] = (Copy){base + copies[i].dst, copies[i].src, copies[i].nbytes};
-        Py_BEGIN_ALLOW_THREADS
-        result = driver_copy(stream->calls, handle, copies, kept);
-        Py_END_ALLOW_THREADS
-        if (retire_after(self->retirer, stream, keepers) < 0 || result < 0) return NULL;
-    }
-    return publish(self, slot, stream, MESSAGE, body, meta, count ? BUSY : MAYBE_IDLE);
-}
-
-/* The usual message: a few contiguous tensors on the ring's device.
- * (skeleton, leaves, meta, exchange, timeout, patient) gives its number; or False if it is not
- * patient and would wait; or None if it is for the general path. */
+/* (skeleton, leaves, meta, exchange, timeout, patient) gives the message's number; or False if it
+ * is not patient and would wait; or None if it is not the usual message, or does not fit. */
 static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given) {
     Ring *ring = &self->ring;
-    PyObject *found, *body = NULL, *meta = NULL, *seq = NULL;
-    Copy copies[MOST_COPIES];
+    PyObject *meta = NULL, *seq = NULL;
     Deadline deadline;
-    Route route;
+    Tensors tensors;
     if (!expect_arguments(given, 6) || deadline_from(args[4], &deadline) < 0 || alert(self) < 0)
         return NULL;
-    const Py_ssize_t count = PyList_Size(args[1]);
-    if (count > MOST_COPIES || (count && args[3] == Py_None)) Py_RETURN_NONE;
-    if (count && !expect_type(args[3], exchange_type)) return NULL;
     retirer_dispose(self->retirer);
-    found = count ? exchange_read_all(args[3], args[1], ring->place) : Py_BuildValue("[][][]");
-    if (!found || found == Py_None) return found;
-    PyObject *framework = count ? self->torch : Py_None;
-    if (ring_route(ring, framework, Py_None, &route) < 0) return Py_DECREF(found), NULL;
-    if (ring->on_host && !route.stream->is_inline) body = Py_NewRef(Py_None);
-    else
-        body = lay_out(self, args[0], PyTuple_GetItem(found, 0), PyTuple_GetItem(found, 1), copies);
-    if (body == Py_None) seq = Py_NewRef(Py_None);
-    else if (body) meta = encode_meta(args[2], PyBytes_Size(body));
+    const int usual = tensors_read(&ring->area, args[0], args[1], args[3], &tensors);
+    if (usual <= 0) return usual ? NULL : Py_NewRef(Py_None);
+    if (tensors.nbytes > ring->slot_bytes) seq = Py_NewRef(Py_None);
+    else meta = encode_meta(args[2], PyBytes_Size(tensors.body), HEADER_ROOM);
+    const int on_the_cpu = tensors.route.stream->is_inline;
     const int blocked =
-        meta ? begin_unless_blocked(self, &deadline, args[5] == Py_True, route.stream->is_inline)
-             : -1;
+        meta ? begin_unless_blocked(self, &deadline, args[5] == Py_True, on_the_cpu) : -1;
     if (blocked > 0) seq = Py_NewRef(Py_False);
     if (!blocked) {
-        seq = copy_and_publish(self, copies, PyTuple_GetItem(found, 2), body, meta, route.stream,
-                               &deadline);
+        seq = copy_and_publish(self, &tensors, meta, &deadline);
         end_turn(ring);
     }
-    RELEASE(found, body, meta, route.held);
+    Py_XDECREF(meta);
+    tensors_clear(&tensors);
     return seq;
 }
 
@@ -471,8 +416,8 @@ static PyObject *py_reserve(Sending *self, PyObject *const *args, Py_ssize_t cou
     Route route;
     PyObject *body =
         expect_arguments(count, 5) && !alert(self) ? PyTuple_GetItem(args[0], 2) : NULL;
-    PyObject *meta = body ? encode_meta(args[1], PyBytes_Size(body)) : NULL;
-    if (!meta || ring_route(&self->ring, args[2], args[3], &route) < 0)
+    PyObject *meta = body ? encode_meta(args[1], PyBytes_Size(body), HEADER_ROOM) : NULL;
+    if (!meta || area_route(&self->ring.area, args[2], args[3], &route) < 0)
         return Py_XDECREF(meta), NULL;
     Reservation *made = (Reservation *)PyType_GenericAlloc(reservation_type, 0);
     if (!made) return RELEASE(route.held, meta), NULL;
@@ -549,14 +494,12 @@ static int sending_init(Sending *self, PyObject *args, PyObject *kwargs) {
         ring_init(&self->ring, fields) < 0)
         return -1;
     self->retirer = Py_NewRef(retirer), self->newest_slot = -1;
-    return (self->members = PyTuple_New(0)) && (self->torch = PyUnicode_InternFromString("torch"))
-               ? 0
-               : -1;
+    return (self->members = PyTuple_New(0)) ? 0 : -1;
 }
 
 static void sending_dealloc(Sending *self) {
     ring_clear(&self->ring);
-    RELEASE(self->members, self->retirer, self->torch, self->last_plan);
+    RELEASE(self->members, self->retirer, self->last_plan);
     free_instance(OBJECT(self));
 }
 

@@ -6,21 +6,17 @@ The steps of the ring are in C, and _native/ring.h gives their protocol.
 import ctypes
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
 
 from xipc._native import ext
-from xipc.memory import frameworks
-from xipc.memory.array import Array
+from xipc.channel.area import Area
 from xipc.memory.buffer import Buffer
-from xipc.memory.frameworks import Framework
-from xipc.memory.layout import Layout, aligned
-from xipc.memory.storage import CPU, Storage
+from xipc.memory.layout import aligned
+from xipc.memory.storage import Storage
 from xipc.runtime.context import host
-from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.sharing.protocol.messages import malformed
 from xipc.sync.counter import Counter
-from xipc.sync.stream import stream_of
 
 CHANNEL_VERSION = 1
 MAX_SLOTS = 1024
@@ -81,38 +77,8 @@ class HostWords:
         ext.store_word(self.address + 8 * index, value)
 
 
-class SlotUse(Storage):
-    """The ring, as one message's arrays see it: their consumers wait for that message's stream."""
-
-    __slots__ = ("others", "stream")
-
-    def __init__(self, ring: Storage, stream: StreamRef) -> None:
-        super().__init__(ring.context, None, ring.lifetime, ring.readonly, ring.lease)
-        self.block, self.stream = ring.block, stream  # set here, so as not to be listed as its user
-        self.others: list[StreamRef] = []
-
-    def use(self, stream: StreamRef) -> None:
-        self.track(stream)
-        if stream.key != self.stream.key:
-            StreamMarker(self.stream).wait_on(stream, FOREVER)
-            if all(stream.key != other.key for other in self.others):
-                self.others.append(stream)
-
-    def hand_to(self, stream: StreamRef | None) -> None:
-        if stream is None:
-            self.stream.synchronize()
-        else:
-            self.use(stream)
-
-    def rejoin(self) -> None:
-        """Make the message's stream wait for every other one that was handed its arrays."""
-        while self.others and self.lifetime.usable:
-            StreamMarker(self.others[0]).wait_on(self.stream, FOREVER)
-            del self.others[0]  # only now, so that an interrupted call can be made again
-
-
-class Ring:
-    """The part of an end that is in Python. C calls `resolve`, `track`, `follow` and `arrays`."""
+class Ring(Area):
+    """The part of an end that is in Python. C calls `follow` when the end changes streams."""
 
     def set_up(
         self,
@@ -129,59 +95,16 @@ class Ring:
         self.stride = aligned(slot_bytes)
         if data.nbytes < slots * self.stride or data._offset:
             raise malformed("a channel's ring is smaller than its slots")
-        self.storage = storage = data._checked()
-        self.context, self.ptr = storage.context, data.ptr
         self.control = HostWords(control, control_bytes(slots))
         self.filled = counters[0].timeline
-        self.on_host = storage.host_ptr is not None
-        self.default_stream = StreamRef(self.context)
-        self._lifetimes = [storage.lifetime, *(counter.lifetime for counter in counters)]
-        device = CPU if self.on_host else self.context.dlpack_device
         return (
-            *(self.filled, storage, (self.control, counters, kept), self.control.address),
-            *(self.ptr, storage.host_ptr or self.ptr, slot_bytes, self.stride, device),
-            *(slots, max_held, self.on_host),
+            self.set_up_area(data, (counter.lifetime for counter in counters)),
+            *(self.filled, (self.control, counters, kept), self.control.address),
+            *(slot_bytes, self.stride, slots, max_held),
         )
-
-    def resolve(
-        self, framework: str | None, stream: object
-    ) -> tuple[Framework | None, ext.Exchange | None, StreamRef, bool]:
-        """A call's framework and stream. The last says whether C can tell when they change."""
-        maker = None if framework is None else frameworks.named(framework)
-        exchange = None if maker is None else maker.exchange
-        if framework is not None:
-            self.context.admit(framework)
-        if stream is not None:
-            return maker, exchange, stream_of(self.context, stream), False
-        if maker is None:
-            return None, None, self.default_stream, True
-        ref = maker.current_stream(self.context)
-        exchanges = exchange is not None and self.context.conventions.cuda_protocols
-        askable = exchanges and not self.on_host and not (ref.owner or ref.thread)
-        return maker, exchange, ref, askable or self.context.dlpack_device == CPU
 
     def slot_ptr(self, slot: int) -> int:
         return self.ptr + slot * self.stride
 
-    def track(self, stream: StreamRef) -> None:
-        for lifetime in self._lifetimes:
-            lifetime.track(stream)
-
     def follow(self, earlier: StreamRef, stream: StreamRef, deadline: Deadline) -> None:
         StreamMarker(earlier).wait_on(stream, deadline)
-
-    def arrays(
-        self,
-        slot: int,
-        stream: StreamRef,
-        maker: Framework | None,
-        layouts: Sequence[Layout],
-        offsets: Sequence[int],
-        deadline: Deadline,
-    ) -> tuple[list[Any], SlotUse]:
-        if self.on_host and maker is not None and not stream.inline:
-            stream.synchronize(deadline)  # the framework would wait too, but with no time-out
-        use, base = SlotUse(self.storage, stream), slot * self.stride
-        places = zip(offsets, layouts, strict=True)
-        arrays = [Array(use, base + offset, layout) for offset, layout in places]
-        return arrays if maker is None else list(map(maker.convert, arrays)), use

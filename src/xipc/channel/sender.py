@@ -2,43 +2,30 @@
 
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from xipc._native import ext
 from xipc.backend.errors import ClosedError
 from xipc.channel import headers
 from xipc.channel import ring as r
 from xipc.channel.opening import OpenChannel
+from xipc.channel.outgoing import Outgoing
 from xipc.channel.sender_ring import SenderRing
-from xipc.channel.transfer.copies import Packer, Run, check_packable
+from xipc.channel.transfer.copies import Packer
 from xipc.channel.transfer.intake import Intake
 from xipc.channel.transfer.plan import Recall
 from xipc.channel.transfer.send import TransferWriter
 from xipc.memory import casts, frameworks
 from xipc.memory.frameworks.torch import Torch
-from xipc.memory.layout import aligned
-from xipc.memory.views import Reader, View, foreign_keepers, stream_for
 from xipc.runtime import fork, waking
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
-from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 from xipc.sharing import caches
 from xipc.sharing.protocol import tree
 
 _MESSAGE = int(r.Form.MESSAGE)
-
-
-class _Outgoing(NamedTuple):
-    """A message that C does not send by itself, read and ready for a slot."""
-
-    views: list[View]
-    offsets: list[int]
-    body: bytes
-    meta: bytes
-    stream: StreamRef
-    stream_was_named: bool
 
 
 def make_ring(
@@ -157,7 +144,7 @@ class Sender:
         if at_once and (seq := self._send_tensors(flat, meta, timeout, False)):
             return seq
         message = self._read(flat, meta, stream)  # now: other tasks may change the current stream
-        on_the_cpu = self._on_the_cpu(message)
+        on_the_cpu = message.holds_the_caller
         blocker = partial(end.blocker, on_the_cpu)
         while True:
             await waking.until_unblocked(blocker, end.filled.cell, deadline, "a free slot")
@@ -226,50 +213,22 @@ class Sender:
             torch.finish_pinned(flat[1], end.context)
         return end.send(*flat, meta, torch.exchange, timeout, patient)
 
-    def _read(self, flat: tuple[object, list[Any]], meta: Any, stream: object) -> _Outgoing:
-        end, (skeleton, leaves) = self._checked(), flat
-        reader = Reader(end.context, stream)
-        views, offsets, used = [], [], 0
-        try:
-            for leaf in leaves:
-                check_packable(view := reader.read(leaf, as_source=True), end.context)
-                views.append(view)
-                offsets.append(aligned(used) if view.layout.nbytes else 0)
-                used = max(used, offsets[-1] + view.layout.nbytes)
-        except (TypeError, ValueError) as error:
-            raise tree.blame(error, "send", skeleton, len(views)) from error.__cause__
-        if used > self._slot_bytes:
-            raise self._too_large(used)
-        body = headers.encode_body([view.layout for view in views], offsets, skeleton)
-        encoded, ref = headers.encode_meta(meta, len(body)), stream_for(end.context, stream, views)
-        return _Outgoing(views, offsets, body, encoded, ref, stream is not None)
+    def _read(self, flat: tuple[object, list[Any]], meta: Any, stream: object) -> Outgoing:
+        message = Outgoing(self._checked().context, self._packer, flat, stream, "send")
+        if message.nbytes > self._slot_bytes:
+            raise self._too_large(message.nbytes)
+        message.meta = headers.encode_meta(meta, len(message.body))
+        return message
 
-    def _on_the_cpu(self, message: _Outgoing) -> bool:
-        """Whether the calling thread fills the slot, and so must wait for receivers' streams."""
-        return message.stream.inline or self._packer.holds_the_caller(message.views)
-
-    def _deliver(self, message: _Outgoing, deadline: Deadline, patient: bool) -> int:
+    def _deliver(self, message: Outgoing, deadline: Deadline, patient: bool) -> int:
         """Unless `patient`, it gives 0 in place of waiting for a receiver or a thread."""
-        end, (views, offsets, body, meta, stream, stream_was_named) = self._checked(), message
-        others: list[StreamRef] = []
-        pairs = zip(views, offsets, strict=True)
-        runs = [
-            Run(view, at, casts.packed(view.layout, None), 0, view.layout.nbytes)
-            for view, at in pairs
-            if view.layout.nbytes
-        ]
-        with end.turn(deadline, patient, not patient and self._on_the_cpu(message)) as ours:
+        end, stream = self._checked(), message.stream
+        with end.turn(deadline, patient, not patient and message.holds_the_caller) as ours:
             if not ours:
                 return 0
-            try:
-                slot = end.acquire(stream, deadline)
-                others = self._packer.order(stream, views, stream_was_named)
-                moves = self._packer.prepare(runs, inward=True)
-                moves.enqueue(stream, end.slot_ptr(slot), deadline)
-                return end.publish(slot, stream, _MESSAGE, body, meta)
-            finally:
-                keep_alive(stream, foreign_keepers(views))
-                lead(stream, others)
+            slot = end.acquire(stream, deadline)
+            message.copy_to(end.slot_ptr(slot), deadline)
+            return end.publish(slot, stream, _MESSAGE, message.body, message.meta)
 
     def _let_go(self) -> None:
         self._ring_end = None

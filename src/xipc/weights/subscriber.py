@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
-from xipc.channel.ring import SlotUse
+from xipc.channel.area import SlotUse
 from xipc.channel.transfer.copies import Moves, Packer, Run
 from xipc.channel.transfer.matching import Coming, Matcher, Select
 from xipc.channel.transfer.plan import Reading, Recall, targets_in

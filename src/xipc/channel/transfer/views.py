@@ -7,7 +7,7 @@ from typing import Any
 
 from xipc._native import ext
 from xipc.backend.errors import ClosedError
-from xipc.channel.ring import SlotUse
+from xipc.channel.area import SlotUse
 from xipc.channel.transfer.copies import Packer, Run
 from xipc.channel.transfer.direct import Source
 from xipc.channel.transfer.receive import TransferReader
@@ -171,7 +171,7 @@ class Views:
         end.check_connected()
         layouts, self._given = [reader.layouts[index]], index + 1
         (array,), use = end.arrays(
-            slot, reader.stream, framework, layouts, [within], reader.deadline
+            slot * end.stride, reader.stream, framework, layouts, [within], reader.deadline
         )
         yield from self._until_the_next((reader.names[index], array), slot, use)
 

@@ -1,0 +1,142 @@
+/* Finding a call's stream, copying the usual message into an area, and making its tensors. */
+#include "area.h"
+
+int area_init(Area *area, PyObject *fields) {
+    PyObject *storage;
+    int on_host;
+    if (area->storage) return PyErr_SetString(PyExc_TypeError, "it is set up already"), -1;
+    if (!PyArg_ParseTuple(fields, "OO&O&(ii)p", &storage, as_u64, &area->ptr, as_u64,
+                          &area->tensor_ptr, &area->place.type, &area->place.id, &on_host))
+        return -1;
+    area->storage = Py_NewRef(storage), area->on_host = (char)on_host;
+    return 0;
+}
+
+void area_clear(Area *area) {
+    RELEASE(area->storage, area->framework, area->resolved, area->tracked);
+}
+
+/* `resolve` answers (maker, exchange, stream, reusable). A reusable answer holds for the same
+ * framework and no named stream, for as long as that framework's current stream stays the same. */
+int area_route(Area *area, PyObject *framework, PyObject *stream, Route *route) {
+    PyObject *held = NULL;
+    if (stream == Py_None && framework == area->framework) {
+        PyObject *exchange = PyTuple_GetItem(area->resolved, 1);
+        uint64_t known = ((Stream *)PyTuple_GetItem(area->resolved, 2))->given, current = known;
+        held = Py_NewRef(area->resolved);
+        if (exchange != Py_None && !area->on_host &&
+            exchange_stream(exchange, area->place, &current) < 0)
+            return Py_DECREF(held), -1;
+        if (current != known) Py_CLEAR(held);
+    }
+    if (!held) {
+        PyObject *ignored;
+        int reusable;
+        held = ASK(area, "resolve", "OO", framework, stream);
+        if (!held ||
+            !PyArg_ParseTuple(held, "OOO!p", &ignored, &ignored, stream_type, &ignored, &reusable))
+            return Py_XDECREF(held), -1;
+        if (reusable) {
+            PyObject *before[] = {area->framework, area->resolved};
+            area->framework = Py_NewRef(framework), area->resolved = Py_NewRef(held);
+            Py_XDECREF(before[0]);
+            Py_XDECREF(before[1]);
+        }
+    }
+    *route = (Route){held, PyTuple_GetItem(held, 0), PyTuple_GetItem(held, 1),
+                     (Stream *)PyTuple_GetItem(held, 2)};
+    return 0;
+}
+
+int area_track(Area *area, Stream *stream) {
+    if (same_stream(area->tracked, stream) && area->tracked->owner == stream->owner) return 0;
+    if (CALL(area, "track", "O", stream) < 0) return -1;
+    REPLACE(area->tracked, Py_NewRef(OBJECT(stream)));
+    return 0;
+}
+
+PyObject *area_tensors(const Area *area, PyObject *owner, uint64_t start, PyObject *exchange,
+                       PyObject *layouts, PyObject *offsets) {
+    const Py_ssize_t count = PyTuple_Size(layouts);
+    PyObject *tensors = count < 0 ? NULL : PyList_New(count);
+    for (Py_ssize_t i = 0; tensors && i < count; i++) {
+        PyObject *offset = PyTuple_GetItem(offsets, i), *tensor = NULL;
+        uint64_t within;
+        if (offset && as_u64(offset, &within))
+            tensor = exchange_make(exchange, owner, area->tensor_ptr + start + within, area->place,
+                                   PyTuple_GetItem(layouts, i));
+        if (!tensor || tensor == Py_None) return Py_DECREF(tensors), tensor;
+        PyList_SetItem(tensors, i, tensor);
+    }
+    return tensors;
+}
+
+int area_makes_tensors(const Area *area, const Route *route) {
+    return route->exchange != Py_None && (!area->on_host || route->stream->is_inline);
+}
+
+/* Sets the body, unless a tensor is not contiguous. */
+static void lay_out(PyObject *skeleton, PyObject *ptrs, PyObject *layouts, Tensors *tensors) {
+    const Py_ssize_t count = PyList_Size(ptrs);
+    PyObject *shapes = PyList_New(count), *offsets = PyList_New(count);
+    Py_ssize_t i = 0;
+    for (; shapes && offsets && i < count; i++) {
+        PyObject *layout = PyList_GetItem(layouts, i), *shape, *offset;
+        Copy copy = {0};
+        if (PyTuple_GetItem(layout, CONTIGUOUS) != Py_True ||
+            !as_u64(PyList_GetItem(ptrs, i), &copy.src) ||
+            !as_u64(PyTuple_GetItem(layout, NBYTES_OF), &copy.nbytes))
+            break;
+        if (copy.nbytes) {
+            copy.dst = tensors->nbytes + -tensors->nbytes % ALIGNMENT;
+            tensors->nbytes = copy.dst + copy.nbytes;
+            tensors->copies[tensors->count++] = copy;
+        }
+        if (!(shape = PyTuple_GetSlice(layout, DTYPE, SHAPE + 1)) ||
+            PyList_SetItem(shapes, i, shape) < 0)
+            break;
+        if (!(offset = PyLong_FromUnsignedLongLong(copy.dst)) ||
+            PyList_SetItem(offsets, i, offset) < 0)
+            break;
+    }
+    if (shapes && offsets && i == count)
+        tensors->body = PyObject_CallFunction(linked.encode, "((OOO))", shapes, offsets, skeleton);
+    RELEASE(shapes, offsets);
+}
+
+int tensors_read(Area *area, PyObject *skeleton, PyObject *leaves, PyObject *exchange,
+                 Tensors *tensors) {
+    static PyObject *torch;
+    const Py_ssize_t count = PyList_Size(leaves);
+    if (count < 0 || (!torch && !(torch = PyUnicode_InternFromString("torch")))) return -1;
+    if (count > MOST_COPIES || (count && exchange == Py_None)) return 0;
+    if (count && !expect_type(exchange, exchange_type)) return -1;
+    PyObject *found =
+        count ? exchange_read_all(exchange, leaves, area->place) : Py_BuildValue("[][][]");
+    if (!found || found == Py_None) return discard(found);
+    tensors->body = tensors->route.held = NULL, tensors->nbytes = tensors->count = 0;
+    tensors->keepers = Py_NewRef(PyTuple_GetItem(found, 2));
+    if (!area_route(area, count ? torch : Py_None, Py_None, &tensors->route) &&
+        (!area->on_host || tensors->route.stream->is_inline))
+        lay_out(skeleton, PyTuple_GetItem(found, 0), PyTuple_GetItem(found, 1), tensors);
+    Py_DECREF(found);
+    if (tensors->body) return 1;
+    tensors_clear(tensors);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+int tensors_copy(const Tensors *tensors, uint64_t to, PyObject *retirer) {
+    Stream *stream = tensors->route.stream;
+    Copy copies[MOST_COPIES];
+    int result;
+    if (!tensors->count) return 0;
+    for (size_t i = 0; i < tensors->count; i++) copies[i] = tensors->copies[i], copies[i].dst += to;
+    Py_BEGIN_ALLOW_THREADS
+    result = driver_copy(stream->calls, stream_handle(stream), copies, tensors->count);
+    Py_END_ALLOW_THREADS
+    return retire_after(retirer, stream, tensors->keepers) < 0 ? -1 : result;
+}
+
+void tensors_clear(Tensors *tensors) {
+    RELEASE(tensors->body, tensors->keepers, tensors->route.held);
+}

@@ -1,0 +1,96 @@
+"""Shared memory that holds messages: a channel's ring, or a queue's arena. See _native/area.h."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from xipc._native import ext
+from xipc.memory import frameworks
+from xipc.memory.array import Array
+from xipc.memory.buffer import Buffer
+from xipc.memory.frameworks import Framework
+from xipc.memory.layout import Layout
+from xipc.memory.storage import CPU, Storage
+from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.lifetime import Lifetime, StreamMarker, StreamRef
+from xipc.sync.stream import stream_of
+
+
+class SlotUse(Storage):
+    """An area, as one message's arrays see it: their consumers wait for that message's stream."""
+
+    __slots__ = ("others", "stream")
+
+    def __init__(self, area: Storage, stream: StreamRef) -> None:
+        super().__init__(area.context, None, area.lifetime, area.readonly, area.lease)
+        self.block, self.stream = area.block, stream  # set here, so as not to be listed as its user
+        self.others: list[StreamRef] = []
+
+    def use(self, stream: StreamRef) -> None:
+        self.track(stream)
+        if stream.key != self.stream.key:
+            StreamMarker(self.stream).wait_on(stream, FOREVER)
+            if all(stream.key != other.key for other in self.others):
+                self.others.append(stream)
+
+    def hand_to(self, stream: StreamRef | None) -> None:
+        if stream is None:
+            self.stream.synchronize()
+        else:
+            self.use(stream)
+
+    def rejoin(self) -> None:
+        """Make the message's stream wait for every other one that was handed its arrays."""
+        while self.others and self.lifetime.usable:
+            StreamMarker(self.others[0]).wait_on(self.stream, FOREVER)
+            del self.others[0]  # only now, so that an interrupted call can be made again
+
+
+class Area:
+    """The part of an area that is in Python. C calls `resolve`, `track` and `arrays`."""
+
+    def set_up_area(self, data: Buffer, written: Iterable[Lifetime]) -> tuple[object, ...]:
+        """Returns the fields of C's `Area`. `written` is what else its streams write or wait on."""
+        self.storage = storage = data._checked()
+        self.context, self.ptr = storage.context, data.ptr
+        self.on_host = storage.host_ptr is not None
+        self.default_stream = StreamRef(self.context)
+        self._lifetimes = [storage.lifetime, *written]
+        device = CPU if self.on_host else self.context.dlpack_device
+        return storage, self.ptr, storage.host_ptr or self.ptr, device, self.on_host
+
+    def resolve(
+        self, framework: str | None, stream: object
+    ) -> tuple[Framework | None, ext.Exchange | None, StreamRef, bool]:
+        """A call's framework and stream. The last says whether C can tell when they change."""
+        maker = None if framework is None else frameworks.named(framework)
+        exchange = None if maker is None else maker.exchange
+        if framework is not None:
+            self.context.admit(framework)
+        if stream is not None:
+            return maker, exchange, stream_of(self.context, stream), False
+        if maker is None:
+            return None, None, self.default_stream, True
+        ref = maker.current_stream(self.context)
+        exchanges = exchange is not None and self.context.conventions.cuda_protocols
+        askable = exchanges and not self.on_host and not (ref.owner or ref.thread)
+        return maker, exchange, ref, askable or self.context.dlpack_device == CPU
+
+    def track(self, stream: StreamRef) -> None:
+        for lifetime in self._lifetimes:
+            lifetime.track(stream)
+
+    def arrays(
+        self,
+        start: int,
+        stream: StreamRef,
+        maker: Framework | None,
+        layouts: Sequence[Layout],
+        offsets: Sequence[int],
+        deadline: Deadline,
+    ) -> tuple[list[Any], SlotUse]:
+        if self.on_host and maker is not None and not stream.inline:
+            stream.synchronize(deadline)  # the framework would wait too, but with no time-out
+        use = SlotUse(self.storage, stream)
+        places = zip(offsets, layouts, strict=True)
+        arrays = [Array(use, start + offset, layout) for offset, layout in places]
+        return arrays if maker is None else list(map(maker.convert, arrays)), use

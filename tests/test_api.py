@@ -13,6 +13,7 @@ PUBLIC = {
     xipc: """Array BackendStatus BackendUnavailableError Buffer ClosedError Device DriverError Event
         Handle Inspection InvalidHandleError Kind NameInUseError
         EndOfStreamError Message Receiver Sender Publisher Subscriber Update Snapshot
+        Queue Item Reply Request RequestFailedError Stats PeerStats
         NativeHandle NotExportableError PeerLostError
         Signal StaleHandleError Stream WaitTimeoutError XipcError backends open wait""",
     xipc.backend: """PINNED SIGNAL Allocation Backend BackendUnavailableError
@@ -22,17 +23,22 @@ PUBLIC = {
         PackingKernel Conventions call_failed no_peer_access""",
     xipc.Device: """alloc attach backend close copy empty empty_cache event export import_
         index inspect kinds name receiver sender export_native import_native record_stream revoke
-        signal stream uuid wait_released publisher subscriber""",
+        signal stream uuid wait_released publisher subscriber queue""",
     xipc.Buffer: "close device grow kind nbytes ptr read readonly view write",
     xipc.Array: "close device dtype kind nbytes ptr readonly shape strides",
     xipc.Signal: "close ptr readonly set set_on value wait wait_async wait_on",
     xipc.Event: "close done readonly record wait wait_on",
     xipc.Sender: """close disconnect receivers reserve send send_all send_async slot_bytes slots
-        wait_for_receivers release_mappings""",
+        wait_for_receivers release_mappings stats""",
     xipc.Receiver: """close dropped fileno id messages poll recv recv_all recv_async recv_into
         missing unexpected""",
-    xipc.Publisher: "close publish subscribers version",
+    xipc.Publisher: "close publish stats subscribers version",
     xipc.Subscriber: "close fileno id latest poll update update_async",
+    xipc.Queue: """close fileno get get_async get_many get_many_async id items max_items nbytes poll
+        put put_async request request_async reserve stats""",
+    xipc.Item: "attempt confirm data is_request meta release reply reply_async reserve_reply",
+    xipc.Reply: "data meta release",
+    xipc.Request: "cancel done result result_async",
     xipc.Message: "confirm data meta release seq",
     xipc.Stream: "close done handle synchronize",
 }
@@ -58,7 +64,15 @@ Device.import_: handle framework device stream timeout on_lost
 Device.receiver: name timeout
 Device.record_stream: obj stream
 Device.revoke: handle
-Device.sender: name slot_bytes slots policy max_receivers max_held
+Device.sender: name slot_bytes slots policy max_receivers max_held * require_receiver
+Device.queue: name create nbytes max_items retries timeout * reply_nbytes
+Queue.put: obj meta * stream timeout
+Queue.reserve: shape dtype meta framework * stream timeout
+Queue.request: obj meta * stream timeout
+Queue.get: framework timeout * stream
+Queue.get_many: max_items framework timeout * stream
+Item.reply: obj meta * stream timeout
+Request.result: framework timeout * stream
 Device.signal: initial kind
 Device.wait_released: handle timeout
 Buffer.read: offset nbytes stream

@@ -13,6 +13,7 @@ from xipc.backend.errors import (
     NameInUseError,
     NotExportableError,
     PeerLostError,
+    RequestFailedError,
     StaleHandleError,
     WaitTimeoutError,
     XipcError,
@@ -25,9 +26,12 @@ from xipc.integrations import multiprocessing as _multiprocessing
 from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
 from xipc.memory.locate import Inspection
+from xipc.queue.items import Item, Reply, Request
+from xipc.queue.queue import Queue
 from xipc.runtime.context import BackendStatus
 from xipc.sharing.native import NativeHandle
 from xipc.sharing.protocol.handle import Handle
+from xipc.sharing.protocol.stats import PeerStats, Stats
 from xipc.sync.event import Event
 from xipc.sync.signal import Signal
 from xipc.sync.stream import Stream
@@ -51,18 +55,25 @@ __all__ = [
     "Handle",
     "Inspection",
     "InvalidHandleError",
+    "Item",
     "Kind",
     "Message",
     "NameInUseError",
     "NativeHandle",
     "NotExportableError",
     "PeerLostError",
+    "PeerStats",
     "Publisher",
+    "Queue",
     "Receiver",
+    "Reply",
+    "Request",
+    "RequestFailedError",
     "Sender",
     "Signal",
     "Snapshot",
     "StaleHandleError",
+    "Stats",
     "Stream",
     "Subscriber",
     "Update",

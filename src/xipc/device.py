@@ -20,6 +20,9 @@ from xipc.memory.layout import parse_layout
 from xipc.memory.locate import Inspection
 from xipc.memory.storage import Storage
 from xipc.memory.views import Reader
+from xipc.queue.joining import join
+from xipc.queue.owner import Owner
+from xipc.queue.queue import Queue
 from xipc.runtime import fork
 from xipc.runtime.arguments import integer, seconds
 from xipc.runtime.block import addresses
@@ -48,7 +51,7 @@ from xipc.weights.subscriber import Subscriber
 from xipc.weights.versions import Versions
 
 _Closable = TypeVar(
-    "_Closable", bound=Buffer | Shareable | Stream | Receiver | Publisher | Subscriber
+    "_Closable", bound=Buffer | Shareable | Stream | Receiver | Publisher | Subscriber | Queue
 )
 _Module = TypeVar("_Module")
 
@@ -78,6 +81,7 @@ class Device:
         self._made: set[weakref.ref[Any]] = set()
         self._channels: set[OpenChannel] = set()
         self._publishers: set[Versions] = set()
+        self._queues: set[Owner] = set()
         self._shared_counters: set[weakref.ref[Counter]] = set()
 
     def __repr__(self) -> str:
@@ -88,6 +92,9 @@ class Device:
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         if is_failure(error):  # peers must not take this for a job that is done
+            for made in still_alive(self._made):
+                if isinstance(made, Queue):
+                    made._end(error)
             self._end_senders(cleanly=False)
             for made in still_alive(self._made):
                 if isinstance(made, Shareable):
@@ -269,19 +276,31 @@ class Device:
         policy: str = "block",
         max_receivers: int | None = None,
         max_held: int | None = None,
+        *,
+        require_receiver: bool = False,
     ) -> Sender:
         """Open a channel: a ring of slots that receivers map once.
 
         `"block"` waits for the slowest receiver and loses nothing. `"latest"` never waits, and a
-        receiver, which may hold `max_held` messages at a time, skips to the newest.
+        receiver, which may hold `max_held` messages at a time, skips to the newest. With
+        `require_receiver`, sending to nobody raises `PeerLostError`.
         """
         context, table = self._checked(), server.server_in(self._folder)
         names.check_name(name)
         end = make_ring(context, slot_bytes, slots, policy, max_receivers, max_held)
+        if type(require_receiver) is not bool:
+            raise TypeError("require_receiver must be True or False")
+        end.name, end.requires_receiver = name, require_receiver
         channel = OpenChannel(end, self._channels)
         replaced = channel.note_replacement
         handle = table.export(
-            self, end.offer(), name, admit=end.admit, on_replaced=replaced, what="channel"
+            self,
+            end.offer(),
+            name,
+            admit=end.admit,
+            on_replaced=replaced,
+            what="channel",
+            stats=end.stats,
         )
         channel.revoke = partial(server.revoke, self._folder, handle)
         end.lender.export = partial(table.export, self, name=None)
@@ -321,6 +340,35 @@ class Device:
         names.check_name(name)
         follower = Follower(context, self._folder, name, Deadline(timeout), self._checked)
         return self._own(Subscriber(follower))
+
+    def queue(
+        self,
+        name: str,
+        create: bool = False,
+        nbytes: int | None = None,
+        max_items: int | None = None,
+        retries: int = 2,
+        timeout: float | None = 30.0,
+        *,
+        reply_nbytes: int | None = None,
+    ) -> Queue:
+        """Create a queue and own its memory, or join one, waiting up to `timeout` for it to appear.
+
+        It holds `nbytes` (256 MiB) in up to `max_items` (1,024) items. An item whose consumer dies
+        goes to another, `retries` times. The first request adds `reply_nbytes` (as `nbytes`).
+        """
+        context, deadline = self._checked(), Deadline(timeout)
+        names.check_name(name)
+        if type(create) is not bool:
+            raise TypeError("create must be True or False")
+        retries = integer("retries", retries, 1 << 16)
+        if not create:
+            if not (nbytes is max_items is reply_nbytes is None and retries == 2):
+                raise ValueError("a queue's sizes and retries are for its owner; pass create=True")
+            return self._own(Queue(join(context, self._folder, name, deadline, self._checked)))
+        owner = Owner(context, nbytes, reply_nbytes, max_items, retries)
+        owner.open(self._folder, name, self._queues)
+        return self._own(Queue(owner.board, owner))
 
     def export_native(self, obj: Any) -> NativeHandle:
         """The driver's own handle for a buffer, array or event, for a program without xipc.
@@ -388,6 +436,9 @@ class Device:
 
     def _close_all(self) -> None:
         self._shortcut = None
+        for made in still_alive(self._made):
+            if isinstance(made, Queue):  # before its owner, which takes nothing more once closed
+                made.close()
         self._end_senders(cleanly=True)
         for counter in still_alive(self._shared_counters):
             self._context.reaper.start(counter.abandon())
@@ -400,6 +451,8 @@ class Device:
             channel.end(cleanly)
         for versions in list(self._publishers):
             versions.end(cleanly)
+        for owner in list(self._queues):
+            owner.close(cleanly)
 
     def _counter_on(self, timeline: Timeline) -> Counter:
         counter = Counter(timeline)

@@ -1,5 +1,5 @@
-"""Where `multiprocessing`'s pickles, of any release, look for these two."""
+"""Where `multiprocessing`'s pickles, of any release, look for these."""
 
-from xipc.integrations.multiprocessing import _rebuild, _Undelivered
+from xipc.integrations.multiprocessing import _rebuild, _rebuild_queue, _Undelivered
 
-__all__ = ["_Undelivered", "_rebuild"]
+__all__ = ["_Undelivered", "_rebuild", "_rebuild_queue"]

@@ -242,7 +242,64 @@ static PyObject *await_word(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* Sleeping for any of several words. */
+
+#define MOST_WORDS 512
+
+typedef struct {
+    _Atomic uint64_t *word;
+    uint64_t value;
+} Awaited;
+
+static int any_reached(const Awaited *awaited, Py_ssize_t count) {
+    while (count--)
+        if (atomic_load(awaited[count].word) >= awaited[count].value) return 1;
+    return 0;
+}
+
+static void sleep_for_any(Cell *cell, const Awaited *awaited, Py_ssize_t count, int polled,
+                          double budget) {
+    SharedCell *shared = cell->shared;
+    for (const double start = now();;) {
+        const uint32_t wakes = atomic_load(&shared->wakes);
+        const double waited = now() - start, left = budget - waited;
+        if (any_reached(awaited, count) || cell_failure(cell) || left <= 0) return;
+        if (waited < (polled ? SPIN_PROMISED : SPIN)) {
+            for (Py_ssize_t look = 0; look < LOOKS_PER_YIELD; look += count, relax())
+                if (any_reached(awaited, count)) return;
+            sched_yield();
+            continue;
+        }
+        const double span = polled ? cell_nap(waited, 1) : left;
+        atomic_fetch_add(&shared->sleepers, 1);
+        futex_sleep(&shared->wakes, wakes, span < left ? span : left);
+        atomic_fetch_sub(&shared->sleepers, 1);
+    }
+}
+
+/* (blockers, seconds). Their cells differ only in their words. It is over within a SLICE. */
+static PyObject *py_sleep_for_any(PyObject *module, PyObject *args) {
+    Awaited awaited[MOST_WORDS];
+    PyObject *list;
+    Cell *cell = NULL;
+    double seconds;
+    int polled = 0, of;
+    if (!PyArg_ParseTuple(args, "O!d", &PyList_Type, &list, &seconds)) return NULL;
+    const Py_ssize_t count = PyList_Size(list) < MOST_WORDS ? PyList_Size(list) : MOST_WORDS;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (!PyArg_ParseTuple(PyList_GetItem(list, i), "O!Ki", cell_type, &cell, &awaited[i].value,
+                              &of))
+            return NULL;
+        awaited[i].word = cell->word, polled |= of == STREAM_WORD;
+    }
+    Py_BEGIN_ALLOW_THREADS
+    if (cell) sleep_for_any(cell, awaited, count, polled, seconds < SLICE ? seconds : SLICE);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 PyMethodDef word_functions[] = {
+    {"sleep_for_any", py_sleep_for_any, METH_VARARGS, NULL},
     {"store_word", store_word, METH_VARARGS, NULL},
     {"load_word", load_word, METH_O, NULL},
     {"await_word", await_word, METH_VARARGS, NULL},

@@ -237,6 +237,10 @@ static PyObject *py_read(PyObject *self, PyObject *tensor) {
                                                                                 : describe(&t, 0);
 }
 
+static PyObject *py_note_written(PyObject *self, PyObject *tensors) {
+    return exchange_note_written(self, tensors) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 static int ask(PyObject *object, PyObject *method) {
     PyObject *answer = PyObject_CallMethodObjArgs(object, method, NULL);
     int truth = answer ? PyObject_IsTrue(answer) : -1;
@@ -361,8 +365,11 @@ static void exchange_dealloc(Exchange *self) {
 }
 
 static PyMethodDef exchange_methods[] = {
-    {"make", FAST(py_make), NULL},   {"stream", py_stream, METH_O, NULL},
-    {"read", py_read, METH_O, NULL}, {"scan", py_scan, METH_O, NULL},
+    {"make", FAST(py_make), NULL},
+    {"stream", py_stream, METH_O, NULL},
+    {"read", py_read, METH_O, NULL},
+    {"scan", py_scan, METH_O, NULL},
+    {"note_written", py_note_written, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -36,7 +36,8 @@ extern struct Linked {
 #define TYPES(each)                                                                                \
     each(calls) each(stream) each(cell) each(guard) each(watch) each(timeline) each(retirer)       \
         each(exchange) each(table) each(claim) each(exporter) each(importer) each(hold) each(turn) \
-            each(member) each(sending) each(reservation) each(receiving) each(message)
+            each(member) each(sending) each(reservation) each(receiving) each(message) each(area)  \
+                each(usual) each(board) each(entry)
 #define DECLARE_TYPE(name)                                                                         \
     extern PyType_Spec name##_spec;                                                                \
     extern PyTypeObject *name##_type;
@@ -44,7 +45,7 @@ TYPES(DECLARE_TYPE)
 
 extern PyMethodDef word_functions[], dlpack_functions[], move_functions[], layout_functions[],
     tree_functions[], stall_functions[], host_functions[], handle_functions[], import_functions[],
-    meta_functions[], pack_functions[];
+    meta_functions[], pack_functions[], queue_functions[];
 
 extern unsigned forks; /* how many lie behind this process */
 
@@ -130,6 +131,9 @@ typedef struct {
 /* Raises, and returns -1, if a wait is to end because its object was closed. */
 typedef int (*Check)(void *object);
 enum { REACHED, FAILED, LATE };
+/* What a Watch is of: the cell's word, which a stream may write without waking anyone; its promise;
+ * or its word, when only the host writes that. */
+enum { STREAM_WORD, PROMISE, HOST_WORD };
 
 /* None of these needs the GIL, except `cell_await`. */
 uint64_t cell_value(const Cell *cell); /* after a failure, the last good one */
@@ -221,6 +225,9 @@ typedef struct Timeline {
 } Timeline;
 
 enum { MAYBE_IDLE, BUSY };
+/* IS_IDLE if the stream had no work for the write to follow, and so got none; else IS_BUSY. */
+int write_unless_idle(Stream *stream, uint64_t ptr, uint64_t value, int state);
+int refuse_capture(void); /* always -1 */
 int timeline_submit(Timeline *timeline, Stream *stream, uint64_t value, int state);
 int timeline_wait_on(Timeline *timeline, Stream *stream, uint64_t value, const Deadline *deadline,
                      Check check, void *object);

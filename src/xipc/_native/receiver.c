@@ -257,9 +257,7 @@ static int look_for_a_start(Receiving *self, Next *next, Stream *stream) {
 
 static int sleep_on(Receiving *self, const Next *next, const Deadline *deadline, double *start) {
     const double span = deadline_left(deadline, SLICE), time = now();
-    if (!span)
-        return timed_out(deadline,
-                         PyUnicode_FromFormat("message %llu of the channel", self->next_seq));
+    if (!span) return timed_out(deadline, ASK(self, "awaited", "Ki", self->next_seq, 0));
     if (!*start) *start = time;
     Cell *cell = next->cell;
     Py_BEGIN_ALLOW_THREADS
@@ -279,10 +277,7 @@ static int await_filling(Receiving *self, const Next *next, Stream *stream,
     if (outcome == REACHED) return 0;
     put_back_slot(self, next->slot, next->seq);
     if (outcome == FAILED) return RAISE(self, "lost", "K", next->seq);
-    return outcome < 0
-               ? -1
-               : timed_out(deadline, PyUnicode_FromFormat(
-                                         "the sender's stream to fill message %llu", next->seq));
+    return outcome < 0 ? -1 : timed_out(deadline, ASK(self, "awaited", "Ki", next->seq, 1));
 }
 
 static const char *body_of(const Receiving *self, const Next *next) {

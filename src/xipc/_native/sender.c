@@ -26,11 +26,11 @@ typedef struct {
     Ring ring;
     PyObject *members; /* a tuple, which is replaced and never changed */
     PyObject *retirer;
-    PyObject *last_plan; /* of the last reservation */
-    uint64_t published;
-    uint64_t attempts; /* at a message, whether or not it was published */
+    PyObject *last_plan;                  /* of the last reservation */
+    uint64_t published, sent, sent_bytes; /* slots; and messages and transfers */
+    uint64_t attempts;                    /* at a message, whether or not it was published */
     int newest_slot;
-    char in_transfer;
+    char in_transfer, requires_receiver;
     char unpublished; /* the last stream may have work on a slot that no message accounts for */
 } Sending;
 
@@ -97,10 +97,12 @@ static int await_member(Sending *self, Member *member, int slot, uint64_t seq, S
         if (start && (PyErr_CheckSignals() < 0 || check_open(self) < 0)) return -1;
         double span = deadline_left(deadline, awaited.value ? SLICE : EXIT_POLL), time = now();
         if (!span)
-            return timed_out(deadline, PyUnicode_FromFormat(
-                                           awaited.value ? "receiver %llu to release message %llu"
-                                                         : "the process of receiver %llu to exit",
-                                           member->number, seq));
+            return timed_out(
+                deadline,
+                PyUnicode_FromFormat(
+                    awaited.value ? "receiver %llu to release message %llu (%S)"
+                                  : "the process of receiver %llu to exit, with message %llu (%S)",
+                    member->number, seq, member));
         if (!start) start = time;
         Py_BEGIN_ALLOW_THREADS
         if (awaited.value)
@@ -193,14 +195,26 @@ static PyObject *py_settle(PyObject *object, PyObject *number) {
     Py_RETURN_NONE;
 }
 
+static int check_heard(Sending *self) {
+    Member *member;
+    if (!self->requires_receiver) return 0;
+    EACH_MEMBER(member, self->members) {
+        const Cell *done = member->done->cell;
+        if (!member->ignored && !cell_failure(done) && cell_promised(done) != LEFT) return 0;
+    }
+    return RAISE(self, "unheard", "");
+}
+
 /* A slot that work enqueued on `stream` from now on may overwrite. */
 static int acquire(Sending *self, Stream *stream, const Deadline *deadline) {
     Ring *ring = &self->ring;
-    if (switch_to(self, stream, deadline) < 0) return -1;
+    if (check_heard(self) < 0 || switch_to(self, stream, deadline) < 0) return -1;
     if (ring->max_held) return take_unheld(self);
     uint64_t previous;
     const int slot = next_slot(self, &previous);
-    return await_release(self, slot, previous, stream, deadline) < 0 ? -1 : slot;
+    return await_release(self, slot, previous, stream, deadline) < 0 || check_heard(self) < 0
+               ? -1
+               : slot;
 }
 
 static void ring_bells(Sending *self) {
@@ -234,7 +248,7 @@ static PyObject *publish(Sending *self, int slot, Stream *stream, int form, PyOb
         atomic_store(&ring->control[SLOT_SEQ + slot], seq);
         atomic_store(&ring->control[NEWEST], seq << SLOT_BITS | (uint64_t)slot);
     }
-    self->published = seq, self->unpublished = 0;
+    self->published = seq, self->unpublished = 0, self->sent += form != PART;
     cell_promise(ring->filled->cell, seq);
     ring_bells(self);
     return PyLong_FromUnsignedLongLong(seq);
@@ -361,6 +375,7 @@ static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given)
     if (blocked > 0) seq = Py_NewRef(Py_False);
     if (!blocked) {
         seq = copy_and_publish(self, &tensors, meta, &deadline);
+        if (seq) self->sent_bytes += tensors.nbytes;
         end_turn(ring);
     }
     Py_XDECREF(meta);
@@ -455,6 +470,9 @@ static PyObject *reservation_exit(Reservation *self, PyObject *const *args, Py_s
     Sending *sending = self->sending;
     end_turn(&sending->ring);
     if (result < 0) return NULL;
+    PyObject *layout = PyTuple_GetItem(PyTuple_GetItem(self->plan, 0), 0);
+    if (args[0] == Py_None)
+        sending->sent_bytes += PyLong_AsSize_t(PyTuple_GetItem(layout, NBYTES_OF));
     if (sending->last_plan == self->plan && args[0] == Py_None)
         ring_make_ahead(&sending->ring, (slot + 1) % sending->ring.slots, &self->route,
                         PyTuple_GetItem(self->plan, 0), PyTuple_GetItem(self->plan, 1));
@@ -523,6 +541,9 @@ static PyMethodDef sending_methods[] = {
 static PyMemberDef sending_members[] = {
     FIELD(Sending, members, T_OBJECT_EX),
     FIELD(Sending, published, T_ULONGLONG),
+    FIELD(Sending, sent, T_ULONGLONG),
+    {"sent_bytes", T_ULONGLONG, offsetof(Sending, sent_bytes), 0, NULL},
+    {"requires_receiver", T_BOOL, offsetof(Sending, requires_receiver), 0, NULL},
     {"in_transfer", T_BOOL, offsetof(Sending, in_transfer), 0, NULL},
     {0},
 };

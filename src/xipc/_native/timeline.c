@@ -9,12 +9,13 @@
 #include "native.h"
 
 /* Py_BEGIN_ALLOW_THREADS and its end, unless the calls between them are all Python's. */
-#define BEGIN_STREAM_CALLS(stream) \
-    do {                           \
+#define BEGIN_STREAM_CALLS(stream)                                                                 \
+    do {                                                                                           \
         PyThreadState *gil = driver_streams_in_python((stream)->calls) ? NULL : PyEval_SaveThread();
-#define END_STREAM_CALLS                        \
-        if (gil) PyEval_RestoreThread(gil); \
-    } while (0);
+#define END_STREAM_CALLS                                                                           \
+    if (gil) PyEval_RestoreThread(gil);                                                            \
+    }                                                                                              \
+    while (0);
 
 static int writes_pending(const Timeline *self) {
     uint64_t value = cell_value(self->cell);
@@ -37,32 +38,54 @@ static int write_despite_ctrl_c(Stream *stream, uint64_t ptr, uint64_t value) {
     return result;
 }
 
-enum { SUBMITTED, CAPTURED };
+enum { IGNORE, RECORD, REFUSE }; /* what to do about a capture */
 
-static int submit(Timeline *self, Stream *stream, uint64_t value, int state, int capturable) {
-    if (stream->is_inline) return cell_raise(self->cell, self->cell->word, value), SUBMITTED;
+/* The stream's state, as far as it was asked for. */
+static int write_or_skip(Stream *stream, uint64_t ptr, uint64_t value, int idle, int on_capture) {
     const uint64_t handle = stream_handle(stream);
-    int capturing = 0, idle = state == MAYBE_IDLE && !writes_pending(self), result = 0;
-    self->writing++;
+    int capturing = 0, result = 0;
     BEGIN_STREAM_CALLS(stream)
     if (idle) idle = driver_queries_cheaply(stream->calls);
-    if (idle > 0 || (!idle && capturable)) capturing = driver_capturing(stream->calls, handle);
+    if (idle > 0 || (!idle && on_capture)) capturing = driver_capturing(stream->calls, handle);
     if (idle > 0) idle = capturing ? 0 : driver_idle(stream->calls, handle);
-    if (!idle && capturing >= 0)
-        result = driver_write(stream->calls, handle, self->ptr, value, capturing);
+    if (!idle && capturing >= 0 && !(capturing && on_capture == REFUSE))
+        result = driver_write(stream->calls, handle, ptr, value, capturing);
     END_STREAM_CALLS
-    if (result < 0 && !capturing) result = write_despite_ctrl_c(stream, self->ptr, value);
-    self->writing--;
+    if (result < 0 && !capturing) result = write_despite_ctrl_c(stream, ptr, value);
     if (result < 0 || idle < 0 || capturing < 0) return -1;
-    if (capturing && capturable) return CAPTURED; /* nothing is submitted until its launch */
-    if (idle) cell_raise(self->cell, self->cell->word, value);
+    return capturing && on_capture ? IS_CAPTURING : idle ? IS_IDLE : IS_BUSY;
+}
+
+enum { SUBMITTED, CAPTURED };
+
+static int submit(Timeline *self, Stream *stream, uint64_t value, int state, int on_capture) {
+    if (stream->is_inline) return cell_raise(self->cell, self->cell->word, value), SUBMITTED;
+    const int may_be_idle = state == MAYBE_IDLE && !writes_pending(self);
+    self->writing++;
+    state = write_or_skip(stream, self->ptr, value, may_be_idle, on_capture);
+    self->writing--;
+    if (state < 0) return -1;
+    if (state == IS_CAPTURING) return CAPTURED; /* nothing is submitted until its launch */
+    if (state == IS_IDLE) cell_raise(self->cell, self->cell->word, value);
     else if (value > self->written) self->written = value;
     return SUBMITTED;
 }
 
+int refuse_capture(void) {
+    PyErr_SetString(
+        PyExc_ValueError,
+        "channels and queues cannot be used on a stream that is being captured into a graph");
+    return -1;
+}
+
+int write_unless_idle(Stream *stream, uint64_t ptr, uint64_t value, int state) {
+    state = write_or_skip(stream, ptr, value, state == MAYBE_IDLE, REFUSE);
+    return state == IS_CAPTURING ? refuse_capture() : state;
+}
+
 /* The caller is to promise the value. `state` is BUSY if it has just given the stream work. */
 int timeline_submit(Timeline *self, Stream *stream, uint64_t value, int state) {
-    return submit(self, stream, value, state, 0);
+    return submit(self, stream, value, state, IGNORE);
 }
 
 static int wait_on(Timeline *self, Stream *stream, uint64_t value, const Deadline *deadline,
@@ -138,7 +161,7 @@ static PyObject *py_write_on(Timeline *self, PyObject *const *args, Py_ssize_t c
     if (!expect_arguments(count, 2) || !expect_type(args[0], stream_type) ||
         !as_u64(args[1], &value))
         return NULL;
-    int outcome = submit(self, (Stream *)args[0], value, MAYBE_IDLE, 1);
+    int outcome = submit(self, (Stream *)args[0], value, MAYBE_IDLE, RECORD);
     if (outcome == SUBMITTED) cell_promise(self->cell, value);
     return outcome < 0 ? NULL : Py_NewRef(Py_None);
 }
@@ -178,12 +201,9 @@ static PyMethodDef timeline_methods[] = {
 };
 
 static PyMemberDef timeline_members[] = {
-    FIELD(Timeline, cell, T_OBJECT_EX),
-    FIELD(Timeline, ptr, T_ULONGLONG),
-    FIELD(Timeline, written, T_ULONGLONG),
-    FIELD(Timeline, awaited_early, T_ULONGLONG),
-    FIELD(Timeline, host_waits, T_BOOL),
-    {0},
+    FIELD(Timeline, cell, T_OBJECT_EX),    FIELD(Timeline, ptr, T_ULONGLONG),
+    FIELD(Timeline, written, T_ULONGLONG), FIELD(Timeline, awaited_early, T_ULONGLONG),
+    FIELD(Timeline, host_waits, T_BOOL),   {0},
 };
 
 static PyGetSetDef timeline_properties[] = {{"awaited", py_awaited, NULL, NULL, NULL}, {0}};

@@ -34,7 +34,7 @@ typedef struct Watch {
     _Atomic uint64_t *word;
     uint64_t value;
     double since;
-    int fd, promised;
+    int fd, promised, polled;
 } Watch;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -103,7 +103,7 @@ static double look(Futex *futexes, int *count) {
             futexes[(*count)++] = futex, listed = 1;
             if (!can_sleep_on_many) slept_on = watch;
         }
-        if (listed && watch->word == &shared->promised) continue;
+        if (listed && !watch->polled) continue;
         if (!watch->promised && cell_promised(watch->cell) >= watch->value)
             watch->promised = 1, watch->since = time;
         double wanted = cell_nap(time - watch->since, watch->promised);
@@ -146,16 +146,16 @@ static PyObject *watch_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     PyObject *file;
     Cell *cell;
     uint64_t value;
-    int promise;
-    if (!PyArg_ParseTuple(args, "OO!O&p", &file, cell_type, &cell, as_u64, &value, &promise))
+    int of;
+    if (!PyArg_ParseTuple(args, "OO!O&i", &file, cell_type, &cell, as_u64, &value, &of))
         return NULL;
     int fd = PyObject_AsFileDescriptor(file);
     Watch *self = fd < 0 ? NULL : (Watch *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->file = Py_NewRef(file), self->fd = fd;
     self->cell = (Cell *)Py_NewRef(OBJECT(cell));
-    self->value = value, self->since = now();
-    if (value) self->word = promise ? &cell->shared->promised : cell->word;
+    self->value = value, self->since = now(), self->polled = of == STREAM_WORD;
+    if (value) self->word = of == PROMISE ? &cell->shared->promised : cell->word;
 
     lock();
     int error = started || !value ? 0 : start_thread(run);

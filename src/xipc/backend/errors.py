@@ -41,7 +41,11 @@ class ClosedError(XipcError):
 
 
 class EndOfStreamError(XipcError, EOFError):
-    """The sender has closed the channel, and every message has been received."""
+    """The channel, publisher or queue has been closed, and all that it had has been taken."""
+
+
+class RequestFailedError(XipcError):
+    """A queue's request will get no reply: its worker raised, gave none, or kept dying."""
 
 
 class DriverError(XipcError):

@@ -40,9 +40,13 @@ class SlotUse(Storage):
 
     def rejoin(self) -> None:
         """Make the message's stream wait for every other one that was handed its arrays."""
-        while self.others and self.lifetime.usable:
-            StreamMarker(self.others[0]).wait_on(self.stream, FOREVER)
-            del self.others[0]  # only now, so that an interrupted call can be made again
+        rejoin(self.stream, self.others, self.lifetime)
+
+
+def rejoin(stream: StreamRef, others: list[StreamRef], lifetime: Lifetime) -> None:
+    while others and lifetime.usable:
+        StreamMarker(others[0]).wait_on(stream, FOREVER)
+        del others[0]  # only now, so that an interrupted call can be made again
 
 
 class Area:
@@ -88,9 +92,20 @@ class Area:
         offsets: Sequence[int],
         deadline: Deadline,
     ) -> tuple[list[Any], SlotUse]:
-        if self.on_host and maker is not None and not stream.inline:
-            stream.synchronize(deadline)  # the framework would wait too, but with no time-out
         use = SlotUse(self.storage, stream)
+        return self.arrays_in(use, start, maker, layouts, offsets, deadline), use
+
+    def arrays_in(
+        self,
+        use: SlotUse,
+        start: int,
+        maker: Framework | None,
+        layouts: Sequence[Layout],
+        offsets: Sequence[int],
+        deadline: Deadline,
+    ) -> list[Any]:
+        if self.on_host and maker is not None and not use.stream.inline:
+            use.stream.synchronize(deadline)  # the framework would wait too, but with no time-out
         places = zip(offsets, layouts, strict=True)
         arrays = [Array(use, start + offset, layout) for offset, layout in places]
-        return arrays if maker is None else list(map(maker.convert, arrays)), use
+        return arrays if maker is None else list(map(maker.convert, arrays))

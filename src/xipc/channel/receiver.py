@@ -2,10 +2,10 @@
 
 import select
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self, TypeVar
 
 from xipc._native import ext
 from xipc.backend.errors import (
@@ -154,7 +154,7 @@ class Receiver(Waitable):
                     self._update_fd(end)
                     return got
                 if not deadline.left():
-                    raise deadline.error("a message of the channel")
+                    raise deadline.error(f"a message from {end.sender}")
                 if got != armed_for:
                     armed_for, watches = got, []
                     watches = end.arm(got)
@@ -323,20 +323,27 @@ class Messages:
                     yield message
 
     def __aiter__(self) -> AsyncIterator[Message]:
-        return _AsyncMessages(self._receiver, self._arguments)
+        return AsyncMessages(partial(self._receiver.recv_async, **self._arguments))
 
 
-class _AsyncMessages(AsyncIterator[Message]):
+class _Releasable(Protocol):
+    def release(self) -> None: ...
+
+
+_Held = TypeVar("_Held", bound=_Releasable)
+
+
+class AsyncMessages(AsyncIterator[_Held]):
     """Not an async generator: after `break`, that would hold its message until the loop ran."""
 
-    def __init__(self, receiver: Receiver, arguments: dict[str, Any]) -> None:
-        self._receiver, self._arguments = receiver, arguments
-        self._current: Message | None = None
+    def __init__(self, receive: Callable[[], Awaitable[_Held]]) -> None:
+        self._receive = receive
+        self._current: _Held | None = None
 
-    async def __anext__(self) -> Message:
+    async def __anext__(self) -> _Held:
         self._release()
         try:
-            self._current = await self._receiver.recv_async(**self._arguments)
+            self._current = await self._receive()
         except EndOfStreamError:
             raise StopAsyncIteration from None
         return self._current

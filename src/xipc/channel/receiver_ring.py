@@ -65,6 +65,7 @@ class ReceiverRing(ext.Receiving, Ring):
         self.context.reaper.retirer.when_dropped(self, done.lifetime.streams, say_left, done)
         self.borrower = Borrower(self.context, self.storage.lease.connection)
         self.context.reaper.retirer.when_dropped(self, {}, self.borrower.forget)
+        self.sender = self.storage.lease.connection.exporter
         self.declare(r.TAKES_LOANS)
 
     def declare(self, ability: int) -> None:
@@ -135,6 +136,11 @@ class ReceiverRing(ext.Receiving, Ring):
 
     def is_damage(self, error_type: type) -> bool:
         return issubclass(error_type, InvalidHandleError)
+
+    def awaited(self, seq: int, promised: bool) -> str:
+        if promised:
+            return f"the sender's stream to fill message {seq}, in {self.sender}"
+        return f"message {seq} of the channel, from {self.sender}"
 
     def closed_error(self) -> ClosedError:
         return ClosedError("this Receiver is closed")

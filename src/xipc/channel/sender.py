@@ -24,6 +24,7 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
 from xipc.sharing import caches
 from xipc.sharing.protocol import tree
+from xipc.sharing.protocol.stats import Stats
 
 _MESSAGE = int(r.Form.MESSAGE)
 
@@ -96,6 +97,10 @@ class Sender:
     def receivers(self) -> list[int]:
         """The `Receiver.id` of each one that is connected."""
         return [m.number for m in self._checked().members if m.present and m.row.load(r.READY)]
+
+    def stats(self) -> Stats:
+        """What has been sent, and how far behind each receiver is."""
+        return self._checked().stats()
 
     def wait_for_receivers(self, n: int, timeout: float | None = None) -> None:
         """Block until at least `n` are connected."""
@@ -228,7 +233,9 @@ class Sender:
                 return 0
             slot = end.acquire(stream, deadline)
             message.copy_to(end.slot_ptr(slot), deadline)
-            return end.publish(slot, stream, _MESSAGE, message.body, message.meta)
+            seq = end.publish(slot, stream, _MESSAGE, message.body, message.meta)
+            end.sent_bytes += message.nbytes
+            return seq
 
     def _let_go(self) -> None:
         self._ring_end = None

@@ -3,9 +3,10 @@
 import itertools
 import threading
 import time
+from functools import partial
 
 from xipc._native import ext
-from xipc.backend.errors import ClosedError, XipcError
+from xipc.backend.errors import ClosedError, PeerLostError, XipcError
 from xipc.channel import ring as r
 from xipc.channel.ring import HostWords, Ring
 from xipc.channel.transfer.direct import Lender
@@ -15,11 +16,13 @@ from xipc.memory.storage import Storage
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef
+from xipc.runtime.retirer import log
 from xipc.runtime.waking import Bell
 from xipc.sharing.exporting.manifest import Offer, offer_of
 from xipc.sharing.exporting.registry import Admission, Refused
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.messages import Hello
+from xipc.sharing.protocol.stats import PeerStats, Stats
 from xipc.sync.counter import Counter
 from xipc.sync.signal import Signal
 from xipc.sync.timeline import Cause, Timeline
@@ -32,7 +35,10 @@ class Member(ext.Member):
 
     done: Timeline
 
-    def __init__(self, number: int, context: Context, slots: int, with_bell: bool) -> None:
+    def __init__(
+        self, number: int, who: Hello, context: Context, slots: int, with_bell: bool
+    ) -> None:
+        self.who = who
         self.buffer = r.host_buffer(r.row_bytes(slots, with_bell))
         self.row = HostWords(self.buffer, self.buffer.nbytes)
         self.counter = Counter(Timeline.new(context))
@@ -44,6 +50,9 @@ class Member(ext.Member):
     def present(self) -> bool:
         cell = self.done.cell
         return not (self.ignored or cell.failure() or cell.promised() == r.LEFT)
+
+    def __str__(self) -> str:
+        return f"process {self.who.pid}, {self.who.program}"
 
     def track(self, stream: StreamRef) -> None:
         self.counter.lifetime.track(stream)
@@ -67,7 +76,7 @@ class SenderRing(ext.Sending, Ring):
         counter = Counter(Timeline.new(context))
         fields = self.set_up(data, control, slots, slot_bytes, max_held, [counter])
         super().__init__(fields, context.reaper.retirer.queue)
-        self.lender = Lender(context)
+        self.lender, self.name = Lender(context), ""
         self._joining = threading.Lock()
         """Held while the members change. Sending never takes it."""
         self._joiner_waits = False
@@ -95,7 +104,7 @@ class SenderRing(ext.Sending, Ring):
             self.context.driver.enter_background()
             with self._joining:
                 self._check_room()
-                member = Member(next(self._numbers), self.context, self.slots, with_bell)
+                member = Member(next(self._numbers), who, self.context, self.slots, with_bell)
                 if not self.set_members((*self.members, member)):
                     raise self._between_transfers()
                 self._joiner_waits = False
@@ -105,7 +114,18 @@ class SenderRing(ext.Sending, Ring):
             if member is not None:
                 self._forget(member)
             raise Refused("limit", str(error)) from None
-        return Admission(offer, member.bell, lambda: self._forget(member))
+        log.info("channel %r: receiver %d (%s) has joined", self.name, member.number, member)
+        return Admission(offer, member.bell, partial(self._dismiss, member))
+
+    def stats(self) -> Stats:
+        peers = [
+            PeerStats(member.number, member.who.pid, member.who.program, self._lag(member))
+            for member in self.members
+            if member.present
+        ]
+        depth = max((peer.lag for peer in peers), default=0)
+        used, capacity = min(depth, self.slots) * self.stride, self.slots * self.stride
+        return Stats(self.sent, self.sent_bytes, depth, peers, used, capacity)
 
     def abilities(self) -> set[int]:
         """A receiver that is still joining has said nothing, but only release 0.1 takes no bell."""
@@ -131,6 +151,9 @@ class SenderRing(ext.Sending, Ring):
     def closed_error(self) -> ClosedError:
         return ClosedError("this Sender is closed")
 
+    def unheard(self) -> PeerLostError:
+        return PeerLostError(f"the channel {self.name!r} has no receiver, so nothing was sent")
+
     def reentered(self) -> ValueError:
         return ValueError("this thread is in the middle of another message of this Sender")
 
@@ -153,6 +176,19 @@ class SenderRing(ext.Sending, Ring):
             return True
         tickets = member.row.words[r.TICKET :: 2]
         return bool(self.max_held) and member.done.cell.value() < max(tickets)
+
+    def _lag(self, member: Member) -> int:
+        released, newest = member.row.words[1 : 2 * self.slots : 2], self.published
+        if self.max_held:
+            return max(0, newest - max(member.first_seq - 1, *released))
+        in_ring = range(max(member.first_seq, newest - self.slots + 1), newest + 1)
+        return sum(released[(seq - 1) % self.slots] < seq for seq in in_ring)
+
+    def _dismiss(self, member: Member) -> None:
+        left = member.ignored or member.done.cell.promised() == r.LEFT
+        self._forget(member)
+        how = "left" if left else "died"
+        log.info("channel %r: receiver %d (%s) has %s", self.name, member.number, member, how)
 
     def _forget(self, member: Member) -> None:
         member.ignored = True

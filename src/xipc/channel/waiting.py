@@ -1,4 +1,4 @@
-"""Waiting for any of several receivers and subscribers."""
+"""Waiting for any of several receivers, subscribers and queues."""
 
 import select
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ _W = TypeVar("_W", bound=Waitable)
 
 
 def wait(receivers: Iterable[_W], timeout: float | None = None) -> list[_W]:
-    """Those receivers and subscribers that have something, have ended or have failed, in order.
+    """Those receivers, subscribers and queues that have something, have ended or have failed.
 
     It sleeps until there is one, takes nothing, and returns an empty list after `timeout` seconds.
     """
@@ -34,7 +34,8 @@ def wait(receivers: Iterable[_W], timeout: float | None = None) -> list[_W]:
     for receiver in receivers:
         if not isinstance(receiver, Waitable):
             raise TypeError(
-                f"only a Receiver or Subscriber can be waited for, not a {type(receiver).__name__}"
+                "only a Receiver, Subscriber or Queue can be waited for, not a "
+                + type(receiver).__name__
             )
     if not receivers and timeout is None:
         raise ValueError("there is nothing to wait for, and no timeout")

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ import typer
 from rich.console import Console, Group
 
 import xipc
-from xipc.cli import bench, demo, doctor, ls, serve
+from xipc.cli import bench, demo, doctor, ls, serve, top
 from xipc.cli.bench.chart import chart
 from xipc.cli.checkpoint import CheckpointError
 from xipc.cli.doctor import report
@@ -86,6 +87,18 @@ def _ls(as_json: JsonOption = False) -> None:
         print(json.dumps(found, indent=2))
     else:
         Console().print(ls.show(found))
+
+
+@app.command("top")
+def _top(
+    interval: Annotated[
+        float, typer.Option(min=0.05, max=3600, help="Seconds between updates.")
+    ] = 1.0,
+    updates: Annotated[int | None, typer.Option(min=1, help="Stop after this many.")] = None,
+) -> None:
+    """Watch channels, publishers and queues, with their rates, until Ctrl-C."""
+    with suppress(KeyboardInterrupt):
+        top.run(Console(), interval, updates)
 
 
 @app.command("serve")

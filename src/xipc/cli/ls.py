@@ -2,6 +2,7 @@
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from xipc.sharing.importing.client import connect
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import Address
 from xipc.sharing.protocol.socket_dir import check_folder, default_folder, peer_pid
+from xipc.sharing.protocol.stats import Stats
 from xipc.sharing.protocol.transport import close_all
 
 _PATIENCE = 2.0
@@ -63,6 +65,8 @@ def _ask(folder: str, socket: str) -> dict[str, Any] | None:
 def _as_json(node: Any) -> Any:
     if isinstance(node, msgspec.Struct):
         return {name: _as_json(value) for name, value in msgspec.structs.asdict(node).items()}
+    if isinstance(node, Stats):
+        return asdict(node)
     return [_as_json(child) for child in node] if isinstance(node, list) else node
 
 
@@ -72,18 +76,18 @@ def show(report: dict[str, Any]) -> RenderableType:
         table.add_column(heading, overflow="fold")
     for process in report["processes"]:
         for row in _rows(process):
-            table.add_row(*map(plain, (_who(process), *row)))
+            table.add_row(*map(plain, (who(process), *row)))
     return table if table.rows else plain(f"Nothing is shared in {report['folder']!r}.")
 
 
 def _rows(process: dict[str, Any]) -> list[tuple[str, str, str]]:
     rows = [
-        (_what(export), _memory(export["memory"]), ", ".join(map(_holder, export["holders"])))
+        (what(export) + _figures(export), _memory(export["memory"]), _holders(export))
         for export in process["exports"]
     ]
     rows = [
-        (what if count == 1 else f"{count} x {what}", memory, holders or "nobody")
-        for (what, memory, holders), count in Counter(rows).items()
+        (thing if count == 1 else f"{count} x {thing}", memory, holders or "nobody")
+        for (thing, memory, holders), count in Counter(rows).items()
     ]
     if len(process["exports"]) > 1:
         rows.append(("in all", _memory(process["memory"]), ""))
@@ -94,11 +98,29 @@ def _rows(process: dict[str, Any]) -> list[tuple[str, str, str]]:
     return rows
 
 
-def _what(export: dict[str, Any]) -> str:
+def what(export: dict[str, Any]) -> str:
     name = "" if export["name"] is None else f" {export['name']!r}"
     state = ", revoked" if export["revoked"] else ""
-    what = next((what for what in ("channel", "publisher") if export[what]), "export")
-    return f"{what}{name}{state}"
+    sort = next((sort for sort in ("channel", "publisher", "queue") if export[sort]), "export")
+    return f"{sort}{name}{state}"
+
+
+def _figures(export: dict[str, Any]) -> str:
+    if (stats := export["stats"]) is None:
+        return ""
+    verb = "put" if export["queue"] else "published" if export["publisher"] else "sent"
+    rare = "held", "failed", "cancelled", "redelivered", "lost", "unfinished"
+    more = "".join(f", {stats[key]:,} {key}" for key in rare if stats[key])
+    return f": {stats['count']:,} {verb} ({size(stats['nbytes'])}), depth {stats['depth']:,}{more}"
+
+
+def _holders(export: dict[str, Any]) -> str:
+    """A peer that has left still holds the memory, until its arrays have gone."""
+    peers = export["stats"]["peers"] if export["stats"] else []
+    pids = {peer["pid"] for peer in peers}
+    present = (f"{who(peer)} (id {peer['id']}, lag {peer['lag']})" for peer in peers)
+    others = (_holder(holder) for holder in export["holders"] if holder["pid"] not in pids)
+    return ", ".join([*present, *others])
 
 
 def _memory(holdings: list[dict[str, Any]]) -> str:
@@ -109,9 +131,9 @@ def _memory(holdings: list[dict[str, Any]]) -> str:
     return ", ".join(f"{size(nbytes)} on {place}" for place, nbytes in sizes.most_common())
 
 
-def _who(process: dict[str, Any]) -> str:
+def who(process: dict[str, Any]) -> str:
     return f"{process['pid']} {process['program']}".strip()
 
 
 def _holder(holder: dict[str, Any]) -> str:
-    return _who(holder) + (f" ({holder['leases']} times)" if holder["leases"] > 1 else "")
+    return who(holder) + (f" ({holder['leases']} times)" if holder["leases"] > 1 else "")

@@ -1,4 +1,4 @@
-"""Buffers, arrays, signals and events pass through `multiprocessing`, as exports for one import.
+"""Queues pass through `multiprocessing`; so do buffers, arrays, signals and events, as exports.
 
 Only its pickler learns this: a pickle that is stored, or leaves the machine, could never be loaded.
 """
@@ -15,15 +15,26 @@ from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
-from xipc.backend.errors import ClosedError, StaleHandleError, WaitTimeoutError, XipcError
+from xipc.backend.errors import (
+    ClosedError,
+    PeerLostError,
+    StaleHandleError,
+    WaitTimeoutError,
+    XipcError,
+)
 from xipc.device import Device
 from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
 from xipc.memory.storage import Window
+from xipc.queue.board import Board
+from xipc.queue.joining import join
+from xipc.queue.owner import wait_while_drained
+from xipc.queue.pages import Control
+from xipc.queue.queue import Queue
 from xipc.runtime import fork
 from xipc.runtime.arguments import seconds
 from xipc.runtime.context import Context, context_of, devices_of
-from xipc.runtime.deadline import Deadline
+from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.exiting import Stage, at_exit
 from xipc.runtime.reaper import GRACE, IDLE, Job, the_reaper
 from xipc.runtime.weak import note_weakly
@@ -38,12 +49,24 @@ _DEFAULT_TTL = 300.0
 _DROP_TIME = 0.5
 
 
+class _Invitation:
+    """A queue's pickle. Its owner keeps the queue until as many have been loaded as were made."""
+
+    def __init__(self, control: Control) -> None:
+        self._accepted, self._number = control.accepted, control.invited.ticket()
+        control.invited.raise_to(self._number)
+
+    @property
+    def revoked(self) -> bool:
+        return self._accepted.value() >= self._number
+
+
 class _Courier:
     """Owns the exports, since the objects do not know which `Device` made them."""
 
     def __init__(self) -> None:
         self._devices: dict[tuple[Context, str], Device] = {}
-        self._unclaimed: dict[Export, object] = {}
+        self._unclaimed: dict[Export | _Invitation, object] = {}
         """With the starter of the child, if it is among that child's arguments."""
         self._patience: Deadline | None = None
 
@@ -64,6 +87,10 @@ class _Courier:
             context.reaper.start(self._expire(dev, handle, export, weakref.ref(thing), ttl))
         return handle
 
+    def invite(self, board: Board) -> None:
+        self._unclaimed[invitation := _Invitation(board.control)] = get_spawning_popen()
+        board.context.reaper.start(self._forget(invitation, Deadline(_ttl())))
+
     def wait_for_claims(self) -> None:
         """A worker that returns an object, or puts it in a queue, may exit the next moment."""
         while waiting := [
@@ -83,6 +110,11 @@ class _Courier:
         if self._devices:
             with suppress(WaitTimeoutError):
                 Deadline(_DROP_TIME).poll(lambda: not the_reaper().busy(), "clean-up")
+
+    def _forget(self, invitation: _Invitation, deadline: Deadline) -> Job:
+        while not invitation.revoked and deadline.left():
+            yield IDLE / 4
+        del self._unclaimed[invitation]
 
     def _expire(
         self, dev: Device, handle: str, export: Export, ref: Callable[[], Any], ttl: float
@@ -128,7 +160,7 @@ class _Undelivered:
     def __getattr__(self, name: object = None) -> NoReturn:
         raise self._cls(self._message)
 
-    __enter__ = __exit__ = __getitem__ = __reduce__ = __getattr__
+    __enter__ = __exit__ = __getitem__ = __iter__ = __reduce__ = __getattr__
 
 
 def _reduce(thing: Window | Shareable) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -145,10 +177,32 @@ def _reduce(thing: Window | Shareable) -> tuple[Callable[..., Any], tuple[Any, .
         return _Undelivered, (type(error), str(error))
 
 
+def _reduce_queue(queue: Queue) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    try:
+        _courier().invite(board := queue._checked())
+    except (XipcError, ValueError) as error:
+        return _Undelivered, (type(error), str(error))
+    return _rebuild_queue, (board.context.backend, board.context.info.uuid, str(board.handle))
+
+
+def _context_with(backend: str, uuid: str) -> Context:
+    return context_of(backend, next((i.index for i in devices_of(backend) if i.uuid == uuid), 0))
+
+
+def _rebuild_queue(backend: str, uuid: str, handle: str) -> Any:
+    try:
+        board = join(_context_with(backend, uuid), default_folder(), handle, FOREVER, lambda: None)
+    except StaleHandleError:
+        return _Undelivered(PeerLostError, "the queue's owner had gone before it arrived")
+    except XipcError as error:
+        return _Undelivered(type(error), str(error))
+    board.control.accepted.raise_to(board.control.accepted.ticket())
+    return Queue(board)
+
+
 def _rebuild(backend: str, uuid: str, handle: str) -> Any:
     try:
-        index = next((info.index for info in devices_of(backend) if info.uuid == uuid), 0)
-        return _courier().device(context_of(backend, index)).import_(handle, timeout=None)
+        return _courier().device(_context_with(backend, uuid)).import_(handle, timeout=None)
     except StaleHandleError:
         return _Undelivered(
             StaleHandleError,
@@ -161,11 +215,12 @@ def _rebuild(backend: str, uuid: str, handle: str) -> Any:
 
 
 # A peer of another release finds them only under the name that the first release gave them.
-_rebuild.__module__ = _Undelivered.__module__ = "xipc.pickling"
+_rebuild.__module__ = _rebuild_queue.__module__ = _Undelivered.__module__ = "xipc.pickling"
 
 
 def _wait_for_claims() -> None:
     _courier().wait_for_claims()
+    wait_while_drained()
     _courier().finish_dropping()
 
 
@@ -176,6 +231,7 @@ def _wait_at_exit(unused: object = None) -> None:
 def register() -> None:
     for cls in (Buffer, Array, Signal, Event):
         ForkingPickler.register(cls, _reduce)
+    ForkingPickler.register(Queue, _reduce_queue)
     _wait_at_exit()
     util.register_after_fork(_wait_at_exit, _wait_at_exit)  # a new child forgets its finalisers
     # Sooner too: by then, Python 3.12 refuses to start the thread that would serve an importer.

@@ -23,8 +23,9 @@ from xipc.runtime.reaper import Job, the_reaper
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
 
-Blocker: TypeAlias = tuple[ext.Cell, int, bool]
-"""A cell, the value to wait for, and whether its promise will do. 0 waits for an interrupt."""
+Blocker: TypeAlias = tuple[ext.Cell, int, int]
+"""A cell, the value to wait for, and what is to reach it: 0 its word, 1 its promise, 2 its word
+when only the host writes that. A value of 0 waits for an interrupt."""
 
 
 class Bell:
@@ -51,10 +52,10 @@ class Bell:
         with suppress(OSError):
             os.eventfd_read(self._fd)
 
-    def watch(self, cell: ext.Cell, value: int = 0, promise: bool = False) -> ext.Watch:
+    def watch(self, cell: ext.Cell, value: int = 0, of: int = 0) -> ext.Watch:
         """Ring once at that change, for as long as the result is held."""
         try:
-            return ext.Watch(self, cell, value, promise)
+            return ext.Watch(self, cell, value, of)
         except OSError as error:
             raise os_error("watch a signal", error) from None
 
@@ -175,6 +176,15 @@ async def until_unblocked(
                 await sleep_on(bell, deadline, partial(_any_rang, watches))
         finally:
             del bell, watches
+
+
+async def sleep_for_any(blockers: list[Blocker], seconds: float) -> None:
+    bell = _running()[1].bell()
+    watches = tuple(bell.watch(*blocker) for blocker in blockers)
+    try:
+        await sleep_on(bell, Deadline(seconds), partial(_any_rang, watches))
+    finally:
+        del bell, watches
 
 
 def _any_rang(watches: tuple[ext.Watch, ...]) -> bool:

@@ -10,7 +10,7 @@ import pytest
 
 from xipc import Device
 from xipc.contract.peer import Peer
-from xipc.stress import census, roles, weight_roles
+from xipc.stress import census, queue_roles, roles, weight_roles
 from xipc.stress.victim import MOMENTS, Victim
 
 NOTICE = 0.25
@@ -21,6 +21,9 @@ _SURVIVORS = {
     "receiver": (roles.outlive_receiver, "between fd batches"),
     "publisher": (weight_roles.outlive_publisher, "between fd batches"),
     "subscriber": (weight_roles.outlive_subscriber, "between fd batches"),
+    "producer": (queue_roles.outlive_producer, "between fd batches"),
+    "consumer": (queue_roles.outlive_consumer, "between fd batches"),
+    "owner": (queue_roles.outlive_owner, "between fd batches"),
 }
 """What outlives each victim, and the moment that such a victim never has."""
 
@@ -38,6 +41,7 @@ def test_a_kill_is_survived(
     outlive, never = _SURVIVORS[role]
     moments = [moment for moment in MOMENTS if moment != never]
     kills = (300 if dev.backend == "host" else 30) if long else 10
+    kills += kills // 6 if long and role in ("producer", "consumer", "owner") else 0
     before, delays = census.at_rest(dev), []
     hits: Counter[str] = Counter()
     for number in range(kills):

@@ -73,6 +73,7 @@ class Link:
         self._row = HostWords(welcome.get("row"), r.row_bytes(snapshots, True))
         self._filled: Counter = field_of(welcome, "filled", Signal)._checked()
         self._done: Counter = field_of(welcome, "done", Signal)._checked()
+        self.publisher = self._filled.lease.connection.exporter
         self.cell = self._filled.timeline.cell
         self._mapped: dict[int, tuple[bytes, Mapped | XipcError]] = {}
         """By snapshot, with the handle. Only the follower's thread adds to it."""
@@ -122,6 +123,10 @@ class Link:
                 self.bell.ring()  # for the follower to try again
                 raise type(mapped)(f"cannot map version {hold.version}: {mapped}")
         return False
+
+    def note_seen(self, version: int) -> None:
+        self.seen = max(self.seen, version)
+        self._row.store(pages.seen_word(len(self._control.snapshots)), self.seen)
 
     def meta(self, hold: Hold) -> Any:
         return self._control.meta(hold.snapshot)

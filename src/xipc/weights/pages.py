@@ -36,6 +36,11 @@ def ticket_word(snapshot: int) -> int:
     return r.TICKET + 2 * snapshot
 
 
+def seen_word(snapshots: int) -> int:
+    """The row's last: the newest version that the subscriber has taken."""
+    return 1 + 2 * snapshots
+
+
 def encode_meta(meta: object) -> bytes:
     return headers.encode_meta(meta, _HANDLE_ROOM)
 

@@ -17,6 +17,7 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
 from xipc.runtime.interrupts import holding
 from xipc.runtime.lifetime import StreamMarker, StreamRef, keep_alive, lead
+from xipc.sharing.protocol.stats import Stats
 from xipc.weights import pages
 from xipc.weights.snapshot import Filling
 from xipc.weights.versions import Versions
@@ -67,6 +68,11 @@ class Publisher:
         """The `Subscriber.id` of each one that is connected."""
         versions = self._checked()
         return [member.number for member in versions.subscribers()] if versions else []
+
+    def stats(self) -> Stats:
+        """What has been published, and how many versions each subscriber is behind."""
+        versions = self._checked()
+        return versions.stats() if versions else Stats(self._version, 0, 0, [], 0, 0)
 
     def publish(
         self, weights: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None

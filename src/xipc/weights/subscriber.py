@@ -282,7 +282,8 @@ class Subscriber(Waitable):
         finally:
             self._release(hold)
         new = Update(hold.version, meta, plan.missing[:], plan.unexpected[:])
-        link.applied, link.seen = hold.version, max(link.seen, hold.version)
+        link.applied = hold.version
+        link.note_seen(hold.version)
         self._follower.refresh()
         return new
 
@@ -353,13 +354,15 @@ class Subscriber(Waitable):
                 link = None
                 while link is None:
                     if not self._await(_any, deadline, lambda: None):
-                        raise deadline.error("the publisher to have a version")
+                        known = self._follower.link
+                        whose = known.publisher if known else "the next publisher"
+                        raise deadline.error(f"a version from {whose}")
                     link = self._claim(hold, _any, ref)
                 mapped, use = hold.mapped, SlotUse(hold.mapped.storage, ref)
                 arrays = arrays_in(use, mapped.offsets, mapped.layouts, maker)
                 weights = dict(zip(mapped.names, arrays, strict=True))
                 snapshot = Snapshot(weights, hold.version, link.meta(hold))
-                link.seen = max(link.seen, hold.version)
+                link.note_seen(hold.version)
                 self._follower.refresh()
                 try:
                     yield snapshot

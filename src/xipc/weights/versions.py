@@ -14,11 +14,13 @@ from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE, IDLE, Job
+from xipc.runtime.retirer import log
 from xipc.sharing.exporting import server
 from xipc.sharing.exporting.manifest import Offer, offer_of
 from xipc.sharing.exporting.registry import Admission, Refused
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.messages import Hello
+from xipc.sharing.protocol.stats import PeerStats, Stats
 from xipc.sync.counter import Counter
 from xipc.sync.signal import Signal
 from xipc.sync.timeline import Cause, Timeline
@@ -36,8 +38,8 @@ class Versions:
         self._control = pages.Control(self._pages, snapshots)
         self._counter = Counter(Timeline.new(context))
         self.filled, self._signal = self._counter.timeline, Signal(self._counter)
-        self.members: dict[Member, Hello] = {}
-        """It is replaced, and never changed."""
+        self.members: tuple[Member, ...] = ()
+        self._name, self._nbytes = "", 0
         self._joining, self._numbers = threading.RLock(), itertools.count(1)
         self._handle, self._born = "", fork.generation
         self._only = 0
@@ -46,6 +48,7 @@ class Versions:
 
     def open(self, name: str, siblings: "set[Versions]") -> None:
         """It is in `siblings` until it ends."""
+        self._name = name
         self._handle = server.server_in(self._folder).export(
             self._owner,
             self._offer(),
@@ -53,6 +56,7 @@ class Versions:
             admit=self._admit,
             on_replaced=self._note_replacement,
             what="publisher",
+            stats=self.stats,
         )
         self._siblings = siblings
         siblings.add(self)
@@ -112,6 +116,7 @@ class Versions:
         self._counter.lifetime.track(stream)
         self.filled.write_on(stream, version)
         self._ring_bells()
+        self._nbytes += memory.nbytes
         return version
 
     def end(self, cleanly: bool) -> None:
@@ -127,6 +132,16 @@ class Versions:
 
     def subscribers(self) -> list[Member]:
         return [member for member in self.members if member.present and member.row.load(r.READY)]
+
+    def stats(self) -> Stats:
+        version, seen = self.filled.cell.promised(), pages.seen_word(len(self._control.snapshots))
+        peers = [
+            PeerStats(m.number, m.who.pid, m.who.program, max(0, version - m.row.load(seen)))
+            for m in self.subscribers()
+        ]
+        sizes = [snapshot.nbytes for snapshot in self.snapshots if snapshot.storage is not None]
+        depth, most = max((peer.lag for peer in peers), default=0), max(sizes, default=0)
+        return Stats(version, self._nbytes, depth, peers, sum(sizes), most * len(self.snapshots))
 
     def _candidates(self, certain: bool) -> list[SnapshotMemory]:
         """In the order of preference. The newest whole version and the next to be whole stay."""
@@ -158,13 +173,9 @@ class Versions:
         return [m for m in self.members if m.row.load(word) > m.done.cell.value()]
 
     def _what_holds_up(self) -> str:
-        members, candidates = self.members, self._candidates(certain=False)
+        candidates = self._candidates(certain=False)
         readers = dict.fromkeys(m for s in candidates for m in self._readers(s.number))
-        who = [
-            f"subscriber {m.number} (process {members[m].pid}, {members[m].program})"
-            for m in readers
-            if m in members
-        ]
+        who = [f"subscriber {member.number} ({member})" for member in readers]
         if not who:
             return "a free snapshot: this process's stream has yet to copy the earlier versions"
         return f"a free snapshot: {' and '.join(who)} must finish reading"
@@ -186,17 +197,22 @@ class Versions:
             raise Refused("stale", "the publisher is closing")
         try:
             self.context.driver.enter_background()
-            member = Member(next(self._numbers), self.context, len(self._control.snapshots), True)
+            member = Member(
+                next(self._numbers), who, self.context, len(self._control.snapshots), True
+            )
             offer = self._offer(id=member.number, row=member.buffer, done=Signal(member.counter))
         except XipcError as error:
             raise Refused("limit", str(error)) from None
         with self._joining:
-            self.members = {**self.members, member: who}
+            self.members = (*self.members, member)
+        log.info("publisher %r: subscriber %d (%s) has joined", self._name, member.number, member)
         return Admission(offer, member.bell, partial(self._forget, member))
 
     def _forget(self, member: Member) -> None:
         with self._joining:
-            self.members = {m: who for m, who in self.members.items() if m is not member}
+            self.members = tuple(other for other in self.members if other is not member)
+        how = "died" if member.row.load(r.READY) else "left"
+        log.info("publisher %r: subscriber %d (%s) has %s", self._name, member.number, member, how)
 
     def _ring_bells(self) -> None:
         for member in self.members:

@@ -115,6 +115,7 @@ class TransferWriter:
         self._cutter = _Cutter(packer, end.slot_bytes)
         self._slot: int | None = None
         self._loan: Loan | None = None
+        self._nbytes = 0
 
     def send(self, meta: bytes, direct: bool) -> None:
         ring, reading = self._ring, self._intake.reading
@@ -128,6 +129,7 @@ class TransferWriter:
                 self._take(self._cutter.end_slot(last=True))
             else:
                 self._send_known(reading, direct)
+            ring.sent_bytes += self._nbytes
         except BaseException:
             ring.control.store(r.ABORTED, ring.published)
             raise
@@ -142,6 +144,7 @@ class TransferWriter:
         for step in self._cutter.announce(name, layout):
             self._take(step)
         self._copy_now(view, layout)
+        self._nbytes += layout.nbytes
 
     def room(self) -> tuple[int, int, int, int, int]:
         ring, cutter = self._ring, self._cutter
@@ -154,6 +157,7 @@ class TransferWriter:
 
     def note(self, names: list[str], layouts: list[Layout], offsets: list[int]) -> None:
         self._cutter.note(names, layouts, offsets)
+        self._nbytes += sum(layout.nbytes for layout in layouts)
 
     def _send_known(self, reading: Reading, direct: bool) -> None:
         named, steps = reading.named, []
@@ -172,6 +176,10 @@ class TransferWriter:
                 if not named.sharded:
                     steps.append(step)
             plan[:] = steps
+            if not (size := named.plan(int, dtype := self._intake.dtype)):
+                untied = (view for name, view in named.views.items() if name not in named.ties)
+                size.append(sum(casts.packed(view.layout, dtype).nbytes for view in untied))
+            self._nbytes = size[0]
             if self._loan is not None and self._packer.holds_the_caller(named.leaders):
                 self.stream.synchronize()  # such an array's owner may write it once this returns
         finally:

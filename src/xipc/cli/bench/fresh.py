@@ -19,8 +19,8 @@ from xipc.cli.bench.timing import Timing, summarise
 from xipc.cli.bench.turns import Outcome, Turn, holds, receiver, sender, take_turns
 from xipc.cli.partner import PATIENCE, receive
 
-_DEPTH = 8  # of the ring, and of the queue
-_SEND, _EXPORT, _QUEUE = "tx.send", "dev.export", "torch.multiprocessing.Queue"
+_DEPTH = 8  # of the ring, and of the queues
+_SEND, _PUT, _EXPORT, _QUEUE = "tx.send", "q.put", "dev.export", "torch.multiprocessing.Queue"
 
 
 def _shapes(number: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -36,6 +36,7 @@ def _is_item(item: dict[str, Any], number: int, filled: bool) -> bool:
 
 def _producer(queue: Any, side: Side) -> dict[str, Turn]:
     torch, dev, numbers = side.torch, side.dev, itertools.count(1)
+    q = dev.queue("queued", create=True, nbytes=_DEPTH * MIB, max_items=_DEPTH)
     place, tx = torch.device(side.place), sender(side, "items", _DEPTH)
     copy = False if side.on_gpu else None  # torch.multiprocessing copies CPU tensors too
 
@@ -57,6 +58,7 @@ def _producer(queue: Any, side: Side) -> dict[str, Turn]:
 
     return {
         _SEND: partial(turn, partial(tx.send, timeout=PATIENCE)),
+        _PUT: partial(turn, partial(q.put, timeout=PATIENCE)),
         _EXPORT: partial(turn, export),
         _QUEUE: partial(turn, partial(queue.put, timeout=PATIENCE)),
     }
@@ -64,11 +66,17 @@ def _producer(queue: Any, side: Side) -> dict[str, Turn]:
 
 def _consumer(queue: Any, side: Side) -> dict[str, Turn]:
     rx, numbers = receiver(side, "items"), itertools.count(1)
+    q = side.dev.queue("queued")
 
     def from_the_channel(rounds: int) -> Iterator[Any]:
         for _ in range(rounds):
             with rx.recv("torch", PATIENCE) as message:
                 yield message.data
+
+    def got(rounds: int) -> Iterator[Any]:
+        for _ in range(rounds):
+            with q.get("torch", PATIENCE) as item:
+                yield item.data
 
     def from_the_queue(rounds: int) -> Iterator[Any]:
         return (queue.get(timeout=PATIENCE) for _ in range(rounds))
@@ -85,6 +93,7 @@ def _consumer(queue: Any, side: Side) -> dict[str, Turn]:
 
     return {
         _SEND: partial(turn, from_the_channel),
+        _PUT: partial(turn, got),
         _EXPORT: partial(turn, imported),
         _QUEUE: partial(turn, from_the_queue),
     }
@@ -98,7 +107,8 @@ def fresh(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     rounds, repeats = (10, 1) if quick else (100 if is_small(dev, quick) else 1000, 5)
     queue = multiprocessing.get_context("spawn").Queue(_DEPTH)
     samples = take_turns(dev, partial(_methods, queue), MIB, rounds, repeats)
-    for method, how in ((_SEND, "through a channel"), (_EXPORT, "by export")):
+    ways = {_SEND: "through a channel", _PUT: "through a queue", _EXPORT: "by export"}
+    for method, how in ways.items():
         work = f"A dict of two new tensors, {how}"
         yield summarise(work, "xipc", samples[method])
         yield summarise(work, _QUEUE, samples[_QUEUE])

@@ -30,13 +30,19 @@ def introduce() -> messages.Hello:
 def describe(exports: Registry) -> messages.Listing:
     rows, everything = [], set()
     for export, offer, holders in exports.snapshot():
+        if export.what == "part":
+            continue
         blocks = [offered.block for offered in offer.regions.values()]
         everything.update(blocks)
         counts = Counter((hello.pid, hello.program) for hello in holders)
         who = [messages.Holder(*holder, leases) for holder, leases in counts.items()]
-        channel, publisher = export.what == "channel", export.what == "publisher"
-        memory = _holdings(blocks)
-        rows.append(messages.Listed(export.name, channel, export.revoked, memory, who, publisher))
+        what, stats = export.what, export.stats
+        rows.append(
+            messages.Listed(
+                *(export.name, what == "channel", export.revoked, _holdings(blocks), who),
+                *(what == "publisher", what == "queue", stats and stats()),
+            )
+        )
     orphans = [block for mapped in _live(orphaned()) for block in _live(mapped)]
     me = introduce()
     return messages.Listing(me.pid, me.program, rows, _holdings(everything), _holdings(orphans))

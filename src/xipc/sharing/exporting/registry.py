@@ -20,6 +20,7 @@ from xipc.sharing.exporting.manifest import Offer
 from xipc.sharing.exporting.table import ExportTable
 from xipc.sharing.protocol import names
 from xipc.sharing.protocol.messages import Hello
+from xipc.sharing.protocol.stats import Stats
 from xipc.sharing.protocol.table import NO_ENTRY
 
 
@@ -32,8 +33,14 @@ class Admission(NamedTuple):
 
 
 Admit: TypeAlias = Callable[[Hello, bool], Admission]
-"""A channel's or a publisher's. It is told who comes, and whether they want a bell."""
-_OPENED_WITH = {"export": "import_", "channel": "receiver", "publisher": "subscriber"}
+"""A channel's, publisher's or queue's. It is told who comes, and whether they want a bell."""
+_OPENED_WITH = {
+    "export": "import_",
+    "channel": "receiver",
+    "publisher": "subscriber",
+    "queue": "queue",
+    "part": "queue",
+}
 
 
 class Refused(Exception):
@@ -55,7 +62,8 @@ class Export:
     leases: dict[bytes, Hello] = field(default_factory=dict)
     on_replaced: Callable[[], object] | None = None
     what: str = "export"
-    """Or "channel" or "publisher", which have `admit`."""
+    """Or "channel", "publisher", "queue" or a "part" of one, which have `admit`."""
+    stats: Callable[[], Stats] | None = None
     claimant: bytes | None = None
     """The lease whose import of a `once` export is under way."""
 
@@ -165,6 +173,12 @@ class Registry:
                 export.table.pages.close(export.secret)
             self._mark_revoked(export)
             self._settle(export)
+
+    def release_name(self, export: Export) -> None:
+        """Its handle goes on working."""
+        with self.lock:
+            if export.name is not None and self.find(None, export.name) is export:
+                self._by_name.pop(export.name)[1].release()
 
     def lease(
         self, lease: bytes, holder: Hello, secret: bytes | None, name: str | None, what: str
@@ -292,8 +306,7 @@ class Registry:
     def _mark_revoked(self, export: Export) -> None:
         export.revoked = True
         self._expiry.cancel(export.secret)
-        if export.name is not None and self.find(None, export.name) is export:
-            self._by_name.pop(export.name)[1].release()
+        self.release_name(export)
 
     def _count(self, export: Export) -> int:
         """Its leases. An importer's commit of a `once` export comes to light here."""
@@ -316,6 +329,6 @@ class Registry:
                 export.table = None
                 table.pages.set_record(export.secret, None)
             self._by_secret.pop(export.secret, None)
-            export.offer = export.admit = export.on_replaced = None
+            export.offer = export.admit = export.on_replaced = export.stats = None
         if self._waiters:
             self._released.notify_all()

@@ -29,6 +29,7 @@ from xipc.sharing.protocol.handle import (
     meant_as_handle,
     open_handle,
 )
+from xipc.sharing.protocol.stats import Stats
 
 Shortcut: TypeAlias = Callable[[object, list[Any], bool], Handle | None]
 """Takes a skeleton, its leaves and `once`. It gives `None` for what is not the usual export."""
@@ -61,10 +62,19 @@ class Server:
         admit: Admit | None = None,
         on_replaced: Callable[[], object] | None = None,
         what: str = "export",
+        stats: Callable[[], Stats] | None = None,
     ) -> Handle:
         expires = None if ttl is None else time.monotonic() + ttl
         export = Export(
-            offer, owner, name, once, expires, admit, on_replaced=on_replaced, what=what
+            offer,
+            owner,
+            name,
+            once,
+            expires,
+            admit,
+            on_replaced=on_replaced,
+            what=what,
+            stats=stats,
         )
         try:
             self.listen(owner)
@@ -193,6 +203,12 @@ def revoke(folder: str, target: str) -> None:
     exports, found = own_exports(folder, target)
     for export in found:
         exports.revoke(export)
+
+
+def release_name(folder: str, handle: str) -> None:
+    exports, found = own_exports(folder, handle)
+    for export in found:
+        exports.release_name(export)
 
 
 def wait_released(folder: str, target: str, deadline: Deadline) -> None:

@@ -62,6 +62,7 @@ class Connection:
     def __init__(self, sock: socket.socket, address: Address) -> None:
         self.address = address
         self.transport = Transport(sock)
+        self.exporter = socket_dir.peer_name(sock)
         self.mapped: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
         self.mapping = threading.RLock()
         """Held to add to `mapped`, or to `warm_mappings` and what is in it."""
@@ -93,7 +94,7 @@ class Connection:
         try:
             while not self._asking.acquire(timeout=deadline.left(0.25)):
                 if not deadline.left():
-                    raise deadline.error("the exporter to answer an earlier import")
+                    raise deadline.error(f"{self.exporter} to answer an earlier import")
             had_a_turn = True
             self._catch_up(deadline)
             self._in_step = False

@@ -73,7 +73,7 @@ class Import:
         deadline: Deadline,
         joins: str | None = None,
     ) -> None:
-        """`joins` says that the name is to be a "channel" or a "publisher"."""
+        """`joins` says that the name is to be a "channel", a "publisher", a "queue" or a "part"."""
         self._joins = joins
         self.bell: Bell | None = None
         """A receiver's, if its sender gave it one."""
@@ -221,8 +221,8 @@ class Import:
         return landing
 
     def _map(self, lease: Lease, region: messages.Region, readonly: bool) -> _Mapped:
-        # Pages are host memory, which any device can take. A channel's go with its ring.
-        if region.kind in PAGE_KINDS and self._joins != "channel":
+        # Pages are host memory, which any device can take. An area's go with its GPU memory.
+        if region.kind in PAGE_KINDS and self._joins not in ("channel", "queue"):
             context = self._peer or self._home
             owner = context.info
         else:

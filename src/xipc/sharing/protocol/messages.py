@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError
+from xipc.sharing.protocol.stats import Stats
 
 _T = TypeVar("_T")
 
@@ -226,6 +227,8 @@ class Listed(_Row):
     memory: list[Holding]
     holders: list[Holder]
     publisher: bool = False
+    queue: bool = False
+    stats: Stats | None = None
 
 
 class Listing(_Row, tag="listing"):
@@ -284,9 +287,9 @@ def malformed(what: str) -> InvalidHandleError:
     return InvalidHandleError(f"the peer sent a malformed message: {what}")
 
 
-def printable(text: str) -> str:
+def printable(text: str, longest: int = 500) -> str:
     """A peer's words, made safe for a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:500])
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:longest])
 
 
 ext.link(

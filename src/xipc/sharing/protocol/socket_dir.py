@@ -139,6 +139,10 @@ def peer_pid(sock: socket.socket) -> int:
     return _credentials(sock)[0]
 
 
+def peer_name(sock: socket.socket) -> str:
+    return f"process {pid}" if (pid := peer_pid(sock)) else "a process in another container"
+
+
 def _credentials(sock: socket.socket) -> tuple[int, ...]:
     packed = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return _CREDENTIALS.unpack(packed)

@@ -16,6 +16,7 @@ from xipc.backend.errors import InvalidHandleError, fd_limit_error
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import Job, the_reaper
 from xipc.sharing.protocol.messages import malformed
+from xipc.sharing.protocol.socket_dir import peer_name
 
 WIRE_VERSION = 1
 MAX_MESSAGE_BYTES = 256 << 20
@@ -136,7 +137,8 @@ class Transport:
     def _next_packet(self, deadline: Deadline | None, fds: list[int]) -> tuple[bytes, bool]:
         while deadline is not None and not self._poller.poll(1e3 * deadline.left(0.25)):
             if not deadline.left():
-                raise deadline.error("the peer to answer; it is stopped, or holds its GIL")
+                who = peer_name(self.socket)
+                raise deadline.error(f"the peer to answer: {who} is stopped, or holds its GIL")
         size = _HEADER.size + _PACKET_BYTES
         try:
             packet, control, flags, _ = self.socket.recvmsg(size, _CONTROL_BYTES, _RECEIVE_FLAGS)

@@ -1,0 +1,119 @@
+/* An area with no ring around it, for Python to take a queue's steps on. See area.h. */
+#include "area.h"
+
+/* `Tensors`, with the attributes of Python's Outgoing. */
+typedef struct {
+    PyObject_HEAD
+    Tensors tensors;
+    PyObject *retirer;
+} Usual;
+
+static PyObject *usual_copy_to(Usual *self, PyObject *const *args, Py_ssize_t count) {
+    uint64_t ptr;
+    if (!expect_arguments(count, 2) || !as_u64(args[0], &ptr) ||
+        tensors_copy(&self->tensors, ptr, self->retirer) < 0)
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *usual_holds_the_caller(PyObject *self, void *unused) {
+    return PyBool_FromLong(((Usual *)self)->tensors.route.stream->is_inline);
+}
+
+static void usual_dealloc(Usual *self) {
+    tensors_clear(&self->tensors);
+    Py_DECREF(self->retirer);
+    free_instance(OBJECT(self));
+}
+
+static PyMethodDef usual_methods[] = {{"copy_to", FAST(usual_copy_to), NULL},
+                                      {NULL, NULL, 0, NULL}};
+static PyGetSetDef usual_properties[] = {
+    {"holds_the_caller", usual_holds_the_caller, NULL, NULL, NULL}, {0}};
+
+static PyMemberDef usual_members[] = {
+    {"body", T_OBJECT_EX, offsetof(Usual, tensors.body), READONLY, NULL},
+    {"nbytes", T_ULONGLONG, offsetof(Usual, tensors.nbytes), READONLY, NULL},
+    {"stream", T_OBJECT_EX, offsetof(Usual, tensors.route.stream), READONLY, NULL},
+    {0},
+};
+
+static PyType_Slot usual_slots[] = {
+    {Py_tp_dealloc, usual_dealloc},
+    {Py_tp_methods, usual_methods},
+    {Py_tp_members, usual_members},
+    {Py_tp_getset, usual_properties},
+    {0, NULL},
+};
+
+PyType_Spec usual_spec = {
+    "xipc._native.ext.Usual",
+    sizeof(Usual),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    usual_slots,
+};
+
+/* (skeleton, leaves, exchange, retirer) gives None unless it is the usual message. */
+static PyObject *py_read(Area *self, PyObject *const *args, Py_ssize_t count) {
+    Tensors tensors;
+    if (!expect_arguments(count, 4) || !expect_type(args[3], retirer_type)) return NULL;
+    const int usual = tensors_read(self, args[0], args[1], args[2], &tensors);
+    if (usual <= 0) return usual ? NULL : Py_NewRef(Py_None);
+    Usual *made = area_track(self, tensors.route.stream) < 0
+                      ? NULL
+                      : (Usual *)PyType_GenericAlloc(usual_type, 0);
+    if (!made) return tensors_clear(&tensors), NULL;
+    made->tensors = tensors, made->retirer = Py_NewRef(args[3]);
+    return OBJECT(made);
+}
+
+/* (framework, stream) gives the answer of `resolve`. */
+static PyObject *py_route(Area *self, PyObject *const *args, Py_ssize_t count) {
+    Route route;
+    if (!expect_arguments(count, 2) || area_route(self, args[0], args[1], &route) < 0) return NULL;
+    if (area_track(self, route.stream) < 0) Py_CLEAR(route.held);
+    return route.held;
+}
+
+/* (route, owner, start, layouts, offsets) gives None if Python is to make the arrays. */
+static PyObject *py_tensors(Area *self, PyObject *const *args, Py_ssize_t count) {
+    Route route;
+    PyObject *reusable;
+    uint64_t start;
+    if (!expect_arguments(count, 5) || !expect_type(args[0], &PyTuple_Type) ||
+        !as_u64(args[2], &start) ||
+        !PyArg_ParseTuple(args[0], "OOO!O", &route.maker, &route.exchange, stream_type,
+                          &route.stream, &reusable))
+        return NULL;
+    if (!area_makes_tensors(self, &route)) Py_RETURN_NONE;
+    return area_tensors(self, args[1], start, route.exchange, args[3], args[4]);
+}
+
+static int bare_init(Area *self, PyObject *fields, PyObject *kwargs) {
+    return area_init(self, fields);
+}
+
+static void bare_dealloc(Area *self) {
+    area_clear(self);
+    free_instance(OBJECT(self));
+}
+
+static PyMethodDef area_methods[] = {
+    {"read_usual", FAST(py_read), NULL},
+    {"route", FAST(py_route), NULL},
+    {"tensors", FAST(py_tensors), NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyType_Slot area_slots[] = {
+    {Py_tp_new, PyType_GenericNew},
+    {Py_tp_init, bare_init},
+    {Py_tp_dealloc, bare_dealloc},
+    {Py_tp_methods, area_methods},
+    {0, NULL},
+};
+
+PyType_Spec area_spec = {
+    "xipc._native.ext.Area", sizeof(Area), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, area_slots,
+};

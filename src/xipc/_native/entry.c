@@ -1,0 +1,316 @@
+/* Entry: one record of a queue, for as long as this process has it. See queue.h.
+ *
+ * Whatever becomes of the Python code around it, the record is given up when its entry is dropped.
+ * That may happen in a finaliser, which calls no driver, so the retirer follows the streams first.
+ */
+#include "queue.h"
+
+static Row *row_of(const Board *board) {
+    return &board->queue.control->rows[board->queue.ledger.writer];
+}
+static int is_item(const Entry *self) { return self->record <= self->board->queue.items; }
+
+Entry *entry_new(Board *board, Stream *stream) {
+    Entry *self = (Entry *)PyType_GenericAlloc(entry_type, 0);
+    if (!self) return NULL;
+    self->board = (Board *)Py_NewRef(OBJECT(board)),
+    self->stream = (Stream *)Py_XNewRef(OBJECT(stream));
+    if ((self->next = board->entries)) self->next->link = &self->next;
+    board->entries = self, self->link = &board->entries;
+    return self;
+}
+
+void entry_assume(Entry *self, int role, const Move *move) {
+    self->role = role, self->record = move->found.record, self->units = move->found.units;
+    self->start = (uint64_t)move->found.start * UNIT;
+    if (role == HOLDS && is_item(self))
+        self->board->holding++, atomic_fetch_add(&row_of(self->board)->got, 1);
+}
+
+/* Whether the stream has yet to reach the record's mark. `state` is BUSY if it was just given work.
+ */
+static int mark(Entry *self, int state) {
+    Board *board = self->board;
+    Mark *mark = &board->queue.marks[self->record - 1];
+    if (self->stream->is_inline) return 0;
+    const uint64_t reached = atomic_load(&mark->reached), wanted = atomic_load(&mark->wanted);
+    const uint64_t value = (reached > wanted ? reached : wanted) + 1;
+    atomic_store(&mark->wanted, value);
+    state = write_unless_idle(self->stream, board->marks_ptr + sizeof *mark * (self->record - 1),
+                              value, state);
+    return state < 0 ? -1 : state == IS_BUSY;
+}
+
+static int rejoin(Entry *self) {
+    if (!self->others || !PyList_Size(self->others)) return 0;
+    return CALL(self->board, "rejoin", "OO", self->stream, self->others);
+}
+
+static void write_failure(Entry *self, PyObject *why) {
+    ItemHeader *header = header_of(&self->board->queue, self->record + self->board->queue.items);
+    const size_t size = why ? (size_t)PyBytes_Size(why) : 0;
+    header->head = (Head){0, size < ITEM_HEADER_ROOM ? (uint32_t)size : ITEM_HEADER_ROOM, 0};
+    if (size) memcpy(&header->head + 1, PyBytes_AsString(why), header->head.body);
+}
+
+/* Gives up what it has in that role, and calls no Python. `why` is an exception's text, or NULL. */
+static int give_up(Entry *self, int role, int marked, PyObject *why) {
+    Board *board = self->board;
+    Move move = {.make = role == ASKS ? cancel : let_go,
+                 .record = self->record,
+                 .member = board->queue.ledger.writer,
+                 .marked = (char)marked};
+    self->role = ENDED;
+    if (role <= IS_NEW) return MADE;
+    if (role == HOLDS && is_item(self)) {
+        board->holding--;
+        move.failed = self->is_request ? !self->replied : why != NULL;
+        if (self->is_request && !self->replied) write_failure(self, why);
+    }
+    return make_move(&board->queue, &move);
+}
+
+static void undo_taking(Entry *self) {
+    Board *board = self->board;
+    Move move = {.make = put_back, .record = self->record};
+    make_move(&board->queue, &move);
+    if (!is_item(self)) {
+        self->role = ASKS, self->record -= board->queue.items;
+        return;
+    }
+    self->role = ENDED, board->holding--, atomic_fetch_sub(&row_of(board)->got, 1);
+}
+
+/* Leaves the record to a new entry with no stream, which the retirer drops when ours are through.
+ */
+static void abandon(Entry *self) {
+    if ((self->role != FILLS && self->role != HOLDS) || !self->stream) {
+        give_up(self, self->role, 0, NULL);
+        return;
+    }
+    Entry *heir = entry_new(self->board, NULL);
+    if (!heir) return PyErr_Clear(); /* never freed, rather than freed too soon */
+    heir->role = self->role, heir->record = self->record, heir->seen = 1, self->role = ENDED;
+    heir->is_request = self->is_request, heir->replied = self->replied;
+    int result = retire_after(self->board->retirer, self->stream, OBJECT(heir));
+    for (Py_ssize_t i = 0; self->others && i < PyList_Size(self->others); i++) {
+        PyObject *other = PyList_GetItem(self->others, i);
+        if (PyObject_TypeCheck(other, stream_type))
+            result |= retire_after(self->board->retirer, (Stream *)other, OBJECT(heir));
+    }
+    if (result) PyErr_Clear();
+    Py_DECREF(OBJECT(heir));
+}
+
+/* At exit it does nothing: an item that a process still holds then is to go to another. */
+static void entry_dealloc(Entry *self) {
+    *self->link = self->next;
+    if (self->next) self->next->link = self->link;
+    if (self->parent && self->parent->child == self) self->parent->child = NULL;
+    if (self->role > IS_NEW && self->board->born == forks && Py_IsInitialized()) {
+        PyObject *type, *error, *traceback;
+        PyErr_Fetch(&type, &error, &traceback);
+        /* Ctrl-C can land just as `get` returns. The item then goes, unseen, as the stack unwinds.
+         */
+        if (type && self->role == HOLDS && !self->seen) undo_taking(self);
+        abandon(self);
+        PyErr_Restore(type, error, traceback);
+    }
+    RELEASE(self->parent, self->stream, self->others, self->board);
+    free_instance(OBJECT(self));
+}
+
+static int expect_role(Entry *self, int first, int last) {
+    if (board_check(self->board) < 0) return -1;
+    if ((int)self->role < first || (int)self->role > last)
+        return RAISE(self->board, "refusal", "i", OVER);
+    if (self->parent && self->parent->role != HOLDS)
+        return RAISE(self->board, "refusal", "i", OVER);
+    return self->parent && self->parent->replied ? RAISE(self->board, "refusal", "i", TWICE) : 0;
+}
+
+static PyObject *py_place(PyObject *object, PyObject *insists) {
+    Entry *self = (Entry *)object;
+    PyObject *answer = expect_role(self, IS_NEW, WAITS) < 0
+                           ? NULL
+                           : board_place(self->board, self, insists == Py_True);
+    if (answer == Py_False) self->parent->replied = 1;
+    return answer;
+}
+
+/* (body, meta, busy, asks) */
+static PyObject *py_publish(Entry *self, PyObject *const *args, Py_ssize_t count) {
+    Board *board = self->board;
+    if (!expect_arguments(count, 4) || expect_role(self, FILLS, FILLS) < 0 || rejoin(self) < 0)
+        return NULL;
+    const int marked = mark(self, args[2] == Py_True ? BUSY : MAYBE_IDLE);
+    /* Other threads have run meanwhile. From here to the move, none does. */
+    if (marked < 0 || expect_role(self, FILLS, FILLS) < 0 || board_check_owner(board, 0) < 0 ||
+        write_header((char *)&header_of(&board->queue, self->record)->head, ITEM_HEADER_ROOM, 1,
+                     args[0], args[1]) < 0)
+        return NULL;
+    Move move = {.make = publish_record,
+                 .record = self->record,
+                 .nbytes = self->nbytes,
+                 .marked = (char)marked,
+                 .asks = args[3] == Py_True};
+    const int result = board_move(board, &move);
+    if (result < 0) return NULL;
+    if (self->parent) self->parent->replied = 1;
+    else atomic_fetch_add(&row_of(board)->put, 1);
+    if (result == UNWANTED) give_up(self, FILLS, marked, NULL);
+    else self->role = move.asks ? ASKS : ENDED;
+    Py_RETURN_NONE;
+}
+
+static PyObject *failure_of(Entry *self, const Move *move) {
+    const Head *shared =
+        &header_of(&self->board->queue, self->record + self->board->queue.items)->head;
+    const Head head = *shared;
+    PyObject *error = move->found.outcome == GIVEN_UP ? ASK(self->board, "given_up", "II",
+                                                            move->found.attempt, move->found.start)
+                      : check_head(&head, ITEM_HEADER_ROOM) < 0
+                          ? NULL
+                          : ASK(self->board, "failed", "y#", shared + 1, (Py_ssize_t)head.body);
+    if (self->role == ASKS) give_up(self, ASKS, 0, NULL);
+    return raise_made(error), NULL;
+}
+
+/* True once it holds its reply, or else the blockers. With no stream it only looks. */
+static PyObject *py_collect(PyObject *object, PyObject *stream) {
+    Entry *self = (Entry *)object;
+    Board *board = self->board;
+    if (expect_role(self, ASKS, ASKS) < 0 || board_check_owner(board, 0) < 0 ||
+        (stream != Py_None && !expect_type(stream, stream_type)))
+        return NULL;
+    _Atomic uint64_t *news = &header_of(&board->queue, self->record + board->queue.items)->news;
+    const uint64_t seen = atomic_load(news);
+    Move move = {.make = collect, .record = self->record, .peeks = stream == Py_None};
+    const int result = board_move(board, &move);
+    if (result < 0) return NULL;
+    if (result == NOT_YET)
+        return board_blockers(board, &board->queue.control->answers[board->queue.ledger.writer],
+                              news, seen, &move);
+    if (move.peeks) Py_RETURN_TRUE;
+    if (move.found.outcome != REPLIED) return failure_of(self, &move);
+    entry_assume(self, HOLDS, &move);
+    REPLACE(self->stream, Py_NewRef(stream));
+    Py_RETURN_TRUE;
+}
+
+static PyObject *contents_of(Entry *self, const char *bytes, uint32_t size) {
+    Board *board = self->board;
+    PyObject *last = board->last.body;
+    if (last && board->last.units == self->units && PyBytes_Size(last) == size &&
+        !memcmp(PyBytes_AsString(last), bytes, size))
+        return Py_NewRef(board->last.contents);
+    PyObject *body = PyBytes_FromStringAndSize(bytes, size);
+    PyObject *contents = body ? decode_body(body, (uint64_t)self->units * UNIT) : NULL;
+    if (!contents) return Py_XDECREF(body), NULL;
+    PyObject *before[] = {board->last.body, board->last.contents};
+    board->last.body = body, board->last.contents = Py_NewRef(contents),
+    board->last.units = self->units;
+    RELEASE(before[0], before[1]);
+    return contents;
+}
+
+/* ((layouts, offsets, skeleton), meta) */
+static PyObject *py_header(PyObject *object, PyObject *unused) {
+    Entry *self = (Entry *)object;
+    if (expect_role(self, HOLDS, HOLDS) < 0) return NULL;
+    const Head *shared = &header_of(&self->board->queue, self->record)->head, head = *shared;
+    const char *bytes = (const char *)(shared + 1);
+    PyObject *contents =
+        check_head(&head, ITEM_HEADER_ROOM) < 0 ? NULL : contents_of(self, bytes, head.body);
+    PyObject *meta = contents ? decode_meta(bytes + head.body, head.meta) : NULL;
+    PyObject *both = meta ? PyTuple_Pack(2, contents, meta) : NULL;
+    return RELEASE(contents, meta), both;
+}
+
+/* `why` is None, or the text of the exception that has ended it. */
+static PyObject *py_release(PyObject *object, PyObject *why) {
+    Entry *self = (Entry *)object;
+    if (self->role != HOLDS || !self->stream) Py_RETURN_NONE;
+    if (self->board->born != forks) return board_check(self->board), NULL;
+    if (why != Py_None && !expect_type(why, &PyBytes_Type)) return NULL;
+    if (rejoin(self) < 0) return NULL;
+    if (self->role != HOLDS) Py_RETURN_NONE;
+    self->role = ENDED; /* for other threads, while this one is in the driver */
+    const int marked = mark(self, MAYBE_IDLE);
+    if (marked < 0) return self->role = HOLDS, NULL;
+    if (give_up(self, HOLDS, marked, why == Py_None ? NULL : why) == BROKEN)
+        return MALFORMED("a queue's records are damaged"), NULL;
+    Py_RETURN_NONE;
+}
+
+/* Gives up a request, or the room that was waited for or being filled. */
+static PyObject *py_cancel(PyObject *object, PyObject *unused) {
+    Entry *self = (Entry *)object;
+    if (self->role != HOLDS && self->stream && self->board->born == forks) abandon(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_put_back(PyObject *object, PyObject *unused) {
+    Entry *self = (Entry *)object;
+    if (self->role == HOLDS && self->board->born == forks) undo_taking(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_has_role(PyObject *self, void *role) {
+    return PyBool_FromLong(((Entry *)self)->role == (uintptr_t)role);
+}
+
+static PyObject *py_dropped(PyObject *self, void *unused) {
+    return PyBool_FromLong(!((Entry *)self)->stream);
+}
+
+static int set_others(PyObject *self, PyObject *list, void *unused) {
+    if (!expect_type(list ? list : Py_None, &PyList_Type)) return -1;
+    REPLACE(((Entry *)self)->others, Py_NewRef(list));
+    return 0;
+}
+
+static PyMethodDef entry_methods[] = {
+    {"place", py_place, METH_O, NULL},
+    {"publish", FAST(py_publish), NULL},
+    {"collect", py_collect, METH_O, NULL},
+    {"header", py_header, METH_NOARGS, NULL},
+    {"release", py_release, METH_O, NULL},
+    {"cancel", py_cancel, METH_NOARGS, NULL},
+    {"put_back", py_put_back, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyGetSetDef entry_properties[] = {
+    {"holds", py_has_role, NULL, NULL, (void *)HOLDS},
+    {"asks", py_has_role, NULL, NULL, (void *)ASKS},
+    {"dropped", py_dropped, NULL, NULL, NULL},
+    {"others", NULL, set_others, NULL, NULL},
+    {0},
+};
+
+static PyMemberDef entry_members[] = {
+    FIELD(Entry, record, T_UINT),
+    FIELD(Entry, start, T_ULONGLONG),
+    FIELD(Entry, nbytes, T_ULONGLONG),
+    FIELD(Entry, attempt, T_UINT),
+    FIELD(Entry, is_request, T_BOOL),
+    {"seen", T_BOOL, offsetof(Entry, seen), 0, NULL},
+    {0},
+};
+
+static PyType_Slot entry_slots[] = {
+    {Py_tp_dealloc, entry_dealloc},
+    {Py_tp_methods, entry_methods},
+    {Py_tp_members, entry_members},
+    {Py_tp_getset, entry_properties},
+    {0, NULL},
+};
+
+PyType_Spec entry_spec = {
+    "xipc._native.ext.Entry",
+    sizeof(Entry),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    entry_slots,
+};

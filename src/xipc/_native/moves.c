@@ -1,0 +1,335 @@
+/* The moves of a queue's records from one state to the next. See queue.h. */
+#include "queue.h"
+
+#define ME(step) ((step)->ledger->writer)
+#define REPLY_TO(step, item) ((item) + QUEUE(step)->items)
+#define SWEPT_CHANGES 24 /* a step stops sweeping at this many, to leave room for its own */
+
+static uint32_t status_of(Step *step, uint32_t record) { return get(step, OF(record, STATUS)); }
+static uint32_t state_of(Step *step, uint32_t record) { return STATE(status_of(step, record)); }
+
+static uint32_t item_of(Step *step, uint32_t record) {
+    return arena_of(step, record) ? record - QUEUE(step)->items : record;
+}
+
+static int is_mine(Step *step, uint32_t record, uint32_t first_state, uint32_t last_state) {
+    const uint32_t status = status_of(step, record);
+    return HOLDER(status) == ME(step) && STATE(status) >= first_state &&
+           STATE(status) <= last_state;
+}
+
+/* If it is not, the move is to wait for that. */
+static int is_settled(Step *step, Move *move, uint32_t record) {
+    if (!MARKED(status_of(step, record))) return 1;
+    const Mark *mark = &QUEUE(step)->marks[record - 1];
+    const uint64_t wanted = atomic_load(&mark->wanted);
+    if (atomic_load(&mark->reached) >= wanted) return 1;
+    if (move->found.awaited < MOST_AWAITED) {
+        move->awaited[move->found.awaited].record = record;
+        move->awaited[move->found.awaited++].value = wanted;
+    }
+    return 0;
+}
+
+/* A request stays until its reply is whole, since the worker may yet die. */
+static int awaits_its_reply(Step *step, Move *move, uint32_t record) {
+    return !arena_of(step, record) && get(step, OF(record, OUTCOME)) == REPLIED &&
+           state_of(step, REPLY_TO(step, record)) == READY &&
+           !is_settled(step, move, REPLY_TO(step, record));
+}
+
+static void tell_asker(Step *step, Move *move, uint32_t item) {
+    move->found.asker = get(step, OF(item, ASKER)), move->found.asked = item;
+}
+
+static int describe(Step *step, Move *move, uint32_t record) {
+    const uint32_t start = get(step, OF(record, START)), units = get(step, OF(record, UNITS));
+    step->broken |= (uint64_t)start + units > QUEUE(step)->capacity[arena_of(step, record)];
+    move->found.record = record, move->found.start = start, move->found.units = units;
+    return MADE;
+}
+
+/* Letting go. */
+
+static void recycle(Step *step, uint32_t item) {
+    if (state_of(step, item) != SPENT) return;
+    if (get(step, OF(item, OUTCOME)) &&
+        (get(step, OF(item, ASKER)) || state_of(step, REPLY_TO(step, item)) != IS_FREE))
+        return;
+    set_status(step, item, IS_FREE, 0, 0);
+    set(step, OF(item, AFTER), get(step, SPARE)), set(step, SPARE, item);
+}
+
+/* Takes it out of the list that it is in, and out of the counts. */
+static void withdraw(Step *step, uint32_t record) {
+    const uint32_t state = state_of(step, record);
+    if (state == WAITING) stop_waiting(step, record);
+    if (state == DRAINING) unlist(step, DRAINING_LIST, BEFORE, record);
+    if (arena_of(step, record)) return;
+    if (state == READY) unlist(step, READY_LIST, BEFORE, record), add(step, DEPTH, -1);
+    if (state == IS_TAKEN) add(step, IN_HAND, -1);
+}
+
+static void vacate(Step *step, Move *move, uint32_t record) {
+    withdraw(step, record);
+    if (state_of(step, record) >= FILLING) give_up_room(step, record);
+    set_status(step, record, arena_of(step, record) ? IS_FREE : SPENT, 0, 0);
+    recycle(step, item_of(step, record));
+    move->found.for_producers = 1;
+}
+
+static void drain(Step *step, Move *move, uint32_t record, int marked) {
+    if (!marked && !awaits_its_reply(step, move, record)) return vacate(step, move, record);
+    withdraw(step, record);
+    append(step, DRAINING_LIST, record);
+    set_status(step, record, DRAINING, HOLDER(status_of(step, record)), marked);
+    move->found.for_producers = 1;
+}
+
+/* Whether it has looked at all that it was to. */
+static int free_drained(Step *step, Move *move, int past_unsettled) {
+    for (uint32_t record = linked_at(step, DRAINING_LIST), next; record; record = next) {
+        if (step->count >= SWEPT_CHANGES) return 0;
+        next = linked_at(step, OF(record, AFTER));
+        if (is_settled(step, move, record) && !awaits_its_reply(step, move, record))
+            vacate(step, move, record);
+        else if (!past_unsettled) break;
+    }
+    return 1;
+}
+
+/* NOT_YET means that there is more to sweep. */
+int sweep(Step *step, Move *move) { return free_drained(step, move, 1) ? MADE : NOT_YET; }
+
+int let_go(Step *step, Move *move) {
+    const uint32_t record = move->record;
+    if (!is_mine(step, record, UNLISTED, FILLING) && !is_mine(step, record, IS_TAKEN, IS_TAKEN))
+        return STALE;
+    if (!arena_of(step, record) && state_of(step, record) == IS_TAKEN) {
+        add_wide(step, move->failed ? FAILURES : DONE, 1);
+        if (get(step, OF(record, OUTCOME)) == ASKED)
+            set(step, OF(record, OUTCOME), REFUSED), tell_asker(step, move, record);
+        move->found.for_consumers = get(step, STAGE) != OPEN;
+    }
+    return drain(step, move, record, move->marked), MADE;
+}
+
+/* Putting. */
+
+static int why_not(Step *step, uint32_t record) {
+    if (!arena_of(step, record)) return get(step, STAGE) == OPEN ? MADE : SHUT;
+    return get(step, OF(item_of(step, record), ASKER)) ? MADE : UNWANTED;
+}
+
+static int why_no_room(Step *step, const Move *move, uint32_t record) {
+    const int refusal = why_not(step, record);
+    return refusal == UNWANTED && move->insists ? MADE : refusal;
+}
+
+static int try_room(Step *step, Move *move, uint32_t record) {
+    move->found.record = record, move->found.units = get(step, OF(record, UNITS));
+    return find_room(step, move, record) ? describe(step, move, record) : NOT_YET;
+}
+
+static uint32_t take_spare(Step *step) {
+    uint32_t record = linked_at(step, SPARE);
+    if (record) set(step, SPARE, get(step, OF(record, AFTER)));
+    else if (get(step, FRESH) < QUEUE(step)->items) add(step, FRESH, 1), record = get(step, FRESH);
+    step->broken |= record && (arena_of(step, record) || state_of(step, record) != IS_FREE);
+    return record;
+}
+
+/* A new item's record; or, if `record` is a request, its reply's. */
+int claim(Step *step, Move *move) {
+    uint32_t record = move->record ? REPLY_TO(step, move->record) : 0;
+    if (record && !is_mine(step, move->record, IS_TAKEN, IS_TAKEN)) return STALE;
+    const int refusal = why_no_room(step, move, record);
+    if (refusal) return refusal;
+    free_drained(step, move, 0);
+    if (record && state_of(step, record) != IS_FREE) return NO_RECORD; /* one was given up */
+    if (!record) {
+        if (!(record = take_spare(step))) return NO_RECORD;
+        set(step, OF(record, PRODUCER), ME(step));
+        set(step, OF(record, ATTEMPT), 0), set(step, OF(record, OUTCOME), NO_REQUEST);
+    }
+    set(step, OF(record, UNITS), move->units);
+    set_status(step, record, UNLISTED, ME(step), 0);
+    return try_room(step, move, record);
+}
+
+int place(Step *step, Move *move) {
+    if (!is_mine(step, move->record, UNLISTED, WAITING)) return STALE;
+    const int refusal = why_no_room(step, move, move->record);
+    return refusal ? refusal : try_room(step, move, move->record);
+}
+
+int publish_record(Step *step, Move *move) {
+    const uint32_t record = move->record, item = item_of(step, record);
+    if (!is_mine(step, record, FILLING, FILLING)) return STALE;
+    const int refusal = why_not(step, record);
+    if (refusal) return refusal;
+    set_status(step, record, READY, ME(step), move->marked);
+    if (record != item)
+        return set(step, OF(item, OUTCOME), REPLIED), tell_asker(step, move, item), MADE;
+    if (move->asks) set(step, OF(item, OUTCOME), ASKED), set(step, OF(item, ASKER), ME(step));
+    set(step, OF(item, NUMBER), get(step, PUT));
+    append(step, READY_LIST, item);
+    add(step, DEPTH, 1), add_wide(step, PUT, 1), add_wide(step, PUT_BYTES, (int64_t)move->nbytes);
+    return move->found.for_consumers = 1, MADE;
+}
+
+/* Getting. */
+
+/* An item that is unfinished holds back its own producer's later ones, and no others. */
+int take(Step *step, Move *move) {
+    uint64_t behind[MOST_WRITERS / 64] = {0};
+    for (uint32_t item = linked_at(step, READY_LIST); item;
+         item = linked_at(step, OF(item, AFTER))) {
+        const uint32_t producer = get(step, OF(item, PRODUCER)) % MOST_WRITERS;
+        if (behind[producer / 64] >> producer % 64 & 1) continue;
+        behind[producer / 64] |= UINT64_C(1) << producer % 64;
+        if (!is_settled(step, move, item)) continue;
+        if (move->peeks) return MADE;
+        step->broken |= arena_of(step, item) || state_of(step, item) != READY;
+        withdraw(step, item);
+        set_status(step, item, IS_TAKEN, ME(step), 0);
+        add(step, IN_HAND, 1), add(step, OF(item, ATTEMPT), 1);
+        move->found.attempt = get(step, OF(item, ATTEMPT));
+        move->found.outcome = get(step, OF(item, OUTCOME));
+        return describe(step, move, item);
+    }
+    if (get(step, STAGE) == OPEN || move->found.awaited) return NOT_YET;
+    /* An item in another's hands comes back if that one dies. `member` says not to wait for that.
+     */
+    return move->member || !get(step, IN_HAND) ? DRAINED : NOT_YET;
+}
+
+static void offer_again(Step *step, Move *move, uint32_t item) {
+    const uint32_t number = get(step, OF(item, NUMBER));
+    uint32_t after = 0, next = linked_at(step, READY_LIST);
+    for (; next && (int32_t)(get(step, OF(next, NUMBER)) - number) < 0;
+         next = linked_at(step, OF(next, AFTER)))
+        after = next;
+    withdraw(step, item);
+    insert(step, READY_LIST, BEFORE, after, item);
+    set_status(step, item, READY, 0, 0);
+    add(step, DEPTH, 1), move->found.for_consumers = 1;
+}
+
+static int is_wanted(Step *step, uint32_t item) {
+    const uint32_t outcome = get(step, OF(item, OUTCOME));
+    return outcome == NO_REQUEST || (outcome == ASKED && get(step, OF(item, ASKER)));
+}
+
+/* Undoes `take` or `collect`. */
+int put_back(Step *step, Move *move) {
+    const uint32_t record = move->record, item = item_of(step, record);
+    if (!is_mine(step, record, IS_TAKEN, IS_TAKEN)) return STALE;
+    if (record != item) set_status(step, record, READY, 0, 0), set(step, OF(item, ASKER), ME(step));
+    else if (is_wanted(step, item)) add(step, OF(item, ATTEMPT), -1), offer_again(step, move, item);
+    else add_wide(step, CANCELLED, 1), vacate(step, move, item), move->found.for_consumers = 1;
+    return MADE;
+}
+
+/* Requests. */
+
+/* Takes the reply. If the request has failed instead, that is its `outcome`. */
+int collect(Step *step, Move *move) {
+    const uint32_t item = move->record, reply = REPLY_TO(step, item);
+    if (get(step, OF(item, ASKER)) != ME(step)) return STALE;
+    const uint32_t outcome = move->found.outcome = get(step, OF(item, OUTCOME));
+    move->found.attempt = get(step, OF(item, ATTEMPT));
+    if (outcome == ASKED)
+        return get(step, STAGE) == DESERTED && state_of(step, item) == READY ? SHUT : NOT_YET;
+    if (outcome != REPLIED) return move->found.start = get(step, OF(item, NUMBER)), MADE;
+    if (!is_settled(step, move, reply)) return NOT_YET;
+    if (move->peeks) return MADE;
+    step->broken |= state_of(step, reply) != READY;
+    set_status(step, reply, IS_TAKEN, ME(step), 0), set(step, OF(item, ASKER), 0);
+    return describe(step, move, reply);
+}
+
+int cancel(Step *step, Move *move) {
+    const uint32_t item = move->record, reply = REPLY_TO(step, item);
+    if (get(step, OF(item, ASKER)) != move->member) return STALE;
+    tell_asker(step, move, item);
+    set(step, OF(item, ASKER), 0);
+    if (state_of(step, reply) == READY) drain(step, move, reply, !is_settled(step, move, reply));
+    if (state_of(step, item) == READY) {
+        drain(step, move, item, !is_settled(step, move, item));
+        add_wide(step, CANCELLED, 1), move->found.for_consumers = 1;
+    }
+    recycle(step, item);
+    return move->found.for_producers = 1, MADE;
+}
+
+/* Deaths. */
+
+/* Whether it was published, and never finished. */
+static int clear_up(Step *step, Move *move, uint32_t record) {
+    const int published = state_of(step, record) == READY;
+    if (published && is_settled(step, move, record))
+        return set_status(step, record, READY, 0, 0), 0;
+    return vacate(step, move, record), published;
+}
+
+/* Takes an item and its reply from a member whose process has exited. `outcome` is the count that
+ * the item went to, if it is one to report. */
+int dismiss(Step *step, Move *move) {
+    const uint32_t item = move->record, reply = REPLY_TO(step, item);
+    int unanswered = 0;
+    if (get(step, OF(item, ASKER)) == move->member) cancel(step, move);
+    if (HOLDER(status_of(step, reply)) == move->member &&
+        (unanswered = clear_up(step, move, reply)))
+        set(step, OF(item, OUTCOME), ASKED), tell_asker(step, move, item);
+    if (HOLDER(status_of(step, item)) != move->member) return MADE;
+    const uint32_t state = state_of(step, item);
+    move->found.attempt = get(step, OF(item, ATTEMPT)), move->found.for_consumers = 1;
+    if (state != IS_TAKEN && !(state == DRAINING && unanswered)) {
+        if (clear_up(step, move, item)) add_wide(step, move->found.outcome = UNFINISHED, 1);
+        return MADE;
+    }
+    if (state == DRAINING) add_wide(step, DONE, -1);
+    if (!is_wanted(step, item)) {
+        add_wide(step, get(step, OF(item, OUTCOME)) == REPLIED ? DONE : CANCELLED, 1);
+    } else if (move->found.attempt <= move->retries) {
+        add_wide(step, move->found.outcome = REDELIVERED, 1);
+        return offer_again(step, move, item), MADE;
+    } else {
+        add_wide(step, move->found.outcome = LOST, 1);
+        if (get(step, OF(item, OUTCOME))) set(step, OF(item, OUTCOME), GIVEN_UP);
+        set(step, OF(item, NUMBER), move->pid), tell_asker(step, move, item);
+    }
+    return vacate(step, move, item), MADE;
+}
+
+/* Making them. */
+
+ItemHeader *header_of(const Queue *queue, uint32_t record) {
+    return (ItemHeader *)(queue->headers + (size_t)ITEM_HEADER_BYTES * (record - 1));
+}
+
+void spread_news(SharedCell *shared) {
+    Cell cell = {.shared = shared};
+    cell_promise(&cell, cell_promised(&cell) + 1);
+}
+
+void tell(const Queue *queue, uint32_t asker, uint32_t item) {
+    atomic_fetch_add(&header_of(queue, item + queue->items)->news, 1);
+    spread_news(&queue->control->answers[asker % MOST_WRITERS]);
+}
+
+static int run(Step *step, void *argument) {
+    Move *move = argument;
+    memset(&move->found, 0, sizeof move->found);
+    return move->make(step, move);
+}
+
+int make_move(const Queue *queue, Move *move) {
+    const int result = take_step(&queue->ledger, run, move);
+    if (result == BROKEN) return result;
+    if (move->found.for_consumers) spread_news(&queue->control->arrivals);
+    if (move->found.for_producers) spread_news(&queue->control->room);
+    if (move->found.asker) tell(queue, move->found.asker, move->found.asked);
+    return result;
+}

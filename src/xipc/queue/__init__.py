@@ -1,0 +1,1 @@
+"""Queues: many producers, each item to one consumer, and requests with replies."""

@@ -1,0 +1,59 @@
+"""A queue's GPU memory, for its items or for their replies: copying in, and making arrays of it."""
+
+from typing import Any, TypeAlias
+
+from xipc._native import ext
+from xipc.channel.area import Area, SlotUse
+from xipc.channel.outgoing import Outgoing
+from xipc.channel.transfer.copies import Packer
+from xipc.memory import frameworks
+from xipc.memory.buffer import Buffer
+from xipc.memory.frameworks import Framework
+from xipc.memory.frameworks.torch import Torch
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.lifetime import Lifetime, StreamRef
+from xipc.sharing.protocol import tree
+from xipc.sharing.protocol.messages import malformed
+
+Message: TypeAlias = ext.Usual | Outgoing
+Route: TypeAlias = tuple[Framework | None, ext.Exchange | None, StreamRef, bool]
+
+
+class _EntryUse(SlotUse):
+    """Arrays keep their entry, so that one which is dropped is not overwritten under them."""
+
+    __slots__ = ("entry",)
+    entry: ext.Entry
+
+
+class Arena(ext.Area, Area):
+    def __init__(self, data: Buffer, nbytes: int, marks: Lifetime) -> None:
+        if data.nbytes < nbytes or data._offset or data.readonly:
+            raise malformed("a queue's arena is smaller than it claims, or read-only")
+        super().__init__(*self.set_up_area(data, [marks]))
+        self._packer, self._retirer = Packer(self.context), self.context.reaper.retirer.queue
+        self._torch: Torch | None = None
+
+    def read(self, obj: Any, stream: object, doing: str) -> Message:
+        flat = skeleton, leaves = tree.flatten(obj)
+        if stream is None:
+            torch = self._torch = self._torch or frameworks.torch()
+            if torch and self.on_host and torch.on_a_gpu(self.context):
+                torch.finish_pinned(leaves, self.context)
+            exchange = torch.exchange if torch else None
+            if usual := self.read_usual(skeleton, leaves, exchange, self._retirer):
+                return usual
+        message = Outgoing(self.context, self._packer, flat, stream, doing)
+        message.stream.check_not_capturing(doing)
+        self.track(message.stream)
+        return message
+
+    def arrays_of(
+        self, entry: ext.Entry, route: Route, layouts: Any, offsets: Any, deadline: Deadline
+    ) -> list[Any]:
+        if (tensors := self.tensors(route, entry, entry.start, layouts, offsets)) is not None:
+            return tensors
+        maker, _, stream, _ = route
+        use = _EntryUse(self.storage, stream)
+        use.entry, entry.others = entry, use.others
+        return self.arrays_in(use, entry.start, maker, layouts, offsets, deadline)

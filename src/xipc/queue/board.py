@@ -1,0 +1,184 @@
+"""One member's side of a queue: its memory, and its errors. The moves are in _native/moves.c."""
+
+import atexit
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from xipc._native import ext
+from xipc.backend.errors import (
+    ClosedError,
+    EndOfStreamError,
+    PeerLostError,
+    RequestFailedError,
+    XipcError,
+)
+from xipc.channel.area import rejoin
+from xipc.channel.receiver_ring import field_of
+from xipc.memory.buffer import Buffer
+from xipc.memory.layout import aligned
+from xipc.queue import pages
+from xipc.queue.arena import Arena
+from xipc.queue.pages import UNIT, Record, State, Totals
+from xipc.runtime import fork
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.exiting import Stage, at_exit
+from xipc.runtime.lifetime import StreamRef
+from xipc.runtime.reaper import GRACE
+from xipc.sharing.protocol.messages import malformed, printable
+from xipc.sharing.protocol.stats import PeerStats, Stats
+
+_SHUT, _DRAINED, _STALE, _TWICE, _ORPHANED, _OVER = range(4, 10)
+
+
+class Board(ext.Board):
+    def __init__(self, welcome: Any, fetch_replies: Callable[[Deadline], Buffer]) -> None:
+        """`welcome` is what the owner tells a member. It allocates the replies' arena on demand."""
+        self.max_items: int = field_of(welcome, "max_items", int, 1, pages.MAX_ITEMS)
+        self.number: int = field_of(welcome, "number", int, 1, pages.MAX_MEMBERS)
+        self.id: int = field_of(welcome, "id", int)
+        self.handle: str = field_of(welcome, "handle", str)
+        self.capacities: list[int] = [
+            aligned(field_of(welcome, key, int, 1, pages.MAX_NBYTES))
+            for key in ("nbytes", "reply_nbytes")
+        ]
+        self.control = pages.Control(welcome.get("control"), self.max_items)
+        marks: Buffer = field_of(welcome, "marks", Buffer)
+        pointers = marks._host_ptr, marks.ptr
+        if not pointers[0] or pointers[0] % 8 or marks.readonly:
+            raise malformed("a queue's marks are not in writable host memory")
+        if marks.nbytes < ext.queue_bytes(self.max_items)[1]:
+            raise malformed("a queue's marks are too few")
+        self._marks = marks._checked()
+        data = field_of(welcome, "data", Buffer)
+        self.items = Arena(data, self.capacities[0], self._marks.lifetime)
+        self.context, block = self.items.context, self.items.storage.block
+        self.lasting = bool(block and block.kind.outlives_exporter)
+        self._fetch_replies = fetch_replies
+        self.replies: Arena | None = None
+        self.guards: list[ext.Guard] = []
+        super().__init__(
+            *((self.control, self._marks), self.context.reaper.retirer.queue, self.control.address),
+            *(*pointers, self.max_items, tuple(nbytes // UNIT for nbytes in self.capacities)),
+            *(self.number, self.lasting),
+        )
+        _boards().add(self)
+
+    def reply_arena(self, deadline: Deadline) -> Arena:
+        if self.replies is None:
+            arena = Arena(self._fetch_replies(deadline), self.capacities[1], self._marks.lifetime)
+            if arena.context is not self.context:
+                raise malformed("a queue's replies are on another device")
+            self.replies = self.replies or arena  # another thread may have come by
+        return self.replies
+
+    def counts(self) -> Totals:
+        return Totals.of(self.totals())
+
+    def records(self) -> list[Record]:
+        return [Record(*fields) for fields in self.raw_records()]
+
+    def stats(self) -> Stats:
+        totals = self.counts()
+        held = [r.holder for r in self.records() if r.state == State.TAKEN and not r.is_reply]
+        peers = [
+            PeerStats(m.id, m.pid, m.program, held.count(m.number), m.put, m.got)
+            for m in sorted(self.control.members(), key=lambda member: member.id)
+            if not m.left
+        ]
+        return Stats(
+            *(totals.put, totals.nbytes, totals.depth, peers),
+            *(totals.item_units * UNIT, self.capacities[0], totals.reply_units * UNIT),
+            *(totals.held, totals.done, totals.failed, totals.cancelled),
+            *(totals.redelivered, totals.lost, totals.unfinished),
+        )
+
+    def leave(self, why: bytes | None) -> None:
+        """What another thread is filling stays its own, until its next step fails."""
+        self.closed = True
+        self.wake_all()
+        try:
+            for entry in self.entries():
+                if entry.asks:
+                    entry.cancel()
+                entry.release(why)
+            self.finish_writing(Deadline(GRACE))
+        finally:
+            self.control.note_leaving(self.number)
+
+    def finish_writing(self, deadline: Deadline) -> None:
+        """The process may be about to exit, which kills its streams."""
+
+        def finished() -> bool:
+            ours = (r for r in self.records() if r.holder == self.number)
+            return all(record.settled or record.state != State.READY for record in ours)
+
+        with suppress(XipcError):
+            deadline.poll(finished, "")
+
+    def prepare_for_exit(self, deadline: Deadline) -> None:
+        """What it still holds then goes to another consumer, but not what was only just dropped."""
+        if not self.closed:
+            self.finish_writing(deadline)
+        with suppress(XipcError):
+            deadline.poll(lambda: not any(entry.dropped for entry in self.entries()), "")
+        self.control.note_leaving(self.number)
+
+    # C asks for these by name.
+
+    def rejoin(self, stream: StreamRef, others: list[StreamRef]) -> None:
+        rejoin(stream, others, self._marks.lifetime)
+
+    def closed_error(self) -> ClosedError:
+        return ClosedError("this Queue is closed")
+
+    def over(self) -> ClosedError:
+        return ClosedError("this item has been released, or this request has ended")
+
+    def too_large(self, nbytes: int, arena: int) -> ValueError:
+        what, limit = ("reply", "reply_nbytes") if arena else ("item", "nbytes")
+        return ValueError(
+            f"the {what} has {nbytes} bytes, and the queue has room for {self.capacities[arena]}; "
+            f"create it with a larger {limit}"
+        )
+
+    def refusal(self, code: int) -> Exception:
+        owner = self.control.member(pages.OWNER)
+        if code == _SHUT:
+            return EndOfStreamError(f"the queue's owner, {owner}, has closed it")
+        if code == _DRAINED:
+            return EndOfStreamError("the queue's owner has closed it, and every item was taken")
+        if code == _TWICE:
+            return ValueError("this request has a reply already, or one in the making")
+        if code == _OVER:
+            return self.over()
+        if code == _STALE:
+            return PeerLostError("the queue's owner has given this member up for dead; join again")
+        how = "after closing it" if self.counts().stage else "without closing it"
+        return PeerLostError(f"the queue's owner, {owner}, has gone {how}; join its successor")
+
+    def failed(self, text: bytes) -> RequestFailedError:
+        lines = text.decode(errors="replace").splitlines()
+        why = "\n".join(printable(line, len(line)) for line in lines)
+        return RequestFailedError(why or "the worker released the request without a reply")
+
+    def given_up(self, attempts: int, pid: int) -> RequestFailedError:
+        return RequestFailedError(
+            f"{attempts} worker(s) died holding the request, the last of them process {pid}"
+        )
+
+
+@fork.per_process
+def _boards() -> weakref.WeakSet[Board]:
+    boards, born = weakref.WeakSet[Board](), fork.generation
+
+    def leave_in_order() -> None:
+        deadline = Deadline(GRACE)
+        for board in list(boards) if born == fork.generation else ():
+            board.prepare_for_exit(deadline)
+        boards.clear()
+
+    atexit.register(leave_in_order)
+    at_exit(leave_in_order, Stage.FINISH_WRITES)  # multiprocessing's forked children skip atexit
+    return boards

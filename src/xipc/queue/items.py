@@ -1,0 +1,241 @@
+"""What a queue gives its users to hold: items, requests and replies."""
+
+import traceback
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from xipc._native import ext
+from xipc.backend.errors import InvalidHandleError, WaitTimeoutError, XipcError
+from xipc.queue import sending, waiting
+from xipc.queue.arena import Arena, Route
+from xipc.queue.board import Board
+from xipc.runtime import waking
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.exiting import is_failure
+from xipc.sharing.protocol import tree
+
+_Held = TypeVar("_Held", bound="Reply")
+
+
+def text_of(error: BaseException | None) -> bytes | None:
+    """What a requester is told of the exception that left a `with` block."""
+    if error is None or not is_failure(error) or isinstance(error, GeneratorExit):
+        return None
+    text = "".join(traceback.format_exception_only(error)).strip()
+    return f"the worker raised {text}".encode(errors="backslashreplace")
+
+
+class Reply:
+    """`data` lies in the queue's memory, and is valid for work enqueued before `release`."""
+
+    __slots__ = ("_board", "_data", "_entry", "_meta", "_written")
+    _board: Board
+    _entry: ext.Entry
+    _data: Any
+    _meta: Any
+    _written: Any
+    """Tells PyTorch that its tensors will be overwritten, so that autograd does not use them."""
+
+    def __repr__(self) -> str:
+        return f"<xipc.{type(self).__name__}{'' if self._entry.holds else ', released'}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"a queue's {type(self).__name__} cannot be pickled; send its data")
+
+    def __enter__(self) -> Self:
+        self._entry.seen = True
+        return self
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        self._end(error and text_of(error))
+
+    @property
+    def data(self) -> Any:
+        """The array, or the tree of them. `None` once it has been released."""
+        self._entry.seen = True
+        return self._data
+
+    @property
+    def meta(self) -> Any:
+        """The plain values that were sent with it."""
+        self._entry.seen = True
+        return self._meta
+
+    def release(self) -> None:
+        """Give its room back, once the work now on its stream has finished."""
+        self._end(None)
+
+    def _end(self, why: Any) -> None:
+        if (written := self._written) is not None:
+            written[0].note_written(written[1])
+        self._entry.release(why)
+        self._data = self._written = None
+
+
+class Item(Reply):
+    """What `Queue.get` gives. Use it in a `with`, or `release` it."""
+
+    __slots__ = ()
+
+    @property
+    def attempt(self) -> int:
+        """1, and one more for each consumer that has died holding it."""
+        return self._entry.attempt
+
+    @property
+    def is_request(self) -> bool:
+        """Whether it came from `Queue.request`, and so wants a reply."""
+        return self._entry.is_request
+
+    def confirm(self, timeout: float | None = None) -> None:
+        """Raise `PeerLostError` if the queue's owner has died, which may take its memory along.
+
+        It never has to wait: an item is given out only when its producer has finished writing it.
+        """
+        Deadline(timeout)
+        self._entry.seen = True
+        self._board.check_owner()
+
+    def reply(
+        self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
+    ) -> None:
+        """Copy an array, or a tree of them, to where the requester will read it."""
+        board, request = self._board, self._request()
+        arena = board.replies or board.reply_arena(Deadline(timeout))
+        sending.send(board, arena, arena.read(obj, stream, "reply"), meta, timeout, False, request)
+
+    async def reply_async(
+        self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
+    ) -> None:
+        """Like `reply`, without blocking the event loop while there is no room."""
+        board, request, deadline = self._board, self._request(), Deadline(timeout)
+        message = board.items.read(obj, stream, "reply")  # now: tasks may change the current stream
+        arena = await reply_arena_async(board, deadline)
+        arena.track(message.stream)
+        await sending.send_async(board, arena, message, meta, deadline, False, request)
+
+    def reserve_reply(
+        self,
+        shape: Any,
+        dtype: Any,
+        meta: Any = None,
+        framework: str | None = None,
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> sending.Reservation:
+        """A reply to fill in place, in a `with` block. It is sent unless the block raises."""
+        board, request = self._board, self._request()
+        arena = board.replies or board.reply_arena(Deadline(timeout))
+        return sending.Reservation(
+            board, arena, shape, dtype, meta, framework, stream, timeout, request
+        )
+
+    def _request(self) -> ext.Entry:
+        if not (entry := self._entry).is_request:
+            raise ValueError("this item takes no reply: it came from put, not from request")
+        entry.seen = True
+        return entry
+
+
+async def reply_arena_async(board: Board, deadline: Deadline) -> Arena:
+    import asyncio  # slow to import, and already loaded if this runs
+
+    return board.replies or await asyncio.to_thread(board.reply_arena, deadline)
+
+
+def opened(
+    cls: type[_Held], board: Board, arena: Arena, entry: ext.Entry, route: Route, deadline: Deadline
+) -> _Held:
+    """One that no other try could read either is given up. Any other is still the next."""
+    try:
+        held = cls()
+        (layouts, offsets, skeleton), held._meta = entry.header()
+        arrays = arena.arrays_of(entry, route, layouts, offsets, deadline)
+        held._data, held._board, held._entry = tree.rebuild(skeleton, arrays), board, entry
+        held._written = (route[1], arrays) if route[1] and arrays else None
+        return held
+    except InvalidHandleError as error:
+        entry.release(text_of(error))
+        raise
+    except BaseException:
+        entry.put_back()
+        raise
+
+
+class Request:
+    """What `Queue.request` gives. Dropping it cancels the request."""
+
+    __slots__ = ("_board", "_entry")
+
+    def __init__(self, board: Board, entry: ext.Entry) -> None:
+        self._board = board
+        self._entry: ext.Entry | None = entry
+
+    def __repr__(self) -> str:
+        return f"<xipc.Request{'' if self._entry and self._entry.asks else ', ended'}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Request cannot be pickled; its reply comes to the process that made it")
+
+    def done(self) -> bool:
+        """Whether `result` would return or raise at once."""
+        try:
+            return not isinstance(self._checked().collect(None), list)
+        except XipcError:
+            return True
+
+    def cancel(self) -> None:
+        """Give it up, and free its room. A worker that has it already goes on, unheard."""
+        if (entry := self._entry) is not None:
+            entry.cancel()
+
+    def result(
+        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
+    ) -> Reply:
+        """The reply, with no copy. Use it in a `with`, or release it.
+
+        Raises `RequestFailedError` if there will be none. A time-out cancels the request.
+        """
+        entry, arena, route, deadline = self._begin(framework, timeout, stream)
+        try:
+            waiting.until(partial(entry.collect, route[2]), deadline, self._awaited)
+            return self._open(entry, arena, route, deadline)
+        except WaitTimeoutError:
+            entry.cancel()
+            raise
+
+    async def result_async(
+        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
+    ) -> Reply:
+        """Like `result`, without blocking the event loop. Cancelling it cancels the request."""
+        from asyncio import CancelledError
+
+        entry, arena, route, deadline = self._begin(framework, timeout, stream)
+        try:
+            await waking.until_callable(route[2], arena.on_host and bool(framework), deadline)
+            await waiting.until_async(partial(entry.collect, route[2]), deadline, self._awaited)
+            return self._open(entry, arena, route, deadline)
+        except (WaitTimeoutError, CancelledError):
+            entry.cancel()
+            raise
+
+    def _checked(self) -> ext.Entry:
+        if (entry := self._entry) is None:
+            raise self._board.over()
+        return entry
+
+    def _begin(
+        self, framework: str | None, timeout: float | None, stream: object
+    ) -> tuple[ext.Entry, Arena, Route, Deadline]:
+        entry, arena = self._checked(), self._board.replies
+        assert arena is not None
+        return entry, arena, arena.route(framework, stream), Deadline(timeout)
+
+    def _open(self, entry: ext.Entry, arena: Arena, route: Route, deadline: Deadline) -> Reply:
+        reply = opened(Reply, self._board, arena, entry, route, deadline)
+        self._entry = None
+        return reply
+
+    def _awaited(self) -> str:
+        return waiting.for_a_reply(self._board, self._checked().record)

@@ -1,0 +1,271 @@
+"""The Queue: what its owner and every other member put into and get from."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, Self
+
+from xipc._native import ext
+from xipc.backend.errors import ClosedError, EndOfStreamError, WaitTimeoutError
+from xipc.channel.receiver import AsyncMessages
+from xipc.channel.waiting import Waitable
+from xipc.queue import sending, waiting
+from xipc.queue.arena import Route
+from xipc.queue.board import Board
+from xipc.queue.items import Item, Request, opened, reply_arena_async, text_of
+from xipc.queue.owner import Owner
+from xipc.runtime import fork, waking
+from xipc.runtime.arguments import integer
+from xipc.runtime.deadline import Deadline
+from xipc.sharing.protocol.stats import Stats
+
+
+class Queue(Waitable):
+    """Made by `Device.queue`. Any thread or event loop may put into it and get from it."""
+
+    def __init__(self, board: Board, owner: Owner | None = None) -> None:
+        self._board: Board | None = board
+        self._owner, self._born = owner, fork.generation
+        self._id, self._nbytes, self._max_items = board.id, board.capacities[0], board.max_items
+        self._doorbell: waiting.Doorbell | None = None
+        if owner is not None:
+            board.context.reaper.when_dropped(self, owner.close_once_unheard())
+
+    def __repr__(self) -> str:
+        return f"<xipc.Queue of {self._nbytes} bytes{'' if self._board else ', closed'}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        self._end(error)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Queue is pickled only by multiprocessing; elsewhere, send its name")
+
+    def __iter__(self) -> Iterator[Item]:
+        return iter(self.items())
+
+    def __aiter__(self) -> AsyncIterator[Item]:
+        return aiter(self.items())
+
+    @property
+    def id(self) -> int:
+        """This member's number in `stats().peers`. The owner's is 1."""
+        return self._id
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    @property
+    def max_items(self) -> int:
+        return self._max_items
+
+    def put(
+        self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
+    ) -> None:
+        """Copy an array, or a tree of them, into the queue. This waits while it is full."""
+        board = self._board or self._checked()
+        sending.send(board, board.items, board.items.read(obj, stream, "put"), meta, timeout)
+
+    async def put_async(
+        self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
+    ) -> None:
+        """Like `put`, without blocking the event loop. If it is cancelled, nothing was put."""
+        board, deadline = self._checked(), Deadline(timeout)
+        message = board.items.read(obj, stream, "put")
+        await sending.send_async(board, board.items, message, meta, deadline)
+
+    def reserve(
+        self,
+        shape: Any,
+        dtype: Any,
+        meta: Any = None,
+        framework: str | None = None,
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> sending.Reservation:
+        """An item to fill in place, in a `with` or `async with`. It is put unless that raises."""
+        board = self._board or self._checked()
+        return sending.Reservation(
+            board, board.items, shape, dtype, meta, framework, stream, timeout
+        )
+
+    def request(
+        self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
+    ) -> Request:
+        """Put an item that its consumer is to reply to. `timeout` covers the wait for room."""
+        board = self._board or self._checked()
+        message = board.items.read(obj, stream, "request")
+        if board.replies is None:
+            board.reply_arena(Deadline(timeout))
+        return Request(board, sending.send(board, board.items, message, meta, timeout, True))
+
+    async def request_async(
+        self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
+    ) -> Request:
+        """Like `request`, without blocking the event loop."""
+        board, deadline = self._checked(), Deadline(timeout)
+        message = board.items.read(obj, stream, "request")
+        await reply_arena_async(board, deadline)
+        entry = await sending.send_async(board, board.items, message, meta, deadline, True)
+        return Request(board, entry)
+
+    def get(
+        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
+    ) -> Item:
+        """The next item, with no copy. Use it on `stream`, in a `with` or until you release it."""
+        board, deadline = self._board or self._checked(), Deadline(timeout)
+        route: Route = board.items.route(framework, stream)
+        if isinstance(entry := board.take(route[2]), list):
+            awaited = partial(waiting.for_an_item, board)
+            entry = waiting.until(lambda: board.take(route[2]), deadline, awaited)
+        return self._open(board, entry, route, deadline)
+
+    async def get_async(
+        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
+    ) -> Item:
+        """Like `get`, without blocking the event loop. If it is cancelled, nothing was taken."""
+        board, deadline = self._checked(), Deadline(timeout)
+        route: Route = board.items.route(framework, stream)
+        awaited = partial(waiting.for_an_item, board)
+        await waking.until_callable(route[2], board.items.on_host and bool(framework), deadline)
+        entry = await waiting.until_async(lambda: board.take(route[2]), deadline, awaited)
+        return self._open(board, entry, route, deadline)
+
+    def get_many(
+        self,
+        max_items: int,
+        framework: str | None = None,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> list[Item]:
+        """Wait for one item, and take with it those that are there, up to `max_items` in all."""
+        count = integer("max_items", max_items, least=1)
+        return self._with_more(
+            self.get(framework, timeout, stream=stream), count, framework, stream
+        )
+
+    async def get_many_async(
+        self,
+        max_items: int,
+        framework: str | None = None,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> list[Item]:
+        """Like `get_many`, without blocking the event loop."""
+        count = integer("max_items", max_items, least=1)
+        first = await self.get_async(framework, timeout, stream=stream)
+        return self._with_more(first, count, framework, stream)
+
+    def items(
+        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
+    ) -> "Items":
+        """For `for` and `async for`, until the end. Each is released when the next is asked for."""
+        return Items(self, {"framework": framework, "timeout": timeout, "stream": stream})
+
+    def poll(self, timeout: float | None = 0) -> Literal["item"] | None:
+        """Whether an item comes within `timeout` seconds. Another consumer may yet take it.
+
+        At the queue's end, or after a failure, it raises as `get` would.
+        """
+        board = self._checked()
+        try:
+            waiting.until(partial(board.take, None), Deadline(timeout), str)
+        except WaitTimeoutError:
+            return None
+        finally:
+            if self._doorbell is not None:
+                self._doorbell.set_bell()
+        return "item"
+
+    def fileno(self) -> int:
+        """A file descriptor for `select` and event loops, readable when there may be an item.
+
+        That includes the queue's end or failure. Call `poll` to find out; do not read from it.
+        """
+        doorbell = self._doorbell_of(self._checked())
+        doorbell.set_bell()
+        return doorbell.bell.fileno()
+
+    def stats(self) -> Stats:
+        """What has become of the items so far, and who the members are."""
+        return self._checked().stats()
+
+    def close(self) -> None:
+        """Release what it holds, cancel its requests, and leave.
+
+        If this is the owner, nothing more can be put. Consumers get what is left, and then
+        `EndOfStreamError`.
+        """
+        self._end(None)
+
+    def _end(self, error: BaseException | None) -> None:
+        board, owner, doorbell = self._board, self._owner, self._doorbell
+        self._board = self._owner = self._doorbell = None
+        if board is None or self._born != fork.generation:
+            return
+        why = text_of(error)
+        try:
+            board.leave(why)
+        finally:
+            if owner is not None:
+                owner.close(cleanly=why is None)
+            if doorbell is not None:
+                doorbell.bell.ring()
+
+    def _checked(self) -> Board:
+        fork.check(self._born)
+        if (board := self._board) is None:
+            raise ClosedError("this Queue is closed")
+        return board
+
+    def _ringer(self) -> waiting.Doorbell | None:
+        fork.check(self._born)
+        return None if (board := self._board) is None else self._doorbell_of(board)
+
+    def _doorbell_of(self, board: Board) -> waiting.Doorbell:
+        if (doorbell := self._doorbell) is None:
+            made = waiting.Doorbell(board)
+            doorbell = self._doorbell = self._doorbell or made  # another thread may have come by
+        return doorbell
+
+    def _open(self, board: Board, entry: ext.Entry, route: Route, deadline: Deadline) -> Item:
+        item = opened(Item, board, board.items, entry, route, deadline)
+        if self._doorbell is not None:
+            self._doorbell.set_bell()
+        return item
+
+    def _with_more(
+        self, first: Item, count: int, framework: str | None, stream: object
+    ) -> list[Item]:
+        """An error with a later one is left for the next call, which meets it again."""
+        items, board, at_once = [first], first._board, Deadline(0)
+        try:
+            with suppress(Exception):
+                route = board.items.route(framework, stream)
+                while len(items) < count and not isinstance(entry := board.take(route[2]), list):
+                    items.append(self._open(board, entry, route, at_once))
+        except BaseException:
+            for item in items:
+                item._entry.put_back()
+            raise
+        return items
+
+
+class Items:
+    def __init__(self, queue: Queue, arguments: dict[str, Any]) -> None:
+        self._queue, self._arguments = queue, arguments
+
+    def __iter__(self) -> Iterator[Item]:
+        with suppress(EndOfStreamError):
+            while True:
+                with self._queue.get(**self._arguments) as item:
+                    yield item
+
+    def __aiter__(self) -> AsyncIterator[Item]:
+        return AsyncMessages(partial(self._queue.get_async, **self._arguments))

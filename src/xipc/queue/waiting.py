@@ -1,0 +1,112 @@
+"""Taking a queue's steps until they succeed, and saying whom a time-out waited for."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from xipc._native import ext
+from xipc.backend.errors import XipcError
+from xipc.queue.board import Board
+from xipc.queue.pages import OWNER, UNIT, State
+from xipc.runtime import waking
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.waking import Bell, Blocker
+
+_T = TypeVar("_T")
+_MOST_NAMED = 4
+_GLANCE = 0.5  # a peer that is stopped in the middle of a step wakes nobody
+
+
+def until(
+    step: Callable[[], _T | list[Blocker]], deadline: Deadline, awaited: Callable[[], str]
+) -> _T:
+    while isinstance(got := step(), list):
+        if not (left := deadline.left()):
+            raise deadline.error(awaited())
+        ext.sleep_for_any(got, left)
+    return got
+
+
+async def until_async(
+    step: Callable[[], _T | list[Blocker]], deadline: Deadline, awaited: Callable[[], str]
+) -> _T:
+    while isinstance(got := step(), list):
+        if not (left := deadline.left(_GLANCE)):
+            raise deadline.error(awaited())
+        await waking.sleep_for_any(got, left)
+    return got
+
+
+class Doorbell:
+    """A member's file descriptor."""
+
+    def __init__(self, board: Board) -> None:
+        self._board, self.bell = board, Bell()
+        self._watches: list[ext.Watch] = []
+
+    def set_bell(self) -> bool:
+        """Leave the bell readable only if something has come or gone wrong, and say whether."""
+        news = True
+        try:
+            self._watches = []
+            self.bell.silence()
+            if isinstance(blockers := self._board.take(None), list):
+                self._watches, news = [self.bell.watch(*blocker) for blocker in blockers], False
+        except XipcError:
+            pass  # the next get raises it
+        finally:
+            if news:
+                self.bell.ring()
+        return news
+
+
+def _named(board: Board, numbers: Iterable[int]) -> str:
+    names = list(dict.fromkeys(str(board.control.member(number)) for number in numbers if number))
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def _consumers(board: Board) -> str:
+    named = _named(board, (m.number for m in board.control.members() if m.consumes and not m.left))
+    return named or f"a consumer, of which the queue of {_named(board, [OWNER])} has none,"
+
+
+def for_room(board: Board, nbytes: int, is_reply: bool) -> str:
+    records = [record for record in board.records() if record.is_reply == is_reply]
+    placed = [record for record in records if State.FILLING <= record.state <= State.DRAINING]
+    held = _named(board, (r.holder for r in placed if r.state != State.READY or not r.settled))
+    causes = [f"{held} must finish with what is held there"] if held else []
+    if not is_reply and any(record.state == State.READY for record in records):
+        causes.append(f"{_consumers(board)} must take the items that wait")
+    unread = State.READY if is_reply else State.SPENT
+    if askers := _named(board, (record.asker for record in records if record.state == unread)):
+        causes.append(f"{askers} must take the replies that have come")
+    if waiters := _named(board, (r.holder for r in records if r.state == State.WAITING)):
+        causes = causes or [f"{waiters} asked first"]
+    used = f"{sum(record.units for record in placed) * UNIT} of {board.capacities[is_reply]} bytes"
+    if is_reply:
+        return f"room for a reply of {nbytes} bytes, with {used} in use: {'; '.join(causes)}"
+    used += f" and {len(records)} of {board.max_items} items"
+    return f"room for {nbytes} bytes, with {used} in use: {'; '.join(causes)}"
+
+
+def for_an_item(board: Board) -> str:
+    records = [record for record in board.records() if not record.is_reply]
+    ours = (
+        r for r in records if r.state == State.FILLING or (r.state == State.READY and not r.settled)
+    )
+    if filling := _named(board, (record.holder for record in ours)):
+        return f"an item: {filling} must finish writing one"
+    if board.counts().stage:
+        holders = _named(board, (record.holder for record in records))
+        return f"the end of the queue: {holders} must finish with the last items"
+    producers = _named(board, (m.number for m in board.control.members() if m.put and not m.left))
+    return f"an item from {producers or f'any member of the queue of {_named(board, [OWNER])}'}"
+
+
+def for_a_reply(board: Board, item: int) -> str:
+    records = [record for record in board.records() if record.item == item]
+    if any(record.state == State.READY and not record.is_reply for record in records):
+        if all(record.settled for record in records):
+            return f"a reply: {_consumers(board)} must take the request"
+        return f"a reply: the stream of {_named(board, [board.number])} must write the request"
+    return f"a reply from {_named(board, (record.holder for record in records)) or 'its worker'}"

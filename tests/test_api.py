@@ -13,7 +13,7 @@ PUBLIC = {
     xipc: """Array BackendStatus BackendUnavailableError Buffer ClosedError Device DriverError Event
         Handle Inspection InvalidHandleError Kind NameInUseError
         EndOfStreamError Message Receiver Sender Publisher Subscriber Update Snapshot
-        Queue Item Reply Request RequestFailedError Stats PeerStats
+        Queue Batch Item Reply Request RequestFailedError Stats PeerStats
         NativeHandle NotExportableError PeerLostError
         Signal StaleHandleError Stream WaitTimeoutError XipcError backends open wait""",
     xipc.backend: """PINNED SIGNAL Allocation Backend BackendUnavailableError

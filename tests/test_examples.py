@@ -23,3 +23,12 @@ def test_an_example_runs(python, example, printed):
     result = python(EXAMPLES / f"{example}.py")
     assert (result.returncode, result.stderr) == (0, "")
     assert re.fullmatch(printed, result.stdout)
+
+
+def test_every_request_is_answered_although_a_worker_is_killed(python):
+    result = python(EXAMPLES / "model_server.py", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    assert result.returncode == 0, result.stderr
+    assert re.fullmatch(
+        r"\d+0 answers, \d redelivered after the kill, and 0 wrong\n", result.stdout
+    )
+    assert re.search(r"queue 'embed': member \d, process \d+, has died", result.stderr)

@@ -23,6 +23,13 @@ WAITS = {
     "send_async": lambda rx, tx, signal: asyncio.run(tx.send_async(None)),
     "wait_async": lambda rx, tx, signal: asyncio.run(signal.wait_async(1)),
 }
+QUEUE_WAITS = {
+    "get": lambda empty, full: empty.get(),
+    "put": lambda empty, full: full.put(None),
+    "result": lambda empty, full: empty.request(None).result(),
+    "get_async": lambda empty, full: asyncio.run(empty.get_async()),
+    "result_async": lambda empty, full: asyncio.run(empty.request(None).result_async()),
+}
 
 
 def share_of_a_core(backend, kind):
@@ -31,7 +38,10 @@ def share_of_a_core(backend, kind):
     _silent, rx = dev.sender(f"silent {kind}", 8), dev.receiver(f"silent {kind}")
     tx, _slow = dev.sender(f"full {kind}", 8, slots=1), dev.receiver(f"full {kind}")
     tx.send(None)
-    waiter = threading.Thread(target=WAITS[kind], args=(rx, tx, dev.signal()), daemon=True)
+    queues = [dev.queue(f"{kind} {n}", create=True, nbytes=8, max_items=1) for n in range(2)]
+    queues[1].put(None)
+    arguments = (rx, tx, dev.signal()) if kind in WAITS else queues
+    waiter = threading.Thread(target={**WAITS, **QUEUE_WAITS}[kind], args=arguments, daemon=True)
     waiter.start()
     time.sleep(0.3)
     shares, end = [1.0], time.monotonic() + DEADLINE / 6
@@ -46,7 +56,8 @@ def share_of_a_core(backend, kind):
 @pytest.mark.parametrize("backend", ["host", "cuda", "hip"])
 def test_an_idle_waiter_uses_under_one_percent_of_a_core(spawn, backend):
     env = {"host": {}, "cuda": standins.cuda(), "hip": standins.hip("7.2")}[backend]
-    kinds = WAITS if backend == "host" else ["recv", "recv_async", "send_async", "wait_async"]
+    kinds = ["recv", "recv_async", "send_async", "wait_async", "get"]
+    kinds = [*WAITS, *QUEUE_WAITS] if backend == "host" else kinds
     peers = {kind: spawn(backend, **env) for kind in kinds}
     for kind, peer in peers.items():
         peer.begin(share_of_a_core, backend, kind)

@@ -702,6 +702,15 @@ def test_publishers_and_channels_are_told_apart_across_releases(start):
         new.dev.subscriber("frames")
 
 
+def test_queues_and_channels_are_told_apart_across_releases(start):
+    new, old = start("new"), start("old")
+    _held = new.dev.queue("jobs", create=True, nbytes=SLOT), old.dev.sender("frames", SLOT)
+    with pytest.raises(xipc.InvalidHandleError, match="a queue; use queue"):
+        old.dev.receiver("jobs")
+    with pytest.raises(xipc.InvalidHandleError, match="a channel; use receiver"):
+        new.dev.queue("frames")
+
+
 def test_a_remembered_cut_of_torch_tensors_still_suits_a_release(start):
     new, old = start("new"), start("old")
     torch, numpy = new.module("torch"), old.module("numpy")

@@ -85,6 +85,8 @@ def test_the_sanitizers_are_watching(python, sanitized, fault, finding):
 
 CONTRACT = ["--pyargs", "xipc.contract"]
 TABLE = [TESTS / f"test_{name}.py" for name in ("export_table", "fuzz", "formats")]
+QUEUES = [TESTS / "test_queue_pages.py", TESTS / "test_queue_model.py", "--pyargs"]
+QUEUES += ["xipc.contract.test_queues", "xipc.contract.test_requests"]
 IN_C = "imitation and (crosses or once_and or outlasts or busy or passed_on or altered)"
 MOVES = "(refill_it and publish) or (any_run and host)"
 FILES = [TESTS / f"test_{name}.py" for name in ("dlpack", "channels", "fuzz", "frameworks")]
@@ -98,8 +100,9 @@ FILES += [TESTS / "test_weights.py", TESTS / "test_moves.py"]
         ("hip", CONTRACT, "thousand or death_releases"),  # for the rescue thread's relay
         ("host", FILES, "test_dlpack.py or keeps_none or any_grant or " + MOVES),
         ("host", TABLE, f"({IN_C}) or by_name or any_skeleton or (any_entry and torch)"),
+        ("host", QUEUES, "test_requests or test_queue_pages or dropped or closing_wakes"),
     ],
-    ids=["signals", "relay", "arrays", "table"],
+    ids=["signals", "relay", "arrays", "table", "queues"],
 )
 def test_the_c_module_is_clean(python, sanitized, pytestconfig, backend, suite, short):
     env = {**sanitized, **standins.hip("7.2", standins.standin_cuda), "GPU_STREAMOPS_CP_WAIT": "1"}

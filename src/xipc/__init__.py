@@ -26,7 +26,7 @@ from xipc.integrations import multiprocessing as _multiprocessing
 from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
 from xipc.memory.locate import Inspection
-from xipc.queue.items import Item, Reply, Request
+from xipc.queue.items import Batch, Item, Reply, Request
 from xipc.queue.queue import Queue
 from xipc.runtime.context import BackendStatus
 from xipc.sharing.native import NativeHandle
@@ -46,6 +46,7 @@ __all__ = [
     "Array",
     "BackendStatus",
     "BackendUnavailableError",
+    "Batch",
     "Buffer",
     "ClosedError",
     "Device",

@@ -61,8 +61,9 @@ PyObject *board_blockers(Board *self, SharedCell *cell, _Atomic uint64_t *word, 
 static int try_once(Board *self, Entry *entry, Move *move) {
     if (entry->role == WAITS) move->make = place, move->record = entry->record;
     const int result = board_move(self, move);
-    if (result == MADE || result == NOT_YET) entry_assume(entry, result ? WAITS : FILLS, move);
-    return result;
+    if (result != MADE && result != NOT_YET) return result;
+    if (move->found.units != entry->units) return MALFORMED("a queue's records are damaged");
+    return entry_assume(entry, result ? WAITS : FILLS, move), result;
 }
 
 /* True once the entry has room; False if it is a reply that nobody wants; or the blockers. */
@@ -80,7 +81,7 @@ PyObject *board_place(Board *self, Entry *entry, int insists) {
         Move sweeping = {.make = sweep};
         while ((result = board_move(self, &sweeping)) == NOT_YET) {}
         if (result < 0) return NULL;
-        if (self->idle[arena].window != move.found.idle_window)
+        if (move.found.idle_window && self->idle[arena].window != move.found.idle_window)
             self->idle[arena].window = move.found.idle_window, self->idle[arena].since = now();
         if (now() - self->idle[arena].since > WAITERS_TIME) move.overdue = self->idle[arena].window;
         result = try_once(self, entry, &move);
@@ -174,22 +175,26 @@ static PyObject *py_totals(PyObject *object, PyObject *unused) {
     return PyBytes_FromStringAndSize((char *)reading.words, sizeof reading.words);
 }
 
-/* The fields of board.py's Record, for each that is in use. Others may move them meanwhile. */
-static PyObject *py_records(PyObject *object, PyObject *unused) {
+/* The fields of board.py's Record, for each that is in use, or for one item's. Others may move them
+ * meanwhile. */
+static PyObject *py_records(PyObject *object, PyObject *args) {
     Board *self = (Board *)object;
-    const uint32_t items = self->queue.items, fresh = peek_at(self, FRESH);
+    uint32_t only = 0;
+    if (!PyArg_ParseTuple(args, "|I", &only)) return NULL;
+    const uint32_t items = self->queue.items, fresh = only ? only : peek_at(self, FRESH);
     PyObject *list = discard(py_totals(object, NULL)) < 0 ? NULL : PyList_New(0);
-    for (uint32_t item = 1; list && item <= items && item <= fresh; item++) {
+    for (uint32_t item = only ? only : 1; list && item <= items && item <= fresh; item++) {
         for (uint32_t record = item; list && record <= item + items; record += items) {
             const uint32_t status = peek_at(self, OF(record, STATUS));
             const Mark *mark = &self->queue.marks[record - 1];
             const int settled =
                 !MARKED(status) || atomic_load(&mark->reached) >= atomic_load(&mark->wanted);
             if (STATE(status) == IS_FREE) continue;
-            PyObject *row = Py_BuildValue("IiIIIiII", item, record != item, STATE(status),
-                                          HOLDER(status), peek_at(self, OF(item, ASKER)), settled,
-                                          peek_at(self, OF(record, UNITS)),
-                                          peek_at(self, PUT) - peek_at(self, OF(item, NUMBER)));
+            PyObject *row =
+                Py_BuildValue("IiIIIiII", item, record != item, STATE(status), HOLDER(status),
+                              peek_at(self, OF(item, ASKER)) % MOST_WRITERS, settled,
+                              peek_at(self, OF(record, UNITS)),
+                              peek_at(self, PUT) - peek_at(self, OF(item, NUMBER)));
             if (!row || PyList_Append(list, row) < 0) Py_CLEAR(list);
             Py_XDECREF(row);
         }
@@ -279,7 +284,7 @@ static PyMethodDef board_methods[] = {
     {"check_owner", py_check_owner, METH_NOARGS, NULL},
     {"entries", py_entries, METH_NOARGS, NULL},
     {"totals", py_totals, METH_NOARGS, NULL},
-    {"raw_records", py_records, METH_NOARGS, NULL},
+    {"raw_records", py_records, METH_VARARGS, NULL},
     {"dismiss", py_dismiss, METH_VARARGS, NULL},
     {"set_stage", py_set_stage, METH_VARARGS, NULL},
     {"wake_all", py_wake_all, METH_NOARGS, NULL},

@@ -64,7 +64,7 @@ static int give_up(Entry *self, int role, int marked, PyObject *why) {
     if (role <= IS_NEW) return MADE;
     if (role == HOLDS && is_item(self)) {
         board->holding--;
-        move.failed = self->is_request ? !self->replied : why != NULL;
+        move.failed = self->is_request ? !self->replied : why || !self->stream; /* or dropped */
         if (self->is_request && !self->replied) write_failure(self, why);
     }
     return make_move(&board->queue, &move);
@@ -74,6 +74,7 @@ static void undo_taking(Entry *self) {
     Board *board = self->board;
     Move move = {.make = put_back, .record = self->record};
     make_move(&board->queue, &move);
+    self->delivered = 0;
     if (!is_item(self)) {
         self->role = ASKS, self->record -= board->queue.items;
         return;
@@ -112,7 +113,7 @@ static void entry_dealloc(Entry *self) {
         PyErr_Fetch(&type, &error, &traceback);
         /* Ctrl-C can land just as `get` returns. The item then goes, unseen, as the stack unwinds.
          */
-        if (type && self->role == HOLDS && !self->seen) undo_taking(self);
+        if (self->role == HOLDS && !self->seen && (type || !self->delivered)) undo_taking(self);
         abandon(self);
         PyErr_Restore(type, error, traceback);
     }
@@ -295,6 +296,7 @@ static PyMemberDef entry_members[] = {
     FIELD(Entry, nbytes, T_ULONGLONG),
     FIELD(Entry, attempt, T_UINT),
     FIELD(Entry, is_request, T_BOOL),
+    {"delivered", T_BOOL, offsetof(Entry, delivered), 0, NULL},
     {"seen", T_BOOL, offsetof(Entry, seen), 0, NULL},
     {0},
 };

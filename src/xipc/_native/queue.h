@@ -203,7 +203,8 @@ struct Entry {
     enum { ENDED, IS_NEW, WAITS, FILLS, HOLDS, ASKS } role;
     uint32_t record, units, attempt;
     uint64_t start, nbytes;
-    char is_request, replied, seen;
+    char is_request, replied;
+    char delivered, seen; /* the user's object has been made, and the user has touched it */
 };
 
 int board_check(Board *board);

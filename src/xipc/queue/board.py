@@ -1,6 +1,7 @@
 """One member's side of a queue: its memory, and its errors. The moves are in _native/moves.c."""
 
 import atexit
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +11,7 @@ from xipc._native import ext
 from xipc.backend.errors import (
     ClosedError,
     EndOfStreamError,
+    InvalidHandleError,
     PeerLostError,
     RequestFailedError,
     XipcError,
@@ -57,6 +59,8 @@ class Board(ext.Board):
         self.lasting = bool(block and block.kind.outlives_exporter)
         self._fetch_replies = fetch_replies
         self.replies: Arena | None = None
+        self.lines: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+        """Of each event loop's tasks that wait for room."""
         self.guards: list[ext.Guard] = []
         super().__init__(
             *((self.control, self._marks), self.context.reaper.retirer.queue, self.control.address),
@@ -76,8 +80,8 @@ class Board(ext.Board):
     def counts(self) -> Totals:
         return Totals.of(self.totals())
 
-    def records(self) -> list[Record]:
-        return [Record(*fields) for fields in self.raw_records()]
+    def records(self, item: int = 0) -> list[Record]:
+        return [Record(*fields) for fields in self.raw_records(item)]
 
     def stats(self) -> Stats:
         totals = self.counts()
@@ -102,7 +106,8 @@ class Board(ext.Board):
             for entry in self.entries():
                 if entry.asks:
                     entry.cancel()
-                entry.release(why)
+                with suppress(InvalidHandleError):  # damage is no reason to stay
+                    entry.release(why)
             self.finish_writing(Deadline(GRACE))
         finally:
             self.control.note_leaving(self.number)
@@ -173,12 +178,27 @@ class Board(ext.Board):
 def _boards() -> weakref.WeakSet[Board]:
     boards, born = weakref.WeakSet[Board](), fork.generation
 
-    def leave_in_order() -> None:
+    def leave() -> None:
         deadline = Deadline(GRACE)
-        for board in list(boards) if born == fork.generation else ():
-            board.prepare_for_exit(deadline)
-        boards.clear()
+        while born == fork.generation and boards:
+            boards.pop().prepare_for_exit(deadline)
 
-    atexit.register(leave_in_order)
-    at_exit(leave_in_order, Stage.FINISH_WRITES)  # multiprocessing's forked children skip atexit
+    def at_work() -> list[threading.Thread]:
+        ours = threading.current_thread(), threading.main_thread()
+        return [t for t in threading.enumerate() if not t.daemon and t not in ours]
+
+    def leave_last() -> None:
+        while threads := at_work():
+            threads[0].join()
+        leave()
+
+    def leave_a_child() -> None:
+        """multiprocessing runs this before it joins the child's threads, and may skip atexit."""
+        if at_work() and boards:
+            threading.Thread(target=leave_last, name="xipc-exit", daemon=False).start()
+        else:
+            leave()
+
+    atexit.register(leave)
+    at_exit(leave_a_child, Stage.FINISH_WRITES)
     return boards

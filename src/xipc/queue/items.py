@@ -28,11 +28,12 @@ def text_of(error: BaseException | None) -> bytes | None:
 class Reply:
     """`data` lies in the queue's memory, and is valid for work enqueued before `release`."""
 
-    __slots__ = ("_board", "_data", "_entry", "_meta", "_written")
+    __slots__ = ("_board", "_data", "_entry", "_meta", "_released", "_written")
     _board: Board
     _entry: ext.Entry
     _data: Any
     _meta: Any
+    _released: bool
     _written: Any
     """Tells PyTorch that its tensors will be overwritten, so that autograd does not use them."""
 
@@ -53,7 +54,7 @@ class Reply:
     def data(self) -> Any:
         """The array, or the tree of them. `None` once it has been released."""
         self._entry.seen = True
-        return self._data
+        return self._data if self._entry.holds else None
 
     @property
     def meta(self) -> Any:
@@ -68,6 +69,7 @@ class Reply:
     def _end(self, why: Any) -> None:
         if (written := self._written) is not None:
             written[0].note_written(written[1])
+        self._released |= self._entry.holds
         self._entry.release(why)
         self._data = self._written = None
 
@@ -91,10 +93,13 @@ class Item(Reply):
         """Raise `PeerLostError` if the queue's owner has died, which may take its memory along.
 
         It never has to wait: an item is given out only when its producer has finished writing it.
+        Raises `ClosedError` if the Queue was closed before the item was released.
         """
         Deadline(timeout)
         self._entry.seen = True
         self._board.check_owner()
+        if not (self._entry.holds or self._released):
+            raise self._board.closed_error()
 
     def reply(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
@@ -147,30 +152,43 @@ async def reply_arena_async(board: Board, deadline: Deadline) -> Arena:
 def opened(
     cls: type[_Held], board: Board, arena: Arena, entry: ext.Entry, route: Route, deadline: Deadline
 ) -> _Held:
-    """One that no other try could read either is given up. Any other is still the next."""
+    """One that no other try could read either is given up. The caller is to put back any other."""
     try:
         held = cls()
         (layouts, offsets, skeleton), held._meta = entry.header()
         arrays = arena.arrays_of(entry, route, layouts, offsets, deadline)
         held._data, held._board, held._entry = tree.rebuild(skeleton, arrays), board, entry
-        held._written = (route[1], arrays) if route[1] and arrays else None
-        return held
     except InvalidHandleError as error:
         entry.release(text_of(error))
         raise
-    except BaseException:
-        entry.put_back()
-        raise
+    held._written = (route[1], arrays) if route[1] and arrays else None
+    held._released, entry.delivered = False, True
+    return held
+
+
+class Batch(list[Item]):
+    """What `Queue.get_many` gives: a list. A `with` ends all of its items, as each one's would."""
+
+    def __enter__(self) -> Self:
+        for item in self:
+            item.__enter__()
+        return self
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        why = text_of(error)
+        for item in self:
+            item._end(why)
 
 
 class Request:
     """What `Queue.request` gives. Dropping it cancels the request."""
 
-    __slots__ = ("_board", "_entry")
+    __slots__ = ("_awaiting", "_board", "_entry")
 
     def __init__(self, board: Board, entry: ext.Entry) -> None:
         self._board = board
         self._entry: ext.Entry | None = entry
+        self._awaiting = False
 
     def __repr__(self) -> str:
         return f"<xipc.Request{'' if self._entry and self._entry.asks else ', ended'}>"
@@ -199,10 +217,11 @@ class Request:
         """
         entry, arena, route, deadline = self._begin(framework, timeout, stream)
         try:
+            self._awaiting = True
             waiting.until(partial(entry.collect, route[2]), deadline, self._awaited)
-            return self._open(entry, arena, route, deadline)
-        except WaitTimeoutError:
-            entry.cancel()
+            return self._let_go(opened(Reply, self._board, arena, entry, route, deadline))
+        except BaseException as error:
+            self._undo(entry, isinstance(error, WaitTimeoutError))
             raise
 
     async def result_async(
@@ -213,11 +232,12 @@ class Request:
 
         entry, arena, route, deadline = self._begin(framework, timeout, stream)
         try:
+            self._awaiting = True
             await waking.until_callable(route[2], arena.on_host and bool(framework), deadline)
             await waiting.until_async(partial(entry.collect, route[2]), deadline, self._awaited)
-            return self._open(entry, arena, route, deadline)
-        except (WaitTimeoutError, CancelledError):
-            entry.cancel()
+            return self._let_go(opened(Reply, self._board, arena, entry, route, deadline))
+        except BaseException as error:
+            self._undo(entry, isinstance(error, WaitTimeoutError | CancelledError))
             raise
 
     def _checked(self) -> ext.Entry:
@@ -230,12 +250,20 @@ class Request:
     ) -> tuple[ext.Entry, Arena, Route, Deadline]:
         entry, arena = self._checked(), self._board.replies
         assert arena is not None
-        return entry, arena, arena.route(framework, stream), Deadline(timeout)
+        route, deadline = arena.route(framework, stream), Deadline(timeout)
+        if self._awaiting:
+            raise ValueError("another thread or task is waiting for this request's result")
+        return entry, arena, route, deadline
 
-    def _open(self, entry: ext.Entry, arena: Arena, route: Route, deadline: Deadline) -> Reply:
-        reply = opened(Reply, self._board, arena, entry, route, deadline)
+    def _let_go(self, reply: Reply) -> Reply:
         self._entry = None
         return reply
+
+    def _undo(self, entry: ext.Entry, give_up: bool) -> None:
+        self._entry, self._awaiting = entry, False
+        entry.put_back()
+        if give_up:
+            entry.cancel()
 
     def _awaited(self) -> str:
         return waiting.for_a_reply(self._board, self._checked().record)

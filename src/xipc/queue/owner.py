@@ -5,11 +5,12 @@ import threading
 import time
 import weakref
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 
 from xipc._native import ext
 from xipc.backend import SIGNAL, Kind
-from xipc.backend.errors import XipcError
+from xipc.backend.errors import InvalidHandleError, XipcError
 from xipc.channel.ring import host_buffer
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import aligned
@@ -170,7 +171,9 @@ class Owner:
 
     def _others(self) -> list[Member]:
         """One that has left counts until it has been dismissed, if it still holds anything."""
-        holders = {record.holder for record in self.board.records()}
+        holders = set()
+        with suppress(InvalidHandleError):  # a damaged queue must still come to an end
+            holders = {record.holder for record in self.board.records()}
         others = (m for m in self.board.control.members() if m.number != pages.OWNER)
         return [member for member in others if not member.left or member.number in holders]
 
@@ -179,13 +182,13 @@ class Owner:
         return self.board.control.invited.value() > self.board.control.accepted.value()
 
     def _serve_the_rest(self) -> Job:
-        invitations, deserted = Deadline(_INVITATION_TIME), Deadline(IDLE)
+        invitations, deserted, last = Deadline(_INVITATION_TIME), Deadline(IDLE), Stage.CLOSING
         while (expected := self._expects_more() and invitations.left()) or self._others():
             if expected or any(member.consumes for member in self._others()):
                 deserted = Deadline(IDLE)
             stage = Stage.CLOSING if deserted.left() else Stage.DESERTED
-            if stage != self.board.counts().stage:
-                self.board.set_stage(stage)
+            if stage != last:
+                self.board.set_stage(last := stage)
             yield IDLE / 4
         self._end()
 
@@ -193,8 +196,9 @@ class Owner:
         self._ended = True
         _draining().discard(self)
         server.server_in(self._folder).retire(self)
-        if self._handles and (totals := self.board.counts()).stage and totals.depth:
-            log.warning("queue %r has ended with %d item(s) not taken", self._name, totals.depth)
+        with suppress(InvalidHandleError):
+            if (totals := self.board.counts()).stage and (left := totals.depth):
+                log.warning("queue %r has ended with %d item(s) not taken", self._name, left)
 
     def _admit(self, who: Hello, with_bell: bool) -> Admission:
         """Runs on the thread that serves the new member."""

@@ -12,7 +12,7 @@ from xipc.channel.waiting import Waitable
 from xipc.queue import sending, waiting
 from xipc.queue.arena import Route
 from xipc.queue.board import Board
-from xipc.queue.items import Item, Request, opened, reply_arena_async, text_of
+from xipc.queue.items import Batch, Item, Request, opened, reply_arena_async, text_of
 from xipc.queue.owner import Owner
 from xipc.runtime import fork, waking
 from xipc.runtime.arguments import integer
@@ -28,8 +28,10 @@ class Queue(Waitable):
         self._owner, self._born = owner, fork.generation
         self._id, self._nbytes, self._max_items = board.id, board.capacities[0], board.max_items
         self._doorbell: waiting.Doorbell | None = None
-        if owner is not None:
-            board.context.reaper.when_dropped(self, owner.close_once_unheard())
+        reaper = board.context.reaper
+        self._when_dropped = (
+            reaper.when_dropped(self, owner.close_once_unheard()) if owner else None
+        )
 
     def __repr__(self) -> str:
         return f"<xipc.Queue of {self._nbytes} bytes{'' if self._board else ', closed'}>"
@@ -119,10 +121,17 @@ class Queue(Waitable):
         """The next item, with no copy. Use it on `stream`, in a `with` or until you release it."""
         board, deadline = self._board or self._checked(), Deadline(timeout)
         route: Route = board.items.route(framework, stream)
-        if isinstance(entry := board.take(route[2]), list):
-            awaited = partial(waiting.for_an_item, board)
-            entry = waiting.until(lambda: board.take(route[2]), deadline, awaited)
-        return self._open(board, entry, route, deadline)
+        entry = item = None
+        try:
+            while item is None:
+                if isinstance(entry := board.take(route[2]), list):
+                    awaited = partial(waiting.for_an_item, board)
+                    entry = waiting.until(lambda: board.take(route[2]), deadline, awaited)
+                item = self._open(board, entry, route, deadline)
+        except BaseException:
+            _put_back(entry)
+            raise
+        return item
 
     async def get_async(
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
@@ -130,10 +139,16 @@ class Queue(Waitable):
         """Like `get`, without blocking the event loop. If it is cancelled, nothing was taken."""
         board, deadline = self._checked(), Deadline(timeout)
         route: Route = board.items.route(framework, stream)
-        awaited = partial(waiting.for_an_item, board)
+        awaited, entry, item = partial(waiting.for_an_item, board), None, None
         await waking.until_callable(route[2], board.items.on_host and bool(framework), deadline)
-        entry = await waiting.until_async(lambda: board.take(route[2]), deadline, awaited)
-        return self._open(board, entry, route, deadline)
+        try:
+            while item is None:
+                entry = await waiting.until_async(lambda: board.take(route[2]), deadline, awaited)
+                item = self._open(board, entry, route, deadline)
+        except BaseException:
+            _put_back(entry)
+            raise
+        return item
 
     def get_many(
         self,
@@ -142,12 +157,16 @@ class Queue(Waitable):
         timeout: float | None = None,
         *,
         stream: object = None,
-    ) -> list[Item]:
+    ) -> Batch:
         """Wait for one item, and take with it those that are there, up to `max_items` in all."""
-        count = integer("max_items", max_items, least=1)
-        return self._with_more(
-            self.get(framework, timeout, stream=stream), count, framework, stream
-        )
+        count, items, first = integer("max_items", max_items, least=1), Batch(), None
+        try:
+            items.append(first := self.get(framework, timeout, stream=stream))
+            self._add_more(items, count, framework, stream)
+        except BaseException:
+            _put_back(first, *items)
+            raise
+        return items
 
     async def get_many_async(
         self,
@@ -156,11 +175,16 @@ class Queue(Waitable):
         timeout: float | None = None,
         *,
         stream: object = None,
-    ) -> list[Item]:
+    ) -> Batch:
         """Like `get_many`, without blocking the event loop."""
-        count = integer("max_items", max_items, least=1)
-        first = await self.get_async(framework, timeout, stream=stream)
-        return self._with_more(first, count, framework, stream)
+        count, items, first = integer("max_items", max_items, least=1), Batch(), None
+        try:
+            items.append(first := await self.get_async(framework, timeout, stream=stream))
+            self._add_more(items, count, framework, stream)
+        except BaseException:
+            _put_back(first, *items)
+            raise
+        return items
 
     def items(
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
@@ -215,6 +239,8 @@ class Queue(Waitable):
         finally:
             if owner is not None:
                 owner.close(cleanly=why is None)
+            if self._when_dropped is not None:  # it holds the owner, and so the memory
+                board.context.reaper.start(self._when_dropped)
             if doorbell is not None:
                 doorbell.bell.ring()
 
@@ -234,27 +260,40 @@ class Queue(Waitable):
             doorbell = self._doorbell = self._doorbell or made  # another thread may have come by
         return doorbell
 
-    def _open(self, board: Board, entry: ext.Entry, route: Route, deadline: Deadline) -> Item:
-        item = opened(Item, board, board.items, entry, route, deadline)
+    def _open(
+        self, board: Board, entry: ext.Entry, route: Route, deadline: Deadline
+    ) -> Item | None:
+        """`None` for a request that the framework refuses: a client must not stop every worker."""
+        try:
+            item = opened(Item, board, board.items, entry, route, deadline)
+        except ValueError as error:
+            if not entry.is_request:
+                raise
+            entry.release(text_of(error))
+            return None
         if self._doorbell is not None:
             self._doorbell.set_bell()
         return item
 
-    def _with_more(
-        self, first: Item, count: int, framework: str | None, stream: object
-    ) -> list[Item]:
-        """An error with a later one is left for the next call, which meets it again."""
-        items, board, at_once = [first], first._board, Deadline(0)
+    def _add_more(self, items: Batch, count: int, framework: str | None, stream: object) -> None:
+        """An error with one of these is left for the next call, which meets it again."""
+        board, at_once, entry = items[0]._board, Deadline(0), None
         try:
-            with suppress(Exception):
-                route = board.items.route(framework, stream)
-                while len(items) < count and not isinstance(entry := board.take(route[2]), list):
-                    items.append(self._open(board, entry, route, at_once))
-        except BaseException:
-            for item in items:
-                item._entry.put_back()
-            raise
-        return items
+            route: Route = board.items.route(framework, stream)
+            while len(items) < count and not isinstance(entry := board.take(route[2]), list):
+                if item := self._open(board, entry, route, at_once):
+                    items.append(item)
+                entry = None
+        except BaseException as error:
+            _put_back(entry)
+            if not isinstance(error, Exception):
+                raise
+
+
+def _put_back(*taken: object) -> None:
+    for each in taken:
+        if isinstance(entry := getattr(each, "_entry", each), ext.Entry):
+            entry.put_back()
 
 
 class Items:

@@ -27,7 +27,7 @@ def send(
     entry = board.entry(message.nbytes, message.stream, request)
     try:
         if isinstance(wanted := entry.place(False), list):
-            awaited = partial(waiting.for_room, board, message.nbytes, request is not None)
+            awaited = partial(waiting.for_room, board, request is not None)
             wanted = waiting.until(partial(entry.place, False), deadline, awaited)
         if wanted:
             message.copy_to(arena.ptr + entry.start, deadline)
@@ -52,8 +52,7 @@ async def send_async(
     encoded = ext.encode_meta(meta, len(message.body), HEADER_ROOM)
     entry = board.entry(message.nbytes, message.stream, request)
     try:
-        awaited = partial(waiting.for_room, board, message.nbytes, request is not None)
-        if await waiting.until_async(partial(entry.place, False), deadline, awaited):
+        if await waiting.until_placed(board, entry, request is not None, False, deadline):
             await waking.until_callable(message.stream, message.holds_the_caller, deadline)
             message.copy_to(arena.ptr + entry.start, deadline)
             entry.publish(message.body, encoded, message.nbytes > 0, asks)
@@ -108,7 +107,9 @@ class Reservation:
     async def __aenter__(self) -> Any:
         (entry, deadline), (maker, _, stream, _) = self._begin(), self._route
         try:
-            await waiting.until_async(partial(entry.place, True), deadline, self._awaited)
+            await waiting.until_placed(
+                self._board, entry, self._request is not None, True, deadline
+            )
             await waking.until_callable(stream, self._arena.on_host and bool(maker), deadline)
             return self._array_of(entry, deadline)
         except BaseException:
@@ -141,4 +142,4 @@ class Reservation:
         return arrays[0]
 
     def _awaited(self) -> str:
-        return waiting.for_room(self._board, self._layouts[0].nbytes, self._request is not None)
+        return waiting.for_room(self._board, self._request is not None)

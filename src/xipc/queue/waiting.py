@@ -1,6 +1,8 @@
 """Taking a queue's steps until they succeed, and saying whom a time-out waited for."""
 
+import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
 from xipc._native import ext
@@ -34,6 +36,44 @@ async def until_async(
             raise deadline.error(awaited())
         await waking.sleep_for_any(got, left)
     return got
+
+
+class _Line:
+    def __init__(self) -> None:
+        import asyncio  # slow to import, and already loaded if this runs
+
+        self.turn, self._words, self._fresh = asyncio.Lock(), "", Deadline(0)
+
+    def words(self, awaited: Callable[[], str]) -> str:
+        """They take a look at every record, and a thousand tasks may time out together."""
+        if not self._fresh.left():
+            self._words, self._fresh = awaited(), Deadline(_GLANCE)
+        return self._words
+
+
+async def until_placed(
+    board: Board, entry: ext.Entry, is_reply: bool, even_if_unwanted: bool, deadline: Deadline
+) -> bool:
+    """A loop's tasks get room in the order in which they ask, and only the first is woken."""
+    import asyncio
+
+    key, place = (id(asyncio.get_running_loop()), is_reply), partial(entry.place, even_if_unwanted)
+    line: _Line | None = board.lines.get(key)
+    if not (line and line.turn.locked()) and isinstance(wanted := place(), bool):
+        return wanted
+    line, awaited = board.lines.setdefault(key, _Line()), partial(for_room, board, is_reply)
+    assert line is not None
+    try:
+        async with asyncio.timeout(
+            deadline.left(math.inf) if deadline.timeout < math.inf else None
+        ):
+            await line.turn.acquire()
+    except TimeoutError:
+        raise deadline.error(line.words(awaited)) from None
+    try:
+        return await until_async(place, deadline, partial(line.words, awaited))
+    finally:
+        line.turn.release()
 
 
 class Doorbell:
@@ -70,7 +110,7 @@ def _consumers(board: Board) -> str:
     return named or f"a consumer, of which the queue of {_named(board, [OWNER])} has none,"
 
 
-def for_room(board: Board, nbytes: int, is_reply: bool) -> str:
+def for_room(board: Board, is_reply: bool) -> str:
     records = [record for record in board.records() if record.is_reply == is_reply]
     placed = [record for record in records if State.FILLING <= record.state <= State.DRAINING]
     held = _named(board, (r.holder for r in placed if r.state != State.READY or not r.settled))
@@ -84,9 +124,9 @@ def for_room(board: Board, nbytes: int, is_reply: bool) -> str:
         causes = causes or [f"{waiters} asked first"]
     used = f"{sum(record.units for record in placed) * UNIT} of {board.capacities[is_reply]} bytes"
     if is_reply:
-        return f"room for a reply of {nbytes} bytes, with {used} in use: {'; '.join(causes)}"
+        return f"room for a reply, with {used} in use: {'; '.join(causes)}"
     used += f" and {len(records)} of {board.max_items} items"
-    return f"room for {nbytes} bytes, with {used} in use: {'; '.join(causes)}"
+    return f"room in the queue, with {used} in use: {'; '.join(causes)}"
 
 
 def for_an_item(board: Board) -> str:
@@ -104,7 +144,7 @@ def for_an_item(board: Board) -> str:
 
 
 def for_a_reply(board: Board, item: int) -> str:
-    records = [record for record in board.records() if record.item == item]
+    records = board.records(item)
     if any(record.state == State.READY and not record.is_reply for record in records):
         if all(record.settled for record in records):
             return f"a reply: {_consumers(board)} must take the request"

@@ -2,6 +2,7 @@
 
 import atexit
 import multiprocessing
+import os
 from collections.abc import Callable
 from enum import IntEnum
 from multiprocessing import util
@@ -25,10 +26,16 @@ def at_exit(call: Callable[[], object], stage: Stage) -> None:
         if multiprocessing.parent_process() is not None:
             call()
 
-    if stage > Stage.STOP_SERVING:
-        util.Finalize(None, call, exitpriority=stage)
-    else:  # a child's finalisers run while its other threads may still be at work
-        util.Finalize(None, in_the_main_process, exitpriority=stage)
+    def register(unused: object) -> None:
+        if os.getpid() == pid:
+            util.Finalize(None, finalise, exitpriority=stage)
+
+    # A child's finalisers run while its other threads may still be at work.
+    pid, finalise = os.getpid(), call if stage > Stage.STOP_SERVING else in_the_main_process
+    register(None)
+    # A fork server's child forgets its finalisers after it has unpickled its arguments.
+    util.register_after_fork(at_exit, register)
+    if stage <= Stage.STOP_SERVING:
         atexit.register(in_a_child)
 
 

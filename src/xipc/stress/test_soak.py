@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import pytest
@@ -45,10 +46,12 @@ class Server:
         dev.export({"weights": self.weights, "tick": self.tick}, name)
         self.tx = dev.sender(f"{name} stream", 512, slots=8)
         self.pub = dev.publisher(f"{name} weights")
+        self.inbox = dev.queue(f"{name} jobs", create=True, nbytes=4096)
 
     def meet(self, other: str) -> None:
         self.other, self.rx = other, self.dev.receiver(f"{other} stream")
         self.sub = self.dev.subscriber(f"{other} weights")
+        self.outbox = self.dev.queue(f"{other} jobs")
         self.resident = self.dev.import_(other)["weights"]
 
     def run(self, rounds: int) -> None:
@@ -82,6 +85,7 @@ class Server:
         self._swap_exports(number, kind)
         self._swap_versions(number)
         self._swap_transfers(number)
+        self._swap_requests(number)
         self._fail(number)
         if number % 10 == 0:
             self._live_a_short_life(number)
@@ -141,6 +145,15 @@ class Server:
         self.tx.send_all({"unknown": self.weights[:8]}, timeout=DEADLINE)
         with pytest.raises(ValueError):
             self.rx.recv_into({"expected": self.landed}, timeout=DEADLINE)
+
+    def _swap_requests(self, number: int) -> None:
+        self.outbox.put(self.weights[: number % 256], timeout=DEADLINE)
+        request = self.outbox.request(self.weights[:8], number, timeout=DEADLINE)
+        self.loop.run_until_complete(self.inbox.get_async(timeout=DEADLINE)).release()
+        with suppress(KeyError), self.inbox.get(timeout=DEADLINE) as item:
+            item.reply({0: item.data}[number % 2], item.meta, timeout=DEADLINE)
+        with suppress(xipc.RequestFailedError), request.result(timeout=DEADLINE) as reply:
+            assert reply.meta == number
 
     def _fail(self, number: int) -> None:
         dev = self.dev

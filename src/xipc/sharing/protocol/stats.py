@@ -36,7 +36,7 @@ class Stats:
     held: int = 0
     done: int = 0
     failed: int = 0
-    """Ended by an exception, or a request that was released without a reply."""
+    """Ended by an exception or dropped unreleased; or a request that got no reply."""
     cancelled: int = 0
     redelivered: int = 0
     lost: int = 0

@@ -1,0 +1,150 @@
+"""A queue's pages, byte by byte: their format, steps that a peer left half done, and damage."""
+
+import random
+import struct
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import msgpack
+
+import xipc
+from xipc.contract.peer import Peer
+from xipc.contract.probes import contents, filled
+
+LOGS, WORDS, HEADER = 167936, 430080, 65536
+DEPTH, READY, PUT = 3, 6, 10
+
+
+def pages_of(q):
+    return q._checked().control
+
+
+def value(q, index):
+    return pages_of(q).words[WORDS // 8 + index] & 0xFFFFFFFF
+
+
+def record(q, number):
+    return [value(q, 64 + 16 * (number - 1) + word) for word in range(12)]
+
+
+def test_version_1_is_laid_out_as_documented(dev):
+    q = dev.queue("q", create=True, nbytes=1024, max_items=4)
+    q.put(filled(dev, bytes(300)))
+    request = q.request(filled(dev, b"abc"), "m")
+    pages, ready_by_the_owner = pages_of(q), 1 << 16 | 4
+    assert record(q, 1) == [ready_by_the_owner, 0, 2, 0, 2, 0, 2, 1, 0, 0, 0, 0]
+    assert record(q, 2) == [ready_by_the_owner, 2, 1, 1, 0, 1, 0, 1, 1, 0, 1, 1]
+    totals = [value(q, index) for index in (DEPTH, READY, READY + 1, PUT, PUT + 2, 36)]
+    assert (totals, pages.words[0]) == ([2, 1, 2, 2, 303, 3], 4 << 16 | 1 << 8)
+    at = 7 * HEADER + HEADER + 8
+    form, body, meta = struct.unpack_from("<3I", pages.bytes, at)
+    assert (form, bytes(pages.bytes[at + 12 + body :][:meta])) == (1, b"\xa1m")
+    assert msgpack.decode(pages.bytes[at + 12 :][:body]) == [[[[1, 8, 1], [3]]], [0], [0, 0]]
+    assert struct.unpack_from("<5Q", pages.bytes, 4096 + 128) == (2, 0, 0, 0, 1)
+    assert not request.done()
+
+
+def half_done_put(dev, q, carried_out):
+    """Undoes a put's last step, but for `carried_out` of its changes, as if its maker had died."""
+    q.put(filled(dev, b"whole"), "m")
+    words, head = pages_of(q).words, pages_of(q).words[0]
+    log = words[LOGS // 8 + 128 * (head >> 8 & 0xFF) :][:128].tolist()
+    changes = list(zip(log[::2], log[1::2], strict=True))
+    count = next(n for n, (change, _) in enumerate(changes) if change >> 32 == PUT + 2) + 1
+    for change, before in changes[carried_out:count]:
+        words[WORDS // 8 + (change >> 32)] = before
+    words[0] = head | count
+    return changes[:count]
+
+
+@pytest.mark.parametrize("carried_out", range(7))
+def test_a_step_that_its_maker_left_half_done_is_finished_by_the_next(dev, peer, carried_out):
+    q = dev.queue("q", create=True, nbytes=1024)
+    theirs = peer.dev.queue("q")
+    assert len(half_done_put(dev, q, carried_out)) == 6
+    item = theirs.get(timeout=0)
+    assert (item.meta, peer.run(contents, peer.dev, item.data)) == ("m", b"whole")
+    assert (q.stats().count, q.stats().nbytes, q.stats().held, q.poll()) == (1, 5, 1, None)
+
+
+def test_a_step_that_is_carried_out_again_much_later_changes_nothing(dev):
+    q = dev.queue("q", create=True, nbytes=1024)
+    changes, words = half_done_put(dev, q, 0), pages_of(q).words
+    q.get(timeout=0).release()  # which puts the depth and the list back to their old values
+    words[LOGS // 8 + 128 * 9 :][: 2 * len(changes)] = memoryview(
+        struct.pack(f"{2 * len(changes)}Q", *(word for pair in changes for word in pair))
+    ).cast("Q")
+    words[0] = words[0] & ~0xFFFF | 9 << 8 | len(changes)
+    assert (q.poll(), q.stats().depth, q.stats().done) == (None, 0, 1)
+
+
+def test_a_waiting_record_that_has_shrunk_is_not_filled(dev):
+    q = dev.queue("q", create=True, nbytes=1024)
+    q.put(dev.alloc(768))
+    entry = q._board.entry(1024, q._board.items.default_stream, None)
+    assert entry.place(False) is not True
+    pages_of(q).words[WORDS // 8 + 64 + 16 + 2] = 1
+    with pytest.raises(xipc.InvalidHandleError, match="damaged"):
+        entry.place(False)
+
+
+def use_after_damage(dev, damage, seed):
+    """Every call ends at once, with a result inside the arenas or with a typed error."""
+    chance = random.Random(seed)
+    with dev.queue("q", create=True, nbytes=2048, max_items=6) as q:
+        source, pages = filled(dev, bytes(500)), pages_of(q)
+        requests = [q.request(source, n) for n in range(3)]
+        held = [q.get(timeout=0), q.get(timeout=0)]
+        held[0].reply(source)
+        arenas = [(arena.ptr, arena.ptr + 2048) for arena in (q._board.items, q._board.replies)]
+        for at, word in damage:
+            pages.words[at // 8] = word
+
+        def keep(got):
+            held.append(got)
+            if isinstance(data := got.data, xipc.Array) and data.nbytes:
+                assert any(low <= data.ptr <= high - data.nbytes for low, high in arenas)
+
+        calls = [
+            lambda: q.put(source, timeout=0),
+            lambda: requests.append(q.request(source[:1], timeout=0)),
+            lambda: keep(q.get(timeout=0)),
+            lambda: keep(chance.choice(requests).result(timeout=0)),
+            lambda: chance.choice(held).release(),
+            lambda: held[1].reply(source, timeout=0),
+            lambda: q._owner._dismiss(
+                chance.randint(2, 3), 0, xipc.sharing.protocol.messages.Hello()
+            ),
+            q.stats,
+        ]
+        for _ in range(30):
+            with suppress(xipc.XipcError):
+                try:
+                    chance.choice(calls)()
+                except ValueError as error:
+                    assert "a reply already" in str(error)
+
+
+HOT = [
+    st.integers(0, 63).map(lambda index: WORDS + 8 * index),
+    st.integers(64, 64 + 16 * 12 - 1).map(lambda index: WORDS + 8 * index),
+    st.sampled_from([0, 528, 1040, LOGS + 1024, LOGS + 1032]),
+    st.tuples(st.integers(0, 11), st.integers(0, 4)).map(lambda p: (7 + p[0]) * HEADER + 8 * p[1]),
+]
+VALUES = st.integers(0, 13) | st.integers(0, (1 << 64) - 1) | st.integers(1 << 16, (3 << 16) + 300)
+VALUES |= st.sampled_from([(1 << 32) - 1, 1 << 31, (1 << 64) - 1, 255])
+
+
+@pytest.fixture(scope="module")
+def victim(tmp_path_factory):
+    peer = Peer("host", {"XIPC_DIR": str(tmp_path_factory.mktemp("victim") / "xipc")})
+    peer.patience = 20
+    yield peer
+    peer.close()
+
+
+@given(st.lists(st.tuples(st.one_of(HOT), VALUES), min_size=1, max_size=12), st.integers(0, 99))
+def test_damaged_pages_give_typed_errors_and_reach_nothing_outside(victim, damage, seed):
+    victim.run(use_after_damage, victim.dev, damage, seed)

@@ -1,0 +1,387 @@
+"""Queues with frameworks, multiprocessing, Ctrl-C and wrong use. The contract has the rest."""
+
+import asyncio
+import gc
+import itertools
+import multiprocessing
+import os
+import pickle
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+
+import numpy
+import pytest
+
+import standins
+import xipc
+from test_interrupts import at_step, ctrl_c
+from xipc.contract.peer import DEADLINE
+from xipc.contract.probes import MOMENT, eventually, footprint, footprint_within, held_stream
+from xipc.contract.queues import (
+    KIB,
+    WAIT,
+    ask,
+    is_accounted_for,
+    is_empty,
+    payload,
+    put,
+    take,
+    waiters,
+)
+
+GPU = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
+)
+
+
+def double(dev, count):
+    import torch
+
+    with dev.queue("q") as q, torch.inference_mode():
+        for item in itertools.islice(q.items("torch", WAIT), count):
+            item.reply({key: 2 * tensor.T for key, tensor in item.data.items()})
+
+
+def ask_in_torch(dev):
+    import torch
+
+    place = "cpu" if dev.backend == "host" else "cuda"
+    with dev.queue("q", create=True, nbytes=1 << 20) as q:
+        for rows in range(20):
+            plain = torch.arange(rows * 7.0, device=place).reshape(rows, 7)
+            sent = {"plain": plain, "strided": plain.to(torch.bfloat16).T[::2]}
+            with q.request(sent, timeout=WAIT).result("torch", DEADLINE) as reply:
+                assert all(torch.equal(reply.data[key], 2 * sent[key].T) for key in sent)
+
+
+@pytest.mark.parametrize("backend", ["host", GPU])
+def test_tensors_of_any_layout_go_there_and_back(spawn, backend):
+    front, worker = spawn(backend), spawn(backend)
+    worker.begin(double, worker.dev, 20)
+    front.run(ask_in_torch, front.dev)
+    worker.result()
+
+
+def overwrite_what_autograd_saved(dev):
+    import torch
+
+    q, weight = dev.queue("q", create=True, nbytes=256), torch.ones(4, requires_grad=True)
+    q.put(torch.ones(4))
+    with q.get("torch") as item:
+        loss = (weight * item.data).sum()
+    q.put(torch.zeros(4))
+    loss.backward()
+
+
+def keep_a_dropped_items_tensor(dev):
+    import torch
+
+    q = dev.queue("q", create=True, nbytes=256)
+    q.put(torch.ones(4))
+    kept = q.get("torch").data
+    with pytest.raises(xipc.WaitTimeoutError):
+        q.put(torch.zeros(4), timeout=MOMENT)
+    assert kept.tolist() == [1] * 4
+    del kept
+    q.put(torch.zeros(4), timeout=WAIT)
+
+
+def test_pytorch_never_sees_an_items_tensor_change_in_silence(peer):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        peer.run(overwrite_what_autograd_saved, peer.dev)
+    peer.run(keep_a_dropped_items_tensor, peer.dev)
+
+
+def use_side_streams_and_a_capture(dev):
+    import torch
+
+    q, side = dev.queue("q", create=True, nbytes=1 << 20), torch.cuda.Stream()
+    total, sums = torch.zeros(1 << 18, device="cuda"), []
+    for number in range(10):
+        torch.cuda._sleep(20_000_000)
+        q.put(total + number)
+        with torch.cuda.stream(side), q.get("torch", WAIT) as item:
+            torch.cuda._sleep(40_000_000)
+            sums.append(item.data.mean())
+    side.synchronize()
+    assert [mean.item() for mean in sums] == list(range(10))
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        total += 1
+        for call in (lambda: q.put(total), q.reserve(1, "int8", framework="torch").__enter__):
+            with pytest.raises(ValueError, match="being captured"):
+                call()
+    eventually(lambda: is_empty(q), "all the room is free")
+
+
+@pytest.mark.parametrize("backend", [GPU])
+def test_pytorchs_streams_are_followed_and_a_capture_is_refused(spawn, backend):
+    (peer := spawn(backend)).run(use_side_streams_and_a_capture, peer.dev)
+
+
+def test_what_the_framework_refuses_stays_the_next_or_fails_its_request(dev):
+    q, odd = dev.queue("q", create=True, nbytes=KIB), dev.empty(2, "complex32")
+    refused = q.request(odd)
+    q.put(numpy.arange(3)), q.put(odd, "odd")
+    assert [item.data.tolist() for item in q.get_many(5, "numpy")] == [[0, 1, 2]]
+    with pytest.raises(xipc.RequestFailedError, match="numpy cannot take"):
+        refused.result(timeout=0)
+    with pytest.raises(ValueError, match="numpy cannot take"):
+        q.get("numpy", 0)
+    assert ((item := q.get(timeout=0)).meta, item.attempt) == ("odd", 1)
+    request = q.request(None)
+    q.get(timeout=0).reply(odd, "as odd")
+    with pytest.raises(ValueError, match="numpy cannot take"):
+        request.result("numpy")
+    assert request.result(timeout=0).meta == "as odd"
+
+
+def test_an_exception_in_a_batch_fails_those_that_have_no_reply(dev):
+    q = dev.queue("q", create=True, nbytes=KIB)
+    requests = [q.request(None) for _ in range(2)]
+    q.put(None), q.put(None)
+    with pytest.raises(MemoryError), q.get_many(3) as items:
+        items[0].reply(None, "in time")
+        raise MemoryError("no room")
+    assert requests[0].result(timeout=0).meta == "in time"
+    with pytest.raises(xipc.RequestFailedError, match="MemoryError: no room"):
+        requests[1].result(timeout=0)
+    q.get(timeout=0)  # and dropped
+    assert (q.stats().done, q.stats().failed) == (1, 3)
+
+
+def test_confirm_tells_of_an_item_that_a_close_took_away(dev):
+    q = dev.queue("q", create=True, nbytes=2 * KIB)
+    put(dev, q, 1), put(dev, q, 2)
+    finished, unfinished = q.get_many(2)
+    finished.release(), q.close(), finished.confirm()
+    assert unfinished.data is None
+    with pytest.raises(xipc.ClosedError):
+        unfinished.confirm()
+
+
+def test_a_loops_tasks_get_room_in_turn_and_pass_a_stopped_waiter(dev, peer):
+    q, order = dev.queue("q", create=True, nbytes=4 * KIB, max_items=3), []
+
+    async def client(number):
+        for _ in range(3):
+            await q.put_async(payload(dev, number), number, timeout=WAIT)
+
+    async def main():
+        clients = asyncio.gather(*map(client, range(8)))
+        while len(order) < 24:
+            with await q.get_async(timeout=WAIT) as item:
+                order.append(item.meta)
+        await clients
+
+    put(dev, q, 9)
+    peer.begin(put, peer.dev, peer.dev.queue("q"), 9, 4 * KIB)
+    eventually(lambda: waiters(q), "it waits")
+    peer.stop(), take(dev, q)
+    asyncio.run(main())
+    assert set(order[:16]) == set(range(8))
+
+
+def put_from_a_thread_on_a_slow_stream(q):
+    def work():
+        time.sleep(MOMENT)
+        dev = xipc.open("cuda")
+        source, (stream, gate) = payload(dev, 1), held_stream(dev)
+        q.put(source, 1, stream=stream)
+        timer = threading.Timer(MOMENT, gate.set, [1])
+        timer.daemon = True
+        timer.start()
+
+    threading.Thread(target=work).start()
+
+
+def take_from_a_child(dev, method):
+    q = dev.queue("q", create=True, nbytes=KIB)
+    context = multiprocessing.get_context(method)
+    context.Process(target=put_from_a_thread_on_a_slow_stream, args=(q,)).start()
+    return take(dev, q)
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_childs_exit_waits_for_what_its_last_thread_has_put(spawn, method):
+    owner = spawn("cuda", **standins.cuda())
+    assert owner.run(take_from_a_child, owner.dev, method) == 1
+
+
+def drain(q, results):
+    results.put([item.meta for item in q.items(timeout=WAIT)])
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_child_that_starts_after_the_close_still_drains_it(dev, method):
+    context = multiprocessing.get_context(method)
+    results = context.Queue()
+    with dev.queue("q", create=True, nbytes=8 * KIB) as q:
+        for number in range(3):
+            put(dev, q, number)
+        (child := context.Process(target=drain, args=(q, results))).start()
+    assert results.get(timeout=DEADLINE) == [0, 1, 2]
+    child.join(DEADLINE)
+    assert child.exitcode == 0
+
+
+HASTY = """
+import multiprocessing, time, xipc
+
+def consume(q):
+    time.sleep(0.3)
+    print([item.meta for item in q])
+
+def produce(q):
+    for number in range(3):
+        q.put(None, number)  # and it exits with no close
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context("spawn")
+    with xipc.open("host") as dev, dev.queue("q", create=True, nbytes=1024) as q:
+        (producer := context.Process(target=produce, args=(q,))).start()
+        producer.join()
+        context.Process(target=consume, args=(q,)).start()
+"""
+
+
+def test_a_program_that_closes_and_joins_nothing_loses_nothing_and_is_silent(python, tmp_path):
+    (tmp_path / "hasty.py").write_text(HASTY)
+    result = python("hasty.py", timeout=DEADLINE)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "[0, 1, 2]\n", "")
+
+
+def fork_and_drop(dev):
+    q = dev.queue("q", create=True, nbytes=8 * KIB)
+    put(dev, q, 1)
+    item, request = q.get(), ask(dev, q, 2)
+    if not (pid := os.fork()):
+        calls = q.get, q.stats, item.release, request.result, partial(q.put, None)
+        refused = 0
+        for call in calls:
+            try:
+                call()
+            except xipc.ClosedError:
+                refused += 1
+        q.close()
+        del item, request, q, calls, call
+        os._exit(5 - refused)
+    return os.waitpid(pid, 0)[1], q.stats().held, q.stats().depth, item.meta, request.done()
+
+
+def test_a_forked_child_disturbs_nothing(peer):
+    assert peer.run(fork_and_drop, peer.dev) == (0, 1, 1, 1, False)
+
+
+def interrupt_every_step(dev, name):
+    q, stream = dev.queue("q", create=True, nbytes=4 * KIB, max_items=3), dev.stream()
+    source, on = payload(dev, 7), {"stream": stream, "timeout": WAIT}
+
+    def reserve():
+        with q.reserve(KIB, "uint8", 7, **on) as out:
+            dev.copy(out, source, stream)
+
+    def serve():
+        with q.get(**on) as item:
+            item.reply(source, 7, **on)
+
+    def is_drained():
+        with suppress(xipc.WaitTimeoutError):
+            assert take(dev, q, 0) == 7
+        return is_empty(q) and not q._board.records()
+
+    gc.disable()
+    for step in itertools.count():
+        got, request = (
+            [],
+            q.request(source, 7, **on) if name in ("get", "serve", "result") else None,
+        )
+        if name == "result":
+            serve()
+        eventually(lambda: stream.done, "all is written")
+        calls = {
+            "put": lambda: q.put(source, 7, **on),
+            "reserve": reserve,
+            "request": lambda: q.request(source, 7, **on),
+            "get": lambda got=got: got.append(q.get_many(2, **on)),
+            "serve": serve,
+            "result": lambda got=got, request=request: got.append(request.result(**on)),
+        }
+        place, error = at_step(step, ctrl_c, calls[name], ("xipc",))
+        raised = place and "__del__" not in place  # which swallows it
+        assert isinstance(error, KeyboardInterrupt) if raised else error is None, (place, error)
+        if name == "get" and not got:
+            assert q.stats().depth == 1, f"Ctrl-C lost an item, at {place}"
+        if name == "result" and not got:
+            assert request.result(**on).meta == 7, place
+        del error, calls, got, request
+        gc.collect(1)  # the traceback is in a cycle
+        eventually(is_drained, f"all is free after {place}")
+        assert is_accounted_for(q.stats())
+        if place is None:
+            break
+    return step
+
+
+@pytest.mark.parametrize("backend", ["host", "cuda"])
+@pytest.mark.parametrize("name", ["put", "reserve", "request", "get", "serve", "result"])
+def test_ctrl_c_at_any_step_loses_and_leaks_nothing(spawn, backend, name):
+    peer = spawn(backend, **(standins.cuda() if backend == "cuda" else {}))
+    assert peer.run(interrupt_every_step, peer.dev, name) > 10
+
+
+def test_a_queue_that_has_ended_leaves_nothing_behind(dev, peer):
+    def live_a_life():
+        with dev.queue("q", create=True, nbytes=KIB) as q:
+            theirs = peer.dev.queue("q")
+            request = ask(peer.dev, theirs, 1)
+            q.fileno(), q.get(timeout=WAIT).reply(None)
+            request.result(timeout=WAIT).release()
+            theirs.close()
+        return q
+
+    dev.export(None), dev.signal()
+    before = footprint()[0] + 3, footprint()[1]  # the rescue thread's, and the table's
+    _closed = [live_a_life() for _ in range(5)]
+    dev.queue("dropped", create=True, nbytes=KIB)
+    peer.collect()
+    eventually(lambda: footprint_within(before), "the memory has gone")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "cause"),
+    [
+        ("dev.queue('n', True, 0)", ValueError, "nbytes must be from 1"),
+        ("dev.queue('n', True, max_items=16385)", ValueError, "max_items must be from 1 to 16384"),
+        ("dev.queue('n', True, reply_nbytes=1.5)", TypeError, "reply_nbytes"),
+        ("dev.queue('n', True, retries=-1)", ValueError, "retries"),
+        ("dev.queue('n', 1024)", TypeError, "create must be"),
+        ("dev.queue('q', nbytes=1024)", ValueError, "pass create=True"),
+        ("dev.queue('n', timeout=0)", xipc.WaitTimeoutError, "named 'n'"),
+        ("dev.import_('q')", xipc.InvalidHandleError, "a queue; use queue"),
+        ("dev.receiver('q')", xipc.InvalidHandleError, "a queue; use queue"),
+        ("dev.sender('s', 8), dev.queue('s')", xipc.InvalidHandleError, "a channel; use receiver"),
+        ("q.put(object())", TypeError, "cannot put the value.*not an array"),
+        ("q.put(None, dev.empty(1, 'int8'))", TypeError, "meta holds only plain values"),
+        ("q.put(None, timeout=-1)", ValueError, "timeout"),
+        ("q.get('pytorch')", ValueError, "framework"),
+        ("q.get_many(0)", ValueError, "max_items"),
+        ("pickle.dumps(q)", TypeError, "send its name"),
+        ("q.close(), q.get()", xipc.ClosedError, "closed"),
+    ],
+)
+def test_wrong_use_is_refused_with_its_cause(dev, call, error, cause):
+    q = dev.queue("q", create=True, nbytes=KIB)
+    with pytest.raises(error, match=cause):
+        eval(call, {"dev": dev, "q": q, "pickle": pickle})
+
+
+def test_members_are_limited_and_their_places_are_reused(dev):
+    q = dev.queue("q", create=True, nbytes=KIB, max_items=1)
+    members = [dev.queue("q") for _ in range(254)]
+    with pytest.raises(xipc.DriverError, match="at most 255 members"):
+        dev.queue("q")
+    members.pop(7).close()
+    put(dev, late := dev.queue("q"), 5)
+    assert (take(dev, members[-1]), late.id > 255, len(q.stats().peers)) == (5, True, 255)

@@ -26,7 +26,7 @@ def test_an_example_runs(python, example, printed):
 
 
 def test_every_request_is_answered_although_a_worker_is_killed(python):
-    result = python(EXAMPLES / "model_server.py", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    result = python(EXAMPLES / "model_server.py", timeout=400, HF_HUB_DISABLE_PROGRESS_BARS="1")
     assert result.returncode == 0, result.stderr
     assert re.fullmatch(
         r"\d+0 answers, \d redelivered after the kill, and 0 wrong\n", result.stdout

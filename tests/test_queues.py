@@ -8,6 +8,7 @@ import os
 import pickle
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -181,6 +182,20 @@ def test_a_loops_tasks_get_room_in_turn_and_pass_a_stopped_waiter(dev, peer):
     peer.stop(), take(dev, q)
     asyncio.run(main())
     assert set(order[:16]) == set(range(8))
+
+
+def test_a_first_request_needs_none_of_the_loops_threads(dev):
+    q, asked = dev.queue("q", create=True, nbytes=KIB), threading.Event()
+
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        client = asyncio.ensure_future(asyncio.to_thread(asked.wait, WAIT))
+        await asyncio.sleep(0)
+        await dev.queue("q").request_async(None)
+        asked.set()
+        return await client
+
+    assert (asyncio.run(main()), q.stats().count) == (True, 1)
 
 
 def put_from_a_thread_on_a_slow_stream(q):

@@ -58,6 +58,7 @@ class Board(ext.Board):
         self.context, block = self.items.context, self.items.storage.block
         self.lasting = bool(block and block.kind.outlives_exporter)
         self._fetch_replies = fetch_replies
+        self._fetcher: Any = None
         self.replies: Arena | None = None
         self.lines: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
         """Of each event loop's tasks that wait for room."""
@@ -76,6 +77,19 @@ class Board(ext.Board):
                 raise malformed("a queue's replies are on another device")
             self.replies = self.replies or arena  # another thread may have come by
         return self.replies
+
+    async def reply_arena_async(self, deadline: Deadline) -> Arena:
+        """Not on the loop's own threads, which may all be waiting for this very request."""
+        import asyncio  # slow to import, and already loaded if this runs
+        from concurrent.futures import ThreadPoolExecutor
+
+        if self.replies is None:
+            fetcher = self._fetcher = self._fetcher or ThreadPoolExecutor(1, "xipc-replies")
+            try:
+                await asyncio.wrap_future(fetcher.submit(self.reply_arena, deadline))
+            finally:
+                self._fetcher = None  # its thread ends when the last task has let go of it
+        return self.reply_arena(deadline)
 
     def counts(self) -> Totals:
         return Totals.of(self.totals())

@@ -115,7 +115,7 @@ class Item(Reply):
         """Like `reply`, without blocking the event loop while there is no room."""
         board, request, deadline = self._board, self._request(), Deadline(timeout)
         message = board.items.read(obj, stream, "reply")  # now: tasks may change the current stream
-        arena = await reply_arena_async(board, deadline)
+        arena = await board.reply_arena_async(deadline)
         arena.track(message.stream)
         await sending.send_async(board, arena, message, meta, deadline, False, request)
 
@@ -141,12 +141,6 @@ class Item(Reply):
             raise ValueError("this item takes no reply: it came from put, not from request")
         entry.seen = True
         return entry
-
-
-async def reply_arena_async(board: Board, deadline: Deadline) -> Arena:
-    import asyncio  # slow to import, and already loaded if this runs
-
-    return board.replies or await asyncio.to_thread(board.reply_arena, deadline)
 
 
 def opened(

@@ -12,7 +12,7 @@ from xipc.channel.waiting import Waitable
 from xipc.queue import sending, waiting
 from xipc.queue.arena import Route
 from xipc.queue.board import Board
-from xipc.queue.items import Batch, Item, Request, opened, reply_arena_async, text_of
+from xipc.queue.items import Batch, Item, Request, opened, text_of
 from xipc.queue.owner import Owner
 from xipc.runtime import fork, waking
 from xipc.runtime.arguments import integer
@@ -111,7 +111,7 @@ class Queue(Waitable):
         """Like `request`, without blocking the event loop."""
         board, deadline = self._checked(), Deadline(timeout)
         message = board.items.read(obj, stream, "request")
-        await reply_arena_async(board, deadline)
+        await board.reply_arena_async(deadline)
         entry = await sending.send_async(board, board.items, message, meta, deadline, True)
         return Request(board, entry)
 

@@ -64,7 +64,7 @@ def source(tmp_path):
     return copy
 
 
-MOSTLY_THE_CORES = ["leases", "warm_imports", "wrong_exporters", "exhaustion"]
+MOSTLY_THE_CORES = ["leases", "warm_imports", "wrong_exporters", "exhaustion", "requests"]
 """Files of the contract that the toy backend runs only in the long form."""
 
 

@@ -107,7 +107,7 @@ static PyObject *strides_of(const DLTensor *t) {
     return strides;
 }
 
-static PyObject *layout_of(const DLTensor *t) {
+static PyObject *look_up_layout(const DLTensor *t) {
     PyObject *dtype = sizes_tuple((int64_t[]){t->dtype.code, t->dtype.bits, t->dtype.lanes}, 3);
     PyObject *shape = sizes_tuple(t->shape, t->ndim);
     PyObject *strides = t->strides ? strides_of(t) : Py_NewRef(Py_None);
@@ -116,6 +116,26 @@ static PyObject *layout_of(const DLTensor *t) {
             ? PyObject_CallFunctionObjArgs(linked.layout_of, dtype, shape, strides, NULL)
             : NULL;
     RELEASE(dtype, shape, strides);
+    return layout;
+}
+
+#define REMEMBERED_DIMENSIONS 4
+
+/* A model's tensors come in runs of one shape, and looking a layout up takes three new tuples. */
+static PyObject *layout_of(const DLTensor *t) {
+    static struct {
+        PyObject *layout;
+        int64_t key[2 + 2 * REMEMBERED_DIMENSIONS];
+    } last;
+    if (!t->strides || t->ndim < 0 || t->ndim > REMEMBERED_DIMENSIONS) return look_up_layout(t);
+    int64_t key[2 + 2 * REMEMBERED_DIMENSIONS] = {t->ndim};
+    memcpy(&key[1], &t->dtype, sizeof t->dtype);
+    for (int d = 0; d < t->ndim; d++) key[2 + 2 * d] = t->shape[d], key[3 + 2 * d] = t->strides[d];
+    if (last.layout && !memcmp(key, last.key, sizeof key)) return Py_NewRef(last.layout);
+    PyObject *layout = look_up_layout(t);
+    if (!layout) return NULL;
+    memcpy(last.key, key, sizeof key);
+    REPLACE(last.layout, Py_NewRef(layout));
     return layout;
 }
 

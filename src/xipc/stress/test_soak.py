@@ -147,7 +147,7 @@ class Server:
             self.rx.recv_into({"expected": self.landed}, timeout=DEADLINE)
 
     def _swap_requests(self, number: int) -> None:
-        self.outbox.put(self.weights[: number % 256], timeout=DEADLINE)
+        self.outbox.put(self.weights[: 16 * (number % 16)], timeout=DEADLINE)
         request = self.outbox.request(self.weights[:8], number, timeout=DEADLINE)
         self.loop.run_until_complete(self.inbox.get_async(timeout=DEADLINE)).release()
         with suppress(KeyError), self.inbox.get(timeout=DEADLINE) as item:

@@ -19,7 +19,7 @@ from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
 _TORCH = "torch.multiprocessing.Queue"
 _IN_PLACE, _COPIED = "xipc", "xipc, with the reply copied in"
 _ASKED, _ANSWERED = (3, 224, 224), (1000,)
-_PRODUCERS, _CONSUMERS, _DEPTH = 4, 2, 32
+_DEPTH = 32
 
 
 def _requester(there: Any, back: Any, side: Side) -> dict[str, Turn]:
@@ -132,15 +132,16 @@ def _member(pipe: Connection, backend: str, queue: Any, produces: bool) -> None:
 
 def pool(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     torch_and_place(dev)
+    producers, consumers = (1, 1) if quick else (4, 2)
     each, repeats = (4, 1) if quick else (50 if is_small(dev, quick) else 500, 3)
     queue = multiprocessing.get_context("spawn").Queue(_DEPTH)
     samples: dict[str, list[float]] = {"xipc": [], _TORCH: []}
-    counts = [each] * _PRODUCERS + [each * _PRODUCERS // _CONSUMERS] * _CONSUMERS
+    counts = [each] * producers + [each * producers // consumers] * consumers
     with (
         dev.queue("pool", create=True, nbytes=_DEPTH * MIB, max_items=_DEPTH),
         ExitStack() as stack,
     ):
-        roles = [number < _PRODUCERS for number in range(len(counts))]
+        roles = [number < producers for number in range(len(counts))]
         pipes = [stack.enter_context(partner(_member, dev.backend, queue, role)) for role in roles]
         for pipe in pipes:
             receive(pipe)
@@ -149,10 +150,14 @@ def pool(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
             for pipe, count in zip(pipes, counts, strict=True):
                 pipe.send((method, count))
             sums = [sum(ends) for ends in zip(*map(receive, pipes), strict=True)]
-            samples[method].append((time.perf_counter() - start) / (each * _PRODUCERS))
-            if sums != [_PRODUCERS * sum(range(each))] * 2:
+            samples[method].append((time.perf_counter() - start) / (each * producers))
+            if sums != [producers * sum(range(each))] * 2:
                 raise PartnerError(f"{method} delivered wrong values")
         for pipe in pipes:
             pipe.send(None)
+    who = (
+        "1 producer and 1 consumer" if quick else f"{producers} producers and {consumers} consumers"
+    )
+    work = f"{who}, a kernel on each item"
     for method, times in samples.items():
-        yield summarise("4 producers and 2 consumers, a kernel on each item", method, times[1:])
+        yield summarise(work, method, times[1:])

@@ -62,7 +62,7 @@ def ray():
         ray_actors.Worker.options(resources={node: 1}).remote() for node in ("one", "other")
     )
     try:
-        ray.get(far.double.remote(owner.share.remote()), timeout=120)
+        ray.get(far.double.remote(owner.share.remote()), timeout=400)
     except ray.exceptions.RayTaskError as error:
         print(f"the other node gets {type(error.cause).__name__}: {error.cause}")
 

@@ -57,7 +57,7 @@ class Arena(RuleBasedStateMachine):
         self.q = dev.queue(f"q{next(names)}", True, UNITS * UNIT, MOST, RETRIES)
         self.owner, self.stream = self.q._owner, self.q._board.items.default_stream
         self.boards = {number: self.join(number) for number in MEMBERS}
-        self.items, self.replies, self.asking = [], [], []
+        self.items, self.replies = [], []
         self.numbers, self.counts = itertools.count(), Counter()
         self.corpses = []
 

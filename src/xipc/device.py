@@ -287,9 +287,9 @@ class Device:
         """
         context, table = self._checked(), server.server_in(self._folder)
         names.check_name(name)
-        end = make_ring(context, slot_bytes, slots, policy, max_receivers, max_held)
         if type(require_receiver) is not bool:
             raise TypeError("require_receiver must be True or False")
+        end = make_ring(context, slot_bytes, slots, policy, max_receivers, max_held)
         end.name, end.requires_receiver = name, require_receiver
         channel = OpenChannel(end, self._channels)
         replaced = channel.note_replacement

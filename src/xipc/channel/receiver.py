@@ -2,19 +2,18 @@
 
 import select
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
-from typing import Any, Literal, Protocol, Self, TypeVar
+from typing import Any, Literal, Self
 
 from xipc._native import ext
 from xipc.backend.errors import (
     ClosedError,
-    EndOfStreamError,
     WaitTimeoutError,
     XipcError,
 )
 from xipc.channel import headers
+from xipc.channel.iteration import Messages
 from xipc.channel.receiver_ring import ReceiverRing
 from xipc.channel.ring import Form
 from xipc.channel.transfer.copies import Packer
@@ -170,9 +169,9 @@ class Receiver(Waitable):
 
     def messages(
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
-    ) -> "Messages":
+    ) -> Messages[Message]:
         """For `for` and `async for`. Each message is released when the next is asked for."""
-        return Messages(self, {"framework": framework, "timeout": timeout, "stream": stream})
+        return Messages(self.recv, self.recv_async, framework, timeout, stream)
 
     def recv_into(
         self,
@@ -310,46 +309,3 @@ class Receiver(Waitable):
             end.release(slot, seq)
             meta, preamble = headers.decode_meta(encoded), []
         return meta, TransferReader(end, ref, deadline, plan, preamble)
-
-
-class Messages:
-    def __init__(self, receiver: Receiver, arguments: dict[str, Any]) -> None:
-        self._receiver, self._arguments = receiver, arguments
-
-    def __iter__(self) -> Iterator[Message]:
-        with suppress(EndOfStreamError):
-            while True:
-                with self._receiver.recv(**self._arguments) as message:
-                    yield message
-
-    def __aiter__(self) -> AsyncIterator[Message]:
-        return AsyncMessages(partial(self._receiver.recv_async, **self._arguments))
-
-
-class _Releasable(Protocol):
-    def release(self) -> None: ...
-
-
-_Held = TypeVar("_Held", bound=_Releasable)
-
-
-class AsyncMessages(AsyncIterator[_Held]):
-    """Not an async generator: after `break`, that would hold its message until the loop ran."""
-
-    def __init__(self, receive: Callable[[], Awaitable[_Held]]) -> None:
-        self._receive = receive
-        self._current: _Held | None = None
-
-    async def __anext__(self) -> _Held:
-        self._release()
-        try:
-            self._current = await self._receive()
-        except EndOfStreamError:
-            raise StopAsyncIteration from None
-        return self._current
-
-    def _release(self) -> None:
-        if self._current is not None:
-            self._current.release()
-
-    __del__ = _release

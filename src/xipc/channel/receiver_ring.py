@@ -34,13 +34,18 @@ def field_of(welcome: Any, key: str, cls: type, low: int = 0, high: int = 1 << 6
     return value
 
 
+def check_format(welcome: Any, what: str, newest: int) -> None:
+    """Refuse what a joiner is told, unless it comes from a `what` of a format that is known."""
+    if (version := field_of(welcome, "version", int, 1)) > newest:
+        raise InvalidHandleError(f"the {what} has the newer format {version}; upgrade xipc here")
+    if what != "channel" and "slots" in welcome:  # release 0.1 takes every joiner for a receiver
+        raise InvalidHandleError("that name is a channel; use receiver")
+
+
 class ReceiverRing(ext.Receiving, Ring):
     def __init__(self, welcome: Any, bell: Bell | None) -> None:
         """The sender rings `bell`. One of release 0.1 gives none, so a thread watches instead."""
-        if (version := field_of(welcome, "version", int, 1)) > r.CHANNEL_VERSION:
-            raise InvalidHandleError(
-                f"the channel has the newer format {version}; upgrade xipc here"
-            )
+        check_format(welcome, "channel", r.CHANNEL_VERSION)
         slots = field_of(welcome, "slots", int, 1, r.MAX_SLOTS)
         slot_bytes, max_held = (
             field_of(welcome, "slot_bytes", int, 1),

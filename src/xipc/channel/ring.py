@@ -12,7 +12,7 @@ from xipc.channel.area import Area
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import aligned
 from xipc.memory.storage import Storage
-from xipc.runtime.context import host
+from xipc.runtime.context import Context, host
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.sharing.protocol.messages import malformed
@@ -44,9 +44,12 @@ def answer_to(loan: int, mapped: bool) -> int:
     return (4 * loan + TAKES_LOANS + (not mapped)) % (1 << 64)
 
 
+def new_buffer(context: Context, kind: str, nbytes: int) -> Buffer:
+    return Buffer(Storage.allocate(StreamRef(context), context.kind(kind), nbytes), 0, nbytes)
+
+
 def host_buffer(nbytes: int) -> Buffer:
-    context = host()
-    return Buffer(Storage.allocate(StreamRef(context), context.kind("device"), nbytes), 0, nbytes)
+    return new_buffer(host(), "device", nbytes)
 
 
 def row_bytes(slots: int, with_bell: bool) -> int:

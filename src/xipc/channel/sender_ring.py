@@ -10,9 +10,7 @@ from xipc.backend.errors import ClosedError, PeerLostError, XipcError
 from xipc.channel import ring as r
 from xipc.channel.ring import HostWords, Ring
 from xipc.channel.transfer.direct import Lender
-from xipc.memory.buffer import Buffer
 from xipc.memory.layout import aligned
-from xipc.memory.storage import Storage
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef
@@ -70,8 +68,7 @@ class SenderRing(ext.Sending, Ring):
         max_held: int,
     ) -> None:
         """`max_held` is 0 for the policy `block`."""
-        nbytes = slots * aligned(slot_bytes)
-        data = Buffer(Storage.allocate(StreamRef(context), context.kind("auto"), nbytes), 0, nbytes)
+        data = r.new_buffer(context, "auto", slots * aligned(slot_bytes))
         control = r.host_buffer(r.control_bytes(slots))
         counter = Counter(Timeline.new(context))
         fields = self.set_up(data, control, slots, slot_bytes, max_held, [counter])

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 from xipc._native import ext
-from xipc.backend.errors import InvalidHandleError, PeerLostError, StaleHandleError, os_error
-from xipc.channel.receiver_ring import field_of
+from xipc.backend.errors import PeerLostError, StaleHandleError, os_error
+from xipc.channel.receiver_ring import check_format, field_of
 from xipc.memory.buffer import Buffer
 from xipc.queue.board import Board
 from xipc.queue.pages import QUEUE_VERSION
@@ -22,10 +22,7 @@ def join(
 ) -> Board:
     """`target` is the queue's name, or its handle."""
     welcome = Import(context, folder, None, None, None, deadline, "queue").run(target, check_open)
-    if (version := field_of(welcome, "version", int, 1)) > QUEUE_VERSION:
-        raise InvalidHandleError(f"the queue has the newer format {version}; upgrade xipc here")
-    if "slots" in welcome:  # release 0.1 takes every joiner for a receiver
-        raise InvalidHandleError("that name is a channel; use receiver")
+    check_format(welcome, "queue", QUEUE_VERSION)
     replies = field_of(welcome, "replies", str)
     if not (meant_as_handle(replies) and meant_as_handle(field_of(welcome, "handle", str))):
         raise malformed("a queue with no handle")

@@ -9,12 +9,11 @@ from contextlib import suppress
 from functools import partial
 
 from xipc._native import ext
-from xipc.backend import SIGNAL, Kind
+from xipc.backend import SIGNAL
 from xipc.backend.errors import InvalidHandleError, XipcError
-from xipc.channel.ring import host_buffer
+from xipc.channel.ring import host_buffer, new_buffer
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import aligned
-from xipc.memory.storage import Storage
 from xipc.queue import pages
 from xipc.queue.board import Board
 from xipc.queue.pages import Fate, Member, Stage
@@ -22,7 +21,6 @@ from xipc.runtime import fork
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE, IDLE, Job
 from xipc.runtime.retirer import log
 from xipc.sharing.exporting import listing, server
@@ -37,10 +35,6 @@ _INVITATION_TIME = 300.0
 
 def _size(name: str, given: int | None, default: int, most: int) -> int:
     return default if given is None else integer(name, given, most + 1, least=1)
-
-
-def _allocate(context: Context, kind: Kind, nbytes: int) -> Buffer:
-    return Buffer(Storage.allocate(StreamRef(context), kind, nbytes), 0, nbytes)
 
 
 def _offer(context: Context, root: object) -> Offer:
@@ -68,7 +62,7 @@ class _Replies:
     def _make(self) -> tuple[Buffer, Offer]:
         with self._lock:
             if self._made is None:
-                data = _allocate(self._context, self._context.kind("auto"), self._nbytes)
+                data = new_buffer(self._context, "auto", self._nbytes)
                 self._made = data, _offer(self._context, data)
                 self._listed.regions = {**self._listed.regions, **self._made[1].regions}
             return self._made
@@ -94,9 +88,9 @@ class Owner:
             "max_items": max_items,
             "nbytes": nbytes,
             "reply_nbytes": reply_nbytes,
-            "data": _allocate(context, context.kind("auto"), aligned(nbytes)),
+            "data": new_buffer(context, "auto", aligned(nbytes)),
             "control": host_buffer(control_bytes),
-            "marks": _allocate(context, context.kind(SIGNAL.name), marks_bytes),
+            "marks": new_buffer(context, SIGNAL.name, marks_bytes),
             "handle": "",
         }
         self._listed = _offer(context, self._common)

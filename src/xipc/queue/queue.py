@@ -1,13 +1,12 @@
 """The Queue: what its owner and every other member put into and get from."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, Self
 
 from xipc._native import ext
-from xipc.backend.errors import ClosedError, EndOfStreamError, WaitTimeoutError
-from xipc.channel.receiver import AsyncMessages
+from xipc.backend.errors import ClosedError, WaitTimeoutError
+from xipc.channel.iteration import Messages
 from xipc.channel.waiting import Waitable
 from xipc.queue import sending, waiting
 from xipc.queue.arena import Route
@@ -188,9 +187,9 @@ class Queue(Waitable):
 
     def items(
         self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
-    ) -> "Items":
+    ) -> Messages[Item]:
         """For `for` and `async for`, until the end. Each is released when the next is asked for."""
-        return Items(self, {"framework": framework, "timeout": timeout, "stream": stream})
+        return Messages(self.get, self.get_async, framework, timeout, stream)
 
     def poll(self, timeout: float | None = 0) -> Literal["item"] | None:
         """Whether an item comes within `timeout` seconds. Another consumer may yet take it.
@@ -294,17 +293,3 @@ def _put_back(*taken: object) -> None:
     for each in taken:
         if isinstance(entry := getattr(each, "_entry", each), ext.Entry):
             entry.put_back()
-
-
-class Items:
-    def __init__(self, queue: Queue, arguments: dict[str, Any]) -> None:
-        self._queue, self._arguments = queue, arguments
-
-    def __iter__(self) -> Iterator[Item]:
-        with suppress(EndOfStreamError):
-            while True:
-                with self._queue.get(**self._arguments) as item:
-                    yield item
-
-    def __aiter__(self) -> AsyncIterator[Item]:
-        return AsyncMessages(partial(self._queue.get_async, **self._arguments))

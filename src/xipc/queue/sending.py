@@ -18,12 +18,12 @@ def send(
     arena: Arena,
     message: Message,
     meta: Any,
-    timeout: float | Deadline | None,
+    timeout: float | None,
     asks: bool = False,
     request: ext.Entry | None = None,
 ) -> ext.Entry:
     """`asks` makes it a request. With a `request`, it is the reply to that."""
-    deadline, encoded = Deadline.of(timeout), ext.encode_meta(meta, len(message.body), HEADER_ROOM)
+    deadline, encoded = Deadline(timeout), ext.encode_meta(meta, len(message.body), HEADER_ROOM)
     entry = board.entry(message.nbytes, message.stream, request)
     try:
         if isinstance(wanted := entry.place(False), list):

@@ -22,12 +22,6 @@ class Deadline:
         self.timeout = math.inf if timeout is None else seconds("timeout", timeout)
         self.start = time.monotonic() if start is None else start
 
-    @staticmethod
-    def of(timeout: "float | Deadline | None") -> "Deadline":
-        if timeout is None:
-            return FOREVER
-        return timeout if isinstance(timeout, Deadline) else Deadline(timeout)
-
     def elapsed(self) -> float:
         return time.monotonic() - self.start
 

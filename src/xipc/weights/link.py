@@ -12,7 +12,7 @@ from xipc.backend.errors import (
     XipcError,
 )
 from xipc.channel import ring as r
-from xipc.channel.receiver_ring import field_of
+from xipc.channel.receiver_ring import check_format, field_of
 from xipc.channel.ring import HostWords
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout
@@ -53,12 +53,7 @@ class Hold:
 
 class Link:
     def __init__(self, context: Context, folder: str, welcome: Any, bell: Bell | None) -> None:
-        if (version := field_of(welcome, "version", int, 1)) > pages.PUBLISHER_VERSION:
-            raise InvalidHandleError(
-                f"the publisher has the newer format {version}; upgrade xipc here"
-            )
-        if "slots" in welcome:  # release 0.1 takes every joiner for a receiver
-            raise InvalidHandleError("that name is a channel; use receiver")
+        check_format(welcome, "publisher", pages.PUBLISHER_VERSION)
         if (backend := field_of(welcome, "backend", str)) != context.backend:
             raise InvalidHandleError(
                 f"the publisher uses the backend {backend!r}, and this Device {context.backend!r}; "

@@ -7,6 +7,7 @@ functions cross, and both ends use nothing but the public API.
 
 import asyncio
 import builtins
+import collections
 import gc
 import importlib
 import io
@@ -184,6 +185,10 @@ def loaded_files():
     """Of every module of xipc and its backends."""
     ours = {name: module for name, module in sys.modules.items() if name.startswith("xipc")}
     return {name: module.__file__ for name, module in ours.items()}
+
+
+def export_a_named_tuple(dev):
+    return dev.export({"pair": xipc.register(collections.namedtuple("Pair", "a b"))(1, 2)})
 
 
 def class_name(value):

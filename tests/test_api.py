@@ -15,7 +15,7 @@ PUBLIC = {
         EndOfStreamError Message Receiver Sender Publisher Subscriber Update Snapshot
         Queue Batch Item Reply Request RequestFailedError Stats PeerStats
         NativeHandle NotExportableError PeerLostError
-        Signal StaleHandleError Stream WaitTimeoutError XipcError backends open wait""",
+        Signal StaleHandleError Stream WaitTimeoutError XipcError backends open register wait""",
     xipc.backend: """PINNED SIGNAL Allocation Backend BackendUnavailableError
         Descriptor DeviceInfo Driver DriverError DriverEvent InvalidHandleError Kind Memory
         EntryPoints NativeCall Batch Move Walk Piece Strided NotExportableError VirtualCalls
@@ -52,6 +52,7 @@ def test_the_public_names_are_deliberate(owner):
 
 SIGNATURES = """
 open: backend device
+register: cls * name
 wait: receivers timeout
 Receiver.poll: timeout
 Device.alloc: nbytes kind stream max_nbytes

@@ -249,6 +249,12 @@ def test_a_tree_keeps_its_structure_values_and_layouts(pair):
     assert user.run(contents, user.dev, tree["arrays"]["whole"]) == pattern(256)[64:128]
 
 
+def test_a_registered_class_reaches_an_old_peer_as_its_plain_base(start):
+    owner, user = start("new"), start("old")
+    handle = owner.run(puppet.export_a_named_tuple, owner.dev)
+    assert user.dev.import_(handle) == {"pair": (1, 2)}
+
+
 def test_a_tree_may_take_many_packets_and_batches_of_fds(pair):
     owner, user = pair
     buffers = [owner.run(filled, owner.dev, pattern(8, seed)) for seed in range(260)]

@@ -30,6 +30,7 @@ from xipc.queue.items import Batch, Item, Reply, Request
 from xipc.queue.queue import Queue
 from xipc.runtime.context import BackendStatus
 from xipc.sharing.native import NativeHandle
+from xipc.sharing.protocol.classes import register
 from xipc.sharing.protocol.handle import Handle
 from xipc.sharing.protocol.stats import PeerStats, Stats
 from xipc.sync.event import Event
@@ -82,5 +83,6 @@ __all__ = [
     "XipcError",
     "backends",
     "open",
+    "register",
     "wait",
 ]

@@ -26,7 +26,8 @@
     each(deadline) each(inherited) each(malformed) each(stream_broke) each(layout_of)              \
         each(form_of) each(too_much_metadata) each(ordered_dict) each(handle) each(encode)         \
             each(decode_any) each(decode_entry) each(decode_body) each(astuple) each(region)       \
-                each(array_leaf) each(encode_special) each(decode_special) each(ties_by_keeper)
+                each(array_leaf) each(encode_special) each(decode_special) each(take_apart)        \
+                    each(restore) each(ties_by_keeper)
 #define AS_FIELD(name) PyObject *name;
 extern struct Linked {
     LINKED(AS_FIELD)

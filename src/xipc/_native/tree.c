@@ -6,9 +6,10 @@
 #define MAX_NODES (1 << 22)
 #define MAX_TEXT (250 << 20)
 
-/* The last two are not part of the format. TEXT is for a class that arrives as a plain str, and
- * Python turns a SPECIAL into a SCALAR or a DTYPE_OF, or else it is a leaf. */
-enum { LEAF, LIST, TUPLE, DICT, ORDERED, BIG_INT, COMPLEX, SCALAR, DTYPE_OF, TEXT, SPECIAL };
+enum { LEAF, LIST, TUPLE, DICT, ORDERED, BIG_INT, COMPLEX, SCALAR, DTYPE_OF };
+/* These are not part of the format. TEXT is for a class that arrives as a plain str. Python turns a
+ * SPECIAL into a SCALAR or a DTYPE_OF, and an OTHER into a container; or else each is a leaf. */
+enum { TEXT = DTYPE_OF + 1, SPECIAL, OTHER };
 
 typedef struct {
     PyObject *leaves;
@@ -48,11 +49,13 @@ static long form_of(PyObject *node) {
     return number;
 }
 
-static int has_leaf(PyObject *encoded) {
+/* A key must be hashable as it arrives, whether or not its class does. */
+static int is_no_key(PyObject *encoded) {
     if (PyTuple_CheckExact(encoded)) return PyLong_AsLong(PyTuple_GetItem(encoded, 0)) == LEAF;
     PyObject *children = PyList_CheckExact(encoded) ? PyList_GetItem(encoded, 1) : NULL;
+    if (children && PyLong_AsLong(PyList_GetItem(encoded, 0)) != TUPLE) return 1;
     for (Py_ssize_t i = 0; children && i < PyList_Size(children); i++)
-        if (has_leaf(PyList_GetItem(children, i))) return 1;
+        if (is_no_key(PyList_GetItem(children, i))) return 1;
     return 0;
 }
 
@@ -62,7 +65,7 @@ static PyObject *encode(Walk *walk, PyObject *node);
 static PyObject *encode_each(Walk *walk, PyObject *children, int are_keys) {
     for (Py_ssize_t i = 0; children && i < PyList_Size(children); i++) {
         PyObject *child = PyList_GetItem(children, i), *encoded = encode(walk, child);
-        if (encoded && are_keys && has_leaf(encoded)) {
+        if (encoded && are_keys && is_no_key(encoded)) {
             PyErr_Format(PyExc_TypeError, "a key must be a plain value or a tuple of them, not %R",
                          child);
             Py_CLEAR(encoded);
@@ -89,7 +92,9 @@ static PyObject *encode_metadata(Walk *walk, PyObject *node) {
     return encoded;
 }
 
-static PyObject *encode_container(Walk *walk, PyObject *node, long form, PyObject *id) {
+/* `node` has the items of `original`, which is kept so that its id is not given out again. */
+static PyObject *encode_container(Walk *walk, PyObject *original, PyObject *node, long form,
+                                  PyObject *tag, PyObject *id) {
     const Walk before = *walk;
     const int keyed = form == DICT || form == ORDERED;
     const Py_ssize_t size = PyObject_Size(node);
@@ -102,10 +107,11 @@ static PyObject *encode_container(Walk *walk, PyObject *node, long form, PyObjec
     walk->depth++;
     int failed = append(encoded, encode_each(walk, PySequence_List(node), keyed)) ||
                  (keyed && append(encoded, encode_each(walk, PyMapping_Values(node), 0))) ||
-                 (form == ORDERED && append(encoded, encode_metadata(walk, node)));
+                 (form == ORDERED && append(encoded, encode_metadata(walk, node))) ||
+                 (tag != Py_None && append(encoded, encode(walk, tag)));
     walk->depth--;
     if (!failed && walk->depth) { /* the root cannot occur again */
-        PyObject *cost = Py_BuildValue("OOLLi", node, encoded, walk->nodes - before.nodes,
+        PyObject *cost = Py_BuildValue("OOLLi", original, encoded, walk->nodes - before.nodes,
                                        walk->text - before.text, walk->deepest - walk->depth);
         failed = !cost || PyDict_SetItem(walk->seen, id, cost) < 0;
         Py_XDECREF(cost);
@@ -138,6 +144,17 @@ static PyObject *encode_leaf(Walk *walk, PyObject *node, PyObject *id) {
     return encoded;
 }
 
+static PyObject *encode_other(Walk *walk, PyObject *node, PyObject *id) {
+    PyObject *parts = PyObject_CallFunctionObjArgs(linked.take_apart, node, NULL), *plain, *tag,
+             *encoded = NULL;
+    long form;
+    if (parts && PyArg_ParseTuple(parts, "lOO", &form, &plain, &tag))
+        encoded = form == LEAF ? encode_leaf(walk, node, id)
+                               : encode_container(walk, node, plain, form, tag, id);
+    Py_XDECREF(parts);
+    return encoded;
+}
+
 static PyObject *encode(Walk *walk, PyObject *node) {
     if (PyUnicode_CheckExact(node) || PyBytes_CheckExact(node)) walk->text += PyObject_Size(node);
     if (is_plain(node)) return Py_NewRef(node);
@@ -160,8 +177,11 @@ static PyObject *encode(Walk *walk, PyObject *node) {
     PyObject *id = form < 0 ? NULL : PyLong_FromVoidPtr(node), *encoded;
     if (!id) return NULL;
     PyObject *known = PyDict_GetItem(walk->seen, id);
-    if (form == LEAF) encoded = known ? Py_NewRef(known) : encode_leaf(walk, node, id);
-    else encoded = known ? encode_again(walk, node, known) : encode_container(walk, node, form, id);
+    const int known_leaf = known && PyTuple_CheckExact(known) && PyTuple_Size(known) == 2;
+    if (known) encoded = known_leaf ? Py_NewRef(known) : encode_again(walk, node, known);
+    else if (form == LEAF) encoded = encode_leaf(walk, node, id);
+    else if (form == OTHER) encoded = encode_other(walk, node, id);
+    else encoded = encode_container(walk, node, node, form, Py_None, id);
     Py_DECREF(id);
     return encoded;
 }
@@ -215,6 +235,17 @@ static PyObject *decode_mapping(PyObject *node, long form, PyObject *leaves, int
     return mapping;
 }
 
+/* Takes over the reference to `plain`. A node has a tag if it has an item at `place`. */
+static PyObject *with_class(PyObject *plain, PyObject *node, int place, PyObject *leaves,
+                            int depth) {
+    if (!plain || PyObject_Size(node) <= place) return plain;
+    PyObject *tag = decode(item(node, place), leaves, depth + 1);
+    PyObject *restored =
+        tag ? PyObject_CallFunctionObjArgs(linked.restore, plain, tag, NULL) : NULL;
+    RELEASE(plain, tag);
+    return restored;
+}
+
 static PyObject *decode(PyObject *node, PyObject *leaves, int depth) {
     if (is_plain(node) || PyLong_CheckExact(node)) return Py_NewRef(node);
     if (!is_array(node)) return PyErr_SetNone(PyExc_TypeError), NULL;
@@ -222,13 +253,15 @@ static PyObject *decode(PyObject *node, PyObject *leaves, int depth) {
     const long form = first ? PyLong_AsLong(item(node, 0)) : -1;
     switch (form) {
     case LEAF: return PyObject_GetItem(leaves, first);
-    case LIST: return decode_each(first, leaves, depth);
+    case LIST: return with_class(decode_each(first, leaves, depth), node, 2, leaves, depth);
     case TUPLE:
         if ((decoded = decode_each(first, leaves, depth)))
             REPLACE(decoded, PyList_AsTuple(decoded));
-        return decoded;
+        return with_class(decoded, node, 2, leaves, depth);
     case DICT:
-    case ORDERED: return decode_mapping(node, form, leaves, depth);
+    case ORDERED:
+        decoded = decode_mapping(node, form, leaves, depth);
+        return with_class(decoded, node, form == DICT ? 3 : 4, leaves, depth);
     case BIG_INT: return PyObject_CallFunction(OBJECT(&PyLong_Type), "Oi", first, 16);
     case SCALAR:
     case DTYPE_OF: return PyObject_CallFunctionObjArgs(linked.decode_special, node, NULL);

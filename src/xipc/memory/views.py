@@ -185,7 +185,7 @@ class Reader:
             return self._cuda_array(array)
         raise TypeError(
             f"a {type(array).__name__} is not an array: it has neither DLPack nor the CUDA "
-            "array interface"
+            "array interface. If it is a dataclass or an enum, pass its class to xipc.register."
         )
 
 

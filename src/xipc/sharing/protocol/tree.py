@@ -6,11 +6,15 @@ takes a peer's skeleton, unchecked. The walks are in _native/tree.c.
 
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from xipc._native import ext
-from xipc.sharing.protocol import scalars
+from xipc.backend.errors import InvalidHandleError
+from xipc.runtime.block import Block
+from xipc.runtime.exportable import Exportable
+from xipc.sharing.protocol import classes, scalars
 from xipc.sharing.protocol.handle import Handle
 
 MAX_DEPTH = 64
@@ -19,7 +23,8 @@ MAX_NODES = 1 << 22
 MAX_METADATA_BYTES = 250 << 20
 
 _LEAF, _LIST, _TUPLE, _DICT, _ORDERED, _BIG_INT, _COMPLEX = range(7)
-_TEXT, _SPECIAL = 9, 10
+_TEXT, _SPECIAL, _OTHER = 9, 10, 11
+_NOTE = "note"
 
 flatten, rebuild = ext.flatten, ext.rebuild
 
@@ -31,18 +36,63 @@ def too_much_metadata() -> ValueError:
     )
 
 
+class Noted(dict[Any, Any]):
+    """It arrives as a plain dict. Only `note_in` reads the plain values that go with it."""
+
+    def __init__(self, items: Mapping[Any, Any], subject: str, note: object) -> None:
+        super().__init__(items)
+        self.tag = _NOTE, subject, note
+
+
+def note_in(skeleton: Any, subject: str) -> Any:
+    """The note of a tree whose root was `Noted` on that subject, or `None`."""
+    if type(skeleton) is not list or len(skeleton) < 4 or skeleton[0] != _DICT:
+        return None
+    with suppress(InvalidHandleError):  # another kind of tag may have arrays
+        kind, about, note = rebuild(skeleton[3], ())
+        return note if (kind, about) == (_NOTE, subject) else None
+    return None
+
+
 @lru_cache(256)
-def _form_of(cls: type) -> int:
+def _plain_form_of(cls: type) -> int:
     for base, form in ((OrderedDict, _ORDERED), (Mapping, _DICT), (list, _LIST), (tuple, _TUPLE)):
         if issubclass(cls, base):
             return form
+    return _LEAF
+
+
+@lru_cache(256)
+def _form_of(cls: type) -> int:
+    """Any class that is `_OTHER` may yet be registered."""
+    if cls is OrderedDict:
+        return _ORDERED
+    if _plain_form_of(cls) != _LEAF:
+        return _OTHER
     if scalars.may_encode(cls):
         return _SPECIAL
-    return {complex: _COMPLEX, Handle: _TEXT}.get(cls, _LEAF)
+    if hasattr(cls, "__dlpack__") or issubclass(cls, Exportable | Block):
+        return _LEAF
+    return {complex: _COMPLEX, Handle: _TEXT}.get(cls, _OTHER)
+
+
+def _is_plain(value: object) -> bool:
+    with suppress(TypeError, ValueError):
+        return not flatten(value)[1]
+    return False
+
+
+def _take_apart(value: Any) -> tuple[int, Any, classes.Tag | None]:
+    if type(value) is Noted:
+        return _DICT, value, value.tag
+    plain, tag = classes.take_apart(value, _is_plain) or (value, None)
+    cls: type = type(plain)
+    return _plain_form_of(cls), plain, tag
 
 
 ext.link(form_of=_form_of, too_much_metadata=too_much_metadata, ordered_dict=OrderedDict)
 ext.link(encode_special=scalars.encode, decode_special=scalars.decode)
+ext.link(take_apart=_take_apart, restore=classes.restore)
 
 
 def _search(node: Any, wanted: list[int]) -> str | None:

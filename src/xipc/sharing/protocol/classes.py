@@ -1,0 +1,248 @@
+"""Containers that keep their class in a tree. See docs/formats.md.
+
+Each travels as a plain container with a tag: (kind, the class's name, more). A name only ever
+picks among classes that this process already has, so a peer can make it import or call nothing new.
+"""
+
+import dataclasses
+import enum
+import importlib
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any, TypeAlias, TypeVar, overload
+
+from xipc.memory.frameworks.base import attributes_of, warn
+
+Tag: TypeAlias = tuple[str, str, Any]
+_Class = TypeVar("_Class", bound=type)
+
+_FACTORIES = {cls.__name__: cls for cls in (bool, dict, float, int, list, set, str, tuple)}
+_TRANSFORMERS_MODULES = (
+    *("transformers.modeling_outputs", "transformers.generation.utils"),
+    *("transformers.tokenization_utils_base", "transformers.feature_extraction_utils"),
+)
+
+_names: dict[type, str] = {}
+_registered: dict[str, type] = {}
+_found: dict[tuple[str, str], type] = {}
+
+
+@overload
+def register(cls: _Class, *, name: str | None = None) -> _Class: ...
+@overload
+def register(*, name: str | None = None) -> Callable[[_Class], _Class]: ...
+def register(cls: Any = None, *, name: str | None = None) -> Any:
+    """Let a dataclass, named tuple or enum arrive as itself. Both processes must register it.
+
+    They match it by its module and name. Give `name` where those differ between the programs.
+    It is also a decorator.
+    """
+    if name is not None and not (isinstance(name, str) and name):
+        raise TypeError(f"name must be a str that is not empty, not {name!r}")
+    if cls is None:
+        return lambda cls: register(cls, name=name)
+    if not isinstance(cls, type) or _kind_of(cls) is None:
+        raise TypeError(
+            f"only a dataclass, named tuple or enum can be registered, not {cls!r}. Put "
+            "@xipc.register above @dataclass; register other classes with PyTorch's pytree."
+        )
+    _names[cls] = name or _name_of(cls)
+    _registered[_names[cls]] = cls
+    return cls
+
+
+def take_apart(value: Any, is_plain: Callable[[object], bool]) -> tuple[Any, Tag] | None:
+    """The plain container that stands for it, and its tag. `None` if its class does not travel."""
+    cls = type(value)
+    if issubclass(cls, _transformers_bases()):
+        return value, ("transformers", _name_of(cls), None)
+    if (name := _names.get(cls)) is not None:
+        return _take_apart_registered(value, name)
+    if cls is defaultdict:
+        factory = value.default_factory
+        if factory is None or factory in _FACTORIES.values():
+            return value, ("defaultdict", getattr(factory, "__name__", ""), None)
+    elif (node := _pytree_nodes().get(cls)) is not None:
+        if _kind_of(cls) == "namedtuple":
+            return value, ("pytree", _name_of(cls), None)
+        children, context = node.flatten_fn(value)
+        if is_plain(context):
+            return _take_apart_node(value, list(children), context)
+    return None
+
+
+def restore(plain: Any, tag: Any) -> Any:
+    """The plain container itself, if this process cannot make the class. Both are a peer's."""
+    kind, name, more = tag
+    if type(kind) is not str or type(name) is not str:
+        raise TypeError
+    fallback = plain[0] if kind == "enum" else plain
+    if (make := _MAKERS.get(kind)) is None:
+        return fallback
+    try:
+        return make(name, plain, more)
+    except _Unknown:
+        if kind == "transformers" or (kind == "pytree" and (not more or more[2])):
+            return fallback  # it was a mapping or a sequence in its sender too
+        why = "this process has not registered it"
+    except Exception as error:
+        why = f"this process's class does not take it: {error!r}"
+    with suppress(Warning):  # as an error, it would lose the message
+        warn(f"a {name[:200]!r} arrives as a {type(fallback).__name__}, as {why}")
+    return fallback
+
+
+class _Unknown(Exception):
+    """This process has no class of that name."""
+
+
+def _name_of(cls: type) -> str:
+    module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
+    return f"{module}.{cls.__qualname__}"
+
+
+def _kind_of(cls: type) -> str | None:
+    if issubclass(cls, enum.Enum):
+        return "enum"
+    if issubclass(cls, tuple):
+        return "namedtuple" if hasattr(cls, "_fields") else None
+    return "dataclass" if dataclasses.is_dataclass(cls) else None
+
+
+def _take_apart_registered(value: Any, name: str) -> tuple[Any, Tag]:
+    if isinstance(value, enum.Enum):
+        return (value.value if isinstance(value, enum.Flag) else value.name,), ("enum", name, None)
+    if isinstance(value, tuple):
+        return value, ("namedtuple", name, value._fields)  # type: ignore[attr-defined]
+    attributes = attributes_of(value)
+    attributes.pop("__orig_class__", None)  # set on an instance of a generic class
+    if isinstance(value, Mapping | list):
+        return value, ("dataclass", name, attributes)
+    return attributes, ("dataclass", name, None)
+
+
+def _take_apart_node(value: Any, children: list[Any], context: object) -> tuple[Any, Tag]:
+    """A mapping or sequence stays one, for a peer that lacks its class."""
+    name = _name_of(type(value))
+    if not isinstance(value, Mapping | list | tuple):
+        return children, ("pytree", name, (context, None, False))
+    same = list(map(id, _values(value))) == list(map(id, children))
+    return value, ("pytree", name, (context, None if same else children, True))
+
+
+def _values(container: Any) -> list[Any]:
+    return list(container.values() if isinstance(container, Mapping) else container)
+
+
+def _registered_as(kind: str, name: str) -> Any:
+    if (cls := _registered.get(name)) is None:
+        raise _Unknown
+    if _kind_of(cls) != kind:
+        raise TypeError(f"it is no {kind}")
+    return cls
+
+
+def _enum(name: str, plain: Any, unused: object) -> Any:
+    cls = _registered_as("enum", name)
+    return cls(plain[0]) if issubclass(cls, enum.Flag) else cls[plain[0]]
+
+
+def _named_tuple(name: str, plain: Any, fields: Any) -> Any:
+    cls = _registered_as("namedtuple", name)
+    if cls._fields != fields:
+        raise ValueError(f"its fields are {cls._fields} here, and {fields} there")
+    return cls._make(plain)
+
+
+def _dataclass(name: str, plain: Any, beside: Any) -> Any:
+    """As pickle does, without `__init__`: `__post_init__` has run in the sender."""
+    cls = _registered_as("dataclass", name)
+    made, attributes = cls.__new__(cls), dict(plain if beside is None else beside)
+    if beside is not None:
+        (made.extend if isinstance(made, list) else made.update)(plain)
+    for field in dataclasses.fields(cls):
+        if field.name in attributes:
+            object.__setattr__(made, field.name, attributes.pop(field.name))
+        elif field.init and not hasattr(made, field.name):
+            raise ValueError(f"the field {field.name!r} was not sent")
+    if attributes:
+        vars(made).update(attributes)
+    return made
+
+
+def _default_dict(name: str, plain: Any, unused: object) -> Any:
+    return defaultdict(_FACTORIES[name] if name else None, plain)
+
+
+def _pytree_nodes() -> dict[Any, Any]:
+    return getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {})
+
+
+def _find(kind: str, name: str, candidates: Callable[[], Iterator[Any]]) -> Any:
+    if (kind, name) not in _found:
+        named = [cls for cls in candidates() if isinstance(cls, type) and _name_of(cls) == name]
+        if not named:
+            raise _Unknown
+        _found[kind, name] = named[-1]
+    return _found[kind, name]
+
+
+def _pytree_node(name: str, plain: Any, more: Any) -> Any:
+    cls = _find("pytree", name, lambda: iter(_pytree_nodes().copy()))
+    if issubclass(cls, (defaultdict, *_transformers_bases())):
+        raise TypeError("it has a kind of its own")
+    if _kind_of(cls) == "namedtuple":
+        return cls._make(plain)
+    context, children, _ = more
+    return _pytree_nodes()[cls].unflatten_fn(_values(children or plain), context)
+
+
+def _transformers_bases() -> tuple[type, ...]:
+    places = (
+        ("transformers.utils.generic", "ModelOutput"),
+        ("transformers.tokenization_utils_base", "BatchEncoding"),
+        ("transformers.feature_extraction_utils", "BatchFeature"),
+    )
+    return tuple(filter(None, (getattr(sys.modules.get(at), name, None) for at, name in places)))
+
+
+@cache
+def _load_transformers_classes() -> None:
+    """transformers loads its modules only when they are used."""
+    for module in _TRANSFORMERS_MODULES:
+        with suppress(ImportError), warnings.catch_warnings(action="ignore"):
+            importlib.import_module(module)
+
+
+def _descendants(bases: Any) -> Iterator[type]:
+    for base in bases:
+        yield base
+        yield from _descendants(base.__subclasses__())
+
+
+def _of_transformers(name: str, plain: Any, unused: object) -> Any:
+    if "transformers" not in sys.modules:
+        raise _Unknown
+    _load_transformers_classes()
+    cls = _find("transformers", name, lambda: _descendants(_transformers_bases()))
+    if not issubclass(cls, dict):
+        return cls(plain)
+    made: Any = cls.__new__(cls)  # its `__init__` would take a lone list apart
+    vars(made).update(dict.fromkeys(field.name for field in dataclasses.fields(made)))
+    for key, value in plain.items():
+        made[key] = value
+    return made
+
+
+_MAKERS: dict[str, Callable[[str, Any, Any], Any]] = {
+    "dataclass": _dataclass,
+    "defaultdict": _default_dict,
+    "enum": _enum,
+    "namedtuple": _named_tuple,
+    "pytree": _pytree_node,
+    "transformers": _of_transformers,
+}

@@ -13,14 +13,16 @@ import sys
 import uuid
 from pathlib import Path
 
-EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+HERE = Path(__file__).resolve().parent
+EXAMPLES = HERE.parent / "examples"
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
 SIOCSIFFLAGS, UP = 0x8914, 1
 
 
-def on_new_node(*command):
-    node = Path(str(uuid.uuid4())).resolve()
-    node.write_text(node.name)
-    enter = 'mount --bind "$0" /proc/sys/kernel/random/boot_id && exec "$@"'
+def on_new_node(name, *command):
+    node = Path(f"node-{name}").resolve()
+    node.write_text(str(uuid.uuid4()))
+    enter = f'mount --bind "$0" {BOOT_ID} && exec "$@"'
     env = {**os.environ, "XIPC_DIR": f"{node}.xipc"}
     return subprocess.Popen(["unshare", "--mount", "sh", "-c", enter, node, *command], env=env)
 
@@ -39,7 +41,7 @@ def sync():
 def torchrun(*script):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
     launch += ["--master-addr=127.0.0.1", "--master-port=29500"]
-    nodes = [on_new_node(*launch, f"--node-rank={rank}", *script) for rank in (0, 1)]
+    nodes = [on_new_node(rank, *launch, f"--node-rank={rank}", *script) for rank in (0, 1)]
     assert [node.wait(240) for node in nodes] == [0, 0]
 
 
@@ -47,16 +49,24 @@ def ray():
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     import ray
 
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(EXAMPLES), os.environ.get("PYTHONPATH", "")])
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        [str(EXAMPLES), str(HERE), os.environ.get("PYTHONPATH", "")]
+    )
     sys.path.insert(0, str(EXAMPLES))
     import ray_actors
 
     start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--num-cpus=2"]
     start += ["--disable-usage-stats", f"--object-store-memory={80 << 20}"]
-    head = ["--head", "--port=6379", "--include-dashboard=false", '--resources={"one": 1}']
-    for arguments in (head, ["--address=127.0.0.1:6379", '--resources={"other": 1}']):
-        assert on_new_node(*start, *arguments).wait(120) == 0
+    head = ["--head", "--port=6379", "--include-dashboard=false"]
+    for name, arguments in (("one", head), ("other", ["--address=127.0.0.1:6379"])):
+        resources = f'--resources={{"{name}": 1}}'
+        assert on_new_node(name, *start, *arguments, resources).wait(120) == 0
     ray.init("127.0.0.1:6379")
+    # The driver moves to the node that Ray has put it on.
+    here = next(n for n in ray.nodes() if n["NodeID"] == ray.get_runtime_context().get_node_id())
+    node = Path("node-one" if "one" in here["Resources"] else "node-other").resolve()
+    subprocess.run(["mount", "--bind", node, BOOT_ID], check=True)
+    os.environ["XIPC_DIR"] = f"{node}.xipc"
     ray_actors.main()
     owner, far = (
         ray_actors.Worker.options(resources={node: 1}).remote() for node in ("one", "other")
@@ -65,6 +75,14 @@ def ray():
         ray.get(far.double.remote(owner.share.remote()), timeout=400)
     except ray.exceptions.RayTaskError as error:
         print(f"the other node gets {type(error.cause).__name__}: {error.cause}")
+    del owner, far
+    import ray_scenarios
+
+    ray_scenarios.run_all()
+
+
+def bench():
+    subprocess.run([sys.executable, "-m", "xipc", "bench", "--only=ray", *sys.argv[2:]], check=True)
 
 
 if __name__ == "__main__":
@@ -72,4 +90,4 @@ if __name__ == "__main__":
     with socket.socket() as sock:
         fcntl.ioctl(sock, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", UP))
     socket.sethostname("localhost")
-    {"resident": resident, "sync": sync, "ray": ray}[sys.argv[1]]()
+    {"resident": resident, "sync": sync, "ray": ray, "bench": bench}[sys.argv[1]]()

@@ -1,4 +1,5 @@
 import os
+import select
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import hypothesis
 import pytest
 
 import xipc
-from xipc.contract.peer import Peer
+from xipc.contract.peer import DEADLINE, Peer
 
 
 def pytest_configure(config):
@@ -84,3 +85,23 @@ def install(tmp_path):
         return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
     return register
+
+
+@pytest.fixture
+def serve():
+    """Starts `xipc serve`, and waits for its first line."""
+    servers = []
+
+    def start(path, name="model", backend="host", options=(), **env):
+        command = [sys.executable, "-m", "xipc", "serve", path, "--name", name, *options]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        server = subprocess.Popen([*command, "--backend", backend], env=os.environ | env, **pipes)
+        servers.append(server)
+        assert select.select([server.stdout], [], [], 5 * DEADLINE)[0]
+        server.announcement = server.stdout.readline()
+        return server
+
+    yield start
+    for server in servers:
+        server.kill()
+        server.communicate(timeout=DEADLINE)

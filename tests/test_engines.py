@@ -1,5 +1,6 @@
 """torchrun and Ray, for real, on two nodes that can reach nothing but each other."""
 
+import json
 import os
 import subprocess
 import sys
@@ -12,10 +13,10 @@ ISOLATED = ["--map-root-user", "--net", "--uts", "--pid", "--mount-proc", "--kil
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo", "XIPC_BACKEND": "host"}
 
 
-def run_cluster(engine):
+def run_cluster(*arguments):
     with tempfile.TemporaryDirectory() as folder:  # pytest's is too long for Ray's sockets
         result = subprocess.run(
-            ["unshare", *ISOLATED, sys.executable, CLUSTER, engine],
+            ["unshare", *ISOLATED, sys.executable, CLUSTER, *arguments],
             env={**os.environ, **QUIET, "RAY_TMPDIR": folder, "HOME": folder},
             cwd=folder,
             capture_output=True,
@@ -40,8 +41,14 @@ def test_under_torchrun_one_rank_on_each_node_publishes_what_was_broadcast():
     assert sorted(printed.splitlines()) == ["rank 1 has step 3: 216", "rank 3 has step 3: 216"]
 
 
-def test_ray_actors_share_on_a_node_and_another_node_is_told_the_remedy():
+def test_ray_actors_share_on_a_node_and_copy_between_nodes():
     printed = run_cluster("ray")
     assert "the owner sees [2.0, 2.0, 2.0, 2.0]" in printed
     assert "the other node gets InvalidHandleError: the handle is from another machine" in printed
     assert "STRICT_PACK" in printed
+    assert "the transport's scenarios passed on cpu" in printed
+
+
+def test_the_benchmark_times_ray_with_xipc_and_with_its_object_store():
+    rows = json.loads(run_cluster("bench", "--quick", "--json"))["results"]
+    assert [row["method"] for row in rows[:2]] == ["xipc", "Ray's object store"]

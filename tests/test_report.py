@@ -23,7 +23,7 @@ from xipc.cli.doctor import suites
 files, patience = sys.argv.pop(1).split(), sys.argv.pop(1)
 chosen = [path for path in suites.contract_files() if path.stem in files]
 suites.contract_files, suites.PATIENCE = lambda: chosen, float(patience)
-bench.CASES = {"hop": bench.CASES["hop"]}
+bench.USUAL = ["hop"]
 xipc.cli.main()
 """
 

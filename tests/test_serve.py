@@ -2,10 +2,7 @@
 
 import json
 import os
-import select
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -19,34 +16,6 @@ from xipc.contract.probes import contents
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 MIB = 1 << 20
-
-
-@pytest.fixture
-def serve():
-    servers = []
-
-    def start(path, name="model", backend="host", **env):
-        command = [
-            sys.executable,
-            "-m",
-            "xipc",
-            "serve",
-            path,
-            "--name",
-            name,
-            "--backend",
-            backend,
-        ]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        servers.append(server := subprocess.Popen(command, env={**os.environ, **env}, **pipes))
-        assert select.select([server.stdout], [], [], 2 * DEADLINE)[0]
-        server.announcement = server.stdout.readline()
-        return server
-
-    yield start
-    for server in servers:
-        server.kill()
-        server.communicate(timeout=DEADLINE)
 
 
 def test_every_dtype_is_served_read_only_until_the_server_is_stopped(serve, dev, tmp_path, folder):

@@ -1,8 +1,9 @@
 """Share GPU memory and signals between processes. Start with `xipc.open`.
 
-These names, `xipc.backend` and the `xipc` command are the public interface.
+These names, `xipc.backend`, `xipc.integrations` and the `xipc` command are the public interface.
 """
 
+from xipc import integrations as integrations
 from xipc.backend import Kind
 from xipc.backend.errors import (
     BackendUnavailableError,

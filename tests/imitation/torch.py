@@ -59,6 +59,9 @@ class Storage:
         return self._ptr
 
 
+UntypedStorage = Storage
+
+
 class Tensor:
     layout, dtype, is_meta, is_quantized = strided, uint8, False, False
 

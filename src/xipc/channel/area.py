@@ -55,6 +55,8 @@ class Area:
     def set_up_area(self, data: Buffer, written: Iterable[Lifetime]) -> tuple[object, ...]:
         """Returns the fields of C's `Area`. `written` is what else its streams write or wait on."""
         self.storage = storage = data._checked()
+        if storage.block is not None:
+            storage.block.recycled = True
         self.context, self.ptr = storage.context, data.ptr
         self.on_host = storage.host_ptr is not None
         self.default_stream = StreamRef(self.context)

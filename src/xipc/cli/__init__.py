@@ -103,18 +103,30 @@ def _top(
 
 @app.command("serve")
 def _serve(
-    path: Annotated[Path, typer.Argument(help="A safetensors file, or a model's folder.")],
+    path: Annotated[
+        str, typer.Argument(help="A safetensors file, a model's folder, or a hub id: org/model.")
+    ],
     name: Annotated[str, typer.Option(help="The name that workers attach to.")],
     backend: BackendOption = "auto",
     device: DeviceOption = 0,
+    revision: Annotated[
+        str | None, typer.Option(help="A hub model's branch, tag or commit.")
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="Cast the weights to float32, bfloat16 or float16.")
+    ] = None,
 ) -> None:
     """Load a model into shared, read-only memory once, and hold it until stopped."""
     try:
         check_name(name)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--name") from None
+    if dtype not in (None, *serve.DTYPES):
+        raise typer.BadParameter(
+            f"it must be one of {', '.join(serve.DTYPES)}", param_hint="--dtype"
+        )
     with xipc.open(backend, device) as dev:
-        serve.run(dev, path, name)
+        serve.run(dev, path, name, revision, dtype)
 
 
 @app.command("demo")
@@ -146,7 +158,7 @@ def _bench(
     if unknown := set(only or ()) - set(bench.CASES):
         raise typer.BadParameter(f"{min(unknown)!r} is not one of {', '.join(bench.CASES)}")
     with xipc.open(backend) as dev:
-        found = bench.run(dev, only or list(bench.CASES), quick, Console(stderr=True))
+        found = bench.run(dev, only or bench.USUAL, quick, Console(stderr=True))
     if as_json:
         print(json.dumps(found, indent=2))
     else:

@@ -13,18 +13,24 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
 import xipc
+from xipc.channel.transfer.copies import Packer, Run
 from xipc.cli import checkpoint
 from xipc.cli.checkpoint import CheckpointError, Stored
 from xipc.cli.terminal import size
-from xipc.memory.layout import aligned
+from xipc.memory.layout import aligned, parse_layout
+from xipc.memory.views import Reader
+from xipc.runtime.deadline import FOREVER
 from xipc.sharing.protocol import names
+from xipc.sharing.protocol.model_files import ModelFiles
 
+DTYPES = "float32", "bfloat16", "float16"
 _STAGE_BYTES = 16 << 20
+_MOST_SETTINGS_BYTES = 32 << 20
 
 
-def run(dev: xipc.Device, path: Path, name: str) -> None:
+def run(dev: xipc.Device, target: str, name: str, revision: str | None, dtype: str | None) -> None:
     names.check_free(dev._folder, name)
-    tensors = checkpoint.read(path)
+    tensors = checkpoint.read(path := checkpoint.resolve(target, revision))
     if not tensors:
         raise CheckpointError(path, "it has no tensors")
     total = sum(stored.nbytes for stored in set(tensors.values()))
@@ -33,8 +39,10 @@ def run(dev: xipc.Device, path: Path, name: str) -> None:
     columns = "Loading", BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn()
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=total)
-        arrays = load(dev, tensors, lambda nbytes: progress.advance(task, nbytes))
-    dev.export(arrays, name, readonly=True)
+        arrays = load(dev, tensors, lambda nbytes: progress.advance(task, nbytes), dtype)
+    files = ModelFiles(_beside(path, "config.json"), _beside(path, "generation_config.json"), dtype)
+    total = sum(arrays[key].nbytes for key in {at: key for key, at in tensors.items()}.values())
+    dev.export(files.beside(arrays), name, readonly=True)
     with suppress(KeyboardInterrupt):
         where = f"{dev.backend}:{dev.index} ({dev.name})"
         print(f"Serving {name!r}: {len(arrays):,} tensors, {size(total)}, on {where}.", flush=True)
@@ -42,30 +50,44 @@ def run(dev: xipc.Device, path: Path, name: str) -> None:
             time.sleep(0.2)  # not `pause`, which misses a signal that another thread is given
 
 
+def _beside(path: Path, name: str) -> bytes | None:
+    """The weights are served whatever is wrong with these; a worker that needs one says so."""
+    file = (path if path.is_dir() else path.parent) / name
+    with suppress(OSError):
+        if file.is_file() and file.stat().st_size <= _MOST_SETTINGS_BYTES:
+            return file.read_bytes()
+    return None
+
+
 def load(
-    dev: xipc.Device, tensors: Mapping[str, Stored], advance: Callable[[int], object]
+    dev: xipc.Device,
+    tensors: Mapping[str, Stored],
+    advance: Callable[[int], object],
+    dtype: str | None = None,
 ) -> dict[str, xipc.Array]:
     """Into one allocation, through two small pinned buffers that take turns."""
-    offsets, used = {}, 0
+    places, used = {}, 0
     for stored in dict.fromkeys(tensors.values()):
-        offsets[stored] = aligned(used)
-        used = offsets[stored] + stored.nbytes
+        served = dtype if dtype and stored.dtype in DTYPES else stored.dtype
+        places[stored] = stored.shape, served, aligned(used)
+        used = aligned(used) + parse_layout(stored.shape, served).nbytes
     memory = dev.alloc(used, _lasting_kind(dev))
+    views = {stored: memory.view(*place) for stored, place in places.items()}
     stages = [_Stage(dev), _Stage(dev)]
     turns = itertools.cycle(stages)
-    for path, group in itertools.groupby(offsets, attrgetter("file")):
+    for path, group in itertools.groupby(places, attrgetter("file")):
         with open(path, "rb") as file:
             for stored in group:
                 file.seek(stored.start)
-                target = memory[offsets[stored] :][: stored.nbytes]
+                _, served, offset = places[stored]
                 for done in range(0, stored.nbytes, _STAGE_BYTES):
-                    piece = target[done : done + _STAGE_BYTES]
-                    if not next(turns).carry(file.readinto, piece):
+                    stage, nbytes = next(turns), min(_STAGE_BYTES, stored.nbytes - done)
+                    if not stage.fill(file.readinto, nbytes):
                         raise CheckpointError(path, "it was cut short while it was being read")
-                    advance(piece.nbytes)
+                    offset += stage.unload(nbytes, stored.dtype, memory[offset:], served)
+                    advance(nbytes)
     for stage in stages:
         stage.stream.synchronize()
-    views = {at: memory.view(at.shape, at.dtype, offset) for at, offset in offsets.items()}
     return {name: views[stored] for name, stored in tensors.items()}
 
 
@@ -75,13 +97,24 @@ class _Stage:
         self._bytes = memoryview(
             (ctypes.c_char * _STAGE_BYTES).from_address(self._buffer._host_ptr or 0)
         )
+        self._packer: Packer | None = None
 
-    def carry(self, read_into: Callable[[memoryview], int], piece: xipc.Buffer) -> bool:
+    def fill(self, read_into: Callable[[memoryview], int], nbytes: int) -> bool:
         self.stream.synchronize()
-        if read_into(self._bytes[: piece.nbytes]) != piece.nbytes:
-            return False
-        self._dev.copy(piece, self._buffer[: piece.nbytes], self.stream)
-        return True
+        return read_into(self._bytes[:nbytes]) == nbytes
+
+    def unload(self, nbytes: int, dtype: str, target: xipc.Buffer, served: str) -> int:
+        """To the start of `target`. Returns how many bytes that fills."""
+        if served == dtype:
+            self._dev.copy(target[:nbytes], self._buffer[:nbytes], self.stream)
+            return nbytes
+        count, context = nbytes // parse_layout((), dtype).nbytes, self._dev._context
+        view = Reader(context).read(self._buffer.view(count, dtype))
+        layout = parse_layout(count, served)
+        self._packer = self._packer or Packer(context)
+        moves = self._packer.prepare([Run(view, 0, layout, 0, layout.nbytes)], inward=True)
+        moves.enqueue(self.stream._checked(), target.ptr, FOREVER)
+        return layout.nbytes
 
 
 def _lasting_kind(dev: xipc.Device) -> str:

@@ -4,7 +4,6 @@ Only its pickler learns this: a pickle that is stored, or leaves the machine, co
 """
 
 import multiprocessing
-import os
 import threading
 import time
 import weakref
@@ -23,6 +22,10 @@ from xipc.backend.errors import (
     XipcError,
 )
 from xipc.device import Device
+from xipc.integrations.devices import context_with, device_for
+from xipc.integrations.parcels import parcels, pickle_ttl
+from xipc.integrations.torch.reducers import keep_storages_in_place
+from xipc.memory import frameworks
 from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
 from xipc.memory.storage import Window
@@ -32,8 +35,7 @@ from xipc.queue.owner import wait_while_drained
 from xipc.queue.pages import Control
 from xipc.queue.queue import Queue
 from xipc.runtime import fork
-from xipc.runtime.arguments import seconds
-from xipc.runtime.context import Context, context_of, devices_of
+from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.exiting import Stage, at_exit
 from xipc.runtime.reaper import GRACE, IDLE, Job, the_reaper
@@ -45,7 +47,6 @@ from xipc.sync.counter import Shareable
 from xipc.sync.event import Event
 from xipc.sync.signal import Signal
 
-_DEFAULT_TTL = 300.0
 _DROP_TIME = 0.5
 
 
@@ -65,17 +66,17 @@ class _Courier:
     """Owns the exports, since the objects do not know which `Device` made them."""
 
     def __init__(self) -> None:
-        self._devices: dict[tuple[Context, str], Device] = {}
+        self._used = False
         self._unclaimed: dict[Export | _Invitation, object] = {}
         """With the starter of the child, if it is among that child's arguments."""
         self._patience: Deadline | None = None
 
     def device(self, context: Context) -> Device:
-        key = context, default_folder()
-        return self._devices.get(key) or self._devices.setdefault(key, Device(context))
+        self._used = True
+        return device_for("objects", context)
 
     def send(self, thing: Window | Shareable, context: Context) -> str:
-        ttl, dev = _ttl(), self.device(context)
+        ttl, dev = pickle_ttl(), self.device(context)
         handle = dev.export(thing, once=True)
         if (
             isinstance(thing, Shareable)
@@ -89,7 +90,7 @@ class _Courier:
 
     def invite(self, board: Board) -> None:
         self._unclaimed[invitation := _Invitation(board.control)] = get_spawning_popen()
-        board.context.reaper.start(self._forget(invitation, Deadline(_ttl())))
+        board.context.reaper.start(self._forget(invitation, Deadline(pickle_ttl())))
 
     def wait_for_claims(self) -> None:
         """A worker that returns an object, or puts it in a queue, may exit the next moment."""
@@ -107,7 +108,7 @@ class _Courier:
 
     def finish_dropping(self) -> None:
         """A signal that a pool's last task has dropped is closed in the background."""
-        if self._devices:
+        if self._used:
             with suppress(WaitTimeoutError):
                 Deadline(_DROP_TIME).poll(lambda: not the_reaper().busy(), "clean-up")
 
@@ -129,14 +130,6 @@ class _Courier:
 
 
 _courier = fork.per_process(_Courier)
-
-
-def _ttl() -> float:
-    text = os.environ.get("XIPC_PICKLE_TTL", "").strip()
-    try:
-        return seconds("XIPC_PICKLE_TTL", float(text or _DEFAULT_TTL))
-    except ValueError:
-        raise ValueError(f"XIPC_PICKLE_TTL must be 0 or more seconds, not {text!r}") from None
 
 
 def _is_open(thing: Window | Shareable | None) -> bool:
@@ -185,13 +178,9 @@ def _reduce_queue(queue: Queue) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     return _rebuild_queue, (board.context.backend, board.context.info.uuid, str(board.handle))
 
 
-def _context_with(backend: str, uuid: str) -> Context:
-    return context_of(backend, next((i.index for i in devices_of(backend) if i.uuid == uuid), 0))
-
-
 def _rebuild_queue(backend: str, uuid: str, handle: str) -> Any:
     try:
-        board = join(_context_with(backend, uuid), default_folder(), handle, FOREVER, lambda: None)
+        board = join(context_with(backend, uuid), default_folder(), handle, FOREVER, lambda: None)
     except StaleHandleError:
         return _Undelivered(PeerLostError, "the queue's owner had gone before it arrived")
     except XipcError as error:
@@ -202,7 +191,7 @@ def _rebuild_queue(backend: str, uuid: str, handle: str) -> Any:
 
 def _rebuild(backend: str, uuid: str, handle: str) -> Any:
     try:
-        return _courier().device(_context_with(backend, uuid)).import_(handle, timeout=None)
+        return _courier().device(context_with(backend, uuid)).import_(handle, timeout=None)
     except StaleHandleError:
         return _Undelivered(
             StaleHandleError,
@@ -220,6 +209,7 @@ _rebuild.__module__ = _rebuild_queue.__module__ = _Undelivered.__module__ = "xip
 
 def _wait_for_claims() -> None:
     _courier().wait_for_claims()
+    parcels().wait_at_exit()
     wait_while_drained()
     _courier().finish_dropping()
 
@@ -232,6 +222,7 @@ def register() -> None:
     for cls in (Buffer, Array, Signal, Event):
         ForkingPickler.register(cls, _reduce)
     ForkingPickler.register(Queue, _reduce_queue)
+    frameworks.when_torch_is_used.append(keep_storages_in_place)
     _wait_at_exit()
     util.register_after_fork(_wait_at_exit, _wait_at_exit)  # a new child forgets its finalisers
     # Sooner too: by then, Python 3.12 refuses to start the thread that would serve an importer.

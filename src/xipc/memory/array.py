@@ -77,6 +77,7 @@ class Array(Window):
         if device == CPU:
             ptr = self._host_ptr or 0
             storage.hand_to(None)
+            frameworks.torch()  # which may be the consumer, and may then queue the tensor
             for current in frameworks.current_streams(context):  # it may upload pinned memory
                 storage.track(current)
         else:

@@ -85,7 +85,7 @@ def assign(module: Any, weights: Any, strict: bool) -> None:
     if initial := [places[0].path for _, places in own if any(place.saved for place in places)]:
         warn(
             f"the export lacks {len(initial)} of the module's tensors, which keep their present "
-            f"values: {_some(initial)}. Of its own keys, these match nothing: {_some(unused)}."
+            f"values: {some_of(initial)}. Of its own keys, these match nothing: {some_of(unused)}."
         )
     device, like = served[0][2].device, framework.like
     with torch.inference_mode(False), torch.no_grad():
@@ -99,7 +99,7 @@ def assign(module: Any, weights: Any, strict: bool) -> None:
     module.eval()  # in training mode, batch norm would write to its read-only statistics
 
 
-def _some(names: Iterable[Any]) -> str:
+def some_of(names: Iterable[Any]) -> str:
     shown = [repr(name) for name in names]
     more = f" and {len(shown) - _NAMED} more" if len(shown) > _NAMED else ""
     return ", ".join(shown[:_NAMED]) + more or "none"

@@ -46,6 +46,7 @@ class Block:
         "loans",
         "memory",
         "origin",
+        "recycled",
         "sharers",
         "users",
     )
@@ -62,6 +63,8 @@ class Block:
         self.index: Any = None
         self.loans: set[weakref.ref[Any]] | None = None
         """What frameworks hold it by, for as long as that is the only way to its bytes."""
+        self.recycled = False
+        """It holds messages or snapshots, so its bytes change whoever still holds it."""
         self._offers = 0
         self._fds: list[int] = []
         self._descriptor: tuple[int, Descriptor] | None = None

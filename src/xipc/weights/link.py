@@ -201,4 +201,6 @@ class Link:
         if storage.context is not context:
             raise malformed("a snapshot in another backend's memory")
         storage.readonly = True
+        if storage.block is not None:
+            storage.block.recycled = True
         return Mapped(storage, catalog, *pages.decode_catalog(catalog, nbytes))

@@ -18,9 +18,11 @@ from xipc.cli.bench import (
     host_queue,
     paced,
     queues,
+    ray_actors,
     resident,
     sharing,
     signals,
+    unchanged,
     weight_sync,
     weights,
 )
@@ -50,7 +52,11 @@ CASES: dict[str, Callable[[xipc.Device, bool], Iterable[Timing]]] = {
     "generator": weight_sync.generator,
     "publish": weight_sync.publish,
     "attach": resident.attach,
+    "unchanged": unchanged.unchanged,
+    "ray": ray_actors.actors,
 }
+USUAL = [case for case in CASES if case != "ray"]
+"""Ray starts servers that listen on the network, so it runs only when it is asked for."""
 
 
 def run(dev: xipc.Device, cases: Sequence[str], quick: bool, progress: Console) -> dict[str, Any]:

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from xipc.cli.checkpoint.file import CheckpointError, Stored, read_file
 from xipc.cli.checkpoint.folder import choose
+from xipc.cli.checkpoint.hub import resolve
 from xipc.cli.checkpoint.names import is_index
 from xipc.cli.checkpoint.shards import merge, read_shards
 
-__all__ = ["CheckpointError", "Stored", "read"]
+__all__ = ["CheckpointError", "Stored", "read", "resolve"]
 
 
 def read(path: Path) -> dict[str, Stored]:

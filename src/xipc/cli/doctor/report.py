@@ -48,7 +48,7 @@ def write(path: Path, backend: str | None, progress: Console) -> dict[str, Any]:
             with progress.status("") as status:
                 suites.run_contract(chosen, report["contract"], status.update)
                 status.update("Running the quick benchmark")
-                report["bench"] = suites.run_bench(chosen, list(bench.CASES))
+                report["bench"] = suites.run_bench(chosen, bench.USUAL)
             report["ok"] = all(report[part]["ok"] for part in ("doctor", "contract", "bench"))
         report["complete"] = True
     finally:

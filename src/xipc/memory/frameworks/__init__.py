@@ -4,7 +4,7 @@ tell it, or refuse. No framework is imported unless it is asked for.
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -22,10 +22,16 @@ __all__ = ["Framework"]
 
 _FRAMEWORKS: dict[str, type[Framework]] = {cls.name: cls for cls in (Torch, CuPy, Jax, NumPy)}
 
+when_torch_is_used: list[Callable[[Torch], object]] = []
+
 
 @cache
 def _load(name: str) -> Framework:
-    return _FRAMEWORKS[name](importlib.import_module(name))
+    framework = _FRAMEWORKS[name](importlib.import_module(name))
+    if isinstance(framework, Torch):
+        for call in when_torch_is_used:
+            call(framework)
+    return framework
 
 
 def named(name: str) -> Framework:

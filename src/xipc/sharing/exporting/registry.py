@@ -156,6 +156,14 @@ class Registry:
         self._book()
         return [export for export in list(self._by_secret.values()) if export.owner is owner]
 
+    def open_ones(self, owner: object) -> list[Export]:
+        """Its exports that are not revoked, nor used up by their one import."""
+        with self.lock:
+            exports = [export for export in self.owned_by(owner) if not export.revoked]
+            for export in exports:
+                self._settle(export)
+            return [export for export in exports if not export.revoked]
+
     def __bool__(self) -> bool:
         self._book()
         return bool(self._by_secret)

@@ -77,6 +77,8 @@ class Import:
         self._joins = joins
         self.bell: Bell | None = None
         """A receiver's, if its sender gave it one."""
+        self.skeleton: object = None
+        """That of the tree which it has rebuilt."""
         self.closables: list[Buffer | Shareable] = []
         self._home, self._folder, self._deadline = home, folder, deadline
         self._framework = None if framework is None else frameworks.named(framework)
@@ -124,10 +126,14 @@ class Import:
         ):
             mapped = [(m.region, m.block) for m in self._mapped if m.lease is lease] + self._pages
             warm.remember(self._home, lease.connection, self._address, exchange, mapped, _book)
-        self.bell, lease.bell = lease.bell, None
+        self.bell, lease.bell, self.skeleton = lease.bell, None, lease.manifest.tree
         for held in self._leases:
             del held.grant, held.manifest
         return result
+
+    def wait_for_the_data(self) -> None:
+        """On the host, after `run`. Then any stream may use it."""
+        self._lifetime.wait(self._deadline)
 
     def book(self, connection: Connection, claimed: ext.Claim, stream: StreamRef | None) -> object:
         """Make the lease and the storages of an import that C has made, and return those."""

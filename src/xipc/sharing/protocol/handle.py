@@ -104,7 +104,8 @@ def open_handle(text: str) -> tuple[Address, bytes]:
         raise InvalidHandleError(
             "the handle is from another machine, or from before this one restarted. xipc shares "
             "memory within one machine: run both processes on one node (in Ray, with a "
-            "STRICT_PACK placement group), export once on each node, or send the data itself."
+            "STRICT_PACK placement group), export once on each node, or send the data itself (in "
+            'Ray, tensor_transport="xipc" does that where it must).'
         )
     return address, secret
 

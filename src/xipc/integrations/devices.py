@@ -1,0 +1,21 @@
+"""The Devices of programs that never open one. Each lasts as long as its process."""
+
+from xipc.device import Device
+from xipc.runtime import fork
+from xipc.runtime.context import Context, context_of, devices_of
+from xipc.sharing.protocol.socket_dir import default_folder
+
+
+def device_for(purpose: str, context: Context) -> Device:
+    """One for each `purpose`, so that a Device's exports are all of one sort."""
+    return _device(purpose, context, default_folder())
+
+
+@fork.per_process
+def _device(purpose: str, context: Context, folder: str) -> Device:
+    return Device(context)
+
+
+def context_with(backend: str, uuid: str) -> Context:
+    """Any of the backend's, if that one is not visible: an import then says so."""
+    return context_of(backend, next((i.index for i in devices_of(backend) if i.uuid == uuid), 0))

@@ -1,0 +1,158 @@
+"""An object's tensors are one export. A receiver that cannot import it asks for a copy."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+import torch
+from ray.experimental import CommunicatorMetadata, TensorTransportManager, TensorTransportMetadata
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from xipc.backend.errors import PeerLostError, XipcError
+from xipc.device import Device
+from xipc.integrations.devices import context_with, device_for
+from xipc.integrations.torch.places import gpu_of
+from xipc.runtime.context import host
+from xipc.runtime.deadline import FOREVER
+from xipc.runtime.retirer import log
+from xipc.sharing.importing.rebuild import Import
+
+
+@dataclass
+class _Shipment(TensorTransportMetadata):  # type: ignore[misc]
+    handle: str = ""
+    home: tuple[str, str] = ("", "")
+    """The backend and the UUID of the Device that exported it."""
+    traits: list[tuple[str, bool]] = field(default_factory=list)
+    """Each tensor's type of device, and its `requires_grad`."""
+    actor: Any = None
+    node: str = ""
+    visible: dict[str, str] = field(default_factory=dict)
+    """The source's settings of which GPUs it sees."""
+
+
+class Transport(TensorTransportManager):  # type: ignore[misc]
+    """Ray makes one in each process."""
+
+    def __init__(self) -> None:
+        self._exports: dict[str, list[tuple[Device, str]]] = {}
+        """By object. A task that is retried exports its result again."""
+
+    def tensor_transport_backend(self) -> str:
+        return "XIPC"
+
+    @staticmethod
+    def is_one_sided() -> bool:
+        return True
+
+    @staticmethod
+    def can_abort_transport() -> bool:
+        """Or else Ray would kill both actors when one of them fails."""
+        return True
+
+    def abort_transport(self, obj_id: str, communicator_metadata: Any) -> None:
+        """No wait outlives its peer, so none needs to be broken off."""
+
+    def actor_has_tensor_transport(self, actor: Any) -> bool:
+        return True
+
+    def get_communicator_metadata(self, src_actor: Any, dst_actor: Any, backend: Any = None) -> Any:
+        return CommunicatorMetadata()
+
+    def send_multiple_tensors(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("a one-sided transport only receives")
+
+    def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> _Shipment:
+        shipment = _Shipment([(tensor.shape, tensor.dtype) for tensor in rdt_object])
+        if not rdt_object:
+            return shipment
+        gpus = [gpu_of(tensor.device) for tensor in rdt_object]
+        tensors = [
+            (tensor if gpu else tensor.cpu()).detach().resolve_conj().resolve_neg()
+            for tensor, gpu in zip(rdt_object, gpus, strict=True)
+        ]
+        dev = device_for("ray", next(filter(None, gpus), None) or host())
+        shipment.handle = str(dev.export(tensors, copy=None))
+        shipment.home = dev.backend, dev.uuid
+        self._exports.setdefault(obj_id, []).append((dev, shipment.handle))
+        shipment.tensor_device = rdt_object[0].device.type
+        shipment.traits = [(tensor.device.type, tensor.requires_grad) for tensor in rdt_object]
+        runtime = ray.get_runtime_context()
+        actor = runtime.current_actor if runtime.get_actor_id() else None
+        if actor is not None and actor._ray_enable_tensor_transport:
+            shipment.actor = actor
+        else:
+            shipment.node = runtime.get_node_id()
+            shipment.visible = {k: v for k, v in os.environ.items() if "_VISIBLE_DEVICES" in k}
+        return shipment
+
+    def garbage_collect(self, obj_id: str, tensor_transport_meta: Any, tensors: Any) -> None:
+        for dev, handle in self._exports.pop(obj_id, ()):
+            dev.revoke(handle)
+
+    def recv_multiple_tensors(
+        self,
+        obj_id: str,
+        tensor_transport_metadata: _Shipment,
+        communicator_metadata: Any,
+        target_buffers: list[Any] | None = None,
+    ) -> list[Any]:
+        """This runs on a thread of Ray's, so the tensors are made ready for any stream."""
+        shipment = tensor_transport_metadata
+        if not shipment.handle:
+            return []
+        try:
+            tensors = _import(shipment.handle, shipment.home)
+        except XipcError as error:
+            log.info("tensors are copied through Ray: %s", error)
+            tensors = _copy_from_the_source(shipment)
+        if target_buffers is None:
+            pairs = zip(tensors, shipment.traits, strict=True)
+            return [_on(kind, tensor).requires_grad_(trained) for tensor, (kind, trained) in pairs]
+        for target, tensor in zip(target_buffers, tensors, strict=True):
+            target.detach().copy_(tensor)
+        for device in {target.device for target in target_buffers}:
+            if device.type != "cpu":
+                torch.accelerator.current_stream(device).synchronize()
+        return target_buffers
+
+
+def _import(handle: str, home: tuple[str, str]) -> Any:
+    context = context_with(*home)
+    dev = device_for("ray", context)
+    # A stream of its own, so that the task which is running does not wait for the source's work.
+    stream = None if context is host() else dev.stream()
+    call = Import(context, dev._folder, "torch", None, stream, FOREVER)
+    tensors = call.run(handle, dev._checked)
+    call.wait_for_the_data()
+    return tensors
+
+
+def _on(kind: str, tensor: Any) -> Any:
+    """A process that has no such device gets the copy on the CPU."""
+    movable = tensor.device.type != kind and torch.get_device_module(kind).is_available()
+    return tensor.to(kind) if movable else tensor
+
+
+def _read(actor: object, handle: str, home: tuple[str, str]) -> list[Any]:
+    return [tensor.cpu() for tensor in _import(handle, home)]
+
+
+_read_on_a_node = ray.remote(num_cpus=0, max_retries=0)(_read)
+
+
+def _copy_from_the_source(shipment: _Shipment) -> Any:
+    if shipment.actor is not None:
+        # Not on the thread that receives: two actors that exchange tensors would wait for ever.
+        call = shipment.actor.__ray_call__.options(concurrency_group="_ray_system_error")
+        copy = call.remote(_read, shipment.handle, shipment.home)
+    else:  # a driver takes no such calls, so a task beside it imports them
+        there = NodeAffinitySchedulingStrategy(shipment.node, soft=False)
+        environment = {"env_vars": shipment.visible}
+        task = _read_on_a_node.options(scheduling_strategy=there, runtime_env=environment)
+        copy = task.remote(None, shipment.handle, shipment.home)
+    try:
+        return ray.get(copy)
+    except ray.exceptions.RayError as error:
+        raise PeerLostError(f"the tensors' owner cannot give them: {error}") from None

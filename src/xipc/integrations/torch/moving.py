@@ -1,0 +1,72 @@
+"""Moving tensors, in place, into memory that other processes can map."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from xipc.backend.errors import NotExportableError
+from xipc.device import Device
+from xipc.integrations.devices import device_for
+from xipc.integrations.torch.places import gpu_of, supported_torch
+from xipc.memory import modules
+from xipc.memory.layout import aligned
+from xipc.runtime.context import host
+
+_Target = TypeVar("_Target")
+
+
+def share_(module_or_tensor: _Target) -> _Target:
+    """`share_memory_()` for any device: afterwards it can be exported or queued with no copy.
+
+    What can be shared where it lies is left there. A module's parameters, their gradients and its
+    buffers move into one allocation for each device. Returns its argument.
+    """
+    framework = supported_torch()
+    stranded: dict[Device, dict[int, list[Any]]] = {}
+    for tensor in _tensors_of(framework.module, module_or_tensor):
+        dense = tensor.layout is framework.module.strided and not tensor.is_nested
+        if not dense or framework.wraps_others(tensor):
+            raise TypeError("only dense tensors can be shared, not sparse, nested or wrapping ones")
+        storage = tensor.untyped_storage()
+        if tensor.is_meta or not storage.nbytes():
+            continue
+        context = host() if tensor.is_cpu else gpu_of(tensor.device)
+        if context is None:
+            raise NotExportableError(f"no backend drives {tensor.device}; see `xipc doctor`")
+        dev = device_for("memory", context)
+        if not dev.inspect(_bytes_of(framework.module, storage)).exportable:
+            stranded.setdefault(dev, {}).setdefault(storage._cdata, []).append(tensor)
+    for dev, groups in stranded.items():
+        _move(framework.module, dev, list(groups.values()))
+    return module_or_tensor
+
+
+def _tensors_of(torch: Any, target: Any) -> Iterator[Any]:
+    if modules.is_module(target):
+        tensors = [*target.parameters(), *target.buffers()]
+        yield from tensors
+        yield from (each.grad for each in target.parameters() if each.grad is not None)
+    elif isinstance(target, torch.Tensor):
+        yield target
+    else:
+        raise TypeError(f"expected a tensor or a torch.nn.Module, not {type(target).__name__}")
+
+
+def _bytes_of(torch: Any, storage: Any) -> Any:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _move(torch: Any, dev: Device, groups: list[list[Any]]) -> None:
+    """Each group is of one storage."""
+    sizes = [group[0].untyped_storage().nbytes() for group in groups]
+    memory, offset = dev.alloc(sum(map(aligned, sizes))), 0
+    for group, nbytes in zip(groups, sizes, strict=True):
+        old = group[0].untyped_storage()
+        new = torch.from_dlpack(memory.view(nbytes, "uint8", offset))
+        dev.copy(new, _bytes_of(torch, old))
+        offset += aligned(nbytes)
+        if hasattr(old, "_swap_data_ptr_"):  # then every view of it follows
+            old._swap_data_ptr_(new.untyped_storage())
+            continue
+        for tensor in group:
+            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+            tensor.data = tensor.new_empty(0).set_(new.untyped_storage(), *layout)

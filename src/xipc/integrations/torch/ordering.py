@@ -1,0 +1,102 @@
+"""Stream order for what is pickled later, on a thread that knows nothing of the caller's stream.
+
+A call that hands work to such a thread marks its stream, if that is busy and not the default. The
+mark travels around the call's first argument, which is the first thing to be pickled.
+"""
+
+import operator
+import threading
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import wraps
+from multiprocessing.pool import Pool
+from multiprocessing.queues import JoinableQueue, Queue
+from typing import Any
+
+from xipc.integrations.torch.places import gpu_of, supported_torch
+from xipc.runtime import fork
+from xipc.runtime.context import Context
+from xipc.runtime.deadline import FOREVER
+from xipc.runtime.lifetime import BUSY, StreamMarker, StreamRef, follow
+from xipc.sync.stream import Stream
+
+_POOL_CALLS = "apply_async map map_async starmap starmap_async imap imap_unordered"
+_CALLS = (
+    *((cls, "put", "obj") for cls in (Queue, JoinableQueue)),
+    *((Pool, name, "func") for name in _POOL_CALLS.split()),
+    (ProcessPoolExecutor, "submit", ""),
+)
+"""With the name of the first argument."""
+
+
+class _Pickling(threading.local):
+    mark: tuple[Context, StreamMarker] | None = None
+    """Of the latest message that had one."""
+
+
+_pickling = fork.per_process(_Pickling)
+
+
+class _Marked:
+    """It is unpickled as what it holds."""
+
+    def __init__(self, value: Any, stream: StreamRef) -> None:
+        self._value, self._mark = value, (stream.context, StreamMarker(stream))
+
+    def __reduce__(self) -> Any:
+        _pickling().mark = self._mark
+        return operator.getitem, ([self._value], 0)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:  # a ThreadPool pickles nothing
+        return self._value(*args, **kwargs)
+
+
+def stream_for_export(context: Context) -> Stream | None:
+    """One that follows both the mark and the default stream, unless the mark has been reached."""
+    mark = _pickling().mark
+    if mark is None or mark[0] is not context or mark[1].done():
+        return None
+    relay = Stream(context)  # a new one, so that no message waits for another's work
+    mark[1].wait_on(relay._checked(), FOREVER)
+    follow(relay._checked(), [StreamRef(context)])
+    return relay
+
+
+def wait_for_the_mark() -> None:
+    """For a tensor that goes by a route which knows only this thread's stream."""
+    if (mark := _pickling().mark) is not None:
+        mark[1].wait(FOREVER)
+
+
+def callers_stream() -> StreamRef | None:
+    """The current stream, if the pickling thread would not follow its work anyway."""
+    framework = supported_torch()
+    torch = framework.module
+    accelerator = torch.accelerator.current_accelerator()
+    module = accelerator and getattr(torch, accelerator.type)
+    if not (hasattr(module, "is_initialized") and module.is_initialized()):
+        return None
+    current = torch.accelerator.current_stream()
+    context = gpu_of(current.device) if current.stream_id else None
+    stream = None if context is None else framework.current_stream(context)
+    return stream if stream is not None and stream.state() == BUSY else None
+
+
+def follow_callers_streams(undo: ExitStack) -> None:
+    for cls, name, first in _CALLS:
+        undo.callback(setattr, cls, name, method := getattr(cls, name))
+        setattr(cls, name, _marking(method, first))
+
+
+def _marking(method: Callable[..., Any], first: str) -> Callable[..., Any]:
+    @wraps(method)
+    def marking(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        if (stream := callers_stream()) is not None:
+            if args:
+                args = _Marked(args[0], stream), *args[1:]
+            elif first in kwargs:
+                kwargs[first] = _Marked(kwargs[first], stream)
+        return method(self, *args, **kwargs)
+
+    return marking

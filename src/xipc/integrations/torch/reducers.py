@@ -1,0 +1,115 @@
+"""What `multiprocessing` pickles in place of a tensor or a storage. See docs/formats.md."""
+
+import io
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from xipc.backend.errors import XipcError
+from xipc.integrations.torch import ordering, storages
+from xipc.integrations.torch.places import block_under, gpu_of, supported_torch
+from xipc.memory.frameworks.torch import Torch
+from xipc.runtime.retirer import log
+
+_Reducer = Callable[[Any], Any]
+_UNSHAREABLE = XipcError, TypeError, ValueError
+
+
+def keep_storages_in_place(torch: Torch) -> None:
+    """PyTorch would move a CPU storage out of xipc's memory, in the sender too."""
+    cls = torch.module.UntypedStorage
+    if torch.exchange is not None and (theirs := _reducer_of(cls)) is not None:
+        ForkingPickler.register(cls, partial(_reduce_storage, torch, theirs))
+
+
+def take_over_tensors(undo: ExitStack) -> None:
+    torch = supported_torch()
+    for cls in torch.plain:
+        theirs = _reducer_of(cls)
+        ForkingPickler.register(cls, ours := partial(_reduce_tensor, torch, theirs))
+        undo.callback(_give_back, cls, ours, theirs)
+
+
+def _give_back(cls: type, ours: _Reducer, theirs: _Reducer) -> None:
+    if _reducer_of(cls) is ours:
+        ForkingPickler.register(cls, theirs)
+
+
+def _reducer_of(cls: type) -> Any:
+    return ForkingPickler(io.BytesIO()).dispatch_table.get(cls)
+
+
+def _reduce_storage(torch: Torch, theirs: _Reducer, storage: Any) -> Any:
+    block = block_under(storage) if storage.device.type == "cpu" and storage.nbytes() else None
+    if block is None:
+        return theirs(storage)
+    if block.recycled:
+        return theirs(storage.clone())
+    try:
+        return _rebuild_storage, (storages.send(torch, block.context, storage),)
+    except _UNSHAREABLE as error:
+        log.warning("PyTorch moves a storage out of xipc's memory: %s", error)
+        return theirs(storage)
+
+
+def _reduce_tensor(torch: Torch, theirs: _Reducer, tensor: Any) -> Any:
+    """PyTorch's route also words the refusal of a tensor that is no leaf."""
+    usual = tensor.layout is torch.module.strided and not (tensor.is_nested or tensor.is_quantized)
+    if usual and (tensor.is_leaf or not tensor.requires_grad):
+        try:
+            if (reduced := _by_xipc(torch, tensor)) is not None:
+                return reduced
+        except _UNSHAREABLE as error:
+            log.info("a tensor goes by PyTorch's route: %s", error)
+    if not tensor.is_cpu:
+        ordering.wait_for_the_mark()
+    return theirs(tensor)
+
+
+def _by_xipc(torch: Torch, tensor: Any) -> Any:
+    storage, on_cpu = tensor.untyped_storage(), tensor.is_cpu
+    context = None if on_cpu else gpu_of(tensor.device)
+    if not ((on_cpu or context) and (nbytes := storage.nbytes())):
+        return None
+    block = None if storage.resizable() else block_under(storage)
+    recycled = block is not None and block.recycled
+    if context is None:
+        if block is None or recycled:
+            return None
+        context = block.context
+    elif recycled:
+        ordering.wait_for_the_mark()
+        storage = storage.clone()
+    lazy = tensor.is_neg(), tensor.is_conj()
+    view, whole = None, tensor
+    if tensor.nbytes != nbytes or any(lazy) or not tensor.is_contiguous() or recycled:
+        view = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), *lazy
+        whole = None
+    sent = storages.send(torch, context, storage, whole)
+    if tensor._backward_hooks:
+        torch.module.utils.hooks.warn_if_has_hooks(tensor)
+    is_parameter = type(tensor) is not torch.module.Tensor
+    return _rebuild_tensor, (sent, view, is_parameter, tensor.requires_grad)
+
+
+def _rebuild_storage(sent: storages.Sent) -> Any:
+    return storages.receive(supported_torch(), sent)[0]
+
+
+def _rebuild_tensor(sent: storages.Sent, view: Any, is_parameter: bool, requires_grad: bool) -> Any:
+    torch = supported_torch()
+    storage, tensor = storages.receive(torch, sent)
+    if view is not None:
+        dtype, offset, shape, strides, negated, conjugated = view
+        tensor = torch.module.empty(0, dtype=dtype, device=storage.device)
+        tensor.set_(storage, offset, shape, strides)
+        tensor = tensor.conj() if conjugated else tensor
+        tensor = tensor._neg_view() if negated else tensor
+    if is_parameter:
+        return torch.module.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+_rebuild_storage.__module__ = _rebuild_tensor.__module__ = "xipc.pickling"

@@ -1,0 +1,99 @@
+"""A whole storage as one export, and as one storage in a receiver however often it is sent."""
+
+import sys
+import weakref
+from typing import Any, TypeAlias
+
+from xipc._native import ext
+from xipc.backend.errors import PeerLostError, StaleHandleError
+from xipc.integrations.devices import context_with, device_for
+from xipc.integrations.parcels import parcels
+from xipc.integrations.torch import ordering
+from xipc.memory import dtypes
+from xipc.memory.frameworks.torch import Torch
+from xipc.memory.layout import layout_of
+from xipc.memory.storage import CPU
+from xipc.runtime import fork
+from xipc.runtime.context import Context, host
+from xipc.runtime.lifetime import Streams, keep_alive
+
+Sent: TypeAlias = tuple[str, str, str]
+"""The handle, and the backend and UUID of the GPU. Those are empty for host memory."""
+
+
+@fork.per_process
+def _known() -> weakref.WeakValueDictionary[tuple[int, int], Any]:
+    """The storages that were sent or received, by address and size."""
+    return weakref.WeakValueDictionary()
+
+
+_context_with = fork.per_process(context_with)
+
+
+def send(torch: Torch, context: Context, storage: Any, whole: Any = None) -> Sent:
+    """`whole` is a contiguous tensor of all its bytes, if the caller has one."""
+    assert torch.exchange is not None
+    ptr, nbytes = key = storage.data_ptr(), storage.nbytes()
+    on_gpu = context.dlpack_device != CPU and storage.device.type != "cpu"
+    if whole is None:
+        place = context.dlpack_device if on_gpu else CPU
+        whole = torch.exchange.make(storage, ptr, place, layout_of(dtypes.BYTE, (nbytes,), None))
+    dev, relay = device_for("tensors", context), ordering.stream_for_export(context)
+    handle = str(dev.export(whole, once=True, stream=relay))
+    parcels().note(dev, handle)
+    _known()[key] = storage
+    return (handle, context.backend, context.info.uuid) if on_gpu else (handle, "", "")
+
+
+def receive(torch: Torch, sent: Sent) -> tuple[Any, Any]:
+    """The storage, and the `whole` that was sent."""
+    assert torch.exchange is not None
+    handle, backend, uuid = sent
+    context = _context_with(backend, uuid) if backend else host()
+    try:
+        whole = device_for("tensors", context).import_(handle, "torch", timeout=None)
+    except StaleHandleError as error:
+        raise PeerLostError(
+            "a tensor cannot be received: its sender or its owner has exited, or it was unpickled "
+            "before. Keep the sender running until its tensors have been taken from the queue."
+        ) from error
+    ptr, place, layout, _ = torch.exchange.read(whole)
+    storage = _known().get(key := (ptr, layout.nbytes))
+    if storage is not None and storage.data_ptr() == ptr:
+        if place != CPU and (streams := getattr(storage, "_xipc_streams", None)) is not None:
+            current = torch.current_stream(context)
+            streams[current.key] = current
+        return storage, whole.set_(storage, 0, whole.shape, whole.stride())
+    if place == CPU:
+        storage = whole.untyped_storage()
+    else:
+        whole, storage = _Received(torch, context, whole).lend(torch.exchange)
+    _known()[key] = storage
+    return storage, whole
+
+
+class _Received:
+    """Holds an import until the streams that its storage has met since then have moved on.
+
+    As on PyTorch's own route, one of those is the stream on which the last tensor is dropped.
+    """
+
+    __slots__ = ("_context", "_first", "_imported", "_streams", "_torch")
+
+    def __init__(self, torch: Torch, context: Context, imported: Any) -> None:
+        self._torch, self._context, self._imported = torch, context, imported
+        self._streams: Streams = {}
+        self._first = torch.current_stream(context).key
+
+    def lend(self, exchange: ext.Exchange) -> tuple[Any, Any]:
+        tensor = exchange.make(self, *exchange.read(self._imported)[:3])
+        storage = tensor.untyped_storage()
+        storage._xipc_streams = self._streams
+        return tensor, storage
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if is_finalizing() or self._context.reaper.born != fork.generation:
+            return
+        for stream in (self._torch.current_stream(self._context), *self._streams.values()):
+            if stream.key != self._first:
+                keep_alive(stream, [self._imported])

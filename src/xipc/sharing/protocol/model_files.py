@@ -1,0 +1,29 @@
+"""What `xipc serve` tells of a model beside its weights. See docs/formats.md."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from xipc.sharing.protocol import messages, tree
+
+_SUBJECT = "model/1"
+
+
+class ModelFiles(msgspec.Struct):
+    """The files are as they were stored. `dtype` is what the server cast the weights to."""
+
+    config: bytes | None = None
+    generation_config: bytes | None = None
+    dtype: str | None = None
+
+    def beside(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """The tree to export."""
+        return tree.Noted(weights, _SUBJECT, msgspec.structs.asdict(self))
+
+
+def of(skeleton: object) -> ModelFiles:
+    try:
+        return msgspec.convert(tree.note_in(skeleton, _SUBJECT) or {}, ModelFiles)
+    except msgspec.ValidationError as error:
+        raise messages.malformed(f"a model's files: {error}") from None

@@ -1,0 +1,107 @@
+"""`tensor_transport="xipc"` on the two nodes of cluster.py, on a GPU if there is one."""
+
+import os
+import signal
+import weakref
+
+import pytest
+import ray
+import torch
+
+import xipc
+from xipc.contract.probes import eventually
+from xipc.integrations.torch import share_
+
+PLACE = "cuda" if torch.cuda.is_available() else "cpu"
+WAIT = 400
+
+xipc.integrations.ray.register()
+
+
+@ray.remote(num_cpus=0)
+class Actor:
+    @ray.method(tensor_transport="xipc")
+    def make(self, value, private=False):
+        tensor = torch.full((4, 4), float(value), device=PLACE)
+        self.tensor = tensor if private else share_(tensor)
+        self.storage = weakref.ref(self.tensor.untyped_storage())
+        others = {"bf16": tensor.bfloat16().T, "none": tensor[:0], "cpu": torch.arange(3)}
+        return {"tensor": self.tensor, "parameter": torch.nn.Parameter(tensor + 1), **others}
+
+    @ray.method(tensor_transport="xipc")
+    def nothing(self):
+        return "no tensors"
+
+    @ray.method(tensor_transport="xipc")
+    def one(self):
+        return torch.ones(2, device=PLACE)
+
+    def take(self, tree):
+        self.held = tree["tensor"].add_(1)
+        assert type(tree["parameter"]) is torch.nn.Parameter and tree["parameter"].requires_grad
+        assert tree["bf16"].dtype is torch.bfloat16 and tree["bf16"].stride() == (1, 4)
+        assert tree["none"].shape == (0, 4) and tree["cpu"].tolist() == [0, 1, 2]
+        assert (self.held.device.type, tree["cpu"].device.type) == (PLACE, "cpu")
+        return self.held.mean().item()
+
+    def mean(self, tensor=None, of="tensor"):
+        return (getattr(self, of) if tensor is None else tensor).mean().item()
+
+    def forget(self):
+        self.tensor = self.held = None
+
+    def is_freed(self):
+        return self.storage() is None
+
+    def pid(self):
+        return os.getpid()
+
+
+def get(ref):
+    return ray.get(ref, timeout=WAIT)
+
+
+def on(node):
+    return Actor.options(resources={node: 0.01}).remote()
+
+
+def run_all():
+    xipc.integrations.ray.register()  # a second call is harmless
+    owner, near, far = on("one"), on("one"), on("other")
+
+    tree = owner.make.remote(1)
+    assert get(near.take.remote(tree)) == 2 == get(owner.mean.remote())
+    assert get(far.take.remote(tree)) == 3 and get(owner.mean.remote()) == 2
+    assert get(near.take.remote(tree)) == 3 == get(tree)["tensor"].mean().item()
+    assert get(owner.nothing.remote()) == "no tensors"
+
+    del tree
+    get(owner.forget.remote())
+    assert not get(owner.is_freed.remote())
+    get(near.forget.remote())
+    eventually(lambda: get(owner.is_freed.remote()), "the memory to be freed", WAIT)
+
+    assert get(near.take.remote(owner.make.remote(5, private=True))) == 6
+
+    crossing = [(owner, far.make.remote(n)) for n in range(5)]
+    crossing += [(far, owner.make.remote(n)) for n in range(5)]
+    assert get([taker.take.remote(ref) for taker, ref in crossing]) == [1, 2, 3, 4, 5] * 2
+    del crossing
+
+    put = ray.put(torch.full([2], 9.0, device=PLACE), _tensor_transport="xipc")
+    assert get([near.mean.remote(put), far.mean.remote(put)]) == [9, 9]
+
+    tree, target = owner.make.remote(7), torch.zeros(2)
+    ray.experimental.set_target_for_ref(put := owner.one.remote(), [target])
+    assert get(put).data_ptr() == target.data_ptr() and target.tolist() == [1, 1]
+
+    assert get(near.take.remote(tree)) == 8
+    os.kill(pid := get(owner.pid.remote()), signal.SIGKILL)
+    eventually(lambda: not os.path.exists(f"/proc/{pid}"), "the owner to die", WAIT)
+    for taker in (near, far):
+        with pytest.raises(ray.exceptions.RayTaskError, match="owner cannot give them"):
+            get(taker.take.remote(tree))
+    if PLACE == "cpu":
+        assert get(near.mean.remote(of="held")) == 8
+
+    print(f"the transport's scenarios passed on {PLACE}")

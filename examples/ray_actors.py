@@ -1,6 +1,7 @@
-"""Ray actors on one node exchange a handle, and then share the tensor.
+"""One Ray actor returns a tensor, and another works on the very same memory.
 
-With a GPU, give both actors a fraction of the same one, so that Ray leaves it visible to both.
+With a GPU, both actors get a fraction of the same one, so that Ray leaves it visible to both.
+Placed apart, the same program would run on a copy.
 """
 
 import ray
@@ -9,18 +10,19 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import xipc
 
+xipc.integrations.ray.register()
+
 
 @ray.remote
 class Worker:
-    def __init__(self):
-        self.dev = xipc.open()
-
+    @ray.method(tensor_transport="xipc")
     def share(self):
-        self.tensor = torch.from_dlpack(self.dev.empty(4, "float32")).fill_(1)
-        return self.dev.export(self.tensor)
+        tensor = torch.ones(4, device="cuda" if ray.get_gpu_ids() else "cpu")
+        self.tensor = xipc.integrations.torch.share_(tensor)  # a GPU's needs no move
+        return self.tensor
 
-    def double(self, handle):
-        return self.dev.import_(handle, framework="torch").mul_(2).tolist()
+    def double(self, tensor):
+        return tensor.mul_(2).tolist()
 
     def read(self):
         return self.tensor.tolist()

@@ -55,6 +55,8 @@ def ray():
     sys.path.insert(0, str(EXAMPLES))
     import ray_actors
 
+    import ray_scenarios
+
     start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--num-cpus=2"]
     start += ["--disable-usage-stats", f"--object-store-memory={80 << 20}"]
     head = ["--head", "--port=6379", "--include-dashboard=false"]
@@ -68,16 +70,6 @@ def ray():
     subprocess.run(["mount", "--bind", node, BOOT_ID], check=True)
     os.environ["XIPC_DIR"] = f"{node}.xipc"
     ray_actors.main()
-    owner, far = (
-        ray_actors.Worker.options(resources={node: 1}).remote() for node in ("one", "other")
-    )
-    try:
-        ray.get(far.double.remote(owner.share.remote()), timeout=400)
-    except ray.exceptions.RayTaskError as error:
-        print(f"the other node gets {type(error.cause).__name__}: {error.cause}")
-    del owner, far
-    import ray_scenarios
-
     ray_scenarios.run_all()
 
 

@@ -53,6 +53,13 @@ class Actor:
     def is_freed(self):
         return self.storage() is None
 
+    def export(self):
+        self.dev = xipc.open()
+        return self.dev.export(1)
+
+    def import_(self, handle):
+        return xipc.open().import_(handle)
+
     def pid(self):
         return os.getpid()
 
@@ -68,6 +75,11 @@ def on(node):
 def run_all():
     xipc.integrations.ray.register()  # a second call is harmless
     owner, near, far = on("one"), on("one"), on("other")
+
+    handle = owner.export.remote()
+    assert get(near.import_.remote(handle)) == 1
+    with pytest.raises(xipc.InvalidHandleError, match=r"another machine.*tensor_transport"):
+        get(far.import_.remote(handle))
 
     tree = owner.make.remote(1)
     assert get(near.take.remote(tree)) == 2 == get(owner.mean.remote())

@@ -44,8 +44,6 @@ def test_under_torchrun_one_rank_on_each_node_publishes_what_was_broadcast():
 def test_ray_actors_share_on_a_node_and_copy_between_nodes():
     printed = run_cluster("ray")
     assert "the owner sees [2.0, 2.0, 2.0, 2.0]" in printed
-    assert "the other node gets InvalidHandleError: the handle is from another machine" in printed
-    assert "STRICT_PACK" in printed
     assert "the transport's scenarios passed on cpu" in printed
 
 

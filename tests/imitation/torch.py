@@ -7,6 +7,7 @@ Put this folder first on PYTHONPATH. The tests also get `empty`, `free`, `write`
 
 import ctypes
 import math
+from collections import namedtuple
 from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_int, c_int32, c_int64, c_void_p, py_object
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from cuda.bindings import driver as cu
 
 strided, uint8, from_dlpack = "strided", SimpleNamespace(is_complex=False), None
 _current_stream = 0
+_Device = namedtuple("device", "type index")
 
 
 def _call(function, *args):
@@ -49,11 +51,20 @@ class _Managed(ctypes.Structure):
 
 
 class Storage:
-    def __init__(self, ptr, free):
-        self._ptr, self._free = ptr, free
+    device = _Device("cuda", 0)
+
+    def __init__(self, ptr, nbytes, free=None):
+        self._ptr, self._nbytes, self._free = ptr, nbytes, free
 
     def __del__(self):
-        self._free()
+        if self._free:
+            self._free()
+
+    def nbytes(self):
+        return self._nbytes
+
+    def resizable(self):
+        return not self._free
 
     def data_ptr(self):
         return self._ptr
@@ -64,6 +75,8 @@ UntypedStorage = Storage
 
 class Tensor:
     layout, dtype, is_meta, is_quantized = strided, uint8, False, False
+    device, is_cpu, is_nested, is_leaf = Storage.device, False, False, True
+    requires_grad, _backward_hooks = False, None
 
     def __init__(self, storage, ptr, shape):
         self._storage, self.ptr, self.shape = storage, ptr, tuple(shape)
@@ -87,9 +100,15 @@ class Tensor:
 
     def set_(self, storage, offset, shape, stride):
         self._storage, self.ptr = storage, storage.data_ptr() + offset
+        return self
 
     def is_neg(self):
         return False
+
+    is_conj, nbytes, __dlpack__ = is_neg, property(numel), None
+
+    def is_contiguous(self):
+        return True
 
     def write(self, data):
         """On the current stream, without waiting."""
@@ -109,7 +128,7 @@ class Tensor:
 def empty(nbytes):
     _call(cu.cuCtxSetCurrent, _context)
     ptr = int(_call(cu.cuMemAlloc, nbytes))
-    return Tensor(Storage(ptr, lambda: None), ptr, [nbytes])  # a caching allocator keeps it
+    return Tensor(Storage(ptr, nbytes), ptr, [nbytes])  # a caching allocator keeps it
 
 
 def free(tensor):
@@ -130,8 +149,9 @@ def is_inference_mode_enabled():
 def _wrap(managed, out):
     described, address = managed[0].tensor, ctypes.addressof(managed[0])
     delete = PYFUNCTYPE(None, c_void_p)(managed[0].deleter)
-    storage = Storage(described.data, lambda: delete(address))
-    tensor = Tensor(storage, described.data, described.shape[: described.ndim])
+    shape = described.shape[: described.ndim]
+    storage = Storage(described.data, math.prod(shape), lambda: delete(address))
+    tensor = Tensor(storage, described.data, shape)
     ctypes.pythonapi.Py_IncRef(py_object(tensor))
     out[0] = id(tensor)
     return 0
@@ -159,5 +179,9 @@ Tensor.__dlpack_c_exchange_api__ = _capsule(_api, _NAME, None)
 
 nn = SimpleNamespace(Parameter=type("Parameter", (Tensor,), {}), Module=type("Module", (), {}))
 cuda = SimpleNamespace(is_initialized=lambda: True)
+accelerator = SimpleNamespace(
+    current_accelerator=lambda: Storage.device,
+    current_stream=lambda: SimpleNamespace(stream_id=_current_stream, device=Storage.device),
+)
 _C = SimpleNamespace(_increment_version=len)
 autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=len))

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from functools import partial
 from typing import Any, TypeAlias
 
 from xipc._native import ext
@@ -28,6 +29,7 @@ def _known() -> weakref.WeakValueDictionary[tuple[int, int], Any]:
 
 
 _context_with = fork.per_process(context_with)
+_device_on = fork.per_process(partial(device_for, "tensors"))
 
 
 def send(torch: Torch, context: Context, storage: Any, whole: Any = None) -> Sent:
@@ -38,7 +40,7 @@ def send(torch: Torch, context: Context, storage: Any, whole: Any = None) -> Sen
     if whole is None:
         place = context.dlpack_device if on_gpu else CPU
         whole = torch.exchange.make(storage, ptr, place, layout_of(dtypes.BYTE, (nbytes,), None))
-    dev, relay = device_for("tensors", context), ordering.stream_for_export(context)
+    dev, relay = _device_on(context), ordering.stream_for_export(context)
     handle = str(dev.export(whole, once=True, stream=relay))
     parcels().note(dev, handle)
     _known()[key] = storage
@@ -51,7 +53,7 @@ def receive(torch: Torch, sent: Sent) -> tuple[Any, Any]:
     handle, backend, uuid = sent
     context = _context_with(backend, uuid) if backend else host()
     try:
-        whole = device_for("tensors", context).import_(handle, "torch", timeout=None)
+        whole = _device_on(context).import_(handle, "torch", timeout=None)
     except StaleHandleError as error:
         raise PeerLostError(
             "a tensor cannot be received: its sender or its owner has exited, or it was unpickled "

@@ -1,0 +1,80 @@
+"""The streams of GPU tensors after `install()`, with the imitation of PyTorch on the stand-in."""
+
+import multiprocessing
+import pickle
+import time
+import weakref
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+
+import xipc
+from test_export_table import imitation, new_tensor, read
+from xipc.contract.peer import DEADLINE
+from xipc.contract.probes import MOMENT, eventually, held_stream
+
+
+def use(stream):
+    import torch
+
+    torch.use_stream(stream.handle if stream else 0)
+
+
+def put(tensor):
+    """As a queue's thread pickles it: later, and with the default stream current."""
+    queue = multiprocessing.get_context("spawn").Queue()
+    queue._start_thread = lambda: None
+    queue.put(tensor)
+    use(None)
+    return bytes(ForkingPickler.dumps(queue._buffer.popleft()))
+
+
+def watch(tensor):
+    return weakref.ref(tensor.untyped_storage())
+
+
+def is_freed(ref):
+    return ref() is None
+
+
+@pytest.fixture
+def ends(spawn):
+    sender, receiver = spawn("cuda", **imitation()), spawn("cuda", **imitation())
+    sender.run(xipc.integrations.torch.install)
+    return sender, receiver
+
+
+def test_a_receiver_follows_the_stream_that_was_current_at_put(ends):
+    sender, receiver = ends
+    tensor, fresh = sender.run(new_tensor, b"old"), sender.run(new_tensor, b"new")
+    stream, gate = sender.run(held_stream, sender.dev)
+    sender.dev.copy(tensor, fresh, stream)
+    sender.run(use, stream)
+    received = receiver.run(pickle.loads, sender.run(put, tensor))
+    receiver.begin(read, received)
+    time.sleep(MOMENT)
+    gate.set(1)
+    assert receiver.result() == b"new"
+
+
+@pytest.mark.parametrize("meeting", ["dropped there", "received again there"])
+def test_a_storage_outlasts_another_stream(ends, meeting):
+    sender, receiver = ends
+    tensor = sender.run(new_tensor, b"data")
+    ref, first, second = sender.run(watch, tensor), sender.run(put, tensor), sender.run(put, tensor)
+    del tensor
+    stream, gate = receiver.run(held_stream, receiver.dev)
+    held = [receiver.run(pickle.loads, first)]
+    receiver.run(use, stream if meeting == "received again there" else None)
+    held.append(receiver.run(pickle.loads, second))
+    assert receiver.run(one_storage, *held)
+    receiver.run(use, stream if meeting == "dropped there" else None)
+    held.clear()
+    receiver.run(time.sleep, 3 * MOMENT)
+    assert not sender.run(is_freed, ref)
+    gate.set(1)
+    eventually(lambda: sender.run(is_freed, ref), "the storage to be freed", DEADLINE)
+
+
+def one_storage(one, other):
+    return one.untyped_storage() is other.untyped_storage()

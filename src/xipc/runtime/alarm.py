@@ -17,7 +17,7 @@ class Alarm:
         threading.Thread(target=self._run, name="xipc-alarm", daemon=True).start()
 
     def ring_by(self, when: float) -> None:
-        """It rings once, at the earliest `time.monotonic()` asked for since it last rang."""
+        """Ask for a ring by `when`, in `time.monotonic()`. Only the earliest request rings."""
         with self._changed:
             if when < self._when:
                 self._when = when

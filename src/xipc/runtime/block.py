@@ -25,11 +25,14 @@ class Sharer(Protocol):
     """An importing process, which may have a block's mapping in its cache."""
 
     def evict(self, block_id: int) -> Callable[[], bool]:
-        """Ask it to unmap. The result tells whether it has."""
+        """Ask the process to unmap the block. The function returned says whether it has."""
 
 
 class Block:
-    """`adopted` memory belongs to a framework. `origin` is a mapping's id in its exporter."""
+    """One allocation, or one mapping of another process's.
+
+    `adopted` memory belongs to a framework. A mapping's `origin` is the block's id in the exporter.
+    """
 
     __slots__ = (
         "__weakref__",
@@ -59,12 +62,15 @@ class Block:
         self.id = new_id()
         self.sharers: list[weakref.ref[Sharer]] = []
         self.users: set[weakref.ref[Any]] = set()
-        """The storages over it, for finding a framework's array again. Some move to `index`."""
+        """The block's storages, for tracing an array back to one. Twins move to `index`."""
         self.index: Any = None
         self.loans: set[weakref.ref[Any]] | None = None
-        """What frameworks hold it by, for as long as that is the only way to its bytes."""
+        """A token for each live framework array of the block; see `spare_forked_children`.
+
+        `None` if they are not counted, or if the bytes can be reached in some other way.
+        """
         self.recycled = False
-        """It holds messages or snapshots, so its bytes change whoever still holds it."""
+        """The block holds messages or snapshots, so it is overwritten even while held."""
         self._offers = 0
         self._fds: list[int] = []
         self._descriptor: tuple[int, Descriptor] | None = None
@@ -112,7 +118,7 @@ class Block:
             self._publish()
 
     def descriptor(self) -> tuple[int, Descriptor]:
-        """The size that an importer will map, and how."""
+        """The size that an importer will map, and the descriptor to map it from."""
         with self._addresses.changing:
             cached = self._descriptor
             if cached is None or cached[0] != self.memory.nbytes:
@@ -134,16 +140,16 @@ class Block:
             self._withdraw_unless_offered()
 
     def spare_forked_children(self) -> None:
-        """A child inherits host mappings, and they would keep the memory allocated while it lives.
+        """Have forked children unmap this host memory, which they would otherwise keep allocated.
 
-        It drops this one, unless a framework's array or a bare address could lead it there.
+        A child keeps the mapping if a framework's array or a bare address could still reach it.
         """
         if self.context is host() or self.kind.name in PAGE_KINDS:
             self.loans = set()
             note_weakly(_spared, self)
 
     def leave_to_forked_children(self) -> None:
-        """Its descriptor has been given to the user."""
+        """Let forked children keep the mapping and fds, since the user has the descriptor."""
         self.loans = None
         fds.keep(self.id, self._fds)
 
@@ -161,7 +167,7 @@ class Block:
 
 
 def check_room_for(blocks: Iterable[Block], spare: int = FDS_OF_A_CALL) -> None:
-    """Refuse before any of them is exported, since not every driver can take that back."""
+    """Raise if exporting `blocks` would run out of fds. Not every driver can undo an export."""
     virtual = [block for block in blocks if isinstance(block.memory, VirtualMemory)]
     if needed := sum(cast(VirtualMemory, block.memory).fds_to_export for block in virtual):
         action = f"export {needed} more chunk(s) of virtual memory"

@@ -14,7 +14,8 @@ class _Paused(AbstractContextManager[None]):
         gc.disable()
 
     def __exit__(self, *exc_info: object) -> None:
-        # This makes the new objects old without a walk. A heap that the program froze stays so.
+        # Freezing and unfreezing moves the new objects to the oldest generation without a walk. It
+        # is skipped if the program has frozen its own heap, which must stay frozen.
         if gc.get_freeze_count() < _FEW_FROZEN:
             gc.freeze()
             gc.unfreeze()
@@ -22,5 +23,5 @@ class _Paused(AbstractContextManager[None]):
 
 
 def paused_for(items: int) -> AbstractContextManager[None]:
-    """Making many objects sets off full collections, each of which walks a framework's heap."""
+    """Pause the collector if `items` is large: each full collection walks a framework's heap."""
     return _Paused() if items >= _BULK and gc.isenabled() else _UNCHANGED

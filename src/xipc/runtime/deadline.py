@@ -11,7 +11,7 @@ from xipc.backend.errors import WaitTimeoutError
 from xipc.runtime.arguments import seconds
 
 Awaited: TypeAlias = str | Callable[[], str]
-"""The words for a time-out's message, or a way to find them then."""
+"""What a time-out's message says was awaited, or a function to ask when time runs out."""
 _SPIN = 300e-6
 
 
@@ -29,7 +29,7 @@ class Deadline:
         return max(0.0, min(at_most, self.start + self.timeout - time.monotonic()))
 
     def at_least(self, span: float) -> "Deadline":
-        """This one, unless it leaves no more than `span` seconds."""
+        """This deadline, or a new one of `span` seconds if that gives more time."""
         return self if self.left() > span else Deadline(span)
 
     def error(self, awaited: str) -> WaitTimeoutError:

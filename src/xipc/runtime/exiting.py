@@ -1,4 +1,4 @@
-"""The order of a process's last steps. It goes on serving until its children have been joined."""
+"""The order of a process's last steps. It serves importers until its children have been joined."""
 
 import atexit
 import multiprocessing
@@ -40,7 +40,7 @@ def at_exit(call: Callable[[], object], stage: Stage) -> None:
 
 
 def is_failure(error: BaseException | None) -> bool:
-    """Whether leaving a `with` block by this must tell peers that the job was not finished."""
+    """Whether a `with` block that ends in `error` must tell peers that the job is unfinished."""
     if isinstance(error, SystemExit):
         return error.code not in (None, 0)
     return error is not None

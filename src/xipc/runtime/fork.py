@@ -20,7 +20,7 @@ _C = TypeVar("_C", bound=_Closable)
 _Args = TypeVarTuple("_Args")
 
 generation = 0
-"""How many forks lie behind this process. An object notes it at birth."""
+"""The number of forks in this process's ancestry. An object with an older one was inherited."""
 
 lock = threading.RLock()
 """Holds off forks, so that an fd can be opened and made `private` in one step."""

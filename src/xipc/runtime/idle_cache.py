@@ -24,7 +24,7 @@ class IdleCache(Generic[_T]):
             the_reaper().start(self._sweep())
 
     def use(self, key: Hashable) -> _T | None:
-        """The value, if it is still held. It is then held afresh."""
+        """The value, if it is still held. Using it restarts its idle time."""
         held = self._held.get(key)
         if held is None:
             return None

@@ -28,7 +28,7 @@ def holding(
 
 
 def despite_ctrl_c(call: Callable[[], object]) -> None:
-    """For a call that does no harm if it is made twice. The interrupt is raised after it."""
+    """Run `call`, and again if Ctrl-C cuts it short; then re-raise. It must be safe to repeat."""
     try:
         call()
     except (KeyboardInterrupt, SystemExit):

@@ -53,7 +53,7 @@ class StreamHolder(Protocol):
 class StreamKeeper:
     """Keeps a driver's stream alive, for its user and for all the memory that was used on it.
 
-    Once it is closed and its work has finished, that memory lets go of it.
+    Once the stream is closed and its work has finished, that memory drops the keeper.
     """
 
     _numbers = itertools.count(1)
@@ -130,7 +130,7 @@ class Lifetime:
         self.streams: Streams = {}
         self.prerequisites: list[Prerequisite] = []
         self.on_lost: list[Callable[[Any], object]] = []
-        """The user's callback, here so that a cycle through it can be collected."""
+        """The user's callback. The connection holds it only weakly, so cycles can be collected."""
         self.retirement = reaper.retirer.when_dropped(
             self, self.streams, release, (kept, self.prerequisites)
         )
@@ -140,7 +140,7 @@ class Lifetime:
 
     @property
     def usable(self) -> bool:
-        """Whether xipc's own finalisers may wait on or write to what it holds."""
+        """Whether xipc's own finalisers may still wait on, or write to, the memory held."""
         ours = self._reaper.born == fork.generation
         return ours and self.retirement() is not None and not sys.is_finalizing()
 
@@ -167,7 +167,7 @@ class Lifetime:
         self.streams.pop(keeper.key, None)
 
     def use(self, stream: StreamRef, deadline: Deadline = FOREVER) -> None:
-        """Order `stream` after the prerequisites, and outlast what it is given from now on."""
+        """Order `stream` after the prerequisites, and keep the memory until its work is done."""
         # A graph cannot depend on work outside its capture.
         if self.prerequisites and not stream.context.driver.stream_capturing(stream.handle):
             for prerequisite in self.prerequisites:
@@ -182,7 +182,7 @@ class Lifetime:
 
 
 def others_among(streams: Iterable[StreamRef], stream: StreamRef) -> list[StreamRef]:
-    """The distinct ones that are not `stream`, nor the calling thread."""
+    """The distinct `streams`, without `stream` itself and those that run on the calling thread."""
     others = {other.key: other for other in streams if other is not stream and not other.inline}
     others.pop(stream.key, None)
     return list(others.values())
@@ -203,6 +203,6 @@ def lead(stream: StreamRef, others: Sequence[StreamRef]) -> None:
 
 
 def keep_alive(stream: StreamRef, keepers: list[object]) -> None:
-    """Until `stream` has finished the work that it has now."""
+    """Hold `keepers` until `stream` has finished the work that it has now."""
     if keepers:
         stream.context.reaper.retirer.queue.keep(stream, keepers)

@@ -80,7 +80,7 @@ class Reaper:
         self.start(job())
 
     def when_no_stream_waits(self, call: Callable[[], object]) -> None:
-        """Calls run in the order given."""
+        """Run `call` on the freer thread, once no stream waits for a signal. Calls keep order."""
         self._frees.put(call)
         self._frees.put(None)
 
@@ -95,7 +95,7 @@ class Reaper:
             or not self._frees.empty()
             # A weak reference's callback queues no `None`, but its finaliser stays listed.
             or any(target() is None for target in self._finalizers.copy().values())
-            # Work that ended just now may have left more in a place that was looked at before.
+            # A job that ended during these checks may have queued more where they had looked.
             or progress != (self._steps_taken, self._frees_made)
         )
 

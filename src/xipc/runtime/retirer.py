@@ -51,11 +51,14 @@ class Retirer:
         return retirement
 
     def after(self, streams: Streams, call: Callable[[], object]) -> None:
-        """With no streams, `call` follows everything that is ready to be let go of by now."""
+        """Run `call` once `streams` have finished their present work.
+
+        With no streams, it runs after every retirement that is already due.
+        """
         self.start(self.when_dropped(self, streams, call))
 
     def catch_up(self, within: float) -> None:
-        """Wait for it to take in what has been dropped so far: busy threads can outrun it."""
+        """Wait for the retirer to handle what has been dropped: busy threads can outrun it."""
         if self.queue.held:
             reached = threading.Event()
             self.after({}, reached.set)

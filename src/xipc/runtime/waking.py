@@ -24,8 +24,11 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
 
 Blocker: TypeAlias = tuple[ext.Cell, int, int]
-"""A cell, the value to wait for, and what is to reach it: 0 its word, 1 its promise, 2 its word
-when only the host writes that. A value of 0 waits for an interrupt."""
+"""What a wait is for: a cell, a value, and which number is to reach that value.
+
+That is 0 for the cell's word, 1 for its promise, and 2 for a word that only the host writes. A
+value of 0 waits for an interrupt.
+"""
 
 
 class Bell:
@@ -53,7 +56,7 @@ class Bell:
             os.eventfd_read(self._fd)
 
     def watch(self, cell: ext.Cell, value: int = 0, of: int = 0) -> ext.Watch:
-        """Ring once at that change, for as long as the result is held."""
+        """Ring once when `cell` reaches `value` (see `Blocker`), if the result is still held."""
         try:
             return ext.Watch(self, cell, value, of)
         except OSError as error:
@@ -86,7 +89,7 @@ class _Reader:
             for future, is_due in self.sleepers.items():
                 if is_due is None or is_due():
                     _wake(future)
-        except BaseException:  # for the sleepers that Ctrl-C kept it from waking
+        except BaseException:  # Ctrl-C may have left sleepers unwoken, so come back
             self.copy.ring()
             raise
 
@@ -97,7 +100,7 @@ class _Loop:
         self._bell: Callable[[], Bell | None] = lambda: None
 
     def bell(self) -> Bell:
-        """The one that all of this loop's sleepers share, unless they have their own."""
+        """The bell that this loop's sleepers share, unless they bring their own."""
         if (bell := self._bell()) is None:
             self._bell = weakref.ref(bell := Bell())
         return bell
@@ -108,7 +111,7 @@ class _Loop:
 
     def drop(self, loop: "AbstractEventLoop", reader: _Reader) -> None:
         if self.readers.get(reader.bell) is reader:
-            del self.readers[reader.bell]  # first, so that no sleeper joins one that the loop lacks
+            del self.readers[reader.bell]  # first, or a sleeper could join a removed reader
         loop.remove_reader(reader.copy.fileno())
 
 
@@ -139,7 +142,10 @@ def _wake(future: "Future[None]") -> None:
 async def sleep_on(
     bell: Bell, deadline: Deadline, is_due: Callable[[], object] | None = None
 ) -> None:
-    """Until the bell rings or time is up. `is_due` is for the loop's own, which many share."""
+    """Sleep until the bell rings or time is up.
+
+    Many sleepers share the loop's bell, so there `is_due` says whether a ring is for this one.
+    """
     loop, ours = _running()
     reader = ours.readers.get(bell)
     if reader is None:
@@ -156,7 +162,7 @@ async def sleep_on(
         if timer is not None:
             timer.cancel()
         del reader.sleepers[future]
-        # Later, so that it is not in the waker's way, and stays if the task sleeps again at once.
+        # Drop the reader later: the task goes on sooner, and reuses it if it sleeps again at once.
         if not loop.is_closed():
             loop.call_soon(ours.drop_if_unused, loop, bell)
         del bell, reader, is_due
@@ -165,7 +171,7 @@ async def sleep_on(
 async def until_unblocked(
     blocker: Callable[[], Blocker | None], interrupts: ext.Cell, deadline: Deadline, awaited: str
 ) -> None:
-    """`blocker` is asked again after each change that it names, and each interrupt."""
+    """Wait until `blocker()` is `None`. It is asked after each change it names, or interrupt."""
     while (blocked := blocker()) is not None:
         if not deadline.left():
             raise deadline.error(awaited)
@@ -211,7 +217,7 @@ def _note_call(called: list[bool], bell: Bell) -> None:
 
 
 async def until_callable(stream: StreamRef, drained: bool, deadline: Deadline) -> None:
-    """Until work can be given to `stream` without blocking; if `drained`, until it is idle too."""
+    """Wait until `stream` can take work without blocking; if `drained`, until it is idle too."""
     reaper = the_reaper()
     if not stream.inline and ext.driver_may_stall():
         await _until_called(

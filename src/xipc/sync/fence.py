@@ -13,7 +13,7 @@ from xipc.sync.timeline import Timeline
 
 
 class Fence:
-    """A timeline reaching a value. Only streams of `ordered` devices can wait for it themselves."""
+    """A timeline reaching a value. Unless `ordered`, the host waits for it in a stream's place."""
 
     __slots__ = ("_ordered", "timeline", "value")
 
@@ -41,7 +41,10 @@ class Fence:
 
 
 class _Timelines:
-    """A timeline is reused once its write has landed; a higher value satisfies old waits too."""
+    """A device's pool of timelines for fences.
+
+    One is reused once its write has landed. That is safe, as a higher value ends old waits too.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -71,7 +74,7 @@ class _Timelines:
         return Timeline.new(self._context)
 
     def _shrink_at_rest(self) -> Job:
-        """Each keeps its page mapped, so those that only a busy spell needed go again."""
+        """Once idle, drop all the timelines but one, since each keeps its page mapped."""
         while True:
             takes = self._takes
             yield IDLE

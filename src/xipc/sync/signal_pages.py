@@ -61,5 +61,5 @@ def check_cell(block: Block, offset: int) -> None:
 
 
 def value_at(block: Block, offset: int) -> int:
-    """Of a cell that has been checked."""
+    """The value of the cell at `offset`, which `check_cell` must have accepted."""
     return ext.Cell(block, (block.memory.host_ptr or 0) + offset).value()

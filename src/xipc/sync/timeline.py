@@ -56,7 +56,7 @@ class Timeline(ext.Timeline):
         self._relay_until = 0
         self._relay: ext.Guard | None = None
         self.writer_id: int | None = None
-        """Where an importer says that it may write."""
+        """A writable import's index among the cell's writer flags."""
         self.closing = False
         self._guards: list[ext.Guard] = []
         _timelines()[id(self)] = self
@@ -99,7 +99,7 @@ class Timeline(ext.Timeline):
         return deadline.error(f"a signal to reach {value}; it is at {self.cell.value()}")
 
     def reached(self, value: int, deadline: Deadline) -> bool:
-        """One look. Raises if the value will not come, or not in time."""
+        """Whether the value has been reached. Raises if the signal has failed or time is up."""
         failed = self.cell.failure()  # read first: the value may rise just before a failure
         if self.cell.value() >= value:
             return True
@@ -122,7 +122,10 @@ class Timeline(ext.Timeline):
             self.clear_writer()
 
     def fail_as_writer(self) -> None:
-        """The writer's flag stays set, so that the exporter holds it failed once this ends."""
+        """Fail the signal, after this importer's pending writes.
+
+        The writer's flag stays set, so the exporter fails the signal too when the lease ends.
+        """
         writer_id, self.writer_id = self.writer_id, None
         if writer_id is not None:
             self.context.reaper.start(self._fail_after_work(Cause.WRITER_LOST, waits_too=False))
@@ -139,14 +142,14 @@ class Timeline(ext.Timeline):
         yield from self._fail_after_work(Cause.OWNER_CLOSED, waits_too=shared)
 
     def retire(self) -> None:
-        """No stream of this process uses the word any more."""
+        """Drop the writer's flag, guards and relay, now that no stream here uses the word."""
         self.clear_writer()
         self._guards.clear()
         self._relay = None
         self.forget_waits()
 
     def relay(self, value: int) -> int:
-        """A word that streams can wait on, which the rescue thread keeps up with this one."""
+        """The address of a word that streams can wait on; the rescue thread copies ours to it."""
         with _relay_lock():
             if self._mirror is None:
                 assert self.context.waiting_kind
@@ -159,7 +162,8 @@ class Timeline(ext.Timeline):
     def _fail_after_work(self, cause: Cause, waits_too: bool) -> Job:
         seen, since = -1, 0.0
         while self.writes_pending() or (waits_too and self.waits_pending()):
-            # Only a wait that came before its write can be what holds that write back.
+            # Give up after GRACE without progress, but only while a wait that was enqueued before
+            # its write is pending: nothing else can be holding that write back.
             if (value := self.cell.value()) != seen or value >= self.awaited_early:
                 seen, since = value, time.monotonic()
             elif time.monotonic() - since > GRACE:

@@ -1,4 +1,4 @@
-"""Frameworks' own allocations. While one keeps its block, importers can keep their mappings."""
+"""Blocks for frameworks' own allocations. While a block lives, importers can reuse its mapping."""
 
 import weakref
 from collections.abc import Hashable, Sequence
@@ -14,7 +14,7 @@ from xipc.runtime.reaper import IDLE
 from xipc.sharing.protocol import messages
 
 _SPARE_FDS = 64
-"""Left to the program when C asks, as it cannot say how many allocations are still to come."""
+"""Fds to leave free. C locates allocations one by one, so it cannot count an export's need."""
 
 
 class Offered(NamedTuple):
@@ -44,7 +44,7 @@ class Adopted:
         self.known: dict[Context, dict[int, Located]] = {}
 
     def clear(self) -> None:
-        """Let go of all that no export holds."""
+        """Empty the caches, so that only the blocks that exports hold stay alive."""
         for known in list(self.known.values()):
             known.clear()
         self._located.clear()
@@ -60,11 +60,12 @@ class Adopted:
     ) -> Located | None:
         """The allocation at `ptr`, which the driver numbers `identity`, if it is shareable.
 
-        C looks in `known` first. That is emptied often, so what is in use comes by here again.
+        C looks in `known` first. That is emptied often, so an allocation in use comes back here
+        and has its idle time restarted.
         """
         located = self._located.use(key := (context, identity))
         if located is None:
-            if not identity or addresses().find(ptr)[1]:  # xipc's own has streams and leases
+            if not identity or addresses().find(ptr)[1]:  # xipc's memory: the general path
                 return None
             allocation = context.driver.locate(ptr, 1)
             if allocation is None or refusal(context, allocation):

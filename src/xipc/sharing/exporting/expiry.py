@@ -31,7 +31,7 @@ class Expiry:
         while True:
             yield IDLE / 2
             self._start_timers()
-            self._watching.release()  # before the look, so that no `add` can fall in between
+            self._watching.release()  # first, or an `add` just now would start no watcher
             if not (self._distant and self._watching.acquire(blocking=False)):
                 return
 

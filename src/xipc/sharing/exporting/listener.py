@@ -16,8 +16,11 @@ from xipc.sharing.protocol.handle import Address
 from xipc.sharing.protocol.transport import Transport
 
 ROUND_TIME = 0.2
-"""Seconds between looks at the folder. With inotify, each process would use up one of a user's 128
-instances, and closing that slows its exit, and so the news of its death."""
+"""Seconds between checks that the folder's files are still there.
+
+inotify is avoided: a user has only 128 instances, and closing one slows a process's exit, which
+delays the news of its death.
+"""
 
 
 class Listener:

@@ -49,7 +49,7 @@ def describe(exports: Registry) -> messages.Listing:
 
 
 def _live(table: Any) -> list[Any]:
-    """Other threads add to it meanwhile."""
+    """The live values of a weak dictionary, read safely while other threads add to it."""
     return [value for ref in table.valuerefs() if (value := ref()) is not None]
 
 

@@ -33,7 +33,7 @@ from xipc.sync.fence import Fence, fence_after
 
 
 class Offer:
-    """Holds the source alive for as long as it is held itself."""
+    """A manifest, with the fds and references that back it. It keeps the exported memory alive."""
 
     __slots__ = (
         *("counters", "described", "fds", "fences", "forwards", "kept", "manifest", "regions"),
@@ -45,7 +45,7 @@ class Offer:
         self.regions: dict[int, Offered] = {}
         self.fds: list[int] = []
         self.described: list[Block] = []
-        """The blocks whose descriptors were asked for on its account."""
+        """The blocks whose descriptors were taken for this offer, for `withdraw` to undo."""
         self.counters: dict[tuple[int, int], Counter] = {}
         """This process's own signals and events, by region id and offset."""
         self.writable: list[tuple[int, int]] = []
@@ -70,13 +70,13 @@ class Offer:
         keepers: list[object],
         fences: Iterable[tuple[Fence, Offered]],
     ) -> Self:
-        """From what C keeps of an export that it has entered in the table."""
+        """Rebuild the offer of an export that C entered in the table, from its bare record."""
         offer = cls.in_place(allocations, keepers)
         offer.manifest, offer.fences = bytes(messages.GRANT.decode(grant).manifest), list(fences)
         return offer
 
     def table_grant(self, once: bool) -> bytes | None:
-        """What to put in the export table, unless an import of it needs the exporter."""
+        """The grant for the export table; `None` if too large, or if imports need the exporter."""
         if self.writable or self.forwards or len(self.manifest) > GRANT_ROOM:
             return None
         fences = [fence_row(*pair) for pair in self.fences] if self.fences else []
@@ -84,12 +84,12 @@ class Offer:
         return grant if len(grant) <= GRANT_ROOM else None
 
     def withdraw(self) -> None:
-        """It will not be exported after all."""
+        """Give back the blocks' descriptors, because the export has failed."""
         while self.described:
             self.described.pop().withdraw_descriptor()
 
     def seal(self, manifest: object, producers: Iterable[StreamRef]) -> None:
-        """Importers are to see the work that those streams have now."""
+        """Encode the manifest, and add fences so that importers wait for `producers`' work."""
         self.manifest = messages.encode(manifest)
         if len(self.manifest) + 32 * len(self.writable) > tree.MAX_METADATA_BYTES:
             raise tree.too_much_metadata()
@@ -124,7 +124,10 @@ def offer_of(
     watched: Shareable | None = None,
     ordered: bool = True,
 ) -> Offer:
-    """`watched` is one signal to offer read-only. Unless `ordered`, importers await no stream."""
+    """Build the offer for a flattened tree.
+
+    `watched` is one signal to offer read-only. Unless `ordered`, importers wait for no stream.
+    """
     skeleton, leaves = flat
     with collector.paused_for(len(leaves)):
         exporter = None if stream is not None or readonly or copy else tensor_exporter(home)
@@ -142,7 +145,10 @@ def offer_of(
 
 
 def offer_of_blocks(blocks: list[Block], beside: bytes) -> Offer:
-    """`[buffers, beside]`, with a Buffer for each whole block. It keeps only the blocks alive."""
+    """An offer of `[buffers, beside]`, with a Buffer for each whole block.
+
+    It keeps the blocks alive, but not the arrays that lie in them.
+    """
     described = Offer()
     try:
         allocations = []
@@ -174,7 +180,7 @@ def _tensor_exporter(home: Context, exchange: ext.Exchange) -> ext.Exporter:
 
 
 class _Builder:
-    """Any other export: xipc's own memory, imports, signals, copies, and other frameworks."""
+    """Builds the exports that C cannot: xipc's memory, imports, signals, copies, non-PyTorch."""
 
     def __init__(self, readonly: bool, watched: Shareable | None) -> None:
         self.offer, self._readonly, self._watched = Offer(), readonly, watched

@@ -71,7 +71,7 @@ def place(views: Sequence[View], readonly: bool) -> dict[View, Spot | str]:
 
 
 def _by_allocation(views: list[View]) -> Iterator[tuple[Allocation | None, list[View]]]:
-    """An array can straddle chunks of virtual memory, so runs of chunks that overlap are joined."""
+    """Group views by allocation. Runs of virtual memory chunks that overlap count as one."""
     views.sort(key=_low)
     index = 0
     while index < len(views):

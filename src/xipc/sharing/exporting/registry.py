@@ -25,7 +25,7 @@ from xipc.sharing.protocol.table import NO_ENTRY
 
 
 class Admission(NamedTuple):
-    """A new receiver's own offer, its bell if it asked for one, and the end of its lease."""
+    """What a new member gets: its own offer, a bell if it asked, and a call for when it leaves."""
 
     offer: Offer
     bell: Bell | None
@@ -33,7 +33,7 @@ class Admission(NamedTuple):
 
 
 Admit: TypeAlias = Callable[[Hello, bool], Admission]
-"""A channel's, publisher's or queue's. It is told who comes, and whether they want a bell."""
+"""How a channel, publisher or queue admits a process, given who it is and if it wants a bell."""
 _OPENED_WITH = {
     "export": "import_",
     "channel": "receiver",
@@ -57,12 +57,12 @@ class Export:
     admit: Admit | None
     secret: bytes = b""
     table: ExportTable | None = None
-    """Where it has an entry, for as long as it does."""
+    """The table in which the export has an entry, or `None` if it has none."""
     revoked: bool = False
     leases: dict[bytes, Hello] = field(default_factory=dict)
     on_replaced: Callable[[], object] | None = None
     what: str = "export"
-    """Or "channel", "publisher", "queue" or a "part" of one, which have `admit`."""
+    """"export"; or "channel", "publisher", "queue" or a queue's "part", which have `admit`."""
     stats: Callable[[], Stats] | None = None
     claimant: bytes | None = None
     """The lease whose import of a `once` export is under way."""
@@ -91,7 +91,7 @@ class Registry:
         self.table: ExportTable | None = None
 
     def add(self, export: Export) -> None:
-        """Gives it its secret."""
+        """Register `export` and set its secret. It replaces any of this process's with its name."""
         name = export.name
         if name is None:
             with self.lock:
@@ -126,7 +126,7 @@ class Registry:
         return all(claim.intact for _, claim in list(self._by_name.values()))
 
     def renew_names(self) -> XipcError | None:
-        """Put back the files that have gone. Gives the reason if one cannot be."""
+        """Recreate the name files that were removed. Returns the error if one cannot be."""
         failure = None
         for _, claim in list(self._by_name.values()):
             try:
@@ -157,7 +157,7 @@ class Registry:
         return [export for export in list(self._by_secret.values()) if export.owner is owner]
 
     def open_ones(self, owner: object) -> list[Export]:
-        """Its exports that are not revoked, nor used up by their one import."""
+        """The exports of `owner` that are not revoked, nor used up by their one import."""
         with self.lock:
             exports = [export for export in self.owned_by(owner) if not export.revoked]
             for export in exports:
@@ -183,7 +183,7 @@ class Registry:
             self._settle(export)
 
     def release_name(self, export: Export) -> None:
-        """Its handle goes on working."""
+        """Give up the export's name. Its handle goes on working."""
         with self.lock:
             if export.name is not None and self.find(None, export.name) is export:
                 self._by_name.pop(export.name)[1].release()
@@ -317,7 +317,7 @@ class Registry:
         self.release_name(export)
 
     def _count(self, export: Export) -> int:
-        """Its leases. An importer's commit of a `once` export comes to light here."""
+        """Count the export's leases. An entry that its `once` import closed marks it revoked."""
         if export.table is None:
             return len(export.leases)
         pages = export.table.pages

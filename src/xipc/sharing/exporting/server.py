@@ -32,7 +32,7 @@ from xipc.sharing.protocol.handle import (
 from xipc.sharing.protocol.stats import Stats
 
 Shortcut: TypeAlias = Callable[[object, list[Any], bool], Handle | None]
-"""Takes a skeleton, its leaves and `once`. It gives `None` for what is not the usual export."""
+"""Exports in C, given a skeleton, leaves and `once`. Gives `None` if Python must do it."""
 
 
 class Server:
@@ -45,7 +45,7 @@ class Server:
         self._owners: set[object] = set()
         self._listener: Listener | None = None
         self._changes: deque[object] = deque(maxlen=2)
-        """When the folder had last changed, as of each of the last two rounds."""
+        """The folder's ctime, as seen in each of the listener's last two rounds."""
         self._trouble = ""
         self._winding_down = False
         self._lock = self.exports.lock  # one for both, as a source's finaliser runs under it
@@ -147,7 +147,7 @@ class Server:
             changed: object = os.stat(self.address.folder).st_ctime_ns
         except OSError:
             changed = None
-        # Twice, since a second change can have the same time as the one that was seen.
+        # Skip only after two rounds with the same ctime: a second change can share the first's.
         if self._changes.count(changed) == 2 and not self._trouble:
             return
         self._changes.append(changed)

@@ -151,7 +151,8 @@ class Session:
             once = False
         fences = []
         for fence, offered in offer.fences:
-            # With the table, its next import needs the fence's page mapped even to see it done.
+            # An importer with a column is sent finished fences too: to claim later exports by
+            # itself, it needs the fence's page mapped.
             if fence.done() and self._column is None:
                 continue
             self._note_sharer([offered])

@@ -19,12 +19,12 @@ class ExportTable:
         self.pages, self.fd = table.create()
         self.id = next(_ids)
         self.importers: dict[int, Hello] = {}
-        """By their columns."""
+        """The importer that has each column."""
         self._free_columns = deque(range(table.COLUMNS))
         threading.Thread(target=self._run, args=[collect], name="xipc-table", daemon=True).start()
 
     def admit(self, importer: Hello) -> tuple[int, int] | None:
-        """A column and its epoch, unless all are taken."""
+        """Give the importer a column. Returns that and its epoch, or `None` if all are taken."""
         if not self._free_columns:
             return None
         self.importers[column := self._free_columns.popleft()] = importer

@@ -7,7 +7,7 @@ from xipc.memory.views import View
 
 
 def by_keeper(keepers: Sequence[object]) -> list[list[int]]:
-    """For PyTorch's tensors, whose keeper is their storage."""
+    """Group the leaves that have the same keeper, which for a PyTorch tensor is its storage."""
     if len(set(map(id, keepers))) == len(keepers):
         return []
     groups: dict[int, list[int]] = {}
@@ -20,9 +20,9 @@ ext.link(ties_by_keeper=by_keeper)
 
 
 def among(views: Mapping[int, View]) -> list[list[int]]:
-    """Other arrays name no storage, so for them, sharing bytes is what counts.
+    """Group the leaves that have the same keeper or overlap. Not every array names a storage.
 
-    Sharing one of xipc's allocations does not: saving one tensor would then save a whole model.
+    Lying in the same xipc allocation is no tie: saving one tensor would then save a whole model.
     """
     spans = {leaf: (v.ptr + v.layout.low, v.ptr + v.layout.high, leaf) for leaf, v in views.items()}
     foreign = [leaf for leaf, view in views.items() if view.keeper is not view.storage]

@@ -40,7 +40,7 @@ def exporter_gone() -> StaleHandleError:
 
 
 def _own_pidfd() -> int:
-    """By its number, since conda's Python has no os.pidfd_open."""
+    """A pidfd of this process, or -1. A raw system call: conda's Python has no os.pidfd_open."""
     return int(_syscall(*map(ctypes.c_long, (_PIDFD_OPEN, os.getpid(), 0))))
 
 
@@ -68,17 +68,17 @@ class Connection:
         """Held to add to `mapped`, or to `warm_mappings` and what is in it."""
         self.idle = IdleCache[Block]()
         self.warm_mappings: dict[int, dict[int, Any]] = {}
-        """The mappings that C may use, by their owner and then by region id."""
+        """The mappings that C may use, by the `id` of their `WarmImports` and then by region id."""
         self.kept: dict[int, list[Block]] = {}
-        """Mappings with no lease. They last until the exporter evicts their number, or all."""
+        """Loans' mappings, by loan number. They have no lease, and last until they are evicted."""
         self.lost = False
         self.users = 0
         self.table: ext.Table | None = None
         """The exporter's table, in which this process takes leases without asking."""
         self.table_id = 0
         self.on_lost: dict[object, OnLost] = {}
-        """By lease. Whoever pops a callback calls it."""
-        self._asking = threading.RLock()  # for its owner, which Ctrl-C cannot put in doubt
+        """Callbacks by lease. Whoever pops one calls it, so each runs at most once."""
+        self._asking = threading.RLock()  # knows its owner, so release is safe after Ctrl-C
         self._in_step, self._discarding = True, False
         self._last_used = 0.0
         self._retiring = False
@@ -140,7 +140,7 @@ class Connection:
             mappings.clear()
 
     def report_loss(self, lease: object) -> None:
-        """Each callback has its own thread, as one may well wait for the exporter's successor."""
+        """Run the lease's callback on its own thread, as it may wait for the next exporter."""
         if callback := self.on_lost.pop(lease, None):
             try:
                 _in_background("xipc-on-lost", partial(_report, callback))
@@ -158,7 +158,7 @@ class Connection:
             raise os_error("connect to the exporter", error) from None
         if (pidfd := _own_pidfd()) >= 0:  # without it, the exporter waits out a grace period
             fds.append(pidfd)
-        with suppress(OSError):  # the reply tells why
+        with suppress(OSError):  # if this fails, so does the first request
             self.transport.send(messages.encode(listing.introduce()), fds)
         close_all(fds)
         return Transport(ours)
@@ -175,7 +175,7 @@ class Connection:
                 self._in_step = payload == ping
 
     def _discard_reply(self) -> None:
-        """Unread, it would pin memory and could block the exporter."""
+        """Read and drop an abandoned reply, which would pin memory and could block the exporter."""
         with self._asking, suppress(EOFError, OSError, XipcError):
             self._discarding = False
             self._catch_up(None)
@@ -191,7 +191,7 @@ class Connection:
                 poller.unregister(self._notices.socket)
                 continue
             if isinstance(notice, messages.Evict):
-                # A lease in the table has ended by now, but its mappings may not be idle yet.
+                # Go through the retirer: a table lease has ended, but may still hold its mappings.
                 the_reaper().retirer.after({}, partial(self._evict, notice))
         self._note_loss()
         self.drop_idle_mappings()
@@ -207,7 +207,7 @@ class Connection:
         self._notices.close()
 
     def _stay_visible(self) -> None:
-        """Memory that outlives its exporter would otherwise be in nobody's listing."""
+        """Listen while mappings outlive their exporter, so that `xipc ls` still shows them."""
         listing.orphaned()[id(self)] = self.mapped
         server = server_in(self.address.folder)
         with suppress(XipcError, RuntimeError):
@@ -225,7 +225,10 @@ class Connection:
         self._after_unmapping(partial(self.transport.post, messages.encode(notice)))
 
     def _after_unmapping(self, call: Callable[[], object]) -> None:
-        """A dropped mapping goes to the reaper and then to the freer, and `call` follows it."""
+        """Run `call` once the mappings dropped so far have been unmapped.
+
+        They pass through the reaper's queue and then the freer's, so `call` takes the same route.
+        """
         reaper = the_reaper()
         reaper.soon(partial(reaper.when_no_stream_waits, call))
 

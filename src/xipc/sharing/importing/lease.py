@@ -35,7 +35,7 @@ class Unmapped(Exception):
 
 
 class Lease:
-    """It must be ended, once, whether or not `claim` or `take` succeeds."""
+    """One import's hold on an export. Call `end` once, even if `claim` or `take` fails."""
 
     __slots__ = (
         *("_fds", "_fds_taken", "_id", "address", "bell", "blocks", "claimed"),
@@ -62,7 +62,7 @@ class Lease:
         return self._id
 
     def claim(self, secret: bytes | None, name: str | None) -> bool:
-        """Take it in the export table, if that is possible. It needs nothing of the exporter."""
+        """Try to take the lease in the export table, with no help from the exporter."""
         if (pages := self.connection.table) is None:
             return False
         claimed = pages.claim(secret) if secret else pages.claim_name(names.digest(name or ""))
@@ -89,7 +89,7 @@ class Lease:
         return messages.Import(self.id, secret, name, joining, version, table_id, joining, what)
 
     def take(self, request: messages.Import | messages.Borrow, deadline: Deadline) -> None:
-        """Ask the exporter for it."""
+        """Ask the exporter for the lease, over the socket."""
         self.grant = self._ask(request, deadline)
         self._take_extras(messages.extras_of(self.grant))
         self.manifest = messages.decode(messages.MANIFEST, self.grant.manifest)
@@ -149,7 +149,7 @@ class Lease:
         if block is None:
             descriptor = Descriptor(region.data, self._fds[first : self._fds_taken], region.extra)
             block = _map_anew(region, descriptor, context, owner, readonly)
-            with self.connection.mapping:  # another thread's may have come first, and then stands
+            with self.connection.mapping:  # if another thread mapped it first, use that mapping
                 block = self.connection.mapped.setdefault(key, block)
         self.blocks.append(block)
         return block
@@ -179,7 +179,7 @@ class Lease:
         offered = export.offer.regions.get(region.id) if export and export.offer else None
         if offered is None or readonly:
             return None
-        offered.block.loans = None  # an import's tensors hold its own storage
+        offered.block.loans = None  # the import's tensors reach it without a token
         if offered.block.context is context:
             return offered.block
         if offered.fds and offered.block.kind.outlives_exporter:

@@ -73,12 +73,12 @@ class Import:
         deadline: Deadline,
         joins: str | None = None,
     ) -> None:
-        """`joins` says that the name is to be a "channel", a "publisher", a "queue" or a "part"."""
+        """`joins` is what the name must be, if a "channel", "publisher", "queue" or "part"."""
         self._joins = joins
         self.bell: Bell | None = None
-        """A receiver's, if its sender gave it one."""
+        """After `run`: the bell that the exporter gave this receiver or subscriber, if any."""
         self.skeleton: object = None
-        """That of the tree which it has rebuilt."""
+        """After `run`: the skeleton of the imported tree."""
         self.closables: list[Buffer | Shareable] = []
         self._home, self._folder, self._deadline = home, folder, deadline
         self._framework = None if framework is None else frameworks.named(framework)
@@ -89,7 +89,7 @@ class Import:
         self._landings: dict[tuple[str, str], tuple[Context, DeviceInfo]] = {}
         self._mapped: list[_Mapped] = []
         self._pages: list[tuple[messages.Region, Block]] = []
-        """Those of the first lease's fences."""
+        """The signal pages of the first lease's fences, which C needs for later imports."""
         self._address: Address | None = None
         self._storages: dict[int, Storage] = {}
         self._ordered: set[tuple[Context, bool]] = set()
@@ -132,11 +132,11 @@ class Import:
         return result
 
     def wait_for_the_data(self) -> None:
-        """On the host, after `run`. Then any stream may use it."""
+        """After `run`, wait on the host for the exporter's work, so any stream may use the data."""
         self._lifetime.wait(self._deadline)
 
     def book(self, connection: Connection, claimed: ext.Claim, stream: StreamRef | None) -> object:
-        """Make the lease and the storages of an import that C has made, and return those."""
+        """Make the lease and storages for an import that C made, and return the storages."""
         connection.use()
         self._leases.append(lease := Lease(connection))
         lease.adopt(claimed)
@@ -155,7 +155,7 @@ class Import:
         return list(self._storages.values())
 
     def _let_go(self) -> None:
-        """Now, and not when the exception and its frames are dropped."""
+        """Release a failed import at once, since the exception's frames would keep it alive."""
         for closable in self.closables:
             closable.close()
         self._mapped.clear()
@@ -169,7 +169,7 @@ class Import:
         return lease
 
     def _claim_or_take(self, address: Address, secret: bytes | None, name: str | None) -> Lease:
-        """One that is claimed in the export table comes with its memory mapped."""
+        """Claim the lease in the table if its memory is mapped already; else ask the exporter."""
         lease = self._new_lease(address)
         if not self._joins and lease.claim(secret, name):
             try:
@@ -227,7 +227,8 @@ class Import:
         return landing
 
     def _map(self, lease: Lease, region: messages.Region, readonly: bool) -> _Mapped:
-        # Pages are host memory, which any device can take. An area's go with its GPU memory.
+        # Pages are host memory, so the importing device can map them. Those of a channel or a queue
+        # are mapped for the same device as its GPU memory.
         if region.kind in PAGE_KINDS and self._joins not in ("channel", "queue"):
             context = self._peer or self._home
             owner = context.info
@@ -365,7 +366,7 @@ class Import:
         if storage is None:
             context = block.context
             if self._peer is not None and self._peer.backend == context.backend:
-                context = self._peer  # an alias keeps its owner's block
+                context = self._peer  # an import of our own export keeps the owner's block
             storage = Storage(context, block, self._lifetime, readonly, lease)
             self._storages[leaf.region] = storage
             if ordered and (context, storage.host_ptr is None) not in self._ordered:
@@ -379,7 +380,7 @@ class Import:
         reader, lifetime, framework = self._reader, self._lifetime, self._framework
         if framework is not None and storage.host_ptr is not None and framework.name != "cupy":
             lifetime.wait(self._deadline)
-            for current in frameworks.current_streams(storage.context):  # it may be uploaded
+            for current in frameworks.current_streams(storage.context):  # for copies to the GPU
                 lifetime.track(current)
         elif not any(known.context is storage.context for known in storage.streams().values()):
             lifetime.use(reader.stream(storage.context, framework), self._deadline)
@@ -411,7 +412,7 @@ class Import:
         return Signal(counter)
 
     def _watch(self, on_lost: OnLost) -> None:
-        """It runs once, when an owner goes, or a forwarder whose work was unfinished."""
+        """Call `on_lost` once, if the memory's owner goes, or a forwarder with unfinished work."""
         first, lifetime = self._leases[0], weakref.ref(self._lifetime)
         self._lifetime.on_lost.append(on_lost)
         once = threading.Lock()

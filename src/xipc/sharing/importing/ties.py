@@ -9,17 +9,17 @@ from xipc.sharing.protocol import messages
 
 
 class Tie(NamedTuple):
-    """The bytes `whole`, at `low` in a region, reach from the first of its leaves to the last."""
+    """One shared storage: the bytes `whole`, at offset `low` of a region, span all its leaves."""
 
     region: int
     low: int
     whole: Layout
     offsets: dict[int, int]
-    """By leaf, from `low`."""
+    """Each leaf's offset in bytes from `low`, by the leaf's number."""
 
 
 def ties_of(manifest: messages.Manifest) -> Iterator[Tie]:
-    """Its leaves must have been checked already."""
+    """The storages that tied leaves share. The manifest's leaves must have been checked already."""
     for tied in manifest.ties:
         by_region: dict[int, dict[int, tuple[int, Layout]]] = {}  # far-apart chunks are not one
         for number in tied:

@@ -30,7 +30,7 @@ _ADDRESS, _ON_HOST, _USED = (
 
 
 class WarmImports(ext.Importer):
-    """A device's imports from one exporter. It uses the connection until they have all ended."""
+    """A device's imports in C from one exporter. They keep the connection open until all end."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class WarmImports(ext.Importer):
 
 @fork.per_process
 def importers_of(home: Context) -> dict[bytes, WarmImports]:
-    """By the start of their exporter's handles."""
+    """The device's `WarmImports`, by the prefix that all of one exporter's handles share."""
     return {}
 
 
@@ -80,7 +80,7 @@ def remember(
     mapped: Iterable[tuple[messages.Region, Block]],
     book: Book,
 ) -> None:
-    """`address` is as the handle gave it."""
+    """Give C these mappings for later imports. `address` must be as written in the handle."""
     if (table := connection.table) is None:
         return
     importers, start = importers_of(home), start_of(address)
@@ -119,6 +119,6 @@ def _drop_unused(mappings: dict[int, list[Any]]) -> None:
     """Let go of those that no import has used since the last call."""
     for region, mapping in mappings.copy().items():
         if not mapping[_USED]:
-            book_imports()  # so that one that is still held lingers after its end, as others do
+            book_imports()  # a booked lease leaves its mapping in the idle cache when it ends
             mappings.pop(region, None)
         mapping[_USED] = False

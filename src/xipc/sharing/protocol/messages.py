@@ -98,7 +98,7 @@ class Manifest(_Row):
     leaves: list[Leaf] = []
     tree: Any = None
     ties: list[list[Count]] = []
-    """Each lists leaves that are views of one storage."""
+    """Groups of leaves. The leaves of a group are views of one storage."""
 
 
 class Fence(_Row):
@@ -129,18 +129,21 @@ class Import(_Row, tag="import"):
     table_version: Count = 0
     """The newest format of export table that the importer knows."""
     table_id: Count = 0
-    """The table that it has already, if any."""
+    """The id of the export table that the importer has mapped already, or 0."""
     bell: bool = False
     """Whether a receiver would take a bell."""
     joins: str = "channel"
-    """What an importer that comes `as_receiver` takes the name for."""
+    """With `as_receiver`: what the importer expects to join, such as a channel or a queue."""
 
     def __repr__(self) -> str:
         return f"Import(name={self.name!r})"  # without the secret
 
 
 class Borrow(_Row, tag="borrow"):
-    """Lease what the live lease `parent` holds. `words` are the cells that are to be written."""
+    """Ask for a lease on the export that the live lease `parent` holds.
+
+    `words` are the signals that the borrower will write, each as a region id and an offset.
+    """
 
     lease: Token
     parent: Token
@@ -192,7 +195,7 @@ class Entry(_Row, tag="grant"):
 
 
 class Extras(Struct, omit_defaults=True, gc=False):
-    """What only an importer that asked for it is sent. Each has one fd, in this order."""
+    """Parts of a grant that are sent only on request. Each comes with one fd, in this order."""
 
     table: tuple[Count, Count, Annotated[int, Meta(ge=0, lt=1 << 32)]] | None = None
     """The export table's id, the importer's column, and that column's epoch."""
@@ -259,13 +262,13 @@ def grant(
     once: bool,
     extras: Extras | None = None,
 ) -> bytes:
-    """A `Grant`, encoded. It has its last field only when there is something to put there."""
+    """A `Grant`, encoded. The last field, `extras`, is left out when there are none."""
     fields = "grant", msgspec.Raw(manifest), fences, writer_ids, once
     return encode(fields if extras is None else (*fields, extras))
 
 
 def row_of(manifest: Manifest) -> tuple[Any, ...]:
-    """To be encoded. It has its last field only when there is something to put there."""
+    """The manifest's fields, ready to encode. The last, `ties`, is left out when empty."""
     return msgspec.structs.astuple(manifest)[: None if manifest.ties else -1]
 
 

@@ -67,7 +67,7 @@ def _lock(path: str, flags: int = 0) -> io.FileIO | None:
 
 
 class Claim:
-    """This process's hold on a name. Its file can be removed under it, and then be another's."""
+    """This process's hold on a name. If the file is removed, another process can take the name."""
 
     def __init__(self, folder: str, name: str, socket: str) -> None:
         self._folder, self._name, self._path = folder, name, _path(folder, name)
@@ -82,7 +82,7 @@ class Claim:
         return held is not None and socket_dir.is_at(held[1], self._path)
 
     def renew(self, patience: float = _PATIENCE) -> None:
-        """Take the name, unless this has it."""
+        """Take the name, unless this claim still holds it."""
         deadline = Deadline(patience)
         try:
             while not self._try_to_take():
@@ -138,7 +138,7 @@ def look_up(folder: str, name: str) -> str | None:
 
 
 def check_free(folder: str, name: str) -> None:
-    """For failing before a long preparation. Only a `Claim` settles it."""
+    """Fail early if `name` is in use, ahead of slow set-up. Only a `Claim` reserves the name."""
     socket = look_up(folder, name) if socket_dir.check_folder(folder, create=False) else None
     if socket is not None and socket_dir.is_listening(folder, socket):
         raise _in_use(folder, name)

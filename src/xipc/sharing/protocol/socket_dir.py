@@ -80,7 +80,8 @@ def is_at(file: os.stat_result, path: str) -> bool:
 def listen(folder: str, name: str, tries: int = 20) -> tuple[socket.socket, os.stat_result]:
     """The socket, and its file."""
     check_folder(folder, create=True)
-    # Renamed into place: between bind and listen, a sweep takes it for dead, and we start again.
+    # Bind under a temporary name, then rename. Between bind and listen, another process's sweep may
+    # take the socket for a dead one and remove it; the attempt is then repeated.
     unready = socket_path(folder, f".{os.urandom(8).hex()}")
     listener = None
     try:
@@ -135,7 +136,7 @@ def peer_uid(sock: socket.socket) -> int:
 
 
 def peer_pid(sock: socket.socket) -> int:
-    """As this process sees it; 0 if it is in a container that this one cannot see into."""
+    """The peer's pid as seen from here; 0 if it is in a container that cannot be seen into."""
     return _credentials(sock)[0]
 
 

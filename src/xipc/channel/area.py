@@ -16,13 +16,13 @@ from xipc.sync.stream import stream_of
 
 
 class SlotUse(Storage):
-    """An area, as one message's arrays see it: their consumers wait for that message's stream."""
+    """The area's storage, as one message's arrays see it. Consumers wait for its `stream`."""
 
     __slots__ = ("others", "stream")
 
     def __init__(self, area: Storage, stream: StreamRef) -> None:
         super().__init__(area.context, None, area.lifetime, area.readonly, area.lease)
-        self.block, self.stream = area.block, stream  # set here, so as not to be listed as its user
+        self.block, self.stream = area.block, stream  # set late, to stay out of `block.users`
         self.others: list[StreamRef] = []
 
     def use(self, stream: StreamRef) -> None:
@@ -53,7 +53,10 @@ class Area:
     """The part of an area that is in Python. C calls `resolve`, `track` and `arrays`."""
 
     def set_up_area(self, data: Buffer, written: Iterable[Lifetime]) -> tuple[object, ...]:
-        """Returns the fields of C's `Area`. `written` is what else its streams write or wait on."""
+        """Returns the fields of C's `Area`.
+
+        `written` has the lifetimes of other memory that the area's streams write or wait on.
+        """
         self.storage = storage = data._checked()
         if storage.block is not None:
             storage.block.recycled = True
@@ -67,7 +70,10 @@ class Area:
     def resolve(
         self, framework: str | None, stream: object
     ) -> tuple[Framework | None, ext.Exchange | None, StreamRef, bool]:
-        """A call's framework and stream. The last says whether C can tell when they change."""
+        """A call's framework, exchange API and stream, and whether C may cache that answer.
+
+        C may do so if it can tell by itself when the current stream has changed.
+        """
         maker = None if framework is None else frameworks.named(framework)
         exchange = None if maker is None else maker.exchange
         if framework is not None:

@@ -1,4 +1,4 @@
-"""What a slot holds, in words. Every array in a slot is contiguous."""
+"""The headers that describe what a slot holds. Every array in a slot is contiguous."""
 
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -34,7 +34,7 @@ class Part(msgspec.Struct, array_like=True):
 
     names: list[str] = []
     shapes: list[Shape] = []
-    """The distinct ones among the arrays that this part announces."""
+    """The distinct shapes of the arrays that this part announces; `shape_of` indexes them."""
     shape_of: list[messages.Count] = []
     planned: bool = False
     """Every array of the transfer has now been announced, and none has been sent."""
@@ -42,7 +42,7 @@ class Part(msgspec.Struct, array_like=True):
     """The slot offset and size of each next run of the arrays' bytes."""
     last: bool = False
     ties: list[tuple[messages.Count, messages.Count]] = []
-    """One of `names`, and the number of an earlier array that it is. It has no bytes of its own."""
+    """Pairs of an index in `names` and an earlier array's number. The two share their bytes."""
     lent: messages.Count = 0
     """How many arrays, from the first, are to be read from the loan that the metadata names."""
 
@@ -50,7 +50,7 @@ class Part(msgspec.Struct, array_like=True):
 def layouts_of(
     names: list[str], shapes: list[Shape], shape_of: list[int], whose: str
 ) -> list[Layout]:
-    """Each name's, from a peer's distinct shapes and its index among them."""
+    """Each name's layout, from a peer's distinct `shapes` and the indexes in `shape_of`."""
     distinct = [shape.layout() for shape in shapes]
     if len(shape_of) != len(names) or max(shape_of, default=-1) >= len(distinct):
         raise messages.malformed(f"{whose} names and shapes do not agree")

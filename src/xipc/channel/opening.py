@@ -12,7 +12,7 @@ from xipc.sync.timeline import Cause
 
 
 class OpenChannel:
-    """It is in `siblings` until it ends. Its Sender may go sooner, as receivers may still read."""
+    """A channel, listed in `siblings` until it ends. It outlives its Sender for its receivers."""
 
     def __init__(self, ring: SenderRing, siblings: "set[OpenChannel]") -> None:
         self.ring: SenderRing | None = ring
@@ -22,7 +22,7 @@ class OpenChannel:
         self._siblings, self._born = siblings, fork.generation
 
     def give_to(self, sender: object, on_end: Callable[[], object]) -> None:
-        """`on_end` is a method of `sender`."""
+        """Tie the channel to `sender`. `on_end` must be its method, and is held weakly."""
         self.on_end = weakref.WeakMethod(on_end)
         self._siblings.add(self)
         the_reaper().when_dropped(sender, self._end_once_unheard())
@@ -50,7 +50,10 @@ class OpenChannel:
             ring.ring_bells()
 
     def _end_once_unheard(self) -> Job:
-        """Not sooner: a Sender that an error has dropped must not look like a job that is done."""
+        """End the channel once it has no receivers.
+
+        Any sooner, and they would take a Sender that an error dropped for a finished job.
+        """
         while self._has_receivers():
             yield IDLE / 4
         self.end(cleanly=True)

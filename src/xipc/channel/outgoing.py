@@ -14,7 +14,7 @@ from xipc.sharing.protocol import tree
 
 
 class Outgoing:
-    """It has been read, and is ready to be copied into an area."""
+    """A message whose arrays have been described, ready to be copied into an area."""
 
     def __init__(
         self,

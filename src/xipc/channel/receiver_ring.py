@@ -35,7 +35,7 @@ def field_of(welcome: Any, key: str, cls: type, low: int = 0, high: int = 1 << 6
 
 
 def check_format(welcome: Any, what: str, newest: int) -> None:
-    """Refuse what a joiner is told, unless it comes from a `what` of a format that is known."""
+    """Refuse `welcome`, unless it comes from a `what` whose format is at most `newest`."""
     if (version := field_of(welcome, "version", int, 1)) > newest:
         raise InvalidHandleError(f"the {what} has the newer format {version}; upgrade xipc here")
     if what != "channel" and "slots" in welcome:  # release 0.1 takes every joiner for a receiver
@@ -44,7 +44,7 @@ def check_format(welcome: Any, what: str, newest: int) -> None:
 
 class ReceiverRing(ext.Receiving, Ring):
     def __init__(self, welcome: Any, bell: Bell | None) -> None:
-        """The sender rings `bell`. One of release 0.1 gives none, so a thread watches instead."""
+        """The sender rings `bell`. A sender of release 0.1 gives none, so a thread watches."""
         check_format(welcome, "channel", r.CHANNEL_VERSION)
         slots = field_of(welcome, "slots", int, 1, r.MAX_SLOTS)
         slot_bytes, max_held = (
@@ -84,9 +84,9 @@ class ReceiverRing(ext.Receiving, Ring):
         return self._bell
 
     def arm(self, blocker: Blocker) -> list[ext.Watch]:
-        """Silence the bell until that change, while the result is held. Then look again.
+        """Silence the bell until `blocker` is met, while the result is held. Then check again.
 
-        Other waiters share the bell, so ring it unless the second look leads to a sleep.
+        Other waiters share the bell, so the caller must ring it unless it goes on to sleep.
         """
         bell, filled = self.bell, self.filled.cell
         bell.silence()
@@ -101,7 +101,7 @@ class ReceiverRing(ext.Receiving, Ring):
         return watches
 
     def set_bell(self) -> bool:
-        """Leave the bell readable only if something has come or gone wrong, and say whether."""
+        """Leave the bell readable only if a receive has a result or an error; return whether so."""
         try:
             try:
                 blocker = self.peek(self.default_stream)

@@ -26,7 +26,7 @@ HEADER_ROOM = HEADER_BYTES - 12  # after the form, and the sizes of the body and
 ABORTED = 2
 """The word of the control block that has the last number of an abandoned transfer."""
 READY, TICKET = 0, 2
-"""In a receiver's row: its ability, which is 0 until it is ready, and the first slot's ticket."""
+"""Word indexes in a receiver's row: its ability (0 until it is ready), and slot 0's ticket."""
 TAKES_LOANS = 2
 """The least ability of a receiver that knows of ties and loans. Release 0.1 says 1."""
 LEFT = (1 << 62) - 1
@@ -40,7 +40,7 @@ class Form(IntEnum):
 
 
 def answer_to(loan: int, mapped: bool) -> int:
-    """The ability of a receiver that has tried to map that loan."""
+    """What a receiver stores as its ability, to tell the sender whether it has mapped `loan`."""
     return (4 * loan + TAKES_LOANS + (not mapped)) % (1 << 64)
 
 

@@ -125,16 +125,20 @@ class SenderRing(ext.Sending, Ring):
         return Stats(self.sent, self.sent_bytes, depth, peers, used, capacity)
 
     def abilities(self) -> set[int]:
-        """A receiver that is still joining has said nothing, but only release 0.1 takes no bell."""
+        """The distinct abilities of the receivers that are present.
+
+        One that is still joining has declared none, so its bell decides: only release 0.1 has no
+        bell.
+        """
         present = (member for member in self.members if member.present)
         return {m.row.load(r.READY) or (r.TAKES_LOANS if m.bell else 1) for m in present}
 
     def would_wait(self) -> bool:
-        """For another thread's turn, or for a receiver to release the next slot."""
+        """Whether a send would wait for another thread's turn, or for a slot's release."""
         return self.blocker(False) is not None
 
     def let_a_joiner_in(self) -> None:
-        """None joins during a transfer, so one that was turned away goes before the next."""
+        """Pause before a transfer, so that a receiver turned away during the last one can join."""
         door = Deadline(_DOOR_TIME)
         while self._joiner_waits and door.left():
             time.sleep(1e-3)
@@ -168,7 +172,10 @@ class SenderRing(ext.Sending, Ring):
             raise Refused("limit", f"the channel already has its {len(counted)} max_receivers")
 
     def _counts(self, member: Member) -> bool:
-        """One that has left counts until its GPU work is done, as that still holds slots."""
+        """Whether `member` counts towards `max_receivers`.
+
+        Under `latest`, one that has left counts until its GPU work is done, as that holds slots.
+        """
         if member.done.cell.promised() != r.LEFT:
             return True
         tickets = member.row.words[r.TICKET :: 2]

@@ -20,7 +20,7 @@ Route: TypeAlias = tuple[Framework | None, ext.Exchange | None, StreamRef, bool]
 
 
 class _EntryUse(SlotUse):
-    """Arrays keep their entry, so that one which is dropped is not overwritten under them."""
+    """An item's storage. It holds the entry, so that arrays stay valid if the item is dropped."""
 
     __slots__ = ("entry",)
     entry: ext.Entry

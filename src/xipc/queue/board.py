@@ -36,7 +36,7 @@ _SHUT, _DRAINED, _STALE, _TWICE, _ORPHANED, _OVER = range(4, 10)
 
 class Board(ext.Board):
     def __init__(self, welcome: Any, fetch_replies: Callable[[Deadline], Buffer]) -> None:
-        """`welcome` is what the owner tells a member. It allocates the replies' arena on demand."""
+        """`welcome` is what the owner tells a member. `fetch_replies` gets the replies' memory."""
         self.max_items: int = field_of(welcome, "max_items", int, 1, pages.MAX_ITEMS)
         self.number: int = field_of(welcome, "number", int, 1, pages.MAX_MEMBERS)
         self.id: int = field_of(welcome, "id", int)
@@ -61,7 +61,7 @@ class Board(ext.Board):
         self._fetcher: Any = None
         self.replies: Arena | None = None
         self.lines: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
-        """Of each event loop's tasks that wait for room."""
+        """For each event loop and arena, the line of tasks that wait for room."""
         self.guards: list[ext.Guard] = []
         super().__init__(
             *((self.control, self._marks), self.context.reaper.retirer.queue, self.control.address),
@@ -79,7 +79,7 @@ class Board(ext.Board):
         return self.replies
 
     async def reply_arena_async(self, deadline: Deadline) -> Arena:
-        """Not on the loop's own threads, which may all be waiting for this very request."""
+        """Fetch the arena on a new thread: the loop's executor may all be awaiting this request."""
         import asyncio  # slow to import, and already loaded if this runs
         from concurrent.futures import ThreadPoolExecutor
 
@@ -113,7 +113,10 @@ class Board(ext.Board):
         )
 
     def leave(self, why: bytes | None) -> None:
-        """What another thread is filling stays its own, until its next step fails."""
+        """Release this member's items, and cancel its requests.
+
+        An entry that another thread is filling stays with that thread, until its next step fails.
+        """
         self.closed = True
         self.wake_all()
         try:
@@ -127,7 +130,7 @@ class Board(ext.Board):
             self.control.note_leaving(self.number)
 
     def finish_writing(self, deadline: Deadline) -> None:
-        """The process may be about to exit, which kills its streams."""
+        """Wait for this member's streams to finish writing what it put: exit would kill them."""
 
         def finished() -> bool:
             ours = (r for r in self.records() if r.holder == self.number)
@@ -137,7 +140,7 @@ class Board(ext.Board):
             deadline.poll(finished, "")
 
     def prepare_for_exit(self, deadline: Deadline) -> None:
-        """What it still holds then goes to another consumer, but not what was only just dropped."""
+        """Wait for pending writes and dropped items, so that only held items are redelivered."""
         if not self.closed:
             self.finish_writing(deadline)
         with suppress(XipcError):

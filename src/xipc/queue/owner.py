@@ -42,7 +42,7 @@ def _offer(context: Context, root: object) -> Offer:
 
 
 class _Replies:
-    """Their arena is allocated when the first request is made."""
+    """The arena for replies, which is allocated when the first request is made."""
 
     def __init__(self, context: Context, nbytes: int, listed: Offer) -> None:
         self._context, self._nbytes, self._listed = context, nbytes, listed
@@ -69,7 +69,7 @@ class _Replies:
 
 
 class Owner:
-    """It lasts beyond its Queue's `close`, for as long as members drain it."""
+    """The owner's side of a queue. It outlasts the Queue's `close` while members drain it."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class Owner:
         self._born = fork.generation
 
     def open(self, folder: str, name: str, siblings: "set[Owner]") -> None:
-        """It is in `siblings` until it is closed."""
+        """Export the queue under `name`. It is listed in `siblings` until it is closed."""
         self._folder, self._name, self._siblings = folder, name, siblings
         export = partial(server.server_in(folder).export, self)
         try:
@@ -143,7 +143,10 @@ class Owner:
             self._end()
 
     def close_once_unheard(self) -> Job:
-        """Not sooner: a Queue that an error has dropped must not look like a job that is done."""
+        """Close the queue once it has no other members, and expects none.
+
+        Any sooner, and they would take a Queue that an error dropped for a finished job.
+        """
         invitations = Deadline(_INVITATION_TIME)
         while not self._closed and (
             self._others() or (self._expects_more() and invitations.left())
@@ -152,7 +155,7 @@ class Owner:
         self.close(cleanly=True)
 
     def wait_while_drained(self) -> None:
-        """Until it is empty, or its consumers have done nothing for some seconds."""
+        """Wait until the queue is empty, or its consumers have done nothing for some seconds."""
         board, last, patience = self.board, None, Deadline(GRACE)
         while not self._ended and patience.left():
             totals, others = board.counts(), self._others()
@@ -164,7 +167,7 @@ class Owner:
             time.sleep(5e-3)
 
     def _others(self) -> list[Member]:
-        """One that has left counts until it has been dismissed, if it still holds anything."""
+        """The other members. One that has left counts for as long as it holds a record."""
         holders = set()
         with suppress(InvalidHandleError):  # a damaged queue must still come to an end
             holders = {record.holder for record in self.board.records()}
@@ -214,7 +217,7 @@ class Owner:
         return Admission(offer, None, partial(self._dismiss, number, id_, who))
 
     def _dismiss(self, number: int, id_: int, who: Hello) -> None:
-        """Its lease has ended: its streams are through, or its process has exited."""
+        """Take back a member's records. Its lease has ended, so its streams are done or dead."""
         board, fates = self.board, Counter[int]()
         died = not board.control.member(number).left
         try:
@@ -244,6 +247,6 @@ def _draining() -> weakref.WeakSet[Owner]:
 
 
 def wait_while_drained() -> None:
-    """At exit: only a queue's owner can give a dead consumer's items to another."""
+    """Wait at exit for closed queues to drain: only the owner can redeliver an item."""
     for owner in list(_draining()):
         owner.wait_while_drained()

@@ -15,7 +15,7 @@ MAX_NBYTES = 1 << 38
 UNIT = 256
 HEADER_ROOM = 64 * 1024 - 20
 OWNER = 1
-"""Its number as a member."""
+"""The owner's number as a member."""
 
 _ROW = struct.Struct("<6Q80s")
 _ARRIVALS, _ROOM, _INVITED, _ACCEPTED, _ROWS, _ANSWERS = 512, 1024, 1536, 2048, 4096, 36864
@@ -26,7 +26,7 @@ class Stage(IntEnum):
     OPEN = 0
     CLOSING = 1
     DESERTED = 2
-    """It is closing, and has no consumer."""
+    """The queue is closing, and has no consumer."""
 
 
 class State(IntEnum):
@@ -40,7 +40,7 @@ class State(IntEnum):
 
 
 class Fate(IntEnum):
-    """Of a dead member's item."""
+    """What became of a dead member's item. Each value is the index of a count in queue.h."""
 
     LOST = 20
     UNFINISHED = 22
@@ -100,7 +100,7 @@ class Control(HostWords):
         """Their values count the pickles of the queue that have been made, and loaded."""
 
     def cells_of(self, *members: int) -> list[ext.Cell]:
-        """Those on which these sleep. They fail when the owner goes."""
+        """The cells on which `members` sleep. They fail when the owner goes."""
         answers = (_ANSWERS + ext.CELL_BYTES * member for member in members)
         return [self._cell(offset) for offset in (_ARRIVALS, _ROOM, *answers)]
 
@@ -110,7 +110,7 @@ class Control(HostWords):
         return Member(number, put, got, consumes, left, id_, pid, program)
 
     def members(self) -> list[Member]:
-        """Those that have left are among them until their leases have ended."""
+        """Every member, including those that have left but whose leases have not yet ended."""
         numbers = range(1, MAX_MEMBERS + 1)
         return [self.member(n) for n in numbers if self.words[_row(n) // 8 + 4]]
 

@@ -45,7 +45,7 @@ class _Line:
         self.turn, self._words, self._fresh = asyncio.Lock(), "", Deadline(0)
 
     def words(self, awaited: Callable[[], str]) -> str:
-        """They take a look at every record, and a thousand tasks may time out together."""
+        """The time-out's words, cached: they scan every record, and tasks may time out together."""
         if not self._fresh.left():
             self._words, self._fresh = awaited(), Deadline(_GLANCE)
         return self._words
@@ -77,14 +77,14 @@ async def until_placed(
 
 
 class Doorbell:
-    """A member's file descriptor."""
+    """The bell behind a member's file descriptor."""
 
     def __init__(self, board: Board) -> None:
         self._board, self.bell = board, Bell()
         self._watches: list[ext.Watch] = []
 
     def set_bell(self) -> bool:
-        """Leave the bell readable only if something has come or gone wrong, and say whether."""
+        """Leave the bell readable only if a get has a result or an error; return whether so."""
         news = True
         try:
             self._watches = []

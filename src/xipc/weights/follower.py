@@ -32,11 +32,11 @@ class Follower:
     ) -> None:
         self.context, self._folder, self._name = context, folder, name
         self.bell = Bell()
-        """The user's. It is kept up to date once `rings` is set."""
+        """The bell behind the user's file descriptor. It is kept up to date once `rings` is set."""
         self.rings = self.closed = False
         self._lock = threading.RLock()
         self.endings: list[XipcError] = []
-        """One for each publisher that has gone, until the user has been told."""
+        """An error for each publisher that has gone, kept until it is raised to the user."""
         self.link: Link | None = self._join(deadline, check_open)
         self.id = self.link.id
         threading.Thread(target=self._run, name="xipc-subscriber", daemon=True).start()
@@ -46,7 +46,10 @@ class Follower:
             raise ClosedError("this Subscriber is closed")
 
     def current(self, least: Callable[[Link], int]) -> Link | None:
-        """Raises, once, for a publisher that has gone and left no version of at least that."""
+        """The link to the current publisher, if there is one.
+
+        Raises, once, for a publisher that has gone and left no version of at least `least(link)`.
+        """
         self.check_open()
         link = self.link
         if link is not None and link.cell.failure() and not link.offers(least(link)):
@@ -118,7 +121,7 @@ class Follower:
                 time.sleep(IDLE / 4)
 
     def _follow(self) -> None:
-        """Until the publisher has gone."""
+        """Map each new snapshot and keep the user's bell up to date, until the publisher goes."""
         if (link := self.link) is None:
             return
         cell, poller = link.cell, select.poll()
@@ -126,7 +129,7 @@ class Follower:
         while not self.closed:
             link.bell.silence()
             failure = link.bell.watch(cell)
-            if cell.failure() or self.closed:  # only now, as their ring may have been silenced
+            if cell.failure() or self.closed:  # check after silencing, or a ring could be lost
                 break
             promised, again = cell.promised(), link.map_what_is_new()
             filled = cell.value()

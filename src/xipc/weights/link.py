@@ -41,7 +41,7 @@ class Mapped(NamedTuple):
 
 
 class Hold:
-    """One reading of a version. It is made empty, so that Ctrl-C cannot lose a claim."""
+    """A reader's hold on a version. It exists before `claim` fills it, so Ctrl-C loses no claim."""
 
     link: "Link | None" = None
     stream: StreamRef | None = None
@@ -71,13 +71,13 @@ class Link:
         self.publisher = self._filled.lease.connection.exporter
         self.cell = self._filled.timeline.cell
         self._mapped: dict[int, tuple[bytes, Mapped | XipcError]] = {}
-        """By snapshot, with the handle. Only the follower's thread adds to it."""
+        """Each snapshot's handle, and its mapping or error. Only the follower's thread adds any."""
         self._lock = threading.RLock()
         self._holds: set[Hold] = set()
         self._tickets = 0
         self._latest_stream: StreamRef | None = None
         self.applied = self.seen = self.waited_for = 0
-        """The last version that `update` wrote, that any call gave, and whose mapping was late."""
+        """The last version that `update` wrote; that any call gave; whose mapping came late."""
         self._row.store(r.READY, 1)
 
     def newest(self) -> tuple[int, int]:
@@ -88,7 +88,7 @@ class Link:
                 return found
 
     def offers(self, least: int) -> int:
-        """The newest version, if it is at least that, and has not gone with its publisher."""
+        """The newest version; or 0 if it is below `least`, or has gone with its publisher."""
         version, snapshot = self.newest()
         gone = self.cell.failure() and not isinstance(self.mapping_of(snapshot), Mapped)
         return 0 if version < least or gone else version
@@ -98,7 +98,7 @@ class Link:
         return mapped if handle == self._control.handle(snapshot) else None
 
     def claim(self, hold: Hold, least: int) -> bool:
-        """Hold the newest version, if it is at least that and is mapped."""
+        """Hold the newest version, if it is at least `least` and is mapped."""
         with self._lock:
             while (newest := self.newest())[0] >= least:
                 hold.version, hold.snapshot = newest
@@ -127,7 +127,7 @@ class Link:
         return self._control.meta(hold.snapshot)
 
     def release(self, hold: Hold) -> None:
-        """The publisher may overwrite it once the work now on its stream is done."""
+        """Let the publisher overwrite the snapshot, once the hold's stream has done its work."""
         with self._lock:
             if hold not in self._holds:
                 return
@@ -138,7 +138,7 @@ class Link:
             self._holds.discard(hold)
 
     def map_what_is_new(self) -> bool:
-        """Returns whether the publisher left it anything to try again."""
+        """Import the snapshots whose handles are new. Returns whether any must be tried again."""
         again, control = False, self._control
         for snapshot in control.snapshots:
             version, handle = control.version(snapshot), control.handle(snapshot)
@@ -156,7 +156,10 @@ class Link:
         return again
 
     def keep_only_the_last(self) -> None:
-        """Its publisher has gone, and a successor may need the memory."""
+        """Unmap a dead publisher's snapshots, since its successor may need the memory.
+
+        The newest stays, if it has not been applied and its memory outlives the publisher.
+        """
         version, snapshot = self.newest()
         handle, last = self._mapped.get(snapshot, (b"", None))
         block = last.storage.block if isinstance(last, Mapped) else None

@@ -37,7 +37,7 @@ def ticket_word(snapshot: int) -> int:
 
 
 def seen_word(snapshots: int) -> int:
-    """The row's last: the newest version that the subscriber has taken."""
+    """The last word of a subscriber's row: the newest version that it has taken."""
     return 1 + 2 * snapshots
 
 

@@ -15,7 +15,7 @@ _MIB = 1 << 20
 
 
 class SnapshotMemory:
-    """It has no memory until it is first filled. `exported` is what `handle` stands for."""
+    """A snapshot's memory, allocated when first filled. `exported` is what `handle` describes."""
 
     def __init__(self, number: int, context: Context) -> None:
         self.number = number
@@ -67,7 +67,7 @@ class Filling:
     def add(self, name: str, view: View, layout: Layout) -> None:
         self.begun, offset = True, aligned(self.used) if layout.nbytes else 0
         needed, size = offset + layout.nbytes, self._memory.nbytes
-        if needed > size:  # each step is a chunk to export, and what the last leaves is waste
+        if needed > size:  # grow in steps: small ones cost chunks, large ones waste memory
             needed = max(needed, size + max(_MIB, min(size // 8, 256 * _MIB), size // 32))
         base = self._memory.reserve(self.stream, needed, keep=self.used)
         if layout.nbytes:

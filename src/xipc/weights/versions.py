@@ -47,7 +47,7 @@ class Versions:
         self._siblings: set[Versions] = set()
 
     def open(self, name: str, siblings: "set[Versions]") -> None:
-        """It is in `siblings` until it ends."""
+        """Export the publisher under `name`. It is listed in `siblings` until it ends."""
         self._name = name
         self._handle = server.server_in(self._folder).export(
             self._owner,
@@ -69,7 +69,11 @@ class Versions:
     def take(
         self, certain: bool, deadline: Deadline, before_waiting: Callable[[], object]
     ) -> SnapshotMemory:
-        """One that nobody reads or can start to. `certain` says that filling it will not fail."""
+        """Withdraw a snapshot that nobody is reading, and return it to be filled.
+
+        `certain` says that filling it will not fail, so it may replace a version still in the
+        making.
+        """
         control, taken = self._control, list[SnapshotMemory]()
         for number in control.snapshots:  # Ctrl-C may have cut a commit short
             if control.version(number) > self.filled.cell.promised():
@@ -91,7 +95,7 @@ class Versions:
         return taken[0]
 
     def put_back(self) -> None:
-        """Undo `take`, if nothing has been written. Only a single snapshot loses anything by it."""
+        """Undo `take`, if nothing was written. Only a lone snapshot has a version to restore."""
         if self._only:
             self._control.set_version(0, self._only)
             self._ring_bells()
@@ -125,7 +129,10 @@ class Versions:
             Deadline(None).poll(lambda: next(ending, True), "subscribers")
 
     def end_once_unheard(self) -> Job:
-        """Not sooner: a Publisher that an error dropped must not look like a finished job."""
+        """End the publisher once it has no subscribers.
+
+        Any sooner, and they would take a Publisher that an error dropped for a finished job.
+        """
         while self.why_closed is None and self.subscribers():
             yield IDLE / 4
         yield from self._ending(True, "")
@@ -144,7 +151,7 @@ class Versions:
         return Stats(version, self._nbytes, depth, peers, sum(sizes), most * len(self.snapshots))
 
     def _candidates(self, certain: bool) -> list[SnapshotMemory]:
-        """In the order of preference. The newest whole version and the next to be whole stay."""
+        """Snapshots to overwrite, best first. The newest whole version and the next are spared."""
         snapshots, version = self.snapshots, self._control.version
         if len(snapshots) <= 1:
             return snapshots
@@ -168,7 +175,7 @@ class Versions:
         return not self._readers(number)
 
     def _readers(self, snapshot: int) -> list[Member]:
-        """A dead one's kernels may run until its process has exited, and it is a member so long."""
+        """The members still reading `snapshot`. A dead one counts until its process has exited."""
         word = pages.ticket_word(snapshot)
         return [m for m in self.members if m.row.load(word) > m.done.cell.value()]
 
@@ -225,7 +232,7 @@ class Versions:
         )
 
     def _ending(self, cleanly: bool, why: str, patient: bool = True) -> Job:
-        """Subscribers get time to map the last version, which they can then take at any time."""
+        """Close. If `patient`, first let subscribers map the last version, to take it later."""
         if self.why_closed is not None:
             return
         self.why_closed, deadline = why, Deadline(GRACE if patient else 0)

@@ -25,11 +25,14 @@ class Run(NamedTuple):
 
     view: View
     at: int
-    """Where the shared one's first element is or would be, from the base that `enqueue` gets."""
+    """The offset of the shared array's first element from the `base` given to `enqueue`.
+
+    It can be negative, when only a later part of the array is in the slot.
+    """
     layout: Layout
     start: int
     nbytes: int
-    """Which of the shared one's bytes, counted as if it were contiguous."""
+    """With `start`: the bytes of the shared array to copy, counted as if it were contiguous."""
     via: DType | None = None
     """A type to round to on the way."""
 
@@ -50,7 +53,7 @@ class Packer:
 
     @property
     def settled(self) -> bool:
-        """Whether it knows yet if there is a kernel, so that its `Moves` are worth keeping."""
+        """Whether it is known yet if the packing kernel loads. Until then, keep no `Moves`."""
         return self._batches is not None
 
     def _load(self) -> None:
@@ -93,7 +96,7 @@ class Packer:
 
 
 class Moves:
-    """Some runs, worked out once for any base that is aligned to 256 bytes."""
+    """The copies for some runs, planned once and reusable at any base aligned to 256 bytes."""
 
     def __init__(self, context: Context, runs: Sequence[Run], inward: bool, batches: bool) -> None:
         self._inward, self.holds_the_caller = inward, False
@@ -165,7 +168,7 @@ def _through_the_host(
     def stage(
         ptr: int, strides: tuple[int, ...], itemsize: int, read: bool
     ) -> tuple[int, int, int]:
-        """The copy's address, that of the bytes it stands for, and how many those are."""
+        """Stage one side on the host. Returns the staged address, the real one, and the size."""
         if strides == dense_strides(itemsize, walk.shape):
             low, size = walk.first * itemsize, nbytes // walk.itemsize * itemsize
         else:

@@ -45,7 +45,7 @@ class Loan(NamedTuple):
     blocks: list[Block]
     places: bytes
     sizes: list[int]
-    """The blocks', when they were exported. One may grow."""
+    """The blocks' sizes when they were exported. A block that has grown needs a new loan."""
 
     @property
     def notice(self) -> bytes:
@@ -53,7 +53,7 @@ class Loan(NamedTuple):
 
     @property
     def mapped(self) -> int:
-        """The ability of a receiver that has mapped it."""
+        """The ability that a receiver declares once it has mapped this loan."""
         return r.answer_to(self.number, mapped=True)
 
     @property
@@ -62,7 +62,7 @@ class Loan(NamedTuple):
 
 
 class _Survey:
-    """Which allocations lie under some blocks. An allocator may put new ones at those addresses."""
+    """Notes the allocations under some blocks, to notice if an allocator replaces any of them."""
 
     def __init__(self, context: Context, blocks: Sequence[Block]) -> None:
         self._context, self._starts = context, list[int]()
@@ -94,7 +94,7 @@ class Lender:
         self._warned = False
 
     def lend(self, named: NamedArrays) -> Loan | None:
-        """Of those arrays that are contiguous and can be exported, if there are any."""
+        """A loan of the arrays that are contiguous and exportable, or `None` if there are none."""
         with self._lock:
             if self._surveyed and self._surveyed[0] is named and self._surveyed[1].holds():
                 return self._loan
@@ -112,7 +112,7 @@ class Lender:
             return self._loan
 
     def forget(self) -> None:
-        """Receivers unmap it within a second or two."""
+        """Revoke the loan. Receivers unmap it within a second or two."""
         with self._lock:
             loan, self._loan, self._surveyed = self._loan, None, None
         if loan is not None:
@@ -129,7 +129,7 @@ class Lender:
         for name, view in named.views.items():
             if name in named.ties or type(view) is Sharded or view.context is not self._context:
                 continue
-            view = copy.copy(view)  # the remembered one must not come to hold its storage
+            view = copy.copy(view)  # `named` is cached, and must not keep the storage alive
             find_storage(view, known)
             own = view.storage is None or view.storage.lease is None
             if own and view.layout.nbytes and view.layout.contiguous and view.pinned_for is None:
@@ -168,10 +168,10 @@ class Borrower:
         self._context, self._connection = context, connection
         self._number, self._places, self._sizes = 0, _Places(), list[int]()
         self.mapping: object = None
-        """Another object each time that it has mapped a loan."""
+        """A token that is replaced whenever a loan is mapped, since addresses may then differ."""
 
     def answer(self, notice: bytes, deadline: Deadline) -> int:
-        """Try to map it, and give the ability to tell the sender."""
+        """Try to map the loan in `notice`. Returns the ability that reports the outcome."""
         number, _ = messages.decode(_NOTICE, notice)
         try:
             self.map(notice, deadline)

@@ -27,13 +27,13 @@ class Sink(Protocol):
     def switch_to(self, stream: StreamRef) -> None: ...
 
     def add(self, name: str, view: View, layout: Layout) -> None:
-        """Enqueue its copy now, into an array of that layout."""
+        """Enqueue the copy of `view` now, into an array of that layout."""
 
     def room(self) -> tuple[int, int, int, int, int]:
-        """An address, the bytes used and the bytes there; how many more arrays and name bytes."""
+        """Where C may pack: address, bytes used, capacity, and the arrays and name bytes left."""
 
     def note(self, names: list[str], layouts: list[Layout], offsets: list[int]) -> None:
-        """These have been copied into the `room`."""
+        """Record arrays that C has copied into the `room`."""
 
 
 class Intake:
@@ -102,7 +102,7 @@ class Intake:
                 sink.note(names, layouts, offsets)
 
     def _add(self, name: str, array: Any, sink: Sink, packer: Packer) -> bool:
-        """Returns whether it was the usual tensor, of which C can take the next ones."""
+        """Copy one array. Returns whether it was a plain tensor, so that C can try the next."""
         context, named_stream = self._context, self._stream is not None
         view = read_one(Reader(context, self._stream), name, array, sending=True)
         if view.stream.context is context and view.stream.key != sink.stream.key:
@@ -144,7 +144,10 @@ class Intake:
         return sent, casts.chain(layout.dtype, sent.dtype)
 
     def _keep(self, array: Any, view: View, stream: StreamRef) -> None:
-        """The host runs ahead of the GPU, so holding every array could hold the whole model."""
+        """Keep the array's memory until its copy is done, by PyTorch's allocator if possible.
+
+        The host runs ahead of the GPU, so holding every array here could hold the whole model.
+        """
         torch = frameworks.torch()
         current = self._stream is None and view.stream.key == stream.key
         if not (current and torch and torch.leave_to_its_allocator(array, stream)):

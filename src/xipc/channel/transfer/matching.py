@@ -18,7 +18,7 @@ Select: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any] | Iterable[tupl
 
 
 class Coming(NamedTuple):
-    """An array that comes, or a view of it that starts at its byte `offset`."""
+    """An incoming array, or a view that starts `offset` bytes into it. `array` is its number."""
 
     name: str
     array: int
@@ -27,7 +27,7 @@ class Coming(NamedTuple):
 
 
 class Take(NamedTuple):
-    """`target` is `None` if it is tied to another, which is written in its place."""
+    """An incoming array and its target, which is `None` if a tied one is written instead."""
 
     coming: Coming
     target: View | None
@@ -53,7 +53,7 @@ class Matcher:
         self._targets, self.select, self._theirs = targets, select, theirs
         self._cast, self._strict = cast, strict
         self.options = object() if select else (cast, strict)
-        """Equal for two calls that would pair the same arrays alike. A function may change."""
+        """A key, equal for calls that pair arrays alike. Never so with `select`, which may vary."""
 
     def match(self, coming: Sequence[Coming]) -> Matches:
         """Of targets that are tied, the last to come is written, as by `load_state_dict`."""
@@ -106,7 +106,7 @@ class Matcher:
         return dict(chosen)
 
     def options_for(self, chosen: dict[str, Any]) -> object:
-        """In place of `options`, once it is known what `select` has chosen."""
+        """The cache key to use in place of `options`, once `select` has made its choice."""
         torch, arrays = frameworks.torch(), tuple(chosen.values())
         scan = torch.fingerprint(arrays) if torch else None
         return object() if scan is None else (self._cast, self._strict, scan, tuple(chosen))
@@ -114,7 +114,7 @@ class Matcher:
     def trace(
         self, chosen: dict[str, Any], coming: list[Coming], storage: Storage, offsets: list[int]
     ) -> list[Coming]:
-        """Which of the whole arrays, at those offsets in `storage`, each chosen one views."""
+        """Find which incoming array, at `offsets` in `storage`, each chosen one is a view of."""
         places = {at: each for at, each in zip(offsets, coming, strict=True) if each.layout.nbytes}
         starts, reader, views = sorted(places), Reader(storage.context), list[Coming]()
         for name, array in chosen.items():
@@ -135,7 +135,7 @@ class Matcher:
         return views
 
     def selected_ahead(self, coming: list[Coming]) -> list[Coming]:
-        """For arrays that are not here yet. Untouched host pages, which cost nothing, stand in."""
+        """Run `select` before the arrays arrive, on untouched host pages, which cost nothing."""
         sizes = {each.array: aligned(each.layout.nbytes) for each in coming}
         offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
         storage = host_buffer(sum(sizes.values()))._checked()

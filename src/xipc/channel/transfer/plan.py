@@ -41,7 +41,7 @@ def read_one(reader: Reader, name: Any, array: Any, sending: bool) -> View:
 
 
 def sources_in(weights: Any) -> Mapping[str, Any] | None:
-    """`None` for a generator, which must not be run ahead."""
+    """The weights as a mapping; or `None` for a generator, which must not be run ahead."""
     if isinstance(weights, Mapping):
         return weights
     if modules.is_module(weights):
@@ -70,20 +70,23 @@ def _pairs(weights: Any) -> Any:
 
 
 def place_of(view: View) -> Hashable:
-    """The same for two arrays exactly if they are tied."""
+    """A key that is equal for two arrays exactly if they are tied."""
     if type(view) is Sharded or not view.layout.nbytes:
         return id(view.keeper if view.layout.nbytes else view)
     return view.context, view.ptr, view.layout
 
 
 class NamedArrays:
-    """With `key`, it stands for any tensors that have that key, and keeps none of them alive."""
+    """The views of some named arrays, and the plans made for them.
+
+    With a `key`, it is reused for any tensors with that key, and so keeps none of them alive.
+    """
 
     def __init__(self, views: dict[str, View], key: object) -> None:
         self.views, self.key = views, key
         self._plans: dict[object, tuple[object, list[Any]]] = {}
         self.leaders = list(views.values())
-        """Ordering a stream after these orders it after them all."""
+        """Views that stand for the rest: a stream ordered after these is ordered after all."""
         self.readonly = next((name for name, view in views.items() if view.readonly), None)
         self.sharded = [view for view in self.leaders if type(view) is Sharded]
         if key is not None:
@@ -114,7 +117,7 @@ class Reading:
         self._keepers: list[object] | None = None
 
     def hold(self) -> list[object]:
-        """What keeps their memory. Ask before any wait, as a tensor can be given other memory."""
+        """What keeps the arrays' memory. Call before any wait: a tensor can get other memory."""
         if self._keepers is None:
             if self.named.key is not None and (torch := frameworks.torch()):
                 self._keepers = torch.storages_of(self.arrays)
@@ -123,14 +126,14 @@ class Reading:
         return self._keepers
 
     def note_copies_into(self, stream: StreamRef, others: Sequence[StreamRef]) -> None:
-        """Their memory, their own streams and later consumers wait for what `stream` has now."""
+        """After copies into the arrays on `stream`, keep their memory and make their users wait."""
         keep_alive(stream, self.hold())
         lead(stream, others)
         note_writes(stream, [view.storage for view in self.named.leaders if view.storage])
 
 
 class Recall:
-    """One end's latest arrays."""
+    """Remembers the arrays that one end last read, so that the same ones are not read again."""
 
     def __init__(self, packer: Packer, sending: bool) -> None:
         self._packer, self._sending = packer, sending

@@ -21,20 +21,20 @@ from xipc.sharing.protocol import messages
 
 @dataclass(slots=True)
 class Arrival:
-    """One part, decoded. It holds for a later transfer whose parts up to it are the same."""
+    """One part, decoded. A later transfer reuses it if all its parts so far are the same."""
 
     body: bytes
     part: Part
     layouts: list[Layout]
-    """Of the arrays that it announces."""
+    """The layouts of the arrays that this part announces."""
     ties: dict[int, int]
-    """For each of those that is the same as an earlier one, the number of that."""
+    """For each announced array that is tied to an earlier one, that one's number."""
     pieces: list[tuple[int, int, int, int]]
     """The array's number, where in its bytes, how many bytes, and the offset in the slot."""
     reached: tuple[int, int]
     """The array, and the place in it, of the next byte to arrive."""
     work: Any = None
-    """What `recv_into` has made of it."""
+    """What `recv_into` has worked out for this part, kept for reuse."""
 
 
 def _aborted() -> PeerLostError:
@@ -42,9 +42,10 @@ def _aborted() -> PeerLostError:
 
 
 class TransferReader:
-    """Its `BEGIN` has been received already. `plan` is the parts of an earlier one, to reuse.
+    """Reads a transfer whose `BEGIN` has been received already.
 
-    `backlog` is the `preamble` of an earlier try at this one.
+    `plan` has an earlier transfer's parts, to reuse. `backlog` is the `preamble` of an earlier try
+    at this transfer.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class TransferReader:
         self._ended = self.committed = False
 
     def parts(self) -> Generator[tuple[int, int, Arrival], None, None]:
-        """The slot, number and contents of each. It is held until the next is asked for."""
+        """Yield each part's slot, number and contents. Asking for the next releases the slot."""
         end = self.end
         while self._backlog:
             yield 0, 0, self._arrive(self._backlog.pop(0))
@@ -91,7 +92,7 @@ class TransferReader:
         self.committed = True
 
     def map_loan(self) -> object:
-        """For a part that lends arrays. While the result is the same, so are their addresses."""
+        """Map the loan that this part names. While the result is the same, so are the addresses."""
         self._blocks = self.end.borrower.map(self._notice, self.deadline.at_least(GRACE))
         return self.end.borrower.mapping
 
@@ -99,7 +100,7 @@ class TransferReader:
         return self.end.borrower.sources(self._blocks, self.layouts[:count])
 
     def discard(self) -> None:
-        """Let the sender finish."""
+        """Read and drop the rest of the transfer, so that the sender can finish."""
         with suppress(XipcError):
             for _ in self.parts():
                 pass

@@ -22,7 +22,7 @@ _ANNOUNCE_ROOM = r.HEADER_ROOM - 32 * 1024
 
 
 class _Step(NamedTuple):
-    """Copies into the slot in hand, and then, with `body`, its publication."""
+    """One step of a transfer: copy `moves` into the current slot, then publish any `body`."""
 
     moves: Moves | None
     body: bytes | None
@@ -52,7 +52,7 @@ class _Cutter:
         self._enter([name], [layout])
 
     def note(self, names: list[str], layouts: list[Layout], offsets: list[int]) -> None:
-        """These are in the slot already, and there is room to announce them."""
+        """Announce arrays that C has already copied into the slot, within `room_to_announce`."""
         if names:
             self._enter(names, layouts)
             self.part.pieces += zip(offsets, [layout.nbytes for layout in layouts], strict=True)
@@ -102,7 +102,7 @@ class _Cutter:
 
 
 class TransferWriter:
-    """It is the `Sink` of a generator's arrays."""
+    """Sends one transfer. For a generator's arrays, it is also the `Sink`."""
 
     def __init__(
         self, end: SenderRing, packer: Packer, intake: Intake, stream: object, deadline: Deadline
@@ -187,7 +187,7 @@ class TransferWriter:
             lead(self.stream, others)
 
     def _agree_on_a_loan(self, reading: Reading) -> Loan | None:
-        """`None` unless every receiver has mapped the arrays that can be lent."""
+        """Offer a loan of the arrays that can be lent. `None` unless every receiver maps it."""
         ring = self._ring
         loan = ring.lender.lend(reading.named)
         if loan is None or loan.refused in (abilities := ring.abilities()):
@@ -238,9 +238,9 @@ class TransferWriter:
             self._slot = None
 
     def _publish_and_wait(self, body: bytes, loan: Loan) -> None:
-        """The stream goes on when every receiver has finished with this part."""
+        """Publish a part, and make the stream wait until every receiver has released it."""
         slot, self._slot = self._acquire(), None
         seq = self._ring.publish(slot, self.stream, r.Form.PART, body, loan.notice)
         assert self._intake.reading is not None
-        self._intake.reading.hold()  # only now, since it takes a while and receivers can start
+        self._intake.reading.hold()  # slow, so done while the receivers work
         self._ring.await_release(slot, seq, self.stream, self._deadline)

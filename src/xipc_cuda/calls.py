@@ -39,7 +39,7 @@ def check(result: tuple[Any, ...], action: str) -> Any:
 
 
 def check_import(result: tuple[Any, ...], what: str) -> Any:
-    """By now the GPU is known to be visible, so any other refusal is the handle's fault."""
+    """Like `check`, but blames the exporter's handle, since the GPU is known to be visible."""
     if result[0] and result[0] != OUT_OF_MEMORY:
         check_fd_limit(f"import the exporter's {what} ({result[0].name})")
         raise InvalidHandleError(
@@ -50,7 +50,7 @@ def check_import(result: tuple[Any, ...], what: str) -> Any:
 
 
 def address_of(function: str) -> int:
-    """Of the driver's own function, with its signature as of CUDA 12.0; or 0."""
+    """The address of a driver function, with its signature as of CUDA 12.0; or 0."""
     error, address, _ = cu.cuGetProcAddress(function.encode(), 12000, 0)
     return 0 if error else int(address or 0)
 

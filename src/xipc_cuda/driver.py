@@ -150,7 +150,7 @@ class CudaDriver(PackingDriver):
         result = self._gpu.attempt(cu.cuStreamIsCapturing, stream)
         if not result[0]:
             return bool(result[1])
-        # The default stream answers so while a stream that is ordered with it captures.
+        # The default stream gives this error while a stream that is ordered with it captures.
         if result[0] != cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
             check(result, "query a stream")
         return True

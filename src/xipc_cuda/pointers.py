@@ -38,7 +38,7 @@ def _attribute(attribute: Any, ptr: int) -> int:
 
 @cache
 def _get_attributes() -> Any:
-    """A model has thousands of allocations, and the bindings are slower than the driver."""
+    """`cuPointerGetAttributes` by ctypes: the bindings are slow for thousands of allocations."""
     pointer = ctypes.c_void_p
     signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint, pointer, pointer, ctypes.c_uint64)
     return signature(address_of("cuPointerGetAttributes"))
@@ -86,7 +86,7 @@ def _classify(ptr: int) -> tuple[str, str | None]:
 
 
 def _chunk_run(gpu: Gpu, base: int, end: int, reason: str | None) -> Allocation:
-    """An allocator maps and unmaps chunks in one reservation, so each chunk has an identity."""
+    """The chunks from `base` to `end`. Any may be remapped, so the identity lists them all."""
     identities: list[int] = []
     reached = base
     while reached < end or not identities:

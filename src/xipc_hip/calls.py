@@ -74,7 +74,7 @@ def _text(string: Any) -> str:
 
 
 def swap_capture_mode(mode: int = _RELAXED) -> int:
-    """Gives the thread's mode as it was."""
+    """Set the thread's capture mode, and return the one that it had."""
     cell = ctypes.c_int(mode)
     exchange = _raw("hipThreadExchangeStreamCaptureMode", ctypes.c_void_p)
     if error := exchange(ctypes.byref(cell)):  # the wrapper takes the mode for a pure output
@@ -84,7 +84,7 @@ def swap_capture_mode(mode: int = _RELAXED) -> int:
 
 @contextmanager
 def sparing_captures() -> Iterator[None]:
-    """In any other mode, a query or an allocation ruins the graph that a thread is capturing."""
+    """Relax the capture mode: otherwise a query or an allocation ruins any thread's capture."""
     before = swap_capture_mode()
     try:
         yield
@@ -94,18 +94,18 @@ def sparing_captures() -> Iterator[None]:
 
 @cache
 def _raw(function: str, *arguments: Any) -> Any:
-    """The layer under hip-python's wrapper, for the calls that that gets wrong."""
+    """The C function under hip-python's wrapper, for the calls that the wrapper gets wrong."""
     return ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(address_of(function))
 
 
 def is_capturing(stream: int) -> tuple[Any, int]:
-    """On an error, the wrapper makes an enum of whatever the unwritten output holds, and raises."""
+    """`hipStreamIsCapturing`, called raw: on an error the wrapper raises on the unset output."""
     ask, status = _raw("hipStreamIsCapturing", ctypes.c_void_p, ctypes.c_void_p), ctypes.c_int()
     return Error(ask(stream, ctypes.byref(status))), status.value
 
 
 def address_of(function: str) -> int:
-    """Of hip-python's C function, which calls whichever runtime hip-python has loaded."""
+    """The address of hip-python's C function, which calls whichever runtime it has loaded."""
     from rocm.bindings import cyhip
 
     capsule = cyhip.__pyx_capi__[function]
@@ -150,14 +150,14 @@ class Gpu:
         return not result[0]
 
     def pin(self, address: int, nbytes: int) -> int:
-        """Gives the address that streams use."""
+        """Pin host memory, and return the address that streams use for it."""
         action = f"pin {nbytes} bytes"
         self.call(action, hip.hipHostRegister, address, nbytes, _PORTABLE_AND_MAPPED)
         return int(self.call("map pinned memory", hip.hipHostGetDevicePointer, address, 0))
 
     @cached_property
     def architecture(self) -> str:
-        """With its features, as in "gfx942:sramecc+:xnack-"."""
+        """The GPU's architecture with its features, as in "gfx942:sramecc+:xnack-"."""
         properties = self.call("describe the GPU", hip.hipGetDeviceProperties, self.index)
         return str(properties.gcnArchName)
 

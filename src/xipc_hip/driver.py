@@ -84,7 +84,7 @@ class HipDriver(PackingDriver):
         return {kind.name: kind for kind in kinds}
 
     def _streams_wait_on_pages(self) -> bool:
-        """The attribute for this is always true, so try it, with a wait that is already over."""
+        """Whether streams can wait on pinned pages. HIP's attribute always says so, so try it."""
         word, stream = self._words.take(), self._gpu.own_stream
         wait = hip.hipStreamWaitValue64
         result = self._gpu.attempt(wait, stream, word.ptr, 0, AT_LEAST, ALL_BITS)
@@ -179,7 +179,7 @@ class HipDriver(PackingDriver):
 
     @cached_property
     def _code(self) -> bytes | str:
-        """Or why there is none."""
+        """The compiled packing kernel, or the reason why there is none."""
         try:
             return kernel.code_for(self._gpu)
         except DriverError as error:

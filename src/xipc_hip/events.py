@@ -41,7 +41,7 @@ class Event(DriverEvent):
             self._wait_without_the_event(stream)
 
     def _wait_without_the_event(self, stream: int) -> None:
-        """Its stream has begun a capture since the record, and so no other may wait for it."""
+        """Wait on the host. HIP refuses a stream's wait once the event's stream is capturing."""
         while not self.done():
             time.sleep(1e-4)
 
@@ -61,7 +61,7 @@ class Word:
 
 
 class Words:
-    """A word is lent again only when its write has landed, as a late one would lower it.
+    """A pool of pinned words. One is reused only after its write lands: a late one would lower it.
 
     The pages are kept: unregistering one would wait for every stream, the user's included.
     """

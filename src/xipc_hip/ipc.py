@@ -72,7 +72,7 @@ def open_handle(gpu: Gpu, data: bytes) -> Memory:
 
 
 class Pool:
-    """Its allocations go out by IPC handle, which is all that HIP's pool export does underneath.
+    """A pool whose allocations are shared by IPC handle, as HIP's pool export does underneath.
 
     Importing the pool itself would bind it to device 0 and trust the exporter's ordinals.
     """

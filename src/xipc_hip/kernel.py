@@ -60,7 +60,7 @@ def _options(architecture: str) -> list[str]:
 
 
 def _cached(architecture: str) -> bytes:
-    """A file is the code's digest and then the code, as the runtime crashes on a damaged one."""
+    """The kernel's code, cached on disk behind a digest, as the runtime crashes on damaged code."""
     version = check(invoke(hip.hipRuntimeGetVersion), "ask HIP's version")
     inputs = PackingKernel.source(), _options(architecture), version, libraries.mapped()
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")

@@ -34,7 +34,7 @@ def conflict() -> str | None:
 
 
 def runtime_to_use() -> str | None:
-    """None leaves it to hip-python: ROCm's own wheels, then ROCM_PATH, /opt/rocm and the loader."""
+    """The runtime to load. With `None`, hip-python tries ROCm's wheels, ROCM_PATH and so on."""
     return next(iter(mapped()), None) or _pytorchs()
 
 
@@ -46,7 +46,7 @@ def compiler() -> tuple[str, str]:
 
 @contextmanager
 def loading(library: str | None) -> Iterator[None]:
-    """If hip-python opens a library for a call made in here, it is this one."""
+    """Make hip-python open `library`, if a call within the block makes it load one."""
     usual = paths.get_library_path
     if library is not None:
         paths.get_library_path = lambda name: os.fsencode(library)
@@ -58,7 +58,7 @@ def loading(library: str | None) -> Iterator[None]:
 
 def _pytorchs() -> str | None:
     """The runtime that `import torch` would load, found without importing it."""
-    # Once it is imported, what it has not loaded by then it never will.
+    # An imported PyTorch has already loaded any runtime that it will use.
     spec = None if "torch" in sys.modules else importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return None

@@ -37,7 +37,8 @@ class HipVirtualCalls(VirtualCalls):
         return int(self._gpu.call(action, hip.hipMemCreate, nbytes, self._properties, 0))
 
     def export_chunk(self, chunk: int) -> int:
-        # Some builds of 7.14 give out their own fd, and close it later. They give it every time.
+        # Some builds of 7.14 return their own fd, and close it later. They return the same fd each
+        # time, so a second export shows whether it must be duplicated.
         check_fd_limit("export virtual memory")
         fd = self._export(chunk)
         try:

@@ -112,7 +112,7 @@ def _enqueue(stream: StreamRef, pairs: Sequence[tuple[View, View]]) -> None:
 
 
 def note_writes(stream: StreamRef, written: Sequence[Storage]) -> None:
-    """Later consumers of these are to wait for the work that is on `stream` now."""
+    """Make later consumers of `written` wait for the work that is on `stream` now."""
     if written and not stream.inline and not stream.context.driver.stream_capturing(stream.handle):
         with _noting():  # or another thread's older marker could replace this one
             marker = StreamMarker(stream)

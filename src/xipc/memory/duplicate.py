@@ -10,7 +10,10 @@ from xipc.runtime.lifetime import StreamRef
 
 
 def on_the_host(storage: Storage, ptr: int, layout: Layout) -> tuple[object, int]:
-    """What holds the copy, and its address. `ptr` is the host's address, if there is one."""
+    """Copy the array to the host. Returns the copy's keeper and address.
+
+    `ptr` is the array's host address if it has one, and else its device address.
+    """
     if layout.bits % 8 and not layout.contiguous:
         raise BufferError("an array of elements narrower than a byte must be contiguous")
     copy = (ctypes.c_char * (layout.nbytes + aligned(1)))()
@@ -33,7 +36,7 @@ def on_the_host(storage: Storage, ptr: int, layout: Layout) -> tuple[object, int
 
 
 def on_the_device(storage: Storage, ptr: int, layout: Layout, stream: StreamRef) -> Storage:
-    """It is ready in `stream`'s order. No driver call gathers, so the host does that."""
+    """Copy the array on its device, in `stream`'s order. A strided one goes through the host."""
     context = storage.context
     copy = Storage.allocate(stream, context.kind("auto"), layout.nbytes)
     if not layout.contiguous:

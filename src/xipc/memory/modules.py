@@ -149,7 +149,10 @@ def _weight_among(keys: list[str], weights: dict[Any, Any], tensor: Any) -> Any:
 
 
 def _rebuild(module: Any, place: _Place) -> Any:
-    """A buffer that no checkpoint has. It counts as rebuilt if what it held makes no difference."""
+    """Recompute a buffer that no checkpoint has, by running the module's initialiser.
+
+    It runs twice, on zeros and on ones. Equal results show that it really fills the buffer.
+    """
     one, other = (_initialised(module, place, fill) for fill in (0, 1))
     if one.is_meta or not one.equal(other):
         raise _no_value(place.path)

@@ -31,18 +31,18 @@ class _Member(weakref.ref[Storage]):
 
 
 class Twins:
-    """The imports that reach exactly `spans` of a block. It is used as each of them would be."""
+    """The imports that reach exactly `spans` of a block. A call on the group acts on them all."""
 
     def __init__(self, spans: Spans) -> None:
         self.spans = spans
         self.members: dict[int, _Member] = {}
         """By number, oldest first."""
         self._told: dict[Hashable, int] = {}
-        """For a stream, the newest member that outlasts it. So do all that are older."""
+        """For each stream, the newest member that is kept alive for it. All older ones are too."""
         self._users: dict[Hashable, set[int]] = {}
         """For a stream's key, the members that have been used on it."""
         self._unsettled: set[int] = set()
-        """The members that a stream may have to wait for."""
+        """The members with unfinished work, such as a fence, that a stream may have to wait for."""
 
     def newest(self) -> Storage | None:
         alive = (member() for member in reversed(self.members.values()))
@@ -162,7 +162,7 @@ class _Index:
 def candidates(blocks: list[Block], offset: int) -> tuple[Storage | None, list[Twins]]:
     """The best guess at the storage of an array at that byte, and the imports that it could be.
 
-    Only a lease that reaches those very bytes keeps them from reuse, so such a one comes first.
+    An import that covers that byte is preferred, as only its lease keeps the byte from reuse.
     """
     if len(blocks) == 1 and blocks[0].index is None:
         users = still_alive(blocks[0].users)

@@ -54,7 +54,7 @@ class View:
 
 
 def streams_of(views: Sequence[View]) -> list[StreamRef]:
-    """Those on which the arrays' frameworks may be using them."""
+    """The streams on which the arrays' frameworks may be using them."""
     streams = [view.stream for view in views]
     for view in views:
         if view.pinned_for:
@@ -84,7 +84,7 @@ class Reader:
         self._on_a_gpu: dict[Context, list[Framework]] = {}
 
     def read(self, array: Any, as_source: bool = False) -> View:
-        """`as_source` says that its elements will stand for it, so they must be all that it is."""
+        """Describe `array`. With `as_source`, refuse a subclass that is more than its elements."""
         cls: type = type(array)
         route, framework = _route(cls)
         view = route(self, array, framework)

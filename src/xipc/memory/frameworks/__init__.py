@@ -41,7 +41,7 @@ def named(name: str) -> Framework:
 
 
 def owning(cls: type) -> Framework | None:
-    """The one that this is an array class of, if plain DLPack is not enough to read those."""
+    """The framework whose array class `cls` is, if plain DLPack is not enough to read it."""
     for name, framework in _FRAMEWORKS.items():
         base = getattr(sys.modules.get(name), framework.array_class, None)
         if base is not None and issubclass(cls, base):
@@ -60,7 +60,7 @@ def torch_exchange() -> ext.Exchange | None:
 
 
 def on_a_gpu(context: Context) -> list[Framework]:
-    """Those that have streams of their own, and that this process has started on such a device."""
+    """The frameworks with their own streams that this process has started on such a device."""
     started: list[Framework] = [loaded] if (loaded := torch()) and loaded.on_a_gpu(context) else []
     has_cupy = "cupy.cuda" in sys.modules and context.conventions.cuda_protocols
     return [*started, _load("cupy")] if has_cupy else started

@@ -44,7 +44,7 @@ class Framework:
         return dlpack.describe(array, home.conventions.dlpack_unordered)
 
     def check_subclass(self, array: Any) -> None:
-        """Only the elements of this array will travel, although its class is not a plain one."""
+        """Warn that a subclass's instance arrives as a plain array; raise if more would be lost."""
         name = type(array).__name__
         if more := self._beyond_its_elements(array):
             raise TypeError(
@@ -65,7 +65,7 @@ class Framework:
             raise self._refusal(array, str(error)) from error
 
     def note_written(self, arrays: Sequence[Any]) -> None:
-        """The bytes of these, some of which may be its arrays, change without its knowledge."""
+        """Tell the framework that xipc has written `arrays`, not all of which need be its own."""
 
     def tie(self, views: Iterable[tuple[Any, int]], whole: Any) -> None:
         """Give these new arrays the storage of its array `whole`, at those offsets in bytes."""
@@ -88,13 +88,13 @@ class Framework:
 
 
 def attributes_of(array: Any) -> dict[str, Any]:
-    """Those that Python code has set on it, in its `__dict__` or in slots."""
+    """The attributes that Python code has set on `array`, in its `__dict__` or in slots."""
     state: Any = object.__getstate__(array)
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
 
 
 def warn(message: str) -> None:
-    """At the user's line, however deep in xipc the caller is."""
+    """Warn at the user's line, however deep in xipc the caller is."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1

@@ -40,7 +40,10 @@ class CuPy(Framework):
 
 
 class _AsTheGpuSeesIt:
-    """A pinned array. Not by the CUDA array interface, which older CuPy refuses on ROCm."""
+    """Shows a pinned array to CuPy as GPU memory.
+
+    It uses DLPack, because older CuPy refuses the CUDA array interface on ROCm.
+    """
 
     def __init__(self, array: "Array") -> None:
         self._array = array

@@ -1,4 +1,4 @@
-"""JAX. It takes whatever it is given for its own, and assumes that this never changes."""
+"""JAX. It assumes that it owns any memory that it is given, and that the bytes never change."""
 
 import importlib
 import weakref

@@ -37,12 +37,12 @@ class Torch(Framework):
                 self._streams,
                 self.current_stream,
                 module.is_inference_mode_enabled,
-                # The call behind `increment_version`: every message pays for this one.
+                # The C call behind `increment_version`, for speed: it runs for every message.
                 getattr(module._C, "_increment_version", self.note_written),
             )
 
     def on_a_gpu(self, context: Context) -> bool:
-        """Whether it has started on such a device. For the host that means CUDA or ROCm."""
+        """Whether PyTorch has started on such a device. For the host, that means CUDA or ROCm."""
         if (devices := self._device_module(context)) is None:
             return False
         return bool((getattr(devices, "is_initialized", None) or devices.is_available)())
@@ -51,7 +51,7 @@ class Torch(Framework):
         if context.dlpack_device == CPU:
             return StreamRef(context)
         context.admit(self.name)
-        # Of any other device, some versions' exchange API says that it is on the default stream.
+        # Some versions' exchange API reports the default stream for any device but CUDA or ROCm.
         exchanges = context.conventions.cuda_protocols
         if self.exchange is not None and exchanges and (self._streams or self.on_a_gpu(context)):
             key = context, self.exchange.stream(context.dlpack_device)
@@ -84,7 +84,7 @@ class Torch(Framework):
         return ptr, device, layout, keeper, False
 
     def fingerprint(self, arrays: tuple[Any, ...]) -> bytes | None:
-        """For plain tensors: equal only if their descriptions would be."""
+        """Bytes that identify the tensors' addresses and layouts; `None` unless all are plain."""
         return None if self.exchange is None else self.exchange.scan(arrays)
 
     def storages_of(self, tensors: Sequence[Any]) -> list[object]:
@@ -184,7 +184,7 @@ def _has_dtype(dtype: dtypes.DType) -> bool:
 
 
 def _storage_of(tensor: Any) -> Any:
-    """PyTorch describes a tensor with no memory as one at the address of its offset."""
+    """The tensor's storage. Raises if it has no memory, as its address is then just its offset."""
     try:
         storage = tensor.untyped_storage()
         if storage.data_ptr() or not tensor.numel():

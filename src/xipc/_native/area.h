@@ -21,7 +21,7 @@ typedef struct {
     Stream *tracked;                /* the last that `track` was told of */
 } Area;
 
-/* A call's stream and framework. `held` owns the rest. */
+/* A call's stream and framework. The other fields are borrowed from the tuple `held`. */
 typedef struct {
     PyObject *held, *maker, *exchange;
     Stream *stream;
@@ -45,7 +45,7 @@ int area_makes_tensors(const Area *area, const Route *route); /* with no help fr
 PyObject *area_tensors(const Area *area, PyObject *owner, uint64_t start, PyObject *exchange,
                        PyObject *layouts, PyObject *offsets);
 
-/* 1 if it is the usual message, and `tensors_clear` is then due. */
+/* 1 if the leaves are the usual message. The caller must then call `tensors_clear`. */
 int tensors_read(Area *area, PyObject *skeleton, PyObject *leaves, PyObject *exchange,
                  Tensors *tensors);
 int tensors_copy(const Tensors *tensors, uint64_t to, PyObject *retirer);

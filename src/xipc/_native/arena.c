@@ -63,7 +63,8 @@ static int find_gap(Step *step, uint32_t record, Span kept, uint32_t *start, uin
     return 0;
 }
 
-/* It avoids, if it can, what users hold: they may do so for any time. */
+/* Where to keep `units` free for the first waiter. It avoids records that are being filled or are
+ * taken, if it can, since users may hold those for any length of time. */
 static uint32_t choose_window(Step *step, int arena, uint64_t units) {
     const uint64_t capacity = QUEUE(step)->capacity[arena];
     uint64_t low = 0;
@@ -93,7 +94,7 @@ void stop_waiting(Step *step, uint32_t record) {
     if (get(step, OF_ARENA(arena, WINDOW_FOR)) == record) set(step, OF_ARENA(arena, WINDOW_FOR), 0);
 }
 
-/* A first waiter that leaves its room unused is stopped, or dead. It loses its place. */
+/* Unlists a first waiter that has left its room unused too long: it must be stopped or dead. */
 static void pass_over(Step *step, Move *move, int arena) {
     const uint32_t waiter = linked_at(step, OF_ARENA(arena, WINDOW_FOR));
     if (!waiter || get(step, OF_ARENA(arena, WINDOWS)) != move->overdue) return;

@@ -29,7 +29,8 @@ int board_move(Board *self, Move *move) {
     return result < SHUT ? result : RAISE(self, "refusal", "i", result);
 }
 
-/* After a clean close, what is left can be had without the owner if its memory is still there. */
+/* Raises if the owner has gone, unless it closed cleanly, the arenas outlive it, and the caller
+ * need not wait. */
 int board_check_owner(Board *self, int would_wait) {
     if (!board_orphaned(self) || (!would_wait && self->lasting && peek_at(self, STAGE) != OPEN))
         return 0;
@@ -124,7 +125,7 @@ static PyObject *py_take(PyObject *object, PyObject *stream) {
     const uint64_t seen = atomic_load(&control->arrivals.promised);
     Move move = {.make = take, .member = self->holding || board_orphaned(self), .peeks = !entry};
     int result = board_check(self);
-    /* With nothing left, the end of a queue is the same whether or not its memory lasts. */
+    /* A queue that is closed and empty just ends, whether or not its owner is still there. */
     if (!result && (peek_at(self, STAGE) == OPEN || peek_at(self, DEPTH)))
         result = board_check_owner(self, 0);
     if (!result && !atomic_load(&row->consumes)) atomic_store(&row->consumes, 1);
@@ -175,8 +176,8 @@ static PyObject *py_totals(PyObject *object, PyObject *unused) {
     return PyBytes_FromStringAndSize((char *)reading.words, sizeof reading.words);
 }
 
-/* The fields of board.py's Record, for each that is in use, or for one item's. Others may move them
- * meanwhile. */
+/* The fields of pages.py's Record, for each record in use, or for one item's. This is no snapshot:
+ * other members may change the records meanwhile. */
 static PyObject *py_records(PyObject *object, PyObject *args) {
     Board *self = (Board *)object;
     uint32_t only = 0;
@@ -202,8 +203,7 @@ static PyObject *py_records(PyObject *object, PyObject *args) {
     return list;
 }
 
-/* (item, member, pid, retries) gives the index of the count that it went to, or 0, and its attempt.
- */
+/* (item, member, pid, retries) gives the item's fate (a count's index, or 0) and its attempt. */
 static PyObject *py_dismiss(PyObject *object, PyObject *args) {
     Board *self = (Board *)object;
     Move move = {.make = dismiss};
@@ -228,7 +228,7 @@ static PyObject *py_set_stage(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-/* A process that dies or is stopped just after a move has woken nobody. */
+/* Wakes every sleeper, since a process that died or stopped just after a move woke nobody. */
 static PyObject *py_wake_all(PyObject *object, PyObject *unused) {
     Queue *queue = &((Board *)object)->queue;
     const uint32_t fresh = peek_at((Board *)object, FRESH);

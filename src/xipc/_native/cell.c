@@ -22,7 +22,7 @@ static void wake(SharedCell *shared) {
     if (atomic_load(&shared->sleepers)) futex_wake(&shared->wakes);
 }
 
-/* The word is read first: whatever was written after a failure is then overruled. */
+/* Reads the word before the verdict, so that a value written after a failure is never returned. */
 uint64_t cell_value(const Cell *cell) {
     uint64_t value = atomic_load(cell->word);
     uint64_t verdict = atomic_load(&cell->shared->verdict);
@@ -39,7 +39,7 @@ uint64_t cell_raise(Cell *cell, _Atomic uint64_t *word, uint64_t value) {
     return seen;
 }
 
-/* Wakes those who wait for a promise, ahead of it: waking up takes about as long as making it. */
+/* Wakes sleepers ahead of a promise, since waking takes about as long as preparing a message. */
 void cell_alert(Cell *cell) {
     if (atomic_load(&cell->shared->sleepers)) wake(cell->shared);
 }
@@ -277,7 +277,7 @@ static void sleep_for_any(Cell *cell, const Awaited *awaited, Py_ssize_t count, 
     }
 }
 
-/* (blockers, seconds). Their cells differ only in their words. It is over within a SLICE. */
+/* (blockers, seconds). The blockers' cells must share one futex. Returns within a SLICE. */
 static PyObject *py_sleep_for_any(PyObject *module, PyObject *args) {
     Awaited awaited[MOST_WORDS];
     PyObject *list;

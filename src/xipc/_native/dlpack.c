@@ -170,7 +170,7 @@ typedef struct {
     const DLPackExchangeAPI *api;
     PyObject *plain;       /* the classes whose instances mean nothing but their bytes */
     PyObject *has_dtype;   /* a callable */
-    PyObject *known_dtype; /* the last one that it had */
+    PyObject *known_dtype; /* the last dtype that `has_dtype` accepted */
     PyObject *streams;     /* by (context, handle), for as long as they stay the same stream */
     PyObject *current_stream, *in_inference_mode, *written;  /* callables */
     PyObject *is_neg, *is_conj, *untyped_storage, *data_ptr; /* the names of methods */
@@ -273,7 +273,7 @@ static PyObject *view_plain(Exchange *self, PyObject *tensor, DLTensor *t) {
     if (PySequence_Contains(self->plain, OBJECT(Py_TYPE(tensor))) <= 0 || ask(tensor, self->is_neg))
         return NULL;
     PyObject *storage = PyObject_CallMethodObjArgs(tensor, self->untyped_storage, NULL);
-    /* `t` points into the tensor, so it is filled when no other thread can get to run any more. */
+    /* `t` points into the tensor, so it is filled after the last call that could switch threads. */
     if (storage && ask(storage, self->data_ptr) > 0 &&
         !self->api->dltensor_from_py_object_no_sync(tensor, t) &&
         (t->dtype.code != kDLComplex ||

@@ -141,8 +141,8 @@ int driver_capturing(Calls *calls, uint64_t stream) {
     return in_python(calls->driver, "stream_capturing", "(K)", stream);
 }
 
-/* With no entry point for streams, every such call is Python's. To drop the GIL only for the method
- * to take it again would cost a switch of threads. */
+/* Whether every stream call goes to a Python method. Callers then keep the GIL, since dropping it
+ * for the method to take again would cost a switch of threads. */
 int driver_streams_in_python(Calls *calls) {
     const Entry *given = calls->entries;
     return atomic_load(&calls->loaded) && !given[CAPTURING].function && !given[QUERY].function &&
@@ -199,7 +199,7 @@ int driver_wait(Calls *calls, uint64_t stream, uint64_t ptr, uint64_t value, int
     return on_word(calls, WAIT, "wait_value", stream, ptr, value, capturing);
 }
 
-/* One launch takes less time than two copies do. */
+/* Makes all the copies in one kernel launch, which is faster than even two driver copies. */
 static int launch_copies(Calls *calls, uint64_t stream, const Copy *copies, size_t count) {
     uint64_t table[1 + 4 * MOST_COPIES] = {count}, tiles = 0, *arguments[] = {table};
     for (size_t i = 0; i < count; i++) {

@@ -27,8 +27,8 @@ void entry_assume(Entry *self, int role, const Move *move) {
         self->board->holding++, atomic_fetch_add(&row_of(self->board)->got, 1);
 }
 
-/* Whether the stream has yet to reach the record's mark. `state` is BUSY if it was just given work.
- */
+/* Has the stream write the record's next mark. 1 if that is pending, and 0 if the stream was idle.
+ * `state` is BUSY if the stream was just given work. */
 static int mark(Entry *self, int state) {
     Board *board = self->board;
     Mark *mark = &board->queue.marks[self->record - 1];
@@ -53,7 +53,7 @@ static void write_failure(Entry *self, PyObject *why) {
     if (size) memcpy(&header->head + 1, PyBytes_AsString(why), header->head.body);
 }
 
-/* Gives up what it has in that role, and calls no Python. `why` is an exception's text, or NULL. */
+/* Gives up the entry's record or request, without Python. `why` is an exception's text, or NULL. */
 static int give_up(Entry *self, int role, int marked, PyObject *why) {
     Board *board = self->board;
     Move move = {.make = role == ASKS ? cancel : let_go,
@@ -82,8 +82,8 @@ static void undo_taking(Entry *self) {
     self->role = ENDED, board->holding--, atomic_fetch_sub(&row_of(board)->got, 1);
 }
 
-/* Leaves the record to a new entry with no stream, which the retirer drops when ours are through.
- */
+/* Gives the record up. If streams may still use it, it passes to a new entry with no stream, which
+ * the retirer drops once they have finished. */
 static void abandon(Entry *self) {
     if ((self->role != FILLS && self->role != HOLDS) || !self->stream) {
         give_up(self, self->role, 0, NULL);
@@ -103,7 +103,7 @@ static void abandon(Entry *self) {
     Py_DECREF(OBJECT(heir));
 }
 
-/* At exit it does nothing: an item that a process still holds then is to go to another. */
+/* At exit the record is left held, so that the owner redelivers the item to another member. */
 static void entry_dealloc(Entry *self) {
     *self->link = self->next;
     if (self->next) self->next->link = self->link;
@@ -111,8 +111,7 @@ static void entry_dealloc(Entry *self) {
     if (self->role > IS_NEW && self->board->born == forks && Py_IsInitialized()) {
         PyObject *type, *error, *traceback;
         PyErr_Fetch(&type, &error, &traceback);
-        /* Ctrl-C can land just as `get` returns. The item then goes, unseen, as the stack unwinds.
-         */
+        /* Ctrl-C can land just as `get` returns, and drop an item unseen. Put that one back. */
         if (self->role == HOLDS && !self->seen && (type || !self->delivered)) undo_taking(self);
         abandon(self);
         PyErr_Restore(type, error, traceback);

@@ -12,7 +12,7 @@ typedef struct {
     PyObject *known; /* by the driver's identity: (start, end, offered) */
     PyObject
         *locate; /* for an identity that is not there: (identity, ptr) gives the same, or None */
-    PyObject *fences; /* for a busy stream: (what keeps them, their rows) */
+    PyObject *fences; /* given a busy stream, returns (its fences, their rows) */
     Place place;
 } Exporter;
 

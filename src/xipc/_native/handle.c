@@ -52,7 +52,8 @@ PyObject *handle_of(PyObject *fields, PyObject *secret) {
     return length < 0 ? NULL : PyObject_CallFunction(linked.handle, "s#", text, length);
 }
 
-/* The text is whole if writing it anew from the secret that it holds gives the same. */
+/* Reads the secret from a handle's text, and checks the text by writing it anew from that
+ * secret. */
 PyObject *secret_in(PyObject *fields, const char *text, Py_ssize_t length) {
     uint8_t raw[SECRET_BYTES + 3] = {0}; /* from byte 24, where a character starts */
     char again[MOST_HANDLE_CHARS];

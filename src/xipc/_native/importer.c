@@ -8,7 +8,7 @@
 
 #define SAME_START 41 /* the characters with which all of one exporter's handles begin */
 
-/* One connection's. It counts as a user of that connection until its last Hold has been retired. */
+/* Imports from one connection, which it keeps in use until its last Hold has been retired. */
 typedef struct {
     PyObject_HEAD
     PyObject *table, *fields, *context, *exchange, *retirer;
@@ -54,7 +54,8 @@ PyType_Spec hold_spec = {
     hold_slots,
 };
 
-/* Python makes one such call at a time. A hold stays listed until its storages can be found. */
+/* Books every Hold. Python makes one such call at a time. A Hold stays listed until it is booked,
+ * so that no other thread finds the list empty before the storages exist. */
 static PyObject *book_imports(PyObject *module, PyObject *unused) {
     while (unbooked) {
         Hold *hold = (Hold *)Py_NewRef(OBJECT(unbooked));
@@ -154,7 +155,7 @@ static PyObject *layout_from(PyObject *row) {
     return layout;
 }
 
-/* Each item of a list gives way to what is made of it. */
+/* Replaces each `item` of a list with `made`, and clears `ok` at the first failure. */
 #define CONVERT(list, ok, made)                                                                    \
     for (Py_ssize_t i = 0; (ok) && i < PyList_Size(list); i++) {                                   \
         PyObject *item = PyList_GetItem(list, i), *converted = (made);                             \

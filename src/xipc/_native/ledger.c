@@ -51,7 +51,8 @@ static void carry_out(const Ledger *ledger, uint64_t head, const Change *changes
     atomic_compare_exchange_strong(ledger->head, &head, head - UNDONE(head));
 }
 
-/* The writer reuses its log only after `head` has moved, so a copy is whole if it has not. */
+/* Carries out another writer's step. A log is reused only after `head` has moved, so the copy is
+ * whole if `head` is unchanged. */
 static void help(const Ledger *ledger, uint64_t head) {
     const uint32_t count = UNDONE(head) < LOG_LENGTH ? UNDONE(head) : LOG_LENGTH;
     Logged *log = ledger->logs[WRITER(head)];

@@ -18,7 +18,7 @@ static int is_mine(Step *step, uint32_t record, uint32_t first_state, uint32_t l
            STATE(status) <= last_state;
 }
 
-/* If it is not, the move is to wait for that. */
+/* Whether the record's mark has landed. If not, the mark joins those that the move awaits. */
 static int is_settled(Step *step, Move *move, uint32_t record) {
     if (!MARKED(status_of(step, record))) return 1;
     const Mark *mark = &QUEUE(step)->marks[record - 1];
@@ -60,7 +60,7 @@ static void recycle(Step *step, uint32_t item) {
     set(step, OF(item, AFTER), get(step, SPARE)), set(step, SPARE, item);
 }
 
-/* Takes it out of the list that it is in, and out of the counts. */
+/* Takes a record out of its state's list, and out of the counts. */
 static void withdraw(Step *step, uint32_t record) {
     const uint32_t state = state_of(step, record);
     if (state == WAITING) stop_waiting(step, record);
@@ -86,7 +86,7 @@ static void drain(Step *step, Move *move, uint32_t record, int marked) {
     move->found.for_producers = 1;
 }
 
-/* Whether it has looked at all that it was to. */
+/* Frees the draining records that have settled. 0 if the step filled up before it had finished. */
 static int free_drained(Step *step, Move *move, int past_unsettled) {
     for (uint32_t record = linked_at(step, DRAINING_LIST), next; record; record = next) {
         if (step->count >= SWEPT_CHANGES) return 0;
@@ -199,8 +199,7 @@ int take(Step *step, Move *move) {
         return describe(step, move, item);
     }
     if (get(step, STAGE) == OPEN || move->found.awaited) return NOT_YET;
-    /* An item in another's hands comes back if that one dies. `member` says not to wait for that.
-     */
+    /* A taken item comes back if its holder dies, so wait for it, unless `move->member` is set. */
     return move->member || !get(step, IN_HAND) ? DRAINED : NOT_YET;
 }
 
@@ -265,7 +264,8 @@ int cancel(Step *step, Move *move) {
 
 /* Deaths. */
 
-/* Whether it was published, and never finished. */
+/* Frees a dead member's record, unless it is published and settled. Returns whether it was
+ * published but never finished. */
 static int clear_up(Step *step, Move *move, uint32_t record) {
     const int published = state_of(step, record) == READY;
     if (published && is_settled(step, move, record))
@@ -303,7 +303,7 @@ int dismiss(Step *step, Move *move) {
     return vacate(step, move, item), MADE;
 }
 
-/* Making them. */
+/* Making moves, and waking those whom they concern. */
 
 ItemHeader *header_of(const Queue *queue, uint32_t record) {
     return (ItemHeader *)(queue->headers + (size_t)ITEM_HEADER_BYTES * (record - 1));

@@ -48,7 +48,7 @@ extern PyMethodDef word_functions[], dlpack_functions[], move_functions[], layou
     tree_functions[], stall_functions[], host_functions[], handle_functions[], import_functions[],
     meta_functions[], pack_functions[], queue_functions[];
 
-extern unsigned forks; /* how many lie behind this process */
+extern unsigned forks; /* the number of forks in this process's ancestry */
 
 #define OBJECT(pointer) ((PyObject *)(pointer))
 #define FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
@@ -71,10 +71,11 @@ int expect_type(PyObject *object, PyTypeObject *type);
 void free_instance(PyObject *self);
 int discard(PyObject *result);       /* 0, or -1 if the call that gave `result` raised */
 int raise_made(PyObject *exception); /* always -1; takes over the reference */
-/* Python's own helpers make a new string each time, which misses the type cache and stays in it. */
+/* These intern `name`. Python's own helpers make a new string each time, which misses the type
+ * cache and then stays in it. */
 PyObject *attribute(PyObject *object, const char *name);
 PyObject *call_method(PyObject *object, const char *name,
-                      PyObject *arguments); /* takes those over */
+                      PyObject *arguments); /* steals `arguments` */
 #define ASK(object, method, format, ...)                                                           \
     call_method(OBJECT(object), method, Py_BuildValue("(" format ")", ##__VA_ARGS__))
 #define RAISE(...) raise_made(ASK(__VA_ARGS__))
@@ -219,9 +220,9 @@ typedef struct Timeline {
     uint64_t awaited_early;   /* the highest such wait that came before its write */
     int writing;              /* threads that are enqueueing a write */
     char relayed;             /* streams cannot wait on the word itself */
-    char host_waits;          /* nor on any other, so the caller waits */
+    char host_waits;          /* nor on a relay's word, so the host waits */
     char stalls;              /* a wait on it can stall the driver */
-    char blocking;            /* so says `stream_blocks` of one of the waiting streams */
+    char blocking;            /* a waiting stream blocks the default one */
     struct Timeline *next, **link; /* in the list of those that streams wait on */
 } Timeline;
 
@@ -236,8 +237,8 @@ int timeline_wait_on(Timeline *timeline, Stream *stream, uint64_t value, const D
 int stall_setup(void);
 int announce_wait(Timeline *timeline, Stream *stream, uint64_t value, const Deadline *deadline);
 void forget_waits(Timeline *timeline);
-/* Neither needs the GIL. The first fails while a blocking stream waits, and else keeps one from
- * starting to until the second. */
+/* These bracket a marker on the default stream, and need no GIL. `begin` gives 0 while a blocking
+ * stream waits for a signal; otherwise no such wait can start until `end`. */
 int begin_marking_default(void);
 void end_marking_default(void);
 
@@ -246,7 +247,7 @@ void end_marking_default(void);
 int retire_after(PyObject *retirer, Stream *stream, PyObject *kept);
 void retire_claim(PyObject *retirer, Stream *stream, PyObject *kept, PyObject *claim);
 void retirer_dispose(
-    PyObject *retirer); /* lets go of what is through, to spare its thread the GIL */
+    PyObject *retirer); /* drops finished items, so its thread need not take the GIL */
 
 /* table.c and handle.c */
 

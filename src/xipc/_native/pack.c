@@ -4,7 +4,8 @@
 #include "native.h"
 
 #define MOST_NAME_CHARS 1024
-/* The host can run ahead of larger copies, and would hold many of their tensors meanwhile. */
+/* Tensors above this size are left to PyTorch's allocator to keep, if possible. The host can run
+ * ahead of their copies, so the retirer would hold many of them at once. */
 #define LARGE (2 << 20)
 
 typedef struct {

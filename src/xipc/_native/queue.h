@@ -54,7 +54,7 @@ enum {
     ROVER,      /* the record after which the next search starts */
     WINDOW,     /* where the first waiter's space is kept from the others */
     WINDOW_FOR, /* that waiter, once the place has been chosen */
-    WINDOWS,    /* how many have been */
+    WINDOWS,    /* how many windows have been chosen */
     ARENA_WORDS = 16
 };
 
@@ -129,7 +129,7 @@ typedef struct Move {
     uint32_t record, units, member, pid, retries, overdue;
     uint64_t nbytes;
     char marked, asks, failed, peeks;
-    char insists; /* on room for a reply that nobody wants, as the user is to fill it */
+    char insists; /* wants room even for an unwanted reply, as the user is to fill it */
     struct {
         uint32_t record, start, units, attempt, outcome;
         uint32_t idle_window; /* the first waiter has room, and has not come for it */
@@ -180,7 +180,7 @@ typedef struct {
     uint64_t marks_ptr; /* for streams */
     Entry *entries;     /* borrowed */
     unsigned born, holding;
-    char closed, lasting; /* the second: the arenas outlive the owner */
+    char closed, lasting; /* `lasting`: the arenas outlive the owner */
     struct {
         uint32_t window;
         double since;
@@ -188,7 +188,7 @@ typedef struct {
     struct {
         PyObject *body, *contents;
         uint32_t units;
-    } last; /* header that was decoded */
+    } last; /* the last header that was decoded */
 } Board;
 
 /* A record, for as long as this process holds it or awaits its reply. */

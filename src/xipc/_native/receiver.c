@@ -11,7 +11,7 @@ typedef struct {
     int state, form;
     uint64_t seq, thread, task;
     Stream *stream;
-    PyObject *use;                /* what knows of the other streams that were handed its arrays */
+    PyObject *use;                /* a SlotUse, which lists its arrays' other streams */
     PyObject *tensors, *exchange; /* PyTorch's, if it was asked for */
 } Slot;
 
@@ -73,8 +73,8 @@ static int submit_ticket(Receiving *self, int index) {
     if (slot->tensors && exchange_note_written(slot->exchange, slot->tensors) < 0) return -1;
     if (!cell_failure(done)) {
         const int pending = cell_value(done) < self->tickets;
-        /* The CPU is done with the slot. It queues its ticket behind the last, and does not wait.
-         */
+        /* The CPU has finished with a slot that it read itself. If earlier tickets are pending,
+         * this one goes behind them on the latest stream, so that the caller need not wait. */
         Stream *stream = pending && slot->stream->is_inline && self->ring.latest ? self->ring.latest
                                                                                  : slot->stream;
         if (ring_switch(&self->ring, stream, pending, &forever) < 0 ||
@@ -91,10 +91,11 @@ static int submit_ticket(Receiving *self, int index) {
 /* `first` is a slot that is due, or -1. */
 static int release_due(Receiving *self, int first) {
     int result = 0;
-    /* A finaliser or a signal handler may come in between, and the loop below then takes its slot.
-     */
+    /* If a finaliser or a signal handler re-enters here, the outer call's loop releases its
+     * slot. */
     if (self->releasing == this_thread() || !Py_IsInitialized()) return 0;
-    /* The caller counts on its ticket being in the stream ahead of whatever it enqueues next. */
+    /* Wait for another releasing thread: the ticket must precede whatever the caller enqueues
+     * next. */
     for (const double start = self->releasing ? now() : 0; self->releasing; first = -1) {
         Py_BEGIN_ALLOW_THREADS
         nap(cell_nap(now() - start, 1));
@@ -174,7 +175,7 @@ static int holds_up_itself(const Receiving *self, uint64_t task) {
     return own >= (ring->max_held ? ring->max_held : 1);
 }
 
-/* 1 if something has come. Under `latest`, `claim_newest` is then to say what. */
+/* 1 if something has come. Under `latest`, the caller then finds its slot with `claim_newest`. */
 static int look(Receiving *self, Next *next) {
     Ring *ring = &self->ring;
     Cell *filled = ring->filled->cell, *done = self->done->cell;
@@ -324,7 +325,8 @@ static int fill_in(Message *message, const Next *next, const Route *route,
     return !message->meta ? -1 : self->ring.closed ? check_connected(self) : 0;
 }
 
-/* A message that no other try could read either is passed over. Any other is still the next. */
+/* After a failed receive: a damaged message is released, since a retry would fail too. Any other is
+ * put back for the next receive. */
 static void after_failure(Receiving *self, const Next *next) {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
@@ -417,8 +419,7 @@ static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t coun
     return answer;
 }
 
-/* The form of what comes next, or else what to wait for. It takes nothing that could be received.
- */
+/* The form of what comes next, or else what to wait for. No message is consumed. */
 static PyObject *py_peek(PyObject *object, PyObject *argument) {
     Receiving *self = (Receiving *)object;
     Ring *ring = &self->ring;
@@ -521,8 +522,9 @@ static PyObject *py_release_parts(PyObject *self, PyObject *unused) {
     return ((Ring *)self)->born == forks && tidy((Receiving *)self) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-/* For a receive that fails, with the message if it had one. Under `latest`, a slot that it was
- * waiting to see filled goes too, or a later receive would get that in place of the newest. */
+/* Undoes a receive that failed; `message` is the one it made, if any. Under `latest`, a slot that
+ * it claimed while waiting is freed too, or a later receive would get that in place of the
+ * newest. */
 static PyObject *py_put_back(PyObject *object, PyObject *message) {
     Receiving *self = (Receiving *)object;
     if (Py_TYPE(message) == message_type)

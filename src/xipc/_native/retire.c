@@ -111,7 +111,8 @@ static int take_batch(Retirer *self) {
     return batch != NULL;
 }
 
-/* No marker may go behind a blocking stream's wait. It is then only asked whether it is idle. */
+/* Puts a marker on the default stream. While a blocking stream waits for a signal, a marker could
+ * deadlock (see stalls.c), so the default stream is only asked whether it is idle. */
 static int mark_default(Follower *follower) {
     Calls *calls = follower->calls;
     if (!begin_marking_default()) return driver_idle(calls, 0);
@@ -124,7 +125,7 @@ static int mark_default(Follower *follower) {
 
 static int mark_other(Follower *follower) {
     if (driver_record(follower->calls, follower->handle, &follower->event) < 0) return -1;
-    /* A capture that began just now has taken the record. It does not take a word's write. */
+    /* A capture that began just now has swallowed the record. A word's write is never captured. */
     const int taken =
         follower->event.word ? 0 : driver_capturing(follower->calls, follower->handle);
     follower->recorded = !taken;
@@ -228,14 +229,15 @@ static void await_finished(Retirer *self) {
             if (!atomic_load(&self->incoming)) futex_sleep(&self->asleep, 1, span);
             atomic_store(&self->asleep, 0);
         }
-        if (atomic_load(&self->through)) return; /* nobody has come by */
+        if (atomic_load(&self->through)) return; /* no send or import has dropped them */
         int taken = take_batch(self), advanced = advance(self);
         if (taken || advanced) self->last_work = now();
         if ((taken || advanced) && pass_on_finished(self)) return;
     }
 }
 
-/* Without `back`, it stops at the first item that is wanted back. */
+/* Drops the finished items, and passes to `back` those that Python wants back. Without `back`, it
+ * stops at the first of those. */
 static void dispose(Retirer *self, PyObject *back) {
     while (atomic_load(&self->through)) {
         pthread_mutex_lock(&self->mutex);

@@ -31,8 +31,8 @@ char *ring_header(const Ring *ring, int slot) {
     return (char *)ring->control + (size_t)HEADER_BYTES * (1 + (size_t)slot);
 }
 
-/* An end has one signal, so its streams must write it in turn. That needs arranging only while
- * the last stream has work of this end's `pending`. */
+/* Orders `stream` after the end's last one, since both write the same signal and its values must
+ * rise. That is needed only while the last stream has work of this end `pending`. */
 int ring_switch(Ring *ring, Stream *stream, int pending, const Deadline *deadline) {
     if (same_stream(ring->latest, stream)) return 0;
     if (pending && ring->latest && !ring->latest->is_inline) {

@@ -23,7 +23,7 @@
 enum { NEWEST, END, ABORTED, SLOT_SEQ }; /* the words of `control` */
 enum { MESSAGE = 1, BEGIN, PART };       /* the forms of a slot */
 
-/* A row is a word that says ready, these two for each slot, and a word that asks for the bell. */
+/* A receiver's row: its READY word, RELEASED and TICKET for each slot, and ARMED for its bell. */
 #define RELEASED(slot) (1 + 2 * (size_t)(slot))
 #define TICKET(slot) (2 + 2 * (size_t)(slot))
 #define ARMED(slots) (1 + 2 * (size_t)(slots))
@@ -47,7 +47,7 @@ typedef struct {
     char turn_wanted; /* by someone who watches `filled` for an interrupt */
     uint64_t turn;    /* the thread that has it, or 0 */
     Waiter *waiters;
-    Stream *latest; /* the last that was given work */
+    Stream *latest; /* the last stream that was given work */
     /* Tensors that were made ahead, for the slot and layouts that are likely to come next. */
     struct {
         PyObject *tensors, *layouts;

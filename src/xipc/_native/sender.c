@@ -27,8 +27,8 @@ typedef struct {
     PyObject *members; /* a tuple, which is replaced and never changed */
     PyObject *retirer;
     PyObject *last_plan;                  /* of the last reservation */
-    uint64_t published, sent, sent_bytes; /* slots; and messages and transfers */
-    uint64_t attempts;                    /* at a message, whether or not it was published */
+    uint64_t published, sent, sent_bytes; /* slots; then messages and transfers; their bytes */
+    uint64_t attempts;                    /* messages begun, whether or not they were published */
     int newest_slot;
     char in_transfer, requires_receiver;
     char unpublished; /* the last stream may have work on a slot that no message accounts for */
@@ -130,7 +130,8 @@ static int reads(const Member *member, int slot) {
            atomic_load(&member->row[TICKET(slot)]) > cell_value(member->done->cell);
 }
 
-/* Only claims in passing can fill the ring, unless a receiver's row is damaged. */
+/* Disconnects any receiver that holds more than `max_held` slots: its row must be damaged. With
+ * healthy receivers the ring is full only for a moment, while one of them claims a slot. */
 static int expel_hoarders(Sending *self) {
     PyObject *members = Py_NewRef(self->members);
     Member *member;
@@ -383,7 +384,8 @@ static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given)
     return seq;
 }
 
-/* Python makes one such change at a time. None joins during a transfer. */
+/* Replaces the receivers; False if a new one would join during a transfer. Python makes one such
+ * call at a time. */
 static PyObject *py_set_members(PyObject *object, PyObject *members) {
     Sending *self = (Sending *)object;
     Member *member;

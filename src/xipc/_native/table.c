@@ -142,7 +142,7 @@ static int exporter_is_there(const Table *table) {
     return poll(&check, 1, 0) == 0;
 }
 
-/* None unless the lease is this process's. The exporter, over the socket, can say why not. */
+/* A Claim, or None if the entry cannot be claimed. The import then asks over the socket. */
 static PyObject *claim(Table *table, unsigned index, uint64_t tag) {
     if (index >= ENTRIES || table->column < 0) Py_RETURN_NONE;
     Entry *entry = &table->shared->entries[index];
@@ -178,7 +178,7 @@ static PyObject *table_claim_name(PyObject *self, PyObject *digest) {
     for (unsigned index = 0, used = atomic_load(&shared->used); index < used && index < ENTRIES;
          index++) {
         uint64_t state =
-            atomic_load(&shared->entries[index].state); /* first: the name goes with it */
+            atomic_load(&shared->entries[index].state); /* first: its tag guards the name */
         if (PHASE(state) == OPEN && atomic_load(&shared->entries[index].name) == name)
             return claim((Table *)self, index, TAG(state));
     }
@@ -216,7 +216,7 @@ typedef struct {
 
 #define LEASE_MARK "table"
 
-/* What another process names, to borrow from this lease. */
+/* The lease's id, which another process quotes to borrow from it. */
 static PyObject *claim_id(PyObject *object, PyObject *unused) {
     Claim *self = (Claim *)object;
     LeaseId id = {(uint16_t)self->index, (uint8_t)self->table->column, LEASE_MARK, self->tag};
@@ -475,7 +475,7 @@ static PyObject *table_clear(PyObject *object, PyObject *argument) {
         uint64_t tag = TAG(atomic_load(&entry->state));
         swap_state(entry, CLAIMED_BY(tag, column), tag | OPEN);
         atomic_store(&entry->leases[column], 0);
-        report_change(self->shared, index); /* it may have died just before it could */
+        report_change(self->shared, index); /* the importer may have died before reporting */
     }
     self->columns &= ~(UINT64_C(1) << column);
     Py_RETURN_NONE;
@@ -487,8 +487,9 @@ static int any_change(Table *self) {
     return 0;
 }
 
-/* Each export collects the changes itself. While those keep coming, this thread stays out of their
- * way: it takes no GIL, and costs importers no system call. */
+/* Sleeps until there are changes to collect; False once the table is stopped. Each export collects
+ * them too, so while exports keep coming this thread takes no GIL, and costs importers no system
+ * call. */
 static PyObject *table_await_changes(PyObject *object, PyObject *unused) {
     Table *self = (Table *)object;
     Py_BEGIN_ALLOW_THREADS

@@ -40,7 +40,9 @@ static int write_despite_ctrl_c(Stream *stream, uint64_t ptr, uint64_t value) {
 
 enum { IGNORE, RECORD, REFUSE }; /* what to do about a capture */
 
-/* The stream's state, as far as it was asked for. */
+/* Enqueues the write, unless `idle` allows a skip and the stream is idle. Gives IS_IDLE if it
+ * skipped, IS_CAPTURING if it found a capture that `on_capture` does not ignore, and else
+ * IS_BUSY. */
 static int write_or_skip(Stream *stream, uint64_t ptr, uint64_t value, int idle, int on_capture) {
     const uint64_t handle = stream_handle(stream);
     int capturing = 0, result = 0;

@@ -49,7 +49,8 @@ static long form_of(PyObject *node) {
     return number;
 }
 
-/* A key must be hashable as it arrives, whether or not its class does. */
+/* Whether an encoded node is unfit as a key. It must be hashable even if it arrives as a plain
+ * container, without its class. */
 static int is_no_key(PyObject *encoded) {
     if (PyTuple_CheckExact(encoded)) return PyLong_AsLong(PyTuple_GetItem(encoded, 0)) == LEAF;
     PyObject *children = PyList_CheckExact(encoded) ? PyList_GetItem(encoded, 1) : NULL;
@@ -121,7 +122,8 @@ static PyObject *encode_container(Walk *walk, PyObject *original, PyObject *node
     return encoded;
 }
 
-/* It is charged without a second walk, or a list doubled sixty times would take for ever. */
+/* A container met again is charged its recorded cost. Walking it again would take for ever on a
+ * list doubled sixty times. */
 static PyObject *encode_again(Walk *walk, PyObject *node, PyObject *cost) {
     PyObject *first, *encoded;
     long long nodes, text;

@@ -34,7 +34,7 @@ void end_turn(Ring *ring) {
     if (next) {
         ring->waiters = next->next;
         atomic_store(&next->granted, 1);
-        futex_wake(&next->granted); /* it cannot leave its frame before it has the GIL */
+        futex_wake(&next->granted); /* safe: the waiter needs the GIL to leave its frame */
     } else if (ring->turn_wanted) {
         ring->turn_wanted = 0;
         cell_interrupt(ring->filled->cell);
@@ -50,7 +50,7 @@ PyObject *turn_blocker(Ring *ring) {
     return blocker(ring->filled->cell, 0, 0);
 }
 
-/* The turn, for a step that Python takes. `with` cannot be interrupted around a method in C. */
+/* The turn as a context manager. Its methods are in C, so Ctrl-C cannot make `with` lose it. */
 typedef struct {
     PyObject_HEAD
     Ring *ring; /* NULL once it has ended */

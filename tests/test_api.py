@@ -11,7 +11,7 @@ import xipc.backend
 
 PUBLIC = {
     xipc: """Array BackendStatus BackendUnavailableError Buffer ClosedError Device DriverError Event
-        Handle Inspection InvalidHandleError Kind NameInUseError
+        Handle Inspection InvalidHandleError Kind MismatchError NameInUseError
         EndOfStreamError Message Receiver Sender Publisher Subscriber Update Snapshot
         Queue Batch Item Reply Request RequestFailedError Stats PeerStats
         NativeHandle NotExportableError PeerLostError

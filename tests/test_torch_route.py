@@ -137,6 +137,7 @@ def a_tensor_keeps_its_class_layout_and_storage(place):
     tree = layouts_of(torch, lambda tensor: put_on(place, tensor))
     tree["needs-grad"] = tree["whole"].detach().requires_grad_()
     tree["integer"] = torch.nn.Parameter(put_on(place, torch.tensor(3)), requires_grad=False)
+    tree["narrow"] = tree["uint8"].view(torch.uint4)
     tree["odd-stride"] = put_on(place, torch.rand(4)).as_strided((1, 4), (77, 1))
     with Worker(multiprocessing.get_context("spawn")) as worker:
         assert worker(look, tree) == (*look(None, tree)[:2], True)
@@ -523,6 +524,38 @@ def queue_without_install(dev):
 
 def test_a_cpu_tensor_stays_in_xipcs_memory_even_without_install(peer):
     assert peer.run(queue_without_install, peer.dev) == [0, 1, 1, 1]
+
+
+def queue_a_read_only_import(dev):
+    tensor = dev.import_(dev.export(torch.ones(2), readonly=True, copy=True), "torch")
+    address, (ours, theirs) = tensor.data_ptr(), context.Pipe()
+    ours.send(tensor)
+    return theirs.recv().add_(1).tolist(), tensor.tolist(), tensor.data_ptr() == address
+
+
+def test_without_install_a_read_only_tensor_is_queued_as_a_writable_copy(peer):
+    assert peer.run(queue_a_read_only_import, peer.dev) == ([2, 2], [1, 1], True)
+
+
+def share_again(kept, tensor):
+    return tensor.is_shared(), tensor.share_memory_().add_(1).tolist()
+
+
+@scenario
+def a_second_share_memory_leaves_it_shared(place):
+    tensor = put_on(place, torch.zeros(1)).share_memory_()
+    with Worker() as worker:
+        assert worker(share_again, tensor) == (True, [1]) == (tensor.is_shared(), tensor.tolist())
+
+
+@scenario
+def a_closed_end_with_an_unread_tensor_still_breaks_the_pipe(place):
+    ours, theirs = context.Pipe()
+    ours.send(put_on(place, torch.zeros(1)))
+    ours.close()
+    with pytest.raises(ConnectionError):
+        theirs.send_bytes(bytes(4 << 20))
+    assert theirs.recv().tolist() == [0]
 
 
 @scenario

@@ -153,6 +153,21 @@ def test_a_node_gets_its_own_children(dev):
     assert dev.import_(dev.export(Sorted(b=2, a=1))) == {"a": 1, "b": 2}
 
 
+@pytest.mark.parametrize(
+    "flatten",
+    [lambda d: ([d["kept"]], ["kept"]), lambda d: 1 / 0, lambda d: ([object(), 1], list(d))],
+    ids=["drops an item", "raises", "gives what cannot be sent"],
+)
+def test_a_mapping_whose_node_would_not_keep_its_items_arrives_plain(dev, flatten):
+    from torch.utils import _pytree
+
+    cls = type(f"Odd{id(flatten)}", (dict,), {})
+    _pytree.register_pytree_node(
+        cls, flatten, lambda items, keys: cls(zip(keys, items, strict=True))
+    )
+    assert dev.import_(dev.export(cls(kept=1, other=2))) == {"kept": 1, "other": 2}
+
+
 def with_warnings(dev, handle):
     with warnings.catch_warnings(record=True, action="always") as caught:
         return repr(dev.import_(handle)), [str(each.message) for each in caught]

@@ -11,6 +11,7 @@ from xipc.backend.errors import (
     DriverError,
     EndOfStreamError,
     InvalidHandleError,
+    MismatchError,
     NameInUseError,
     NotExportableError,
     PeerLostError,
@@ -40,7 +41,7 @@ from xipc.sync.stream import Stream
 from xipc.weights.publisher import Publisher
 from xipc.weights.subscriber import Snapshot, Subscriber, Update
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _multiprocessing.register()
 
@@ -61,6 +62,7 @@ __all__ = [
     "Item",
     "Kind",
     "Message",
+    "MismatchError",
     "NameInUseError",
     "NativeHandle",
     "NotExportableError",

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import MappingProxyType
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overload
 
 from xipc._native import ext
 from xipc.backend import Kind, plugins
@@ -29,6 +29,7 @@ from xipc.runtime.block import addresses
 from xipc.runtime.context import BackendStatus, Context, choose_backend, context_of, status
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
+from xipc.runtime.hints import FrameworkName, Policy
 from xipc.runtime.weak import note_weakly, still_alive
 from xipc.sharing import caches, native
 from xipc.sharing.exporting import server
@@ -50,10 +51,15 @@ from xipc.weights.publisher import Publisher
 from xipc.weights.subscriber import Subscriber
 from xipc.weights.versions import Versions
 
+if TYPE_CHECKING:
+    import torch
+
 _Closable = TypeVar(
     "_Closable", bound=Buffer | Shareable | Stream | Receiver | Publisher | Subscriber | Queue
 )
 _Module = TypeVar("_Module")
+_Own = TypeVar("_Own", bound=Array | Buffer | Event | Signal)
+_OnLost: TypeAlias = Callable[[PeerLostError], object]
 
 
 def open(backend: str = "auto", device: int = 0) -> "Device":
@@ -177,6 +183,28 @@ class Device:
             counter.native_handle = counter.native.data
         return self._own(Event(counter))
 
+    @overload
+    def export(
+        self,
+        obj: _Own,
+        name: str | None = None,
+        readonly: bool = False,
+        once: bool = False,
+        ttl: float | None = None,
+        copy: bool | None = False,
+        stream: object = None,
+    ) -> Handle[_Own]: ...
+    @overload
+    def export(
+        self,
+        obj: object,
+        name: str | None = None,
+        readonly: bool = False,
+        once: bool = False,
+        ttl: float | None = None,
+        copy: bool | None = False,
+        stream: object = None,
+    ) -> Handle[Any]: ...
     def export(
         self,
         obj: Any,
@@ -215,14 +243,44 @@ class Device:
         self._check_not_overtaken()
         return handle
 
+    @overload
     def import_(
         self,
-        handle: str | bytes,
-        framework: str | None = None,
+        handle: Handle[_Own],
+        framework: None = None,
         device: int | None = None,
         stream: object = None,
         timeout: float | None = 30.0,
-        on_lost: Callable[[PeerLostError], object] | None = None,
+        on_lost: _OnLost | None = None,
+    ) -> _Own: ...
+    @overload
+    def import_(
+        self,
+        handle: Handle[Array],
+        framework: Literal["torch"],
+        device: int | None = None,
+        stream: object = None,
+        timeout: float | None = 30.0,
+        on_lost: _OnLost | None = None,
+    ) -> "torch.Tensor": ...
+    @overload
+    def import_(
+        self,
+        handle: str | bytes,
+        framework: FrameworkName | None = None,
+        device: int | None = None,
+        stream: object = None,
+        timeout: float | None = 30.0,
+        on_lost: _OnLost | None = None,
+    ) -> Any: ...
+    def import_(
+        self,
+        handle: str | bytes,
+        framework: FrameworkName | None = None,
+        device: int | None = None,
+        stream: object = None,
+        timeout: float | None = 30.0,
+        on_lost: _OnLost | None = None,
     ) -> Any:
         """The exported object, given its handle, the handle's text, or its name.
 
@@ -254,7 +312,7 @@ class Device:
         strict: bool = True,
         device: int | None = None,
         timeout: float | None = 30.0,
-        on_lost: Callable[[PeerLostError], object] | None = None,
+        on_lost: _OnLost | None = None,
     ) -> _Module:
         """Give a PyTorch module that was built on the meta device its weights, with no copy.
 
@@ -273,7 +331,7 @@ class Device:
         name: str,
         slot_bytes: int,
         slots: int | None = None,
-        policy: str = "block",
+        policy: Policy = "block",
         max_receivers: int | None = None,
         max_held: int | None = None,
         *,
@@ -377,7 +435,7 @@ class Device:
         """
         return native.export_native(self._checked(), obj)
 
-    def import_native(self, handle: NativeHandle) -> Any:
+    def import_native(self, handle: NativeHandle) -> Buffer | Event:
         """A Buffer or Event from another program's driver handle. Its `fds` stay the caller's."""
         return self._own(native.import_native(self._checked(), handle))
 

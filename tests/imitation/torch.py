@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 from cuda.bindings import driver as cu
 
-strided, uint8, from_dlpack = "strided", SimpleNamespace(is_complex=False), None
+strided, uint8, from_dlpack = "strided", type("uint8", (), {"is_complex": False}), None
 _current_stream = 0
 _Device = namedtuple("device", "type index")
 
@@ -51,7 +51,7 @@ class _Managed(ctypes.Structure):
 
 
 class Storage:
-    device = _Device("cuda", 0)
+    device, is_shared, share_memory_ = _Device("cuda", 0), None, None
 
     def __init__(self, ptr, nbytes, free=None):
         self._ptr, self._nbytes, self._free = ptr, nbytes, free

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Protocol, Self, TypeAlias, overload
+from typing import Any, Generic, Literal, Protocol, Self, TypeAlias, overload
+
+from xipc.runtime.hints import Data
 
 CELL_BYTES: int
 MAX_WRITERS: int
@@ -312,11 +314,13 @@ class Sending:
     def ring_bells(self) -> None: ...
     def end(self, cleanly: bool, /) -> None: ...
 
-class Message:
+class Message(Generic[Data]):
     """`data` lies in a slot, and is valid for work that is enqueued before `release`."""
 
-    data: Any
+    data: Data
+    """The array, or the tree of them."""
     meta: Any
+    """The plain values that were sent with it."""
     @property
     def seq(self) -> int: ...
     def __enter__(self) -> Self: ...

@@ -75,6 +75,7 @@ static void message_dealloc(Message *self) {
 }
 
 static PyMethodDef message_methods[] = {
+    {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
     {"__enter__", message_enter, METH_NOARGS, NULL},
     {"__exit__", FAST(message_exit), NULL},
     {"release", message_release, METH_NOARGS,

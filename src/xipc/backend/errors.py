@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 FDS_OF_A_CALL = 8  # a driver call may open several, and closes them again when it fails
@@ -10,6 +11,20 @@ FDS_OF_A_CALL = 8  # a driver call may open several, and closes them again when 
 
 class XipcError(Exception):
     """The base of every error but a wrong argument's `TypeError` or `ValueError`."""
+
+    written: Sequence[str] = ()
+    """From `Receiver.recv_into`: the names of the arrays that were written whole."""
+    damaged: Sequence[str] = ()
+    """From `Receiver.recv_into`: the names of the arrays that may be partly written."""
+
+
+class MismatchError(ValueError):
+    """The arrays of a transfer do not fit those that `Receiver.recv_into` was given."""
+
+    written: Sequence[str] = ()
+    """The names of the arrays that were written whole before the mismatch came to light."""
+    damaged: Sequence[str] = ()
+    """The names of the arrays that may be partly written."""
 
 
 class BackendUnavailableError(XipcError):

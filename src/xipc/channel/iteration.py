@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from xipc.backend.errors import EndOfStreamError
+from xipc.runtime.hints import FrameworkName
 
 
 class _Releasable(Protocol):
@@ -24,7 +25,7 @@ class Messages(Generic[_Held]):
         self,
         receive: Callable[..., _Held],
         receive_async: Callable[..., Awaitable[_Held]],
-        framework: str | None,
+        framework: FrameworkName | None,
         timeout: float | None,
         stream: object,
     ) -> None:

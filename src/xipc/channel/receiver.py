@@ -4,7 +4,7 @@ import select
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, overload
 
 from xipc._native import ext
 from xipc.backend.errors import (
@@ -24,16 +24,21 @@ from xipc.channel.transfer.unpack import Unpacker
 from xipc.channel.transfer.views import Transfer, Views
 from xipc.channel.waiting import Waitable
 from xipc.memory import frameworks
+from xipc.memory.array import Array
 from xipc.memory.views import Reader, stream_for
 from xipc.runtime import fork, waking
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.hints import Data, FrameworkName
 from xipc.runtime.lifetime import StreamRef
 from xipc.sharing.protocol.messages import malformed
+
+if TYPE_CHECKING:
+    import torch
 
 Message = ext.Message
 
 
-class Receiver(Waitable):
+class Receiver(Waitable, Generic[Data]):
     """Made by `Device.receiver`. Any thread may use it, and each message goes to one of them."""
 
     def __init__(self, end: ReceiverRing) -> None:
@@ -61,10 +66,10 @@ class Receiver(Waitable):
     def __reduce__(self) -> Any:
         raise TypeError("a Receiver cannot be pickled; open one in each process")
 
-    def __iter__(self) -> Iterator[Message]:
+    def __iter__(self) -> Iterator[ext.Message[Data]]:
         return iter(self.messages())
 
-    def __aiter__(self) -> AsyncIterator[Message]:
+    def __aiter__(self) -> AsyncIterator[ext.Message[Data]]:
         return aiter(self.messages())
 
     @property
@@ -117,8 +122,12 @@ class Receiver(Waitable):
         return "message" if form == Form.MESSAGE else "transfer"
 
     def recv(
-        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
-    ) -> Message:
+        self,
+        framework: FrameworkName | None = None,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> ext.Message[Data]:
         """The next message, ready in `stream`'s order. Release it, or use it in a `with`."""
         end = self._ring_end or self._checked()
         if self._transfer is None and not self._selected:
@@ -134,11 +143,15 @@ class Receiver(Waitable):
             raise
 
     async def recv_async(
-        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
-    ) -> Message:
+        self,
+        framework: FrameworkName | None = None,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> ext.Message[Data]:
         """Like `recv`, without blocking the event loop. It can be cancelled."""
         end, deadline, task = self._checked(), Deadline(timeout), waking.current_task()
-        got: Message | waking.Blocker | None = None
+        got: ext.Message[Data] | waking.Blocker | None = None
         armed_for: waking.Blocker | None = None
         watches: list[ext.Watch] | None = None
         try:
@@ -168,8 +181,12 @@ class Receiver(Waitable):
                 end.bell.ring()
 
     def messages(
-        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
-    ) -> Messages[Message]:
+        self,
+        framework: FrameworkName | None = None,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> Messages[ext.Message[Data]]:
         """For `for` and `async for`. Each message is released when the next is asked for."""
         return Messages(self.recv, self.recv_async, framework, timeout, stream)
 
@@ -199,9 +216,33 @@ class Receiver(Waitable):
                 vars(error).setdefault(names, [])
             raise
 
+    @overload
     def recv_all(
-        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
-    ) -> Transfer:
+        self, framework: None = None, timeout: float | None = None, *, stream: object = None
+    ) -> Transfer[Array]: ...
+    @overload
+    def recv_all(
+        self,
+        framework: Literal["torch"] = ...,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> "Transfer[torch.Tensor]": ...
+    @overload
+    def recv_all(
+        self,
+        framework: FrameworkName | None = ...,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> Transfer[Any]: ...
+    def recv_all(
+        self,
+        framework: FrameworkName | None = None,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> Transfer[Any]:
         """The next `send_all`, as `(name, array)` pairs.
 
         Each array is valid only until the next is asked for. A loader that keeps them for longer

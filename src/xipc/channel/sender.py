@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from xipc._native import ext
 from xipc.backend.errors import ClosedError
@@ -16,15 +16,20 @@ from xipc.channel.transfer.intake import Intake
 from xipc.channel.transfer.plan import Recall
 from xipc.channel.transfer.send import TransferWriter
 from xipc.memory import casts, frameworks
+from xipc.memory.array import Array
 from xipc.memory.frameworks.torch import Torch
 from xipc.runtime import fork, waking
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
+from xipc.runtime.hints import FrameworkName
 from xipc.sharing import caches
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.stats import Stats
+
+if TYPE_CHECKING:
+    import torch
 
 _MESSAGE = int(r.Form.MESSAGE)
 
@@ -114,12 +119,45 @@ class Sender:
             if member.number == number and not member.ignored:
                 end.disconnect(member)
 
+    @overload
     def reserve(
         self,
         shape: Any,
         dtype: Any,
         meta: Any = None,
-        framework: str | None = None,
+        framework: None = None,
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> AbstractContextManager[Array]: ...
+    @overload
+    def reserve(
+        self,
+        shape: Any,
+        dtype: Any,
+        meta: Any = None,
+        framework: Literal["torch"] = ...,
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> "AbstractContextManager[torch.Tensor]": ...
+    @overload
+    def reserve(
+        self,
+        shape: Any,
+        dtype: Any,
+        meta: Any = None,
+        framework: FrameworkName | None = ...,
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> AbstractContextManager[Any]: ...
+    def reserve(
+        self,
+        shape: Any,
+        dtype: Any,
+        meta: Any = None,
+        framework: FrameworkName | None = None,
         *,
         stream: object = None,
         timeout: float | None = None,
@@ -211,12 +249,12 @@ class Sender:
     ) -> int | None:
         """`None` unless it is the usual message. Unless `patient`, 0 in place of a wait."""
         end = self._ring_end or self._checked()
-        if (torch := self._torch or frameworks.torch()) is None:
+        if (pytorch := self._torch or frameworks.torch()) is None:
             return end.send(*flat, meta, None, timeout, patient)
-        self._torch = torch
-        if end.on_host and torch.on_a_gpu(end.context):
-            torch.finish_pinned(flat[1], end.context)
-        return end.send(*flat, meta, torch.exchange, timeout, patient)
+        self._torch = pytorch
+        if end.on_host and pytorch.on_a_gpu(end.context):
+            pytorch.finish_pinned(flat[1], end.context)
+        return end.send(*flat, meta, pytorch.exchange, timeout, patient)
 
     def _read(self, flat: tuple[object, list[Any]], meta: Any, stream: object) -> Outgoing:
         message = Outgoing(self._checked().context, self._packer, flat, stream, "send")

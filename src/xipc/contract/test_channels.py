@@ -25,6 +25,7 @@ from xipc.contract.probes import (
     streams_can_wait,
     then_open,
 )
+from xipc.runtime.hints import Policy
 from xipc.sharing.protocol.transport import Transport
 
 FRAME = 4096
@@ -243,7 +244,9 @@ def test_only_a_clean_close_ends_the_iteration(dev: Device, peer: Peer, cleanly:
 
 
 @pytest.mark.parametrize("policy", ["block", "latest"])
-def test_a_dead_receiver_frees_its_slots(dev: Device, peer: Peer, third: Peer, policy: str) -> None:
+def test_a_dead_receiver_frees_its_slots(
+    dev: Device, peer: Peer, third: Peer, policy: Policy
+) -> None:
     tx = dev.sender("frames", FRAME, slots=3, policy=policy, max_receivers=1)
     rx, (frame,), stream = peer.dev.receiver("frames"), frames(dev, 1), dev.stream()
     their_stream, _gate = peer.run(held_stream, peer.dev)

@@ -15,6 +15,7 @@ from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
 from xipc.contract.probes import MOMENT, filled, pattern
 from xipc.contract.reuse import reused_peer
+from xipc.runtime.hints import Policy
 
 SLOT, THREADS, WAIT = 1024, 4, DEADLINE / 4
 PER_THREAD = 2
@@ -129,7 +130,7 @@ def test_threads_share_out_transfers_and_messages(
 
 @pytest.mark.parametrize("policy", ["block", "latest"])
 def test_threads_take_turns_to_send(
-    dev: Device, peer: Peer, pool: ThreadPoolExecutor, policy: str
+    dev: Device, peer: Peer, pool: ThreadPoolExecutor, policy: Policy
 ) -> None:
     tx, items = dev.sender("items", SLOT, policy=policy), Items(dev, 120)
     ways = WAYS if policy == "block" else WAYS[:2]
@@ -225,7 +226,7 @@ def read_late_and_release_elsewhere(
 
 @pytest.mark.parametrize("policy", ["block", "latest"])
 def test_a_release_follows_the_receiving_threads_own_default_stream(
-    dev: Device, peer: Peer, policy: str
+    dev: Device, peer: Peer, policy: Policy
 ) -> None:
     if dev._context.driver.inline_default_stream or 2 not in dev._context.conventions.aliases:
         pytest.skip("the backend has no per-thread default stream")

@@ -62,6 +62,12 @@ class _Pipe:
         poll.register(self.file, 0)
         return not poll.poll(0)
 
+    def is_written_to(self) -> bool:
+        """Only the other end of a two-way connection can do that."""
+        poll = select.poll()
+        poll.register(self.file, select.POLLIN)
+        return bool(poll.poll(0))
+
     def is_empty(self) -> bool:
         return not any(fcntl.ioctl(self.file, self._count_unread, bytes(4)))
 
@@ -80,6 +86,12 @@ class Parcels:
         self._ttl, self._watching = _DEFAULT_TTL, False
         self._leaving: float | None = None
 
+    def check_serving(self) -> None:
+        """Python 3.12 starts no thread once its main process is exiting, and importers need one."""
+        refuses = self._leaving and sys.version_info[:2] == (3, 12)
+        if refuses and multiprocessing.parent_process() is None:
+            raise RuntimeError("this process is exiting, and can serve no new importer")
+
     def note(self, dev: Device, handle: str) -> None:
         """This thread is pickling a `once` export of `dev`, which makes no others."""
         starter = get_spawning_popen()
@@ -91,7 +103,9 @@ class Parcels:
                 self._arguments.setdefault(starter, {})[handle] = None
             if not self._watching:
                 _follow_connections()
-                self._watching, self._ttl = True, pickle_ttl()
+                self._watching = True
+                with suppress(ValueError):  # `install` has refused it, if it was called
+                    self._ttl = pickle_ttl()
                 the_reaper().start(self._watch())
 
     def note_written(self, connection: Connection, message: Any) -> None:
@@ -172,8 +186,10 @@ class Parcels:
             self._give_up_after(self._ttl, pipe.handles.keys() & (sent if empty else sent[:last]))
             if abandoned := not pipe.has_readers():
                 self._give_up_after(min(self._ttl, IDLE), pipe.handles)
-            # The reader sees no end of file while this fd is open.
-            if abandoned or not pipe.handles or (empty and not pipe.is_in_use()):
+            # While this fd is open, the other end sees no end of file and no broken pipe.
+            in_the_way = not pipe.is_in_use() and (empty or pipe.is_written_to())
+            if abandoned or in_the_way or not pipe.handles:
+                self._give_up_after(self._ttl, pipe.handles)
                 self._pipes.pop(key).file.close()
 
     def _review_others(self, loaded: set[str]) -> None:

@@ -24,12 +24,17 @@ class Inspection:
     """An importer of any part of the memory can reach all of `[base, base + nbytes)`."""
 
     kind: str
+    """Ordinary host memory is `"pageable"`."""
     base: int
+    """The allocation's address."""
     nbytes: int
+    """The allocation's size."""
     offset: int
+    """Where in it the array starts."""
     device: int | None
     exportable: bool
     reason: str | None
+    """Why it cannot be exported."""
 
 
 _booking = fork.per_process(threading.RLock)

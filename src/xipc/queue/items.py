@@ -2,17 +2,22 @@
 
 import traceback
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError, WaitTimeoutError, XipcError
+from xipc.memory.array import Array
 from xipc.queue import sending, waiting
 from xipc.queue.arena import Arena, Route
 from xipc.queue.board import Board
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
+from xipc.runtime.hints import Data, FrameworkName
 from xipc.sharing.protocol import tree
+
+if TYPE_CHECKING:
+    import torch
 
 _Held = TypeVar("_Held", bound="Reply")
 
@@ -25,7 +30,7 @@ def text_of(error: BaseException | None) -> bytes | None:
     return f"the worker raised {text}".encode(errors="backslashreplace")
 
 
-class Reply:
+class Reply(Generic[Data]):
     """`data` lies in the queue's memory, and is valid for work enqueued before `release`."""
 
     __slots__ = ("_board", "_data", "_entry", "_meta", "_released", "_written")
@@ -51,10 +56,10 @@ class Reply:
         self._end(error and text_of(error))
 
     @property
-    def data(self) -> Any:
+    def data(self) -> Data:
         """The array, or the tree of them. `None` once it has been released."""
         self._entry.seen = True
-        return self._data if self._entry.holds else None
+        return self._data if self._entry.holds else None  # type: ignore[return-value]
 
     @property
     def meta(self) -> Any:
@@ -74,7 +79,7 @@ class Reply:
         self._data = self._written = None
 
 
-class Item(Reply):
+class Item(Reply[Data]):
     """What `Queue.get` gives. Use it in a `with`, or `release` it."""
 
     __slots__ = ()
@@ -119,16 +124,49 @@ class Item(Reply):
         arena.track(message.stream)
         await sending.send_async(board, arena, message, meta, deadline, False, request)
 
+    @overload
     def reserve_reply(
         self,
         shape: Any,
         dtype: Any,
         meta: Any = None,
-        framework: str | None = None,
+        framework: None = None,
         *,
         stream: object = None,
         timeout: float | None = None,
-    ) -> sending.Reservation:
+    ) -> sending.Reservation[Array]: ...
+    @overload
+    def reserve_reply(
+        self,
+        shape: Any,
+        dtype: Any,
+        meta: Any = None,
+        framework: Literal["torch"] = ...,
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> "sending.Reservation[torch.Tensor]": ...
+    @overload
+    def reserve_reply(
+        self,
+        shape: Any,
+        dtype: Any,
+        meta: Any = None,
+        framework: FrameworkName | None = ...,
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> sending.Reservation[Any]: ...
+    def reserve_reply(
+        self,
+        shape: Any,
+        dtype: Any,
+        meta: Any = None,
+        framework: FrameworkName | None = None,
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> sending.Reservation[Any]:
         """A reply to fill in place, in a `with` block. It is sent unless the block raises."""
         board, request = self._board, self._request()
         arena = board.replies or board.reply_arena(Deadline(timeout))
@@ -160,7 +198,7 @@ def opened(
     return held
 
 
-class Batch(list[Item]):
+class Batch(list[Item[Data]]):
     """What `Queue.get_many` gives: a list. A `with` ends all of its items, as each one's would."""
 
     def __enter__(self) -> Self:
@@ -203,7 +241,11 @@ class Request:
             entry.cancel()
 
     def result(
-        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
+        self,
+        framework: FrameworkName | None = None,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
     ) -> Reply:
         """The reply, with no copy. Use it in a `with`, or release it.
 
@@ -219,7 +261,11 @@ class Request:
             raise
 
     async def result_async(
-        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
+        self,
+        framework: FrameworkName | None = None,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
     ) -> Reply:
         """Like `result`, without blocking the event loop. Cancelling it cancels the request."""
         from asyncio import CancelledError
@@ -240,7 +286,7 @@ class Request:
         return entry
 
     def _begin(
-        self, framework: str | None, timeout: float | None, stream: object
+        self, framework: FrameworkName | None, timeout: float | None, stream: object
     ) -> tuple[ext.Entry, Arena, Route, Deadline]:
         entry, arena = self._checked(), self._board.replies
         assert arena is not None

@@ -2,12 +2,13 @@
 
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, overload
 
 from xipc._native import ext
 from xipc.backend.errors import ClosedError, WaitTimeoutError
 from xipc.channel.iteration import Messages
 from xipc.channel.waiting import Waitable
+from xipc.memory.array import Array
 from xipc.queue import sending, waiting
 from xipc.queue.arena import Route
 from xipc.queue.board import Board
@@ -16,10 +17,14 @@ from xipc.queue.owner import Owner
 from xipc.runtime import fork, waking
 from xipc.runtime.arguments import integer
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.hints import Data, FrameworkName
 from xipc.sharing.protocol.stats import Stats
 
+if TYPE_CHECKING:
+    import torch
 
-class Queue(Waitable):
+
+class Queue(Waitable, Generic[Data]):
     """Made by `Device.queue`. Any thread or event loop may put into it and get from it."""
 
     def __init__(self, board: Board, owner: Owner | None = None) -> None:
@@ -44,10 +49,10 @@ class Queue(Waitable):
     def __reduce__(self) -> Any:
         raise TypeError("a Queue is pickled only by multiprocessing; elsewhere, send its name")
 
-    def __iter__(self) -> Iterator[Item]:
+    def __iter__(self) -> Iterator[Item[Data]]:
         return iter(self.items())
 
-    def __aiter__(self) -> AsyncIterator[Item]:
+    def __aiter__(self) -> AsyncIterator[Item[Data]]:
         return aiter(self.items())
 
     @property
@@ -78,16 +83,49 @@ class Queue(Waitable):
         message = board.items.read(obj, stream, "put")
         await sending.send_async(board, board.items, message, meta, deadline)
 
+    @overload
     def reserve(
         self,
         shape: Any,
         dtype: Any,
         meta: Any = None,
-        framework: str | None = None,
+        framework: None = None,
         *,
         stream: object = None,
         timeout: float | None = None,
-    ) -> sending.Reservation:
+    ) -> sending.Reservation[Array]: ...
+    @overload
+    def reserve(
+        self,
+        shape: Any,
+        dtype: Any,
+        meta: Any = None,
+        framework: Literal["torch"] = ...,
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> "sending.Reservation[torch.Tensor]": ...
+    @overload
+    def reserve(
+        self,
+        shape: Any,
+        dtype: Any,
+        meta: Any = None,
+        framework: FrameworkName | None = ...,
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> sending.Reservation[Any]: ...
+    def reserve(
+        self,
+        shape: Any,
+        dtype: Any,
+        meta: Any = None,
+        framework: FrameworkName | None = None,
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> sending.Reservation[Any]:
         """An item to fill in place, in a `with` or `async with`. It is put unless that raises."""
         board = self._board or self._checked()
         return sending.Reservation(
@@ -115,8 +153,12 @@ class Queue(Waitable):
         return Request(board, entry)
 
     def get(
-        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
-    ) -> Item:
+        self,
+        framework: FrameworkName | None = None,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> Item[Data]:
         """The next item, with no copy. Use it on `stream`, in a `with` or until you release it."""
         board, deadline = self._board or self._checked(), Deadline(timeout)
         route: Route = board.items.route(framework, stream)
@@ -133,8 +175,12 @@ class Queue(Waitable):
         return item
 
     async def get_async(
-        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
-    ) -> Item:
+        self,
+        framework: FrameworkName | None = None,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> Item[Data]:
         """Like `get`, without blocking the event loop. If it is cancelled, nothing was taken."""
         board, deadline = self._checked(), Deadline(timeout)
         route: Route = board.items.route(framework, stream)
@@ -152,13 +198,13 @@ class Queue(Waitable):
     def get_many(
         self,
         max_items: int,
-        framework: str | None = None,
+        framework: FrameworkName | None = None,
         timeout: float | None = None,
         *,
         stream: object = None,
-    ) -> Batch:
+    ) -> Batch[Data]:
         """Wait for one item, and take with it those that are there, up to `max_items` in all."""
-        count, items, first = integer("max_items", max_items, least=1), Batch(), None
+        count, items, first = integer("max_items", max_items, least=1), Batch[Data](), None
         try:
             items.append(first := self.get(framework, timeout, stream=stream))
             self._add_more(items, count, framework, stream)
@@ -170,13 +216,13 @@ class Queue(Waitable):
     async def get_many_async(
         self,
         max_items: int,
-        framework: str | None = None,
+        framework: FrameworkName | None = None,
         timeout: float | None = None,
         *,
         stream: object = None,
-    ) -> Batch:
+    ) -> Batch[Data]:
         """Like `get_many`, without blocking the event loop."""
-        count, items, first = integer("max_items", max_items, least=1), Batch(), None
+        count, items, first = integer("max_items", max_items, least=1), Batch[Data](), None
         try:
             items.append(first := await self.get_async(framework, timeout, stream=stream))
             self._add_more(items, count, framework, stream)
@@ -186,8 +232,12 @@ class Queue(Waitable):
         return items
 
     def items(
-        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
-    ) -> Messages[Item]:
+        self,
+        framework: FrameworkName | None = None,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> Messages[Item[Data]]:
         """For `for` and `async for`, until the end. Each is released when the next is asked for."""
         return Messages(self.get, self.get_async, framework, timeout, stream)
 
@@ -261,7 +311,7 @@ class Queue(Waitable):
 
     def _open(
         self, board: Board, entry: ext.Entry, route: Route, deadline: Deadline
-    ) -> Item | None:
+    ) -> Item[Data] | None:
         """`None` for a request that the framework refuses: a client must not stop every worker."""
         try:
             item = opened(Item, board, board.items, entry, route, deadline)
@@ -274,7 +324,9 @@ class Queue(Waitable):
             self._doorbell.set_bell()
         return item
 
-    def _add_more(self, items: Batch, count: int, framework: str | None, stream: object) -> None:
+    def _add_more(
+        self, items: Batch[Data], count: int, framework: FrameworkName | None, stream: object
+    ) -> None:
         """An error with one of these is left for the next call, which meets it again."""
         board, at_once, entry = items[0]._board, Deadline(0), None
         try:

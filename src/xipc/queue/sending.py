@@ -1,7 +1,7 @@
 """Putting an item or a reply: waiting for room, filling it, and publishing it."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Generic
 
 from xipc._native import ext
 from xipc.channel import headers
@@ -11,6 +11,7 @@ from xipc.queue.board import Board
 from xipc.queue.pages import HEADER_ROOM
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.hints import Data
 
 
 def send(
@@ -64,7 +65,7 @@ async def send_async(
     return entry
 
 
-class Reservation:
+class Reservation(Generic[Data]):
     """Room that the user fills in a `with` block. It is sent unless the block raises."""
 
     __slots__ = (
@@ -93,7 +94,7 @@ class Reservation:
         self._route = arena.route(framework, stream)
         self._entry: ext.Entry | None = None
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Data:
         entry, deadline = self._begin()
         try:
             if isinstance(entry.place(True), list):
@@ -104,7 +105,7 @@ class Reservation:
             entry.cancel()
             raise
 
-    async def __aenter__(self) -> Any:
+    async def __aenter__(self) -> Data:
         (entry, deadline), (maker, _, stream, _) = self._begin(), self._route
         try:
             await waiting.until_placed(
@@ -136,8 +137,10 @@ class Reservation:
         entry = self._board.entry(self._layouts[0].nbytes, stream, self._request)
         return entry, Deadline(self._timeout)
 
-    def _array_of(self, entry: ext.Entry, deadline: Deadline) -> Any:
-        arrays = self._arena.arrays_of(entry, self._route, self._layouts, self._offsets, deadline)
+    def _array_of(self, entry: ext.Entry, deadline: Deadline) -> Data:
+        arrays: list[Data] = self._arena.arrays_of(
+            entry, self._route, self._layouts, self._offsets, deadline
+        )
         self._entry = entry
         return arrays[0]
 

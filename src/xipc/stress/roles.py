@@ -14,6 +14,7 @@ import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import eventually, filled, pattern
+from xipc.runtime.hints import Policy
 from xipc.stress.victim import Victim, holding_a_slot, streams_waiting
 
 FRAME, KINDS_OF_FRAME = 1 << 16, 5
@@ -109,7 +110,7 @@ def outlive_importer(dev: Device, victim: Victim, chance: random.Random) -> floa
     return time.monotonic()
 
 
-def sender(dev: Device, policy: str, transfers: bool, direct: bool) -> None:
+def sender(dev: Device, policy: Policy, transfers: bool, direct: bool) -> None:
     tx, stream, frames = dev.sender("victim", FRAME, policy=policy), dev.stream(), new_frames(dev)
     own = {name: dev.alloc(FRAME) for name in "abcd" if direct}
     tx.wait_for_receivers(1, DEADLINE)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, overload
 
 from xipc.channel.area import SlotUse
 from xipc.channel.transfer.copies import Moves, Packer, Run
@@ -14,16 +14,20 @@ from xipc.channel.transfer.matching import Coming, Matcher, Select
 from xipc.channel.transfer.plan import Reading, Recall, targets_in
 from xipc.channel.waiting import Waitable
 from xipc.memory import frameworks
-from xipc.memory.array import arrays_in
+from xipc.memory.array import Array, arrays_in
 from xipc.memory.views import Reader, stream_for
 from xipc.runtime import collector, fork, waking
 from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.hints import Data, FrameworkName
 from xipc.runtime.interrupts import despite_ctrl_c
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE
 from xipc.sync.stream import stream_of
 from xipc.weights.follower import Follower
 from xipc.weights.link import Hold, Link, Mapped
+
+if TYPE_CHECKING:
+    import torch
 
 _GLANCE = 0.02
 
@@ -41,10 +45,10 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Snapshot(Generic[Data]):
     """A version, lent by `Subscriber.latest`. `weights` are read-only views, by name."""
 
-    weights: dict[str, Any] = field(repr=False)
+    weights: dict[str, Data] = field(repr=False)
     version: int
     meta: Any
 
@@ -187,9 +191,33 @@ class Subscriber(Waitable):
             else:
                 await waking.sleep_on(follower.bell, deadline)
 
+    @overload
     def latest(
-        self, framework: str | None = None, timeout: float | None = None, *, stream: object = None
-    ) -> AbstractContextManager[Snapshot]:
+        self, framework: None = None, timeout: float | None = None, *, stream: object = None
+    ) -> AbstractContextManager[Snapshot[Array]]: ...
+    @overload
+    def latest(
+        self,
+        framework: Literal["torch"] = ...,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> "AbstractContextManager[Snapshot[torch.Tensor]]": ...
+    @overload
+    def latest(
+        self,
+        framework: FrameworkName | None = ...,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> AbstractContextManager[Snapshot[Any]]: ...
+    def latest(
+        self,
+        framework: FrameworkName | None = None,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> AbstractContextManager[Snapshot[Any]]:
         """Lend the newest version, with no copy, in a `with`. It waits until there is one.
 
         The views are valid for all work that is enqueued on `stream` within the block.

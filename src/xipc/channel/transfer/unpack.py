@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
-from xipc.backend.errors import WaitTimeoutError, XipcError
+from xipc.backend.errors import MismatchError, WaitTimeoutError, XipcError
 from xipc.channel.transfer.copies import Moves, Packer, Run
 from xipc.channel.transfer.direct import Source
 from xipc.channel.transfer.matching import Coming, Matcher, Matches, Take, some_of
@@ -165,10 +164,10 @@ class Unpacker:
         report += f" Damaged: {some_of(damaged)}." if damaged else ""
         if begun and isinstance(error, WaitTimeoutError):
             report += " The next receive skips the rest, so have it sent again."
-        cls = type(error) if isinstance(error, XipcError) else ValueError
-        failure: Any = cls(f"cannot receive the transfer: {str(error).rstrip('.')}. {report}")
+        cls = type(error) if isinstance(error, XipcError) else MismatchError
+        failure = cls(f"cannot receive the transfer: {str(error).rstrip('.')}. {report}")
         failure.written, failure.damaged = written, damaged
-        return failure  # type: ignore[no-any-return]
+        return failure
 
 
 def _lent_run(copy: tuple[View, int, Layout], source: Source, sent: Layout) -> Run:

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Generic
 
 from xipc._native import ext
 from xipc.backend.errors import ClosedError
@@ -15,18 +15,19 @@ from xipc.memory.array import Array
 from xipc.memory.frameworks import Framework
 from xipc.memory.storage import Storage
 from xipc.memory.views import View
+from xipc.runtime.hints import Data
 from xipc.runtime.lifetime import StreamMarker
 from xipc.runtime.reaper import IDLE, the_reaper
 
 
-class Transfer:
+class Transfer(Generic[Data]):
     """Iterate over it once. The iteration ends only if the whole transfer was committed."""
 
     def __init__(
         self,
         meta: Any,
         reader: TransferReader,
-        arrays: Iterator[tuple[str, Any]],
+        arrays: Iterator[tuple[str, Data]],
         turn: ext.Turn,
         on_end: Callable[[], None],
     ) -> None:
@@ -37,7 +38,7 @@ class Transfer:
         self._steps = 0
         self._hurried_at = -1
 
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
+    def __iter__(self) -> Iterator[tuple[str, Data]]:
         try:
             self._users += 1
             yield from iter(self.__next__, None)
@@ -45,7 +46,7 @@ class Transfer:
             self._users -= 1
             self._steps += 1
 
-    def __next__(self) -> tuple[str, Any]:
+    def __next__(self) -> tuple[str, Data]:
         pair = None
         try:
             self._users += 1

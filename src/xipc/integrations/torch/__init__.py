@@ -5,6 +5,7 @@ import threading
 from contextlib import ExitStack
 from typing import Any
 
+from xipc.integrations.parcels import pickle_ttl
 from xipc.integrations.torch import ordering, reducers
 from xipc.integrations.torch.moving import share_
 
@@ -19,6 +20,7 @@ def install() -> None:
 
     What xipc cannot share goes by PyTorch's route. Calling it again changes nothing.
     """
+    pickle_ttl()  # a wrong setting is refused here, and not on a queue's thread
     with _lock, ExitStack() as stack:
         if not _undo:
             reducers.take_over_tensors(stack)

@@ -3,12 +3,16 @@
 from typing import Any, cast
 
 from xipc.backend import BackendUnavailableError
-from xipc.memory import frameworks
+from xipc.memory import dtypes, frameworks
 from xipc.memory.frameworks.base import warn
 from xipc.memory.frameworks.torch import Torch
+from xipc.memory.layout import layout_of
+from xipc.memory.locate import find_storage
+from xipc.memory.views import View
 from xipc.runtime import fork
 from xipc.runtime.block import Block, addresses
-from xipc.runtime.context import Context, choose_backend, context_of
+from xipc.runtime.context import Context, choose_backend, context_of, host
+from xipc.runtime.lifetime import StreamRef
 
 
 def supported_torch() -> Torch:
@@ -21,6 +25,15 @@ def supported_torch() -> Torch:
 def block_under(storage: Any) -> Block | None:
     """If xipc allocated or imported its memory."""
     return next(iter(addresses().find(storage.data_ptr())[1]), None)
+
+
+def stays_writable(storage: Any) -> bool:
+    """Whether a CPU storage lies in xipc's memory, can be written, and is no slot or snapshot."""
+    if (block := block_under(storage)) is None or block.recycled:
+        return False
+    view = View(StreamRef(host()), storage.data_ptr(), layout_of(dtypes.BYTE, (), None), None)
+    find_storage(view, addresses())
+    return not view.readonly
 
 
 @fork.per_process

@@ -3,18 +3,19 @@
 import io
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from xipc.backend.errors import XipcError
 from xipc.integrations.torch import ordering, storages
-from xipc.integrations.torch.places import block_under, gpu_of, supported_torch
+from xipc.integrations.torch.moving import count_as_shared
+from xipc.integrations.torch.places import block_under, gpu_of, stays_writable, supported_torch
 from xipc.memory.frameworks.torch import Torch
 from xipc.runtime.retirer import log
 
 _Reducer = Callable[[Any], Any]
-_UNSHAREABLE = XipcError, TypeError, ValueError
+_UNSHAREABLE = XipcError, TypeError, ValueError, RuntimeError  # the last: no thread can start
 
 
 def keep_storages_in_place(torch: Torch) -> None:
@@ -26,6 +27,7 @@ def keep_storages_in_place(torch: Torch) -> None:
 
 def take_over_tensors(undo: ExitStack) -> None:
     torch = supported_torch()
+    count_as_shared()
     for cls in torch.plain:
         theirs = _reducer_of(cls)
         ForkingPickler.register(cls, ours := partial(_reduce_tensor, torch, theirs))
@@ -45,13 +47,13 @@ def _reduce_storage(torch: Torch, theirs: _Reducer, storage: Any) -> Any:
     block = block_under(storage) if storage.device.type == "cpu" and storage.nbytes() else None
     if block is None:
         return theirs(storage)
-    if block.recycled:
-        return theirs(storage.clone())
-    try:
-        return _rebuild_storage, (storages.send(torch, block.context, storage),)
-    except _UNSHAREABLE as error:
-        log.warning("PyTorch moves a storage out of xipc's memory: %s", error)
-        return theirs(storage)
+    # A program that has not asked for xipc's route expects to be able to write to what it gets.
+    if stays_writable(storage):
+        try:
+            return _rebuild_storage, (storages.send(torch, block.context, storage),)
+        except _UNSHAREABLE as error:
+            log.warning("a tensor in xipc's memory is sent as a copy: %s", error)
+    return theirs(storage.clone())
 
 
 def _reduce_tensor(torch: Torch, theirs: _Reducer, tensor: Any) -> Any:
@@ -84,7 +86,8 @@ def _by_xipc(torch: Torch, tensor: Any) -> Any:
         storage = storage.clone()
     lazy = tensor.is_neg(), tensor.is_conj()
     view, whole = None, tensor
-    if tensor.nbytes != nbytes or any(lazy) or not tensor.is_contiguous() or recycled:
+    unusual = recycled or any(lazy) or tensor.dtype in _narrow_integers(torch)
+    if unusual or tensor.nbytes != nbytes or not tensor.is_contiguous():
         view = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), *lazy
         whole = None
     sent = storages.send(torch, context, storage, whole)
@@ -94,7 +97,15 @@ def _by_xipc(torch: Torch, tensor: Any) -> Any:
     return _rebuild_tensor, (sent, view, is_parameter, tensor.requires_grad)
 
 
+@cache
+def _narrow_integers(torch: Torch) -> frozenset[Any]:
+    """DLPack would turn these into 8-bit types."""
+    names = (f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8))
+    return frozenset(getattr(torch.module, name, None) for name in names)
+
+
 def _rebuild_storage(sent: storages.Sent) -> Any:
+    count_as_shared()
     return storages.receive(supported_torch(), sent)[0]
 
 

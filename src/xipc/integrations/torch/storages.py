@@ -35,6 +35,7 @@ _device_on = fork.per_process(partial(device_for, "tensors"))
 def send(torch: Torch, context: Context, storage: Any, whole: Any = None) -> Sent:
     """`whole` is a contiguous tensor of all its bytes, if the caller has one."""
     assert torch.exchange is not None
+    (unloaded := parcels()).check_serving()
     ptr, nbytes = key = storage.data_ptr(), storage.nbytes()
     on_gpu = context.dlpack_device != CPU and storage.device.type != "cpu"
     if whole is None:
@@ -42,7 +43,7 @@ def send(torch: Torch, context: Context, storage: Any, whole: Any = None) -> Sen
         whole = torch.exchange.make(storage, ptr, place, layout_of(dtypes.BYTE, (nbytes,), None))
     dev, relay = _device_on(context), ordering.stream_for_export(context)
     handle = str(dev.export(whole, once=True, stream=relay))
-    parcels().note(dev, handle)
+    unloaded.note(dev, handle)
     _known()[key] = storage
     return (handle, context.backend, context.info.uuid) if on_gpu else (handle, "", "")
 
@@ -56,8 +57,9 @@ def receive(torch: Torch, sent: Sent) -> tuple[Any, Any]:
         whole = _device_on(context).import_(handle, "torch", timeout=None)
     except StaleHandleError as error:
         raise PeerLostError(
-            "a tensor cannot be received: its sender or its owner has exited, or it was unpickled "
-            "before. Keep the sender running until its tensors have been taken from the queue."
+            "a tensor cannot be received: its sender or its maker has exited, or it was unpickled "
+            "before. Keep the sender running, and the process that first made it, until it has "
+            "been taken from the queue."
         ) from error
     ptr, place, layout, _ = torch.exchange.read(whole)
     storage = _known().get(key := (ptr, layout.nbytes))

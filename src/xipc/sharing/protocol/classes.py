@@ -18,6 +18,8 @@ from typing import Any, TypeAlias, TypeVar, overload
 from xipc.memory.frameworks.base import attributes_of, warn
 
 Tag: TypeAlias = tuple[str, str, Any]
+_CanSend: TypeAlias = Callable[[object, bool], bool]
+"""Whether a value is a tree that can be sent, with arrays in it or without."""
 _Class = TypeVar("_Class", bound=type)
 
 _FACTORIES = {cls.__name__: cls for cls in (bool, dict, float, int, list, set, str, tuple)}
@@ -55,7 +57,7 @@ def register(cls: Any = None, *, name: str | None = None) -> Any:
     return cls
 
 
-def take_apart(value: Any, is_plain: Callable[[object], bool]) -> tuple[Any, Tag] | None:
+def take_apart(value: Any, can_send: _CanSend) -> tuple[Any, Tag] | None:
     """The plain container that stands for it, and its tag. `None` if its class does not travel."""
     cls = type(value)
     if issubclass(cls, _transformers_bases()):
@@ -69,9 +71,12 @@ def take_apart(value: Any, is_plain: Callable[[object], bool]) -> tuple[Any, Tag
     elif (node := _pytree_nodes().get(cls)) is not None:
         if _kind_of(cls) == "namedtuple":
             return value, ("pytree", _name_of(cls), None)
-        children, context = node.flatten_fn(value)
-        if is_plain(context):
-            return _take_apart_node(value, list(children), context)
+        if not isinstance(value, Mapping | list | tuple):
+            children, context = node.flatten_fn(value)
+            tag = "pytree", _name_of(cls), (context, None, False)
+            return (list(children), tag) if can_send(context, False) else None
+        with suppress(Exception):  # it can always go as the plain container that it is
+            return _take_apart_container(value, node, can_send)
     return None
 
 
@@ -125,13 +130,17 @@ def _take_apart_registered(value: Any, name: str) -> tuple[Any, Tag]:
     return attributes, ("dataclass", name, None)
 
 
-def _take_apart_node(value: Any, children: list[Any], context: object) -> tuple[Any, Tag]:
-    """A mapping or sequence stays one, for a peer that lacks its class."""
-    name = _name_of(type(value))
-    if not isinstance(value, Mapping | list | tuple):
-        return children, ("pytree", name, (context, None, False))
-    same = list(map(id, _values(value))) == list(map(id, children))
-    return value, ("pytree", name, (context, None if same else children, True))
+def _take_apart_container(value: Any, node: Any, can_send: _CanSend) -> tuple[Any, Tag] | None:
+    """It keeps its items for a peer that lacks its class, and its class only if that keeps them."""
+    children, context = node.flatten_fn(value)
+    children, items = list(children), _values(value)
+    if not can_send(context, False):
+        return None
+    if list(map(id, children)) == list(map(id, items)):
+        children = None
+    elif not can_send(children, True) or len(node.unflatten_fn(children, context)) != len(items):
+        return None
+    return value, ("pytree", _name_of(type(value)), (context, children, True))
 
 
 def _values(container: Any) -> list[Any]:
@@ -162,8 +171,6 @@ def _dataclass(name: str, plain: Any, beside: Any) -> Any:
     """As pickle does, without `__init__`: `__post_init__` has run in the sender."""
     cls = _registered_as("dataclass", name)
     made, attributes = cls.__new__(cls), dict(plain if beside is None else beside)
-    if beside is not None:
-        (made.extend if isinstance(made, list) else made.update)(plain)
     for field in dataclasses.fields(cls):
         if field.name in attributes:
             object.__setattr__(made, field.name, attributes.pop(field.name))
@@ -171,6 +178,8 @@ def _dataclass(name: str, plain: Any, beside: Any) -> Any:
             raise ValueError(f"the field {field.name!r} was not sent")
     if attributes:
         vars(made).update(attributes)
+    if beside is not None:
+        (made.extend if isinstance(made, list) else made.update)(plain)
     return made
 
 
@@ -198,7 +207,9 @@ def _pytree_node(name: str, plain: Any, more: Any) -> Any:
     if _kind_of(cls) == "namedtuple":
         return cls._make(plain)
     context, children, _ = more
-    return _pytree_nodes()[cls].unflatten_fn(_values(children or plain), context)
+    return _pytree_nodes()[cls].unflatten_fn(
+        _values(plain if children is None else children), context
+    )
 
 
 def _transformers_bases() -> tuple[type, ...]:

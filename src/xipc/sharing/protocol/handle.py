@@ -8,10 +8,11 @@ import uuid
 import zlib
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import NamedTuple, Self, cast
+from typing import Generic, NamedTuple, Self, cast
 
 from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError, os_error
+from xipc.runtime.hints import Data
 
 PREFIX = "xipc:"
 HANDLE_VERSION = 1
@@ -30,7 +31,7 @@ class Address(NamedTuple):
     folder: str
 
 
-class Handle(str):
+class Handle(str, Generic[Data]):
     """The right to import one export, as text. Whoever has it, and is the same user, may import.
 
     It is a `str`, so it pickles and fits in JSON. Its `repr` leaves the secret out.

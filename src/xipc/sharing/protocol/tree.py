@@ -76,16 +76,17 @@ def _form_of(cls: type) -> int:
     return {complex: _COMPLEX, Handle: _TEXT}.get(cls, _OTHER)
 
 
-def _is_plain(value: object) -> bool:
+def _can_send(value: object, with_arrays: bool) -> bool:
     with suppress(TypeError, ValueError):
-        return not flatten(value)[1]
+        kinds = set(map(type, flatten(value)[1]))
+        return all(with_arrays and _form_of(kind) == _LEAF for kind in kinds)
     return False
 
 
 def _take_apart(value: Any) -> tuple[int, Any, classes.Tag | None]:
     if type(value) is Noted:
         return _DICT, value, value.tag
-    plain, tag = classes.take_apart(value, _is_plain) or (value, None)
+    plain, tag = classes.take_apart(value, _can_send) or (value, None)
     cls: type = type(plain)
     return _plain_form_of(cls), plain, tag
 

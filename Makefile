@@ -15,10 +15,10 @@ unexport PYTHONDONTWRITEBYTECODE
 test: export PYTEST_PLUGINS := forked_peers
 test: export PYTHONPATH := $(CURDIR)/tests/plugins
 
-.PHONY: test lint contract rocm stress demo bench
+.PHONY: test lint docs contract rocm stress demo bench
 
 test: $(READY)
-	$(MAKE) -j2 --output-sync lint contract
+	$(MAKE) -j2 --output-sync lint docs contract
 	$(PYTEST) --pyargs xipc.stress --xipc-backend=host
 	CUDA_DEVICE_MAX_CONNECTIONS=1 $(BIN)/python tests/standins.py cuda $(STRESS) --xipc-backend=cuda \
 		$(SIDE_BY_SIDE)
@@ -29,6 +29,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/sphinx-build -q --fail-on-warning -c docs -d build/doctrees . build/site
 
 # standins.py puts test drivers under the real bindings: a libamdhip64 that forwards to libcuda,
 # and, where there is no NVIDIA GPU, a stand-in libcuda.

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
+import xipc
+
 ROOT = Path(__file__).resolve().parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def programs_on(page):
@@ -23,6 +25,13 @@ def test_a_pages_programs_run_together_and_print_what_they_say(python, tmp_path,
         assert (result.returncode, result.stderr) == (0, "")
         assert result.stdout.splitlines() == re.findall(r"# prints (.*)", text)
     assert any(result.stdout for result in results)
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"auto\w+:: xipc\.(.*)", (ROOT / "docs/api.md").read_text())
+    tools = {name: getattr(xipc.integrations, name).__all__ for name in xipc.integrations.__all__}
+    calls = [f"integrations.{tool}.{name}" for tool, names in tools.items() for name in names]
+    assert sorted(listed) == sorted([*xipc.__all__, *calls])
 
 
 def test_links_in_the_docs_lead_somewhere():

@@ -63,7 +63,25 @@ _OnLost: TypeAlias = Callable[[PeerLostError], object]
 
 
 def open(backend: str = "auto", device: int = 0) -> "Device":
-    """Open a device. `"auto"` is `XIPC_BACKEND`, else a usable GPU backend, else `"host"`."""
+    """Open one GPU, or the host.
+
+    Opening initialises the driver, after which a forked child cannot use the GPU. It creates no GPU
+    context; the first use does.
+
+    Args:
+        backend: `"cuda"`, `"hip"`, `"host"` or a plugin's name. `"auto"` is `XIPC_BACKEND` if that
+            is set, else the first GPU backend by name that has a device, else `"host"`, with a
+            warning if the machine has a GPU that no backend can use.
+        device: The GPU's index, as this process sees it.
+
+    Raises:
+        BackendUnavailableError: The backend is not installed, or has no such device.
+
+    Examples:
+        >>> with xipc.open("host") as dev:
+        ...     dev.backend
+        'host'
+    """
     if not isinstance(backend, str):
         raise TypeError(f"backend must be a str, not {type(backend).__name__}")
     index = integer("device", device)
@@ -71,12 +89,21 @@ def open(backend: str = "auto", device: int = 0) -> "Device":
 
 
 def backends() -> list[BackendStatus]:
-    """Every installed backend, and why any is unavailable. This loads their drivers."""
+    """List the installed backends, and why any is unavailable. This loads their drivers.
+
+    Examples:
+        >>> "host" in [each.name for each in xipc.backends() if each.available]
+        True
+    """
     return [status(name) for name in plugins.installed()]
 
 
 class Device:
-    """Get one from `xipc.open`. Any thread may use it."""
+    """One GPU, or the host. Get one from `xipc.open`, and reach everything else through it.
+
+    Use it in a `with`, or close it: dropping a Device does not. If an exception leaves the `with`,
+    its peers see a failure and not a clean end.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -112,18 +139,22 @@ class Device:
 
     @property
     def backend(self) -> str:
+        """The backend's name, such as `"cuda"`."""
         return self._context.backend
 
     @property
     def index(self) -> int:
+        """Its index among the devices that this process sees."""
         return self._context.info.index
 
     @property
     def name(self) -> str:
+        """The model's name, as the driver gives it."""
         return self._context.info.name
 
     @property
     def uuid(self) -> str:
+        """What identifies it in every process."""
         return self._context.info.uuid
 
     @property
@@ -134,8 +165,11 @@ class Device:
     def close(self) -> None:
         """Revoke its exports, and close the channels, buffers, signals and all else that it made.
 
-        Arrays, slices and tensors stay valid, and so does memory that others have imported.
-        The signals and events that it exported fail, once their pending writes have landed.
+        Arrays, slices and tensors stay valid, and so does memory that others have imported. The
+        signals and events that it exported fail, once their pending writes have landed.
+
+        Examples:
+            >>> dev.close()
         """
         if self._closed or self._context.reaper.born != fork.generation:
             return
@@ -145,37 +179,125 @@ class Device:
     def alloc(
         self, nbytes: int, kind: str = "auto", stream: object = None, max_nbytes: int | None = None
     ) -> Buffer:
-        """Uninitialised memory. `max_nbytes` is how far `Buffer.grow` will keep the pointer."""
+        """Allocate uninitialised bytes.
+
+        Args:
+            nbytes: How many.
+            kind: One of `Device.kinds`. `"auto"` is the first, which can always be exported.
+            stream: The stream on which the memory will be used.
+            max_nbytes: For a kind that can grow, how far `Buffer.grow` will keep the pointer.
+
+        Raises:
+            DriverError: The memory has run out.
+            ValueError: There is no such kind, or it cannot be that large.
+
+        Examples:
+            >>> dev.alloc(4096).nbytes
+            4096
+        """
         nbytes = integer("nbytes", nbytes)
         return self._own(Buffer(self._allocate(nbytes, kind, stream, max_nbytes), 0, nbytes))
 
     def empty(self, shape: Any, dtype: Any, kind: str = "auto", stream: object = None) -> Array:
-        """An uninitialised, contiguous array in an allocation of its own."""
+        """Allocate an uninitialised, contiguous array, in an allocation of its own.
+
+        Args:
+            shape: An int, or a tuple of them.
+            dtype: A name such as `"bfloat16"`, or a framework's dtype.
+            kind: One of `Device.kinds`. `"auto"` is the first, which can always be exported.
+            stream: The stream on which the memory will be used.
+
+        Raises:
+            DriverError: The memory has run out.
+
+        Examples:
+            >>> torch.from_dlpack(dev.empty((2, 3), "float32")).shape
+            torch.Size([2, 3])
+        """
         layout = parse_layout(shape, dtype)
         nbytes = integer("the array's size in bytes", layout.nbytes)
         return Array(self._allocate(nbytes, kind, stream, None), 0, layout)
 
     def inspect(self, array_or_pointer: Any) -> Inspection:
-        """What memory lies under an array or an address, and whether it can be exported."""
+        """Say what memory lies under an array, and whether it can be exported.
+
+        Args:
+            array_or_pointer: Any array, a Buffer, or an address.
+
+        Raises:
+            TypeError: It is none of those.
+
+        Examples:
+            >>> dev.inspect(torch.ones(2)).kind
+            'pageable'
+        """
         return locate.inspect(self._checked(), array_or_pointer)
 
     def stream(self) -> Stream:
-        """A new stream, which is not ordered with the default stream."""
+        """Make a new stream, which is not ordered with the default stream.
+
+        Raises:
+            DriverError: The driver refused.
+
+        Examples:
+            >>> dev.stream().done
+            True
+        """
         return self._own(Stream(self._checked()))
 
     def copy(self, dst: Any, src: Any, stream: object = None) -> None:
-        """Enqueue a copy between two buffers or arrays, or between two lists of them."""
+        """Enqueue a copy between two buffers or arrays, or between two lists of them.
+
+        Both sides are contiguous, or have the same positive strides and no gaps. They may be on two
+        GPUs; a copy to or from the host takes one GPU a call.
+
+        Args:
+            dst: What to write.
+            src: What to read.
+            stream: By default, the copy is in the order of every array's stream, which for xipc's
+                own memory is the default one. Between two GPUs, the host waits where one's default
+                stream must follow the other.
+
+        Raises:
+            ValueError: The two sides do not match.
+
+        Examples:
+            >>> array = dev.empty(2, "float32")
+            >>> dev.copy(array, torch.ones(2))
+            >>> torch.from_dlpack(array).tolist()
+            [1.0, 1.0]
+        """
         copying.copy(self._checked(), dst, src, stream)
 
     def signal(self, initial: int = 0, kind: str = "signal") -> Signal:
-        """A new signal. Another `kind` is a vendor's own word, which may not be exportable."""
+        """Make a counter that the hosts and streams of several processes can raise and wait for.
+
+        Args:
+            initial: Its first value.
+            kind: Another than `"signal"` is a vendor's own word, which may not be exportable.
+
+        Raises:
+            ValueError: There is no such kind, or the value is out of range.
+
+        Examples:
+            >>> dev.signal(5).value
+            5
+        """
         context, initial = self._checked(), integer("initial", initial, VALUE_LIMIT)
         timeline = Timeline.new(context, context.kind(kind))
         timeline.cell.raise_to(initial)
         return self._own(Signal(self._counter_on(timeline)))
 
     def event(self) -> Event:
-        """A new event, which counts as done until it is recorded."""
+        """Make an event, which counts as done until it is recorded.
+
+        Raises:
+            DriverError: The driver refused.
+
+        Examples:
+            >>> dev.event().done
+            True
+        """
         context = self._checked()
         counter = self._counter_on(Timeline.new(context))
         if context.driver.ipc_events:
@@ -215,12 +337,36 @@ class Device:
         copy: bool | None = False,
         stream: object = None,
     ) -> Handle:
-        """Offer a buffer, array, signal or event, or a tree of them, to other processes.
+        """Offer memory to other processes, with no copy.
 
-        The export keeps `obj`'s memory alive until it is revoked and every import has ended.
-        Importers see the work that is on `stream` now. `once` revokes after the first import that
-        succeeds, and `ttl` after that many seconds. `copy=None` copies what cannot be shared,
-        and `copy=True` everything.
+        The export keeps the memory alive until it is revoked and every import has ended.
+
+        Args:
+            obj: A Buffer, Signal, Event or anyone's array, or a tree of them and of plain values.
+            name: Lets others import it by this name. If this process holds the name already, the
+                old export is replaced and revoked in one step.
+            readonly: Importers map it read-only, and can only wait for its signals and events.
+            once: Revoke it after the first import that succeeds.
+            ttl: Revoke it after this many seconds.
+            copy: `False` never copies, `None` copies what cannot be shared, and `True` packs
+                everything into one new allocation for each device.
+            stream: Importers see the work that is on this stream now. By default, that is the
+                current stream of each array's framework and, for xipc's own memory, every stream
+                that it was handed to.
+
+        Returns:
+            The handle, a short string to send by any road.
+
+        Raises:
+            NotExportableError: Some of the memory cannot be shared, or not read-only. The message
+                names its key and its allocator.
+            NameInUseError: Another live process holds the name.
+            TypeError: The tree holds something that is neither an array nor a plain value.
+
+        Examples:
+            >>> handle = dev.export({"weights": dev.empty(4, "float32"), "step": 7}, once=True)
+            >>> dev.import_(handle)["step"]
+            7
         """
         context = self._checked()
         if name is not None:
@@ -282,10 +428,35 @@ class Device:
         timeout: float | None = 30.0,
         on_lost: _OnLost | None = None,
     ) -> Any:
-        """The exported object, given its handle, the handle's text, or its name.
+        """Map what another process has exported. The import lasts until its last view is dropped.
 
-        A name is waited for, up to `timeout`. The result is ready in `stream`'s order. `device`
-        maps it for a peer GPU. If its owner dies, `on_lost(error)` runs on a background thread.
+        Args:
+            handle: A `Handle`, its text, or a name.
+            framework: Whose arrays to give. `None` gives `xipc.Array`. Buffers stay Buffers.
+            device: The index of a peer GPU to map it for; the call then waits for the exporter's
+                work. By default it lands on the GPU that owns it, found by UUID. Any Device imports
+                `host` memory, pinned memory and signals.
+            stream: The result is ready in this stream's order. By default, that is the framework's
+                current one.
+            timeout: Seconds to wait for a name to appear, and for the exporter to answer.
+            on_lost: Called once, with a `PeerLostError` and on a thread of its own, if the memory's
+                owner dies. It is held until the import ends. So one that refers to the import, as a
+                method of its holder does, can keep that alive: close or delete the import yourself.
+
+        Returns:
+            The exported object, in the same shape.
+
+        Raises:
+            StaleHandleError: The export has ended, or its exporter has.
+            InvalidHandleError: The handle is damaged, or from another machine.
+            BackendUnavailableError: This process cannot see the GPU that owns the memory.
+            ValueError: The framework would copy or change one of the arrays.
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> handle = dev.export(torch.arange(3), name="numbers", copy=None)
+            >>> dev.import_("numbers", framework="torch").tolist()
+            [0, 1, 2]
         """
         context = self._checked()
         usual = framework == "torch" and device is None and stream is None and on_lost is None
@@ -316,9 +487,24 @@ class Device:
     ) -> _Module:
         """Give a PyTorch module that was built on the meta device its weights, with no copy.
 
-        `weights` is a name from `xipc serve`, the handle of any `state_dict`, or its import. Unless
-        `strict`, a tensor that they lack keeps its value, if it has one. The module is returned in
-        eval mode, with those weights frozen. If this raises, the module is unchanged.
+        Args:
+            module: The module. If the call raises, it is unchanged.
+            weights: A name from `xipc serve`, the handle of any `state_dict`, or its import.
+            strict: If false, a tensor that the weights lack keeps its value, if it has one.
+            device: As for `import_`.
+            timeout: As for `import_`.
+            on_lost: As for `import_`.
+
+        Returns:
+            The module, in eval mode, with those weights frozen.
+
+        Raises:
+            ValueError: A tensor is missing or has another shape.
+
+        Examples:
+            >>> handle = dev.export(torch.nn.Linear(4, 1).state_dict(), copy=True)
+            >>> dev.attach(torch.nn.Linear(4, 1, device="meta"), handle).weight.is_meta
+            False
         """
         modules.check_module(module)
         if not isinstance(weights, Mapping):
@@ -337,11 +523,28 @@ class Device:
         *,
         require_receiver: bool = False,
     ) -> Sender:
-        """Open a channel: a ring of slots that receivers map once.
+        """Open a channel: a ring of slots that each receiver maps once.
 
-        `"block"` waits for the slowest receiver and loses nothing. `"latest"` never waits, and a
-        receiver, which may hold `max_held` messages at a time, skips to the newest. With
-        `require_receiver`, sending to nobody raises `PeerLostError`.
+        Args:
+            name: What receivers join by. A second sender of that name in this process takes it
+                over, and the first keeps its receivers.
+            slot_bytes: The size of the largest message.
+            slots: How many. By default 3 under `"block"`, and under `"latest"` the least that it
+                needs, `max_receivers * max_held + 2`.
+            policy: `"block"` waits for the slowest receiver, and loses nothing. `"latest"` never
+                waits, and a receiver skips to the newest message.
+            max_receivers: How many may join. Under `"latest"`, 4 by default.
+            max_held: Under `"latest"`, how many messages a receiver may hold at a time; 1 by
+                default. A message counts until the receiver's GPU work on it has finished.
+            require_receiver: Sending to nobody raises `PeerLostError`.
+
+        Raises:
+            NameInUseError: Another live process holds the name.
+            ValueError: The sizes do not fit together.
+
+        Examples:
+            >>> dev.sender("camera", slot_bytes=1 << 20, policy="latest").slots
+            6
         """
         context, table = self._checked(), server.server_in(self._folder)
         names.check_name(name)
@@ -368,7 +571,20 @@ class Device:
         return sender
 
     def receiver(self, name: str, timeout: float | None = 30.0) -> Receiver:
-        """Join the channel of that name, waiting up to `timeout` for it to appear."""
+        """Join a channel.
+
+        Args:
+            name: The name that its sender gave it.
+            timeout: Seconds to wait for it to appear.
+
+        Raises:
+            WaitTimeoutError: No such channel appeared.
+            InvalidHandleError: The name is not a channel's.
+
+        Examples:
+            >>> dev.receiver("frames").id in tx.receivers
+            True
+        """
         context = self._checked()
         names.check_name(name)
         call = Import(context, self._folder, None, None, None, Deadline(timeout), "channel")
@@ -378,8 +594,18 @@ class Device:
     def publisher(self, name: str | None, snapshots: int = 3, dtype: Any = None) -> Publisher:
         """Offer weights by version, to subscribers that take the newest when it suits them.
 
-        It keeps at most `snapshots` copies. `dtype` casts the arrays that are float32, bfloat16 or
-        float16. With no `name` it offers nothing, and only takes part in gathering DTensors.
+        Args:
+            name: What subscribers follow. With `None` it offers nothing, and only takes part in
+                gathering DTensors.
+            snapshots: The most copies of the weights that it may keep. Two are usual.
+            dtype: Casts the arrays that are float32, bfloat16 or float16 to this one of the three.
+
+        Raises:
+            NameInUseError: Another live process holds the name.
+
+        Examples:
+            >>> dev.publisher("actor", dtype="bfloat16").publish(model)
+            1
         """
         context, cast = self._checked(), casts.parse(dtype)
         snapshots = integer("snapshots", snapshots, MAX_SNAPSHOTS + 1, least=1)
@@ -393,7 +619,19 @@ class Device:
         return publisher
 
     def subscriber(self, name: str, timeout: float | None = 30.0) -> Subscriber:
-        """Follow the publisher of that name, waiting up to `timeout` for it to appear."""
+        """Follow a publisher, and those that come after it under the same name.
+
+        Args:
+            name: The publisher's name.
+            timeout: Seconds to wait for it to appear.
+
+        Raises:
+            WaitTimeoutError: No such publisher appeared.
+
+        Examples:
+            >>> dev.subscriber("policy").id in pub.subscribers
+            True
+        """
         context = self._checked()
         names.check_name(name)
         follower = Follower(context, self._folder, name, Deadline(timeout), self._checked)
@@ -410,10 +648,28 @@ class Device:
         *,
         reply_nbytes: int | None = None,
     ) -> Queue:
-        """Create a queue and own its memory, or join one, waiting up to `timeout` for it to appear.
+        """Create a queue and own its memory, or join one. Only its creator gives the sizes.
 
-        It holds `nbytes` (256 MiB) in up to `max_items` (1,024) items. An item whose consumer dies
-        goes to another, `retries` times. The first request adds `reply_nbytes` (as `nbytes`).
+        Args:
+            name: What members join by.
+            create: Whether to create it.
+            nbytes: The arena in which items lie; 256 MiB by default. Each array starts at a
+                multiple of 256 bytes.
+            max_items: How many can be in it; 1,024 by default. A request counts until its reply is
+                released.
+            retries: How often an item goes to another consumer after one has died holding it.
+            timeout: Seconds to wait for it to appear.
+            reply_nbytes: A second arena, so that a queue full of requests still takes replies. The
+                first request allocates it. By default it is as large as the first.
+
+        Raises:
+            NameInUseError: Another live process holds the name.
+            WaitTimeoutError: No such queue appeared.
+
+        Examples:
+            >>> owner = dev.queue("images", create=True, nbytes=1 << 20)
+            >>> dev.queue("images").nbytes
+            1048576
         """
         context, deadline = self._checked(), Deadline(timeout)
         names.check_name(name)
@@ -429,18 +685,53 @@ class Device:
         return self._own(Queue(owner.board, owner))
 
     def export_native(self, obj: Any) -> NativeHandle:
-        """The driver's own handle for a buffer, array or event, for a program without xipc.
+        """Get the driver's own handle, for a program without xipc.
 
         It carries no lease and no stream order. Hold it for as long as that program uses it.
+
+        Args:
+            obj: A Buffer, an array or an Event.
+
+        Raises:
+            NotExportableError: The driver has no handle for it.
+
+        Examples:
+            >>> dev.export_native(dev.alloc(4096, "pinned")).kind
+            'pinned'
         """
         return native.export_native(self._checked(), obj)
 
     def import_native(self, handle: NativeHandle) -> Buffer | Event:
-        """A Buffer or Event from another program's driver handle. Its `fds` stay the caller's."""
+        """Open another program's driver handle, as a Buffer or an Event.
+
+        Args:
+            handle: Its `fds` stay the caller's.
+
+        Raises:
+            InvalidHandleError: The driver does not accept it.
+
+        Examples:
+            >>> dev.import_native(dev.export_native(dev.alloc(4096, "pinned"))).nbytes
+            4096
+        """
         return self._own(native.import_native(self._checked(), handle))
 
     def record_stream(self, obj: Any, stream: object) -> None:
-        """Say that `obj` is used on `stream` too, which is ordered after it and keeps it alive."""
+        """Say that shared memory is used on another stream too.
+
+        That stream is then ordered after the memory's arrival, and keeps the memory alive until its
+        work has finished.
+
+        Args:
+            obj: What xipc allocated or imported, or a tree of such.
+            stream: The other stream. One given as an `int` must outlive the memory.
+
+        Raises:
+            ValueError: xipc neither allocated nor imported it. Use the framework's own call.
+
+        Examples:
+            >>> dev.record_stream(dev.empty(4, "float32"), dev.stream())
+        """
         context = self._checked()
         ref, reader = any_stream(context, stream), Reader(context)
         for leaf in tree.flatten(obj)[1]:
@@ -455,14 +746,38 @@ class Device:
                 raise ValueError(f"xipc neither allocated nor imported this {type(leaf).__name__}")
 
     def revoke(self, handle: str) -> None:
-        """Allow no new imports of a handle or name. Those already made stay valid."""
+        """Allow no new imports of an export. Those already made stay valid.
+
+        Args:
+            handle: Its handle or its name.
+
+        Raises:
+            InvalidHandleError: Another process made the handle.
+
+        Examples:
+            >>> dev.revoke(dev.export(dev.alloc(8)))
+        """
         self._checked()
         server.revoke(self._folder, handle)
 
     def wait_released(self, handle: str, timeout: float | None = None) -> None:
-        """Wait until no importer holds the export and their GPU work on it is done.
+        """Wait until no importer holds an export, and their GPU work on it has finished.
 
-        For a `once` export, that includes waiting for its one import.
+        For a `once` export, that includes waiting for its one import. Any other export that nobody
+        has imported yet counts as released, and so does a name that this process does not hold.
+
+        Args:
+            handle: Its handle or its name.
+            timeout: Seconds to wait. `None` waits for ever.
+
+        Raises:
+            InvalidHandleError: Another process made the handle.
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> handle = dev.export(dev.alloc(8), once=True)
+            >>> dev.import_(handle).close()
+            >>> dev.wait_released(handle, timeout=30)
         """
         self._checked()
         server.wait_released(self._folder, handle, Deadline(timeout))
@@ -470,8 +785,17 @@ class Device:
     def empty_cache(self, timeout: float | None = 30.0) -> None:
         """Give back unused memory now, and not within the next second or two.
 
-        This process and its importers unmap what they had kept in case of another import, and
-        what has been dropped here is freed. Memory that an export or import still holds stays.
+        This process and its importers unmap what they had kept in case of another import, and what
+        has been dropped here is freed. Memory that an export or import still holds stays.
+
+        Args:
+            timeout: Seconds to wait for the default stream, and for every importer to answer.
+
+        Raises:
+            WaitTimeoutError: It names the importer that did not answer.
+
+        Examples:
+            >>> dev.empty_cache()
         """
         caches.empty(self._checked(), Deadline(timeout))
 

@@ -315,20 +315,14 @@ class Sending:
     def end(self, cleanly: bool, /) -> None: ...
 
 class Message(Generic[Data]):
-    """`data` lies in a slot, and is valid for work that is enqueued before `release`."""
-
     data: Data
-    """The array, or the tree of them."""
     meta: Any
-    """The plain values that were sent with it."""
     @property
     def seq(self) -> int: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exc_info: object) -> None: ...
-    def release(self) -> None:
-        """Give the slot back, once the work now on the message's stream has finished."""
-    def confirm(self, timeout: float | None = None) -> None:
-        """Wait until the sender has finished writing it. Raises `PeerLostError` if it never did."""
+    def release(self) -> None: ...
+    def confirm(self, timeout: float | None = None) -> None: ...
 
 class Receiving:
     next_seq: int

@@ -79,11 +79,28 @@ static PyMethodDef message_methods[] = {
     {"__enter__", message_enter, METH_NOARGS, NULL},
     {"__exit__", FAST(message_exit), NULL},
     {"release", message_release, METH_NOARGS,
-     "release($self, /)\n--\n\nGive the slot back, once the work now on the message's stream has "
-     "finished."},
+     "release($self, /)\n--\n\n"
+     "Give the slot back, once the work now on the message's stream has finished.\n"
+     "\n"
+     "Examples:\n"
+     "    >>> seq = tx.send(torch.ones(2))\n"
+     "    >>> rx.recv().release()"},
     {"confirm", (PyCFunction)(void (*)(void))message_confirm, METH_VARARGS | METH_KEYWORDS,
      "confirm($self, /, timeout=None)\n--\n\n"
-     "Wait until the sender has finished writing it. Raises `PeerLostError` if it never did."},
+     "Wait until the sender has finished writing it. Call it before you trust a result.\n"
+     "\n"
+     "Args:\n"
+     "    timeout: Seconds to wait. `None` waits for ever.\n"
+     "\n"
+     "Raises:\n"
+     "    PeerLostError: The sender died first, or has disconnected this receiver.\n"
+     "    WaitTimeoutError: The time-out passed.\n"
+     "\n"
+     "Examples:\n"
+     "    >>> seq = tx.send(torch.ones(2))\n"
+     "    >>> with rx.recv(\"torch\") as msg:\n"
+     "    ...     total = msg.data.sum()\n"
+     "    ...     msg.confirm()"},
     {NULL, NULL, 0, NULL},
 };
 
@@ -97,7 +114,11 @@ static PyGetSetDef message_properties[] = {
 };
 
 static PyType_Slot message_slots[] = {
-    {Py_tp_doc, "`data` lies in a slot, and is valid for work that is enqueued before `release`."},
+    {Py_tp_doc, "What `Receiver.recv` gives. Use it in a `with`, or release it.\n"
+                "\n"
+                "`data` lies in a slot, and is valid for work that is enqueued before the release. "
+                "A message that\n"
+                "is only dropped keeps its slot."},
     {Py_tp_dealloc, message_dealloc},
     {Py_tp_traverse, message_traverse},
     {Py_tp_clear, message_clear},

@@ -39,7 +39,11 @@ Message = ext.Message
 
 
 class Receiver(Waitable, Generic[Data]):
-    """Made by `Device.receiver`. Any thread may use it, and each message goes to one of them."""
+    """The receiving end of a channel, from `Device.receiver`. Each message goes to one thread.
+
+    `for msg in rx` and `async for msg in rx` stand for `rx.messages()`. To have `msg.data` checked,
+    say what is sent: `rx: xipc.Receiver[torch.Tensor] = dev.receiver(name)`.
+    """
 
     def __init__(self, end: ReceiverRing) -> None:
         self._ring_end: ReceiverRing | None = end
@@ -89,13 +93,18 @@ class Receiver(Waitable, Generic[Data]):
 
     @property
     def unexpected(self) -> list[str]:
-        """The sender's arrays that it left."""
+        """The sender's arrays that the last `recv_into` that succeeded did not take."""
         return self._left[1][:]
 
     def fileno(self) -> int:
-        """A file descriptor for `select` and event loops, readable when there may be something.
+        """Give a file descriptor for `select` and event loops, readable when there may be news.
 
         That includes the channel's end or failure. Call `poll` to find out; do not read from it.
+
+        Examples:
+            >>> seq = tx.send(torch.ones(2))
+            >>> select.select([rx], [], [], 10)[0] == [rx]
+            True
         """
         end = self._checked()
         self._selected = True
@@ -103,9 +112,22 @@ class Receiver(Waitable, Generic[Data]):
         return end.bell.fileno()
 
     def poll(self, timeout: float | None = 0) -> Literal["message", "transfer"] | None:
-        """What comes next, or `None` if nothing has come within `timeout` seconds.
+        """Say what comes next, without taking it.
 
-        It takes nothing. At the channel's end, or after a failure, it raises as `recv` would.
+        Args:
+            timeout: Seconds to wait. `None` waits for ever.
+
+        Returns:
+            `"message"`, `"transfer"`, or `None` if nothing has come in time.
+
+        Raises:
+            EndOfStreamError: The channel has ended.
+            PeerLostError: The sender has died or failed.
+
+        Examples:
+            >>> seq = tx.send(torch.ones(2))
+            >>> rx.poll(timeout=10)
+            'message'
         """
         end, deadline = self._checked(), Deadline(timeout)
         self._hurry_transfer()
@@ -128,7 +150,28 @@ class Receiver(Waitable, Generic[Data]):
         *,
         stream: object = None,
     ) -> ext.Message[Data]:
-        """The next message, ready in `stream`'s order. Release it, or use it in a `with`."""
+        """Take the next message. Use it in a `with`, or release it.
+
+        Several may be held, and released in any order and on any thread.
+
+        Args:
+            framework: Whose arrays to give. `None` gives `xipc.Array`.
+            timeout: Seconds to wait. `None` waits for ever.
+            stream: The stream to work in. By default, the current one of the framework in use.
+
+        Raises:
+            EndOfStreamError: The sender has closed, and every message has been taken.
+            PeerLostError: The sender has died, failed or disconnected this receiver.
+            ValueError: The framework refuses the message, which is then still the next; or the
+                caller itself holds the messages that keep the next from coming.
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> seq = tx.send(torch.arange(3))
+            >>> with rx.recv("torch") as msg:
+            ...     msg.data.tolist()
+            [0, 1, 2]
+        """
         end = self._ring_end or self._checked()
         if self._transfer is None and not self._selected:
             return end.recv(framework, timeout, stream, 0)
@@ -149,7 +192,12 @@ class Receiver(Waitable, Generic[Data]):
         *,
         stream: object = None,
     ) -> ext.Message[Data]:
-        """Like `recv`, without blocking the event loop. It can be cancelled."""
+        """As `recv`, without blocking the event loop. It can be cancelled.
+
+        Examples:
+            >>> seq = tx.send(torch.ones(2))
+            >>> asyncio.run(rx.recv_async("torch")).release()
+        """
         end, deadline, task = self._checked(), Deadline(timeout), waking.current_task()
         got: ext.Message[Data] | waking.Blocker | None = None
         armed_for: waking.Blocker | None = None
@@ -187,7 +235,21 @@ class Receiver(Waitable, Generic[Data]):
         *,
         stream: object = None,
     ) -> Messages[ext.Message[Data]]:
-        """For `for` and `async for`. Each message is released when the next is asked for."""
+        """Iterate with `for` or `async for`, until the sender closes.
+
+        Each message is released when the next is asked for. Other errors are those of `recv`.
+
+        Args:
+            framework: Whose arrays to give. `None` gives `xipc.Array`.
+            timeout: Seconds to wait for each message.
+            stream: The stream to work in. By default, the current one of the framework in use.
+
+        Examples:
+            >>> seq = tx.send(torch.ones(2), meta="only")
+            >>> tx.close()
+            >>> [msg.meta for msg in rx.messages("torch")]
+            ['only']
+        """
         return Messages(self.recv, self.recv_async, framework, timeout, stream)
 
     def recv_into(
@@ -200,14 +262,34 @@ class Receiver(Waitable, Generic[Data]):
         stream: object = None,
         timeout: float | None = None,
     ) -> Any:
-        """Copy the next `send_all` into a mapping's arrays or a module's, and return its `meta`.
-
-        `cast` allows another of float32, bfloat16 and float16. Unless `strict`, a name may be on
-        one side only, and is then listed in `missing` or `unexpected`. `select` gets stand-ins for
-        the sender's named arrays, and returns named views of them to take in their place.
+        """Copy the next `Sender.send_all` into your own arrays, in place.
 
         An error has `.written` and `.damaged`, the names of those arrays. After a time-out with
         neither, the same transfer is still to come.
+
+        Args:
+            named_arrays: A mapping, or a PyTorch module.
+            cast: Accept any of float32, bfloat16 and float16 into any other.
+            strict: If false, a name may be on one side only, and is then listed in `missing` or
+                `unexpected`.
+            select: Gets stand-ins for the sender's named arrays, and returns named views of them to
+                take in their place.
+            stream: The stream to work in. By default, the current one of the framework in use.
+            timeout: Seconds for the whole transfer.
+
+        Returns:
+            The transfer's `meta`.
+
+        Raises:
+            MismatchError: A name, shape or dtype differs.
+            PeerLostError: The sender died or failed.
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> tx.send_all(model)
+            >>> rx.recv_into(engine)
+            >>> engine.weight.equal(model.weight)
+            True
         """
         try:
             return self._recv_into(named_arrays, select, cast, strict, stream, Deadline(timeout))
@@ -243,10 +325,24 @@ class Receiver(Waitable, Generic[Data]):
         *,
         stream: object = None,
     ) -> Transfer[Any]:
-        """The next `send_all`, as `(name, array)` pairs.
+        """Take the next `Sender.send_all` as `(name, array)` pairs. The result also has `.meta`.
 
-        Each array is valid only until the next is asked for. A loader that keeps them for longer
-        gets wrong values, and needs `Subscriber.latest`.
+        **Each array is valid only until the next is asked for.** A loader that keeps them for
+        longer gets wrong values, and needs `Subscriber.latest`.
+
+        Args:
+            framework: Whose arrays to give. `None` gives `xipc.Array`.
+            timeout: Seconds for the whole transfer.
+            stream: The stream to work in. By default, the current one of the framework in use.
+
+        Raises:
+            PeerLostError: The sender died or failed.
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> tx.send_all(model)
+            >>> [name for name, array in rx.recv_all("torch")]
+            ['weight', 'bias']
         """
         end, deadline = self._checked(), Deadline(timeout)
         maker, _, ref, _ = end.resolve(framework, stream)
@@ -264,7 +360,11 @@ class Receiver(Waitable, Generic[Data]):
         return transfer
 
     def close(self) -> None:
-        """Release what it holds, and leave the channel."""
+        """Release what it holds, and leave the channel.
+
+        Examples:
+            >>> rx.close()
+        """
         end, self._ring_end = self._ring_end, None
         if end is not None and self._born == fork.generation:
             end.leave()

@@ -65,7 +65,10 @@ def make_ring(
 
 
 class Sender:
-    """Made by `Device.sender`. Any thread may use it; they take turns, a message at a time."""
+    """The sending end of a channel, from `Device.sender`. Threads take turns, a message at a time.
+
+    One that is dropped, or whose name was taken over, is closed when its last receiver has left.
+    """
 
     def __init__(self, end: SenderRing, policy: str, channel: OpenChannel) -> None:
         self._ring_end: SenderRing | None = end
@@ -92,10 +95,12 @@ class Sender:
 
     @property
     def slots(self) -> int:
+        """How many slots the ring has."""
         return self._slots
 
     @property
     def slot_bytes(self) -> int:
+        """The size of each."""
         return self._slot_bytes
 
     @property
@@ -104,16 +109,43 @@ class Sender:
         return [m.number for m in self._checked().members if m.present and m.row.load(r.READY)]
 
     def stats(self) -> Stats:
-        """What has been sent, and how far behind each receiver is."""
+        """Say what has been sent, and how far behind each receiver is.
+
+        Examples:
+            >>> seq = tx.send(torch.ones(2))
+            >>> tx.stats().depth
+            1
+        """
         return self._checked().stats()
 
     def wait_for_receivers(self, n: int, timeout: float | None = None) -> None:
-        """Block until at least `n` are connected."""
+        """Block until enough receivers are connected.
+
+        Args:
+            n: How many.
+            timeout: Seconds to wait. `None` waits for ever.
+
+        Raises:
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> tx.wait_for_receivers(1, timeout=10)
+        """
         n = integer("n", n)
         Deadline(timeout).poll(lambda: len(self.receivers) >= n, f"{n} receiver(s)", longest=0.02)
 
     def disconnect(self, receiver: int) -> None:
-        """Stop waiting for a receiver, by its id. It gets `PeerLostError`."""
+        """Stop waiting for a receiver, whose next receive or `confirm` raises `PeerLostError`.
+
+        Work that it had enqueued may read slots that are overwritten. Another thread may call this
+        while one is blocked in a send.
+
+        Args:
+            receiver: Its id, from `receivers`.
+
+        Examples:
+            >>> tx.disconnect(rx.id)
+        """
         end, number = self._checked(), integer("receiver", receiver)
         for member in end.members:
             if member.number == number and not member.ignored:
@@ -162,7 +194,24 @@ class Sender:
         stream: object = None,
         timeout: float | None = None,
     ) -> AbstractContextManager[Any]:
-        """A slot to fill in place, in a `with` block. It is sent unless the block raises."""
+        """Lend a slot to fill in place, in a `with` block. It is sent unless the block raises.
+
+        Args:
+            shape: An int, or a tuple of them.
+            dtype: A name such as `"bfloat16"`, or a framework's dtype.
+            meta: Plain values that go with it.
+            framework: Whose arrays to give. `None` gives `xipc.Array`.
+            stream: The stream to work in. By default, the current one of the framework in use.
+            timeout: Seconds to wait for a free slot.
+
+        Raises:
+            ValueError: The array is larger than a slot.
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> with tx.reserve((2, 2), "uint8", framework="torch") as out:
+            ...     out[:] = 7
+        """
         plan = headers.one_array(tuple(shape) if type(shape) is list else shape, dtype)
         if (nbytes := plan[0][0].nbytes) > self._slot_bytes:
             raise self._too_large(nbytes)
@@ -172,7 +221,30 @@ class Sender:
     def send(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> int:
-        """Copy an array, or a small tree of them, into a slot. Returns the message's number."""
+        """Copy an array, or a small tree of them, into a slot.
+
+        Arrays arrive contiguous, on the ring's device. For a framework's CPU array, the call waits
+        for the copy. It is quickest for up to 16 contiguous PyTorch tensors on their current
+        stream.
+
+        Args:
+            obj: What to send.
+            meta: Plain values that go with it.
+            stream: The stream to work in. By default, the current one of the framework in use.
+            timeout: Seconds to wait for a free slot.
+
+        Returns:
+            The message's number, counted from 1.
+
+        Raises:
+            ValueError: It is larger than a slot.
+            PeerLostError: There is no receiver, and the channel requires one.
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> tx.send({"pixels": torch.ones(4)}, meta={"camera": 2})
+            1
+        """
         flat, seq = tree.flatten(obj), None
         if stream is None:
             seq = self._send_tensors(flat, meta, timeout, True)
@@ -181,7 +253,12 @@ class Sender:
     async def send_async(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> int:
-        """Like `send`, without blocking the event loop while the ring is full."""
+        """As `send`, without blocking the event loop while the ring is full.
+
+        Examples:
+            >>> asyncio.run(tx.send_async(torch.ones(4)))
+            1
+        """
         end, deadline, flat = self._checked(), Deadline(timeout), tree.flatten(obj)
         at_once = stream is None and not ext.driver_may_stall()
         if at_once and (seq := self._send_tensors(flat, meta, timeout, False)):
@@ -209,11 +286,25 @@ class Sender:
         stream: object = None,
         timeout: float | None = None,
     ) -> None:
-        """Send weights of any total size, to `recv_into` or `recv_all`.
+        """Send weights of any total size, to `Receiver.recv_into` or `Receiver.recv_all`.
 
-        They are a mapping, a PyTorch module, or `(name, array)` pairs. `dtype` casts those that are
-        float32, bfloat16 or float16. With `direct`, receivers copy straight from these arrays: the
-        call returns when all have begun, and the stream goes on when they have finished.
+        Args:
+            named_arrays: A mapping, a PyTorch module, or `(name, array)` pairs.
+            meta: Plain values that go with it.
+            dtype: Casts the arrays that are float32, bfloat16 or float16 to this one of the three.
+            direct: Receivers copy straight from these arrays. The call returns when all have begun,
+                and the stream goes on when they have finished.
+            stream: The stream to work in. By default, the current one of the framework in use.
+            timeout: Seconds for the whole transfer.
+
+        Raises:
+            ValueError: The channel's policy is not `"block"`.
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> tx.send_all(model, meta={"step": 9})
+            >>> rx.recv_into(engine)
+            {'step': 9}
         """
         fork.check(self._born)
         with Intake(
@@ -234,6 +325,15 @@ class Sender:
         """Have receivers unmap the arrays of `send_all(direct=True)`, and wait until they have.
 
         A framework can then give that memory back. The next direct transfer maps it again.
+
+        Args:
+            timeout: Seconds to wait. `None` waits for ever.
+
+        Raises:
+            WaitTimeoutError: It names the receiver that did not answer.
+
+        Examples:
+            >>> tx.release_mappings()
         """
         end, deadline = self._checked(), Deadline(timeout)
         with end.turn(deadline):
@@ -241,7 +341,16 @@ class Sender:
         caches.empty(end.context, deadline)
 
     def close(self) -> None:
-        """End the channel. Receivers get what was sent, and then their iteration ends."""
+        """End the channel. Receivers get what was sent, and then their iteration ends.
+
+        It waits up to 5 s for the last message to be written. Leaving a `with` by an exception
+        other than `sys.exit(0)` breaks the channel instead, and receivers get `PeerLostError`.
+
+        Examples:
+            >>> tx.close()
+            >>> list(rx)
+            []
+        """
         self._channel.end(cleanly=True)
 
     def _send_tensors(

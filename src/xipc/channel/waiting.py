@@ -26,9 +26,22 @@ _W = TypeVar("_W", bound=Waitable)
 
 
 def wait(receivers: Iterable[_W], timeout: float | None = None) -> list[_W]:
-    """Those receivers, subscribers and queues that have something, have ended or have failed.
+    """Sleep until any of several receivers, subscribers and queues needs attention.
 
-    It sleeps until there is one, takes nothing, and returns an empty list after `timeout` seconds.
+    Args:
+        receivers: What to watch. Nothing is taken from them.
+        timeout: Seconds to wait. `None` waits for ever.
+
+    Returns:
+        Those that have something, have ended or have failed; an empty list after the time-out.
+
+    Raises:
+        TypeError: One of them is something else.
+
+    Examples:
+        >>> q.put(torch.ones(2))
+        >>> xipc.wait([rx, q]) == [q]
+        True
     """
     receivers, deadline = list(receivers), Deadline(timeout)
     for receiver in receivers:

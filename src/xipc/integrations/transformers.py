@@ -28,11 +28,32 @@ def from_pretrained(
     on_lost: Callable[[PeerLostError], object] | None = None,
     **options: Any,
 ) -> Any:
-    """A model in eval mode, whose frozen weights are those that are served under `name`.
+    """Make a model on the weights that `xipc serve` holds, with no copy and no files.
 
-    `model_class` is one such as `AutoModelForCausalLM` or `BertModel`. The name is waited for, up
-    to `timeout`. `options` are as for transformers' own `from_pretrained`; with `config=`, any
-    exported `state_dict` will do. A warning names the parameters that could not stay shared.
+    A warning names any parameter that could not stay shared.
+
+    Args:
+        model_class: One such as `AutoModelForCausalLM` or `BertModel`.
+        name: The name that the weights are served under.
+        timeout: Seconds to wait for that name.
+        on_lost: As for `Device.import_`.
+        **options: As for transformers' own `from_pretrained`. With `config=`, any exported
+            `state_dict` will do.
+
+    Returns:
+        The model, in eval mode, with the shared weights frozen.
+
+    Raises:
+        ValueError: The export has no usable `config.json`, or is no dict of tensors.
+        WaitTimeoutError: The time-out passed.
+
+    Examples:
+        >>> from transformers import AutoModel, GPT2Config
+        >>> config = GPT2Config(n_layer=1, n_head=1, n_embd=8)
+        >>> handle = dev.export(AutoModel.from_config(config).state_dict(), "tiny", copy=True)
+        >>> from xipc.integrations.transformers import from_pretrained
+        >>> from_pretrained(AutoModel, "tiny", config=config).training
+        False
     """
     import torch
     from transformers import PreTrainedModel

@@ -15,9 +15,9 @@ from xipc.sync.stream import stream_of
 
 
 class Array(Window):
-    """Made by `Device.empty`, `Buffer.view` and `Device.import_`.
+    """A typed view of shared memory. Give it to a framework's `from_dlpack` to compute on it.
 
-    Hand it to a framework with that framework's `from_dlpack`. The result keeps the memory alive.
+    It speaks DLPack, with both kinds of capsule, and on CUDA and HIP the CUDA array interface.
     """
 
     __slots__ = ("_layout",)
@@ -33,10 +33,12 @@ class Array(Window):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each dimension."""
         return self._layout.shape
 
     @property
     def dtype(self) -> str:
+        """The name of its type, such as `"float32"`."""
         return dtypes.name_of(self._layout.dtype)
 
     @property
@@ -46,6 +48,7 @@ class Array(Window):
 
     @property
     def nbytes(self) -> int:
+        """The size of its elements in all."""
         return self._layout.nbytes
 
     def __dlpack_device__(self) -> tuple[int, int]:

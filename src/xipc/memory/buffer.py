@@ -14,7 +14,7 @@ from xipc.sync.stream import stream_of
 
 
 class Buffer(Window):
-    """Made by `Device.alloc`, `Device.import_` and slicing."""
+    """Untyped bytes, from `Device.alloc` or an import. `buf[a:b]` is a Buffer over some of them."""
 
     __slots__ = ("_nbytes", "_whole")
 
@@ -39,12 +39,27 @@ class Buffer(Window):
 
     @property
     def nbytes(self) -> int:
+        """Its length."""
         return self._nbytes
 
     def view(
         self, shape: Any, dtype: Any, offset: int = 0, strides: Iterable[int] | None = None
     ) -> Array:
-        """An array over these bytes. `offset` and `strides` count bytes, as in NumPy."""
+        """Make an array over these bytes.
+
+        Args:
+            shape: An int, or a tuple of them.
+            dtype: A name such as `"bfloat16"`, or a framework's dtype.
+            offset: Where its first element is, in bytes.
+            strides: In bytes, as in NumPy. By default it is contiguous.
+
+        Raises:
+            ValueError: It would reach outside the buffer, or is not aligned for its type.
+
+        Examples:
+            >>> dev.alloc(64).view((2, 4), "float32", offset=32).strides
+            (16, 4)
+        """
         storage = self._checked()
         layout, offset = parse_layout(shape, dtype, strides), integer("offset", offset)
         self._check_range(offset + layout.low, layout.high - layout.low)
@@ -57,7 +72,21 @@ class Buffer(Window):
         return Array(storage, offset, layout, self)
 
     def write(self, data: Any, offset: int = 0, stream: object = None) -> None:
-        """Copy bytes-like `data` in, after the work on `stream`. Returns when that is done."""
+        """Copy bytes in from the host, and wait until that is done.
+
+        Args:
+            data: Anything bytes-like.
+            offset: Where to put them.
+            stream: The copy comes after the work on this stream.
+
+        Raises:
+            ValueError: They do not fit, or the buffer is read-only.
+
+        Examples:
+            >>> (buffer := dev.alloc(4)).write(b"xipc")
+            >>> buffer.read()
+            b'xipc'
+        """
         storage = self._checked()
         if storage.readonly:
             raise ValueError("cannot write: this Buffer was exported read-only")
@@ -74,7 +103,22 @@ class Buffer(Window):
         self._transfer(storage, stream, offset, address, source.nbytes, inward=True)
 
     def read(self, offset: int = 0, nbytes: int | None = None, stream: object = None) -> bytes:
-        """Copy bytes out, after the work on `stream`."""
+        """Copy bytes out to the host.
+
+        Args:
+            offset: Where to start.
+            nbytes: How many. By default, the rest.
+            stream: The copy comes after the work on this stream.
+
+        Raises:
+            ValueError: They lie outside the buffer.
+            PeerLostError: Its exporter died before it had finished writing them.
+
+        Examples:
+            >>> (buffer := dev.alloc(4)).write(b"xipc")
+            >>> buffer.read(1, 2)
+            b'ip'
+        """
         storage = self._checked()
         offset = integer("offset", offset)
         nbytes = max(0, self._nbytes - offset) if nbytes is None else integer("nbytes", nbytes)
@@ -86,7 +130,19 @@ class Buffer(Window):
         return bytes(out)
 
     def grow(self, nbytes: int) -> None:
-        """Make it `nbytes` long, with no copy. `ptr` moves only past `max_nbytes`."""
+        """Make it longer, with no copy. Earlier views and imports stay valid at their old size.
+
+        Args:
+            nbytes: Its new length. `ptr` moves only if this is past `max_nbytes`.
+
+        Raises:
+            ValueError: It would shrink, is a slice or an import, or is of a kind that cannot grow.
+
+        Examples:
+            >>> (buffer := dev.alloc(8, "virtual", max_nbytes=1 << 30)).grow(1 << 22)
+            >>> buffer.nbytes
+            4194304
+        """
         storage = self._checked()
         nbytes, block = integer("nbytes", nbytes), storage.block
         if block is None or not self._whole:

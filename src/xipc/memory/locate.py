@@ -21,7 +21,7 @@ PAGEABLE = "it is ordinary host memory, which no other process can map"
 
 @dataclass(frozen=True)
 class Inspection:
-    """An importer of any part of the memory can reach all of `[base, base + nbytes)`."""
+    """What `Device.inspect` found. An importer of any part can reach the whole allocation."""
 
     kind: str
     """Ordinary host memory is `"pageable"`."""

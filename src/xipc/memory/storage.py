@@ -161,11 +161,13 @@ class Window(Exportable):
 
     @property
     def kind(self) -> str:
+        """The name of its kind of memory."""
         storage = self._checked()
         return (storage.block.kind if storage.block else storage.context.kind("auto")).name
 
     @property
     def readonly(self) -> bool:
+        """Whether it was imported read-only."""
         return self._checked().readonly
 
     @property
@@ -174,7 +176,11 @@ class Window(Exportable):
         return self._checked().context.info.index
 
     def close(self) -> None:
-        """Let go of it. The memory stays while views, tensors, exports or streams use it."""
+        """Let go of it. The memory stays while views, tensors, exports or streams use it.
+
+        Examples:
+            >>> dev.alloc(8).close()
+        """
         self._storage = None
 
     def _checked(self) -> Storage:

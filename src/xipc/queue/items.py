@@ -31,7 +31,10 @@ def text_of(error: BaseException | None) -> bytes | None:
 
 
 class Reply(Generic[Data]):
-    """`data` lies in the queue's memory, and is valid for work enqueued before `release`."""
+    """What `Request.result` gives. Use it in a `with`, or release it.
+
+    `data` lies in the queue's memory, and is valid for work that is enqueued before the release.
+    """
 
     __slots__ = ("_board", "_data", "_entry", "_meta", "_released", "_written")
     _board: Board
@@ -68,7 +71,12 @@ class Reply(Generic[Data]):
         return self._meta
 
     def release(self) -> None:
-        """Give its room back, once the work now on its stream has finished."""
+        """Give its room back, once the work now on its stream has finished.
+
+        Examples:
+            >>> q.put(torch.ones(2))
+            >>> q.get().release()
+        """
         self._end(None)
 
     def _end(self, why: Any) -> None:
@@ -80,7 +88,11 @@ class Reply(Generic[Data]):
 
 
 class Item(Reply[Data]):
-    """What `Queue.get` gives. Use it in a `with`, or `release` it."""
+    """What `Queue.get` gives. Use it in a `with`, or release it.
+
+    `data` lies in the queue's memory, and is valid for work that is enqueued before the release. An
+    item that is only dropped is released when its last array has gone, and counts as failed.
+    """
 
     __slots__ = ()
 
@@ -95,10 +107,20 @@ class Item(Reply[Data]):
         return self._entry.is_request
 
     def confirm(self, timeout: float | None = None) -> None:
-        """Raise `PeerLostError` if the queue's owner has died, which may take its memory along.
+        """Check that the item's memory is still good. Call it before you trust a result.
 
-        It never has to wait: an item is given out only when its producer has finished writing it.
-        Raises `ClosedError` if the Queue was closed before the item was released.
+        Args:
+            timeout: Accepted as for a message. An item is given out only when its producer has
+                finished writing it, so this never has to wait.
+
+        Raises:
+            PeerLostError: The queue's owner has died, which may take its memory along.
+            ClosedError: The Queue was closed before the item was released.
+
+        Examples:
+            >>> q.put(torch.ones(2))
+            >>> with q.get() as item:
+            ...     item.confirm()
         """
         Deadline(timeout)
         self._entry.seen = True
@@ -109,7 +131,23 @@ class Item(Reply[Data]):
     def reply(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> None:
-        """Copy an array, or a tree of them, to where the requester will read it."""
+        """Copy the reply to where the requester will read it. A cancelled request ignores it.
+
+        Args:
+            obj: An array, or a tree of them.
+            meta: Plain values that go with it.
+            stream: The stream to work in. By default, the current one of the framework in use.
+            timeout: Seconds to wait for room.
+
+        Raises:
+            ValueError: The item is no request, or the reply can never fit.
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> request = q.request(torch.ones(3))
+            >>> with q.get("torch") as item:
+            ...     item.reply(item.data * 2)
+        """
         board, request = self._board, self._request()
         arena = board.replies or board.reply_arena(Deadline(timeout))
         sending.send(board, arena, arena.read(obj, stream, "reply"), meta, timeout, False, request)
@@ -117,7 +155,13 @@ class Item(Reply[Data]):
     async def reply_async(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> None:
-        """Like `reply`, without blocking the event loop while there is no room."""
+        """As `reply`, without blocking the event loop while there is no room.
+
+        Examples:
+            >>> request = q.request(torch.ones(3))
+            >>> with q.get("torch") as item:
+            ...     asyncio.run(item.reply_async(item.data * 2))
+        """
         board, request, deadline = self._board, self._request(), Deadline(timeout)
         message = board.items.read(obj, stream, "reply")  # now: tasks may change the current stream
         arena = await board.reply_arena_async(deadline)
@@ -167,7 +211,23 @@ class Item(Reply[Data]):
         stream: object = None,
         timeout: float | None = None,
     ) -> sending.Reservation[Any]:
-        """A reply to fill in place, in a `with` block. It is sent unless the block raises."""
+        """Lend a reply to fill in place, in a `with` or `async with`.
+
+        It is sent unless the block raises. This saves the copy of `reply`, and has the same errors.
+
+        Args:
+            shape: An int, or a tuple of them.
+            dtype: A name such as `"bfloat16"`, or a framework's dtype.
+            meta: Plain values that go with it.
+            framework: Whose arrays to give. `None` gives `xipc.Array`.
+            stream: The stream to work in. By default, the current one of the framework in use.
+            timeout: Seconds to wait for room.
+
+        Examples:
+            >>> request = q.request(torch.ones(3))
+            >>> with q.get("torch") as item, item.reserve_reply(3, "float32", None, "torch") as out:
+            ...     result = torch.mul(item.data, 2, out=out)
+        """
         board, request = self._board, self._request()
         arena = board.replies or board.reply_arena(Deadline(timeout))
         return sending.Reservation(
@@ -229,14 +289,23 @@ class Request:
         raise TypeError("a Request cannot be pickled; its reply comes to the process that made it")
 
     def done(self) -> bool:
-        """Whether `result` would return or raise at once."""
+        """Say whether `result` would return or raise at once.
+
+        Examples:
+            >>> q.request(torch.ones(3)).done()
+            False
+        """
         try:
             return not isinstance(self._checked().collect(None), list)
         except XipcError:
             return True
 
     def cancel(self) -> None:
-        """Give it up, and free its room. A worker that has it already goes on, unheard."""
+        """Give it up, and free its room. A worker that has it already goes on, unheard.
+
+        Examples:
+            >>> q.request(torch.ones(3)).cancel()
+        """
         if (entry := self._entry) is not None:
             entry.cancel()
 
@@ -247,9 +316,26 @@ class Request:
         *,
         stream: object = None,
     ) -> Reply:
-        """The reply, with no copy. Use it in a `with`, or release it.
+        """Wait for the reply, and take it with no copy. Use it in a `with`, or release it.
 
-        Raises `RequestFailedError` if there will be none. A time-out cancels the request.
+        Args:
+            framework: Whose arrays to give. `None` gives `xipc.Array`.
+            timeout: Seconds to wait. `None` waits for ever.
+            stream: The stream to work in. By default, the current one of the framework in use.
+
+        Raises:
+            RequestFailedError: There will be no reply. If an exception left the worker's `with`,
+                this has its text.
+            PeerLostError: The queue's owner has died or failed.
+            WaitTimeoutError: The time-out passed, which cancels the request.
+
+        Examples:
+            >>> request = q.request(torch.ones(3))
+            >>> with q.get("torch") as item:
+            ...     item.reply(item.data.sum(), meta="summed")
+            >>> with request.result("torch", timeout=10) as reply:
+            ...     reply.meta
+            'summed'
         """
         entry, arena, route, deadline = self._begin(framework, timeout, stream)
         try:
@@ -267,7 +353,14 @@ class Request:
         *,
         stream: object = None,
     ) -> Reply:
-        """Like `result`, without blocking the event loop. Cancelling it cancels the request."""
+        """As `result`, without blocking the event loop. Cancelling it cancels the request.
+
+        Examples:
+            >>> request = q.request(torch.ones(3))
+            >>> with q.get("torch") as item:
+            ...     item.reply(item.data)
+            >>> asyncio.run(request.result_async()).release()
+        """
         from asyncio import CancelledError
 
         entry, arena, route, deadline = self._begin(framework, timeout, stream)

@@ -25,7 +25,11 @@ if TYPE_CHECKING:
 
 
 class Queue(Waitable, Generic[Data]):
-    """Made by `Device.queue`. Any thread or event loop may put into it and get from it."""
+    """A member's view of a queue, from `Device.queue`. Any thread or loop may put and get.
+
+    `for item in q` and `async for item in q` stand for `q.items()`. To have `item.data` checked,
+    say what is put: `q: xipc.Queue[torch.Tensor] = dev.queue(name)`.
+    """
 
     def __init__(self, board: Board, owner: Owner | None = None) -> None:
         self._board: Board | None = board
@@ -62,23 +66,45 @@ class Queue(Waitable, Generic[Data]):
 
     @property
     def nbytes(self) -> int:
+        """The size of the arena in which items lie."""
         return self._nbytes
 
     @property
     def max_items(self) -> int:
+        """How many items it can hold."""
         return self._max_items
 
     def put(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> None:
-        """Copy an array, or a tree of them, into the queue. This waits while it is full."""
+        """Copy an array, or a tree of them, into the queue. This waits while there is no room.
+
+        Args:
+            obj: What to put.
+            meta: Plain values that go with it.
+            stream: The stream to work in. By default, the current one of the framework in use.
+            timeout: Seconds to wait for room.
+
+        Raises:
+            ValueError: It can never fit.
+            EndOfStreamError: The owner has closed the queue.
+            PeerLostError: The owner has died or failed.
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> q.put({"tokens": torch.arange(5)}, meta={"user": 3})
+        """
         board = self._board or self._checked()
         sending.send(board, board.items, board.items.read(obj, stream, "put"), meta, timeout)
 
     async def put_async(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> None:
-        """Like `put`, without blocking the event loop. If it is cancelled, nothing was put."""
+        """As `put`, without blocking the event loop. If it is cancelled, nothing was put.
+
+        Examples:
+            >>> asyncio.run(q.put_async(torch.ones(2)))
+        """
         board, deadline = self._checked(), Deadline(timeout)
         message = board.items.read(obj, stream, "put")
         await sending.send_async(board, board.items, message, meta, deadline)
@@ -126,7 +152,22 @@ class Queue(Waitable, Generic[Data]):
         stream: object = None,
         timeout: float | None = None,
     ) -> sending.Reservation[Any]:
-        """An item to fill in place, in a `with` or `async with`. It is put unless that raises."""
+        """Lend an item to fill in place, in a `with` or `async with`. It is put unless that raises.
+
+        Its errors are those of `put`.
+
+        Args:
+            shape: An int, or a tuple of them.
+            dtype: A name such as `"bfloat16"`, or a framework's dtype.
+            meta: Plain values that go with it.
+            framework: Whose arrays to give. `None` gives `xipc.Array`.
+            stream: The stream to work in. By default, the current one of the framework in use.
+            timeout: Seconds to wait for room.
+
+        Examples:
+            >>> with q.reserve(4, "float32", framework="torch") as out:
+            ...     out[:] = 1
+        """
         board = self._board or self._checked()
         return sending.Reservation(
             board, board.items, shape, dtype, meta, framework, stream, timeout
@@ -135,7 +176,22 @@ class Queue(Waitable, Generic[Data]):
     def request(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> Request:
-        """Put an item that its consumer is to reply to. `timeout` covers the wait for room."""
+        """Put an item that its consumer is to reply to. Its errors are those of `put`.
+
+        Args:
+            obj: What to put.
+            meta: Plain values that go with it.
+            stream: The stream to work in. By default, the current one of the framework in use.
+            timeout: Seconds to wait for room, not for the reply.
+
+        Examples:
+            >>> request = q.request(torch.ones(3))
+            >>> with q.get("torch") as item:
+            ...     item.reply(item.data.sum())
+            >>> with request.result("torch") as reply:
+            ...     reply.data.item()
+            3.0
+        """
         board = self._board or self._checked()
         message = board.items.read(obj, stream, "request")
         if board.replies is None:
@@ -145,7 +201,11 @@ class Queue(Waitable, Generic[Data]):
     async def request_async(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> Request:
-        """Like `request`, without blocking the event loop."""
+        """As `request`, without blocking the event loop.
+
+        Examples:
+            >>> request = asyncio.run(q.request_async(torch.ones(3)))
+        """
         board, deadline = self._checked(), Deadline(timeout)
         message = board.items.read(obj, stream, "request")
         await board.reply_arena_async(deadline)
@@ -159,7 +219,26 @@ class Queue(Waitable, Generic[Data]):
         *,
         stream: object = None,
     ) -> Item[Data]:
-        """The next item, with no copy. Use it on `stream`, in a `with` or until you release it."""
+        """Take the next item, with no copy. Use it in a `with`, or release it.
+
+        Args:
+            framework: Whose arrays to give. `None` gives `xipc.Array`.
+            timeout: Seconds to wait. `None` waits for ever.
+            stream: The stream to work in. By default, the current one of the framework in use.
+
+        Raises:
+            EndOfStreamError: The owner has closed the queue, and it is empty.
+            PeerLostError: The owner has died or failed.
+            ValueError: The framework cannot take the item, which is then still the next. Such a
+                request fails instead, and the call goes on.
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> q.put(torch.arange(3))
+            >>> with q.get("torch") as item:
+            ...     item.data.tolist()
+            [0, 1, 2]
+        """
         board, deadline = self._board or self._checked(), Deadline(timeout)
         route: Route = board.items.route(framework, stream)
         entry = item = None
@@ -181,7 +260,12 @@ class Queue(Waitable, Generic[Data]):
         *,
         stream: object = None,
     ) -> Item[Data]:
-        """Like `get`, without blocking the event loop. If it is cancelled, nothing was taken."""
+        """As `get`, without blocking the event loop. If it is cancelled, nothing was taken.
+
+        Examples:
+            >>> q.put(torch.ones(2))
+            >>> asyncio.run(q.get_async("torch")).release()
+        """
         board, deadline = self._checked(), Deadline(timeout)
         route: Route = board.items.route(framework, stream)
         awaited, entry, item = partial(waiting.for_an_item, board), None, None
@@ -203,7 +287,25 @@ class Queue(Waitable, Generic[Data]):
         *,
         stream: object = None,
     ) -> Batch[Data]:
-        """Wait for one item, and take with it those that are there, up to `max_items` in all."""
+        """Wait for one item, and take with it those that are there, for dynamic batching.
+
+        Its errors are those of `get`.
+
+        Args:
+            max_items: The most to take.
+            framework: Whose arrays to give. `None` gives `xipc.Array`.
+            timeout: Seconds to wait. `None` waits for ever.
+            stream: The stream to work in. By default, the current one of the framework in use.
+
+        Returns:
+            A list. Use it in a `with`, or release each item.
+
+        Examples:
+            >>> q.put(torch.ones(2))
+            >>> with q.get_many(8, "torch") as items:
+            ...     len(items)
+            1
+        """
         count, items, first = integer("max_items", max_items, least=1), Batch[Data](), None
         try:
             items.append(first := self.get(framework, timeout, stream=stream))
@@ -221,7 +323,12 @@ class Queue(Waitable, Generic[Data]):
         *,
         stream: object = None,
     ) -> Batch[Data]:
-        """Like `get_many`, without blocking the event loop."""
+        """As `get_many`, without blocking the event loop.
+
+        Examples:
+            >>> q.put(torch.ones(2))
+            >>> asyncio.run(q.get_many_async(8))[0].release()
+        """
         count, items, first = integer("max_items", max_items, least=1), Batch[Data](), None
         try:
             items.append(first := await self.get_async(framework, timeout, stream=stream))
@@ -238,13 +345,41 @@ class Queue(Waitable, Generic[Data]):
         *,
         stream: object = None,
     ) -> Messages[Item[Data]]:
-        """For `for` and `async for`, until the end. Each is released when the next is asked for."""
+        """Iterate with `for` or `async for`, until the owner closes the queue and it is empty.
+
+        Each item is released when the next is asked for. Other errors are those of `get`.
+
+        Args:
+            framework: Whose arrays to give. `None` gives `xipc.Array`.
+            timeout: Seconds to wait for each item.
+            stream: The stream to work in. By default, the current one of the framework in use.
+
+        Examples:
+            >>> worker = dev.queue("jobs")
+            >>> q.put(torch.ones(2), meta="only")
+            >>> q.close()
+            >>> [item.meta for item in worker.items("torch")]
+            ['only']
+        """
         return Messages(self.get, self.get_async, framework, timeout, stream)
 
     def poll(self, timeout: float | None = 0) -> Literal["item"] | None:
-        """Whether an item comes within `timeout` seconds. Another consumer may yet take it.
+        """Say whether there is an item, without taking it. Another consumer may get there first.
 
-        At the queue's end, or after a failure, it raises as `get` would.
+        Args:
+            timeout: Seconds to wait. `None` waits for ever.
+
+        Returns:
+            `"item"`, or `None` if none has come in time.
+
+        Raises:
+            EndOfStreamError: The owner has closed the queue, and it is empty.
+            PeerLostError: The owner has died or failed.
+
+        Examples:
+            >>> q.put(torch.ones(2))
+            >>> q.poll(timeout=10)
+            'item'
         """
         board = self._checked()
         try:
@@ -257,16 +392,27 @@ class Queue(Waitable, Generic[Data]):
         return "item"
 
     def fileno(self) -> int:
-        """A file descriptor for `select` and event loops, readable when there may be an item.
+        """Give a file descriptor for `select` and event loops, readable when there may be news.
 
         That includes the queue's end or failure. Call `poll` to find out; do not read from it.
+
+        Examples:
+            >>> q.put(torch.ones(2))
+            >>> select.select([q], [], [], 10)[0] == [q]
+            True
         """
         doorbell = self._doorbell_of(self._checked())
         doorbell.set_bell()
         return doorbell.bell.fileno()
 
     def stats(self) -> Stats:
-        """What has become of the items so far, and who the members are."""
+        """Say what has become of the items so far, and who the members are.
+
+        Examples:
+            >>> q.put(torch.ones(2))
+            >>> q.stats().count
+            1
+        """
         return self._checked().stats()
 
     def close(self) -> None:
@@ -274,6 +420,9 @@ class Queue(Waitable, Generic[Data]):
 
         If this is the owner, nothing more can be put. Consumers get what is left, and then
         `EndOfStreamError`.
+
+        Examples:
+            >>> q.close()
         """
         self._end(None)
 

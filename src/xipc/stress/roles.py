@@ -179,7 +179,8 @@ def receiver(dev: Device) -> None:
 def outlive_receiver(dev: Device, victim: Victim, chance: random.Random) -> float | None:
     """A second receiver must get every frame, whole, throughout."""
     stream, frames, landed = dev.stream(), new_frames(dev), dev.alloc(FRAME)
-    policy, numbers = chance.choice(["block", "latest"]), itertools.count(1)
+    policy: Policy = chance.choice(["block", "latest"])
+    numbers = itertools.count(1)
     with dev.sender("survivor", FRAME, policy=policy) as tx, dev.receiver("survivor") as rx:
 
         def relay() -> None:

@@ -115,10 +115,15 @@ class Shareable(Exportable):
 
     @property
     def readonly(self) -> bool:
+        """Whether it was imported read-only, and so can only be waited for."""
         return self._checked().readonly
 
     def close(self) -> None:
-        """Let go of it. An importer that may write must close, or its end fails the others."""
+        """Let go of it. An importer that may write must close it, or its exit fails the others.
+
+        Examples:
+            >>> dev.signal().close()
+        """
         try:
             counter = self._checked()
         except ClosedError:

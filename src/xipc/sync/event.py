@@ -13,11 +13,11 @@ from xipc.sync.timeline import Timeline
 
 
 class Event(Shareable):
-    """Make one with `Device.event`. Waits are for the latest record at the time of the call.
+    """A point in a stream that other processes can wait for. Make one with `Device.event`.
 
-    Where the driver has shareable events, each record goes to one of those too. The waits use a
-    signal regardless: a stream that waits on a driver's event hangs for good if the recording
-    process dies, and nothing can release it.
+    A wait is for the latest record at the time of the call. Where the driver has shareable events,
+    each record goes to one of those too, for other programs. xipc's own waits use a signal, because
+    a stream that waits on a driver's event hangs for good if the recording process dies.
     """
 
     def __init__(self, counter: Counter) -> None:
@@ -36,7 +36,19 @@ class Event(Shareable):
         return timeline.reached(timeline.cell.promised(), FOREVER)
 
     def record(self, stream: object = None) -> None:
-        """Mark the work now on `stream`. Records complete in the order that they were made."""
+        """Mark the work that is on a stream now. Records complete in the order they were made.
+
+        Args:
+            stream: The stream; `None` is the default one.
+
+        Raises:
+            ValueError: The stream is being captured into a graph, or the event is read-only.
+            PeerLostError: The event has failed.
+
+        Examples:
+            >>> (event := dev.event()).record(dev.stream())
+            >>> event.wait(timeout=10)
+        """
         counter = self._writable("record the event")
         timeline, ref = counter.timeline, counter.stream(stream)
         if timeline.context.driver.stream_capturing(ref.handle):
@@ -46,11 +58,33 @@ class Event(Shareable):
             self._record(counter, ref)
 
     def wait(self, timeout: float | None = None) -> None:
+        """Block until the latest record has been reached.
+
+        Args:
+            timeout: Seconds to wait. `None` waits for ever.
+
+        Raises:
+            PeerLostError: Its recorder died first.
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> dev.event().wait(timeout=10)
+        """
         timeline = self._checked().timeline
         timeline.wait(timeline.cell.promised(), timeout, self._checked)
 
     def wait_on(self, stream: object = None) -> None:
-        """Hold back `stream`'s later work until the latest record."""
+        """Hold back a stream's later work until the latest record has been reached.
+
+        Args:
+            stream: The stream; `None` is the default one.
+
+        Raises:
+            PeerLostError: Its recorder has died already.
+
+        Examples:
+            >>> dev.event().wait_on(dev.stream())
+        """
         counter = self._checked()
         timeline, ref = counter.timeline, counter.stream(stream)
         latest = timeline.cell.promised()

@@ -33,7 +33,20 @@ class Signal(Shareable):
         return self._checked().timeline.ptr
 
     def set(self, value: int) -> None:
-        """Raise it now, from the host."""
+        """Raise it now, from the host.
+
+        Args:
+            value: The new value.
+
+        Raises:
+            ValueError: That is below the present one, or the signal is read-only.
+            PeerLostError: The signal has failed.
+
+        Examples:
+            >>> (signal := dev.signal()).set(3)
+            >>> signal.value
+            3
+        """
         value = integer("value", value, VALUE_LIMIT)
         timeline = self._writable("set the signal").timeline
         before = timeline.cell.raise_to(value)
@@ -45,7 +58,20 @@ class Signal(Shareable):
             )
 
     def set_on(self, stream: object, value: int) -> None:
-        """Raise it when `stream` gets here. The caller keeps such writes in rising order."""
+        """Raise it when a stream gets here. Keep such writes in rising order.
+
+        Args:
+            stream: The stream; `None` is the default one. It may be being captured into a graph.
+            value: The new value.
+
+        Raises:
+            ValueError: That is below the present one, or the signal is read-only.
+            PeerLostError: The signal has failed.
+
+        Examples:
+            >>> (signal := dev.signal()).set_on(dev.stream(), 1)
+            >>> signal.wait(1, timeout=10)
+        """
         if type(value) is not int or not 0 <= value < VALUE_LIMIT:
             value = integer("value", value, VALUE_LIMIT)
         counter = self._writable("set the signal")
@@ -54,13 +80,29 @@ class Signal(Shareable):
         counter.timeline.write_on(counter.stream(stream), value)
 
     def wait(self, value: int, timeout: float | None = None) -> None:
-        """Block until it is at least `value`."""
+        """Block until it has reached a value.
+
+        Args:
+            value: The least that will do.
+            timeout: Seconds to wait. `None` waits for ever.
+
+        Raises:
+            PeerLostError: The signal failed before it got there.
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> dev.signal(2).wait(1, timeout=10)
+        """
         if type(value) is not int or not 0 <= value < VALUE_LIMIT:
             value = integer("value", value, VALUE_LIMIT)
         self._checked().timeline.wait(value, timeout, self._checked)
 
     async def wait_async(self, value: int, timeout: float | None = None) -> None:
-        """Like `wait`, without blocking the event loop. It can be cancelled."""
+        """As `wait`, without blocking the event loop. It can be cancelled.
+
+        Examples:
+            >>> asyncio.run(dev.signal(2).wait_async(1))
+        """
         value, deadline = integer("value", value, VALUE_LIMIT), Deadline(timeout)
         cell = self._checked().timeline.cell
 
@@ -71,12 +113,25 @@ class Signal(Shareable):
         await waking.until_unblocked(blocker, cell, deadline, f"a signal to reach {value}")
 
     def wait_on(self, stream: object, value: int) -> None:
-        """Hold back `stream`'s later work until it is at least `value`.
+        """Hold back a stream's later work until the signal has reached a value.
 
         A waiting stream stalls frees and the first launch of any kernel, and can hold up other
-        streams. So warm kernels up, and enqueue all that the signal's write depends on, first.
-        If the signal fails, the stream runs on, and `wait(value)` raises. On a backend whose
-        streams cannot wait, this call does.
+        streams. So warm kernels up, and enqueue all that the signal's write depends on, first. If
+        the signal fails, the stream runs on, and `wait(value)` raises. On a backend whose streams
+        cannot wait, this call does.
+
+        Args:
+            stream: The stream; `None` is the default one. It may be being captured into a graph.
+            value: The least that will do.
+
+        Raises:
+            PeerLostError: The signal has failed already.
+
+        Examples:
+            >>> signal, stream = dev.signal(), dev.stream()
+            >>> signal.wait_on(stream, 1)
+            >>> signal.set(1)
+            >>> stream.synchronize(timeout=10)
         """
         if type(value) is not int or not 0 <= value < VALUE_LIMIT:
             value = integer("value", value, VALUE_LIMIT)

@@ -86,11 +86,25 @@ class Stream:
         return stream.context.driver.stream_done(stream.handle)
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait for the work that is on it now."""
+        """Wait for the work that is on it now.
+
+        Args:
+            timeout: Seconds to wait. `None` waits for ever.
+
+        Raises:
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> dev.stream().synchronize(timeout=10)
+        """
         self._checked().synchronize(Deadline(timeout))
 
     def close(self) -> None:
-        """Let go of it. Work already enqueued still runs."""
+        """Let go of it. Work already enqueued still runs.
+
+        Examples:
+            >>> dev.stream().close()
+        """
         stream, self._ref = self._ref, None
         if stream is not None:
             stream.context.reaper.retirer.start(self._closing)

@@ -31,7 +31,11 @@ class _Plan(NamedTuple):
 
 
 class Publisher:
-    """Made by `Device.publisher`. Any thread may use it; they take turns."""
+    """The trainer's end of a weight sync, from `Device.publisher`. Threads take turns.
+
+    A second publisher of its name in this process closes it. One that is dropped closes when it has
+    no subscribers.
+    """
 
     def __init__(self, context: Context, versions: Versions | None, dtype: DType | None) -> None:
         """With no `versions`, it only takes part in gathers."""
@@ -70,17 +74,39 @@ class Publisher:
         return [member.number for member in versions.subscribers()] if versions else []
 
     def stats(self) -> Stats:
-        """What has been published, and how many versions each subscriber is behind."""
+        """Say what has been published, and how many versions each subscriber is behind.
+
+        Examples:
+            >>> version = pub.publish(model)
+            >>> pub.stats().count
+            1
+        """
         versions = self._checked()
         return versions.stats() if versions else Stats(self._version, 0, 0, [], 0, 0)
 
     def publish(
         self, weights: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> int:
-        """Take a snapshot in `stream`'s order, and return its version, which counts from 1.
+        """Take a snapshot of the weights, in stream order. Later work may change them.
 
-        `weights` is a mapping, a PyTorch module, or `(name, array)` pairs. Subscribers see the
-        version when it is whole. This waits only while no snapshot is free.
+        Subscribers see the version when it is whole. The call waits only while no snapshot is free.
+
+        Args:
+            weights: A mapping, a PyTorch module, or `(name, array)` pairs.
+            meta: Plain values that go with it.
+            stream: The stream to work in. By default, the current one of the framework in use.
+            timeout: Seconds to wait for a free snapshot.
+
+        Returns:
+            The version, counted from 1.
+
+        Raises:
+            WaitTimeoutError: It names the subscribers that are still reading.
+            ValueError: An array is on another GPU, or the stream is being captured.
+
+        Examples:
+            >>> pub.publish(model, meta={"step": 100})
+            1
         """
         fork.check(self._born)
         with Intake(self._context, weights, stream, self._dtype, self._recall) as intake:
@@ -93,7 +119,13 @@ class Publisher:
             )
 
     def close(self) -> None:
-        """End it. Subscribers can still take the last version, and then get `EndOfStreamError`."""
+        """End it. Subscribers can still take the last version, and then get `EndOfStreamError`.
+
+        It gives them up to 5 s to map that version.
+
+        Examples:
+            >>> pub.close()
+        """
         self._end(cleanly=True)
 
     def _end(self, cleanly: bool) -> None:

@@ -107,15 +107,34 @@ class Subscriber(Waitable):
         return self._follower.id
 
     def fileno(self) -> int:
-        """A file descriptor for `select` and event loops, readable when `poll` may have news."""
+        """Give a file descriptor for `select` and event loops, readable when `poll` may have news.
+
+        Examples:
+            >>> version = pub.publish(model)
+            >>> select.select([sub], [], [], 10)[0] == [sub]
+            True
+        """
         follower = self._checked()
         follower.set_bell()
         return follower.bell.fileno()
 
     def poll(self, timeout: float | None = 0) -> int | None:
-        """The newest version, if neither `update` nor `latest` has given it yet; else `None`.
+        """Say whether there is a new version, without taking it.
 
-        It takes nothing, but raises for a publisher's end as they would.
+        Args:
+            timeout: Seconds to wait. `None` waits for ever.
+
+        Returns:
+            The newest version, if neither `update` nor `latest` has given it yet; else `None`.
+
+        Raises:
+            PeerLostError: The publisher has died or failed.
+            EndOfStreamError: The publisher has closed.
+
+        Examples:
+            >>> version = pub.publish(model)
+            >>> sub.poll(timeout=10)
+            1
         """
         follower, deadline = self._checked(), Deadline(timeout)
         while True:
@@ -135,11 +154,31 @@ class Subscriber(Waitable):
         *,
         stream: object = None,
     ) -> Update | None:
-        """Copy the newest version into a mapping's arrays or a module's, in `stream`'s order.
+        """Copy the newest version into your own arrays, in place, and skip those between.
 
-        Returns `None` if there is no new one within `timeout` seconds. It writes all or nothing.
-        `cast` allows another of float32, bfloat16 and float16. Unless `strict`, a name may be on
-        one side only. `select` gets the version's named arrays, and returns named views to take.
+        It checks every name, shape and dtype first, and writes all or nothing. With nothing new it
+        takes under a microsecond, so call it between batches.
+
+        Args:
+            weights: A mapping, or a PyTorch module.
+            select: Gets the version's named arrays, and returns named views of them to take.
+            cast: Accept any of float32, bfloat16 and float16 into any other.
+            strict: If false, a name may be on one side only.
+            timeout: Seconds to wait for a new version. By default it does not wait.
+            stream: The stream to work in. By default, the current one of the framework in use.
+
+        Returns:
+            What was written, or `None` if there is no new version.
+
+        Raises:
+            ValueError: A name, shape or dtype differs.
+            PeerLostError: The publisher has died or failed. Later calls follow its successor.
+            EndOfStreamError: The publisher has closed. Later calls follow its successor.
+
+        Examples:
+            >>> version = pub.publish(model)
+            >>> sub.update(engine, timeout=10).version
+            1
         """
         follower = self._follower
         link = follower.link
@@ -171,7 +210,13 @@ class Subscriber(Waitable):
         *,
         stream: object = None,
     ) -> Update | None:
-        """Like `update`, but it waits for a version unless told otherwise. It can be cancelled."""
+        """As `update`, without blocking the event loop. By default it waits for a version.
+
+        Examples:
+            >>> version = pub.publish(model)
+            >>> asyncio.run(sub.update_async(engine)).version
+            1
+        """
         import asyncio
 
         follower, deadline = self._checked(), Deadline(timeout)
@@ -220,14 +265,35 @@ class Subscriber(Waitable):
     ) -> AbstractContextManager[Snapshot[Any]]:
         """Lend the newest version, with no copy, in a `with`. It waits until there is one.
 
-        The views are valid for all work that is enqueued on `stream` within the block.
+        Its views are read-only, and valid for all work that is enqueued on the stream within the
+        block.
+
+        Args:
+            framework: Whose arrays to give. `None` gives `xipc.Array`.
+            timeout: Seconds to wait. `None` waits for ever.
+            stream: The stream to work in. By default, the current one of the framework in use.
+
+        Raises:
+            PeerLostError: The publisher has died or failed.
+            EndOfStreamError: The publisher has closed.
+            WaitTimeoutError: The time-out passed.
+
+        Examples:
+            >>> version = pub.publish(model)
+            >>> with sub.latest("torch") as snapshot:
+            ...     list(snapshot.weights)
+            ['weight', 'bias']
         """
         self._checked()
         maker = None if framework is None else frameworks.named(framework)
         return self._lend(maker, stream, Deadline(timeout).timeout)
 
     def close(self) -> None:
-        """Leave. A `latest` that is under way keeps its version until its block ends."""
+        """Leave. A `latest` that is under way keeps its version until its block ends.
+
+        Examples:
+            >>> sub.close()
+        """
         if self._born == fork.generation:
             self._follower.close()
 

@@ -10,6 +10,12 @@ def register() -> None:
 
     Call it before those methods are defined, in the process that creates the actors. Tensors are
     shared on a node, and copied through Ray wherever they cannot be.
+
+    Raises:
+        ImportError: Ray is missing, or too old.
+
+    Examples:
+        >>> xipc.integrations.ray.register()
     """
     import torch
     from ray.experimental import register_tensor_transport

@@ -19,6 +19,13 @@ def install() -> None:
     """Send tensors by xipc wherever `multiprocessing` pickles them, here and in later children.
 
     What xipc cannot share goes by PyTorch's route. Calling it again changes nothing.
+
+    Raises:
+        RuntimeError: PyTorch is too old.
+
+    Examples:
+        >>> xipc.integrations.torch.install()
+        >>> xipc.integrations.torch.uninstall()
     """
     pickle_ttl()  # a wrong setting is refused here, and not on a queue's thread
     with _lock, ExitStack() as stack:
@@ -30,7 +37,11 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Go back to PyTorch's route. Tensors that are under way still arrive."""
+    """Go back to PyTorch's route. Tensors that are under way still arrive.
+
+    Examples:
+        >>> xipc.integrations.torch.uninstall()
+    """
     with _lock:
         _settings().pop(__name__, None)
         while _undo:

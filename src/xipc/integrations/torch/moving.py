@@ -16,10 +16,25 @@ _Target = TypeVar("_Target")
 
 
 def share_(module_or_tensor: _Target) -> _Target:
-    """`share_memory_()` for any device: afterwards it can be exported or queued with no copy.
+    """Do what `share_memory_()` does, for any device. Exports and queues then need no copy.
 
-    What can be shared where it lies is left there. A module's parameters, their gradients and its
-    buffers move into one allocation for each device. Returns its argument.
+    What can be shared where it lies is left there. The rest moves, in place, into one allocation
+    for each device.
+
+    Args:
+        module_or_tensor: A tensor; or a module, for its parameters, their gradients and its
+            buffers.
+
+    Returns:
+        The same object.
+
+    Raises:
+        TypeError: A tensor is sparse or nested, or wraps others.
+        NotExportableError: No backend drives its device.
+
+    Examples:
+        >>> dev.inspect(xipc.integrations.torch.share_(torch.ones(2))).exportable
+        True
     """
     framework = supported_torch()
     count_as_shared()

@@ -40,8 +40,17 @@ def register(*, name: str | None = None) -> Callable[[_Class], _Class]: ...
 def register(cls: Any = None, *, name: str | None = None) -> Any:
     """Let a dataclass, named tuple or enum arrive as itself. Both processes must register it.
 
-    They match it by its module and name. Give `name` where those differ between the programs.
-    It is also a decorator.
+    Args:
+        cls: The class. Without it, this gives a decorator.
+        name: What the processes match it by, if its module and name differ between them.
+
+    Raises:
+        TypeError: It is another kind of class.
+
+    Examples:
+        >>> Size = xipc.register(collections.namedtuple("Size", "height width"))
+        >>> dev.import_(dev.export(Size(480, 640)))
+        Size(height=480, width=640)
     """
     if name is not None and not (isinstance(name, str) and name):
         raise TypeError(f"name must be a str that is not empty, not {name!r}")

@@ -45,7 +45,19 @@ class Handle(str, Generic[Data]):
 
     @classmethod
     def parse(cls, text: str | bytes) -> Self:
-        """Check the text of a handle. Space around it is ignored."""
+        """Check the text of a handle.
+
+        Args:
+            text: Space around it is ignored.
+
+        Raises:
+            InvalidHandleError: It is cut short, altered, or from a newer release.
+
+        Examples:
+            >>> handle = dev.export(dev.alloc(8))
+            >>> xipc.Handle.parse(f"{handle} ") == handle
+            True
+        """
         if isinstance(text, bytes):
             text = text.decode(errors="replace")
         if not isinstance(text, str):

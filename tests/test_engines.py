@@ -14,10 +14,11 @@ QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo", "XIPC_BACKE
 
 
 def run_cluster(*arguments):
+    backend = {"XIPC_BACKEND": "auto"} if arguments[0] in ("ray", "bench") else {}
     with tempfile.TemporaryDirectory() as folder:  # pytest's is too long for Ray's sockets
         result = subprocess.run(
             ["unshare", *ISOLATED, sys.executable, CLUSTER, *arguments],
-            env={**os.environ, **QUIET, "RAY_TMPDIR": folder, "HOME": folder},
+            env={**os.environ, **QUIET, **backend, "RAY_TMPDIR": folder, "HOME": folder},
             cwd=folder,
             capture_output=True,
             text=True,
@@ -44,7 +45,7 @@ def test_under_torchrun_one_rank_on_each_node_publishes_what_was_broadcast():
 def test_ray_actors_share_on_a_node_and_copy_between_nodes():
     printed = run_cluster("ray")
     assert "the owner sees [2.0, 2.0, 2.0, 2.0]" in printed
-    assert "the transport's scenarios passed on cpu" in printed
+    assert "the transport's scenarios passed" in printed
 
 
 def test_the_benchmark_times_ray_with_xipc_and_with_its_object_store():

@@ -166,7 +166,8 @@ def views_have_one_storage_across_messages_and_come_back_to_it(place):
             worker(keep, name, view)
         assert worker(storages) == 1
         back = worker(echo, grid[2])
-        assert back.untyped_storage() is grid.untyped_storage() and back.storage_offset() == 8
+        assert back.data_ptr() == grid[2].data_ptr() and back.storage_offset() == 8
+        assert back.is_cuda or back.untyped_storage() is grid.untyped_storage()
 
 
 def with_a_pipe(connection):

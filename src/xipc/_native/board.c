@@ -274,7 +274,7 @@ static int board_init(Board *self, PyObject *args, PyObject *kwargs) {
 static void board_dealloc(Board *self) {
     if (self->kept && self->born == forks)
         atomic_store(&self->queue.control->rows[self->queue.ledger.writer].left, 1);
-    RELEASE(self->kept, self->retirer, self->last.body, self->last.contents);
+    RELEASE(self->kept, self->retirer, self->last.encoded, self->last.contents);
     free_instance(OBJECT(self));
 }
 

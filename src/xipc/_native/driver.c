@@ -9,7 +9,7 @@
 
 #define MOST_ARGUMENTS 11
 #define THREADS 256
-#define TILE (64 * 1024)
+#define TILE (16 * 1024)
 #define SPARE_EVENTS 64
 #define UNAVAILABLE (-1)
 

@@ -198,22 +198,6 @@ static PyObject *py_collect(PyObject *object, PyObject *stream) {
     Py_RETURN_TRUE;
 }
 
-static PyObject *contents_of(Entry *self, const char *bytes, uint32_t size) {
-    Board *board = self->board;
-    PyObject *last = board->last.body;
-    if (last && board->last.units == self->units && PyBytes_Size(last) == size &&
-        !memcmp(PyBytes_AsString(last), bytes, size))
-        return Py_NewRef(board->last.contents);
-    PyObject *body = PyBytes_FromStringAndSize(bytes, size);
-    PyObject *contents = body ? decode_body(body, (uint64_t)self->units * UNIT) : NULL;
-    if (!contents) return Py_XDECREF(body), NULL;
-    PyObject *before[] = {board->last.body, board->last.contents};
-    board->last.body = body, board->last.contents = Py_NewRef(contents),
-    board->last.units = self->units;
-    RELEASE(before[0], before[1]);
-    return contents;
-}
-
 /* ((layouts, offsets, skeleton), meta) */
 static PyObject *py_header(PyObject *object, PyObject *unused) {
     Entry *self = (Entry *)object;
@@ -221,7 +205,9 @@ static PyObject *py_header(PyObject *object, PyObject *unused) {
     const Head *shared = &header_of(&self->board->queue, self->record)->head, head = *shared;
     const char *bytes = (const char *)(shared + 1);
     PyObject *contents =
-        check_head(&head, ITEM_HEADER_ROOM) < 0 ? NULL : contents_of(self, bytes, head.body);
+        check_head(&head, ITEM_HEADER_ROOM) < 0
+            ? NULL
+            : decode_body(&self->board->last, bytes, head.body, (uint64_t)self->units * UNIT);
     PyObject *meta = contents ? decode_meta(bytes + head.body, head.meta) : NULL;
     PyObject *both = meta ? PyTuple_Pack(2, contents, meta) : NULL;
     return RELEASE(contents, meta), both;

@@ -32,7 +32,7 @@ static PyObject *layout_at(PyObject *shape, PyObject *offset, uint64_t room) {
     return layout;
 }
 
-PyObject *decode_body(PyObject *encoded, uint64_t nbytes) {
+static PyObject *decode_anew(PyObject *encoded, uint64_t nbytes) {
     PyObject *body = PyObject_CallFunctionObjArgs(linked.decode_body, encoded, NULL), *shapes,
              *offsets, *skeleton;
     PyObject *fields = body ? PyObject_CallFunctionObjArgs(linked.astuple, body, NULL) : NULL,
@@ -50,6 +50,20 @@ PyObject *decode_body(PyObject *encoded, uint64_t nbytes) {
     if (!contents && !PyErr_ExceptionMatches(PyExc_MemoryError) &&
         !discard(none_unless_interrupted()))
         MALFORMED("a message's shapes cannot be decoded, or do not fit its slot");
+    return contents;
+}
+
+PyObject *decode_body(LastBody *last, const char *bytes, size_t size, uint64_t nbytes) {
+    last->repeated = last->encoded && last->nbytes == nbytes &&
+                     (size_t)PyBytes_Size(last->encoded) == size &&
+                     !memcmp(PyBytes_AsString(last->encoded), bytes, size);
+    if (last->repeated) return Py_NewRef(last->contents);
+    PyObject *encoded = PyBytes_FromStringAndSize(bytes, (Py_ssize_t)size);
+    PyObject *contents = encoded ? decode_anew(encoded, nbytes) : NULL;
+    if (!contents) return Py_XDECREF(encoded), NULL;
+    const LastBody before = *last;
+    *last = (LastBody){encoded, Py_NewRef(contents), nbytes, 0};
+    RELEASE(before.encoded, before.contents);
     return contents;
 }
 

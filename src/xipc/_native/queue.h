@@ -185,10 +185,7 @@ typedef struct {
         uint32_t window;
         double since;
     } idle[2];
-    struct {
-        PyObject *body, *contents;
-        uint32_t units;
-    } last; /* the last header that was decoded */
+    LastBody last;
 } Board;
 
 /* A record, for as long as this process holds it or awaits its reply. */

@@ -25,8 +25,8 @@ struct Receiving {
     uint64_t releasing;      /* the thread that is submitting tickets, or 0 */
     char holds_parts;        /* some slot of a transfer may be held */
     char paused; /* that transfer timed out before its first bytes, and is still the next */
-    PyObject *body, *contents; /* the last message's, encoded and decoded */
-    int last_slot, repeats;    /* where it was, and whether it was like the one before */
+    LastBody last;
+    int last_slot; /* where the last message was */
 };
 
 static void set_state(Receiving *self, int slot, int state) {
@@ -287,19 +287,8 @@ static const char *body_of(const Receiving *self, const Next *next) {
 
 /* (layouts, offsets, skeleton) */
 static PyObject *contents_of(Receiving *self, const Next *next) {
-    const char *bytes = body_of(self, next);
-    const size_t size = next->head.body;
-    self->repeats = self->body && (size_t)PyBytes_Size(self->body) == size &&
-                    !memcmp(PyBytes_AsString(self->body), bytes, size);
     self->last_slot = next->slot;
-    if (self->repeats) return Py_NewRef(self->contents);
-    PyObject *body = PyBytes_FromStringAndSize(bytes, (Py_ssize_t)size);
-    PyObject *contents = body ? decode_body(body, self->ring.slot_bytes) : NULL;
-    if (!contents) return Py_XDECREF(body), NULL;
-    PyObject *before[] = {self->body, self->contents};
-    self->body = body, self->contents = Py_NewRef(contents);
-    RELEASE(before[0], before[1]);
-    return contents;
+    return decode_body(&self->last, body_of(self, next), next->head.body, self->ring.slot_bytes);
 }
 
 static int fill_in(Message *message, const Next *next, const Route *route,
@@ -406,8 +395,8 @@ static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t coun
         }
         if (result > 0) answer = deliver(self, &next, &route, &deadline, task);
         end_turn(ring);
-        if (!result && self->repeats) {
-            PyObject *contents = Py_NewRef(self->contents);
+        if (!result && self->last.repeated) {
+            PyObject *contents = Py_NewRef(self->last.contents);
             ring_make_ahead(ring, (self->last_slot + 1) % ring->slots, &route,
                             PyTuple_GetItem(contents, 0), PyTuple_GetItem(contents, 1));
             Py_DECREF(contents);
@@ -584,7 +573,7 @@ static void receiving_dealloc(Receiving *self) {
     for (int slot = 0; self->slot && slot < self->ring.slots; slot++) free_slot(self, slot);
     free(self->slot);
     ring_clear(&self->ring);
-    RELEASE(self->done, self->body, self->contents);
+    RELEASE(self->done, self->last.encoded, self->last.contents);
     free_instance(OBJECT(self));
 }
 

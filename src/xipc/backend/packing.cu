@@ -4,7 +4,7 @@
 // `table` is laid out by packing.py. Word 0 is the number of pieces, and each piece has four words:
 // dst, src, a count, and the tiles up to its end | where its recipe is << 32. A block takes a tile.
 //
-// With no recipe, the count is of bytes, and a tile is 64 KiB of them. With one, it is of units,
+// With no recipe, the count is of bytes, and a tile is 16 KiB of them. With one, it is of units,
 // which are contiguous on both sides, and the piece's tiles take turns at them. A recipe is the
 // chain of casts, a unit's width, the first unit, ndim, and then (size, dst's stride, src's stride)
 // from the innermost dimension. The width is 8 or 1 elements in a cast, and else 16, 4, 2 or 1 bytes.
@@ -22,7 +22,7 @@ typedef unsigned Wide __attribute__((vector_size(16)));
 typedef uint4 Wide;
 #endif
 
-constexpr u64 TILE = 64 * 1024;
+constexpr u64 TILE = 16 * 1024;
 constexpr unsigned THREADS = 256;
 
 template <int WORDS>

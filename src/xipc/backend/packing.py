@@ -16,7 +16,7 @@ from xipc.backend.interface import Batch, Driver, Move, NativeCall, Piece, Walk
 from xipc.backend.packing_check import Later, check_against_the_cpu
 from xipc.backend.walks import as_move
 
-_TILE, _THREADS = 64 * 1024, 256
+_TILE, _THREADS = 16 * 1024, 256
 _UNITS_IN_A_TILE = 4 * _THREADS
 _FEW_WORDS = 65
 _WORD = (1 << 64) - 1

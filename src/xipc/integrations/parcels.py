@@ -113,10 +113,10 @@ class Parcels:
             return
         data, place = bytes(message), 0
         with self._lock:
+            pipe = self._pipe_of(connection)
             for handle in self._unsent.pop(thread, ()):
                 found = data.find(handle.encode(), place)
-                pipe = self._pipe_of(connection) if found >= 0 else None
-                if pipe is None:  # its pickle failed, or went by some other road
+                if pipe is None or found < 0:  # its pickle failed, or went by some other road
                     self._give_up_after(self._ttl, [handle])
                 else:
                     pipe.handles[handle], place = None, found

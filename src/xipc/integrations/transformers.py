@@ -9,9 +9,9 @@ from typing import Any
 from xipc.backend.errors import PeerLostError
 from xipc.integrations.devices import device_for
 from xipc.memory.frameworks.base import warn
-from xipc.memory.modules import some_of
 from xipc.runtime.context import choose_backend, context_of
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.wording import some_of
 from xipc.sharing.importing.rebuild import Import
 from xipc.sharing.protocol import model_files
 
@@ -184,7 +184,7 @@ def _check_shared(model: Any, weights: Mapping[str, Any], name: str) -> None:
         size = sum(copied.values()) / (1 << 20)
         warn(
             f"{len(copied)} of the model's parameters ({size:,.1f} MiB) "
-            f"are this process's own, and not those served as {name!r}: {some_of(copied)}. "
+            f"are this process's own, and not those served as {name!r}: {some_of(copied, 10)}. "
             "transformers copies what it casts or fuses, and makes up what the checkpoint lacks. "
             "For a cast, give `xipc serve` the --dtype."
         )

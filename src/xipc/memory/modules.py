@@ -2,12 +2,13 @@
 
 import copy
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from xipc.memory import frameworks
 from xipc.memory.array import Array
 from xipc.memory.frameworks.base import attributes_of, warn
+from xipc.runtime.wording import some_of
 
 _NAMED = 10  # in a warning
 
@@ -85,7 +86,8 @@ def assign(module: Any, weights: Any, strict: bool) -> None:
     if initial := [places[0].path for _, places in own if any(place.saved for place in places)]:
         warn(
             f"the export lacks {len(initial)} of the module's tensors, which keep their present "
-            f"values: {some_of(initial)}. Of its own keys, these match nothing: {some_of(unused)}."
+            f"values: {some_of(initial, _NAMED)}. Of its own keys, these match nothing: "
+            f"{some_of(unused, _NAMED) if unused else 'none'}."
         )
     device, like = served[0][2].device, framework.like
     with torch.inference_mode(False), torch.no_grad():
@@ -97,12 +99,6 @@ def assign(module: Any, weights: Any, strict: bool) -> None:
         for _, owner, attribute, _ in places:
             setattr(owner, attribute, value)
     module.eval()  # in training mode, batch norm would write to its read-only statistics
-
-
-def some_of(names: Iterable[Any]) -> str:
-    shown = [repr(name) for name in names]
-    more = f" and {len(shown) - _NAMED} more" if len(shown) > _NAMED else ""
-    return ", ".join(shown[:_NAMED]) + more or "none"
 
 
 def _tensors(module: Any) -> Iterator[tuple[Any, list[_Place]]]:

@@ -12,6 +12,7 @@ from xipc.queue.pages import OWNER, UNIT, State
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.waking import Bell, Blocker
+from xipc.runtime.wording import some_of
 
 _T = TypeVar("_T")
 _MOST_NAMED = 4
@@ -101,8 +102,7 @@ class Doorbell:
 
 def _named(board: Board, numbers: Iterable[int]) -> str:
     names = list(dict.fromkeys(str(board.control.member(number)) for number in numbers if number))
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+    return some_of(names, _MOST_NAMED, str) if names else ""
 
 
 def _consumers(board: Board) -> str:

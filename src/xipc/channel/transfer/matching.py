@@ -13,6 +13,7 @@ from xipc.memory.array import arrays_in
 from xipc.memory.layout import Layout, aligned
 from xipc.memory.storage import Storage
 from xipc.memory.views import Reader, View
+from xipc.runtime.wording import some_of
 
 Select: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any] | Iterable[tuple[str, Any]]]
 
@@ -156,8 +157,3 @@ class Matcher:
                 f"{name!r} is {dtypes.spelled(*theirs[:2])} at {self._theirs}, and "
                 f"{dtypes.spelled(*ours[:2])} here{'; pass cast=True' if castable else ''}"
             )
-
-
-def some_of(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(map(repr, names[:3])) + more if names else "nothing"

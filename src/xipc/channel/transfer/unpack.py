@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from xipc.backend.errors import MismatchError, WaitTimeoutError, XipcError
 from xipc.channel.transfer.copies import Moves, Packer, Run
 from xipc.channel.transfer.direct import Source
-from xipc.channel.transfer.matching import Coming, Matcher, Matches, Take, some_of
+from xipc.channel.transfer.matching import Coming, Matcher, Matches, Take
 from xipc.channel.transfer.receive import Arrival, TransferReader
 from xipc.memory.layout import Layout, layout_of
 from xipc.memory.storage import Storage
 from xipc.memory.views import View
 from xipc.runtime import collector
+from xipc.runtime.wording import some_of
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from functools import wraps
+from functools import cache, wraps
 from multiprocessing.pool import Pool
 from multiprocessing.queues import JoinableQueue, Queue
 from typing import Any
@@ -69,15 +69,20 @@ def wait_for_the_mark() -> None:
         mark[1].wait(FOREVER)
 
 
+@cache
+def _has_started() -> Callable[[], bool]:
+    """PyTorch's check of whether it has started on a GPU. Asking for a stream would start it."""
+    torch = supported_torch().module
+    accelerator = torch.accelerator.current_accelerator()
+    return getattr(accelerator and getattr(torch, accelerator.type), "is_initialized", bool)
+
+
 def callers_stream() -> StreamRef | None:
     """The current stream, if the pickling thread would not follow its work anyway."""
-    framework = supported_torch()
-    torch = framework.module
-    accelerator = torch.accelerator.current_accelerator()
-    module = accelerator and getattr(torch, accelerator.type)
-    if not (hasattr(module, "is_initialized") and module.is_initialized()):
+    if not _has_started()():
         return None
-    current = torch.accelerator.current_stream()
+    framework = supported_torch()
+    current = framework.module.accelerator.current_stream()
     context = gpu_of(current.device) if current.stream_id else None
     stream = None if context is None else framework.current_stream(context)
     return stream if stream is not None and stream.state() == BUSY else None

@@ -1,5 +1,6 @@
 """Which of xipc's devices a tensor's memory is on."""
 
+from functools import cache
 from typing import Any, cast
 
 from xipc.backend import BackendUnavailableError
@@ -15,6 +16,7 @@ from xipc.runtime.context import Context, choose_backend, context_of, host
 from xipc.runtime.lifetime import StreamRef
 
 
+@cache
 def supported_torch() -> Torch:
     framework = cast(Torch, frameworks.named("torch"))
     if framework.exchange is None:

@@ -50,7 +50,7 @@ def _reduce_storage(torch: Torch, theirs: _Reducer, storage: Any) -> Any:
     # A program that has not asked for xipc's route expects to be able to write to what it gets.
     if stays_writable(storage):
         try:
-            return _rebuild_storage, (storages.send(torch, block.context, storage),)
+            return _rebuild_storage, (storages.send(torch, block.context, storage, False),)
         except _UNSHAREABLE as error:
             log.warning("a tensor in xipc's memory is sent as a copy: %s", error)
     return theirs(storage.clone())
@@ -90,7 +90,7 @@ def _by_xipc(torch: Torch, tensor: Any) -> Any:
     if unusual or tensor.nbytes != nbytes or not tensor.is_contiguous():
         view = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), *lazy
         whole = None
-    sent = storages.send(torch, context, storage, whole)
+    sent = storages.send(torch, context, storage, not on_cpu, whole)
     if tensor._backward_hooks:
         torch.module.utils.hooks.warn_if_has_hooks(tensor)
     is_parameter = type(tensor) is not torch.module.Tensor

@@ -15,6 +15,7 @@ from xipc.memory.frameworks.torch import Torch
 from xipc.memory.layout import layout_of
 from xipc.memory.storage import CPU
 from xipc.runtime import fork
+from xipc.sharing.protocol import tree
 from xipc.runtime.context import Context, host
 from xipc.runtime.lifetime import Streams, keep_alive
 
@@ -24,28 +25,31 @@ Sent: TypeAlias = tuple[str, str, str]
 
 @fork.per_process
 def _known() -> weakref.WeakValueDictionary[tuple[int, int], Any]:
-    """The storages that were sent or received, by address and size."""
+    """By address and size: those received, and as with PyTorch, the CPU's that were sent."""
     return weakref.WeakValueDictionary()
 
 
+_ONE_LEAF = tree.flatten(object())[0]
 _context_with = fork.per_process(context_with)
 _device_on = fork.per_process(partial(device_for, "tensors"))
 
 
-def send(torch: Torch, context: Context, storage: Any, whole: Any = None) -> Sent:
-    """`whole` is a contiguous tensor of all its bytes, if the caller has one."""
-    assert torch.exchange is not None
+def send(torch: Torch, context: Context, storage: Any, on_gpu: bool, whole: Any = None) -> Sent:
+    """`whole` is a contiguous tensor of all the storage's bytes, if the caller has one."""
     (unloaded := parcels()).check_serving()
-    ptr, nbytes = key = storage.data_ptr(), storage.nbytes()
-    on_gpu = context.dlpack_device != CPU and storage.device.type != "cpu"
     if whole is None:
+        assert torch.exchange is not None
+        layout = layout_of(dtypes.BYTE, (storage.nbytes(),), None)
         place = context.dlpack_device if on_gpu else CPU
-        whole = torch.exchange.make(storage, ptr, place, layout_of(dtypes.BYTE, (nbytes,), None))
+        whole = torch.exchange.make(storage, storage.data_ptr(), place, layout)
     dev, relay = _device_on(context), ordering.stream_for_export(context)
-    handle = str(dev.export(whole, once=True, stream=relay))
+    usual = dev._shortcut(_ONE_LEAF, [whole], True) if dev._shortcut and relay is None else None
+    handle = str(usual or dev.export(whole, once=True, stream=relay))
     unloaded.note(dev, handle)
-    _known()[key] = storage
-    return (handle, context.backend, context.info.uuid) if on_gpu else (handle, "", "")
+    if on_gpu:
+        return handle, context.backend, context.info.uuid
+    _known()[storage.data_ptr(), storage.nbytes()] = storage
+    return handle, "", ""
 
 
 def receive(torch: Torch, sent: Sent) -> tuple[Any, Any]:

@@ -1,0 +1,10 @@
+"""Pieces of errors' and warnings' text."""
+
+from collections.abc import Callable, Collection
+from itertools import islice
+from typing import Any
+
+
+def some_of(names: Collection[Any], most: int = 3, spell: Callable[[Any], str] = repr) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(spell, islice(names, most))) + more or "nothing"

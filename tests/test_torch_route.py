@@ -333,7 +333,8 @@ def relay(inbox, outbox, count, done):
 @scenario
 def many_tensors_pass_through_a_middle_process_and_leave_nothing(place):
     count, first, second, done = 300, context.Queue(), context.Queue(), context.Event()
-    (child := context.Process(target=relay, args=(first, second, count, done))).start()
+    (child := context.Process(target=relay, args=(first, second, 1 + count, done))).start()
+    first.put(put_on(place, torch.ones(1))), second.get(timeout=DEADLINE)  # the driver opens its files
     checks, files = [], open_files()
     for n in range(count):
         tensor = put_on(place, torch.full([5], n, dtype=[torch.int16, float][n % 2]))

@@ -216,6 +216,7 @@ static int follow(Stream *stream, int wait) {
 
 int cuStreamGetFlags(Stream *stream, unsigned *flags) {
     ENTER;
+    if (!is_default(stream) && stream->capturing) return stream->invalidated = 1, CAPTURE_UNSUPPORTED;
     return *flags = !is_default(stream) && !stream->blocking, OK;
 }
 

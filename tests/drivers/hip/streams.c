@@ -44,7 +44,7 @@ HIP(hipStreamWaitValue64, (void *stream, char *ptr, uint64_t value, unsigned fla
     if ((value & mask) != value) crash("hang: the mask hides the value");
     if (value >> 63) crash("compare unsigned, where CUDA compares signed");
     if (version < VERSION(7, 15) && is_capturing(stream)) crash("wait now, instead of capturing the wait");
-    /* A captured wait holds up nothing yet, and most questions about its stream ruin a capture. */
+    /* A captured wait holds up nothing yet, and asking CUDA for its stream's flags ruins the capture. */
     if (object->host && !is_capturing(stream)) note_wait(object, (size_t)(ptr - object->base), value, stream);
     return CUDA(cuStreamWaitValue64, stream, ptr, value, 0u);
 }

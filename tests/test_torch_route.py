@@ -334,7 +334,8 @@ def relay(inbox, outbox, count, done):
 def many_tensors_pass_through_a_middle_process_and_leave_nothing(place):
     count, first, second, done = 300, context.Queue(), context.Queue(), context.Event()
     (child := context.Process(target=relay, args=(first, second, 1 + count, done))).start()
-    first.put(put_on(place, torch.ones(1))), second.get(timeout=DEADLINE)  # the driver opens its files
+    first.put(put_on(place, torch.ones(1)))  # so that the driver has opened its own files
+    second.get(timeout=DEADLINE)
     checks, files = [], open_files()
     for n in range(count):
         tensor = put_on(place, torch.full([5], n, dtype=[torch.int16, float][n % 2]))

@@ -15,9 +15,9 @@ from xipc.memory.frameworks.torch import Torch
 from xipc.memory.layout import layout_of
 from xipc.memory.storage import CPU
 from xipc.runtime import fork
-from xipc.sharing.protocol import tree
 from xipc.runtime.context import Context, host
 from xipc.runtime.lifetime import Streams, keep_alive
+from xipc.sharing.protocol import tree
 
 Sent: TypeAlias = tuple[str, str, str]
 """The handle, and the backend and UUID of the GPU. Those are empty for host memory."""

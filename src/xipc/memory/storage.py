@@ -19,7 +19,7 @@ CPU = (1, 0)
 _MANY_COPIES = 8
 
 
-class _Loan:
+class _Token:
     """What a framework's array holds its storage by."""
 
     __slots__ = ("__weakref__", "storage")
@@ -84,10 +84,10 @@ class Storage:
 
     def lend(self) -> object:
         """What a framework's array of it is to hold."""
-        if self.block is None or (loans := self.block.loans) is None:
+        if self.block is None or (tokens := self.block.tokens) is None:
             return self
-        note_weakly(loans, loan := _Loan(self))
-        return loan
+        note_weakly(tokens, token := _Token(self))
+        return token
 
     def streams(self) -> Streams:
         """Those that it has been handed to."""
@@ -156,7 +156,7 @@ class Window(Exportable):
     def ptr(self) -> int:
         """The address that this device's kernels use."""
         if block := self._checked().block:
-            block.loans = None  # anything may be made of an address
+            block.tokens = None  # anything may be made of an address
         return self._ptr
 
     @property

@@ -46,11 +46,11 @@ class Block:
         "id",
         "index",
         "kind",
-        "loans",
         "memory",
         "origin",
         "recycled",
         "sharers",
+        "tokens",
         "users",
     )
 
@@ -64,7 +64,7 @@ class Block:
         self.users: set[weakref.ref[Any]] = set()
         """The block's storages, for tracing an array back to one. Twins move to `index`."""
         self.index: Any = None
-        self.loans: set[weakref.ref[Any]] | None = None
+        self.tokens: set[weakref.ref[Any]] | None = None
         """A token for each live framework array of the block; see `spare_forked_children`.
 
         `None` if they are not counted, or if the bytes can be reached in some other way.
@@ -145,12 +145,12 @@ class Block:
         A child keeps the mapping if a framework's array or a bare address could still reach it.
         """
         if self.context is host() or self.kind.name in PAGE_KINDS:
-            self.loans = set()
+            self.tokens = set()
             note_weakly(_spared, self)
 
     def leave_to_forked_children(self) -> None:
         """Let forked children keep the mapping and fds, since the user has the descriptor."""
-        self.loans = None
+        self.tokens = None
         fds.keep(self.id, self._fds)
 
     def _withdraw_unless_offered(self) -> None:
@@ -176,7 +176,7 @@ def check_room_for(blocks: Iterable[Block], spare: int = FDS_OF_A_CALL) -> None:
 
 def _drop_inherited() -> None:
     for block in still_alive(_spared):
-        if block.loans is not None and not block.loans:
+        if block.tokens is not None and not block.tokens:
             fds.forget(block.id, block._fds)
             (block.memory.mapping if isinstance(block.memory, Pages) else block.memory).free()
     _spared.clear()

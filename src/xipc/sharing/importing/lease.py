@@ -179,7 +179,7 @@ class Lease:
         offered = export.offer.regions.get(region.id) if export and export.offer else None
         if offered is None or readonly:
             return None
-        offered.block.loans = None  # the import's tensors reach it without a token
+        offered.block.tokens = None  # the import's tensors reach it without a token
         if offered.block.context is context:
             return offered.block
         if offered.fds and offered.block.kind.outlives_exporter:

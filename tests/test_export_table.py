@@ -559,9 +559,12 @@ def test_memory_stays_flat_over_many_cycles(fresh):
     owner, user = fresh.owner, fresh.user
 
     def cycles(count):
-        for _ in range(count):
-            handles = owner.run(export_many, owner.dev, fresh.tensor, 1000)
+        # Imports that have ended leave a block's index at its next look-up, which the 1 makes.
+        for size in [1000] * count + [1]:
+            handles = owner.run(export_many, owner.dev, fresh.tensor, size)
             user.run(take_and_drop, user.dev, fresh.primer, handles)
+            for handle in handles[::10]:
+                owner.dev.wait_released(handle, WAIT)
             fresh.assert_released(handles[-1])
         return owner.run(weigh), user.run(weigh)
 

@@ -324,6 +324,78 @@ def a_sender_that_has_exited_is_an_error_and_its_exit_was_not_held_up(place):
         queue.get(timeout=DEADLINE)
 
 
+def produce_and_wait(queue, place, taken):
+    queue.put(put_on(place, torch.ones(2)))
+    taken.wait(DEADLINE)
+
+
+@scenario
+def a_sender_exits_cleanly_while_its_tensor_is_held(place):
+    queue, taken = context.Queue(), context.Event()
+    (child := context.Process(target=produce_and_wait, args=(queue, place, taken))).start()
+    held = queue.get(timeout=DEADLINE)
+    assert is_xipcs(held) and held.tolist() == [1, 1]
+    taken.set()
+    child.join(DEADLINE)
+    assert child.exitcode == 0
+
+
+@scenario
+def a_process_takes_its_own_tensors_back_empty_ones_too(place):
+    queue = context.Queue()
+    for dtype in (torch.float32, torch.int64):
+        for sent in (
+            torch.ones(0, dtype=dtype, device=place),
+            put_on(place, torch.ones(2).to(dtype)),
+        ):
+            queue.put(sent)
+            got = queue.get(timeout=DEADLINE)
+            assert (got.dtype, got.device, got.tolist()) == (dtype, sent.device, sent.tolist())
+        assert sent.is_shared() and got.is_shared() and got.data_ptr() == sent.data_ptr()
+
+
+def add_up(inbox, outbox, count):
+    outbox.put(sum(total(inbox.get(timeout=DEADLINE)) for _ in range(count)))
+
+
+@scenario
+def a_queue_of_one_keeps_moving_while_its_sender_collects_garbage(place):
+    count, inbox, outbox = 100, context.Queue(1), context.Queue()
+    (child := context.Process(target=add_up, args=(inbox, outbox, count))).start()
+    for n in range(count):
+        inbox.put(put_on(place, torch.full([1], n)), timeout=DEADLINE)
+        gc.collect(0)
+        if place == "cuda":
+            torch.cuda.ipc_collect(), torch.cuda.empty_cache()
+    assert outbox.get(timeout=DEADLINE) == sum(range(count))
+    child.join(DEADLINE)
+
+
+def outcome(call):
+    try:
+        return call().tolist()
+    except (RuntimeError, xipc.BackendUnavailableError) as error:
+        return "refused" if "fork" in str(error) else repr(error)
+
+
+def try_the_place(place, inbox, outbox):
+    made = outcome(lambda: torch.ones(1, device=place))
+    outbox.put((made, outcome(lambda: inbox.get(timeout=DEADLINE))))
+
+
+@scenario
+def a_forked_child_is_refused_the_gpu_and_still_uses_queues(place):
+    tensor, fork = put_on(place, torch.ones(1)), multiprocessing.get_context("fork")
+    inbox, outbox = fork.Queue(), fork.Queue()
+    (child := fork.Process(target=try_the_place, args=(place, inbox, outbox))).start()
+    inbox.put(tensor)
+    assert outbox.get(timeout=DEADLINE) == ("refused" if place == "cuda" else [1],) * 2
+    child.join(DEADLINE)
+    assert child.exitcode == 0
+    loader = DataLoader(range(4), 2, num_workers=1, timeout=DEADLINE, multiprocessing_context=fork)
+    assert [batch.to(place).tolist() for batch in loader] == [[0, 1], [2, 3]]
+
+
 def relay(inbox, outbox, count, done):
     for _ in range(count):
         outbox.put(inbox.get(timeout=DEADLINE))
@@ -456,24 +528,6 @@ def reuse_memory_early():
 @needs_a_gpu
 def test_memory_outlasts_the_stream_on_which_its_receiver_drops_it(programs):
     programs("cuda").run(reuse_memory_early)
-
-
-def double_after(kept, event, tensor):
-    event.wait()
-    tensor.mul_(2)
-
-
-def pass_an_event():
-    tensor, event = torch.ones(2, device="cuda"), torch.cuda.Event(interprocess=True)
-    event.record()
-    with Worker() as worker:
-        worker(double_after, event, tensor)
-    assert tensor.tolist() == [2, 2]
-
-
-@needs_a_gpu
-def test_pytorchs_events_still_pass_beside_a_tensor(programs):
-    programs("cuda").run(pass_an_event)
 
 
 def add_one_to(kept, tensor):

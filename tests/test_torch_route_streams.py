@@ -1,4 +1,4 @@
-"""The streams of GPU tensors after `install()`, with the imitation of PyTorch on the stand-in."""
+"""Streams and devices after `install()`, with the imitation of PyTorch on the stand-in."""
 
 import multiprocessing
 import pickle
@@ -55,6 +55,21 @@ def test_a_receiver_follows_the_stream_that_was_current_at_put(ends):
     time.sleep(MOMENT)
     gate.set(1)
     assert receiver.result() == b"new"
+
+
+def index_of(tensor):
+    return tensor.device.index
+
+
+def test_a_tensor_lands_on_its_gpu_whatever_each_process_calls_it(spawn):
+    sender, receiver = (
+        spawn("cuda", **imitation(), CUDA_VISIBLE_DEVICES=visible) for visible in ("1", "0,1")
+    )
+    sender.run(xipc.integrations.torch.install)
+    tensor = sender.run(new_tensor, b"data")
+    received = receiver.run(pickle.loads, sender.run(put, tensor))
+    assert (sender.run(index_of, tensor), receiver.run(index_of, received)) == (0, 1)
+    assert receiver.run(read, received) == b"data"
 
 
 @pytest.mark.parametrize("meeting", ["dropped there", "received again there"])

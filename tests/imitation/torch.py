@@ -75,7 +75,8 @@ UntypedStorage = Storage
 
 class Tensor:
     layout, dtype, is_meta, is_quantized = strided, uint8, False, False
-    device, is_cpu, is_nested, is_leaf = Storage.device, False, False, True
+    is_cpu, is_nested, is_leaf = False, False, True
+    device = property(lambda self: self._storage.device)
     requires_grad, _backward_hooks = False, None
 
     def __init__(self, storage, ptr, shape):
@@ -118,7 +119,7 @@ class Tensor:
         return self
 
     def read(self):
-        _call(cu.cuCtxSetCurrent, _context)
+        _call(cu.cuCtxSetCurrent, _call(cu.cuDevicePrimaryCtxRetain, self.device.index))
         out = ctypes.create_string_buffer(self.numel())
         _call(cu.cuMemcpyAsync, ctypes.addressof(out), self.ptr, len(out), _current_stream)
         _call(cu.cuStreamSynchronize, _current_stream)
@@ -151,6 +152,7 @@ def _wrap(managed, out):
     delete = PYFUNCTYPE(None, c_void_p)(managed[0].deleter)
     shape = described.shape[: described.ndim]
     storage = Storage(described.data, math.prod(shape), lambda: delete(address))
+    storage.device = _Device("cuda", described.device[1])
     tensor = Tensor(storage, described.data, shape)
     ctypes.pythonapi.Py_IncRef(py_object(tensor))
     out[0] = id(tensor)
@@ -159,7 +161,8 @@ def _wrap(managed, out):
 
 @PYFUNCTYPE(c_int, py_object, POINTER(_DLTensor))
 def _describe(tensor, out):
-    out[0] = _DLTensor(tensor.ptr, (2, 0), len(tensor.shape), (1, 8, 1, 0), tensor._sizes)
+    place = 2, tensor.device.index
+    out[0] = _DLTensor(tensor.ptr, place, len(tensor.shape), (1, 8, 1, 0), tensor._sizes)
     return 0
 
 

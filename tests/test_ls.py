@@ -6,6 +6,7 @@ import os
 import pytest
 
 import standins
+from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import eventually
 
 MIB = 1 << 20
@@ -55,6 +56,20 @@ def test_it_shows_a_channels_receivers(dev, peer, ls):
         [channel] = ls()[os.getpid()]["exports"]
     assert (channel["channel"], channel["holders"][0]["pid"], rx.id) == (True, peer.process.pid, 1)
     assert sizes(channel["memory"])["host", "virtual"] == 3 * MIB
+
+
+def test_a_publishers_snapshots_are_in_its_row_until_it_closes(dev, peer, ls):
+    pub, sub = dev.publisher("w"), peer.dev.subscriber("w")
+    [idle] = ls()[os.getpid()]["exports"]
+    for _ in range(2):
+        pub.publish({"w": dev.alloc(8 * MIB)})
+    sub.update({"w": peer.dev.alloc(8 * MIB)}, timeout=DEADLINE)
+    [row] = ls()[os.getpid()]["exports"]
+    grown = sum(sizes(row["memory"]).values()) - sum(sizes(idle["memory"]).values())
+    assert (grown, [holder["leases"] for holder in row["holders"]]) == (16 * MIB, [1])
+    peer.stop()
+    pub.close()
+    assert sizes(ls()[os.getpid()]["memory"])["host", "virtual"] >= 8 * MIB
 
 
 def test_memory_stays_visible_after_its_exporter_has_closed_or_died(dev, peer, ls, folder):

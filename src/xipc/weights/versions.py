@@ -108,7 +108,9 @@ class Versions:
             data, readonly = Buffer(memory.storage, 0, memory.nbytes), memory.kind.enforces_readonly
             offer = offer_of(self.context, tree.flatten([data, catalog]), readonly, ordered=False)
             old = memory.handle
-            memory.handle = server.server_in(self._folder).export(self._owner, offer, None)
+            memory.handle = server.server_in(self._folder).export(
+                self._owner, offer, None, snapshot_of=self._name
+            )
             memory.exported = contents
             self._revoke(old)
         if self.why_closed is not None:

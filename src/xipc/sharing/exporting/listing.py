@@ -9,7 +9,7 @@ from typing import Any
 
 from xipc.runtime import fork
 from xipc.runtime.block import Block
-from xipc.sharing.exporting.registry import Registry
+from xipc.sharing.exporting.registry import Export, Registry
 from xipc.sharing.protocol import messages
 
 
@@ -29,10 +29,7 @@ def introduce() -> messages.Hello:
 
 def describe(exports: Registry) -> messages.Listing:
     rows, everything = [], set()
-    for export, offer, holders in exports.snapshot():
-        if export.what == "part":
-            continue
-        blocks = [offered.block for offered in offer.regions.values()]
+    for export, blocks, holders in _listed(exports):
         everything.update(blocks)
         counts = Counter((hello.pid, hello.program) for hello in holders)
         who = [messages.Holder(*holder, leases) for holder, leases in counts.items()]
@@ -46,6 +43,21 @@ def describe(exports: Registry) -> messages.Listing:
     orphans = [block for mapped in _live(orphaned()) for block in _live(mapped)]
     me = introduce()
     return messages.Listing(me.pid, me.program, rows, _holdings(everything), _holdings(orphans))
+
+
+def _listed(exports: Registry) -> list[tuple[Export, list[Block], list[messages.Hello]]]:
+    """A snapshot counts as its publisher's memory. Once revoked, it has a row of its own."""
+    publishers: dict[str | None, list[Block]] = {}
+    rows = []
+    for export, offer, holders in exports.snapshot():  # oldest first
+        blocks = [offered.block for offered in offer.regions.values()]
+        if export.snapshot_of in publishers and not export.revoked:
+            publishers[export.snapshot_of] += blocks
+        elif export.what != "part":
+            rows.append((export, blocks, holders))
+            if export.what == "publisher":
+                publishers[export.name] = blocks
+    return rows
 
 
 def _live(table: Any) -> list[Any]:

@@ -64,6 +64,8 @@ class Export:
     what: str = "export"
     """"export"; or "channel", "publisher", "queue" or a queue's "part", which have `admit`."""
     stats: Callable[[], Stats] | None = None
+    snapshot_of: str | None = None
+    """The name of the publisher whose snapshot this is."""
     claimant: bytes | None = None
     """The lease whose import of a `once` export is under way."""
 

@@ -63,6 +63,7 @@ class Server:
         on_replaced: Callable[[], object] | None = None,
         what: str = "export",
         stats: Callable[[], Stats] | None = None,
+        snapshot_of: str | None = None,
     ) -> Handle:
         expires = None if ttl is None else time.monotonic() + ttl
         export = Export(
@@ -75,6 +76,7 @@ class Server:
             on_replaced=on_replaced,
             what=what,
             stats=stats,
+            snapshot_of=snapshot_of,
         )
         try:
             self.listen(owner)

@@ -33,6 +33,8 @@ for message in frames:
     assert_type(message.data, torch.Tensor)
 jobs: xipc.Queue[dict[str, torch.Tensor]] = dev.queue("jobs")
 assert_type(jobs.get_many(4)[0].data["ids"], torch.Tensor)
+jobs.put({"ids": tensor})
+q.put(tensor)
 assert_type(xipc.integrations.torch.share_(tensor), torch.Tensor)
 try:
     rx.recv_into({})
@@ -45,6 +47,8 @@ dev.sender("frames", 64, policy="newest")  # arg-type
 dev.import_(dev.export(dev.signal())).read()  # attr-defined
 frames.recv().data.no_such_method()  # attr-defined
 sub.update({}).version  # union-attr
+jobs.put(tensor)  # arg-type
+jobs.request([tensor])  # arg-type
 """
 
 

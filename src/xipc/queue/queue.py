@@ -75,7 +75,7 @@ class Queue(Waitable, Generic[Data]):
         return self._max_items
 
     def put(
-        self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
+        self, obj: Data, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> None:
         """Copy an array, or a tree of them, into the queue. This waits while there is no room.
 
@@ -98,7 +98,7 @@ class Queue(Waitable, Generic[Data]):
         sending.send(board, board.items, board.items.read(obj, stream, "put"), meta, timeout)
 
     async def put_async(
-        self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
+        self, obj: Data, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> None:
         """As `put`, without blocking the event loop. If it is cancelled, nothing was put.
 
@@ -174,7 +174,7 @@ class Queue(Waitable, Generic[Data]):
         )
 
     def request(
-        self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
+        self, obj: Data, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> Request:
         """Put an item that its consumer is to reply to. Its errors are those of `put`.
 
@@ -199,7 +199,7 @@ class Queue(Waitable, Generic[Data]):
         return Request(board, sending.send(board, board.items, message, meta, timeout, True))
 
     async def request_async(
-        self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
+        self, obj: Data, meta: Any = None, *, stream: object = None, timeout: float | None = None
     ) -> Request:
         """As `request`, without blocking the event loop.
 

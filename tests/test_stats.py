@@ -88,6 +88,13 @@ def test_a_time_out_names_the_process_that_it_waited_for(dev, peer):
             call()
 
 
+def test_a_wait_for_a_name_says_what_it_was_to_be(dev):
+    calls = dev.import_, dev.receiver, dev.subscriber, dev.queue
+    for call, what in zip(calls, ["an export", "a channel", "a publisher", "a queue"], strict=True):
+        with pytest.raises(xipc.WaitTimeoutError, match=f"{what} named 'typo'"):
+            call("typo", timeout=0)
+
+
 @pytest.mark.parametrize("policy", ["block", "latest"])
 def test_a_sender_may_refuse_to_send_to_nobody(dev, peer, policy):
     tx = dev.sender("frames", 8, policy=policy, require_receiver=True)

@@ -19,7 +19,7 @@ class XipcError(Exception):
 
 
 class MismatchError(ValueError):
-    """The arrays of a transfer do not fit those that `Receiver.recv_into` was given."""
+    """What comes does not fit the arrays given to `Receiver.recv_into` or `Subscriber.update`."""
 
     written: Sequence[str] = ()
     """The names of the arrays that were written whole before the mismatch came to light."""

@@ -82,9 +82,10 @@ def test_a_mismatch_writes_nothing_and_loses_no_version(dev: Device, peer: Peer)
     for wrong, cause in (
         ({**own, "b": peer.dev.alloc(4)}, r"'b' is uint8\[5000\] at the publisher"),
         ({"a": own["a"]}, "the publisher has 'b'"),
-        ({**own, "c": peer.dev.alloc(4)}, "the publisher does not have 'c'"),
+        ({**own, "c": peer.dev.alloc(4)}, "the publisher does not have 'c'.*strict=False"),
+        ({f"model.{name}": own[name] for name in own}, "has 'a'.*it has 'model.a'.*select="),
     ):
-        with pytest.raises(ValueError, match=f"{cause}.*Nothing was written"):
+        with pytest.raises(xipc.MismatchError, match=f"{cause}.*Nothing was written"):
             sub.update(wrong)
     assert (number_in(own), sub.update(own).version, number_in(own)) == (0, pub.version, 1)
 

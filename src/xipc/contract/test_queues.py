@@ -113,7 +113,7 @@ def test_a_full_queue_makes_put_wait_and_items_are_released_in_any_order(
 def test_max_items_bounds_it_too(dev: Device) -> None:
     q = dev.queue("q", create=True, nbytes=64 * KIB, max_items=2)
     q.put(None, 0), q.put(None, 1)  # type: ignore[func-returns-value]
-    with pytest.raises(xipc.WaitTimeoutError, match=r"2 of 2 items.*has none"):
+    with pytest.raises(xipc.WaitTimeoutError, match=r"2 of 2 items.*has no consumer to take"):
         q.put(None, 2, timeout=0)
     q.get(timeout=WAIT).release()
     q.put(None, 3, timeout=WAIT)

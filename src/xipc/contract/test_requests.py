@@ -103,7 +103,9 @@ def test_a_reply_is_for_a_request_that_is_held_and_has_none(dev: Device) -> None
 
 
 def time_out(request: xipc.Request) -> None:
-    with pytest.raises(xipc.WaitTimeoutError, match="a reply"):
+    with pytest.raises(xipc.WaitTimeoutError, match=r"a reply.*request is now cancelled"):
+        request.result(timeout=0)
+    with pytest.raises(xipc.ClosedError, match="timed out"):
         request.result(timeout=0)
 
 

@@ -156,7 +156,10 @@ class Board(ext.Board):
         return ClosedError("this Queue is closed")
 
     def over(self) -> ClosedError:
-        return ClosedError("this item has been released, or this request has ended")
+        return ClosedError(
+            "this item has been released; or this request has ended, as it gave its result, timed "
+            "out or was cancelled"
+        )
 
     def too_large(self, nbytes: int, arena: int) -> ValueError:
         what, limit = ("reply", "reply_nbytes") if arena else ("item", "nbytes")

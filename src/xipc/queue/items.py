@@ -399,4 +399,5 @@ class Request:
             entry.cancel()
 
     def _awaited(self) -> str:
-        return waiting.for_a_reply(self._board, self._checked().record)
+        awaited = waiting.for_a_reply(self._board, self._checked().record)
+        return f"{awaited}. The request is now cancelled"

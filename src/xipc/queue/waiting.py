@@ -105,9 +105,11 @@ def _named(board: Board, numbers: Iterable[int]) -> str:
     return some_of(names, _MOST_NAMED, str) if names else ""
 
 
-def _consumers(board: Board) -> str:
+def _who_must_take(board: Board, what: str) -> str:
     named = _named(board, (m.number for m in board.control.members() if m.consumes and not m.left))
-    return named or f"a consumer, of which the queue of {_named(board, [OWNER])} has none,"
+    if named:
+        return f"{named} must take {what}"
+    return f"the queue of {_named(board, [OWNER])} has no consumer to take {what}"
 
 
 def for_room(board: Board, is_reply: bool) -> str:
@@ -116,7 +118,7 @@ def for_room(board: Board, is_reply: bool) -> str:
     held = _named(board, (r.holder for r in placed if r.state != State.READY or not r.settled))
     causes = [f"{held} must finish with what is held there"] if held else []
     if not is_reply and any(record.state == State.READY for record in records):
-        causes.append(f"{_consumers(board)} must take the items that wait")
+        causes.append(_who_must_take(board, "the items that wait"))
     unread = State.READY if is_reply else State.SPENT
     if askers := _named(board, (record.asker for record in records if record.state == unread)):
         causes.append(f"{askers} must take the replies that have come")
@@ -147,6 +149,6 @@ def for_a_reply(board: Board, item: int) -> str:
     records = board.records(item)
     if any(record.state == State.READY and not record.is_reply for record in records):
         if all(record.settled for record in records):
-            return f"a reply: {_consumers(board)} must take the request"
+            return f"a reply: {_who_must_take(board, 'the request')}"
         return f"a reply: the stream of {_named(board, [board.number])} must write the request"
     return f"a reply from {_named(board, (record.holder for record in records)) or 'its worker'}"

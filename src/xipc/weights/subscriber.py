@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, overload
 
+from xipc.backend.errors import MismatchError
 from xipc.channel.area import SlotUse
 from xipc.channel.transfer.copies import Moves, Packer, Run
 from xipc.channel.transfer.matching import Coming, Matcher, Select
@@ -171,7 +172,7 @@ class Subscriber(Waitable):
             What was written, or `None` if there is no new version.
 
         Raises:
-            ValueError: A name, shape or dtype differs.
+            MismatchError: A name, shape or dtype differs.
             PeerLostError: The publisher has died or failed. Later calls follow its successor.
             EndOfStreamError: The publisher has closed. Later calls follow its successor.
 
@@ -422,7 +423,7 @@ class Subscriber(Waitable):
             matches = matcher.match(coming)
             missing, unexpected = matcher.left([matches])
         except ValueError as error:
-            raise ValueError(f"cannot update: {error}. Nothing was written.") from None
+            raise MismatchError(f"cannot update: {error}. Nothing was written.") from None
         runs = [
             Run(view, each.array + each.offset, each.layout, 0, each.layout.nbytes)
             for each, view in matches.takes

@@ -73,7 +73,10 @@ class Matcher:
             [each.name for each in coming if each[1:] not in taken] if taken is not None else []
         )
         if unexpected and self._strict:
-            raise ValueError(f"{self._theirs} has {unexpected[0]!r}, and this side does not")
+            raise ValueError(
+                f"{self._theirs} has {unexpected[0]!r}, and this side does not (it has "
+                f"{some_of(views)}); rename it with select=, or leave it out with strict=False"
+            )
         return Matches(takes, unexpected)
 
     def left(self, matches: Sequence[Matches]) -> tuple[list[str], list[str]]:
@@ -85,11 +88,13 @@ class Matcher:
             first = {named.ties.get(name, name) for name in got}
             missing = [name for name in named.views if named.ties.get(name, name) not in first]
         if missing and self._strict:
-            raise ValueError(f"{self._theirs} does not have {some_of(sorted(missing))}")
+            raise ValueError(
+                f"{self._theirs} does not have {some_of(sorted(missing))}; strict=False allows that"
+            )
         if not got and (missing or unexpected):
             raise ValueError(
                 f"none of the names match: {self._theirs} has {some_of(unexpected)}, and this "
-                f"side {some_of(missing)}"
+                f"side {some_of(missing)}; rename them with select="
             )
         return missing, unexpected
 

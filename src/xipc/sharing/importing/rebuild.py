@@ -211,7 +211,8 @@ class Import:
                     pass  # its next holder may be starting
             check_open()
             if not self._deadline.left():
-                raise self._deadline.error(f"an export named {target!r} in {self._folder!r}")
+                what = f"a {self._joins}" if self._joins else "an export"
+                raise self._deadline.error(f"{what} named {target!r} in {self._folder!r}")
             time.sleep(self._deadline.left(min(0.05, 1e-3 + self._deadline.elapsed() / 8)))
 
     def _landing(self, backend: str, uuid: str) -> tuple[Context, DeviceInfo]:

@@ -306,7 +306,8 @@ class Queue(Waitable, Generic[Data]):
             ...     len(items)
             1
         """
-        count, items, first = integer("max_items", max_items, least=1), Batch[Data](), None
+        count, first = integer("max_items", max_items, least=1), None
+        items: Batch[Data] = Batch()
         try:
             items.append(first := self.get(framework, timeout, stream=stream))
             self._add_more(items, count, framework, stream)
@@ -329,7 +330,8 @@ class Queue(Waitable, Generic[Data]):
             >>> q.put(torch.ones(2))
             >>> asyncio.run(q.get_many_async(8))[0].release()
         """
-        count, items, first = integer("max_items", max_items, least=1), Batch[Data](), None
+        count, first = integer("max_items", max_items, least=1), None
+        items: Batch[Data] = Batch()
         try:
             items.append(first := await self.get_async(framework, timeout, stream=stream))
             self._add_more(items, count, framework, stream)

@@ -17,13 +17,14 @@ from xipc.channel.transfer.copies import Packer, Run
 from xipc.cli import checkpoint
 from xipc.cli.checkpoint import CheckpointError, Stored
 from xipc.cli.terminal import size
+from xipc.memory import casts, dtypes
 from xipc.memory.layout import aligned, parse_layout
 from xipc.memory.views import Reader
 from xipc.runtime.deadline import FOREVER
 from xipc.sharing.protocol import names
 from xipc.sharing.protocol.model_files import ModelFiles
 
-DTYPES = "float32", "bfloat16", "float16"
+DTYPES = tuple(map(dtypes.name_of, casts.FORMATS))
 _STAGE_BYTES = 16 << 20
 _MOST_SETTINGS_BYTES = 32 << 20
 

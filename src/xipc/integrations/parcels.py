@@ -58,18 +58,20 @@ class _Pipe:
         return (connection := self._connection()) is not None and not connection.closed
 
     def has_readers(self) -> bool:
-        poll = select.poll()
-        poll.register(self.file, 0)
-        return not poll.poll(0)
+        return not self._reports(0)
 
     def is_written_to(self) -> bool:
         """Only the other end of a two-way connection can do that."""
-        poll = select.poll()
-        poll.register(self.file, select.POLLIN)
-        return bool(poll.poll(0))
+        return self._reports(select.POLLIN)
 
     def is_empty(self) -> bool:
         return not any(fcntl.ioctl(self.file, self._count_unread, bytes(4)))
+
+    def _reports(self, events: int) -> bool:
+        """Any of those events now; or an error or hang-up, which `poll` always reports."""
+        poll = select.poll()
+        poll.register(self.file, events)
+        return bool(poll.poll(0))
 
 
 class Parcels:

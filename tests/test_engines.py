@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import standins
+
 CLUSTER = Path(__file__).with_name("cluster.py")
 # When the script ends, so does every process that it started, since it is pid 1.
 ISOLATED = ["--map-root-user", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
@@ -45,7 +47,8 @@ def test_under_torchrun_one_rank_on_each_node_publishes_what_was_broadcast():
 def test_ray_actors_share_on_a_node_and_copy_between_nodes():
     printed = run_cluster("ray")
     assert "the owner sees [2.0, 2.0, 2.0, 2.0]" in printed
-    assert "the transport's scenarios passed" in printed
+    place = "cuda" if standins.HAS_GPU else "cpu"
+    assert f"the transport's scenarios passed on {place}" in printed
 
 
 def test_the_benchmark_times_ray_with_xipc_and_with_its_object_store():

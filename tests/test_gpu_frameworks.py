@@ -13,6 +13,7 @@ import xipc
 from tensors import describe, describe_import, layouts_of
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, filled
+from xipc.memory.window import storage_of
 
 pytestmark = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
 
@@ -370,7 +371,7 @@ def cupy_streams_that_stay(dev):
             dev.copy(cupy.from_dlpack(resident), source)
         streams.append(weakref.ref(stream))
     time.sleep(MOMENT)
-    tracked = [stream.handle for stream in resident._checked().streams().values()]
+    tracked = [stream.handle for stream in storage_of(resident).streams().values()]
     return sum(ref() is not None for ref in streams), in_use.ptr in tracked
 
 

@@ -14,6 +14,7 @@ import pytest
 import xipc
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, eventually, filled, held_stream, open_files
+from xipc.memory.window import storage_of
 
 
 def steps_of(call):
@@ -114,7 +115,7 @@ def memfds_of(pid):
 
 
 def inode_of(thing):
-    return os.fstat(thing._checked().block.descriptor()[1].fds[0]).st_ino
+    return os.fstat(storage_of(thing).block.descriptor()[1].fds[0]).st_ino
 
 
 def fork_a_worker(dev):

@@ -12,6 +12,7 @@ import xipc
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, eventually, filled, held_stream
 from xipc.memory import copying, twins
+from xipc.memory.window import storage_of
 from xipc.sharing.exporting.server import Server
 from xipc.sharing.importing.lease import Lease
 from xipc.sync.timeline import Timeline
@@ -81,7 +82,7 @@ def test_a_consumer_waits_for_the_copies_of_every_thread(dev, pool, monkeypatch)
 
 def test_a_buffer_that_threads_grow_has_the_largest_size(dev, pool, monkeypatch):
     buffer = dev.alloc(8)
-    entered = slow_once(monkeypatch, type(buffer._checked().block), "grow")
+    entered = slow_once(monkeypatch, type(storage_of(buffer).block), "grow")
     smaller = pool.submit(buffer.grow, 1 << 16)
     assert entered.wait(30)
     buffer.grow(1 << 20)

@@ -27,6 +27,7 @@ from xipc.contract.probes import MOMENT, eventually, held_stream, open_files
 from xipc.integrations.parcels import parcels
 from xipc.integrations.torch import install, ordering, share_, uninstall
 from xipc.integrations.torch.places import block_under
+from xipc.sync.stream import ref_of
 
 needs_a_gpu = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
 context = multiprocessing.get_context("forkserver")
@@ -472,7 +473,7 @@ def late_writer(place, tensor):
         for user in block_under(tensor.untyped_storage()).users:
             user().copies = None
             user().lifetime.streams.clear()
-        with mock.patch.object(ordering, "callers_stream", stream._checked):
+        with mock.patch.object(ordering, "callers_stream", lambda: ref_of(stream)):
             yield
         time.sleep(MOMENT)
         gate.set(1)

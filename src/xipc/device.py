@@ -40,7 +40,7 @@ from xipc.sharing.native import NativeHandle
 from xipc.sharing.protocol import names, tree
 from xipc.sharing.protocol.handle import Handle
 from xipc.sharing.protocol.socket_dir import default_folder
-from xipc.sync.counter import Counter, NativeEvent, Shareable
+from xipc.sync.counter import Counter, NativeEvent, Shareable, counter_of, note_exit
 from xipc.sync.event import Event
 from xipc.sync.signal import Signal
 from xipc.sync.stream import Stream, any_stream, stream_of
@@ -131,7 +131,7 @@ class Device:
             self._end_senders(cleanly=False)
             for made in still_alive(self._made):
                 if isinstance(made, Shareable):
-                    made._note_exit(error)
+                    note_exit(made, error)
         self.close()
 
     def __reduce__(self) -> Any:
@@ -736,7 +736,7 @@ class Device:
         ref, reader = any_stream(context, stream), Reader(context)
         for leaf in tree.flatten(obj)[1]:
             if isinstance(leaf, Shareable):
-                leaf._checked().lifetime.track(ref)
+                counter_of(leaf).lifetime.track(ref)
                 continue
             view = reader.read(leaf)
             locate.find_storage(view, addresses())

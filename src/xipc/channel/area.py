@@ -10,6 +10,7 @@ from xipc.memory.buffer import Buffer
 from xipc.memory.frameworks import Framework
 from xipc.memory.layout import Layout
 from xipc.memory.storage import CPU, Storage
+from xipc.memory.window import storage_of
 from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.lifetime import Lifetime, StreamMarker, StreamRef
 from xipc.sync.stream import stream_of
@@ -57,7 +58,7 @@ class Area:
 
         `written` has the lifetimes of other memory that the area's streams write or wait on.
         """
-        self.storage = storage = data._checked()
+        self.storage = storage = storage_of(data)
         if storage.block is not None:
             storage.block.recycled = True
         self.context, self.ptr = storage.context, data.ptr

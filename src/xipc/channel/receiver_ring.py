@@ -19,7 +19,7 @@ from xipc.memory.buffer import Buffer
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.waking import Bell, Blocker
 from xipc.sharing.protocol.messages import malformed
-from xipc.sync.counter import Counter
+from xipc.sync.counter import Counter, counter_of
 from xipc.sync.signal import Signal
 from xipc.sync.timeline import Cause
 
@@ -56,12 +56,12 @@ class ReceiverRing(ext.Receiving, Ring):
         if max_held and first > 1:
             first -= 1  # the newest message is still there
         self._done_signal: Signal = field_of(welcome, "done", Signal)
-        done: Counter = self._done_signal._checked()
+        done: Counter = counter_of(self._done_signal)
         self._done = done.timeline.cell
         self._bell, self._sender_rings = bell, bell is not None
         self._row = HostWords(welcome.get("row"), r.row_bytes(slots, self._sender_rings))
         self._watches: list[ext.Watch] = []
-        counters = [field_of(welcome, "filled", Signal)._checked(), done]
+        counters = [counter_of(field_of(welcome, "filled", Signal)), done]
         data, control = field_of(welcome, "data", Buffer), welcome.get("control")
         fields = self.set_up(data, control, slots, slot_bytes, max_held, counters, self._row)
         super().__init__(fields, done.timeline, self._row.address, first)

@@ -12,6 +12,7 @@ from xipc.channel.area import Area
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import aligned
 from xipc.memory.storage import Storage
+from xipc.memory.window import host_ptr_of, offset_of, storage_of
 from xipc.runtime.context import Context, host
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
@@ -65,11 +66,15 @@ class HostWords:
     """Host memory as bytes and as 64-bit words. `load` and `store` are sequentially consistent."""
 
     def __init__(self, buffer: object, nbytes: int) -> None:
-        if not isinstance(buffer, Buffer) or not buffer._host_ptr or buffer.nbytes < nbytes:
+        if (
+            not isinstance(buffer, Buffer)
+            or not (address := host_ptr_of(buffer))
+            or buffer.nbytes < nbytes
+        ):
             raise malformed("a channel's control memory is missing or too small")
-        if buffer.readonly or buffer._host_ptr % 8:
+        if buffer.readonly or address % 8:
             raise malformed("a channel's control memory is read-only or misaligned")
-        self._storage, self.address = buffer._checked(), buffer._host_ptr
+        self._storage, self.address = storage_of(buffer), address
         self.bytes = memoryview((ctypes.c_char * nbytes).from_address(self.address)).cast("B")
         self.words = self.bytes.cast("Q")
 
@@ -96,7 +101,7 @@ class Ring(Area):
         """Returns the fields of C's `Ring`. `filled` is the first of this end's `counters`."""
         self.slots, self.slot_bytes, self.max_held = slots, slot_bytes, max_held
         self.stride = aligned(slot_bytes)
-        if data.nbytes < slots * self.stride or data._offset:
+        if data.nbytes < slots * self.stride or offset_of(data):
             raise malformed("a channel's ring is smaller than its slots")
         self.control = HostWords(control, control_bytes(slots))
         self.filled = counters[0].timeline

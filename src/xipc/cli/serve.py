@@ -20,9 +20,13 @@ from xipc.cli.terminal import size
 from xipc.memory import casts, dtypes
 from xipc.memory.layout import aligned, parse_layout
 from xipc.memory.views import Reader
+from xipc.memory.window import (
+    host_ptr_of,
+)
 from xipc.runtime.deadline import FOREVER
 from xipc.sharing.protocol import names
 from xipc.sharing.protocol.model_files import ModelFiles
+from xipc.sync.stream import ref_of
 
 DTYPES = tuple(map(dtypes.name_of, casts.FORMATS))
 _STAGE_BYTES = 16 << 20
@@ -96,7 +100,7 @@ class _Stage:
     def __init__(self, dev: xipc.Device) -> None:
         self._dev, self._buffer, self.stream = dev, dev.alloc(_STAGE_BYTES, "pinned"), dev.stream()
         self._bytes = memoryview(
-            (ctypes.c_char * _STAGE_BYTES).from_address(self._buffer._host_ptr or 0)
+            (ctypes.c_char * _STAGE_BYTES).from_address(host_ptr_of(self._buffer) or 0)
         )
         self._packer: Packer | None = None
 
@@ -114,7 +118,7 @@ class _Stage:
         layout = parse_layout(count, served)
         self._packer = self._packer or Packer(context)
         moves = self._packer.prepare([Run(view, 0, layout, 0, layout.nbytes)], inward=True)
-        moves.enqueue(self.stream._checked(), target.ptr, FOREVER)
+        moves.enqueue(ref_of(self.stream), target.ptr, FOREVER)
         return layout.nbytes
 
 

@@ -22,6 +22,10 @@ from xipc.contract.probes import (
     is_allocated,
     with_fewest_fds,
 )
+from xipc.memory.window import (
+    storage_of,
+)
+from xipc.sync.stream import ref_of
 
 MANY = 24
 
@@ -33,7 +37,7 @@ def test_a_stream_goes_after_its_work_although_its_memory_stays(dev: Device, end
     targets = [dev.alloc(7, kind.name, stream) for kind in dev.kinds.values() if kind.exportable]
     dev.copy(targets, [source] * len(targets), stream)
     signal.set_on(stream, 1)
-    keeper = weakref.ref(stream._checked().owner)
+    keeper = weakref.ref(ref_of(stream).owner)
     if ending == "closed":
         stream.close()
     del stream
@@ -171,7 +175,8 @@ def test_an_export_that_lacks_fds_keeps_none(peer: Peer, growable_kind: str) -> 
 def open_in_a_child(dev: Device, kind: str) -> tuple[int, int]:
     """How many fds of the exported memory this process has, and how many its child."""
     dev.export(buffer := filled(dev, b"forked", kind))
-    block = buffer._checked().block
+    block = storage_of(buffer).block
+    assert block is not None
     fds = block.descriptor()[1].fds
     if not (child := os.fork()):
         os._exit(sum(Path(f"/proc/self/fd/{fd}").is_symlink() for fd in fds))

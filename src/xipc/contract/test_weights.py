@@ -13,6 +13,7 @@ from xipc.contract.peer import DEADLINE, Peer
 from xipc.contract.probes import filled, pattern
 from xipc.contract.reuse import reused_peer
 from xipc.memory.layout import parse_layout
+from xipc.memory.window import storage_of
 
 WAIT, SLOT = DEADLINE / 4, 4096
 SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -133,7 +134,7 @@ def test_tied_arrays_need_not_be_tied_or_named_on_both_sides(
 def cut(array: xipc.Array, shape: tuple[int, ...], offset: int) -> xipc.Array:
     """What slicing would give, if an Array had that."""
     layout = parse_layout(shape, array.dtype, array.strides)
-    return xipc.Array(array._checked(), offset, layout, array)
+    return xipc.Array(storage_of(array), offset, layout, array)
 
 
 def second_halves(

@@ -28,7 +28,7 @@ from xipc.integrations.torch.reducers import keep_storages_in_place
 from xipc.memory import frameworks
 from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
-from xipc.memory.storage import Window
+from xipc.memory.window import Window, storage_of
 from xipc.queue.board import Board
 from xipc.queue.joining import join
 from xipc.queue.owner import wait_while_drained
@@ -43,7 +43,7 @@ from xipc.runtime.weak import note_weakly
 from xipc.sharing.exporting import server
 from xipc.sharing.exporting.registry import Export
 from xipc.sharing.protocol.socket_dir import default_folder
-from xipc.sync.counter import Shareable
+from xipc.sync.counter import Shareable, counter_of
 from xipc.sync.event import Event
 from xipc.sync.signal import Signal
 
@@ -80,7 +80,7 @@ class _Courier:
         handle = dev.export(thing, once=True)
         if (
             isinstance(thing, Shareable)
-            and (counter := thing._checked()).makers_exports is not None
+            and (counter := counter_of(thing)).makers_exports is not None
         ):
             note_weakly(counter.makers_exports, counter)
         for export in server.own_exports(dev._folder, handle)[1]:
@@ -132,9 +132,13 @@ class _Courier:
 _courier = fork.per_process(_Courier)
 
 
+def _context_of(thing: Window | Shareable) -> Context:
+    return (storage_of(thing) if isinstance(thing, Window) else counter_of(thing).timeline).context
+
+
 def _is_open(thing: Window | Shareable | None) -> bool:
     with suppress(ClosedError):
-        return thing is not None and thing._checked() is not None
+        return thing is not None and _context_of(thing) is not None
     return False
 
 
@@ -158,11 +162,7 @@ class _Undelivered:
 
 def _reduce(thing: Window | Shareable) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     try:
-        context = (
-            thing._checked().context
-            if isinstance(thing, Window)
-            else thing._checked().timeline.context
-        )
+        context = _context_of(thing)
         return _rebuild, (context.backend, context.info.uuid, _courier().send(thing, context))
     except ClosedError as error:
         return _Undelivered, (ClosedError, f"{error}. A queue pickles later, so keep it open.")

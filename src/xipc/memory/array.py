@@ -7,53 +7,21 @@ from typing import Any
 from xipc._native import ext
 from xipc.memory import dlpack, dtypes, duplicate, frameworks
 from xipc.memory.layout import Layout, layout_of
-from xipc.memory.storage import CPU, Storage, Window
+from xipc.memory.storage import CPU, Storage
+from xipc.memory.window import TypedWindow, storage_of
 from xipc.runtime import collector
 from xipc.runtime.context import Context
 from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import stream_of
 
 
-class Array(Window):
+class Array(TypedWindow):
     """A typed view of shared memory. Give it to a framework's `from_dlpack` to compute on it.
 
     It speaks DLPack, with both kinds of capsule, and on CUDA and HIP the CUDA array interface.
     """
 
-    __slots__ = ("_layout",)
-
-    def __init__(
-        self, storage: Storage, offset: int, layout: Layout, parent: Window | None = None
-    ) -> None:
-        super().__init__(storage, offset, parent)
-        self._layout = layout
-
-    def __repr__(self) -> str:
-        return f"<xipc.Array {dtypes.spelled(*self._layout[:2])}, {self._whereabouts()}>"
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The size of each dimension."""
-        return self._layout.shape
-
-    @property
-    def dtype(self) -> str:
-        """The name of its type, such as `"float32"`."""
-        return dtypes.name_of(self._layout.dtype)
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        """In bytes, as in NumPy."""
-        return self._layout.byte_strides
-
-    @property
-    def nbytes(self) -> int:
-        """The size of its elements in all."""
-        return self._layout.nbytes
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        context = self._checked().context
-        return context.dlpack_device if self._host_ptr is None else CPU
+    __slots__ = ()
 
     def __dlpack__(
         self,
@@ -63,7 +31,7 @@ class Array(Window):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        storage, layout = self._checked(), self._layout
+        storage, layout = storage_of(self), self._layout
         context, device = storage.context, self.__dlpack_device__()
         if dl_device is not None:
             wanted = int(dl_device[0]), int(dl_device[1])
@@ -96,7 +64,7 @@ class Array(Window):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        storage, layout = self._checked(), self._layout
+        storage, layout = storage_of(self), self._layout
         context = storage.context
         described = context.dlpack_device != CPU and context.conventions.cuda_protocols
         if not described or layout.bits % 8:
@@ -118,12 +86,8 @@ class Array(Window):
         array = frameworks.named("numpy").convert(self)
         return array.__array__(dtype, copy=copy)
 
-    def _as(self, dtype: dtypes.DType) -> "Array":
-        """The same bytes, as another type of the same size."""
-        return Array(self._checked(), 0, layout_of(dtype, *self._layout[1:3]), self)
-
     def _copy_to(self, device: tuple[int, int], stream: int | None) -> tuple[object, int]:
-        storage, ptr = self._checked(), self._host_ptr or self._ptr
+        storage, ptr = storage_of(self), self._host_ptr or self._ptr
         if device == CPU:
             return duplicate.on_the_host(storage, ptr, self._layout)
         _admit_the_consumer(storage.context)

@@ -6,7 +6,8 @@ from typing import Any
 
 from xipc.memory.array import Array
 from xipc.memory.layout import parse_layout
-from xipc.memory.storage import Storage, Window
+from xipc.memory.storage import Storage
+from xipc.memory.window import Window, storage_of
 from xipc.runtime.arguments import integer
 from xipc.runtime.block import addresses
 from xipc.runtime.lifetime import StreamRef
@@ -35,7 +36,7 @@ class Buffer(Window):
         start, stop, step = part.indices(self._nbytes)
         if step != 1:
             raise ValueError(f"a Buffer is contiguous, so a slice's step must be 1, not {step}")
-        return Buffer(self._checked(), start, max(0, stop - start), self)
+        return Buffer(storage_of(self), start, max(0, stop - start), self)
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +61,7 @@ class Buffer(Window):
             >>> dev.alloc(64).view((2, 4), "float32", offset=32).strides
             (16, 4)
         """
-        storage = self._checked()
+        storage = storage_of(self)
         layout, offset = parse_layout(shape, dtype, strides), integer("offset", offset)
         self._check_range(offset + layout.low, layout.high - layout.low)
         alignment = max(1, layout.dtype[1] // 8)
@@ -87,7 +88,7 @@ class Buffer(Window):
             >>> buffer.read()
             b'xipc'
         """
-        storage = self._checked()
+        storage = storage_of(self)
         if storage.readonly:
             raise ValueError("cannot write: this Buffer was exported read-only")
         source, offset = memoryview(data), integer("offset", offset)
@@ -119,7 +120,7 @@ class Buffer(Window):
             >>> buffer.read(1, 2)
             b'ip'
         """
-        storage = self._checked()
+        storage = storage_of(self)
         offset = integer("offset", offset)
         nbytes = max(0, self._nbytes - offset) if nbytes is None else integer("nbytes", nbytes)
         self._check_range(offset, nbytes)
@@ -143,7 +144,7 @@ class Buffer(Window):
             >>> buffer.nbytes
             4194304
         """
-        storage = self._checked()
+        storage = storage_of(self)
         nbytes, block = integer("nbytes", nbytes), storage.block
         if block is None or not self._whole:
             raise ValueError("only the Buffer that alloc returned can grow, not a slice or import")

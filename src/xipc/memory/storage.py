@@ -4,11 +4,9 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, Self
 
 from xipc.backend import Kind
-from xipc.backend.errors import ClosedError
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
-from xipc.runtime.exportable import Exportable
 from xipc.runtime.lifetime import Lifetime, StreamMarker, StreamRef, Streams
 from xipc.runtime.weak import note_weakly
 
@@ -131,68 +129,3 @@ class Storage:
         if copies and not stream.context.driver.stream_capturing(stream.handle):
             for copy in copies:
                 copy.wait_on(stream, FOREVER)
-
-
-class Window(Exportable):
-    """The base of `Buffer` and `Array`: a place in a storage."""
-
-    __slots__ = ("__weakref__", "_host_ptr", "_offset", "_ptr", "_storage")
-
-    def __init__(self, storage: Storage, offset: int, parent: "Window | None" = None) -> None:
-        """`offset` counts from `parent`, whose range may be older than the block's."""
-        self._storage: Storage | None = storage
-        if parent is None:
-            start, ptr, host_ptr = 0, storage.ptr, storage.host_ptr
-        else:
-            start, ptr, host_ptr = parent._offset, parent._ptr, parent._host_ptr
-        self._offset: int = start + offset
-        self._ptr: int = ptr + offset
-        self._host_ptr: int | None = None if host_ptr is None else host_ptr + offset
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    @property
-    def ptr(self) -> int:
-        """The address that this device's kernels use."""
-        if block := self._checked().block:
-            block.tokens = None  # anything may be made of an address
-        return self._ptr
-
-    @property
-    def kind(self) -> str:
-        """The name of its kind of memory."""
-        storage = self._checked()
-        return (storage.block.kind if storage.block else storage.context.kind("auto")).name
-
-    @property
-    def readonly(self) -> bool:
-        """Whether it was imported read-only."""
-        return self._checked().readonly
-
-    @property
-    def device(self) -> int:
-        """The index of the device that it is mapped for."""
-        return self._checked().context.info.index
-
-    def close(self) -> None:
-        """Let go of it. The memory stays while views, tensors, exports or streams use it.
-
-        Examples:
-            >>> dev.alloc(8).close()
-        """
-        self._storage = None
-
-    def _checked(self) -> Storage:
-        storage = self._storage
-        if storage is None:
-            raise ClosedError(f"this {type(self).__name__} is closed")
-        storage.lifetime.check_usable()
-        return storage
-
-    def _whereabouts(self) -> str:
-        storage = self._storage
-        if storage is None:
-            return "closed"
-        kind = f"{storage.block.kind.name} " if storage.block else ""
-        return f"{kind}on {storage.context}{', read-only' if storage.readonly else ''}"

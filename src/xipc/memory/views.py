@@ -12,6 +12,7 @@ from xipc.memory.frameworks import Framework
 from xipc.memory.layout import Layout, from_byte_strides, layout_of
 from xipc.memory.storage import CPU, Storage
 from xipc.memory.twins import Twins
+from xipc.memory.window import host_ptr_of, layout_in, offset_of, ptr_of, storage_of
 from xipc.runtime.context import Context, context_of, host
 from xipc.runtime.deadline import FOREVER
 from xipc.runtime.lifetime import StreamMarker, StreamRef
@@ -132,16 +133,16 @@ class Reader:
         return context_of(self.home.backend, device[1])
 
     def _own(self, array: Array | Buffer, framework: None) -> View:
-        storage = array._checked()
+        storage = storage_of(array)
         if isinstance(array, Array):
-            layout = array._layout
+            layout = layout_in(array)
         else:
             layout = layout_of(dtypes.BYTE, (array.nbytes,), None)
         if (stream := self._own_streams.get(storage.context)) is None:
             stream = self._own_streams[storage.context] = self.stream(storage.context)
-        view = View(stream, array._ptr, layout, storage, storage.readonly)
-        view.storage, view.offset = storage, array._offset
-        return view if array._host_ptr is None else self._follow_if_pinned(view, array)
+        view = View(stream, ptr_of(array), layout, storage, storage.readonly)
+        view.storage, view.offset = storage, offset_of(array)
+        return view if host_ptr_of(array) is None else self._follow_if_pinned(view, array)
 
     def _known(self, array: Any, framework: Framework) -> View:
         ptr, device, layout, keeper, readonly = framework.describe(array, self.home)

@@ -10,6 +10,7 @@ from xipc.memory import frameworks
 from xipc.memory.buffer import Buffer
 from xipc.memory.frameworks import Framework
 from xipc.memory.frameworks.torch import Torch
+from xipc.memory.window import offset_of
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import Lifetime, StreamRef
 from xipc.sharing.protocol import tree
@@ -28,7 +29,7 @@ class _EntryUse(SlotUse):
 
 class Arena(ext.Area, Area):
     def __init__(self, data: Buffer, nbytes: int, marks: Lifetime) -> None:
-        if data.nbytes < nbytes or data._offset or data.readonly:
+        if data.nbytes < nbytes or offset_of(data) or data.readonly:
             raise malformed("a queue's arena is smaller than it claims, or read-only")
         super().__init__(*self.set_up_area(data, [marks]))
         self._packer, self._retirer = Packer(self.context), self.context.reaper.retirer.queue

@@ -20,6 +20,7 @@ from xipc.channel.area import rejoin
 from xipc.channel.receiver_ring import field_of
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import aligned
+from xipc.memory.window import host_ptr_of, storage_of
 from xipc.queue import pages
 from xipc.queue.arena import Arena
 from xipc.queue.pages import UNIT, Record, State, Totals
@@ -47,12 +48,12 @@ class Board(ext.Board):
         ]
         self.control = pages.Control(welcome.get("control"), self.max_items)
         marks: Buffer = field_of(welcome, "marks", Buffer)
-        pointers = marks._host_ptr, marks.ptr
+        pointers = host_ptr_of(marks), marks.ptr
         if not pointers[0] or pointers[0] % 8 or marks.readonly:
             raise malformed("a queue's marks are not in writable host memory")
         if marks.nbytes < ext.queue_bytes(self.max_items)[1]:
             raise malformed("a queue's marks are too few")
-        self._marks = marks._checked()
+        self._marks = storage_of(marks)
         data = field_of(welcome, "data", Buffer)
         self.items = Arena(data, self.capacities[0], self._marks.lifetime)
         self.context, block = self.items.context, self.items.storage.block

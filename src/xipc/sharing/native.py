@@ -14,7 +14,7 @@ from xipc.runtime.block import Block, addresses
 from xipc.runtime.context import Context, context_of, device_with, host
 from xipc.runtime.lifetime import Lifetime, StreamRef
 from xipc.sharing.exporting import placement
-from xipc.sync.counter import Counter, NativeEvent
+from xipc.sync.counter import Counter, NativeEvent, counter_of
 from xipc.sync.event import Event, ForeignEvent
 from xipc.sync.timeline import Timeline
 
@@ -43,7 +43,7 @@ class NativeHandle:
 
 def export_native(home: Context, source: Any) -> NativeHandle:
     if isinstance(source, Event):
-        counter = source._checked()
+        counter = counter_of(source)
         if counter.native is None:
             raise NotExportableError(
                 f"{counter.timeline.context} has no driver event that can be shared"

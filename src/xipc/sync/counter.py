@@ -12,7 +12,7 @@ from xipc.runtime.exiting import is_failure
 from xipc.runtime.exportable import Exportable
 from xipc.runtime.lifetime import Lifetime, StreamKeeper, StreamRef
 from xipc.runtime.reaper import Job
-from xipc.sync.stream import Stream, stream_of
+from xipc.sync.stream import Stream, ref_if_open, stream_of
 from xipc.sync.timeline import Timeline
 
 
@@ -78,7 +78,7 @@ class Counter:
     def stream(self, stream: object) -> StreamRef:
         latest = self._latest
         if (
-            (stream._ref is latest)
+            (ref_if_open(stream) is latest)
             if type(stream) is Stream
             else (stream is None and latest is self._default)
         ):
@@ -110,7 +110,7 @@ class Shareable(Exportable):
         self._counter: Counter | None = counter
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
-        self._note_exit(error)
+        note_exit(self, error)
         self.close()
 
     @property
@@ -132,22 +132,12 @@ class Shareable(Exportable):
         counter.timeline.close_writer()
         counter.timeline.cell.interrupt()
 
-    def _note_exit(self, error: BaseException | None) -> None:
-        """An importer that an error took away has not written all that was expected of it."""
-        if is_failure(error) and not isinstance(error, GeneratorExit):
-            with suppress(ClosedError):
-                self._checked().timeline.fail_as_writer()
-
     def _checked(self) -> Counter:
         counter = self._counter
         if counter is None:
             raise ClosedError(f"this {type(self).__name__} is closed")
         counter.lifetime.check_usable()
         return counter
-
-    def _refusal(self) -> str | None:
-        """Why it cannot be exported, its kind apart."""
-        return None
 
     def _writable(self, doing: str) -> Counter:
         counter = self._checked()
@@ -156,3 +146,15 @@ class Shareable(Exportable):
         if counter.timeline.cell.failure():
             raise counter.timeline.lost(doing)
         return counter
+
+
+def counter_of(shareable: Shareable) -> Counter:
+    """Raises `ClosedError` if the signal or event is closed."""
+    return shareable._checked()
+
+
+def note_exit(shareable: Shareable, error: BaseException | None) -> None:
+    """Fail a writable import whose `with` block raised: it has not written all that it was to."""
+    if is_failure(error) and not isinstance(error, GeneratorExit):
+        with suppress(ClosedError):
+            counter_of(shareable).timeline.fail_as_writer()

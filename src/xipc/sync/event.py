@@ -132,8 +132,11 @@ class ForeignEvent(Event):
         assert native is not None
         return native.event
 
-    def _refusal(self) -> str:
+
+def export_refusal(shareable: Shareable) -> str | None:
+    if isinstance(shareable, ForeignEvent):
         return "it is another program's event; pass on its NativeHandle instead"
+    return None
 
 
 @fork.per_process

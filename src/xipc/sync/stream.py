@@ -77,12 +77,12 @@ class Stream:
     @property
     def handle(self) -> int:
         """The driver's handle, as `torch.cuda.ExternalStream` takes it."""
-        return self._checked().handle
+        return ref_of(self).handle
 
     @property
     def done(self) -> bool:
         """Whether all its work has finished."""
-        stream = self._checked()
+        stream = ref_of(self)
         return stream.context.driver.stream_done(stream.handle)
 
     def synchronize(self, timeout: float | None = None) -> None:
@@ -97,7 +97,7 @@ class Stream:
         Examples:
             >>> dev.stream().synchronize(timeout=10)
         """
-        self._checked().synchronize(Deadline(timeout))
+        ref_of(self).synchronize(Deadline(timeout))
 
     def close(self) -> None:
         """Let go of it. Work already enqueued still runs.
@@ -109,12 +109,18 @@ class Stream:
         if stream is not None:
             stream.context.reaper.retirer.start(self._closing)
 
-    def _checked(self) -> StreamRef:
-        stream = self._ref
-        if stream is None:
-            raise ClosedError("this Stream is closed")
-        fork.check(stream.context.reaper.born)
-        return stream
+
+def ref_of(stream: Stream) -> StreamRef:
+    """Raises `ClosedError` if the stream is closed, or is inherited from a forked parent."""
+    ref = stream._ref
+    if ref is None:
+        raise ClosedError("this Stream is closed")
+    fork.check(ref.context.reaper.born)
+    return ref
+
+
+def ref_if_open(stream: Stream) -> StreamRef | None:
+    return stream._ref
 
 
 def stream_of(context: Context, stream: Any) -> StreamRef:
@@ -130,7 +136,7 @@ def any_stream(context: Context, stream: Any) -> StreamRef:
     if stream is None:
         return StreamRef(context)
     if type(stream) is Stream:
-        return stream._checked()
+        return ref_of(stream)
     if type(stream) is int:
         handle, owner = stream, None
     else:

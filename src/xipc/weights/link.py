@@ -17,6 +17,7 @@ from xipc.channel.ring import HostWords
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout
 from xipc.memory.storage import Storage
+from xipc.memory.window import offset_of, storage_of
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
@@ -25,7 +26,7 @@ from xipc.runtime.waking import Bell
 from xipc.sharing.importing.rebuild import Import
 from xipc.sharing.protocol.handle import meant_as_handle
 from xipc.sharing.protocol.messages import malformed
-from xipc.sync.counter import Counter
+from xipc.sync.counter import Counter, counter_of
 from xipc.sync.signal import Signal
 from xipc.weights import pages
 
@@ -66,8 +67,8 @@ class Link:
         self._context, self._folder, self.bell = context, folder, bell
         self._control = pages.Control(welcome.get("control"), snapshots)
         self._row = HostWords(welcome.get("row"), r.row_bytes(snapshots, True))
-        self._filled: Counter = field_of(welcome, "filled", Signal)._checked()
-        self._done: Counter = field_of(welcome, "done", Signal)._checked()
+        self._filled: Counter = counter_of(field_of(welcome, "filled", Signal))
+        self._done: Counter = counter_of(field_of(welcome, "done", Signal))
         self.publisher = self._filled.lease.connection.exporter
         self.cell = self._filled.timeline.cell
         self._mapped: dict[int, tuple[bytes, Mapped | XipcError]] = {}
@@ -197,8 +198,8 @@ class Link:
         context = self._context
         call = Import(context, self._folder, None, context.info.index, None, Deadline(IDLE))
         match call.run(handle, lambda: None):
-            case [Buffer() as data, bytes(catalog)] if not data._offset:
-                storage, nbytes = data._checked(), data.nbytes
+            case [Buffer() as data, bytes(catalog)] if not offset_of(data):
+                storage, nbytes = storage_of(data), data.nbytes
             case _:
                 raise malformed("a snapshot that is no buffer and catalog")
         if storage.context is not context:

@@ -20,6 +20,7 @@ from xipc.memory import casts
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout, layout_of
 from xipc.memory.locate import find_storage
+from xipc.memory.window import offset_of, storage_of
 from xipc.runtime import collector
 from xipc.runtime.block import Block, addresses, check_room_for, new_id
 from xipc.runtime.context import Context
@@ -189,12 +190,11 @@ class Borrower:
         call = Import(self._context, self._connection.address.folder, None, None, None, deadline)
         match call.run(handle, lambda: None):
             case [[*buffers], bytes(places)] if all(type(b) is Buffer for b in buffers):
-                blocks = [buffer._checked().block for buffer in buffers]
+                blocks = [block for buffer in buffers if (block := storage_of(buffer).block)]
             case _:
                 raise messages.malformed("a loan that is no list of allocations")
-        if any(buffer._offset for buffer in buffers) or not all(
-            block.context is self._context for block in blocks
-        ):
+        here = sum(block.context is self._context for block in blocks)
+        if here < len(buffers) or any(map(offset_of, buffers)):
             raise messages.malformed("a loan of memory that is elsewhere")
         decoded = messages.decode(_PLACES, places)
         self.forget()

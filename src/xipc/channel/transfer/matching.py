@@ -13,6 +13,7 @@ from xipc.memory.array import arrays_in
 from xipc.memory.layout import Layout, aligned
 from xipc.memory.storage import Storage
 from xipc.memory.views import Reader, View
+from xipc.memory.window import storage_of
 from xipc.runtime.wording import some_of
 
 Select: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any] | Iterable[tuple[str, Any]]]
@@ -144,7 +145,7 @@ class Matcher:
         """Run `select` before the arrays arrive, on untouched host pages, which cost nothing."""
         sizes = {each.array: aligned(each.layout.nbytes) for each in coming}
         offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
-        storage = host_buffer(sum(sizes.values()))._checked()
+        storage = storage_of(host_buffer(sum(sizes.values())))
         assert storage.block is not None
         fd = storage.block.descriptor()[1].fds[0]
         before = os.fstat(fd).st_blocks

@@ -16,6 +16,7 @@ import xipc
 from xipc.cli.bench.sharing import MIB, torch_and_place
 from xipc.cli.bench.timing import Skipped, Timing, summarise
 from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
+from xipc.sync.counter import counter_of
 
 Step = Callable[[], Any]
 WARM_UP = 20
@@ -195,7 +196,7 @@ def _bare_calls(side: Side) -> Step:
             dev.signal(),
         )
     )
-    sent_ptr, reply_ptr, promises = sent.ptr, reply.ptr, reply._checked().timeline.cell
+    sent_ptr, reply_ptr, promises = sent.ptr, reply.ptr, counter_of(reply).timeline.cell
 
     def step() -> Any:
         nonlocal count

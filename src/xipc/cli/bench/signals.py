@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 import xipc
 from xipc.cli.bench.timing import Timing, summarise
 from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
+from xipc.sync.counter import counter_of
 
 Rally = Callable[[int], None]
 
@@ -44,7 +45,7 @@ def _rallies(dev: xipc.Device, pipe: Connection, side: int) -> dict[str, Rally]:
 
     def with_bare_calls(rounds: int) -> None:
         ptr = bare.ptr
-        bare._checked().timeline.cell.promise(played[bare] + 2 * rounds)  # the same close polling
+        counter_of(bare).timeline.cell.promise(played[bare] + 2 * rounds)  # the same close polling
         for value in values(bare, rounds):
             driver.wait_value(handle, ptr, value)
             driver.write_value(handle, ptr, value + 1)

@@ -19,7 +19,7 @@ from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
 from xipc.runtime.lifetime import BUSY, StreamMarker, StreamRef, follow
-from xipc.sync.stream import Stream
+from xipc.sync.stream import Stream, ref_of
 
 _POOL_CALLS = "apply_async map map_async starmap starmap_async imap imap_unordered"
 _CALLS = (
@@ -58,8 +58,8 @@ def stream_for_export(context: Context) -> Stream | None:
     if mark is None or mark[0] is not context or mark[1].done():
         return None
     relay = Stream(context)  # a new one, so that no message waits for another's work
-    mark[1].wait_on(relay._checked(), FOREVER)
-    follow(relay._checked(), [StreamRef(context)])
+    mark[1].wait_on(ref_of(relay), FOREVER)
+    follow(ref_of(relay), [StreamRef(context)])
     return relay
 
 

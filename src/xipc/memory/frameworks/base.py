@@ -4,16 +4,14 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xipc._native import ext
 from xipc.memory import dlpack
 from xipc.memory.dlpack import Described
+from xipc.memory.window import TypedWindow
 from xipc.runtime.context import Context
 from xipc.runtime.lifetime import StreamRef
-
-if TYPE_CHECKING:
-    from xipc.memory.array import Array
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
@@ -54,10 +52,10 @@ class Framework:
             )
         warn(f"a {name} arrives as a plain array, without its class; {self.to_plain} says so")
 
-    def check(self, array: "Array") -> None:
+    def check(self, array: TypedWindow) -> None:
         """Refuse an import that the framework would copy, change or crash on."""
 
-    def convert(self, array: "Array") -> Any:
+    def convert(self, array: TypedWindow) -> Any:
         self.check(array)
         try:
             return self.module.from_dlpack(array)
@@ -80,7 +78,7 @@ class Framework:
         added = {name for base in cls.__mro__ if base not in known for name in vars(base)}
         return next((f"its own {hook}" for hook in hooks if hook in added), None)
 
-    def _refusal(self, array: "Array", why: str) -> ValueError:
+    def _refusal(self, array: TypedWindow, why: str) -> ValueError:
         return ValueError(
             f"{self.name} cannot take {array!r} as it is: {why}. "
             "Import it with another framework, or with framework=None."

@@ -1,17 +1,15 @@
 """CuPy."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xipc.memory.frameworks.base import Framework
 from xipc.memory.frameworks.numpy import NumPy
 from xipc.memory.storage import CPU
+from xipc.memory.window import TypedWindow, storage_of
 from xipc.runtime.context import Context
 from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import stream_of
-
-if TYPE_CHECKING:
-    from xipc.memory.array import Array
 
 
 class CuPy(Framework):
@@ -29,10 +27,10 @@ class CuPy(Framework):
         _check_device(context)
         return stream_of(context, self.module.cuda.get_current_stream(context.info.index))
 
-    def convert(self, array: "Array") -> Any:
-        if array._checked().context.dlpack_device == CPU:
+    def convert(self, array: TypedWindow) -> Any:
+        if storage_of(array).context.dlpack_device == CPU:
             return self._on_the_host.convert(array)
-        _check_device(array._checked().context)
+        _check_device(storage_of(array).context)
         with self.module.cuda.Device(array.device):  # CuPy takes only the current device's arrays
             if array.__dlpack_device__() == CPU:
                 return self.module.from_dlpack(_AsTheGpuSeesIt(array))
@@ -45,11 +43,11 @@ class _AsTheGpuSeesIt:
     It uses DLPack, because older CuPy refuses the CUDA array interface on ROCm.
     """
 
-    def __init__(self, array: "Array") -> None:
+    def __init__(self, array: Any) -> None:
         self._array = array
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._array._checked().context.dlpack_device
+        return storage_of(self._array).context.dlpack_device
 
     def __dlpack__(self, **options: Any) -> object:
         return self._array.__dlpack__(**{**options, "dl_device": self.__dlpack_device__()})

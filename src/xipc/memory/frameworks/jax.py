@@ -2,12 +2,10 @@
 
 import importlib
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xipc.memory.frameworks.base import Framework
-
-if TYPE_CHECKING:
-    from xipc.memory.array import Array
+from xipc.memory.window import TypedWindow, host_ptr_of, layout_in, ptr_of
 
 
 class Jax(Framework):
@@ -17,9 +15,9 @@ class Jax(Framework):
         self._jax = module
         super().__init__(importlib.import_module("jax.dlpack"))
 
-    def check(self, array: "Array") -> None:
-        layout = array._layout
-        if layout.nbytes and array._ptr % 64:
+    def check(self, array: TypedWindow) -> None:
+        layout = layout_in(array)
+        if layout.nbytes and ptr_of(array) % 64:
             raise self._refusal(array, "it would copy memory that is not aligned to 64 bytes")
         if not layout.gapless:
             raise self._refusal(array, "it takes only arrays with no gaps or negative strides")
@@ -27,13 +25,13 @@ class Jax(Framework):
         if wide and not self._jax.config.jax_enable_x64:
             raise self._refusal(array, "it would narrow the dtype, as jax_enable_x64 is off")
 
-    def convert(self, array: "Array") -> Any:
+    def convert(self, array: TypedWindow) -> Any:
         made = super().convert(array)
         if not array.nbytes:
             return made
-        if made.unsafe_buffer_pointer() != (array._host_ptr or array._ptr):
+        if made.unsafe_buffer_pointer() != (host_ptr_of(array) or ptr_of(array)):
             raise self._refusal(array, "it made a copy")
-        return made if array._host_ptr else self._undonatable(made)
+        return made if host_ptr_of(array) else self._undonatable(made)
 
     def _undonatable(self, made: Any) -> Any:
         """On a GPU, a function's result would overwrite an argument that is donated to it.

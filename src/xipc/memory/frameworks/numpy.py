@@ -2,17 +2,15 @@
 
 import importlib
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xipc.memory import dlpack, dtypes
 from xipc.memory.dlpack import Described
 from xipc.memory.frameworks.base import Framework
 from xipc.memory.layout import layout_of
 from xipc.memory.storage import CPU
+from xipc.memory.window import TypedWindow, layout_in, reinterpreted
 from xipc.runtime.context import Context
-
-if TYPE_CHECKING:
-    from xipc.memory.array import Array
 
 _ADDED = ("bfloat16", "float8_")
 
@@ -36,16 +34,16 @@ class NumPy(Framework):
         ptr, device, layout, keeper, readonly = super().describe(raw, home)
         return ptr, device, layout_of(real, layout.shape, layout.strides), keeper, readonly
 
-    def check(self, array: "Array") -> None:
+    def check(self, array: TypedWindow) -> None:
         if array.__dlpack_device__() != CPU:
             raise self._refusal(array, "it is not in host memory")
 
-    def convert(self, array: "Array") -> Any:
-        _, bits, lanes = array._layout.dtype
+    def convert(self, array: TypedWindow) -> Any:
+        _, bits, lanes = layout_in(array).dtype
         if lanes > 1 or not array.dtype.startswith(_ADDED):
             return super().convert(array)
         self.check(array)
         with suppress(ImportError, AttributeError):
             added = getattr(importlib.import_module("ml_dtypes"), array.dtype)
-            return super().convert(array._as(dtypes.parse(f"uint{bits}"))).view(added)
+            return super().convert(reinterpreted(array, dtypes.parse(f"uint{bits}"))).view(added)
         raise self._refusal(array, "it has that dtype only through ml_dtypes; install that")

@@ -4,19 +4,17 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xipc._native import ext
 from xipc.memory import dlpack, dtypes
 from xipc.memory.dlpack import Described
 from xipc.memory.frameworks.base import Framework, attributes_of
 from xipc.memory.storage import CPU
+from xipc.memory.window import TypedWindow, layout_in
 from xipc.runtime.context import Context
 from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import stream_of
-
-if TYPE_CHECKING:
-    from xipc.memory.array import Array
 
 
 class Torch(Framework):
@@ -73,7 +71,7 @@ class Torch(Framework):
             raise TypeError("only dense tensors that have memory can be shared")
         if array.is_neg() or (array.dtype.is_complex and array.is_conj()):
             raise ValueError("it is lazily negated; call resolve_conj() and resolve_neg() first")
-        keeper = _storage_of(array)  # not the tensor: assigning to its `.data` frees the memory
+        keeper = _real_storage(array)  # not the tensor: assigning to its `.data` frees the memory
         if self.exchange is None or type(array) not in self.plain:
             ptr, device, layout, _, _ = super().describe(array.detach(), home)
             return ptr, device, layout, keeper, False
@@ -126,10 +124,10 @@ class Torch(Framework):
             self._device_module(context).current_stream().synchronize()
         return bool(pinned)
 
-    def check(self, array: "Array") -> None:
-        if array._layout.backwards:
+    def check(self, array: TypedWindow) -> None:
+        if layout_in(array).backwards:
             raise self._refusal(array, "it has no negative strides")
-        if not _has_dtype(array._layout.dtype):
+        if not _has_dtype(layout_in(array).dtype):
             raise self._refusal(array, "it has no such dtype")
 
     def note_written(self, arrays: Sequence[Any], all_tensors: bool = False) -> None:
@@ -183,7 +181,7 @@ def _has_dtype(dtype: dtypes.DType) -> bool:
     return not dtype[1] * dtype[2] % 8 and hasattr(sys.modules["torch"], dtypes.name_of(dtype))
 
 
-def _storage_of(tensor: Any) -> Any:
+def _real_storage(tensor: Any) -> Any:
     """The tensor's storage. Raises if it has no memory, as its address is then just its offset."""
     try:
         storage = tensor.untyped_storage()

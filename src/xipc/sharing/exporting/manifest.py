@@ -27,8 +27,8 @@ from xipc.sharing.exporting.placement import Spot
 from xipc.sharing.protocol import messages, tree
 from xipc.sharing.protocol.table import GRANT_ROOM
 from xipc.sharing.protocol.transport import MAX_FDS
-from xipc.sync.counter import Counter, Shareable
-from xipc.sync.event import Event
+from xipc.sync.counter import Counter, Shareable, counter_of
+from xipc.sync.event import Event, export_refusal
 from xipc.sync.fence import Fence, fence_after
 
 
@@ -260,7 +260,7 @@ class _Builder:
         return messages.ArrayLeaf(row, offset, self._layout(view))
 
     def _counter_leaf(self, leaf: Shareable) -> messages.Leaf:
-        counter = leaf._checked()
+        counter = counter_of(leaf)
         timeline, readonly = (
             counter.timeline,
             self._readonly or counter.readonly or leaf is self._watched,
@@ -300,7 +300,9 @@ def _read(reader: Reader, skeleton: object, objects: list[Any]) -> list[View | N
     try:
         for leaf in objects:
             if isinstance(leaf, Shareable):
-                if reason := leaf._refusal() or kind_refusal(leaf._checked().timeline.kind, 0):
+                if reason := export_refusal(leaf) or kind_refusal(
+                    counter_of(leaf).timeline.kind, 0
+                ):
                     raise NotExportableError(reason)
                 views.append(None)
                 continue

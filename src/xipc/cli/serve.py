@@ -20,9 +20,7 @@ from xipc.cli.terminal import size
 from xipc.memory import casts, dtypes
 from xipc.memory.layout import aligned, parse_layout
 from xipc.memory.views import Reader
-from xipc.memory.window import (
-    host_ptr_of,
-)
+from xipc.memory.window import host_ptr_of
 from xipc.runtime.deadline import FOREVER
 from xipc.sharing.protocol import names
 from xipc.sharing.protocol.model_files import ModelFiles

@@ -22,9 +22,7 @@ from xipc.contract.probes import (
     is_allocated,
     with_fewest_fds,
 )
-from xipc.memory.window import (
-    storage_of,
-)
+from xipc.memory.window import storage_of
 from xipc.sync.stream import ref_of
 
 MANY = 24

@@ -79,10 +79,8 @@ class DeniesExportable(HostDriver):
 
 
 class Plugin:
-    def __init__(self, driver, version=1, gpu=False, devices=1):
+    def __init__(self, driver, gpu=False, devices=1):
         class Outside(Backend):
-            interface_version = version
-
             def devices(self):
                 return [DeviceInfo(index=i, uuid=f"toy{i}", name="toy") for i in range(devices)]
 
@@ -116,5 +114,4 @@ sound = Plugin(HostDriver)
 sound_gpu = Plugin(HostDriver, gpu=True)
 no_devices = Plugin(HostDriver, gpu=True, devices=0)
 crashes_listing = Plugin(HostDriver, gpu=True, devices=None)
-too_new = Plugin(HostDriver, version=99, gpu=True)
 misspelt = Misspelt()

@@ -1,6 +1,5 @@
 """Only the same user, with the right secret, gets in; and the secret is never shown."""
 
-import base64
 import logging
 import os
 import shutil
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import xipc
-from by_hand import LEASE, read_handle, receive, send, visit
+from by_hand import importing, read_handle, receive, send, visit
 from xipc.sharing.exporting.server import local_servers
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import make_handle, open_handle
@@ -41,7 +40,7 @@ def become(uid, folder=None):
 def ask_by_hand(handle):
     with visit(handle) as (sock, secret):
         with suppress(ConnectionError):
-            send(sock, ["import", LEASE, secret, None])
+            send(sock, importing(secret))
         try:
             return receive(sock)
         except ConnectionResetError:  # reported once, ahead of the refusal
@@ -86,7 +85,7 @@ def test_the_secret_is_in_no_repr_log_or_error(dev, peer, caplog):
     own = dev.export(1)
     address, secret = open_handle(handle)
     shown = [repr(dev.import_(handle, on_lost=lambda error: 1 / 0)), repr([handle, own])]
-    shown.append(repr(messages.Import(LEASE, secret, None)))
+    shown.append(repr(messages.Import(bytes(16), secret, None, "export", 0)))
     shown.append(repr(local_servers()[open_handle(own)[0].socket].exports.named(None)))
     peer.dev.revoke(handle)
     text = str(handle)
@@ -108,7 +107,6 @@ def test_the_secret_is_in_no_repr_log_or_error(dev, peer, caplog):
             call(argument, timeout=0) if call == dev.import_ else call(argument)
         shown += traceback.format_exception(caught.value)
     everything = "\n".join([*shown, caplog.text, peer.output()])
-    in_text = text[len("xipc:1:") + 36 :][:20]
-    assert base64.urlsafe_b64decode(in_text) in secret
-    for form in (in_text, secret.hex(), repr(secret)[2:-1]):
+    assert secret.hex() in text
+    for form in (secret.hex()[4:24], repr(secret)[2:-1]):
         assert form not in everything

@@ -24,7 +24,6 @@ def test_broken_plugins_are_explained_and_hide_nothing(python, install):
     env = install(
         a_missing="no_such_module",
         b_misspelt="broken_backends:misspelt",
-        c_new="broken_backends:too_new",
         d_crash="broken_backends:crashes_listing",
         e_empty="json",
         z_good="broken_backends:sound_gpu",
@@ -37,7 +36,6 @@ def test_broken_plugins_are_explained_and_hide_nothing(python, install):
     for name, cause in {
         "a_missing": "No module named 'no_such_module'",
         "b_misspelt": "xipc_bakcend",
-        "c_new": "interface version 99",
         "d_crash": "TypeError",
         "e_empty": "no xipc_backend hook",
     }.items():

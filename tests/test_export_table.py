@@ -294,9 +294,9 @@ def test_a_killed_importers_leases_from_c_end(pair):
 
 def altered(handle):
     """Each character changed in turn, then cut and lengthened."""
-    for at in range(len("xipc:1:"), len(handle)):
+    for at in range(len("xipc:"), len(handle)):
         yield handle[:at] + ("A" if handle[at] != "A" else "B") + handle[at + 1 :]
-    yield from (handle[:length] for length in range(len("xipc:1:"), len(handle)))
+    yield from (handle[:length] for length in range(len("xipc:"), len(handle)))
     yield from (handle + more for more in ("A", "\0", "é", "\ud800", "A" * 1000))
 
 

@@ -25,7 +25,7 @@ from msgspec import msgpack
 
 import table_by_hand as table
 import xipc
-from by_hand import HEADER, LEASE, new_socket, receive, send, visit, write_handle
+from by_hand import HEADER, LEASE, importing, new_socket, receive, send, visit, write_handle
 from xipc.channel import ring
 from xipc.contract.peer import Peer
 from xipc.contract.probes import eventually, filled, footprint, footprint_within, held_stream
@@ -142,7 +142,7 @@ def test_any_text_is_a_handle_or_is_refused(dev):
         st.integers(0, 4),
     )
 
-    @given(spliced | st.binary() | st.text(st.characters()).map("xipc:1:".__add__))
+    @given(spliced | st.binary() | st.text(st.characters()).map(good[:13].__add__))
     def check(text):
         with suppress(xipc.InvalidHandleError):
             assert xipc.Handle.parse(text) == good
@@ -158,7 +158,11 @@ def test_space_around_a_handle_is_ignored(dev, around):
 
 
 def test_a_huge_text_is_refused_without_being_repeated(dev):
-    for text in ("xipc:1:" + "A" * (50 << 20), "xipc:" + "9" * (50 << 20), "n" * (50 << 20)):
+    for text in (
+        dev.export(1)[:13] + "A" * (50 << 20),
+        "xipc:" + "9" * (50 << 20),
+        "n" * (50 << 20),
+    ):
         assert outcome(dev.import_, text) in ("InvalidHandleError", "ValueError")
 
 
@@ -183,28 +187,32 @@ def test_any_name_works_or_is_refused(dev, folder):
     assert [path.suffix for path in folder.parent.rglob("*.*")] == [".sock"]
 
 
+def header_with(flags):
+    return HEADER[:6] + bytes([flags]) + HEADER[7:]
+
+
 def test_an_exporter_survives_any_request(dev, subject):
     handle = subject.dev.export([subject.run(filled, subject.dev, b"intact"), subject.dev.signal()])
     subject.dev.sender("frames", 8)
     exited = os.eventfd(1)  # reads as the pidfd of a process that has gone
     with visit(handle, pidfd=[exited]) as (sock, secret):
-        send(sock, ["import", LEASE, secret, None])
-        (_, (regions, *_), _, [(page, offset, _)], _), fds = receive(sock)
+        send(sock, importing(secret))
+        (_, (regions, *_), _, [(page, offset, _)], *_), fds = receive(sock)
         for fd in fds:
             os.close(fd)
     limit, other = subject.run(footprint), b"another lease id"
     requests = [
-        ["import", LEASE, secret, None, False],
-        ["import", other, None, "frames", True],
+        importing(secret, table_id=0),
+        ["import", other, None, "frames", "channel", None],
         ["borrow", other, LEASE, [region[1] for region in regions], [[page, offset]]],
         ["commit", LEASE],
         ["release", LEASE],
-        ["evict", 1],
+        ["evict", 1, False],
         ["list"],
         ["hello", 1, "program"],
     ]
     whole = st.sampled_from(requests).flatmap(lambda r: st.just(msgpack.encode(r)) | damaged(r))
-    headers = st.just(HEADER) | st.integers(0, 4).map(lambda flags: HEADER[:6] + bytes([flags, 0]))
+    headers = st.just(HEADER) | st.integers(0, 4).map(header_with)
     packets = st.builds(bytes.__add__, headers, whole) | st.binary(min_size=1)
 
     @given(st.lists(packets, min_size=1, max_size=6))
@@ -231,7 +239,7 @@ def test_an_endless_message_is_cut_off(dev, peer):
     handle, sent = peer.dev.export("served"), 0
     with visit(handle) as (sock, _), pytest.raises(ConnectionError):
         while sent < 64 << 20:
-            sent += sock.send(HEADER[:6] + bytes([not sent, 0]) + bytes(32 << 10))
+            sent += sock.send(header_with(not sent) + bytes(32 << 10))
     assert dev.import_(handle) == "served"
 
 
@@ -280,7 +288,7 @@ class Liar(threading.Thread):
             while True:
                 with self.listener.accept()[0] as sock, suppress(ConnectionError):
                     while request := sock.recv(1 << 16):
-                        if (tag := msgpack.decode(request[8:])[0]) == "import":
+                        if (tag := msgpack.decode(request[len(HEADER) :])[0]) == "import":
                             socket.send_fds(sock, [HEADER + self.answer], self.fds)
                         elif tag == "ping":
                             sock.send(request)
@@ -293,7 +301,7 @@ def test_an_importer_survives_any_grant(dev, subject, folder):
         (1, 2j): [buffer[4000:], dev.signal(), dev.event(), 1 << 70],
     }
     with visit(dev.export(tree, stream=stream)) as (sock, secret):
-        send(sock, ["import", LEASE, secret, None])
+        send(sock, importing(secret))
         grant, fds = receive(sock)
         gate.set(1)
         liar, handle = Liar(folder / f"{'ab' * 8}.sock", fds), write_handle(b"\xab" * 8, secret)
@@ -493,7 +501,7 @@ class TableLiar(Liar):
         arrays = buffer.view((3, 5), "int16", 600, (64, 2)), buffer.view((96,), "uint8", 4000)
         self.kept = dev.export({"arrays": arrays, (1, 2j): 1 << 70}, stream=stream)
         with visit(self.kept, pidfd=[exited := os.eventfd(1)]) as (sock, secret):
-            send(sock, ["import", LEASE, secret, None])
+            send(sock, importing(secret))
             self.grant, fds = receive(sock)
         os.close(exited)
         gate.set(1)
@@ -501,7 +509,7 @@ class TableLiar(Liar):
         table_fd, self.pages = table.new_table()
         self.exporter, self.folder = os.urandom(8), folder
         super().__init__(folder / f"{self.exporter.hex()}.sock", [*fds, table_fd])
-        self.answer = msgpack.encode([*self.grant, {"table": [1, 0, 0]}])
+        self.answer = msgpack.encode([*self.grant[:5], [1, 0, 0], False])
 
     def handle(self, secret):
         return write_handle(self.exporter, secret, bytes(self.folder))
@@ -593,12 +601,13 @@ def test_an_importer_survives_any_entry(reader, liar, framework):
         "regions[0][3] = 'no device'",
         "grant[3] = [[1, 512, 0]]",
         "del grant[4]",
+        "grant[5] = [1, 0, 0]",
     ],
 )
 def test_an_entry_that_is_just_wrong_is_refused(reader, liar, framework, damage):
     liar.meet(reader, framework)
     grant = copy.deepcopy(liar.grant)
-    _, (regions, _, layouts, leaves, _), fences, _, _ = grant
+    _, (regions, _, layouts, leaves, *_), fences, *_ = grant
     exec(damage, locals())
     handle = liar.offer(msgpack.encode(grant))
     with pytest.raises(xipc.XipcError):
@@ -634,43 +643,41 @@ def test_a_search_by_name_stays_inside_the_table(subject, liar, folder):
     claim.release()
 
 
-def test_an_importer_survives_any_extras(subject, liar):
-    """The last fd is the table, one that is short or of a later format, or something else."""
+def test_an_importer_survives_any_seat(subject, liar):
+    """The last fd is the table, one that is short or has no table in it, or something else."""
     *memory, whole = fds = liar.fds
-    (newer, pages), short = table.new_table(), os.memfd_create("short")
-    pages[8] = 2
+    (blank, pages), short = table.new_table(), os.memfd_create("short")
+    pages[0] = 0
     os.write(short, table.START)
-    others = [newer, short, memory[0], bell := os.eventfd(0)]
+    others = [blank, short, memory[0], bell := os.eventfd(0)]
     handle, seen = liar.offer(msgpack.encode(liar.grant)), set()
 
-    def take(extras, last):
-        liar.answer = msgpack.encode([*liar.grant, msgpack.Ext(0, b"")])[:-3] + extras
+    def take(seat, last, has_bell=False):
+        liar.answer = msgpack.encode([*liar.grant[:5], msgspec.Raw(seat), has_bell])
         liar.fds = memory + last
         result = subject.run(outcome, import_and_touch, subject.dev, liar.handle(liar.PRIMER))
         seen.add(subject.run(outcome, import_and_touch, subject.dev, handle))
         return result
 
-    good = msgpack.encode({"table": [1, 0, 0]})
+    good = msgpack.encode([1, 0, 0])
     assert take(good, [whole]) == "accepted"
     limit = subject.run(footprint)
     for last in ([], *([fd] for fd in others)):
         assert take(good, last) == "InvalidHandleError"
-    assert take(msgpack.encode({"table": [1, table.COLUMNS, 0]}), [whole]) == "InvalidHandleError"
-    seats = st.just(b"\x93\1\0\0") | damaged([1, 0, 0])
-    extras = st.builds(
-        lambda seat, bell: b"\x82\xa5table" + seat + b"\xa4bell" + msgpack.encode(bell),
-        seats,
+    assert take(msgpack.encode([1, table.COLUMNS, 0]), [whole]) == "InvalidHandleError"
+
+    @given(
+        st.just(good) | damaged([1, 0, 0]),
+        st.lists(st.sampled_from([whole, *others]), max_size=3),
         st.booleans() | values,
     )
-
-    @given(extras | damaged([{}]), st.lists(st.sampled_from([whole, *others]), max_size=3))
-    def check(extras, last):
-        seen.add(take(extras, last))
+    def check(seat, last, has_bell):
+        seen.add(take(seat, last, has_bell))
 
     check()
     assert seen == {"accepted", "InvalidHandleError"}
     eventually(lambda: subject.run(footprint_within, limit), "the importer has leaked nothing")
-    liar.fds = [*fds, newer, short, bell]
+    liar.fds = [*fds, blank, short, bell]
 
 
 scalars = plain.filter(lambda value: value == value) | st.integers() | numbers | st.just(1 - 2j)

@@ -19,17 +19,14 @@ def test_every_cut_is_reported_as_one(dev):
 
 def test_every_changed_character_is_refused(dev):
     text = str(dev.export(1))
-    start = len("xipc:1:")
-    for at in range(start, len(text)):
-        for other in {"A", "z", "!"} - {text[at]}:
-            cause = "altered" if at > start + 2 else "altered|cut short"  # those hold the length
+    for at in range(len("xipc:2:"), len(text)):
+        for other in {"A", "z", "0", "!"} - {text[at]}:
+            cause = "altered|cut short" if text[at] == ":" else "altered"
             with pytest.raises(xipc.InvalidHandleError, match=cause):
                 xipc.Handle.parse(text[:at] + other + text[at + 1 :])
 
 
-def test_newer_foreign_and_unrelated_text_are_told_apart(dev, monkeypatch):
-    with pytest.raises(xipc.InvalidHandleError, match="newer xipc"):
-        dev.import_("xipc:2:anything")
+def test_foreign_and_unrelated_text_are_told_apart(dev, monkeypatch):
     with pytest.raises(xipc.InvalidHandleError, match="not a handle"):
         xipc.Handle.parse("hello")
     with monkeypatch.context() as patch:
@@ -52,7 +49,7 @@ def test_only_the_exporter_controls_an_export(dev, peer):
 
 def test_the_repr_hides_the_secret(dev):
     handle = dev.export(1)
-    assert handle[7:30] not in repr([handle])
+    assert handle[-36:-16] not in repr([handle])
     assert type(str(handle)) is str
 
 

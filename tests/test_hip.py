@@ -154,7 +154,7 @@ def test_memory_that_begins_where_a_mapping_ends_is_not_taken_for_virtual(start)
 
 
 def grown_by_pages(dev):
-    """Release 0.1 makes its chunks as small as ROCm allows."""
+    """Its chunks are as small as ROCm allows, as another program's may be."""
     calls = dev._context.driver._virtual
     calls.step = calls.granularity
     buffer = dev.alloc(1, "virtual", max_nbytes=8 * 4096)

@@ -63,7 +63,7 @@ class Arena(RuleBasedStateMachine):
 
     def join(self, number):
         board = Board({**self.owner._common, "number": number, "id": number}, lambda _: None)
-        board.control.enter(number, number, Hello(number))
+        board.control.enter(number, number, Hello(number, ""))
         return board
 
     def teardown(self):
@@ -227,7 +227,7 @@ class Arena(RuleBasedStateMachine):
     @rule(member=st.sampled_from(MEMBERS))
     def die(self, member):
         self.corpses += self.boards[member].entries()  # a dead process drops nothing
-        self.owner._dismiss(member, member, Hello(member))
+        self.owner._dismiss(member, member, Hello(member, ""))
         self.boards[member] = self.join(member)
         for item in self.items:
             if item.asker and item.asker.member == member:

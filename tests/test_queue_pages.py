@@ -1,4 +1,4 @@
-"""A queue's pages, byte by byte: their format, steps that a peer left half done, and damage."""
+"""A queue's pages, byte by byte: steps that a peer left half done, and damage."""
 
 import random
 import struct
@@ -7,7 +7,6 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from msgspec import msgpack
 
 import xipc
 from xipc.contract.peer import Peer
@@ -23,27 +22,6 @@ def pages_of(q):
 
 def value(q, index):
     return pages_of(q).words[WORDS // 8 + index] & 0xFFFFFFFF
-
-
-def record(q, number):
-    return [value(q, 64 + 16 * (number - 1) + word) for word in range(12)]
-
-
-def test_version_1_is_laid_out_as_documented(dev):
-    q = dev.queue("q", create=True, nbytes=1024, max_items=4)
-    q.put(filled(dev, bytes(300)))
-    request = q.request(filled(dev, b"abc"), "m")
-    pages, ready_by_the_owner = pages_of(q), 1 << 16 | 4
-    assert record(q, 1) == [ready_by_the_owner, 0, 2, 0, 2, 0, 2, 1, 0, 0, 0, 0]
-    assert record(q, 2) == [ready_by_the_owner, 2, 1, 1, 0, 1, 0, 1, 1, 0, 1, 1]
-    totals = [value(q, index) for index in (DEPTH, READY, READY + 1, PUT, PUT + 2, 36)]
-    assert (totals, pages.words[0]) == ([2, 1, 2, 2, 303, 3], 4 << 16 | 1 << 8)
-    at = 7 * HEADER + HEADER + 8
-    form, body, meta = struct.unpack_from("<3I", pages.bytes, at)
-    assert (form, bytes(pages.bytes[at + 12 + body :][:meta])) == (1, b"\xa1m")
-    assert msgpack.decode(pages.bytes[at + 12 :][:body]) == [[[[1, 8, 1], [3]]], [0], [0, 0]]
-    assert struct.unpack_from("<5Q", pages.bytes, 4096 + 128) == (2, 0, 0, 0, 1)
-    assert not request.done()
 
 
 def half_done_put(dev, q, carried_out):
@@ -115,7 +93,7 @@ def use_after_damage(dev, damage, seed):
             lambda: chance.choice(held).release(),
             lambda: held[1].reply(source, timeout=0),
             lambda: q._owner._dismiss(
-                chance.randint(2, 3), 0, xipc.sharing.protocol.messages.Hello()
+                chance.randint(2, 3), 0, xipc.sharing.protocol.messages.Hello(0, "")
             ),
             q.stats,
         ]

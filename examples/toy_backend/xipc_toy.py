@@ -147,7 +147,6 @@ class ToyEvent(DriverEvent):
 
 
 class ToyBackend(Backend):
-    interface_version = 1
     gpu = False
 
     def devices(self) -> list[DeviceInfo]:

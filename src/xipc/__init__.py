@@ -32,6 +32,7 @@ from xipc.queue.items import Batch, Item, Reply, Request
 from xipc.queue.queue import Queue
 from xipc.runtime.context import BackendStatus
 from xipc.sharing.native import NativeHandle
+from xipc.sharing.protocol import version as _version
 from xipc.sharing.protocol.classes import register
 from xipc.sharing.protocol.handle import Handle
 from xipc.sharing.protocol.stats import PeerStats, Stats
@@ -41,7 +42,7 @@ from xipc.sync.stream import Stream
 from xipc.weights.publisher import Publisher
 from xipc.weights.subscriber import Snapshot, Subscriber, Update
 
-__version__ = "0.2.0"
+__version__ = _version.RELEASE
 
 _multiprocessing.register()
 

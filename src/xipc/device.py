@@ -6,7 +6,6 @@ from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overload
 
-from xipc._native import ext
 from xipc.backend import Kind, plugins
 from xipc.backend.errors import ClosedError, PeerLostError
 from xipc.channel.opening import OpenChannel
@@ -38,7 +37,7 @@ from xipc.sharing.importing import warm
 from xipc.sharing.importing.rebuild import Import
 from xipc.sharing.native import NativeHandle
 from xipc.sharing.protocol import names, tree
-from xipc.sharing.protocol.handle import Handle
+from xipc.sharing.protocol.handle import Handle, secret_in, stem_of
 from xipc.sharing.protocol.socket_dir import default_folder
 from xipc.sync.counter import Counter, NativeEvent, Shareable, counter_of, note_exit
 from xipc.sync.event import Event
@@ -459,13 +458,15 @@ class Device:
             [0, 1, 2]
         """
         context = self._checked()
-        usual = framework == "torch" and device is None and stream is None and on_lost is None
-        if usual and (result := ext.import_mapped(self._importers, handle, timeout)) is not None:
-            return result
         if isinstance(handle, bytes):
             handle = handle.decode(errors="replace")
         if not isinstance(handle, str):
             raise TypeError(f"expected a handle or a name, not {type(handle).__name__}")
+        usual = framework == "torch" and device is None and stream is None and on_lost is None
+        importer = self._importers.get(stem_of(handle)) if usual else None
+        secret = importer and secret_in(handle)
+        if importer and secret and (result := importer.import_(secret, timeout)) is not None:
+            return result
         if on_lost is not None and not callable(on_lost):
             raise TypeError(f"on_lost must be callable, not {type(on_lost).__name__}")
         index = None if device is None else integer("device", device)

@@ -4,8 +4,6 @@ from xipc.backend import Backend, BackendUnavailableError, DeviceInfo, Driver, h
 
 
 class CudaBackend(Backend):
-    interface_version = 1
-
     def devices(self) -> list[DeviceInfo]:
         try:
             from xipc_cuda.calls import list_devices

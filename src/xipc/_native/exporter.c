@@ -90,9 +90,8 @@ static PyObject *describe(Exporter *self, PyObject *skeleton, PyObject *tensors)
         result = add_leaf(self, &m, PyList_GetItem(identities, i), PyList_GetItem(ptrs, i),
                           PyList_GetItem(layouts, i));
     PyObject *ties = result > 0 ? ties_among(keepers) : NULL;
-    PyObject *manifest = ties ? Py_BuildValue(PyObject_Size(ties) ? "O()OOOO" : "O()OOO", m.rows,
-                                              m.layouts, m.leaves, skeleton, ties)
-                              : NULL;
+    PyObject *manifest =
+        ties ? Py_BuildValue("O()OOOO", m.rows, m.layouts, m.leaves, skeleton, ties) : NULL;
     if (manifest) described = PyTuple_Pack(4, manifest, m.offered, keepers, stream);
     RELEASE(ties, manifest);
     RELEASE(found, stream, identities, m.offered, m.rows, m.row_of, m.layouts, m.layout_of,
@@ -113,9 +112,9 @@ static PyObject *enter(Exporter *self, PyObject *table, PyObject *described, PyO
     PyObject *fences = state == IS_IDLE ? Py_BuildValue("()()")
                                         : PyObject_CallFunctionObjArgs(self->fences, stream, NULL);
     PyObject *rows = fences ? PyTuple_GetItem(fences, 1) : NULL;
-    PyObject *grant =
-        rows ? PyObject_CallFunction(linked.encode, "((sOO()O))", "grant", manifest, rows, once)
-             : NULL;
+    PyObject *grant = rows ? PyObject_CallFunction(linked.encode, "((sOO()OOO))", "grant", manifest,
+                                                   rows, once, Py_None, Py_False)
+                           : NULL;
     PyObject *record =
         grant ? PyTuple_Pack(6, owner, once, grant, offered, keepers, PyTuple_GetItem(fences, 0))
               : NULL;
@@ -124,14 +123,16 @@ static PyObject *enter(Exporter *self, PyObject *table, PyObject *described, PyO
     return secret;
 }
 
-/* (table, the handle's fields, owner, skeleton, leaves, once). None if it needs the registry. */
+/* (table, make_handle, owner, skeleton, leaves, once) gives `make_handle(secret)`, or None if the
+ * export needs the registry. */
 static PyObject *py_export(Exporter *self, PyObject *const *args, Py_ssize_t count) {
     if (!expect_arguments(count, 6) || !expect_type(args[0], table_type)) return NULL;
     if (PyList_Size(args[4]) > MOST_TABLE_LEAVES) Py_RETURN_NONE;
     PyObject *result = describe(self, args[3], args[4]);
     if (result && result != Py_None)
         REPLACE(result, enter(self, args[0], result, args[2], args[5]));
-    if (result && result != Py_None) REPLACE(result, handle_of(args[1], result));
+    if (result && result != Py_None)
+        REPLACE(result, PyObject_CallFunctionObjArgs(args[1], result, NULL));
     return result;
 }
 

@@ -132,7 +132,7 @@ def unless_streams_wait(call: Callable[[], object], /) -> bool:
 def driver_may_stall() -> bool:
     """Whether another thread is inside such a call."""
 
-# table.c, handle.c, exporter.c and importer.c
+# table.c, exporter.c and importer.c
 
 class Claim:
     grant: bytes
@@ -184,7 +184,7 @@ class Exporter:
     def export(
         self,
         table: Table,
-        fields: object,
+        make_handle: Callable[[bytes], object],
         owner: object,
         skeleton: object,
         leaves: list[Any],
@@ -194,9 +194,9 @@ class Exporter:
 
 class Importer:
     def __init__(self, *fields: object) -> None: ...
+    def import_(self, secret: bytes, timeout: _Timeout, /) -> Any:
+        """The exported tree; or `None`, with nothing taken, if Python must import it."""
 
-def handle_of(fields: tuple[bytes, bytes], secret: bytes, /) -> str: ...
-def import_mapped(importers: dict[bytes, Any], handle: object, timeout: _Timeout, /) -> Any: ...
 def book_imports() -> None: ...
 def any_unbooked() -> bool: ...
 

@@ -6,12 +6,10 @@
  * those from it ("books" it) only if the memory is later looked up, to be copied or passed on. */
 #include "native.h"
 
-#define SAME_START 41 /* the characters with which all of one exporter's handles begin */
-
 /* Imports from one connection, which it keeps in use until its last Hold has been retired. */
 typedef struct {
     PyObject_HEAD
-    PyObject *table, *fields, *context, *exchange, *retirer;
+    PyObject *table, *context, *exchange, *retirer;
     PyObject *mappings; /* by region id: a list with these fields */
     Place place;
     unsigned born;
@@ -208,50 +206,42 @@ static PyObject *import_claimed(Importer *self, PyObject *claim) {
     return root;
 }
 
-/* (importers by the start of their handles, handle, timeout) */
-static PyObject *import_mapped(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    Py_ssize_t length = 0;
+/* (secret, timeout). Nothing here waits, but a wrong timeout is refused as by any import. */
+static PyObject *py_import(Importer *self, PyObject *const *args, Py_ssize_t count) {
     Deadline unused;
-    if (!expect_arguments(count, 3) || deadline_from(args[2], &unused) < 0) return NULL;
-    const char *text = PyUnicode_Check(args[1]) ? PyUnicode_AsUTF8AndSize(args[1], &length) : NULL;
-    if (PyBytes_Check(args[1])) text = PyBytes_AsString(args[1]), length = PyBytes_Size(args[1]);
-    PyObject *start =
-        text && length > SAME_START ? PyBytes_FromStringAndSize(text, SAME_START) : NULL;
-    Importer *self = start ? (Importer *)Py_XNewRef(PyDict_GetItem(args[0], start)) : NULL;
-    PyObject *secret = NULL, *claim = NULL, *root = NULL;
-    if (self && expect_type(OBJECT(self), importer_type) && self->born == forks) {
-        retirer_dispose(self->retirer);
-        secret = secret_in(self->fields, text, length);
-    }
-    if (secret && secret != Py_None) claim = table_claim(self->table, secret);
-    if (claim && claim != Py_None) root = import_claimed(self, claim);
-    RELEASE(start, self, secret, claim);
+    if (!expect_arguments(count, 2) || deadline_from(args[1], &unused) < 0) return NULL;
+    if (self->born != forks) Py_RETURN_NONE;
+    retirer_dispose(self->retirer);
+    PyObject *claim = table_claim(self->table, args[0]);
+    PyObject *root = claim && claim != Py_None ? import_claimed(self, claim) : NULL;
+    Py_XDECREF(claim);
     return root ? root : none_unless_interrupted();
 }
 
 static int importer_init(Importer *self, PyObject *args, PyObject *kwargs) {
-    PyObject *table, *fields, *context, *exchange, *retirer, *mappings;
-    if (!PyArg_ParseTuple(args, "O!OO(ii)O!O!O!", table_type, &table, &fields, &context,
-                          &self->place.type, &self->place.id, exchange_type, &exchange,
-                          retirer_type, &retirer, &PyDict_Type, &mappings))
+    PyObject *table, *context, *exchange, *retirer, *mappings;
+    if (!PyArg_ParseTuple(args, "O!O(ii)O!O!O!", table_type, &table, &context, &self->place.type,
+                          &self->place.id, exchange_type, &exchange, retirer_type, &retirer,
+                          &PyDict_Type, &mappings))
         return -1;
-    self->table = Py_NewRef(table), self->fields = Py_NewRef(fields),
-    self->context = Py_NewRef(context);
+    self->table = Py_NewRef(table), self->context = Py_NewRef(context);
     self->exchange = Py_NewRef(exchange), self->retirer = Py_NewRef(retirer),
     self->mappings = Py_NewRef(mappings);
     return self->born = forks, 0;
 }
 
 static void importer_dealloc(Importer *self) {
-    RELEASE(self->table, self->fields, self->context, self->exchange, self->retirer,
-            self->mappings);
+    RELEASE(self->table, self->context, self->exchange, self->retirer, self->mappings);
     free_instance(OBJECT(self));
 }
+
+static PyMethodDef importer_methods[] = {{"import_", FAST(py_import), NULL}, {NULL, NULL, 0, NULL}};
 
 static PyType_Slot importer_slots[] = {
     {Py_tp_new, PyType_GenericNew},
     {Py_tp_init, importer_init},
     {Py_tp_dealloc, importer_dealloc},
+    {Py_tp_methods, importer_methods},
     {0, NULL},
 };
 
@@ -264,7 +254,6 @@ PyType_Spec importer_spec = {
 };
 
 PyMethodDef import_functions[] = {
-    {"import_mapped", FAST(import_mapped), NULL},
     {"book_imports", book_imports, METH_NOARGS, NULL},
     {"any_unbooked", any_unbooked, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -24,10 +24,10 @@
 /* The Python objects that C calls. Their modules hand them over with `ext.link`. */
 #define LINKED(each)                                                                               \
     each(deadline) each(inherited) each(malformed) each(stream_broke) each(layout_of)              \
-        each(form_of) each(too_much_metadata) each(ordered_dict) each(handle) each(encode)         \
-            each(decode_any) each(decode_entry) each(decode_body) each(astuple) each(region)       \
-                each(array_leaf) each(encode_special) each(decode_special) each(take_apart)        \
-                    each(restore) each(ties_by_keeper)
+        each(form_of) each(too_much_metadata) each(ordered_dict) each(encode) each(decode_any)     \
+            each(decode_entry) each(decode_body) each(astuple) each(region) each(array_leaf)       \
+                each(encode_special) each(decode_special) each(take_apart) each(restore)           \
+                    each(ties_by_keeper)
 #define AS_FIELD(name) PyObject *name;
 extern struct Linked {
     LINKED(AS_FIELD)
@@ -45,8 +45,8 @@ extern struct Linked {
 TYPES(DECLARE_TYPE)
 
 extern PyMethodDef word_functions[], dlpack_functions[], move_functions[], layout_functions[],
-    tree_functions[], stall_functions[], host_functions[], handle_functions[], import_functions[],
-    meta_functions[], pack_functions[], queue_functions[];
+    tree_functions[], stall_functions[], host_functions[], import_functions[], meta_functions[],
+    pack_functions[], queue_functions[];
 
 extern unsigned forks; /* the number of forks in this process's ancestry */
 
@@ -249,10 +249,9 @@ void retire_claim(PyObject *retirer, Stream *stream, PyObject *kept, PyObject *c
 void retirer_dispose(
     PyObject *retirer); /* drops finished items, so its thread need not take the GIL */
 
-/* table.c and handle.c */
+/* table.c */
 
 #define SECRET_BYTES 16
-#define MOST_HANDLE_CHARS 511
 
 PyObject *table_enter(PyObject *table, PyObject *record, PyObject *grant, int once, uint64_t name,
                       double expires);
@@ -261,8 +260,6 @@ PyObject *claim_grant(PyObject *claim); /* borrowed */
 void claim_commit(PyObject *claim);
 void claim_share(PyObject *claim);   /* from now on it ends only when its last reference goes */
 void claim_release(PyObject *claim); /* needs no GIL */
-PyObject *handle_of(PyObject *fields, PyObject *secret);
-PyObject *secret_in(PyObject *fields, const char *text, Py_ssize_t length); /* or None */
 
 /* move.c */
 

@@ -18,7 +18,7 @@ typedef struct {
     _Atomic uint64_t *row;
     Stream *tracked;
     uint64_t number, first_seq;
-    int bell;     /* an eventfd, or -1 */
+    int bell;     /* an eventfd */
     char ignored; /* it was disconnected, or its lease has ended */
 } Member;
 
@@ -222,8 +222,7 @@ static void ring_bells(Sending *self) {
     Member *member;
     EACH_MEMBER(member, self->members) {
         _Atomic uint64_t *armed = &member->row[ARMED(self->ring.slots)];
-        if (member->bell >= 0 && atomic_load(armed) && atomic_exchange(armed, 0))
-            eventfd_write(member->bell, 1);
+        if (atomic_load(armed) && atomic_exchange(armed, 0)) eventfd_write(member->bell, 1);
     }
 }
 

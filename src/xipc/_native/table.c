@@ -20,7 +20,6 @@
 #include <poll.h>
 #include <sys/random.h>
 
-#define VERSION 1
 #define ENTRIES 4096
 #define COLUMNS 64
 #define ENTRY_BYTES 4096
@@ -47,10 +46,9 @@ typedef struct {
 
 typedef struct {
     char magic[8];
-    uint32_t version;
     _Atomic uint32_t used;   /* no entry from here on has been used */
     _Atomic uint32_t asleep; /* the futex */
-    uint8_t reserved[44];
+    uint8_t reserved[48];
     _Atomic uint32_t epochs[COLUMNS]; /* raised when a column is cleared */
     _Atomic uint64_t changed[ENTRIES / 64];
     uint8_t padding[ENTRY_BYTES - 64 - 4 * COLUMNS - ENTRIES / 8];
@@ -526,9 +524,9 @@ static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     if (!PyArg_ParseTuple(args, "OO&|O&Ii", &owner, as_address, &shared, as_column, &column, &epoch,
                           &socket))
         return NULL;
-    if (column < 0) memcpy(shared->magic, "xipctabl", 8), shared->version = VERSION;
-    if (memcmp(shared->magic, "xipctabl", 8) || shared->version != VERSION)
-        return PyErr_Format(PyExc_ValueError, "not an export table of format %d", VERSION);
+    if (column < 0) memcpy(shared->magic, "xipctabl", 8);
+    if (memcmp(shared->magic, "xipctabl", 8))
+        return PyErr_Format(PyExc_ValueError, "not an export table");
     Table *self = (Table *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->owner = Py_NewRef(owner), self->shared = shared;

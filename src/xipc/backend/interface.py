@@ -17,8 +17,6 @@ from typing import ClassVar, NamedTuple, TypeAlias
 from xipc.backend.conventions import Conventions, usual_for
 from xipc.backend.errors import BackendUnavailableError
 
-INTERFACE_VERSION = 1
-
 
 @dataclass(frozen=True, kw_only=True)
 class Kind:
@@ -393,8 +391,6 @@ class Driver(ABC):
 class Backend(ABC):
     """A vendor. Its name is that of its entry point."""
 
-    interface_version: ClassVar[int]
-    """The version that it was written against, which so far is 1."""
     gpu: ClassVar[bool] = True
     """Whether `backend="auto"` should consider it."""
 

@@ -5,7 +5,7 @@ import importlib.metadata
 import pluggy
 
 from xipc.backend.errors import BackendUnavailableError
-from xipc.backend.interface import INTERFACE_VERSION, Backend
+from xipc.backend.interface import Backend
 
 hookimpl = pluggy.HookimplMarker("xipc")
 _hookspec = pluggy.HookspecMarker("xipc")
@@ -41,11 +41,5 @@ def load(entry: importlib.metadata.EntryPoint) -> Backend:
     if not isinstance(backend, Backend):
         raise BackendUnavailableError(
             f"its plugin {entry.value} has no xipc_backend hook that returns a Backend"
-        )
-    version = getattr(backend, "interface_version", None)
-    if version not in range(1, INTERFACE_VERSION + 1):
-        raise BackendUnavailableError(
-            f"it declares interface version {version}, and this xipc knows versions up to "
-            f"{INTERFACE_VERSION}; upgrade xipc"
         )
     return backend

@@ -23,8 +23,6 @@ from xipc.sync.counter import Counter, counter_of
 from xipc.sync.signal import Signal
 from xipc.sync.timeline import Cause
 
-_NEVER = 1 << 63  # a value that nobody promises, for watching a signal's failure alone
-
 
 def field_of(welcome: Any, key: str, cls: type, low: int = 0, high: int = 1 << 62) -> Any:
     value: Any = welcome.get(key) if isinstance(welcome, dict) else None
@@ -34,18 +32,10 @@ def field_of(welcome: Any, key: str, cls: type, low: int = 0, high: int = 1 << 6
     return value
 
 
-def check_format(welcome: Any, what: str, newest: int) -> None:
-    """Refuse `welcome`, unless it comes from a `what` whose format is at most `newest`."""
-    if (version := field_of(welcome, "version", int, 1)) > newest:
-        raise InvalidHandleError(f"the {what} has the newer format {version}; upgrade xipc here")
-    if what != "channel" and "slots" in welcome:  # release 0.1 takes every joiner for a receiver
-        raise InvalidHandleError("that name is a channel; use receiver")
-
-
 class ReceiverRing(ext.Receiving, Ring):
     def __init__(self, welcome: Any, bell: Bell | None) -> None:
-        """The sender rings `bell`. A sender of release 0.1 gives none, so a thread watches."""
-        check_format(welcome, "channel", r.CHANNEL_VERSION)
+        if bell is None:
+            raise malformed("a channel with no bell")
         slots = field_of(welcome, "slots", int, 1, r.MAX_SLOTS)
         slot_bytes, max_held = (
             field_of(welcome, "slot_bytes", int, 1),
@@ -58,8 +48,8 @@ class ReceiverRing(ext.Receiving, Ring):
         self._done_signal: Signal = field_of(welcome, "done", Signal)
         done: Counter = counter_of(self._done_signal)
         self._done = done.timeline.cell
-        self._bell, self._sender_rings = bell, bell is not None
-        self._row = HostWords(welcome.get("row"), r.row_bytes(slots, self._sender_rings))
+        self.bell = bell
+        self._row = HostWords(welcome.get("row"), r.row_bytes(slots))
         self._watches: list[ext.Watch] = []
         counters = [counter_of(field_of(welcome, "filled", Signal)), done]
         data, control = field_of(welcome, "data", Buffer), welcome.get("control")
@@ -71,17 +61,10 @@ class ReceiverRing(ext.Receiving, Ring):
         self.borrower = Borrower(self.context, self.storage.lease.connection)
         self.context.reaper.retirer.when_dropped(self, {}, self.borrower.forget)
         self.sender = self.storage.lease.connection.exporter
-        self.declare(r.TAKES_LOANS)
+        self._row.store(r.READY, 1)
 
-    def declare(self, ability: int) -> None:
-        self._row.store(r.READY, ability)
-
-    @property
-    def bell(self) -> Bell:
-        if self._bell is None:
-            bell = Bell()
-            self._bell = self._bell or bell  # another thread may have come by
-        return self._bell
+    def answer_loan(self, notice: bytes, deadline: Deadline) -> None:
+        self._row.store(r.READY, self.borrower.answer(notice, deadline))
 
     def arm(self, blocker: Blocker) -> list[ext.Watch]:
         """Silence the bell until `blocker` is met, while the result is held. Then check again.
@@ -92,12 +75,9 @@ class ReceiverRing(ext.Receiving, Ring):
         bell.silence()
         watches = [bell.watch(filled)]
         cell, _, promise = blocker
-        if not (self._sender_rings and cell is filled and promise):
+        if not (cell is filled and promise):
             watches.append(bell.watch(*blocker))
-        if self._sender_rings:
-            self._row.store(len(self._row.words) - 1, 1)
-        elif not self._done.failure():
-            watches.append(bell.watch(self._done, _NEVER, True))
+        self._row.store(len(self._row.words) - 1, 1)  # asks the sender to ring it
         return watches
 
     def set_bell(self) -> bool:

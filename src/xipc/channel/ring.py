@@ -1,7 +1,4 @@
-"""What both ends of a channel see. The layout is a released format: see docs/formats.md.
-
-The steps of the ring are in C, and _native/ring.h gives their protocol.
-"""
+"""What both ends of a channel see. Its steps are in C, and _native/ring.h gives their protocol."""
 
 import ctypes
 from collections.abc import Sequence
@@ -19,7 +16,6 @@ from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.sharing.protocol.messages import malformed
 from xipc.sync.counter import Counter
 
-CHANNEL_VERSION = 1
 MAX_SLOTS = 1024
 HEADER_BYTES = 256 * 1024
 HEADER_ROOM = HEADER_BYTES - 12  # after the form, and the sizes of the body and of the metadata
@@ -27,9 +23,7 @@ HEADER_ROOM = HEADER_BYTES - 12  # after the form, and the sizes of the body and
 ABORTED = 2
 """The word of the control block that has the last number of an abandoned transfer."""
 READY, TICKET = 0, 2
-"""Word indexes in a receiver's row: its ability (0 until it is ready), and slot 0's ticket."""
-TAKES_LOANS = 2
-"""The least ability of a receiver that knows of ties and loans. Release 0.1 says 1."""
+"""Word indexes in a receiver's row: 0 until it is ready, and slot 0's ticket."""
 LEFT = (1 << 62) - 1
 """What a receiver promises on its signal when it closes."""
 
@@ -41,8 +35,8 @@ class Form(IntEnum):
 
 
 def answer_to(loan: int, mapped: bool) -> int:
-    """What a receiver stores as its ability, to tell the sender whether it has mapped `loan`."""
-    return (4 * loan + TAKES_LOANS + (not mapped)) % (1 << 64)
+    """What a receiver stores in its READY word, to tell the sender whether it mapped `loan`."""
+    return (2 * loan + 2 + (not mapped)) % (1 << 64)
 
 
 def new_buffer(context: Context, kind: str, nbytes: int) -> Buffer:
@@ -53,9 +47,8 @@ def host_buffer(nbytes: int) -> Buffer:
     return new_buffer(host(), "device", nbytes)
 
 
-def row_bytes(slots: int, with_bell: bool) -> int:
-    """With a bell, the row ends with the word by which the receiver asks for it to be rung."""
-    return 8 * (1 + 2 * slots + with_bell)
+def row_bytes(slots: int) -> int:
+    return 8 * (2 + 2 * slots)
 
 
 def control_bytes(slots: int) -> int:

@@ -33,15 +33,13 @@ class Member(ext.Member):
 
     done: Timeline
 
-    def __init__(
-        self, number: int, who: Hello, context: Context, slots: int, with_bell: bool
-    ) -> None:
+    def __init__(self, number: int, who: Hello, context: Context, slots: int) -> None:
         self.who = who
-        self.buffer = r.host_buffer(r.row_bytes(slots, with_bell))
+        self.buffer = r.host_buffer(r.row_bytes(slots))
         self.row = HostWords(self.buffer, self.buffer.nbytes)
         self.counter = Counter(Timeline.new(context))
-        self.bell = Bell() if with_bell else None
-        fd, kept = self.bell.fileno() if self.bell else -1, (self.row, self.counter, self.bell)
+        self.bell = Bell()
+        fd, kept = self.bell.fileno(), (self.row, self.counter, self.bell)
         super().__init__(number, self.counter.timeline, self.row.address, fd, kept)
 
     @property
@@ -81,7 +79,6 @@ class SenderRing(ext.Sending, Ring):
         self._numbers = itertools.count(1)
         self._signal = Signal(counter)
         self._common = {
-            "version": r.CHANNEL_VERSION,
             "slots": slots,
             "slot_bytes": slot_bytes,
             "max_held": max_held,
@@ -94,14 +91,14 @@ class SenderRing(ext.Sending, Ring):
         root = {**self._common, **personal}
         return offer_of(self.context, tree.flatten(root), watched=self._signal, ordered=False)
 
-    def admit(self, who: Hello, with_bell: bool) -> Admission:
+    def admit(self, who: Hello) -> Admission:
         """Runs on the thread that serves the new receiver."""
         member = None
         try:
             self.context.driver.enter_background()
             with self._joining:
                 self._check_room()
-                member = Member(next(self._numbers), who, self.context, self.slots, with_bell)
+                member = Member(next(self._numbers), who, self.context, self.slots)
                 if not self.set_members((*self.members, member)):
                     raise self._between_transfers()
                 self._joiner_waits = False
@@ -124,14 +121,9 @@ class SenderRing(ext.Sending, Ring):
         used, capacity = min(depth, self.slots) * self.stride, self.slots * self.stride
         return Stats(self.sent, self.sent_bytes, depth, peers, used, capacity)
 
-    def abilities(self) -> set[int]:
-        """The distinct abilities of the receivers that are present.
-
-        One that is still joining has declared none, so its bell decides: only release 0.1 has no
-        bell.
-        """
-        present = (member for member in self.members if member.present)
-        return {m.row.load(r.READY) or (r.TAKES_LOANS if m.bell else 1) for m in present}
+    def loan_answers(self) -> set[int]:
+        """The distinct READY words of the receivers that are present. See `ring.answer_to`."""
+        return {member.row.load(r.READY) for member in self.members if member.present}
 
     def would_wait(self) -> bool:
         """Whether a send would wait for another thread's turn, or for a slot's release."""

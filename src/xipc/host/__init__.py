@@ -5,7 +5,6 @@ from xipc.host.driver import HostDriver
 
 
 class HostBackend(Backend):
-    interface_version = 1
     gpu = False
 
     def devices(self) -> list[DeviceInfo]:

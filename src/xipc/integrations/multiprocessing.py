@@ -203,10 +203,6 @@ def _rebuild(backend: str, uuid: str, handle: str) -> Any:
         return _Undelivered(type(error), str(error))
 
 
-# A peer of another release finds them only under the name that the first release gave them.
-_rebuild.__module__ = _rebuild_queue.__module__ = _Undelivered.__module__ = "xipc.pickling"
-
-
 def _wait_for_claims() -> None:
     _courier().wait_for_claims()
     parcels().wait_at_exit()

@@ -5,10 +5,9 @@ from functools import partial
 
 from xipc._native import ext
 from xipc.backend.errors import PeerLostError, StaleHandleError, os_error
-from xipc.channel.receiver_ring import check_format, field_of
+from xipc.channel.receiver_ring import field_of
 from xipc.memory.buffer import Buffer
 from xipc.queue.board import Board
-from xipc.queue.pages import QUEUE_VERSION
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.sharing.importing.rebuild import Import
@@ -22,7 +21,6 @@ def join(
 ) -> Board:
     """`target` is the queue's name, or its handle."""
     welcome = Import(context, folder, None, None, None, deadline, "queue").run(target, check_open)
-    check_format(welcome, "queue", QUEUE_VERSION)
     replies = field_of(welcome, "replies", str)
     if not (meant_as_handle(replies) and meant_as_handle(field_of(welcome, "handle", str))):
         raise malformed("a queue with no handle")

@@ -52,7 +52,7 @@ class _Replies:
     def data(self, deadline: Deadline) -> Buffer:
         return self._make()[0]
 
-    def admit(self, who: Hello, with_bell: bool) -> Admission:
+    def admit(self, who: Hello) -> Admission:
         try:
             self._context.driver.enter_background()
             return Admission(self._make()[1], None, lambda: None)
@@ -84,7 +84,6 @@ class Owner:
         max_items = _size("max_items", max_items, 1024, pages.MAX_ITEMS)
         control_bytes, marks_bytes = ext.queue_bytes(max_items)
         self._common: dict[str, object] = {
-            "version": pages.QUEUE_VERSION,
             "max_items": max_items,
             "nbytes": nbytes,
             "reply_nbytes": reply_nbytes,
@@ -197,7 +196,7 @@ class Owner:
             if (totals := self.board.counts()).stage and (left := totals.depth):
                 log.warning("queue %r has ended with %d item(s) not taken", self._name, left)
 
-    def _admit(self, who: Hello, with_bell: bool) -> Admission:
+    def _admit(self, who: Hello) -> Admission:
         """Runs on the thread that serves the new member."""
         with self._joining:
             free = (n for n in range(1, pages.MAX_MEMBERS + 1) if n not in self._numbers)
@@ -228,7 +227,7 @@ class Owner:
             log.error("queue %r: %s", self._name, error)
         board.wake_all()
         with self._joining:
-            board.control.enter(number, 0, Hello())
+            board.control.enter(number, 0, Hello(0, ""))
             self._numbers.discard(number)
         member = f"queue {self._name!r}: member {id_}, process {who.pid},"
         (log.warning if died else log.info)("%s has %s", member, "died" if died else "left")

@@ -8,7 +8,6 @@ from xipc._native import ext
 from xipc.channel.ring import HostWords
 from xipc.sharing.protocol.messages import Hello, printable
 
-QUEUE_VERSION = 1
 MAX_ITEMS = 16384
 MAX_MEMBERS = 255
 MAX_NBYTES = 1 << 38

@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import struct
 
 from xipc._native import ext
 from xipc.backend import SIGNAL
@@ -12,9 +11,7 @@ from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 
 _PAGE_BYTES = 64 * 1024
-_HEADER = struct.Struct("<8sI")
 _MAGIC = b"xipcslab"
-PAGE_VERSION = 1
 
 
 class _SignalPages:
@@ -32,7 +29,7 @@ class _SignalPages:
                     return block, offset
             block = Block.allocate(self._context, self._context.kind(SIGNAL.name), _PAGE_BYTES)
             assert block.memory.host_ptr
-            ctypes.memmove(block.memory.host_ptr, _HEADER.pack(_MAGIC, PAGE_VERSION), _HEADER.size)
+            ctypes.memmove(block.memory.host_ptr, _MAGIC, len(_MAGIC))
             self._current = block, itertools.count(ext.CELL_BYTES, ext.CELL_BYTES)
 
 
@@ -48,14 +45,8 @@ def check_cell(block: Block, offset: int) -> None:
     memory = block.memory
     if block.kind.name != SIGNAL.name or not memory.host_ptr:
         raise InvalidHandleError(f"the exporter put a signal in {block.kind.name!r} memory")
-    magic, version = _HEADER.unpack(ctypes.string_at(memory.host_ptr, _HEADER.size))
-    if magic != _MAGIC:
+    if ctypes.string_at(memory.host_ptr, len(_MAGIC)) != _MAGIC:
         raise InvalidHandleError("the exporter put a signal in a page that holds none")
-    if version != PAGE_VERSION:
-        raise InvalidHandleError(
-            f"the exporter's signal page has format {version}, and this xipc knows format "
-            f"{PAGE_VERSION}; upgrade xipc here"
-        )
     if offset % ext.CELL_BYTES or not 0 < offset <= memory.nbytes - ext.CELL_BYTES:
         raise InvalidHandleError(f"the exporter put a signal at {offset}, where no cell is")
 

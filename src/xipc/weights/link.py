@@ -12,7 +12,7 @@ from xipc.backend.errors import (
     XipcError,
 )
 from xipc.channel import ring as r
-from xipc.channel.receiver_ring import check_format, field_of
+from xipc.channel.receiver_ring import field_of
 from xipc.channel.ring import HostWords
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout
@@ -54,7 +54,6 @@ class Hold:
 
 class Link:
     def __init__(self, context: Context, folder: str, welcome: Any, bell: Bell | None) -> None:
-        check_format(welcome, "publisher", pages.PUBLISHER_VERSION)
         if (backend := field_of(welcome, "backend", str)) != context.backend:
             raise InvalidHandleError(
                 f"the publisher uses the backend {backend!r}, and this Device {context.backend!r}; "
@@ -66,7 +65,7 @@ class Link:
         self.id: int = field_of(welcome, "id", int)
         self._context, self._folder, self.bell = context, folder, bell
         self._control = pages.Control(welcome.get("control"), snapshots)
-        self._row = HostWords(welcome.get("row"), r.row_bytes(snapshots, True))
+        self._row = HostWords(welcome.get("row"), r.row_bytes(snapshots))
         self._filled: Counter = counter_of(field_of(welcome, "filled", Signal))
         self._done: Counter = counter_of(field_of(welcome, "done", Signal))
         self.publisher = self._filled.lease.connection.exporter

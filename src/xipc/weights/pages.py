@@ -1,4 +1,4 @@
-"""What a publisher and its subscribers share. The layout is a format: see docs/formats.md.
+"""What a publisher and its subscribers share.
 
 The publisher stores a version's number for its snapshot, and has its stream raise `filled` to that
 number after the copy. So a version is whole once `filled` has reached it.
@@ -18,12 +18,12 @@ from xipc.channel import ring as r
 from xipc.channel.ring import HostWords
 from xipc.memory.layout import Layout
 from xipc.sharing.protocol import messages
+from xipc.sharing.protocol.handle import MAX_CHARS
 
-PUBLISHER_VERSION = 1
 MAX_SNAPSHOTS = 64
 HELD = 1 << 62
 
-_HANDLE_ROOM = 512
+_HANDLE_ROOM = MAX_CHARS + 1
 _HEAD = struct.Struct(f"<{_HANDLE_ROOM}sI")
 
 

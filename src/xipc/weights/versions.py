@@ -191,7 +191,6 @@ class Versions:
 
     def _offer(self, **personal: object) -> Offer:
         root = {
-            "version": pages.PUBLISHER_VERSION,
             "backend": self.context.backend,
             "snapshots": len(self._control.snapshots),
             "control": self._pages,
@@ -200,15 +199,13 @@ class Versions:
         }
         return offer_of(self.context, tree.flatten(root), watched=self._signal, ordered=False)
 
-    def _admit(self, who: Hello, with_bell: bool) -> Admission:
+    def _admit(self, who: Hello) -> Admission:
         """Runs on the thread that serves the new subscriber."""
         if self.why_closed is not None:
             raise Refused("stale", "the publisher is closing")
         try:
             self.context.driver.enter_background()
-            member = Member(
-                next(self._numbers), who, self.context, len(self._control.snapshots), True
-            )
+            member = Member(next(self._numbers), who, self.context, len(self._control.snapshots))
             offer = self._offer(id=member.number, row=member.buffer, done=Signal(member.counter))
         except XipcError as error:
             raise Refused("limit", str(error)) from None
@@ -225,8 +222,7 @@ class Versions:
 
     def _ring_bells(self) -> None:
         for member in self.members:
-            if member.bell is not None:
-                member.bell.ring()
+            member.bell.ring()
 
     def _note_replacement(self) -> None:
         self.context.reaper.start(

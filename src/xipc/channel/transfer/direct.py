@@ -54,7 +54,7 @@ class Loan(NamedTuple):
 
     @property
     def mapped(self) -> int:
-        """The ability that a receiver declares once it has mapped this loan."""
+        """What a receiver answers once it has mapped this loan."""
         return r.answer_to(self.number, mapped=True)
 
     @property
@@ -172,7 +172,7 @@ class Borrower:
         """A token that is replaced whenever a loan is mapped, since addresses may then differ."""
 
     def answer(self, notice: bytes, deadline: Deadline) -> int:
-        """Try to map the loan in `notice`. Returns the ability that reports the outcome."""
+        """Try to map the loan in `notice`. Returns the answer for the sender."""
         number, _ = messages.decode(_NOTICE, notice)
         try:
             self.map(notice, deadline)

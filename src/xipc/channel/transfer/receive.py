@@ -83,7 +83,7 @@ class TransferReader:
             if self._notice and end.control.load(r.ABORTED) >= seq:
                 raise _aborted()  # the sender has stopped waiting, and may be changing its arrays
             if self._notice and not body:
-                end.declare(end.borrower.answer(self._notice, self.deadline.at_least(GRACE)))
+                end.answer_loan(self._notice, self.deadline.at_least(GRACE))
             else:  # if this is given up here, the slot stays held until the next receive
                 yield slot, seq, self._arrive(body)
             end.release(slot, seq)

@@ -35,7 +35,7 @@ class _Cutter:
 
     def __init__(self, packer: Packer, capacity: int) -> None:
         self._packer, self._capacity = packer, capacity
-        self.part = Part()
+        self.part = Part.empty()
         self._runs: list[Run] = []
         self._shape_numbers: dict[Any, int] = {}
         self.used = self._announced_bytes = 0
@@ -96,7 +96,7 @@ class _Cutter:
         for field, value in flags.items():
             setattr(self.part, field, value)
         step = _Step(self.flush().moves, messages.encode(self.part), bool(self.part.lent))
-        self.part, self._shape_numbers = Part(), {}
+        self.part, self._shape_numbers = Part.empty(), {}
         self.used = self._announced_bytes = 0
         return step
 
@@ -161,17 +161,15 @@ class TransferWriter:
 
     def _send_known(self, reading: Reading, direct: bool) -> None:
         named, steps = reading.named, []
-        abilities = self._ring.abilities()
-        modern = all(ability >= r.TAKES_LOANS for ability in abilities)
         others = self._packer.order(self.stream, named.leaders, self._named_stream)
         try:
-            if direct and modern and abilities:
+            if direct and self._ring.loan_answers():
                 self._loan = self._agree_on_a_loan(reading)
             if self._loan is None:
                 reading.hold()
-            options = self._intake.dtype, modern, self._loan and self._loan.number
+            options = self._intake.dtype, self._loan and self._loan.number
             plan = named.plan(TransferWriter, options)
-            for step in plan or self._cut(reading, modern):
+            for step in plan or self._cut(reading):
                 self._take(step)
                 if not named.sharded:
                     steps.append(step)
@@ -190,26 +188,24 @@ class TransferWriter:
         """Offer a loan of the arrays that can be lent. `None` unless every receiver maps it."""
         ring = self._ring
         loan = ring.lender.lend(reading.named)
-        if loan is None or loan.refused in (abilities := ring.abilities()):
+        if loan is None or loan.refused in (answers := ring.loan_answers()):
             return None
-        if abilities != {loan.mapped}:
+        if answers != {loan.mapped}:
             self._publish_and_wait(b"", loan)
-        return loan if ring.abilities() == {loan.mapped} else None
+        return loan if ring.loan_answers() == {loan.mapped} else None
 
-    def _cut(self, reading: Reading, modern: bool) -> Iterable[_Step]:
+    def _cut(self, reading: Reading) -> Iterable[_Step]:
         cutter, views, dtype = self._cutter, reading.named.views, self._intake.dtype
         lent, ties = self._loan.names if self._loan else (), reading.named.ties
         numbers = {name: n for n, name in enumerate({**dict.fromkeys(lent), **views})}
         for name in numbers:
-            same_as = numbers[ties[name]] if modern and name in ties else None
+            same_as = numbers[ties[name]] if name in ties else None
             yield from cutter.announce(name, casts.packed(views[name].layout, dtype), same_as)
         yield cutter.end_slot(planned=True, lent=len(lent))
         for name in list(numbers)[len(lent) :]:
             view, layout = views[name], casts.packed(views[name].layout, dtype)
-            if name in ties and modern:
+            if name in ties:
                 continue
-            if name in ties and type(view) is Sharded:  # other ranks will not gather it twice
-                raise ValueError(f"a receiver of xipc 0.1 cannot take the tied DTensor {name!r}")
             if type(view) is not Sharded:
                 yield from cutter.add(view, layout)
                 continue

@@ -121,6 +121,3 @@ def _rebuild_tensor(sent: storages.Sent, view: Any, is_parameter: bool, requires
     if is_parameter:
         return torch.module.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_() if requires_grad else tensor
-
-
-_rebuild_storage.__module__ = _rebuild_tensor.__module__ = "xipc.pickling"

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Self
 
+from msgspec import Raw
+
 from xipc._native import ext
 from xipc.backend.errors import NotExportableError
 from xipc.memory import frameworks
@@ -80,7 +82,7 @@ class Offer:
         if self.writable or self.forwards or len(self.manifest) > GRANT_ROOM:
             return None
         fences = [fence_row(*pair) for pair in self.fences] if self.fences else []
-        grant = messages.grant(self.manifest, fences, [], once)
+        grant = messages.encode(messages.Grant(Raw(self.manifest), fences, [], once, None, False))
         return grant if len(grant) <= GRANT_ROOM else None
 
     def withdraw(self) -> None:
@@ -159,7 +161,7 @@ def offer_of_blocks(blocks: list[Block], beside: bytes) -> Offer:
         offer.described, regions = described.described, [each.region for each in allocations]
         leaves = [messages.BufferLeaf(n, 0, region.nbytes) for n, region in enumerate(regions)]
         skeleton, _ = tree.flatten([blocks, beside])
-        offer.seal(messages.row_of(messages.Manifest([*regions], [], [], [*leaves], skeleton)), [])
+        offer.seal(messages.Manifest([*regions], [], [], [*leaves], skeleton, []), [])
     except BaseException:
         described.withdraw()
         raise
@@ -216,7 +218,7 @@ class _Builder:
         layouts = [messages.Layout(*layout[:3]) for layout in self._layouts]
         self.offer.forwards = bool(lenders)
         manifest = messages.Manifest(self._rows, lenders, layouts, leaves, skeleton, tied)
-        self.offer.seal(messages.row_of(manifest), streams.values())
+        self.offer.seal(manifest, streams.values())
         return self.offer
 
     def _place(

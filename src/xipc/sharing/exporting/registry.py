@@ -25,15 +25,15 @@ from xipc.sharing.protocol.table import NO_ENTRY
 
 
 class Admission(NamedTuple):
-    """What a new member gets: its own offer, a bell if it asked, and a call for when it leaves."""
+    """What a new member gets: its own offer, any bell, and a call for when it leaves."""
 
     offer: Offer
     bell: Bell | None
     on_leave: Callable[[], None]
 
 
-Admit: TypeAlias = Callable[[Hello, bool], Admission]
-"""How a channel, publisher or queue admits a process, given who it is and if it wants a bell."""
+Admit: TypeAlias = Callable[[Hello], Admission]
+"""How a channel, publisher or queue admits a process, given who it is."""
 _OPENED_WITH = {
     "export": "import_",
     "channel": "receiver",

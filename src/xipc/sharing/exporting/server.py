@@ -23,11 +23,12 @@ from xipc.sharing.protocol import names, socket_dir
 from xipc.sharing.protocol.handle import (
     Address,
     Handle,
-    fields_of,
     machine,
     make_handle,
     meant_as_handle,
     open_handle,
+    stem_for,
+    with_secret,
 )
 from xipc.sharing.protocol.stats import Stats
 
@@ -91,7 +92,8 @@ class Server:
         exporter, table = tensor_exporter(home), self.exports.table
         if exporter is None or table is None:
             return None
-        return partial(exporter.export, table.pages, fields_of(self.address), owner)
+        make = partial(with_secret, stem_for(self.address))
+        return partial(exporter.export, table.pages, make, owner)
 
     def retire(self, owner: object) -> None:
         for export in self.exports.owned_by(owner):

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec import Raw
+
 from xipc._native import ext
 from xipc.backend.errors import DriverError, XipcError
 from xipc.runtime import fork
@@ -21,7 +23,6 @@ from xipc.sharing.exporting.manifest import Offer, fence_row
 from xipc.sharing.exporting.registry import Admission, Column, Export, Refused, Registry
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.socket_dir import peer_uid
-from xipc.sharing.protocol.table import TABLE_VERSION
 from xipc.sharing.protocol.transport import MAX_REQUEST_BYTES, Transport, close_all
 from xipc.sync.counter import Counter
 from xipc.sync.timeline import Cause
@@ -40,7 +41,7 @@ class Session:
         self._transport = Transport(sock, MAX_REQUEST_BYTES)
         self._exports = exports
         self._notices: Transport | None = None
-        self._who = messages.Hello()
+        self._who = messages.Hello(0, "")
         self._pidfd: list[int] = []
         self._leases: dict[bytes, list[_Writer]] = {}
         self._receivers: dict[bytes, Admission] = {}
@@ -119,19 +120,18 @@ class Session:
             self._transport.send(messages.encode(request))
 
     def _grant(self, request: messages.Import | messages.Borrow) -> None:
-        extras, extra_fds = messages.Extras(), []
+        seat, bell, extra_fds = None, None, []
         if isinstance(request, messages.Import):
-            what = request.joins if request.as_receiver else "export"
             export = self._exports.lease(
-                request.lease, self._who, request.secret, request.name, what
+                request.lease, self._who, request.secret, request.name, request.what
             )
             offer = self._start_lease(request.lease, export)
             if export.admit is not None:
-                admitted = self._receivers[request.lease] = export.admit(self._who, request.bell)
-                offer, extras.bell = admitted.offer, admitted.bell is not None
-                extra_fds = [admitted.bell.fileno()] if admitted.bell else []
+                admitted = self._receivers[request.lease] = export.admit(self._who)
+                offer, bell = admitted.offer, admitted.bell
+                extra_fds = [bell.fileno()] if bell else []
             elif (column := self._place_in_table(request)) and column.table.id != request.table_id:
-                extras.table = column.table.id, column.number, column.epoch
+                seat = messages.Seat(column.table.id, column.number, column.epoch)
                 extra_fds = [column.table.fd]
             self._note_sharer(offer.regions.values())
             manifest, words, fds = offer.manifest, offer.writable, offer.fds
@@ -145,8 +145,8 @@ class Session:
             if len(lent) < len(regions) or not set(request.words) <= set(offer.writable):
                 raise Refused("invalid", "it asks for more than was exported")
             self._note_sharer(lent)
-            borrowed = messages.Manifest([offered.region for offered in lent])
-            manifest = messages.encode(messages.row_of(borrowed))
+            borrowed = messages.Manifest([offered.region for offered in lent], [], [], [], None, [])
+            manifest = messages.encode(borrowed)
             words, fds = request.words, [fd for offered in lent for fd in offered.fds]
             once = False
         fences = []
@@ -162,11 +162,11 @@ class Session:
             (*timeline, self._add_writer(request.lease, offer.counters[timeline]))
             for timeline in words
         ]
-        grant = messages.grant(manifest, fences, writer_ids, once, extras if extra_fds else None)
-        self._transport.send(grant, [*fds, *extra_fds])
+        grant = messages.Grant(Raw(manifest), fences, writer_ids, once, seat, bell is not None)
+        self._transport.send(messages.encode(grant), [*fds, *extra_fds])
 
     def _place_in_table(self, request: messages.Import) -> Column | None:
-        if request.table_version < TABLE_VERSION:
+        if request.table_id is None:
             return None
         if self._column is None or self._column.table is not self._exports.table:
             self._column = self._exports.open_column(self._who)

@@ -73,7 +73,7 @@ class Lease:
     def adopt(self, claimed: ext.Claim) -> None:
         self.claimed, self.grant = claimed, messages.decode(messages.GRANT, claimed.grant)
         self.manifest = messages.decode(messages.MANIFEST, self.grant.manifest)
-        if self.grant.writer_ids or self.manifest.lenders:
+        if self.grant.writer_ids or self.grant.seat or self.manifest.lenders:
             raise messages.malformed("an entry of the export table that needs the exporter")
 
     def unclaim(self) -> None:
@@ -81,17 +81,17 @@ class Lease:
             self.claimed.end()
         self.claimed = None
 
-    def request(self, secret: bytes | None, name: str | None, joins: str | None) -> messages.Import:
+    def request(
+        self, secret: bytes | None, name: str | None, what: messages.What
+    ) -> messages.Import:
         # A process's imports of its own exports use the originals, so they have no use for a table.
-        version = 0 if self.address.socket in local_servers() else table.TABLE_VERSION
-        table_id = self.connection.table_id
-        joining, what = joins is not None, joins or "channel"
-        return messages.Import(self.id, secret, name, joining, version, table_id, joining, what)
+        table_id = None if self.address.socket in local_servers() else self.connection.table_id
+        return messages.Import(self.id, secret, name, what, table_id)
 
     def take(self, request: messages.Import | messages.Borrow, deadline: Deadline) -> None:
         """Ask the exporter for the lease, over the socket."""
         self.grant = self._ask(request, deadline)
-        self._take_extras(messages.extras_of(self.grant))
+        self._take_bell_and_table(self.grant)
         self.manifest = messages.decode(messages.MANIFEST, self.grant.manifest)
 
     def commit(self) -> None:
@@ -101,16 +101,16 @@ class Lease:
         else:
             self.connection.transport.post(messages.encode(messages.Commit(self.id)))
 
-    def _take_extras(self, extras: messages.Extras) -> None:
-        if len(self._fds) < extras.bell + (extras.table is not None):
-            raise messages.malformed("fewer fds than its extras need")
-        if extras.bell:
+    def _take_bell_and_table(self, grant: messages.Grant) -> None:
+        if len(self._fds) < grant.bell + (grant.seat is not None):
+            raise messages.malformed("no fd for its bell or its table")
+        if grant.bell:
             self.bell = Bell(self._fds.pop())
-        if extras.table is not None:
-            connection, (table_id, column, epoch) = self.connection, extras.table
+        if (seat := grant.seat) is not None:
+            connection = self.connection
             socket = connection.transport.socket.fileno()
-            connection.table = table.attach(self._fds[-1], column, epoch, socket)
-            connection.table_id = table_id
+            connection.table = table.attach(self._fds[-1], seat.column, seat.epoch, socket)
+            connection.table_id = seat.table_id
             os.close(self._fds.pop())
 
     def _ask(

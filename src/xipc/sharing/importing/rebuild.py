@@ -32,7 +32,7 @@ from xipc.sharing.importing import ties, warm
 from xipc.sharing.importing.client import Connection, OnLost, connect, exporter_gone
 from xipc.sharing.importing.lease import Lease, Unmapped
 from xipc.sharing.protocol import messages, names, socket_dir, tree
-from xipc.sharing.protocol.handle import Address, meant_as_handle, open_handle
+from xipc.sharing.protocol.handle import Address, meant_as_handle, open_handle, stem_of, trimmed
 from xipc.sharing.protocol.table import GRANT_ROOM
 from xipc.sync.counter import Counter, NativeEvent, Shareable
 from xipc.sync.event import Event
@@ -71,7 +71,7 @@ class Import:
         device: int | None,
         stream: object,
         deadline: Deadline,
-        joins: str | None = None,
+        joins: messages.What | None = None,
     ) -> None:
         """`joins` is what the name must be, if a "channel", "publisher", "queue" or "part"."""
         self._joins = joins
@@ -90,7 +90,7 @@ class Import:
         self._mapped: list[_Mapped] = []
         self._pages: list[tuple[messages.Region, Block]] = []
         """The signal pages of the first lease's fences, which C needs for later imports."""
-        self._address: Address | None = None
+        self._stem = ""
         self._storages: dict[int, Storage] = {}
         self._ordered: set[tuple[Context, bool]] = set()
         self._writer_ids: dict[tuple[Lease, int, int], int] = {}
@@ -118,14 +118,9 @@ class Import:
         if on_lost is not None:
             self._watch(on_lost)
         exchange = self._framework and self._framework.exchange
-        if (
-            self._address
-            and exchange
-            and not self._peer
-            and len(lease.grant.manifest) <= GRANT_ROOM
-        ):
+        if self._stem and exchange and not self._peer and len(lease.grant.manifest) <= GRANT_ROOM:
             mapped = [(m.region, m.block) for m in self._mapped if m.lease is lease] + self._pages
-            warm.remember(self._home, lease.connection, self._address, exchange, mapped, _book)
+            warm.remember(self._home, lease.connection, self._stem, exchange, mapped, _book)
         self.bell, lease.bell, self.skeleton = lease.bell, None, lease.manifest.tree
         for held in self._leases:
             del held.grant, held.manifest
@@ -180,7 +175,7 @@ class Import:
             except Unmapped:
                 lease.unclaim()
                 self._mapped.clear()
-        return self._take(lease, lambda new: new.request(secret, name, self._joins))
+        return self._take(lease, lambda new: new.request(secret, name, self._joins or "export"))
 
     def _take(self, lease: Lease, request: Callable[[Lease], Any], again: bool = True) -> Lease:
         try:
@@ -199,8 +194,9 @@ class Import:
 
     def _lease(self, target: str, check_open: Callable[[], object]) -> Lease:
         if meant_as_handle(target):
-            self._address, secret = open_handle(target)
-            return self._claim_or_take(self._address, secret, None)
+            address, secret = open_handle(target)
+            self._stem = stem_of(trimmed(target))
+            return self._claim_or_take(address, secret, None)
         names.check_name(target)
         while True:
             there = socket_dir.check_folder(self._folder, create=False)

@@ -19,7 +19,6 @@ from xipc.runtime.reaper import IDLE, Job
 from xipc.sharing.importing.client import Connection
 from xipc.sharing.importing.ties import ties_of
 from xipc.sharing.protocol import messages
-from xipc.sharing.protocol.handle import Address, fields_of, start_of
 
 Book = Callable[[Context, Connection, ext.Claim, StreamRef | None], object]
 _ADDRESS, _ON_HOST, _USED = (
@@ -37,7 +36,6 @@ class WarmImports(ext.Importer):
         home: Context,
         connection: Connection,
         table: ext.Table,
-        address: Address,
         exchange: ext.Exchange,
         book: Book,
     ) -> None:
@@ -46,7 +44,7 @@ class WarmImports(ext.Importer):
         self.mappings: dict[int, list[Any]] = {}
         retirer = home.reaper.retirer
         super().__init__(
-            *(table, fields_of(address), home, home.dlpack_device),
+            *(table, home, home.dlpack_device),
             *(exchange, retirer.queue, self.mappings),
         )
         connection.use()
@@ -67,30 +65,30 @@ class WarmImports(ext.Importer):
 
 
 @fork.per_process
-def importers_of(home: Context) -> dict[bytes, WarmImports]:
-    """The device's `WarmImports`, by the prefix that all of one exporter's handles share."""
+def importers_of(home: Context) -> dict[str, WarmImports]:
+    """The device's `WarmImports`, by the stem of their exporter's handles."""
     return {}
 
 
 def remember(
     home: Context,
     connection: Connection,
-    address: Address,
+    stem: str,
     exchange: ext.Exchange,
     mapped: Iterable[tuple[messages.Region, Block]],
     book: Book,
 ) -> None:
-    """Give C these mappings for later imports. `address` must be as written in the handle."""
+    """Give C these mappings for later imports of handles that begin with `stem`."""
     if (table := connection.table) is None:
         return
-    importers, start = importers_of(home), start_of(address)
+    importers = importers_of(home)
     with connection.mapping:
-        warm = importers.get(start)
+        warm = importers.get(stem)
         if warm is None or warm.table is not table:
-            warm = WarmImports(home, connection, table, address, exchange, book)
+            warm = WarmImports(home, connection, table, exchange, book)
             connection.warm_mappings[id(warm)] = warm.mappings
-            home.reaper.start(_cool(importers, start, warm))
-            importers[start] = warm
+            home.reaper.start(_cool(importers, stem, warm))
+            importers[stem] = warm
         for region, block in mapped:
             host_ptr = block.memory.host_ptr
             # A pinned tensor must outlast the GPU's current streams, which C does not look for.
@@ -100,7 +98,7 @@ def remember(
                 warm.mappings[region.id] = [block, ptr, region.nbytes, bool(host_ptr), True, region]
 
 
-def _cool(importers: dict[bytes, WarmImports], start: bytes, warm: WarmImports) -> Job:
+def _cool(importers: dict[str, WarmImports], stem: str, warm: WarmImports) -> Job:
     connection = warm.connection
     try:
         yield IDLE / 2
@@ -111,8 +109,8 @@ def _cool(importers: dict[bytes, WarmImports], start: bytes, warm: WarmImports) 
         with connection.mapping:
             warm.mappings.clear()
             del connection.warm_mappings[id(warm)]
-            if importers.get(start) is warm:
-                del importers[start]
+            if importers.get(stem) is warm:
+                del importers[stem]
 
 
 def _drop_unused(mappings: dict[int, list[Any]]) -> None:

@@ -22,6 +22,8 @@ _CanSend: TypeAlias = Callable[[object, bool], bool]
 """Whether a value is a tree that can be sent, with arrays in it or without."""
 _Class = TypeVar("_Class", bound=type)
 
+NOTE = "note"
+"""The kind of tag that changes no class, and only carries plain values beside a dict."""
 _FACTORIES = {cls.__name__: cls for cls in (bool, dict, float, int, list, set, str, tuple)}
 _TRANSFORMERS_MODULES = (
     *("transformers.modeling_outputs", "transformers.generation.utils"),
@@ -95,8 +97,10 @@ def restore(plain: Any, tag: Any) -> Any:
     if type(kind) is not str or type(name) is not str:
         raise TypeError
     fallback = plain[0] if kind == "enum" else plain
+    if kind == NOTE:
+        return plain
     if (make := _MAKERS.get(kind)) is None:
-        return fallback
+        raise ValueError
     try:
         return make(name, plain, more)
     except _Unknown:

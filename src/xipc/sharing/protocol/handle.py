@@ -1,6 +1,6 @@
-"""A handle's text. The format is released: see docs/formats.md."""
+"""A handle's text: `xipc:PROTOCOL:RELEASE:ADDRESS:`, which is its stem, a secret and a checksum."""
 
-import binascii
+import base64
 import os
 import re
 import struct
@@ -8,20 +8,24 @@ import uuid
 import zlib
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Generic, NamedTuple, Self, cast
+from typing import Generic, NamedTuple, Self
 
-from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError, os_error
 from xipc.runtime.hints import Data
+from xipc.sharing.protocol.version import PROTOCOL, RELEASE, other_protocol
 
 PREFIX = "xipc:"
-HANDLE_VERSION = 1
-_MAX_TEXT = 511
+MAX_CHARS = 511
 _MAX_FOLDER = 300
-_HEAD = struct.Struct("<H16s8s16s")  # the length of the whole, machine, socket, secret
-_CHECKSUM = struct.Struct("<I")
+_ADDRESS = struct.Struct("16s8s")  # the machine and the socket; the folder follows
+_CHECKSUM_CHARS = 8
+_TAIL_CHARS = 32 + _CHECKSUM_CHARS
+"""The secret and the checksum, in hex."""
 _MARK = re.compile(r"xipc:[0-9]+:")
-_TO_URL_SAFE, _FROM_URL_SAFE = bytes.maketrans(b"+/", b"-_"), bytes.maketrans(b"-_", b"+/")
+_ORIGIN = re.compile(r"xipc:([0-9]{1,9}):([\w.+!-]{0,24})", re.ASCII)
+"""How every protocol's handles begin, so that any release can name the one that made them."""
+_SO_FAR = re.compile(r"xipc:[0-9]*(:[\w.+!-]*(:[\w-]*(:[0-9a-f]{0,39})?)?)?", re.ASCII)
+_WHOLE = re.compile(r"xipc:[0-9]+:[\w.+!-]+:([\w-]{32,}):[0-9a-f]{40}", re.ASCII)
 
 
 class Address(NamedTuple):
@@ -38,7 +42,6 @@ class Handle(str, Generic[Data]):
     """
 
     __slots__ = ()
-    __module__ = "xipc"  # for pickles, as every release has it there
 
     def __repr__(self) -> str:
         return f"<xipc.Handle {zlib.crc32(self.encode(errors='replace')):08x}>"
@@ -51,7 +54,7 @@ class Handle(str, Generic[Data]):
             text: Space around it is ignored.
 
         Raises:
-            InvalidHandleError: It is cut short, altered, or from a newer release.
+            InvalidHandleError: It is cut short, altered, or from a release with another protocol.
 
         Examples:
             >>> handle = dev.export(dev.alloc(8))
@@ -63,21 +66,18 @@ class Handle(str, Generic[Data]):
         if not isinstance(text, str):
             raise TypeError(f"a handle's text is a str, not {type(text).__name__}")
         _unpack(text)
-        return cls(_trimmed(text))
+        return cls(trimmed(text))
 
 
-ext.link(handle=Handle)
-
-
-def _trimmed(text: str) -> str:
+def trimmed(text: str) -> str:
     return text.strip().removeprefix("\ufeff")
 
 
 def meant_as_handle(text: str) -> bool:
     """A handle in quotes or without its start is no name: errors show names, and it is secret."""
-    if text.startswith(PREFIX) or _trimmed(text).startswith(PREFIX) or _MARK.search(text):
+    if text.startswith(PREFIX) or trimmed(text).startswith(PREFIX) or _MARK.search(text):
         return True
-    return any(machine()) and _encode(machine()[1:]) in text
+    return any(machine()) and _encode(machine()[:15]) in text
 
 
 @cache
@@ -92,22 +92,34 @@ def machine() -> bytes:
 
 
 @lru_cache(256)
-def fields_of(address: Address) -> tuple[bytes, bytes]:
-    """What comes before the secret, and after it."""
+def stem_for(address: Address) -> str:
+    """How all of that exporter's handles begin."""
     folder = os.fsencode(address.folder)
-    if len(folder) > _MAX_FOLDER:
-        folder = b""
-    length = _HEAD.size + len(folder) + _CHECKSUM.size
-    return _HEAD.pack(length, machine(), bytes.fromhex(address.socket), b"")[:-16], folder
+    place = _ADDRESS.pack(machine(), bytes.fromhex(address.socket))
+    place += folder if len(folder) <= _MAX_FOLDER else b""
+    return f"{PREFIX}{PROTOCOL}:{RELEASE}:{_encode(place)}:"
+
+
+def stem_of(text: str) -> str:
+    return text[:-_TAIL_CHARS]
+
+
+def with_secret(stem: str, secret: bytes) -> Handle:
+    text = stem + secret.hex()
+    return Handle(f"{text}{zlib.crc32(text.encode()):08x}")
 
 
 def make_handle(address: Address, secret: bytes) -> Handle:
-    return cast(Handle, ext.handle_of(fields_of(address), secret))
+    return with_secret(stem_for(address), secret)
 
 
-def start_of(address: Address) -> bytes:
-    """The characters with which all of that exporter's handles begin."""
-    return make_handle(address, bytes(16))[:41].encode()
+def secret_in(text: str) -> bytes | None:
+    """`None` unless the text is exactly what `with_secret` gave."""
+    try:
+        secret = bytes.fromhex(text[-_TAIL_CHARS:-_CHECKSUM_CHARS])
+    except ValueError:
+        return None
+    return secret if with_secret(text[:-_TAIL_CHARS], secret) == text else None
 
 
 def open_handle(text: str) -> tuple[Address, bytes]:
@@ -124,43 +136,25 @@ def open_handle(text: str) -> tuple[Address, bytes]:
 
 
 def _encode(raw: bytes) -> str:
-    return binascii.b2a_base64(raw).translate(_TO_URL_SAFE, b"=\n").decode()
+    return base64.urlsafe_b64encode(raw).decode().rstrip("=")
 
 
 def _damaged(how: str) -> InvalidHandleError:
     return InvalidHandleError(f"the handle {how}; pass on the whole of str(handle), unchanged")
 
 
-_SHAPE = re.compile(r"xipc:(?:([0-9]{1,9})(?::(.*))?)?", re.DOTALL)
-_ALPHABET = re.compile(r"[A-Za-z0-9_-]*")
-
-
 def _unpack(text: str) -> tuple[bytes, Address, bytes]:
-    match = _SHAPE.fullmatch(_trimmed(text))
-    if not match:
-        raise InvalidHandleError(f"this is not a handle, which starts with '{PREFIX}1:'")
-    version, encoded = int(match[1] or HANDLE_VERSION), match[2] or ""
-    if version > HANDLE_VERSION:
-        raise InvalidHandleError(
-            f"the handle is from a newer xipc: it has format {version}, and this one knows "
-            f"format {HANDLE_VERSION}. Upgrade xipc here."
-        )
-    if not version or len(encoded) > _MAX_TEXT or not _ALPHABET.fullmatch(encoded):
-        raise _damaged("has been altered")
-    try:
-        raw = binascii.a2b_base64(encoded.encode().translate(_FROM_URL_SAFE) + b"==")
-    except binascii.Error:
-        raise _damaged("is cut short") from None
-    if len(raw) < _HEAD.size + _CHECKSUM.size:
+    """The machine, the exporter's address and the secret."""
+    text = trimmed(text)
+    if not text.startswith(PREFIX):
+        raise InvalidHandleError(f"this is not a handle, which starts with {PREFIX!r}")
+    if (origin := _ORIGIN.match(text)) and int(origin[1]) != PROTOCOL:
+        raise other_protocol(int(origin[1]), origin[2])
+    if len(text) <= MAX_CHARS and _SO_FAR.fullmatch(text):
         raise _damaged("is cut short")
-    length, theirs, socket, secret = _HEAD.unpack_from(raw)
-    if len(raw) < length <= _HEAD.size + _MAX_FOLDER + _CHECKSUM.size:
-        raise _damaged("is cut short")
-    body, checksum = raw[: -_CHECKSUM.size], raw[-_CHECKSUM.size :]
-    if (
-        length != len(raw)
-        or _CHECKSUM.pack(zlib.crc32(body)) != checksum
-        or _encode(raw) != encoded
-    ):
+    whole = _WHOLE.fullmatch(text) if len(text) <= MAX_CHARS else None
+    if whole is None or len(whole[1]) % 4 == 1 or (secret := secret_in(text)) is None:
         raise _damaged("has been altered")
-    return theirs, Address(socket.hex(), os.fsdecode(body[_HEAD.size :])), secret
+    place = base64.urlsafe_b64decode(whole[1] + "==")
+    theirs, socket = _ADDRESS.unpack_from(place)
+    return theirs, Address(socket.hex(), os.fsdecode(place[_ADDRESS.size :])), secret

@@ -1,9 +1,6 @@
-"""The messages between an importer and an exporter. The format is released: see docs/formats.md.
+"""The messages between an importer and an exporter. Any change needs a new `PROTOCOL`."""
 
-A field may be added at the end of a struct, with a default. Nothing else may change.
-"""
-
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -20,9 +17,11 @@ Byte: TypeAlias = Annotated[int, Meta(ge=0, le=255)]
 Lanes: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
 Token: TypeAlias = Annotated[bytes, Meta(min_length=16, max_length=16)]
 SocketName: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+What: TypeAlias = Literal["export", "channel", "publisher", "queue", "part"]
+"""What a name or handle stands for. A "part" is the arena for a queue's replies."""
 
 
-class _Row(Struct, array_like=True, gc=False):
+class _Row(Struct, array_like=True, forbid_unknown_fields=True, gc=False):
     pass
 
 
@@ -37,7 +36,7 @@ class Region(_Row, tag=0):
     readonly: bool
     data: bytes
     fds: Count
-    extra: bytes = b""
+    extra: bytes
 
 
 class Forwarded(_Row, tag=1):
@@ -93,11 +92,11 @@ Leaf: TypeAlias = ArrayLeaf | BufferLeaf | EmptyLeaf | SignalLeaf | EventLeaf
 
 class Manifest(_Row):
     regions: list[Region | Forwarded]
-    lenders: list[Lender] = []
-    layouts: list[Layout] = []
-    leaves: list[Leaf] = []
-    tree: Any = None
-    ties: list[list[Count]] = []
+    lenders: list[Lender]
+    layouts: list[Layout]
+    leaves: list[Leaf]
+    tree: Any
+    ties: list[list[Count]]
     """Groups of leaves. The leaves of a group are views of one storage."""
 
 
@@ -112,9 +111,9 @@ class Fence(_Row):
 class Hello(_Row, tag="hello"):
     """Carries the socket for notices, then the importer's pidfd if it has one."""
 
-    pid: Count = 0
+    pid: Count
     """For display only, as is `program`."""
-    program: str = ""
+    program: str
 
 
 class List(_Row, tag="list"):
@@ -125,15 +124,10 @@ class Import(_Row, tag="import"):
     lease: Token
     secret: Token | None
     name: str | None
-    as_receiver: bool = False
-    table_version: Count = 0
-    """The newest format of export table that the importer knows."""
-    table_id: Count = 0
-    """The id of the export table that the importer has mapped already, or 0."""
-    bell: bool = False
-    """Whether a receiver would take a bell."""
-    joins: str = "channel"
-    """With `as_receiver`: what the importer expects to join, such as a channel or a queue."""
+    what: What
+    """What the importer expects to find."""
+    table_id: Count | None
+    """The export table that the importer has mapped, 0 if none, or `None` if it wants none."""
 
     def __repr__(self) -> str:
         return f"Import(name={self.name!r})"  # without the secret
@@ -167,22 +161,31 @@ class Ping(_Row, tag="ping"):
     token: Token
 
 
-class Evict(_Row, tag="evict", omit_defaults=True):
+class Evict(_Row, tag="evict"):
     """As a notice: unmap this region. As a request: it has been unmapped."""
 
     region: Count
-    everything: bool = False
+    everything: bool
     """Unmap whatever is idle. `region` then only tells this notice from others."""
 
 
+class Seat(_Row):
+    """An importer's place in the export table. The column's epoch rises when it is taken back."""
+
+    table_id: Count
+    column: Count
+    epoch: Annotated[int, Meta(ge=0, lt=1 << 32)]
+
+
 class Grant(_Row, tag="grant"):
-    """Carries the fds of the manifest's regions, then those of the fences and the extras."""
+    """Carries the fds of the manifest's regions and of the fences, then the table's or bell's."""
 
     manifest: msgspec.Raw
     fences: list[Fence]
     writer_ids: list[tuple[Count, Count, Count]]  # region id, offset, writer id
     once: bool
-    extras: msgspec.Raw = msgspec.Raw()
+    seat: Seat | None
+    bell: bool
 
 
 class Entry(_Row, tag="grant"):
@@ -192,14 +195,8 @@ class Entry(_Row, tag="grant"):
     fences: list[Fence]
     writer_ids: tuple[()]
     once: bool
-
-
-class Extras(Struct, omit_defaults=True, gc=False):
-    """Parts of a grant that are sent only on request. Each comes with one fd, in this order."""
-
-    table: tuple[Count, Count, Annotated[int, Meta(ge=0, lt=1 << 32)]] | None = None
-    """The export table's id, the importer's column, and that column's epoch."""
-    bell: bool = False
+    seat: None
+    bell: bool
 
 
 class Refusal(_Row, tag="refusal"):
@@ -229,9 +226,9 @@ class Listed(_Row):
     revoked: bool
     memory: list[Holding]
     holders: list[Holder]
-    publisher: bool = False
-    queue: bool = False
-    stats: Stats | None = None
+    publisher: bool
+    queue: bool
+    stats: Stats | None
 
 
 class Listing(_Row, tag="listing"):
@@ -251,32 +248,7 @@ encode = msgspec.msgpack.Encoder().encode
 REQUEST: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 REPLY: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 GRANT = msgspec.msgpack.Decoder(Grant)
-EXTRAS = msgspec.msgpack.Decoder(Extras)
 MANIFEST = msgspec.msgpack.Decoder(Manifest)
-
-
-def grant(
-    manifest: bytes,
-    fences: list[Fence],
-    writer_ids: list[tuple[int, int, int]],
-    once: bool,
-    extras: Extras | None = None,
-) -> bytes:
-    """A `Grant`, encoded. The last field, `extras`, is left out when there are none."""
-    fields = "grant", msgspec.Raw(manifest), fences, writer_ids, once
-    return encode(fields if extras is None else (*fields, extras))
-
-
-def row_of(manifest: Manifest) -> tuple[Any, ...]:
-    """The manifest's fields, ready to encode. The last, `ties`, is left out when empty."""
-    return msgspec.structs.astuple(manifest)[: None if manifest.ties else -1]
-
-
-def extras_of(grant: Grant) -> Extras:
-    try:
-        return EXTRAS.decode(grant.extras)
-    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):  # none, or a later release's
-        return Extras()
 
 
 def decode(decoder: msgspec.msgpack.Decoder[_T], payload: bytes | bytearray | msgspec.Raw) -> _T:

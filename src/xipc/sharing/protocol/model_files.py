@@ -7,7 +7,7 @@ import msgspec
 
 from xipc.sharing.protocol import messages, tree
 
-_SUBJECT = "model/1"
+_SUBJECT = "model"
 
 
 class ModelFiles(msgspec.Struct):

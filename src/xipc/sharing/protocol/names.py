@@ -8,26 +8,26 @@ import re
 import threading
 import time
 from contextlib import suppress
-from typing import Annotated
 
 import msgspec
 
-from xipc.backend.errors import InvalidHandleError, NameInUseError, XipcError, os_error
+from xipc.backend.errors import NameInUseError, XipcError, os_error
 from xipc.runtime import fork
 from xipc.runtime.deadline import Deadline
 from xipc.sharing.protocol import socket_dir
 from xipc.sharing.protocol.handle import PREFIX, meant_as_handle
 from xipc.sharing.protocol.messages import SocketName
+from xipc.sharing.protocol.version import PROTOCOL
 
 MAX_NAME_BYTES = 255
-NAME_VERSION = 1
 _PATIENCE = 0.25  # the lock may be a sweeper's, or that of a process that is dying this moment
 _NAME_FILE = re.compile(r"[0-9a-f]{32}\.name")
 _SOCKET_FILE = re.compile(r"\.?[0-9a-f]{16}\.sock")
 
 
 class _Record(msgspec.Struct):
-    version: Annotated[int, msgspec.Meta(ge=1)]
+    version: int
+    """The protocol. It is checked on the socket, since the file may be a dead process's."""
     socket: SocketName
     name: str
 
@@ -71,7 +71,7 @@ class Claim:
 
     def __init__(self, folder: str, name: str, socket: str) -> None:
         self._folder, self._name, self._path = folder, name, _path(folder, name)
-        self._record = msgspec.json.encode(_Record(NAME_VERSION, socket, name))
+        self._record = msgspec.json.encode(_Record(PROTOCOL, socket, name))
         self._held: tuple[io.FileIO, os.stat_result] | None = None
         self._changing, self._released = threading.RLock(), False
         self.renew()
@@ -132,8 +132,6 @@ def look_up(folder: str, name: str) -> str | None:
         return None
     except OSError as error:
         raise os_error(f"look up the name {name!r}", error) from None
-    if record.version > NAME_VERSION:
-        raise InvalidHandleError(f"the name {name!r} is held by a newer xipc; upgrade xipc here")
     return record.socket
 
 

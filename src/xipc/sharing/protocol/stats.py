@@ -1,4 +1,4 @@
-"""What `stats()` gives, and `xipc ls` is sent. A field may be added at the end, with a default."""
+"""What `stats()` gives, and `xipc ls` is sent."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The export table's memory. Its protocol is in _native/table.c, and its layout is released."""
+"""The export table's memory. Its protocol is in _native/table.c."""
 
 from xipc._native import ext
 from xipc.backend import Descriptor, VirtualMemory
@@ -6,7 +6,6 @@ from xipc.backend.memfd import MEMFD
 from xipc.runtime.reaper import the_reaper
 from xipc.sharing.protocol.messages import malformed
 
-TABLE_VERSION = 1
 ENTRIES, COLUMNS = 4096, 64
 GRANT_ROOM = 4096 - 128
 NO_ENTRY = b"\xff\xff"

@@ -12,26 +12,33 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from xipc.backend.errors import InvalidHandleError, fd_limit_error
+from xipc.backend.errors import fd_limit_error
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import Job, the_reaper
-from xipc.sharing.protocol.messages import malformed
+from xipc.sharing.protocol.messages import malformed, printable
 from xipc.sharing.protocol.socket_dir import peer_name
+from xipc.sharing.protocol.version import PROTOCOL, RELEASE, other_protocol
 
-WIRE_VERSION = 1
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_REQUEST_BYTES = 32 << 20
 MAX_FDS = 1 << 16
-_HEADER = struct.Struct("<4sHH")
+_HEADER = struct.Struct("<4sHH24s")
+"""`xipc`, protocol, flags and release. It never changes, so that any release can name another."""
 _FIRST, _LAST = 1, 2
 _PACKET_BYTES = 32 * 1024
 _PACKET_FDS = 250  # the kernel takes 253
 _CONTROL_BYTES = socket.CMSG_SPACE(4 * 253)
-_WHOLE = _HEADER.pack(b"xipc", WIRE_VERSION, _FIRST | _LAST)
 _SEND_FLAGS = int(socket.MSG_NOSIGNAL)
 _POST_FLAGS = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 _RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC)
 _FDS_CUT, _DATA_CUT = int(socket.MSG_CTRUNC), int(socket.MSG_TRUNC)
+
+
+def _header(flags: int) -> bytes:
+    return _HEADER.pack(b"xipc", PROTOCOL, flags, RELEASE.encode())
+
+
+WHOLE_MESSAGE = _header(_FIRST | _LAST)
 
 
 def close_all(fds: list[int]) -> None:
@@ -41,11 +48,11 @@ def close_all(fds: list[int]) -> None:
 
 def _packets(payload: bytes, fds: Sequence[int]) -> Iterable[tuple[bytes, Sequence[int]]]:
     if len(payload) <= _PACKET_BYTES and len(fds) <= _PACKET_FDS:
-        yield _WHOLE + payload, fds
+        yield WHOLE_MESSAGE + payload, fds
         return
     count = max(-(-len(payload) // _PACKET_BYTES), -(-len(fds) // _PACKET_FDS))
     for i in range(count):
-        header = _HEADER.pack(b"xipc", WIRE_VERSION, _FIRST * (i == 0) | _LAST * (i == count - 1))
+        header = _header(_FIRST * (i == 0) | _LAST * (i == count - 1))
         part = payload[i * _PACKET_BYTES : (i + 1) * _PACKET_BYTES]
         yield header + part, fds[i * _PACKET_FDS : (i + 1) * _PACKET_FDS]
 
@@ -175,12 +182,10 @@ class Transport:
 
 
 def _flags(packet: bytes) -> int:
-    if len(packet) < _HEADER.size or not packet.startswith(b"xipc"):
+    """Refuses a peer of another protocol. It does the same on reading the refusal's header."""
+    magic, protocol, flags, release = _HEADER.unpack_from(packet.ljust(_HEADER.size, b"\0"))
+    if magic == b"xipc" and protocol != PROTOCOL:
+        raise other_protocol(protocol, printable(release.rstrip(b"\0").decode(errors="replace")))
+    if magic != b"xipc" or len(packet) < _HEADER.size:
         raise malformed("a packet without xipc's header")
-    _, version, flags = _HEADER.unpack_from(packet)
-    if version != WIRE_VERSION:
-        raise InvalidHandleError(
-            f"one side speaks wire format {version} and the other {WIRE_VERSION}; "
-            "upgrade the older xipc"
-        )
     return int(flags)

@@ -24,7 +24,6 @@ MAX_METADATA_BYTES = 250 << 20
 
 _LEAF, _LIST, _TUPLE, _DICT, _ORDERED, _BIG_INT, _COMPLEX = range(7)
 _TEXT, _SPECIAL, _OTHER = 9, 10, 11
-_NOTE = "note"
 
 flatten, rebuild = ext.flatten, ext.rebuild
 
@@ -41,7 +40,7 @@ class Noted(dict[Any, Any]):
 
     def __init__(self, items: Mapping[Any, Any], subject: str, note: object) -> None:
         super().__init__(items)
-        self.tag = _NOTE, subject, note
+        self.tag = classes.NOTE, subject, note
 
 
 def note_in(skeleton: Any, subject: str) -> Any:
@@ -50,7 +49,7 @@ def note_in(skeleton: Any, subject: str) -> Any:
         return None
     with suppress(InvalidHandleError):  # another kind of tag may have arrays
         kind, about, note = rebuild(skeleton[3], ())
-        return note if (kind, about) == (_NOTE, subject) else None
+        return note if (kind, about) == (classes.NOTE, subject) else None
     return None
 
 

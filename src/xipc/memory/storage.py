@@ -1,7 +1,7 @@
 """One claim on a block, shared by every buffer, array and tensor made from it."""
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 from xipc.backend import Kind
 from xipc.runtime.block import Block
@@ -9,9 +9,6 @@ from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
 from xipc.runtime.lifetime import Lifetime, StreamMarker, StreamRef, Streams
 from xipc.runtime.weak import note_weakly
-
-if TYPE_CHECKING:
-    from xipc.memory.twins import Twins
 
 CPU = (1, 0)
 _MANY_COPIES = 8
@@ -24,6 +21,13 @@ class _Token:
 
     def __init__(self, storage: "Storage") -> None:
         self.storage = storage
+
+
+class _Twins(Protocol):
+    """What a storage tells the other imports of the same bytes; see twins.py."""
+
+    def note_streams(self, storage: "Storage") -> None: ...
+    def note_unsettled(self, storage: "Storage") -> None: ...
 
 
 class Storage:
@@ -49,7 +53,7 @@ class Storage:
         self.readonly, self.lease = readonly, lease
         self.copies: dict[Hashable, StreamMarker] | None = None
         """On each stream, the latest copy that xipc has enqueued into it."""
-        self.twins: Twins | None = None
+        self.twins: _Twins | None = None
         if lease is None:
             self.publish()
         else:

@@ -5,7 +5,7 @@ import os
 import uuid
 from collections.abc import Callable
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 from cuda.bindings import driver as cu
 
@@ -17,6 +17,10 @@ from xipc.backend import (
     check_fd_limit,
     no_peer_access,
 )
+
+Result: TypeAlias = tuple[Any, ...]
+"""What a function of the bindings, which are untyped, returns: a status, and then its outputs."""
+Call: TypeAlias = Callable[..., Result]
 
 POSIX_FD = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 ON_DEVICE = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -31,14 +35,14 @@ _INIT_HINTS = {
 }
 
 
-def check(result: tuple[Any, ...], action: str) -> Any:
+def check(result: Result, action: str) -> Any:
     """The one output of a call, or a tuple of several."""
     if result[0]:
         raise call_failed(action, result[0].name, result[0] == OUT_OF_MEMORY)
     return result[1] if len(result) == 2 else result[1:]
 
 
-def check_import(result: tuple[Any, ...], what: str) -> Any:
+def check_import(result: Result, what: str) -> Any:
     """Like `check`, but blames the exporter's handle, since the GPU is known to be visible."""
     if result[0] and result[0] != OUT_OF_MEMORY:
         check_fd_limit(f"import the exporter's {what} ({result[0].name})")
@@ -107,20 +111,20 @@ class Gpu:
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         return int(self.call("create a stream", cu.cuStreamCreate, flags))
 
-    def attempt(self, function: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+    def attempt(self, function: Call, *args: object) -> Result:
         context = self.context
         if int(cu.cuCtxGetCurrent()[1]) == context:
-            return function(*args)  # type: ignore[no-any-return]
+            return function(*args)
         check(cu.cuCtxPushCurrent(context), "enter the GPU's context")
         try:
-            return function(*args)  # type: ignore[no-any-return]
+            return function(*args)
         finally:
             cu.cuCtxPopCurrent()
 
-    def call(self, action: str, function: Callable[..., Any], *args: Any) -> Any:
+    def call(self, action: str, function: Call, *args: object) -> Any:
         return check(self.attempt(function, *args), action)
 
-    def is_done(self, query: Callable[..., Any], target: Any) -> bool:
+    def is_done(self, query: Call, target: object) -> bool:
         result = self.attempt(query, target)
         if result[0] == NOT_READY:
             return False
@@ -140,7 +144,7 @@ class Gpu:
         if not check(cu.cuDeviceCanAccessPeer(self.index, owner.index), "query peer access"):
             raise no_peer_access(self.index, owner.index)
 
-    def access(self, readonly: bool = False) -> list[Any]:
+    def access(self, readonly: bool = False) -> list[cu.CUmemAccessDesc]:
         flags = cu.CUmemAccess_flags
         access = cu.CUmemAccessDesc()
         access.location.type, access.location.id = ON_DEVICE, self.index

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import cache, cached_property
-from typing import Any
 
 from cuda.bindings import driver as cu
 
@@ -189,7 +188,7 @@ class CudaDriver(PackingDriver):
 
 
 class _CudaEvent(DriverEvent):
-    def __init__(self, gpu: Gpu, event: Any) -> None:
+    def __init__(self, gpu: Gpu, event: cu.CUevent) -> None:
         self._gpu, self._event, self.handle = gpu, event, int(event)
 
     def record(self, stream: int) -> None:

@@ -1,18 +1,16 @@
 """The `device` and `managed` kinds: `cuMemAlloc` and its IPC handles."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from cuda.bindings import driver as cu
 
 from xipc.backend import Memory, WholeMemory
-from xipc_cuda.calls import Gpu, check_import, from_bytes, to_bytes
+from xipc_cuda.calls import Call, Gpu, check_import, from_bytes, to_bytes
 
 _LAZY_PEER_ACCESS = int(cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
 
 
-def memory(gpu: Gpu, ptr: int, nbytes: int, release: Callable[[int], Any] | None = None) -> Memory:
+def memory(gpu: Gpu, ptr: int, nbytes: int, release: Call | None = None) -> Memory:
     """`release` is the driver call that frees it."""
     free = release and partial(gpu.call, "free memory", release)
     return WholeMemory(ptr, nbytes, partial(_handle_of, gpu), free)

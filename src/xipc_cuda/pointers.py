@@ -1,8 +1,8 @@
 """Telling which allocator a pointer came from, and so how it can be shared."""
 
 import ctypes
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 from cuda.bindings import driver as cu
 
@@ -31,13 +31,13 @@ _FIRST_QUESTIONS = (ctypes.c_int * 5)(*map(int, (_ID, _DEVICE, _LEGACY, _START, 
 _Words = ctypes.c_uint64 * 5
 
 
-def _attribute(attribute: Any, ptr: int) -> int:
+def _attribute(attribute: cu.CUpointer_attribute, ptr: int) -> int:
     error, value = cu.cuPointerGetAttribute(attribute, ptr)
     return 0 if error else int(value)
 
 
 @cache
-def _get_attributes() -> Any:
+def _get_attributes() -> Callable[..., int]:
     """`cuPointerGetAttributes` by ctypes: the bindings are slow for thousands of allocations."""
     pointer = ctypes.c_void_p
     signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint, pointer, pointer, ctypes.c_uint64)

@@ -3,7 +3,6 @@
 import os
 import threading
 from dataclasses import dataclass, field
-from typing import Any
 
 from cuda.bindings import driver as cu
 
@@ -32,7 +31,7 @@ _ID_BYTES = 16
 
 @dataclass
 class _Pool:
-    handle: Any
+    handle: cu.CUmemoryPool
     owned: bool
     """Whether to destroy it: a framework's pool is the framework's."""
     id: bytes = field(default_factory=lambda: os.urandom(_ID_BYTES))

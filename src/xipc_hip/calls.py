@@ -4,13 +4,17 @@ import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, SupportsInt, TypeAlias
 
 from hip import hip
 
 from xipc.backend import BackendUnavailableError, DeviceInfo, call_failed, no_peer_access
 from xipc_hip import libraries
 from xipc_hip.versions import Runtime
+
+Result: TypeAlias = tuple[Any, ...]
+"""What a function of the bindings, which are untyped, returns: a status, and then its outputs."""
+Call: TypeAlias = Callable[..., Result]
 
 Error = hip.hipError_t
 POSIX_FD = hip.hipMemAllocationHandleType.hipMemHandleTypePosixFileDescriptor
@@ -21,14 +25,14 @@ _PORTABLE_AND_MAPPED = 3
 _RELAXED = 2
 
 
-def invoke(function: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
-    result: tuple[Any, ...] = function(*args)
+def invoke(function: Call, *args: object) -> Result:
+    result = function(*args)
     if result[0]:
         hip.hipGetLastError()  # or a framework would blame its next kernel launch
     return result
 
 
-def check(result: tuple[Any, ...], action: str) -> Any:
+def check(result: Result, action: str) -> Any:
     """The one output of a call, or a tuple of several."""
     if result[0]:
         raise call_failed(action, result[0].name, result[0] == Error.hipErrorOutOfMemory)
@@ -69,7 +73,7 @@ def _describe(index: int) -> DeviceInfo:
     return DeviceInfo(index=index, uuid=f"GPU-{serial}@{_text(bus)}", name=_text(name))
 
 
-def _text(string: Any) -> str:
+def _text(string: SupportsInt) -> str:
     return ctypes.string_at(int(string)).decode(errors="replace")
 
 
@@ -93,12 +97,12 @@ def sparing_captures() -> Iterator[None]:
 
 
 @cache
-def _raw(function: str, *arguments: Any) -> Any:
+def _raw(function: str, *arguments: type[ctypes.c_void_p]) -> Callable[..., int]:
     """The C function under hip-python's wrapper, for the calls that the wrapper gets wrong."""
     return ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(address_of(function))
 
 
-def is_capturing(stream: int) -> tuple[Any, int]:
+def is_capturing(stream: int) -> Result:
     """`hipStreamIsCapturing`, called raw: on an error the wrapper raises on the unset output."""
     ask, status = _raw("hipStreamIsCapturing", ctypes.c_void_p, ctypes.c_void_p), ctypes.c_int()
     return Error(ask(stream, ctypes.byref(status))), status.value
@@ -129,7 +133,7 @@ class Gpu:
     def create_stream(self) -> int:
         return int(self.call("create a stream", hip.hipStreamCreateWithFlags, NON_BLOCKING))
 
-    def attempt(self, function: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+    def attempt(self, function: Call, *args: object) -> Result:
         before = check(invoke(hip.hipGetDevice), "ask for the current device")
         if before == self.index:
             return invoke(function, *args)
@@ -139,10 +143,10 @@ class Gpu:
         finally:
             hip.hipSetDevice(before)
 
-    def call(self, action: str, function: Callable[..., Any], *args: Any) -> Any:
+    def call(self, action: str, function: Call, *args: object) -> Any:
         return check(self.attempt(function, *args), action)
 
-    def is_done(self, query: Callable[..., Any], target: Any) -> bool:
+    def is_done(self, query: Call, target: object) -> bool:
         with sparing_captures():
             result = self.attempt(query, target)
         if result[0] != Error.hipErrorNotReady:
@@ -173,11 +177,11 @@ class Gpu:
         ):
             raise no_peer_access(self.index, owner.index)
 
-    def place(self, location: Any) -> Any:
+    def place(self, location: hip.hipMemLocation) -> hip.hipMemLocation:
         location.type, location.id = ON_DEVICE, self.index
         return location
 
-    def access(self, readonly: bool = False) -> Any:
+    def access(self, readonly: bool = False) -> hip.hipMemAccessDesc:
         flags, access = hip.hipMemAccessFlags, hip.hipMemAccessDesc()
         self.place(access.location)
         access.flags = (

@@ -10,7 +10,6 @@ import mmap
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
 
 from hip import hip
 
@@ -51,13 +50,13 @@ class Event(DriverEvent):
 
 @dataclass(slots=True)
 class Word:
-    cell: Any
+    cell: ctypes.c_uint64
     ptr: int
     expected: int = 0
 
     @property
     def landed(self) -> bool:
-        return bool(self.cell.value >= self.expected)
+        return self.cell.value >= self.expected
 
 
 class Words:

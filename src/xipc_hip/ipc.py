@@ -1,14 +1,12 @@
 """The kinds that `hipIpcGetMemHandle` takes, `pool` among them, and the two that it refuses."""
 
 import ctypes
-from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
 
 from hip import hip
 
 from xipc.backend import InvalidHandleError, Memory, WholeMemory, check_fd_limit
-from xipc_hip.calls import PINNED_ALLOCATION, POSIX_FD, Error, Gpu
+from xipc_hip.calls import PINNED_ALLOCATION, POSIX_FD, Call, Error, Gpu
 
 HANDLE_BYTES = 64
 SIGNAL_FLAG = 2
@@ -28,7 +26,7 @@ _ATTACH_HINT = (
 )
 
 
-def memory(gpu: Gpu, ptr: int, nbytes: int, release: Callable[[int], Any] | None = None) -> Memory:
+def memory(gpu: Gpu, ptr: int, nbytes: int, release: Call | None = None) -> Memory:
     """`release` is the runtime's call that frees it."""
     free = release and partial(gpu.call, "free memory", release)
     return WholeMemory(ptr, nbytes, partial(_handle_of, gpu), free)
@@ -81,7 +79,7 @@ class Pool:
         self._gpu = gpu
 
     @cached_property
-    def _handle(self) -> Any:
+    def _handle(self) -> object:
         properties = hip.hipMemPoolProps()
         properties.allocType, properties.handleTypes = PINNED_ALLOCATION, POSIX_FD
         self._gpu.place(properties.location)
@@ -90,7 +88,8 @@ class Pool:
     def allocate(self, nbytes: int, stream: int) -> Memory:
         gpu, action = self._gpu, f"allocate {nbytes} bytes from the pool"
         ptr = gpu.call(action, hip.hipMallocFromPoolAsync, nbytes, self._handle, stream)
-        made = memory(gpu, int(ptr), nbytes, partial(_free_on, gpu.own_stream))
+        own = gpu.own_stream
+        made = memory(gpu, int(ptr), nbytes, lambda ptr: hip.hipFreeAsync(ptr, own))
         made.stream_ordered, made.free_stalls = True, False
         return made
 
@@ -101,7 +100,3 @@ class Pool:
         if "_handle" in vars(self):
             self._gpu.call("finish frees", hip.hipStreamSynchronize, self._gpu.own_stream)
             self._gpu.call("trim the pool", hip.hipMemPoolTrimTo, self._handle, 0)
-
-
-def _free_on(stream: int, ptr: int) -> Any:
-    return hip.hipFreeAsync(ptr, stream)

@@ -1,7 +1,6 @@
 """Telling what a pointer is, before it reaches a call that crashes on the wrong kind."""
 
 import ctypes
-from typing import Any
 
 from hip import hip
 
@@ -24,7 +23,7 @@ _Type = hip.hipMemoryType
 _Attribute = hip.hipPointer_attribute
 
 
-def _attribute(attribute: Any, ptr: int) -> int:
+def _attribute(attribute: hip.hipPointer_attribute, ptr: int) -> int:
     value = ctypes.c_uint64(0)
     (error,) = invoke(hip.hipPointerGetAttribute, ctypes.addressof(value), attribute, ptr)
     return 0 if error else value.value
@@ -44,7 +43,9 @@ def locate(ptr: int) -> Allocation | None:
     return Allocation(kind, base, size, gpu.index, identity, reason)
 
 
-def _classify(gpu: Gpu, found: Any, base: int, size: int) -> tuple[str, str | None]:
+def _classify(
+    gpu: Gpu, found: hip.hipPointerAttribute_t, base: int, size: int
+) -> tuple[str, str | None]:
     if found.isManaged:
         return "managed", f"it is 'managed' memory: {MANAGED}"
     if found.type == _Type.hipMemoryTypeHost:

@@ -84,7 +84,7 @@ def _ls(as_json: JsonOption = False) -> None:
     """Show what is shared right now, by whom, how large it is, and who holds it."""
     found = ls.survey()
     if as_json:
-        print(json.dumps(found, indent=2))
+        print(json.dumps(ls.as_json(found), indent=2))
     else:
         Console().print(ls.show(found))
 

@@ -5,10 +5,11 @@ import os
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
+from types import ModuleType
 
 import xipc
 from xipc.cli.partner import PATIENCE, partner, receive, torch_on
+from xipc.runtime.hints import AnyArray
 
 ELEMENTS = 1 << 18
 
@@ -18,7 +19,7 @@ class _Kernels:
 
     description = "PyTorch kernels"
 
-    def __init__(self, torch: Any, shared: xipc.Array) -> None:
+    def __init__(self, torch: ModuleType, shared: xipc.Array) -> None:
         torch.set_num_threads(1)  # on the CPU, idle workers would spin through the other's turn
         self._data = data = torch.from_dlpack(shared)
         if data.data_ptr() != shared.ptr:
@@ -37,7 +38,7 @@ class _Kernels:
     def wrong_values(self) -> int:
         return int(self._wrong)
 
-    def _step(self, data: Any, taken: int) -> None:
+    def _step(self, data: AnyArray, taken: int) -> None:
         self._wrong += (data != self._indices + taken).sum()
         data += 1
 

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from rich.console import RenderableType
@@ -19,28 +18,33 @@ from xipc.sharing.importing.client import connect
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import Address
 from xipc.sharing.protocol.socket_dir import check_folder, default_folder, peer_pid
-from xipc.sharing.protocol.stats import Stats
+from xipc.sharing.protocol.stats import PeerStats, Stats
 from xipc.sharing.protocol.transport import close_all
 
 _PATIENCE = 2.0
 
 
-def survey() -> dict[str, Any]:
+class Process(messages.Listing):
+    problem: str | None = None
+    """Why it gave no listing."""
+
+
+class Survey(msgspec.Struct):
+    folder: str
+    processes: list[Process]
+
+
+def survey() -> Survey:
     folder = default_folder()
     there = check_folder(folder, create=False)
     sockets = [path.stem for path in Path(folder).glob("[0-9a-f]" * 16 + ".sock")] if there else []
     with ThreadPoolExecutor(32) as pool:
         found = [process for process in pool.map(partial(_ask, folder), sockets) if process]
-    return {"folder": folder, "processes": sorted(found, key=lambda process: process["pid"])}
+    return Survey(folder, sorted(found, key=lambda process: process.pid))
 
 
-def _ask(folder: str, socket: str) -> dict[str, Any] | None:
-    deadline, listing, pid, problem = (
-        Deadline(_PATIENCE),
-        messages.Listing(0, "", [], [], []),
-        0,
-        None,
-    )
+def _ask(folder: str, socket: str) -> Process | None:
+    deadline, pid = Deadline(_PATIENCE), 0
     try:
         connection = connect(folder, Address(socket, folder), deadline)
         try:
@@ -50,90 +54,90 @@ def _ask(folder: str, socket: str) -> dict[str, Any] | None:
             connection.done()
         close_all(fds)
         if isinstance(reply, messages.Listing):
-            listing = reply
-        else:
-            problem = reply.message if isinstance(reply, messages.Refusal) else "it gave no listing"
+            return Process(**{**msgspec.structs.asdict(reply), "pid": pid or reply.pid})
+        problem = reply.message if isinstance(reply, messages.Refusal) else "it gave no listing"
     except StaleHandleError:
         return None
     except WaitTimeoutError:
         problem = "it does not answer: it is stopped, or holds its GIL"
     except XipcError as error:
         problem = str(error)
-    return {**_as_json(listing), "pid": pid or listing.pid, "problem": problem}
+    return Process(pid, "", [], [], [], problem)
 
 
-def _as_json(node: Any) -> Any:
+def as_json(node: object) -> object:
     if isinstance(node, msgspec.Struct):
-        return {name: _as_json(value) for name, value in msgspec.structs.asdict(node).items()}
+        return {name: as_json(value) for name, value in msgspec.structs.asdict(node).items()}
     if isinstance(node, Stats):
         return asdict(node)
-    return [_as_json(child) for child in node] if isinstance(node, list) else node
+    return [as_json(child) for child in node] if isinstance(node, list) else node
 
 
-def show(report: dict[str, Any]) -> RenderableType:
+def show(report: Survey) -> RenderableType:
     table = Table(box=None, pad_edge=False)
     for heading in ("Process", "What", "Memory", "Held by"):
         table.add_column(heading, overflow="fold")
-    for process in report["processes"]:
+    for process in report.processes:
         for row in _rows(process):
             table.add_row(*map(plain, (who(process), *row)))
-    return table if table.rows else plain(f"Nothing is shared in {report['folder']!r}.")
+    return table if table.rows else plain(f"Nothing is shared in {report.folder!r}.")
 
 
-def _rows(process: dict[str, Any]) -> list[tuple[str, str, str]]:
+def _rows(process: Process) -> list[tuple[str, str, str]]:
     rows = [
-        (what(export) + _figures(export), _memory(export["memory"]), _holders(export))
-        for export in process["exports"]
+        (what(export) + _figures(export), _memory(export.memory), _holders(export))
+        for export in process.exports
     ]
     rows = [
         (thing if count == 1 else f"{count} x {thing}", memory, holders or "nobody")
         for (thing, memory, holders), count in Counter(rows).items()
     ]
-    if len(process["exports"]) > 1:
-        rows.append(("in all", _memory(process["memory"]), ""))
-    if process["orphans"]:
-        rows.append(("imports whose exporter has gone", _memory(process["orphans"]), "itself"))
-    if process["problem"]:
-        rows.append((process["problem"], "", ""))
+    if len(process.exports) > 1:
+        rows.append(("in all", _memory(process.memory), ""))
+    if process.orphans:
+        rows.append(("imports whose exporter has gone", _memory(process.orphans), "itself"))
+    if process.problem:
+        rows.append((process.problem, "", ""))
     return rows
 
 
-def what(export: dict[str, Any]) -> str:
-    name = "" if export["name"] is None else f" {export['name']!r}"
-    state = ", revoked" if export["revoked"] else ""
-    sort = next((sort for sort in ("channel", "publisher", "queue") if export[sort]), "export")
+def what(export: messages.Listed) -> str:
+    name = "" if export.name is None else f" {export.name!r}"
+    state = ", revoked" if export.revoked else ""
+    sorts = {"channel": export.channel, "publisher": export.publisher, "queue": export.queue}
+    sort = next(filter(sorts.get, sorts), "export")
     return f"{sort}{name}{state}"
 
 
-def _figures(export: dict[str, Any]) -> str:
-    if (stats := export["stats"]) is None:
+def _figures(export: messages.Listed) -> str:
+    if (stats := export.stats) is None:
         return ""
-    verb = "put" if export["queue"] else "published" if export["publisher"] else "sent"
+    verb = "put" if export.queue else "published" if export.publisher else "sent"
     rare = "held", "failed", "cancelled", "redelivered", "lost", "unfinished"
-    more = "".join(f", {stats[key]:,} {key}" for key in rare if stats[key])
-    return f": {stats['count']:,} {verb} ({size(stats['nbytes'])}), depth {stats['depth']:,}{more}"
+    more = "".join(f", {getattr(stats, key):,} {key}" for key in rare if getattr(stats, key))
+    return f": {stats.count:,} {verb} ({size(stats.nbytes)}), depth {stats.depth:,}{more}"
 
 
-def _holders(export: dict[str, Any]) -> str:
+def _holders(export: messages.Listed) -> str:
     """A peer that has left still holds the memory, until its arrays have gone."""
-    peers = export["stats"]["peers"] if export["stats"] else []
-    pids = {peer["pid"] for peer in peers}
-    present = (f"{who(peer)} (id {peer['id']}, lag {peer['lag']})" for peer in peers)
-    others = (_holder(holder) for holder in export["holders"] if holder["pid"] not in pids)
+    peers = export.stats.peers if export.stats else []
+    pids = {peer.pid for peer in peers}
+    present = (f"{who(peer)} (id {peer.id}, lag {peer.lag})" for peer in peers)
+    others = (_holder(holder) for holder in export.holders if holder.pid not in pids)
     return ", ".join([*present, *others])
 
 
-def _memory(holdings: list[dict[str, Any]]) -> str:
+def _memory(holdings: list[messages.Holding]) -> str:
     sizes: Counter[str] = Counter()
     for holding in holdings:
-        pages = holding["backend"] == "host" or holding["kind"] in PAGE_KINDS
-        sizes["host" if pages else f"{holding['backend']}:{holding['index']}"] += holding["nbytes"]
+        pages = holding.backend == "host" or holding.kind in PAGE_KINDS
+        sizes["host" if pages else f"{holding.backend}:{holding.index}"] += holding.nbytes
     return ", ".join(f"{size(nbytes)} on {place}" for place, nbytes in sizes.most_common())
 
 
-def who(process: dict[str, Any]) -> str:
-    return f"{process['pid']} {process['program']}".strip()
+def who(process: Process | PeerStats | messages.Holder) -> str:
+    return f"{process.pid} {process.program}".strip()
 
 
-def _holder(holder: dict[str, Any]) -> str:
-    return who(holder) + (f" ({holder['leases']} times)" if holder["leases"] > 1 else "")
+def _holder(holder: messages.Holder) -> str:
+    return who(holder) + (f" ({holder.leases} times)" if holder.leases > 1 else "")

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any
 
+from xipc.device import Device
 from xipc.memory.storage import CPU
+from xipc.runtime.hints import Foreign
 
 PATIENCE = 120.0
 _CUDA, _ROCM = 2, 10  # DLPack's device types
@@ -57,7 +59,7 @@ def receive(pipe: Connection) -> Any:
     return pipe.recv()
 
 
-def torch_on(dev: Any) -> Any:
+def torch_on(dev: Device) -> Foreign:
     """PyTorch, if it is installed and can compute on this device's memory; else `None`."""
     if not dev._context.conventions.cuda_protocols:  # the callers go on to use `torch.cuda`
         return None
@@ -72,5 +74,5 @@ def torch_on(dev: Any) -> Any:
     return torch if usable else None
 
 
-def on_cpu(dev: Any) -> bool:
-    return bool(dev._context.dlpack_device == CPU)
+def on_cpu(dev: Device) -> bool:
+    return dev._context.dlpack_device == CPU

@@ -12,7 +12,7 @@ from contextlib import suppress
 from multiprocessing import util
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from xipc.backend.errors import (
     ClosedError,
@@ -118,7 +118,12 @@ class _Courier:
         del self._unclaimed[invitation]
 
     def _expire(
-        self, dev: Device, handle: str, export: Export, ref: Callable[[], Any], ttl: float
+        self,
+        dev: Device,
+        handle: str,
+        export: Export,
+        ref: Callable[[], Window | Shareable | None],
+        ttl: float,
     ) -> Job:
         """While the sender has the object itself, the export pins nothing more."""
         step, dropped_for = min(IDLE, ttl / 4 + 1e-3), 0.0
@@ -160,7 +165,7 @@ class _Undelivered:
     __enter__ = __exit__ = __getitem__ = __iter__ = __reduce__ = __getattr__
 
 
-def _reduce(thing: Window | Shareable) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+def _reduce(thing: Window | Shareable) -> tuple[Callable[..., object], tuple[object, ...]]:
     try:
         context = _context_of(thing)
         return _rebuild, (context.backend, context.info.uuid, _courier().send(thing, context))
@@ -170,7 +175,7 @@ def _reduce(thing: Window | Shareable) -> tuple[Callable[..., Any], tuple[Any, .
         return _Undelivered, (type(error), str(error))
 
 
-def _reduce_queue(queue: Queue) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+def _reduce_queue(queue: Queue) -> tuple[Callable[..., object], tuple[object, ...]]:
     try:
         _courier().invite(board := queue._checked())
     except (XipcError, ValueError) as error:
@@ -178,7 +183,7 @@ def _reduce_queue(queue: Queue) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     return _rebuild_queue, (board.context.backend, board.context.info.uuid, str(board.handle))
 
 
-def _rebuild_queue(backend: str, uuid: str, handle: str) -> Any:
+def _rebuild_queue(backend: str, uuid: str, handle: str) -> object:
     try:
         board = join(context_with(backend, uuid), default_folder(), handle, FOREVER, lambda: None)
     except StaleHandleError:
@@ -189,7 +194,7 @@ def _rebuild_queue(backend: str, uuid: str, handle: str) -> Any:
     return Queue(board)
 
 
-def _rebuild(backend: str, uuid: str, handle: str) -> Any:
+def _rebuild(backend: str, uuid: str, handle: str) -> object:
     try:
         return _courier().device(context_with(backend, uuid)).import_(handle, timeout=None)
     except StaleHandleError:

@@ -19,7 +19,7 @@ from contextlib import suppress
 from functools import cache, wraps
 from multiprocessing.connection import Connection
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from multiprocessing.popen_fork import Popen
 
 from xipc.device import Device
 from xipc.runtime import fork
@@ -81,7 +81,7 @@ class Parcels:
         self._lock = threading.RLock()
         self._devices: set[Device] = set()
         self._unsent: dict[threading.Thread, _Handles] = {}
-        self._arguments: dict[Any, _Handles] = {}
+        self._arguments: dict[Popen, _Handles] = {}
         """By what starts the child."""
         self._pipes: dict[weakref.ref[Connection], _Pipe] = {}
         self._due: dict[str, float] = {}
@@ -110,7 +110,7 @@ class Parcels:
                     self._ttl = pickle_ttl()
                 the_reaper().start(self._watch())
 
-    def note_written(self, connection: Connection, message: Any) -> None:
+    def note_written(self, connection: Connection, message: bytes) -> None:
         if not self._unsent.get(thread := threading.current_thread()):
             return
         data, place = bytes(message), 0
@@ -195,8 +195,9 @@ class Parcels:
                 self._pipes.pop(key).file.close()
 
     def _review_others(self, loaded: set[str]) -> None:
-        lists: list[dict[str, Any]] = [self._due, *self._unsent.values(), *self._arguments.values()]
-        for handles in lists:
+        for handle in loaded.intersection(self._due):
+            del self._due[handle]
+        for handles in (*self._unsent.values(), *self._arguments.values()):
             for handle in loaded.intersection(handles):
                 del handles[handle]
         for thread, unsent in list(self._unsent.items()):
@@ -226,7 +227,7 @@ def _follow_connections() -> None:
     write = Connection._send_bytes  # type: ignore[attr-defined]
 
     @wraps(write)
-    def write_and_note(self: Connection, buf: Any) -> None:
+    def write_and_note(self: Connection, buf: bytes) -> None:
         try:
             write(self, buf)
         finally:

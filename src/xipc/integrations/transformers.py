@@ -11,6 +11,7 @@ from xipc.integrations.devices import device_for
 from xipc.memory.frameworks.base import warn
 from xipc.runtime.context import choose_backend, context_of
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.wording import some_of
 from xipc.sharing.importing.rebuild import Import
 from xipc.sharing.protocol import model_files
@@ -82,8 +83,8 @@ def from_pretrained(
 
 
 def _import(
-    name: str, timeout: float | None, on_lost: Any
-) -> tuple[Mapping[str, Any], model_files.ModelFiles]:
+    name: str, timeout: float | None, on_lost: Callable[[PeerLostError], object] | None
+) -> tuple[Mapping[str, AnyArray], model_files.ModelFiles]:
     import torch
 
     if not isinstance(name, str):
@@ -97,7 +98,7 @@ def _import(
     return weights, model_files.of(call.skeleton)
 
 
-def _settings(name: str, file: str, text: bytes) -> dict[str, Any]:
+def _settings(name: str, file: str, text: bytes) -> dict[str, Foreign]:
     try:
         settings = json.loads(text, object_hook=_without_code)
     except (ValueError, RecursionError) as error:
@@ -107,7 +108,7 @@ def _settings(name: str, file: str, text: bytes) -> dict[str, Any]:
     return settings
 
 
-def _without_code(settings: dict[str, Any]) -> Any:
+def _without_code(settings: dict[str, object]) -> object:
     """These settings name kernels and modules for transformers to download and import."""
     if settings.keys() == {"__float__"} and isinstance(settings["__float__"], str):  # an infinity
         return float(settings["__float__"])
@@ -116,8 +117,8 @@ def _without_code(settings: dict[str, Any]) -> Any:
 
 
 def _config(
-    model_class: Any, name: str, files: model_files.ModelFiles, options: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
+    model_class: Foreign, name: str, files: model_files.ModelFiles, options: dict[str, object]
+) -> tuple[Foreign, dict[str, object]]:
     """With the options that are not its own."""
     from transformers import CONFIG_MAPPING
 
@@ -142,7 +143,7 @@ def _config(
     return config, unused
 
 
-def _generation_config(name: str, files: model_files.ModelFiles) -> Any:
+def _generation_config(name: str, files: model_files.ModelFiles) -> Foreign:
     from transformers import GenerationConfig
 
     if files.generation_config is not None:
@@ -153,7 +154,7 @@ def _generation_config(name: str, files: model_files.ModelFiles) -> Any:
     return GenerationConfig.from_model_config(_settings(name, "config.json", files.config))
 
 
-def _load(model_class: Any, **options: Any) -> Any:
+def _load(model_class: Foreign, **options: object) -> Foreign:
     """Without the loader's warm-up, which reserves GPU memory for a copy that is never made."""
     from unittest import mock
 
@@ -164,13 +165,13 @@ def _load(model_class: Any, **options: Any) -> Any:
         return model_class.from_pretrained(None, **options)
 
 
-def _equal(parameter: Any, served: Any) -> bool:
+def _equal(parameter: AnyArray, served: AnyArray) -> bool:
     if served is None or (served.dtype, served.device) != (parameter.dtype, parameter.device):
         return False
     return not hasattr(parameter.data, "__tensor_flatten__") and bool(parameter.equal(served))
 
 
-def _check_shared(model: Any, weights: Mapping[str, Any], name: str) -> None:
+def _check_shared(model: Foreign, weights: Mapping[str, AnyArray], name: str) -> None:
     shared, copied = {weight.untyped_storage().data_ptr() for weight in weights.values()}, {}
     for key, parameter in model.named_parameters():
         served = weights.get(key)

@@ -11,6 +11,7 @@ from xipc.memory.storage import CPU, Storage
 from xipc.memory.window import TypedWindow, storage_of
 from xipc.runtime import collector
 from xipc.runtime.context import Context
+from xipc.runtime.hints import AnyArray
 from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import stream_of
 
@@ -106,7 +107,7 @@ def _admit_the_consumer(context: Context) -> None:
 
 def array_in(
     storage: Storage, offset: int, layout: Layout, framework: frameworks.Framework | None
-) -> Any:
+) -> AnyArray:
     """The caller has ordered the framework's current stream, and told the storage of it."""
     if framework is None:
         return Array(storage, offset, layout)
@@ -124,7 +125,7 @@ def arrays_in(
     offsets: Sequence[int],
     layouts: Sequence[Layout],
     framework: frameworks.Framework | None,
-) -> list[Any]:
+) -> list[AnyArray]:
     places = zip(offsets, layouts, strict=True)
     with collector.paused_for(len(offsets)):
         return [array_in(storage, offset, layout, framework) for offset, layout in places]

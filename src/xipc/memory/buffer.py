@@ -10,7 +10,6 @@ from xipc.memory.storage import Storage
 from xipc.memory.window import Window, storage_of
 from xipc.runtime.arguments import integer
 from xipc.runtime.block import addresses
-from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import stream_of
 
 
@@ -96,8 +95,8 @@ class Buffer(Window):
         if not source.nbytes:
             return
         if source.readonly or not source.c_contiguous:
-            held: Any = ctypes.c_char_p(data if type(data) is bytes else source.tobytes())
-            address = ctypes.cast(held, ctypes.c_void_p).value or 0
+            text = ctypes.c_char_p(data if type(data) is bytes else source.tobytes())
+            address = ctypes.cast(text, ctypes.c_void_p).value or 0
         else:
             held = ctypes.c_char.from_buffer(source)
             address = ctypes.addressof(held)
@@ -165,7 +164,7 @@ class Buffer(Window):
     def _transfer(
         self, storage: Storage, stream: object, offset: int, address: int, nbytes: int, inward: bool
     ) -> None:
-        ref: StreamRef = stream_of(storage.context, stream)
+        ref = stream_of(storage.context, stream)
         # Drain first: the copy itself can be neither interrupted nor left running.
         storage.lifetime.wait()
         ref.synchronize()

@@ -1,7 +1,6 @@
 """Which dtypes a copy can cast among, and how a copy walks two layouts of one shape."""
 
 from functools import lru_cache
-from typing import Any
 
 from xipc.backend import Walk
 from xipc.memory import dtypes
@@ -12,7 +11,7 @@ FORMATS: dict[DType, int] = {(2, 32, 1): 1, (4, 16, 1): 2, (2, 16, 1): 3}
 """Their numbers in `Walk.casts`."""
 
 
-def parse(dtype: Any) -> DType | None:
+def parse(dtype: object) -> DType | None:
     """A user's `dtype=`."""
     parsed = None if dtype is None else dtypes.parse(dtype)
     if parsed is not None and parsed not in FORMATS:

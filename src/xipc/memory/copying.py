@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 from xipc.memory import dtypes, frameworks
 from xipc.memory.buffer import Buffer
@@ -13,10 +12,11 @@ from xipc.memory.views import Reader, View, foreign_keepers, streams_of
 from xipc.runtime import fork
 from xipc.runtime.block import addresses
 from xipc.runtime.context import Context
+from xipc.runtime.hints import AnyArray
 from xipc.runtime.lifetime import StreamMarker, StreamRef, follow, keep_alive, lead, others_among
 
 
-def copy(home: Context, dst: Any, src: Any, stream: object) -> None:
+def copy(home: Context, dst: AnyArray, src: AnyArray, stream: object) -> None:
     many = isinstance(dst, list | tuple)
     if many != isinstance(src, list | tuple):
         raise TypeError("copy takes one destination and one source, or a list of each")

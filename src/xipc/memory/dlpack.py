@@ -1,9 +1,10 @@
 """Asking anyone's array, through DLPack, where it lies."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from xipc._native import ext
 from xipc.memory.layout import Layout
+from xipc.runtime.hints import AnyArray
 
 NO_ORDERING = -1
 """In place of a stream: the producer is to make none wait."""
@@ -16,12 +17,12 @@ Described: TypeAlias = tuple[int, tuple[int, int], Layout, object, bool]
 """Its address, device and layout; what keeps its memory from reuse; and whether it is read-only."""
 
 
-def device_of(array: Any) -> tuple[int, int]:
+def device_of(array: AnyArray) -> tuple[int, int]:
     kind, index = array.__dlpack_device__()
     return int(kind), int(index)
 
 
-def describe(array: Any, stream: int | None) -> Described:
+def describe(array: AnyArray, stream: int | None) -> Described:
     """An array on a GPU makes `stream` wait for the work that fills it."""
     device = device_of(array)
     named = None if device[0] in HOST_TYPES else stream

@@ -1,7 +1,7 @@
 """Element types. Inside xipc a dtype is DLPack's triple; users see its name."""
 
 import re
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 DType: TypeAlias = tuple[int, int, int]  # code, bits, lanes
 
@@ -37,7 +37,7 @@ _NAMES = {pair: name for name, pair in _BY_NAME.items()}
 _TYPESTR_LETTERS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 
 
-def parse(dtype: Any) -> DType:
+def parse(dtype: object) -> DType:
     """From a name, or from the dtype or scalar type of NumPy, PyTorch, CuPy or JAX."""
     if not getattr(dtype, "isnative", True):
         raise ValueError(f"the dtype {dtype} is not in this machine's byte order")

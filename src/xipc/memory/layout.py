@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xipc._native import ext
 from xipc.memory import dtypes
@@ -55,14 +55,16 @@ def layout_of(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | N
 ext.link(layout_of=layout_of)
 
 
-def parse_layout(shape: Any, dtype: Any, byte_strides: Iterable[Any] | None = None) -> Layout:
+def parse_layout(
+    shape: int | Iterable[int], dtype: object, byte_strides: Iterable[int] | None = None
+) -> Layout:
     """From a user's arguments."""
     sizes = tuple(integer("a size", n) for n in (shape if isinstance(shape, Iterable) else [shape]))
     return from_byte_strides(dtypes.parse(dtype), sizes, byte_strides)
 
 
 def from_byte_strides(
-    dtype: DType, shape: tuple[int, ...], byte_strides: Iterable[Any] | None
+    dtype: DType, shape: tuple[int, ...], byte_strides: Iterable[int] | None
 ) -> Layout:
     if byte_strides is None:
         return layout_of(dtype, shape, None)

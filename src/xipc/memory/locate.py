@@ -2,7 +2,6 @@
 
 import threading
 from dataclasses import dataclass
-from typing import Any
 
 from xipc._native import ext
 from xipc.backend import Allocation, Kind
@@ -14,6 +13,7 @@ from xipc.runtime import fork
 from xipc.runtime.arguments import integer
 from xipc.runtime.block import Addresses, addresses
 from xipc.runtime.context import Context
+from xipc.runtime.hints import AnyArray
 from xipc.runtime.lifetime import StreamRef
 
 PAGEABLE = "it is ordinary host memory, which no other process can map"
@@ -89,7 +89,7 @@ def kind_refusal(kind: Kind, nbytes: int) -> str | None:
     return None
 
 
-def inspect(home: Context, target: Any) -> Inspection:
+def inspect(home: Context, target: AnyArray | int) -> Inspection:
     if isinstance(target, int):
         ptr = integer("the pointer", target, 1 << 64)
         view = View(StreamRef(home), ptr, layout_of(dtypes.BYTE, (), None), None)

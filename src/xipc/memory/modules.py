@@ -3,11 +3,12 @@
 import copy
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xipc.memory import frameworks
 from xipc.memory.array import Array
 from xipc.memory.frameworks.base import attributes_of, warn
+from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.wording import some_of
 
 _NAMED = 10  # in a warning
@@ -17,18 +18,18 @@ class _Place(NamedTuple):
     """Where a module keeps a parameter or a buffer."""
 
     path: str
-    owner: Any
+    owner: Foreign
     attribute: str
     saved: bool
     """Whether a checkpoint has it."""
 
 
-def is_module(module: Any) -> bool:
+def is_module(module: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(module, torch.nn.Module)
 
 
-def state_of(module: Any, in_place: bool) -> dict[str, Any]:
+def state_of(module: Foreign, in_place: bool) -> dict[str, AnyArray]:
     """The tensors of its `state_dict`. If `in_place`, writing to them must change the module."""
     torch = sys.modules["torch"]
     state = {k: v for k, v in module.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
@@ -45,12 +46,12 @@ def state_of(module: Any, in_place: bool) -> dict[str, Any]:
     return state
 
 
-def check_module(module: Any) -> None:
+def check_module(module: object) -> None:
     if not is_module(module):
         raise TypeError(f"expected a torch.nn.Module, not {type(module).__name__}")
 
 
-def assign(module: Any, weights: Any, strict: bool) -> None:
+def assign(module: Foreign, weights: object, strict: bool) -> None:
     """Changes nothing unless it succeeds."""
     torch = sys.modules["torch"]
     if not isinstance(weights, Mapping):
@@ -101,9 +102,9 @@ def assign(module: Any, weights: Any, strict: bool) -> None:
     module.eval()  # in training mode, batch norm would write to its read-only statistics
 
 
-def _tensors(module: Any) -> Iterator[tuple[Any, list[_Place]]]:
+def _tensors(module: Foreign) -> Iterator[tuple[AnyArray, list[_Place]]]:
     """Each distinct tensor, with all its places: tied weights have several."""
-    found: dict[int, tuple[Any, list[_Place]]] = {}
+    found: dict[int, tuple[AnyArray, list[_Place]]] = {}
     for prefix, owner in module.named_modules(remove_duplicate=False):
         for attribute, tensor in (*owner._parameters.items(), *owner._buffers.items()):
             if tensor is not None:
@@ -115,13 +116,13 @@ def _tensors(module: Any) -> Iterator[tuple[Any, list[_Place]]]:
     return iter(found.values())
 
 
-def _check_attributes(path: str, attributes: Mapping[str, Any]) -> None:
+def _check_attributes(path: str, attributes: Mapping[str, object]) -> None:
     for attribute, value in attributes.items():
         if isinstance(value, sys.modules["torch"].Tensor) and value.is_meta:
             raise _no_value(f"{path}.{attribute}".lstrip("."))
 
 
-def _keys_for(module: Any, weights: dict[Any, Any], places: list[_Place]) -> list[str]:
+def _keys_for(module: Foreign, weights: dict[str, AnyArray], places: list[_Place]) -> list[str]:
     # A transformers checkpoint may be of the base model alone, or of that under a head.
     base, found = f"{getattr(module, 'base_model_prefix', '')}.", []
     for path in (place.path for place in places if place.saved):
@@ -129,7 +130,7 @@ def _keys_for(module: Any, weights: dict[Any, Any], places: list[_Place]) -> lis
     return found
 
 
-def _weight_among(keys: list[str], weights: dict[Any, Any], tensor: Any) -> Any:
+def _weight_among(keys: list[str], weights: dict[str, AnyArray], tensor: AnyArray) -> AnyArray:
     (key, weight), *others = ((key, weights[key]) for key in keys)
     if weight.shape != tensor.shape:
         raise ValueError(
@@ -144,7 +145,7 @@ def _weight_among(keys: list[str], weights: dict[Any, Any], tensor: Any) -> Any:
     return weight
 
 
-def _rebuild(module: Any, place: _Place) -> Any:
+def _rebuild(module: Foreign, place: _Place) -> AnyArray:
     """Recompute a buffer that no checkpoint has, by running the module's initialiser.
 
     It runs twice, on zeros and on ones. Equal results show that it really fills the buffer.
@@ -155,7 +156,7 @@ def _rebuild(module: Any, place: _Place) -> Any:
     return one
 
 
-def _initialised(module: Any, place: _Place, fill: int) -> Any:
+def _initialised(module: Foreign, place: _Place, fill: int) -> AnyArray:
     torch, steps = sys.modules["torch"], place.path.split(".")[:-1]
     scratch = copy.deepcopy(place.owner).to("meta")
     blank = torch.full_like(getattr(scratch, place.attribute), fill, device="cpu")

@@ -171,8 +171,8 @@ def candidates(blocks: list[Block], offset: int) -> tuple[Storage | None, list[T
     own, indexes = None, []
     with _lock():
         for block in blocks:
-            indexes.append(index := block.index or _Index())
-            block.index = index
+            block.index = index = block.index if isinstance(block.index, _Index) else _Index()
+            indexes.append(index)
             for storage in still_alive(block.users):
                 if storage.lease is None:
                     own = storage

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
 
 from xipc.backend.errors import NotExportableError
 from xipc.memory import dlpack, dtypes, frameworks
@@ -15,6 +14,7 @@ from xipc.memory.twins import Twins
 from xipc.memory.window import host_ptr_of, layout_in, offset_of, ptr_of, storage_of
 from xipc.runtime.context import Context, context_of, host
 from xipc.runtime.deadline import FOREVER
+from xipc.runtime.hints import AnyArray
 from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.sync.stream import any_stream, stream_of
 
@@ -84,7 +84,7 @@ class Reader:
         self._own_streams: dict[Context, StreamRef] = {}
         self._on_a_gpu: dict[Context, list[Framework]] = {}
 
-    def read(self, array: Any, as_source: bool = False) -> View:
+    def read(self, array: AnyArray, as_source: bool = False) -> View:
         """Describe `array`. With `as_source`, refuse a subclass that is more than its elements."""
         cls: type = type(array)
         route, framework = _route(cls)
@@ -98,7 +98,7 @@ class Reader:
             return self.given
         return framework.current_stream(context) if framework else StreamRef(context)
 
-    def _follow_if_pinned(self, view: View, array: Any) -> View:
+    def _follow_if_pinned(self, view: View, array: AnyArray) -> View:
         """`non_blocking` copies reach pinned memory from a stream, though the array has none."""
         gpu = self.home if view.context.dlpack_device == CPU else view.context
         if (started := self._on_a_gpu.get(gpu)) is None:
@@ -144,13 +144,13 @@ class Reader:
         view.storage, view.offset = storage, offset_of(array)
         return view if host_ptr_of(array) is None else self._follow_if_pinned(view, array)
 
-    def _known(self, array: Any, framework: Framework) -> View:
+    def _known(self, array: AnyArray, framework: Framework) -> View:
         ptr, device, layout, keeper, readonly = framework.describe(array, self.home)
         stream = self._streams.get((framework, device)) or self._stream_at(device, framework)
         view = View(stream, ptr, layout, keeper, readonly)
         return self._follow_if_pinned(view, array) if device[0] in dlpack.HOST_TYPES else view
 
-    def _dlpack(self, array: Any, framework: None) -> View:
+    def _dlpack(self, array: AnyArray, framework: None) -> View:
         ref = self._stream_at(dlpack.device_of(array))
         ref.context.admit(type(array).__module__)
         number = ref.context.conventions.dlpack_stream(ref.handle)
@@ -162,7 +162,7 @@ class Reader:
             StreamMarker(StreamRef(ref.context)).wait_on(ref, FOREVER)
         return view
 
-    def _cuda_array(self, array: Any) -> View:
+    def _cuda_array(self, array: AnyArray) -> View:
         described = array.__cuda_array_interface__
         if described.get("mask") is not None:
             raise TypeError("masked arrays cannot be shared")
@@ -181,7 +181,7 @@ class Reader:
                 StreamMarker(producer).wait_on(stream, FOREVER)
         return View(stream, ptr or 0, layout, array, readonly)
 
-    def _other(self, array: Any, framework: None) -> View:
+    def _other(self, array: AnyArray, framework: None) -> View:
         if not isinstance(array, type) and hasattr(array, "__cuda_array_interface__"):
             return self._cuda_array(array)
         raise TypeError(
@@ -191,7 +191,7 @@ class Reader:
 
 
 @lru_cache(256)
-def _route(cls: type) -> tuple[Callable[[Reader, Any, Any], View], Framework | None]:
+def _route(cls: type) -> tuple[Callable[..., View], Framework | None]:
     if issubclass(cls, Array | Buffer):
         return Reader._own, None
     if framework := frameworks.owning(cls):

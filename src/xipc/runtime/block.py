@@ -63,8 +63,8 @@ class Block:
         self.sharers: list[weakref.ref[Sharer]] = []
         self.users: set[weakref.ref[Any]] = set()
         """The block's storages, for tracing an array back to one. Twins move to `index`."""
-        self.index: Any = None
-        self.tokens: set[weakref.ref[Any]] | None = None
+        self.index: object = None
+        self.tokens: set[weakref.ref[object]] | None = None
         """A token for each live framework array of the block; see `spare_forked_children`.
 
         `None` if they are not counted, or if the bytes can be reached in some other way.

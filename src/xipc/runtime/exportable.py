@@ -1,6 +1,6 @@
 """What buffers, arrays, signals and events have in common."""
 
-from typing import Any, Self
+from typing import NoReturn, Self
 
 
 class Exportable:
@@ -9,7 +9,7 @@ class Exportable:
     def __enter__(self) -> Self:
         return self
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError(
             f"only multiprocessing can pickle an xipc.{type(self).__name__}; "
             "export it and send the handle"

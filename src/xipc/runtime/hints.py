@@ -1,9 +1,14 @@
-"""Types that the public signatures have in common."""
+"""Types that many signatures have in common."""
 
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 FrameworkName: TypeAlias = Literal["torch", "cupy", "jax", "numpy"]
 Policy: TypeAlias = Literal["block", "latest"]
+
+AnyArray: TypeAlias = Any
+"""An array of xipc's or of a framework's, such as a `torch.Tensor`."""
+Foreign: TypeAlias = Any
+"""Any other object of a library that is untyped here: a `torch.nn.Module`, or CuPy's stream."""
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar  # type checkers bring their own

@@ -4,10 +4,10 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from xipc._native import ext
-from xipc.backend.errors import ClosedError
+from xipc.backend.errors import ClosedError, PeerLostError
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
@@ -129,7 +129,7 @@ class Lifetime:
         self._reaper = reaper
         self.streams: Streams = {}
         self.prerequisites: list[Prerequisite] = []
-        self.on_lost: list[Callable[[Any], object]] = []
+        self.on_lost: list[Callable[[PeerLostError], object]] = []
         """The user's callback. The connection holds it only weakly, so cycles can be collected."""
         self.retirement = reaper.retirer.when_dropped(
             self, self.streams, release, (kept, self.prerequisites)

@@ -24,7 +24,7 @@ class _Hands:
         self._frames, self._landed = new_frames(dev), dev.alloc(FRAME)
         self.on: dict[str, Any] = {"stream": self.stream, "timeout": DEADLINE}
 
-    def frame(self, number: int) -> Any:
+    def frame(self, number: int) -> xipc.Buffer:
         return self._frames[number % KINDS_OF_FRAME]
 
     def check(self, held: xipc.Reply) -> int:

@@ -23,7 +23,7 @@ _CHUNKS = 260  # more than one packet holds fds
 GLANCE = 0.01
 
 
-def new_frames(dev: Device) -> list[Any]:
+def new_frames(dev: Device) -> list[xipc.Buffer]:
     return [filled(dev, data) for data in _FRAMES]
 
 
@@ -130,14 +130,14 @@ def sender(dev: Device, policy: Policy, transfers: bool, direct: bool) -> None:
         streams_waiting()
 
 
-def filling(frames: list[Any], number: int) -> Iterator[tuple[str, Any]]:
+def filling(frames: list[xipc.Buffer], number: int) -> Iterator[tuple[str, xipc.Buffer]]:
     for name in "abcd":
         yield name, frames[number % KINDS_OF_FRAME]
         holding_a_slot()
         streams_waiting()
 
 
-def _receive_one(dev: Device, rx: xipc.Receiver, stream: xipc.Stream, landed: Any) -> int:
+def _receive_one(dev: Device, rx: xipc.Receiver, stream: xipc.Stream, landed: xipc.Buffer) -> int:
     with rx.recv(stream=stream, timeout=DEADLINE) as message:
         dev.copy(landed, message.data, stream)
         streams_waiting()

@@ -81,7 +81,7 @@ def test_every_call_survives_running_out_of_memory(dev: Device) -> None:
     nbytes = 256 * MIB if fills else 1 << 45
     growing = [dev.alloc(8, kind.name) for kind in dev.kinds.values() if kind.growable]
     source = dev.alloc(256 * MIB if fills else 8)
-    calls: list[Callable[[int], Any]] = [
+    calls: list[Callable[[int], object]] = [
         dev.alloc,
         lambda nbytes: dev.empty(nbytes, "uint8"),
         lambda nbytes: dev.sender("frames", nbytes).close(),

@@ -1,12 +1,12 @@
 """A stopped peer holds up nobody else, every time-out fires, and Ctrl-C ends any wait."""
 
 import os
+import random
 import signal
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import pytest
 
@@ -123,7 +123,7 @@ def import_again_and_again(dev: Device, handle: str) -> None:
 
 
 def test_importers_stopped_at_any_moment_hold_up_no_other(
-    dev: Device, peer: Peer, third: Peer, long: bool, chance: Any
+    dev: Device, peer: Peer, third: Peer, long: bool, chance: random.Random
 ) -> None:
     # More than a socket holds, so that the exporter's thread blocks in the middle of its answer.
     handle = dev.export([filled(dev, b"served"), dev.signal(), bytes(1 << 20)])

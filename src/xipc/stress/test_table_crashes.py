@@ -12,7 +12,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -100,7 +99,7 @@ def test_an_importer_is_killed_among_its_claims(
     report(f"the export that was being claimed: {dict(outcomes)}")
 
 
-def replace_until_killed(dev: Device, buffer: Any) -> None:
+def replace_until_killed(dev: Device, buffer: xipc.Buffer) -> None:
     """The grants differ in length, so an entry that was torn would not pass for either."""
     trees = [[start, buffer[start:], "x" * 12 * start] for start in range(len(DATA))]
     offers = [offer_of(dev._context, tree.flatten(each)) for each in trees]

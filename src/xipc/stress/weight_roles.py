@@ -4,7 +4,6 @@ import itertools
 import random
 import time
 from contextlib import suppress
-from typing import Any
 
 import xipc
 from xipc import Device
@@ -14,11 +13,11 @@ from xipc.stress.roles import FRAME, GLANCE, KINDS_OF_FRAME, check_frame, fillin
 from xipc.stress.victim import Victim, holding_a_slot, streams_waiting
 
 
-def _model(dev: Device) -> dict[str, Any]:
+def _model(dev: Device) -> dict[str, xipc.Buffer]:
     return {name: dev.alloc(FRAME) for name in "abcd"}
 
 
-def _check_model(own: dict[str, Any], stream: xipc.Stream, version: int) -> None:
+def _check_model(own: dict[str, xipc.Buffer], stream: xipc.Stream, version: int) -> None:
     for array in own.values():
         check_frame(array.read(stream=stream), version)
 

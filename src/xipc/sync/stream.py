@@ -4,12 +4,13 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import NoReturn, Self
 
 from xipc.backend.errors import ClosedError
 from xipc.runtime import fork
 from xipc.runtime.context import Context, context_of
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.hints import Foreign
 from xipc.runtime.lifetime import PER_THREAD, StreamKeeper, StreamRef
 
 _LOWEST_HANDLE = 4096
@@ -27,7 +28,7 @@ class _OwnKeeper(StreamKeeper):
 class _CuPyKeeper(StreamKeeper):
     """CuPy destroys a stream when it is dropped, and has no other way to close one."""
 
-    def __init__(self, context: Context, stream: Any) -> None:
+    def __init__(self, context: Context, stream: Foreign) -> None:
         super().__init__(context, stream.ptr)
         self._stream = stream
 
@@ -71,7 +72,7 @@ class Stream:
             raise AttributeError(f"{self!r} is no CUDA stream")
         return lambda: (0, self.handle)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("a Stream belongs to one process and cannot be pickled")
 
     @property
@@ -123,7 +124,7 @@ def ref_if_open(stream: Stream) -> StreamRef | None:
     return stream._ref
 
 
-def stream_of(context: Context, stream: Any) -> StreamRef:
+def stream_of(context: Context, stream: object) -> StreamRef:
     """Whatever a user passes as `stream=`, which must be a stream of `context`."""
     ref = any_stream(context, stream)
     if ref.context is not context:
@@ -131,7 +132,7 @@ def stream_of(context: Context, stream: Any) -> StreamRef:
     return ref
 
 
-def any_stream(context: Context, stream: Any) -> StreamRef:
+def any_stream(context: Context, stream: object) -> StreamRef:
     """A stream that does not name its device is taken for one of `context`."""
     if stream is None:
         return StreamRef(context)
@@ -158,7 +159,7 @@ def any_stream(context: Context, stream: Any) -> StreamRef:
     return StreamRef(context, handle, _foreign_owner(context, handle, owner))
 
 
-def _device_and_handle(context: Context, stream: Any) -> tuple[int, int]:
+def _device_and_handle(context: Context, stream: object) -> tuple[int, int]:
     if found := context.conventions.find_stream(stream):
         context.admit(type(stream).__module__)
         return found[0], int(found[1])

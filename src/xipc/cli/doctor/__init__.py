@@ -3,7 +3,6 @@
 import platform
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.table import Table
@@ -11,6 +10,7 @@ from rich.table import Table
 import xipc
 from xipc.backend import plugins
 from xipc.cli.doctor import settings, trials
+from xipc.cli.doctor.trials import Json
 from xipc.cli.terminal import plain
 
 _ABILITIES = {
@@ -21,7 +21,7 @@ _ABILITIES = {
 }
 
 
-def examine(backend: str | None, device: int, progress: Console) -> dict[str, Any]:
+def examine(backend: str | None, device: int, progress: Console) -> Json:
     backends = []
     for name in [backend] if backend else plugins.installed():
         with progress.status(plain(f"Trying {name}")):
@@ -38,7 +38,7 @@ def examine(backend: str | None, device: int, progress: Console) -> dict[str, An
     }
 
 
-def show(report: dict[str, Any]) -> Iterator[RenderableType]:
+def show(report: Json) -> Iterator[RenderableType]:
     yield plain(f"xipc {report['xipc']} on Python {report['python']}")
     for backend in report["backends"]:
         yield ""
@@ -65,7 +65,7 @@ def show(report: dict[str, Any]) -> Iterator[RenderableType]:
     yield plain("Sharing works.", "green") if report["ok"] else plain("Something is broken.", "red")
 
 
-def _table(backend: dict[str, Any]) -> Table:
+def _table(backend: Json) -> Table:
     table = Table("Kind", *_ABILITIES.values(), "Live test", box=None, pad_edge=False)
     kinds = {kind["name"]: kind for kind in backend["kinds"]}
     for test in backend["tests"]:
@@ -75,6 +75,6 @@ def _table(backend: dict[str, Any]) -> Table:
     return table
 
 
-def _style(test: dict[str, Any]) -> str:
+def _style(test: Json) -> str:
     notable = dict.fromkeys((trials.EXPORTS_NOW, trials.PLAIN_COPIES), "yellow")
     return {trials.FAILED: "red", **notable}.get(test["result"], "")

@@ -6,7 +6,6 @@ import re
 import socket
 import sys
 from contextlib import suppress
-from typing import Any
 
 _SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|KEY|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE)
 _SHORTEST_SECRET = 6
@@ -21,10 +20,10 @@ _PATTERNS = {
 }
 
 
-def scrubbed(report: Any) -> Any:
+def scrubbed(report: object) -> object:
     replacements = _replacements()
 
-    def scrub(value: Any) -> Any:
+    def scrub(value: object) -> object:
         if isinstance(value, dict):
             return {
                 key: "<uuid>" if key == "uuid" else item if key in _VOCABULARY else scrub(item)
@@ -32,8 +31,9 @@ def scrubbed(report: Any) -> Any:
             }
         if isinstance(value, list):
             return list(map(scrub, value))
-        for pattern, replacement in replacements if isinstance(value, str) else ():
-            value = re.sub(pattern, replacement, value, flags=re.IGNORECASE)
+        if isinstance(value, str):
+            for pattern, replacement in replacements:
+                value = re.sub(pattern, replacement, value, flags=re.IGNORECASE)
         return value
 
     return scrub(report)

@@ -9,7 +9,6 @@ import re
 import signal
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console, RenderableType
 
@@ -17,6 +16,7 @@ from xipc.backend.errors import XipcError
 from xipc.cli import bench
 from xipc.cli.doctor import examine, suites
 from xipc.cli.doctor.privacy import scrubbed
+from xipc.cli.doctor.trials import Json
 from xipc.cli.terminal import plain
 
 REPORT_FORMAT = 1
@@ -31,12 +31,12 @@ _SETTINGS = re.compile(
 )
 
 
-def write(path: Path, backend: str | None, progress: Console) -> dict[str, Any]:
+def write(path: Path, backend: str | None, progress: Console) -> Json:
     """The file is written whatever happens, and says whether it is `complete`."""
     if importlib.util.find_spec("pytest") is None:
         raise XipcError("a report runs the contract, which needs pytest; run `pip install pytest`")
     path.open("a").close()  # so as to fail now, and not after all the work
-    report: dict[str, Any] = {"format": REPORT_FORMAT, "complete": False, "ok": False}
+    report: Json = {"format": REPORT_FORMAT, "complete": False, "ok": False}
     report |= {**_versions(), "backend": None, "doctor": None, "contract": {}, "bench": None}
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) == signal.SIG_DFL:  # nohup ignores the second
@@ -56,7 +56,7 @@ def write(path: Path, backend: str | None, progress: Console) -> dict[str, Any]:
     return report
 
 
-def show(report: dict[str, Any], path: Path) -> Iterator[RenderableType]:
+def show(report: Json, path: Path) -> Iterator[RenderableType]:
     if report["backend"] is not None:
         contract, timed = report["contract"], report["bench"]["ok"]
         parts = [f"{count} {result}" for result, count in contract["counts"].most_common()]
@@ -69,7 +69,7 @@ def show(report: dict[str, Any], path: Path) -> Iterator[RenderableType]:
     yield plain(f"Wrote {path}. It is plain JSON, so you can read it before you attach it.")
 
 
-def _chosen(backends: list[dict[str, Any]]) -> str | None:
+def _chosen(backends: list[Json]) -> str | None:
     """What "auto" would give, without loading a driver into this process."""
     usable = {found["name"]: found for found in backends if found["available"]}
     if len(backends) == 1:
@@ -79,7 +79,7 @@ def _chosen(backends: list[dict[str, Any]]) -> str | None:
     return next((name for name, found in usable.items() if found["gpu"]), "host")
 
 
-def _versions() -> dict[str, Any]:
+def _versions() -> Json:
     installed = {(dist.name or "").lower(): dist for dist in importlib.metadata.distributions()}
     system = {
         "python": platform.python_version(),

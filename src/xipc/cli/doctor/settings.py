@@ -4,10 +4,9 @@ import os
 import resource
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from xipc.backend.errors import XipcError
-from xipc.cli.doctor.trials import FAILED, KERNEL
+from xipc.cli.doctor.trials import FAILED, KERNEL, Json
 from xipc.runtime.context import unused_gpus
 from xipc.sharing.protocol.socket_dir import REMEDY, check_folder, default_folder
 
@@ -30,7 +29,7 @@ class Finding:
     fatal: bool = False
 
 
-def findings(backends: list[dict[str, Any]], named: bool, device: int) -> Iterator[Finding]:
+def findings(backends: list[Json], named: bool, device: int) -> Iterator[Finding]:
     """`named` says that the user asked for these backends, and so needs them."""
     usable = {backend["name"] for backend in backends if backend["available"]}
     yield from _backends(backends, usable, named)
@@ -58,7 +57,7 @@ def findings(backends: list[dict[str, Any]], named: bool, device: int) -> Iterat
         )
 
 
-def _backends(backends: list[dict[str, Any]], usable: set[str], named: bool) -> Iterator[Finding]:
+def _backends(backends: list[Json], usable: set[str], named: bool) -> Iterator[Finding]:
     reasons = {found["name"]: found["reason"] for found in backends if not found["available"]}
     if named:
         for name in reasons:
@@ -112,7 +111,7 @@ def _queues() -> Iterator[Finding]:
             )
 
 
-def _rocm(backends: list[dict[str, Any]]) -> Iterator[Finding]:
+def _rocm(backends: list[Json]) -> Iterator[Finding]:
     variable = "HSA_ENABLE_IPC_MODE_LEGACY"
     tests = [test for found in backends if found["name"] == "hip" for test in found["tests"]]
     broken = any((test["name"], test["result"]) == ("device", FAILED) for test in tests)

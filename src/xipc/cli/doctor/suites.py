@@ -11,10 +11,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
 
 from xipc import contract
 from xipc.cli.doctor.privacy import ending
+from xipc.cli.doctor.trials import Json
 
 PATIENCE = 900.0
 """Seconds for one file of the contract, or for the benchmark."""
@@ -68,7 +68,7 @@ def contract_files() -> list[Path]:
     return sorted(Path(contract.__file__).parent.glob("test_*.py"))
 
 
-def run_contract(backend: str, into: dict[str, Any], say: Callable[[str], object]) -> None:
+def run_contract(backend: str, into: Json, say: Callable[[str], object]) -> None:
     """It fills `into` as it goes, so that Ctrl-C leaves what is known by then."""
     files, counts = contract_files(), Counter[str]()
     into |= {"ok": False, "counts": counts, "files": {}}
@@ -88,7 +88,7 @@ def run_contract(backend: str, into: dict[str, Any], say: Callable[[str], object
     into["ok"] = whole and set(counts) <= {"passed", "skipped"}
 
 
-def run_bench(backend: str, cases: Sequence[str]) -> dict[str, Any]:
+def run_bench(backend: str, cases: Sequence[str]) -> Json:
     options = "--quick", "--json", f"--backend={backend}", *(f"--only={case}" for case in cases)
     with closing(_Job("-m", "xipc", "bench", *options)) as job:
         while not job.over():

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import xipc
 from xipc.backend import Driver
@@ -26,12 +26,18 @@ _COMPILING = 120.0
 _NBYTES = 4096
 
 
+Json: TypeAlias = dict[str, Any]
+"""A part of the report, as it is printed."""
+_Outcome: TypeAlias = tuple[str, str | None]
+"""One of the results above, or "" if the trial does not apply; and any more to say of it."""
+
+
 class _Pair:
     """Two processes with the device open. After a failure there are two new ones."""
 
     def __init__(self, backend: str, index: int) -> None:
         self._backend, self._index = backend, index
-        self._sides: list[tuple[Peer, Any]] = []
+        self._sides: list[tuple[Peer, xipc.Device]] = []
         self._peers: list[Peer] = []
 
     def start(self) -> Peer:
@@ -39,7 +45,7 @@ class _Pair:
         peer.patience = _PATIENCE
         return peer
 
-    def side(self, number: int) -> tuple[Peer, Any]:
+    def side(self, number: int) -> tuple[Peer, xipc.Device]:
         while len(self._sides) <= number:
             peer = self.start()
             self._sides.append((peer, peer.run(xipc.open, self._backend, self._index)))
@@ -55,8 +61,8 @@ class _Pair:
             self._peers.pop().close()
 
 
-def examine(backend: str, index: int) -> dict[str, Any]:
-    found: dict[str, Any] = {"name": backend, "available": False, "reason": None, "gpu": None}
+def examine(backend: str, index: int) -> Json:
+    found: Json = {"name": backend, "available": False, "reason": None, "gpu": None}
     found |= {"devices": [], "tried": None, "kinds": [], "tests": [], "versions": {}}
     with closing(_Pair(backend, index)) as pair:
         try:
@@ -75,7 +81,7 @@ def examine(backend: str, index: int) -> dict[str, Any]:
     return found
 
 
-def _describe(backend: str, index: int) -> dict[str, Any]:
+def _describe(backend: str, index: int) -> Json:
     found = asdict(status(backend))
     if found["available"]:
         devices = devices_of(backend)
@@ -87,7 +93,7 @@ def _describe(backend: str, index: int) -> dict[str, Any]:
     return found
 
 
-def _test(name: str, pair: _Pair, trial: Callable[[], tuple[str, str | None]]) -> dict[str, Any]:
+def _test(name: str, pair: _Pair, trial: Callable[[], _Outcome]) -> Json:
     try:
         result, detail = trial()
     except Exception as error:
@@ -101,7 +107,7 @@ def _cause(error: Exception) -> str:
     return f"the process died with {text}" if isinstance(error, PeerDiedError) else text
 
 
-def _share(pair: _Pair, kind: dict[str, Any]) -> tuple[str, str | None]:
+def _share(pair: _Pair, kind: Json) -> _Outcome:
     (owner, owners), (_, users) = pair.side(0), pair.side(1)
     nbytes = min(_NBYTES, kind["max_nbytes"] or _NBYTES)
     buffer = owner.run(filled, owners, pattern(nbytes, 1), kind["name"])
@@ -114,7 +120,7 @@ def _share(pair: _Pair, kind: dict[str, Any]) -> tuple[str, str | None]:
     return PASSED, None
 
 
-def _try_the_driver(pair: _Pair, kind: dict[str, Any]) -> tuple[str, str | None]:
+def _try_the_driver(pair: _Pair, kind: Json) -> _Outcome:
     peer, dev = pair.side(0)
     try:
         exports = peer.run(driver_exports, dev, kind["name"])
@@ -129,7 +135,7 @@ def _try_the_driver(pair: _Pair, kind: dict[str, Any]) -> tuple[str, str | None]
     )
 
 
-def _take_turns(pair: _Pair) -> tuple[str, str | None]:
+def _take_turns(pair: _Pair) -> _Outcome:
     (owner, owners), (_, users) = pair.side(0), pair.side(1)
     if not owner.run(streams_can_wait, owners):
         return ON_THE_HOST, "this backend's streams cannot wait, so the calling thread does"
@@ -145,15 +151,14 @@ def _take_turns(pair: _Pair) -> tuple[str, str | None]:
     return PASSED, None
 
 
-def _in_a_peer(pair: _Pair, trial: Callable[..., Any]) -> tuple[str, str | None]:
+def _in_a_peer(pair: _Pair, trial: Callable[[xipc.Device], _Outcome]) -> _Outcome:
     peer, dev = pair.side(0)
     peer.patience = _COMPILING
-    outcome: tuple[str, str | None] = peer.run(trial, dev)
+    outcome: _Outcome = peer.run(trial, dev)
     return outcome
 
 
-def _try_the_kernel(dev: xipc.Device) -> tuple[str, str | None]:
-    """No result if the backend has none to offer."""
+def _try_the_kernel(dev: xipc.Device) -> _Outcome:
     driver = dev._context.driver
     if driver.load_batch_copy():
         prepare = partial(batch_of, driver)
@@ -162,8 +167,7 @@ def _try_the_kernel(dev: xipc.Device) -> tuple[str, str | None]:
     return (PLAIN_COPIES, driver.why_no_batch_copy) if driver.why_no_batch_copy else ("", None)
 
 
-def _import_frameworks(dev: xipc.Device) -> tuple[str, str | None]:
-    """No result if the backend has no quarrel to look for."""
+def _import_frameworks(dev: xipc.Device) -> _Outcome:
     driver, notes = dev._context.driver, []
     if type(driver).framework_conflict is Driver.framework_conflict:
         return "", None

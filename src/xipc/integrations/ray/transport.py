@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
 
 import ray
 import torch
@@ -15,6 +14,7 @@ from xipc.integrations.devices import context_with, device_for
 from xipc.integrations.torch.places import gpu_of
 from xipc.runtime.context import host
 from xipc.runtime.deadline import FOREVER
+from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.retirer import log
 from xipc.sharing.importing.rebuild import Import
 
@@ -26,7 +26,7 @@ class _Shipment(TensorTransportMetadata):  # type: ignore[misc]
     """The backend and the UUID of the Device that exported it."""
     traits: list[tuple[str, bool]] = field(default_factory=list)
     """Each tensor's type of device, and its `requires_grad`."""
-    actor: Any = None
+    actor: Foreign = None
     node: str = ""
     visible: dict[str, str] = field(default_factory=dict)
     """The source's settings of which GPUs it sees."""
@@ -51,19 +51,23 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         """Or else Ray would kill both actors when one of them fails."""
         return True
 
-    def abort_transport(self, obj_id: str, communicator_metadata: Any) -> None:
+    def abort_transport(self, obj_id: str, communicator_metadata: object) -> None:
         """No wait outlives its peer, so none needs to be broken off."""
 
-    def actor_has_tensor_transport(self, actor: Any) -> bool:
+    def actor_has_tensor_transport(self, actor: object) -> bool:
         return True
 
-    def get_communicator_metadata(self, src_actor: Any, dst_actor: Any, backend: Any = None) -> Any:
+    def get_communicator_metadata(
+        self, src_actor: object, dst_actor: object, backend: object = None
+    ) -> object:
         return CommunicatorMetadata()
 
-    def send_multiple_tensors(self, *args: Any, **kwargs: Any) -> None:
+    def send_multiple_tensors(self, *args: object, **kwargs: object) -> None:
         raise NotImplementedError("a one-sided transport only receives")
 
-    def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> _Shipment:
+    def extract_tensor_transport_metadata(
+        self, obj_id: str, rdt_object: list[AnyArray]
+    ) -> _Shipment:
         shipment = _Shipment([(tensor.shape, tensor.dtype) for tensor in rdt_object])
         if not rdt_object:
             return shipment
@@ -87,7 +91,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
             shipment.visible = {k: v for k, v in os.environ.items() if "_VISIBLE_DEVICES" in k}
         return shipment
 
-    def garbage_collect(self, obj_id: str, tensor_transport_meta: Any, tensors: Any) -> None:
+    def garbage_collect(self, obj_id: str, tensor_transport_meta: object, tensors: object) -> None:
         for dev, handle in self._exports.pop(obj_id, ()):
             dev.revoke(handle)
 
@@ -95,9 +99,9 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         self,
         obj_id: str,
         tensor_transport_metadata: _Shipment,
-        communicator_metadata: Any,
-        target_buffers: list[Any] | None = None,
-    ) -> list[Any]:
+        communicator_metadata: object,
+        target_buffers: list[AnyArray] | None = None,
+    ) -> list[AnyArray]:
         """This runs on a thread of Ray's, so the tensors are made ready for any stream."""
         shipment = tensor_transport_metadata
         if not shipment.handle:
@@ -118,31 +122,31 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         return target_buffers
 
 
-def _import(handle: str, home: tuple[str, str]) -> Any:
+def _import(handle: str, home: tuple[str, str]) -> list[AnyArray]:
     context = context_with(*home)
     dev = device_for("ray", context)
     # A stream of its own, so that the task which is running does not wait for the source's work.
     stream = None if context is host() else dev.stream()
     call = Import(context, dev._folder, "torch", None, stream, FOREVER)
-    tensors = call.run(handle, dev._checked)
+    tensors: list[AnyArray] = call.run(handle, dev._checked)
     call.wait_for_the_data()
     return tensors
 
 
-def _on(kind: str, tensor: Any) -> Any:
+def _on(kind: str, tensor: AnyArray) -> AnyArray:
     """A process that has no such device gets the copy on the CPU."""
     movable = tensor.device.type != kind and torch.get_device_module(kind).is_available()
     return tensor.to(kind) if movable else tensor
 
 
-def _read(actor: object, handle: str, home: tuple[str, str]) -> list[Any]:
+def _read(actor: object, handle: str, home: tuple[str, str]) -> list[AnyArray]:
     return [tensor.cpu() for tensor in _import(handle, home)]
 
 
 _read_on_a_node = ray.remote(num_cpus=0, max_retries=0)(_read)
 
 
-def _copy_from_the_source(shipment: _Shipment) -> Any:
+def _copy_from_the_source(shipment: _Shipment) -> Foreign:
     if shipment.actor is not None:
         # Not on the thread that receives: two actors that exchange tensors would wait for ever.
         call = shipment.actor.__ray_call__.options(concurrency_group="_ray_system_error")

@@ -3,7 +3,6 @@
 import multiprocessing
 import threading
 from contextlib import ExitStack
-from typing import Any
 
 from xipc.integrations.parcels import pickle_ttl
 from xipc.integrations.torch import ordering, reducers
@@ -51,7 +50,7 @@ def uninstall() -> None:
 class _Inherited:
     """A spawned child unpickles this before it runs anything of the user's."""
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return _install_in_a_child, ()
 
 

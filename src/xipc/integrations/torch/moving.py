@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from functools import cache, wraps
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import TypeVar
 
 from xipc.backend.errors import NotExportableError
 from xipc.device import Device
@@ -11,6 +12,7 @@ from xipc.integrations.torch.places import gpu_of, stays_writable, supported_tor
 from xipc.memory import modules
 from xipc.memory.layout import aligned
 from xipc.runtime.context import host
+from xipc.runtime.hints import AnyArray, Foreign
 
 _Target = TypeVar("_Target")
 
@@ -38,7 +40,7 @@ def share_(module_or_tensor: _Target) -> _Target:
     """
     framework = supported_torch()
     count_as_shared()
-    stranded: dict[Device, dict[int, list[Any]]] = {}
+    stranded: dict[Device, dict[int, list[AnyArray]]] = {}
     for tensor in _tensors_of(framework.module, module_or_tensor):
         dense = tensor.layout is framework.module.strided and not tensor.is_nested
         if not dense or framework.wraps_others(tensor):
@@ -63,14 +65,14 @@ def count_as_shared() -> None:
     cls = supported_torch().module.UntypedStorage
     is_shared, share = cls.is_shared, cls.share_memory_
 
-    def is_ours(storage: Any) -> bool:
+    def is_ours(storage: Foreign) -> bool:
         return storage.device.type == "cpu" and stays_writable(storage)
 
     cls.is_shared = wraps(is_shared)(lambda self: is_shared(self) or is_ours(self))
     cls.share_memory_ = wraps(share)(lambda self: self if is_ours(self) else share(self))
 
 
-def _tensors_of(torch: Any, target: Any) -> Iterator[Any]:
+def _tensors_of(torch: ModuleType, target: Foreign) -> Iterator[AnyArray]:
     if modules.is_module(target):
         tensors = [*target.parameters(), *target.buffers()]
         yield from tensors
@@ -81,11 +83,11 @@ def _tensors_of(torch: Any, target: Any) -> Iterator[Any]:
         raise TypeError(f"expected a tensor or a torch.nn.Module, not {type(target).__name__}")
 
 
-def _bytes_of(torch: Any, storage: Any) -> Any:
+def _bytes_of(torch: ModuleType, storage: Foreign) -> AnyArray:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _move(torch: Any, dev: Device, groups: list[list[Any]]) -> None:
+def _move(torch: ModuleType, dev: Device, groups: list[list[AnyArray]]) -> None:
     """Each group is of one storage."""
     sizes = [group[0].untyped_storage().nbytes() for group in groups]
     memory, offset = dev.alloc(sum(map(aligned, sizes))), 0

@@ -12,12 +12,12 @@ from contextlib import ExitStack
 from functools import cache, wraps
 from multiprocessing.pool import Pool
 from multiprocessing.queues import JoinableQueue, Queue
-from typing import Any
 
 from xipc.integrations.torch.places import gpu_of, supported_torch
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
+from xipc.runtime.hints import Foreign
 from xipc.runtime.lifetime import BUSY, StreamMarker, StreamRef, follow
 from xipc.sync.stream import Stream, ref_of
 
@@ -41,14 +41,16 @@ _pickling = fork.per_process(_Pickling)
 class _Marked:
     """It is unpickled as what it holds."""
 
-    def __init__(self, value: Any, stream: StreamRef) -> None:
+    def __init__(self, value: Foreign, stream: StreamRef) -> None:
         self._value, self._mark = value, (stream.context, StreamMarker(stream))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         _pickling().mark = self._mark
         return operator.getitem, ([self._value], 0)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:  # a ThreadPool pickles nothing
+    def __call__(
+        self, /, *args: object, **kwargs: object
+    ) -> object:  # a ThreadPool pickles nothing
         return self._value(*args, **kwargs)
 
 
@@ -94,9 +96,9 @@ def follow_callers_streams(undo: ExitStack) -> None:
         setattr(cls, name, _marking(method, first))
 
 
-def _marking(method: Callable[..., Any], first: str) -> Callable[..., Any]:
+def _marking(method: Callable[..., object], first: str) -> Callable[..., object]:
     @wraps(method)
-    def marking(self: object, /, *args: Any, **kwargs: Any) -> Any:
+    def marking(self: object, /, *args: object, **kwargs: object) -> object:
         if (stream := callers_stream()) is not None:
             if args:
                 args = _Marked(args[0], stream), *args[1:]

@@ -1,7 +1,7 @@
 """Which of xipc's devices a tensor's memory is on."""
 
 from functools import cache
-from typing import Any, cast
+from typing import cast
 
 from xipc.backend import BackendUnavailableError
 from xipc.memory import dtypes, frameworks
@@ -13,6 +13,7 @@ from xipc.memory.views import View
 from xipc.runtime import fork
 from xipc.runtime.block import Block, addresses
 from xipc.runtime.context import Context, choose_backend, context_of, host
+from xipc.runtime.hints import Foreign
 from xipc.runtime.lifetime import StreamRef
 
 
@@ -24,12 +25,12 @@ def supported_torch() -> Torch:
     return framework
 
 
-def block_under(storage: Any) -> Block | None:
+def block_under(storage: Foreign) -> Block | None:
     """If xipc allocated or imported its memory."""
     return next(iter(addresses().find(storage.data_ptr())[1]), None)
 
 
-def stays_writable(storage: Any) -> bool:
+def stays_writable(storage: Foreign) -> bool:
     """Whether a CPU storage lies in xipc's memory, can be written, and is no slot or snapshot."""
     if (block := block_under(storage)) is None or block.recycled:
         return False
@@ -39,7 +40,7 @@ def stays_writable(storage: Any) -> bool:
 
 
 @fork.per_process
-def gpu_of(device: Any) -> Context | None:
+def gpu_of(device: Foreign) -> Context | None:
     """`None` for a `torch.device` that is no GPU, or that no backend drives."""
     if device.type in ("cpu", "meta"):
         return None

@@ -5,16 +5,17 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
 
 from xipc.backend.errors import XipcError
 from xipc.integrations.torch import ordering, storages
 from xipc.integrations.torch.moving import count_as_shared
 from xipc.integrations.torch.places import block_under, gpu_of, stays_writable, supported_torch
 from xipc.memory.frameworks.torch import Torch
+from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.retirer import log
 
-_Reducer = Callable[[Any], Any]
+_Reduced = tuple[Callable[..., object], tuple[object, ...]]
+_Reducer = Callable[[Foreign], _Reduced]
 _UNSHAREABLE = XipcError, TypeError, ValueError, RuntimeError  # the last: no thread can start
 
 
@@ -39,11 +40,11 @@ def _give_back(cls: type, ours: _Reducer, theirs: _Reducer) -> None:
         ForkingPickler.register(cls, theirs)
 
 
-def _reducer_of(cls: type) -> Any:
+def _reducer_of(cls: type) -> Foreign:
     return ForkingPickler(io.BytesIO()).dispatch_table.get(cls)
 
 
-def _reduce_storage(torch: Torch, theirs: _Reducer, storage: Any) -> Any:
+def _reduce_storage(torch: Torch, theirs: _Reducer, storage: Foreign) -> _Reduced:
     block = block_under(storage) if storage.device.type == "cpu" and storage.nbytes() else None
     if block is None:
         return theirs(storage)
@@ -56,7 +57,7 @@ def _reduce_storage(torch: Torch, theirs: _Reducer, storage: Any) -> Any:
     return theirs(storage.clone())
 
 
-def _reduce_tensor(torch: Torch, theirs: _Reducer, tensor: Any) -> Any:
+def _reduce_tensor(torch: Torch, theirs: _Reducer, tensor: AnyArray) -> _Reduced:
     """PyTorch's route also words the refusal of a tensor that is no leaf."""
     usual = tensor.layout is torch.module.strided and not (tensor.is_nested or tensor.is_quantized)
     if usual and (tensor.is_leaf or not tensor.requires_grad):
@@ -70,7 +71,7 @@ def _reduce_tensor(torch: Torch, theirs: _Reducer, tensor: Any) -> Any:
     return theirs(tensor)
 
 
-def _by_xipc(torch: Torch, tensor: Any) -> Any:
+def _by_xipc(torch: Torch, tensor: AnyArray) -> _Reduced | None:
     storage, on_cpu = tensor.untyped_storage(), tensor.is_cpu
     context = None if on_cpu else gpu_of(tensor.device)
     if not ((on_cpu or context) and (nbytes := storage.nbytes())):
@@ -98,18 +99,20 @@ def _by_xipc(torch: Torch, tensor: Any) -> Any:
 
 
 @cache
-def _narrow_integers(torch: Torch) -> frozenset[Any]:
+def _narrow_integers(torch: Torch) -> frozenset[object]:
     """DLPack would turn these into 8-bit types."""
     names = (f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8))
     return frozenset(getattr(torch.module, name, None) for name in names)
 
 
-def _rebuild_storage(sent: storages.Sent) -> Any:
+def _rebuild_storage(sent: storages.Sent) -> object:
     count_as_shared()
     return storages.receive(supported_torch(), sent)[0]
 
 
-def _rebuild_tensor(sent: storages.Sent, view: Any, is_parameter: bool, requires_grad: bool) -> Any:
+def _rebuild_tensor(
+    sent: storages.Sent, view: tuple[object, ...] | None, is_parameter: bool, requires_grad: bool
+) -> AnyArray:
     torch = supported_torch()
     storage, tensor = storages.receive(torch, sent)
     if view is not None:

@@ -2,8 +2,9 @@
 
 import sys
 import weakref
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from xipc._native import ext
 from xipc.backend.errors import PeerLostError, StaleHandleError
@@ -16,6 +17,7 @@ from xipc.memory.layout import layout_of
 from xipc.memory.storage import CPU
 from xipc.runtime import fork
 from xipc.runtime.context import Context, host
+from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.lifetime import Streams, keep_alive
 from xipc.sharing.protocol import tree
 
@@ -24,7 +26,7 @@ Sent: TypeAlias = tuple[str, str, str]
 
 
 @fork.per_process
-def _known() -> weakref.WeakValueDictionary[tuple[int, int], Any]:
+def _known() -> weakref.WeakValueDictionary[tuple[int, int], Foreign]:
     """By address and size: those received, and as with PyTorch, the CPU's that were sent."""
     return weakref.WeakValueDictionary()
 
@@ -34,7 +36,9 @@ _context_with = fork.per_process(context_with)
 _device_on = fork.per_process(partial(device_for, "tensors"))
 
 
-def send(torch: Torch, context: Context, storage: Any, on_gpu: bool, whole: Any = None) -> Sent:
+def send(
+    torch: Torch, context: Context, storage: Foreign, on_gpu: bool, whole: AnyArray = None
+) -> Sent:
     """`whole` is a contiguous tensor of all the storage's bytes, if the caller has one."""
     (unloaded := parcels()).check_serving()
     if whole is None:
@@ -52,7 +56,7 @@ def send(torch: Torch, context: Context, storage: Any, on_gpu: bool, whole: Any 
     return handle, "", ""
 
 
-def receive(torch: Torch, sent: Sent) -> tuple[Any, Any]:
+def receive(torch: Torch, sent: Sent) -> tuple[Foreign, AnyArray]:
     """The storage, and the `whole` that was sent."""
     assert torch.exchange is not None
     handle, backend, uuid = sent
@@ -88,18 +92,18 @@ class _Received:
 
     __slots__ = ("_context", "_first", "_imported", "_streams", "_torch")
 
-    def __init__(self, torch: Torch, context: Context, imported: Any) -> None:
+    def __init__(self, torch: Torch, context: Context, imported: AnyArray) -> None:
         self._torch, self._context, self._imported = torch, context, imported
         self._streams: Streams = {}
         self._first = torch.current_stream(context).key
 
-    def lend(self, exchange: ext.Exchange) -> tuple[Any, Any]:
+    def lend(self, exchange: ext.Exchange) -> tuple[AnyArray, Foreign]:
         tensor = exchange.make(self, *exchange.read(self._imported)[:3])
         storage = tensor.untyped_storage()
         storage._xipc_streams = self._streams
         return tensor, storage
 
-    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if is_finalizing() or self._context.reaper.born != fork.generation:
             return
         for stream in (self._torch.current_stream(self._context), *self._streams.values()):

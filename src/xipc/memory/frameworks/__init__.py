@@ -6,7 +6,6 @@ import importlib
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 from xipc._native import ext
 from xipc.memory.frameworks.base import Framework
@@ -16,6 +15,7 @@ from xipc.memory.frameworks.numpy import NumPy
 from xipc.memory.frameworks.torch import Torch
 from xipc.memory.storage import CPU
 from xipc.runtime.context import Context
+from xipc.runtime.hints import AnyArray
 from xipc.runtime.lifetime import StreamRef
 
 __all__ = ["Framework"]
@@ -72,7 +72,7 @@ def current_streams(context: Context) -> list[StreamRef]:
     return [framework.current_stream(context) for framework in on_a_gpu(context)]
 
 
-def note_written(arrays: Sequence[Any], all_tensors: bool = False) -> None:
+def note_written(arrays: Sequence[AnyArray], all_tensors: bool = False) -> None:
     """Tell the frameworks that keep track of it that xipc has written into these."""
     if loaded := torch():
         loaded.note_written(arrays, all_tensors)

@@ -4,13 +4,14 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from types import ModuleType
 
 from xipc._native import ext
 from xipc.memory import dlpack
 from xipc.memory.dlpack import Described
 from xipc.memory.window import TypedWindow
 from xipc.runtime.context import Context
+from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.lifetime import StreamRef
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
@@ -31,17 +32,17 @@ class Framework:
     exchange: ext.Exchange | None = None
     """DLPack's C interface to its arrays, if it has one."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: ModuleType) -> None:
         self.module = module
 
     def current_stream(self, context: Context) -> StreamRef:
         return StreamRef(context)
 
-    def describe(self, array: Any, home: Context) -> Described:
+    def describe(self, array: AnyArray, home: Context) -> Described:
         """Where one of its arrays lies. Its current stream is known, so nothing is ordered."""
         return dlpack.describe(array, home.conventions.dlpack_unordered)
 
-    def check_subclass(self, array: Any) -> None:
+    def check_subclass(self, array: AnyArray) -> None:
         """Warn that a subclass's instance arrives as a plain array; raise if more would be lost."""
         name = type(array).__name__
         if more := self._beyond_its_elements(array):
@@ -55,20 +56,20 @@ class Framework:
     def check(self, array: TypedWindow) -> None:
         """Refuse an import that the framework would copy, change or crash on."""
 
-    def convert(self, array: TypedWindow) -> Any:
+    def convert(self, array: TypedWindow) -> AnyArray:
         self.check(array)
         try:
             return self.module.from_dlpack(array)
         except (RuntimeError, BufferError, TypeError) as error:
             raise self._refusal(array, str(error)) from error
 
-    def note_written(self, arrays: Sequence[Any]) -> None:
+    def note_written(self, arrays: Sequence[AnyArray]) -> None:
         """Tell the framework that xipc has written `arrays`, not all of which need be its own."""
 
-    def tie(self, views: Iterable[tuple[Any, int]], whole: Any) -> None:
+    def tie(self, views: Iterable[tuple[AnyArray, int]], whole: AnyArray) -> None:
         """Give these new arrays the storage of its array `whole`, at those offsets in bytes."""
 
-    def _beyond_its_elements(self, array: Any) -> str | None:
+    def _beyond_its_elements(self, array: AnyArray) -> str | None:
         if attributes := attributes_of(array):
             return f"the attribute {next(iter(attributes))!r}"
         return self._own_hook(type(array), self.operation_hooks)
@@ -85,9 +86,9 @@ class Framework:
         )
 
 
-def attributes_of(array: Any) -> dict[str, Any]:
+def attributes_of(array: AnyArray) -> dict[str, object]:
     """The attributes that Python code has set on `array`, in its `__dict__` or in slots."""
-    state: Any = object.__getstate__(array)
+    state: Foreign = object.__getstate__(array)
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
 
 

@@ -1,13 +1,14 @@
 """CuPy."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 from xipc.memory.frameworks.base import Framework
 from xipc.memory.frameworks.numpy import NumPy
 from xipc.memory.storage import CPU
 from xipc.memory.window import TypedWindow, storage_of
 from xipc.runtime.context import Context
+from xipc.runtime.hints import AnyArray
 from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import stream_of
 
@@ -16,7 +17,7 @@ class CuPy(Framework):
     name, array_class, to_plain = "cupy", "ndarray", "x.view(type=cupy.ndarray)"
     operation_hooks = NumPy.operation_hooks
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: ModuleType) -> None:
         super().__init__(module)
         self.plain = (module.ndarray,)
         self._on_the_host = NumPy(importlib.import_module("numpy"))
@@ -27,7 +28,7 @@ class CuPy(Framework):
         _check_device(context)
         return stream_of(context, self.module.cuda.get_current_stream(context.info.index))
 
-    def convert(self, array: TypedWindow) -> Any:
+    def convert(self, array: TypedWindow) -> AnyArray:
         if storage_of(array).context.dlpack_device == CPU:
             return self._on_the_host.convert(array)
         _check_device(storage_of(array).context)
@@ -43,13 +44,13 @@ class _AsTheGpuSeesIt:
     It uses DLPack, because older CuPy refuses the CUDA array interface on ROCm.
     """
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: AnyArray) -> None:
         self._array = array
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return storage_of(self._array).context.dlpack_device
 
-    def __dlpack__(self, **options: Any) -> object:
+    def __dlpack__(self, **options: object) -> object:
         return self._array.__dlpack__(**{**options, "dl_device": self.__dlpack_device__()})
 
 

@@ -2,16 +2,17 @@
 
 import importlib
 import weakref
-from typing import Any
+from types import ModuleType
 
 from xipc.memory.frameworks.base import Framework
 from xipc.memory.window import TypedWindow, host_ptr_of, layout_in, ptr_of
+from xipc.runtime.hints import AnyArray
 
 
 class Jax(Framework):
     name = "jax"
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: ModuleType) -> None:
         self._jax = module
         super().__init__(importlib.import_module("jax.dlpack"))
 
@@ -25,7 +26,7 @@ class Jax(Framework):
         if wide and not self._jax.config.jax_enable_x64:
             raise self._refusal(array, "it would narrow the dtype, as jax_enable_x64 is off")
 
-    def convert(self, array: TypedWindow) -> Any:
+    def convert(self, array: TypedWindow) -> AnyArray:
         made = super().convert(array)
         if not array.nbytes:
             return made
@@ -33,7 +34,7 @@ class Jax(Framework):
             raise self._refusal(array, "it made a copy")
         return made if host_ptr_of(array) else self._undonatable(made)
 
-    def _undonatable(self, made: Any) -> Any:
+    def _undonatable(self, made: AnyArray) -> AnyArray:
         """On a GPU, a function's result would overwrite an argument that is donated to it.
 
         JAX refuses to donate a buffer of which a capsule exists. A capsule may keep its array

@@ -2,7 +2,7 @@
 
 import importlib
 from contextlib import suppress
-from typing import Any
+from types import ModuleType
 
 from xipc.memory import dlpack, dtypes
 from xipc.memory.dlpack import Described
@@ -11,6 +11,7 @@ from xipc.memory.layout import layout_of
 from xipc.memory.storage import CPU
 from xipc.memory.window import TypedWindow, layout_in, reinterpreted
 from xipc.runtime.context import Context
+from xipc.runtime.hints import AnyArray
 
 _ADDED = ("bfloat16", "float8_")
 
@@ -19,11 +20,11 @@ class NumPy(Framework):
     name, array_class, to_plain = "numpy", "ndarray", "numpy.asarray(x)"
     operation_hooks = "__array_ufunc__", "__array_function__"
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: ModuleType) -> None:
         super().__init__(module)
         self.plain = module.ndarray, module.memmap
 
-    def describe(self, array: Any, home: Context) -> Described:
+    def describe(self, array: AnyArray, home: Context) -> Described:
         dtype = array.dtype
         if dtype.type.__module__ != "ml_dtypes":
             return super().describe(array, home)
@@ -38,7 +39,7 @@ class NumPy(Framework):
         if array.__dlpack_device__() != CPU:
             raise self._refusal(array, "it is not in host memory")
 
-    def convert(self, array: TypedWindow) -> Any:
+    def convert(self, array: TypedWindow) -> AnyArray:
         _, bits, lanes = layout_in(array).dtype
         if lanes > 1 or not array.dtype.startswith(_ADDED):
             return super().convert(array)

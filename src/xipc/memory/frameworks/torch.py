@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from types import ModuleType
 
 from xipc._native import ext
 from xipc.memory import dlpack, dtypes
@@ -13,6 +13,7 @@ from xipc.memory.frameworks.base import Framework, attributes_of
 from xipc.memory.storage import CPU
 from xipc.memory.window import TypedWindow, layout_in
 from xipc.runtime.context import Context
+from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import stream_of
 
@@ -22,11 +23,11 @@ class Torch(Framework):
     operation_hooks = "__torch_function__", "__torch_dispatch__"
     has_storages = True
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: ModuleType) -> None:
         super().__init__(module)
         self.plain = module.Tensor, module.nn.Parameter
         self._streams: dict[tuple[Context, int], StreamRef] = {}
-        self._latest_stream: tuple[object, Any] = None, None
+        self._latest_stream: tuple[object, Foreign] = None, None
         with suppress(TypeError):  # an older PyTorch has no exchange API
             self.exchange = ext.Exchange(
                 getattr(module.Tensor, "__dlpack_c_exchange_api__", None),
@@ -66,7 +67,7 @@ class Torch(Framework):
             raise ValueError(f"this PyTorch has no GPU support, so it cannot use {context}")
         return stream_of(context, devices.current_stream(context.info.index))
 
-    def describe(self, array: Any, home: Context) -> Described:
+    def describe(self, array: AnyArray, home: Context) -> Described:
         if array.layout is not self.module.strided or array.is_meta or array.is_quantized:
             raise TypeError("only dense tensors that have memory can be shared")
         if array.is_neg() or (array.dtype.is_complex and array.is_conj()):
@@ -81,14 +82,14 @@ class Torch(Framework):
             raise dlpack.indescribable(error) from error
         return ptr, device, layout, keeper, False
 
-    def fingerprint(self, arrays: tuple[Any, ...]) -> bytes | None:
+    def fingerprint(self, arrays: tuple[AnyArray, ...]) -> bytes | None:
         """Bytes that identify the tensors' addresses and layouts; `None` unless all are plain."""
         return None if self.exchange is None else self.exchange.scan(arrays)
 
-    def storages_of(self, tensors: Sequence[Any]) -> list[object]:
+    def storages_of(self, tensors: Sequence[AnyArray]) -> list[object]:
         return list(map(self.module.Tensor.untyped_storage, tensors))
 
-    def leave_to_its_allocator(self, tensor: Any, current: StreamRef) -> bool:
+    def leave_to_its_allocator(self, tensor: AnyArray, current: StreamRef) -> bool:
         """Have PyTorch keep a GPU tensor's memory for its current stream, if it allocated that."""
         if type(tensor) not in self.plain or not getattr(tensor, "is_cuda", False):
             return False
@@ -102,18 +103,18 @@ class Torch(Framework):
         tensor.record_stream(known[1])
         return True
 
-    def is_sharded(self, array: Any) -> bool:
+    def is_sharded(self, array: AnyArray) -> bool:
         return isinstance(
             array, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
         )
 
-    def gather(self, sharded: Any) -> Any:
+    def gather(self, sharded: AnyArray) -> AnyArray:
         """Collective: every rank of the DTensor's mesh must make the same call."""
         with self.module.no_grad():
             whole = sharded.full_tensor()
         return whole if type(whole) in self.plain else whole.wait()
 
-    def finish_pinned(self, arrays: Sequence[Any], context: Context) -> bool:
+    def finish_pinned(self, arrays: Sequence[AnyArray], context: Context) -> bool:
         """Wait for a copy with `non_blocking=True`, for a Device that has no GPU to wait on.
 
         Returns whether any of these could have one.
@@ -130,7 +131,7 @@ class Torch(Framework):
         if not _has_dtype(layout_in(array).dtype):
             raise self._refusal(array, "it has no such dtype")
 
-    def note_written(self, arrays: Sequence[Any], all_tensors: bool = False) -> None:
+    def note_written(self, arrays: Sequence[AnyArray], all_tensors: bool = False) -> None:
         """As after `copy_`, autograd then refuses a backward pass that needs the old values."""
         base, increment = self.module.Tensor, self.module.autograd.graph.increment_version
         if not all_tensors:
@@ -142,12 +143,12 @@ class Torch(Framework):
             if not tensor.is_inference():
                 increment(tensor)
 
-    def tie(self, views: Iterable[tuple[Any, int]], whole: Any) -> None:
+    def tie(self, views: Iterable[tuple[AnyArray, int]], whole: AnyArray) -> None:
         storage = whole.untyped_storage()
         for tensor, offset in views:
             tensor.set_(storage, offset // tensor.element_size(), tensor.shape, tensor.stride())
 
-    def like(self, old: Any, value: Any, requires_grad: bool) -> Any:
+    def like(self, old: AnyArray, value: AnyArray, requires_grad: bool) -> AnyArray:
         """A tensor with the memory of `value`, and the class and attributes of `old`."""
         attributes = attributes_of(old)
         if type(old) is self.module.Tensor and not attributes:
@@ -159,14 +160,14 @@ class Torch(Framework):
             object.__setattr__(made, name, attribute)
         return made
 
-    def wraps_others(self, tensor: Any) -> bool:
+    def wraps_others(self, tensor: AnyArray) -> bool:
         """Whether its values are not simply those in its memory, as with a DTensor."""
         return bool(self._own_hook(type(tensor), ["__torch_dispatch__"]))
 
-    def _device_module(self, context: Context) -> Any:
+    def _device_module(self, context: Context) -> Foreign:
         return getattr(self.module, context.conventions.torch_device or "", None)
 
-    def _beyond_its_elements(self, array: Any) -> str | None:
+    def _beyond_its_elements(self, array: AnyArray) -> str | None:
         if not isinstance(array, self.module.nn.Parameter) or self.wraps_others(array):
             return super()._beyond_its_elements(array)
         # Engines label their parameters with how to shard and load them, which changes no value.
@@ -181,7 +182,7 @@ def _has_dtype(dtype: dtypes.DType) -> bool:
     return not dtype[1] * dtype[2] % 8 and hasattr(sys.modules["torch"], dtypes.name_of(dtype))
 
 
-def _real_storage(tensor: Any) -> Any:
+def _real_storage(tensor: AnyArray) -> object:
     """The tensor's storage. Raises if it has no memory, as its address is then just its offset."""
     try:
         storage = tensor.untyped_storage()

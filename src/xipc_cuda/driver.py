@@ -23,7 +23,7 @@ from xipc.backend import (
 )
 from xipc_cuda import kernel, legacy, pointers, pool
 from xipc_cuda.calls import POSIX_FD, Gpu, check, check_import, from_bytes, gpu_at, to_bytes
-from xipc_cuda.entry_points import entry_points
+from xipc_cuda.entry_points import AT_LEAST, entry_points
 from xipc_cuda.virtual import CudaVirtualCalls
 
 _DEVICE = Kind(name="device", exportable=True)
@@ -35,7 +35,6 @@ _REQUIRED = {
     "64-bit stream memory operations": "CAN_USE_64_BIT_STREAM_MEM_OPS",
 }
 _REGISTER_FLAGS = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
-_AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 _SHAREABLE = int(cu.CUevent_flags.CU_EVENT_INTERPROCESS)
 
@@ -175,7 +174,7 @@ class CudaDriver(PackingDriver):
         self._gpu.call("enqueue a write", cu.cuStreamWriteValue64, stream, ptr, value, 0)
 
     def wait_value(self, stream: int, ptr: int, value: int) -> None:
-        self._gpu.call("enqueue a wait", cu.cuStreamWaitValue64, stream, ptr, value, _AT_LEAST)
+        self._gpu.call("enqueue a wait", cu.cuStreamWaitValue64, stream, ptr, value, AT_LEAST)
 
     def create_event(self, shared: bool) -> DriverEvent:
         flags = _UNTIMED | _SHAREABLE if shared else _UNTIMED

@@ -5,7 +5,7 @@ from cuda.bindings import driver as cu
 from xipc.backend import EntryPoints, NativeCall
 from xipc_cuda.calls import NOT_READY, Gpu, address_of
 
-_AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
+AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
 _BUFFER_ID = int(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID)
 
 
@@ -25,7 +25,7 @@ def entry_points(gpu: Gpu) -> EntryPoints:
         swap_capture_mode=_call("cuThreadExchangeStreamCaptureMode", "out"),
         relaxed=int(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED),
         write=_call("cuStreamWriteValue64", "stream", "ptr", "value", 0),
-        wait=_call("cuStreamWaitValue64", "stream", "ptr", "value", _AT_LEAST),
+        wait=_call("cuStreamWaitValue64", "stream", "ptr", "value", AT_LEAST),
         copy=_call("cuMemcpyAsync", "dst", "src", "nbytes", "stream"),
         record=_call("cuEventRecord", "event", "stream"),
         query_event=_call("cuEventQuery", "event"),

@@ -16,7 +16,6 @@ from xipc_hip import libraries
 from xipc_hip.calls import Gpu, address_of, check, invoke
 
 TABLE_WORDS = 500  # no argument above 4 KiB is known to launch
-_CACHE_FORMAT = 1
 _PATIENCE = 60.0
 
 
@@ -64,7 +63,7 @@ def _cached(architecture: str) -> bytes:
     version = check(invoke(hip.hipRuntimeGetVersion), "ask HIP's version")
     inputs = PackingKernel.source(), _options(architecture), version, libraries.mapped()
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    name = f"packing-{_CACHE_FORMAT}-{_digest(repr(inputs).encode()).hex()}"
+    name = f"packing-{_digest(repr(inputs).encode()).hex()}"
     path = Path(home, "xipc", name)
     with suppress(OSError):
         stored = path.read_bytes()

@@ -18,10 +18,8 @@ class Conventions:
 
     def find_stream(self, stream: Any) -> tuple[int, int] | None:
         """The device's index, or -1, and the driver's handle, if this is a framework's stream."""
-        if (
-            self.torch_device
-            and getattr(getattr(stream, "device", None), "type", None) == self.torch_device
-        ):
+        device_type = getattr(getattr(stream, "device", None), "type", None)
+        if self.torch_device and device_type == self.torch_device:
             return stream.device.index, stream.native_handle
         return None
 
@@ -60,6 +58,5 @@ class RocmConventions(CudaConventions):
 
 def usual_for(dlpack_type: int) -> Conventions:
     """The CPU has CUDA's, so that a program that is written for a GPU runs on the host too."""
-    return {1: CudaConventions, 2: CudaConventions, 10: RocmConventions}.get(
-        dlpack_type, Conventions
-    )()
+    known = {1: CudaConventions, 2: CudaConventions, 10: RocmConventions}
+    return known.get(dlpack_type, Conventions)()

@@ -4,13 +4,13 @@ import ctypes
 import itertools
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 
 from xipc._native import ext
 from xipc.backend import (
     PINNED,
     SIGNAL,
+    VIRTUAL,
     Descriptor,
     DeviceInfo,
     Driver,
@@ -25,7 +25,6 @@ from xipc.backend.memfd import MEMFD
 from xipc.host.streams import HostStream
 
 _DEVICE = Kind(name="device", exportable=True, enforces_readonly=True, outlives_exporter=True)
-_VIRTUAL = replace(_DEVICE, name="virtual", growable=True)
 
 
 class HostDriver(Driver):
@@ -36,7 +35,7 @@ class HostDriver(Driver):
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
-        self._kinds = {kind.name: kind for kind in (_VIRTUAL, _DEVICE, PINNED, SIGNAL)}
+        self._kinds = {kind.name: kind for kind in (VIRTUAL, _DEVICE, PINNED, SIGNAL)}
         self._streams: dict[int, HostStream] = {}
         self._handles = itertools.count(4096)
 

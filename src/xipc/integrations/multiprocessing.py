@@ -3,7 +3,6 @@
 Only its pickler learns this: a pickle that is stored, or leaves the machine, could never be loaded.
 """
 
-import multiprocessing
 import threading
 import time
 import weakref
@@ -23,7 +22,7 @@ from xipc.backend.errors import (
 )
 from xipc.device import Device
 from xipc.integrations.devices import context_with, device_for
-from xipc.integrations.parcels import parcels, pickle_ttl
+from xipc.integrations.parcels import any_child_among, parcels, pickle_ttl
 from xipc.integrations.torch.reducers import keep_storages_in_place
 from xipc.memory import frameworks
 from xipc.memory.array import Array
@@ -78,10 +77,8 @@ class _Courier:
     def send(self, thing: Window | Shareable, context: Context) -> str:
         ttl, dev = pickle_ttl(), self.device(context)
         handle = dev.export(thing, once=True)
-        if (
-            isinstance(thing, Shareable)
-            and (counter := counter_of(thing)).makers_exports is not None
-        ):
+        counter = counter_of(thing) if isinstance(thing, Shareable) else None
+        if counter is not None and counter.makers_exports is not None:
             note_weakly(counter.makers_exports, counter)
         for export in server.own_exports(dev._folder, handle)[1]:
             self._unclaimed[export] = get_spawning_popen()
@@ -94,15 +91,9 @@ class _Courier:
 
     def wait_for_claims(self) -> None:
         """A worker that returns an object, or puts it in a queue, may exit the next moment."""
-        while waiting := [
-            pair[1] for pair in self._unclaimed.copy().items() if not pair[0].revoked
-        ]:
+        while starters := [by for sent, by in self._unclaimed.copy().items() if not sent.revoked]:
             self._patience = self._patience or Deadline(GRACE)
-            children = {
-                child.pid for child in multiprocessing.active_children() if not child.daemon
-            }
-            starting = any(getattr(starter, "pid", 0) in children for starter in waiting)
-            if not (self._patience.left() or starting):
+            if not (self._patience.left() or any_child_among(starters)):
                 return
             time.sleep(2e-3)
 

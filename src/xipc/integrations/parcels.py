@@ -127,9 +127,8 @@ class Parcels:
         """Briefly, since programs often end with items in their queues."""
         self._leaving = self._leaving or time.monotonic()
         while self._devices and self._review():
-            children = {c.pid for c in multiprocessing.active_children() if not c.daemon}
-            starting = any(getattr(each, "pid", 0) in children for each in list(self._arguments))
-            if not starting and time.monotonic() - self._leaving >= self._patience(bool(children)):
+            late = time.monotonic() - self._leaving >= self._patience(bool(_joined_at_exit()))
+            if late and not any_child_among(list(self._arguments)):
                 return
             time.sleep(5e-3)
 
@@ -214,6 +213,15 @@ class Parcels:
 
 
 parcels = fork.per_process(Parcels)
+
+
+def _joined_at_exit() -> set[int | None]:
+    return {child.pid for child in multiprocessing.active_children() if not child.daemon}
+
+
+def any_child_among(starters: Iterable[object]) -> bool:
+    """Whether any of these `Popen`s has a live child, which this process's exit will wait for."""
+    return not _joined_at_exit().isdisjoint(getattr(starter, "pid", 0) for starter in starters)
 
 
 def _unclaimed(dev: Device) -> list[str]:

@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 import weakref
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol, cast
@@ -250,7 +250,7 @@ class Addresses:
                 self._ranges[start] = start + nbytes, [ref, *others]
             else:
                 self._ranges[start] = start + nbytes, [ref]
-                self._starts.insert(bisect_left(self._starts, start), start)
+                insort(self._starts, start)
 
     def remove(self, start: int) -> None:
         with self._lock:

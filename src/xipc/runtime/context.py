@@ -187,9 +187,14 @@ def is_gpu(name: str) -> bool:
     return _start(name)[0].gpu
 
 
+def backend_from_environment() -> str | None:
+    name = os.environ.get("XIPC_BACKEND", "").strip()
+    return None if name in ("", "auto") else name
+
+
 def choose_backend() -> str:
     """What `backend="auto"` means here."""
-    if (chosen := os.environ.get("XIPC_BACKEND", "").strip()) not in ("", "auto"):
+    if chosen := backend_from_environment():
         return chosen
     for name, started_in in _gpu_started_in.items():
         if started_in != fork.generation:

@@ -77,11 +77,8 @@ class Counter:
 
     def stream(self, stream: object) -> StreamRef:
         latest = self._latest
-        if (
-            (ref_if_open(stream) is latest)
-            if type(stream) is Stream
-            else (stream is None and latest is self._default)
-        ):
+        known = self._default if stream is None else type(stream) is Stream and ref_if_open(stream)
+        if known is latest:
             return latest  # the hot path: a loop on one stream
         ref = self._default if stream is None else stream_of(self.timeline.context, stream)
         self.lifetime.track(ref)

@@ -25,9 +25,8 @@ class Event(Shareable):
         self._last: tuple[int, object] = (0, None)  # this object's latest record, and its stream
 
     def __repr__(self) -> str:
-        return (
-            f"<xipc.Event {f'on {self._counter.timeline.context}' if self._counter else 'closed'}>"
-        )
+        counter = self._counter
+        return f"<xipc.Event on {counter.timeline.context}>" if counter else "<xipc.Event closed>"
 
     @property
     def done(self) -> bool:

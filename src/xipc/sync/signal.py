@@ -51,11 +51,8 @@ class Signal(Shareable):
         timeline = self._writable("set the signal").timeline
         before = timeline.cell.raise_to(value)
         if before > value:
-            raise (
-                timeline.lost("set the signal")
-                if timeline.cell.failure()
-                else _lowered(before, value)
-            )
+            failed = timeline.cell.failure()
+            raise timeline.lost("set the signal") if failed else _lowered(before, value)
 
     def set_on(self, stream: object, value: int) -> None:
         """Raise it when a stream gets here. Keep such writes in rising order.

@@ -76,9 +76,7 @@ def read_file(path: Path) -> dict[str, Stored]:
                 start += tensors[name].nbytes
             notes = file.metadata() or {}
     except SafetensorError as error:
-        why = f"its header is damaged ({error})"
-        if "not fully covered" in str(error):
-            why = f"it is cut short, or has more than its tensors: they do not end at byte {size:,}"
+        why = f"it is cut short, too long or damaged: it has {size:,} bytes ({error})"
         raise CheckpointError(path, why) from None
     # `save_model` stores one of several tied names, and notes the others in the metadata.
     tied = {name: tensors[kept] for name, kept in sorted(notes.items()) if kept in tensors}

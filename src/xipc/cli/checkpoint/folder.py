@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from xipc.cli.checkpoint.file import CheckpointError, read_file
-from xipc.cli.checkpoint.names import Index, Weights, as_index, as_weights, extends, stem_of
+from xipc.cli.checkpoint.names import USUAL, Index, Weights, as_index, as_weights, extends, stem_of
 from xipc.cli.checkpoint.shards import locate, read_index
 
 
@@ -15,7 +15,7 @@ def choose(folder: Path) -> Path | list[Path]:
     """One file or index, or else the files to merge."""
     if named := _named_in_config(folder):
         return named
-    for name in ("model.safetensors", "model.safetensors.index.json"):
+    for name in USUAL:
         if (folder / name).is_file():
             return folder / name
     # macOS keeps a file's attributes in `._NAME`, wherever it has no other place for them.
@@ -38,12 +38,16 @@ def choose(folder: Path) -> Path | list[Path]:
     return _choose_files(folder, files)
 
 
-def _named_in_config(folder: Path) -> Path | None:
-    config, name = folder / "config.json", None
-    # Weights need no config, so one that cannot be read names nothing.
+def field_in(file: Path, key: str) -> object:
+    """`None` if the JSON cannot be read: weights need no config, and `read_index` says why."""
     with suppress(OSError, ValueError, RecursionError, LookupError, TypeError):
-        if config.is_file():
-            name = json.loads(config.read_bytes())["transformers_weights"]
+        if file.is_file():
+            return json.loads(file.read_bytes())[key]
+    return None
+
+
+def _named_in_config(folder: Path) -> Path | None:
+    name = field_in(config := folder / "config.json", "transformers_weights")
     if not isinstance(name, str):
         return None
     if not os.path.lexists(path := locate(name, folder, config)):

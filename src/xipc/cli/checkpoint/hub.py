@@ -1,17 +1,16 @@
 """A model on the Hugging Face Hub, as a folder in huggingface_hub's cache."""
 
 import glob
-import json
 import os
 import re
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from xipc.cli.checkpoint.file import CheckpointError
+from xipc.cli.checkpoint.folder import field_in
+from xipc.cli.checkpoint.names import USUAL
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_MAIN, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def resolve(target: str, revision: str | None) -> Path:
@@ -28,24 +27,15 @@ def resolve(target: str, revision: str | None) -> Path:
 def _download(model: str, revision: str | None) -> Path:
     """Only the weights that will be served: a repository may have them in several forms."""
     folder = _fetch(model, revision, ["config.json", "generation_config.json"])
-    if isinstance(named := _field(folder / "config.json", "transformers_weights"), str):
-        choices = [named]
-    else:
-        choices = [_MAIN, _INDEX]
-    for choice in choices:  # the folder's name is its commit, which keeps the files together
+    named = field_in(folder / "config.json", "transformers_weights")
+    # The folder is named after its commit, so as a revision it keeps all the files to one.
+    for choice in [named] if isinstance(named, str) else USUAL:
         if (_fetch(model, folder.name, [glob.escape(choice)]) / choice).exists():
-            shards = _field(folder / choice, "weight_map") if choice.endswith(".json") else None
+            shards = field_in(folder / choice, "weight_map") if choice.endswith(".json") else None
             if isinstance(shards, dict):
                 _fetch(model, folder.name, [glob.escape(str(each)) for each in {*shards.values()}])
             return folder
     return _fetch(model, folder.name, ["*.safetensors", "*.index*.json"], ignore=["*/*"])
-
-
-def _field(file: Path, key: str) -> object:
-    """Reading the checkpoint reports whatever is wrong with the file."""
-    with suppress(OSError, ValueError, RecursionError, LookupError, TypeError):
-        return json.loads(file.read_bytes())[key]
-    return None
 
 
 def _fetch(

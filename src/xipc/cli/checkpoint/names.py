@@ -12,6 +12,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+USUAL = "model.safetensors", "model.safetensors.index.json"
+
 _FLAGS = re.IGNORECASE | re.DOTALL
 _INDEX = re.compile(r"(.*)\.safetensors(\.[^.]+)?\.index(\.[^.]+)?\.json", _FLAGS)
 _ANY_INDEX = re.compile(r".*\.index(\.[^.]+)?\.json", _FLAGS)

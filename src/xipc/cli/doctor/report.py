@@ -18,6 +18,7 @@ from xipc.cli.doctor import examine, suites
 from xipc.cli.doctor.privacy import scrubbed
 from xipc.cli.doctor.trials import Json
 from xipc.cli.terminal import plain
+from xipc.runtime.context import backend_from_environment
 
 REPORT_FORMAT = 1
 _PACKAGES = re.compile(
@@ -74,7 +75,7 @@ def _chosen(backends: list[Json]) -> str | None:
     usable = {found["name"]: found for found in backends if found["available"]}
     if len(backends) == 1:
         return next(iter(usable), None)
-    if (named := os.environ.get("XIPC_BACKEND", "").strip()) not in ("", "auto"):
+    if named := backend_from_environment():
         return named if named in usable else None
     return next((name for name, found in usable.items() if found["gpu"]), "host")
 

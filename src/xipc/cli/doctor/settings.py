@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from xipc.backend.errors import XipcError
 from xipc.cli.doctor.trials import FAILED, KERNEL, Json
-from xipc.runtime.context import unused_gpus
+from xipc.runtime.context import backend_from_environment, unused_gpus
 from xipc.sharing.protocol.socket_dir import REMEDY, check_folder, default_folder
 
 _FEW_FDS = 4096
@@ -63,8 +63,7 @@ def _backends(backends: list[Json], usable: set[str], named: bool) -> Iterator[F
         for name in reasons:
             yield Finding("--backend", f"{name!r} is not usable.", "see its reason.", fatal=True)
         return
-    chosen = os.environ.get("XIPC_BACKEND", "").strip()
-    if chosen not in ("", "auto", *usable):
+    if (chosen := backend_from_environment()) and chosen not in usable:
         fix = f"unset it, or set it to one of: {', '.join(sorted(usable))}."
         yield Finding("XIPC_BACKEND", f"it names {chosen!r}, which is not usable.", fix, fatal=True)
     for vendor, name, why in unused_gpus(reasons) if usable <= {"host"} else ():

@@ -1,9 +1,9 @@
 """What xipc asks of a framework, and the answers that hold for most."""
 
-import os
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from types import ModuleType
 
 from xipc._native import ext
@@ -14,7 +14,7 @@ from xipc.runtime.context import Context
 from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.lifetime import StreamRef
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_PACKAGE = f"{Path(__file__).parents[2]}/"
 
 
 class Framework:

@@ -96,17 +96,14 @@ class Torch(Framework):
         if not tensor.untyped_storage().resizable():  # another library's memory
             return False
         if (known := self._latest_stream)[0] != current.key:
-            known = self._latest_stream = (
-                current.key,
-                self.module.cuda.current_stream(tensor.device),
-            )
+            known = current.key, self.module.cuda.current_stream(tensor.device)
+            self._latest_stream = known
         tensor.record_stream(known[1])
         return True
 
     def is_sharded(self, array: AnyArray) -> bool:
-        return isinstance(
-            array, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-        )
+        dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+        return isinstance(array, dtensor)
 
     def gather(self, sharded: AnyArray) -> AnyArray:
         """Collective: every rank of the DTensor's mesh must make the same call."""

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import xipc
-from xipc.channel.transfer.copies import Moves
 from xipc.contract.probes import MOMENT, contents, filled, held_stream
 from xipc.runtime.reaper import IDLE
+from xipc.transfer.copies import Moves
 
 
 @pytest.fixture

@@ -632,7 +632,7 @@ def test_an_importer_survives_any_table(reader, liar, framework):
 
 def test_a_search_by_name_stays_inside_the_table(subject, liar, folder):
     liar.meet(subject, None)
-    claim = names.Claim(str(folder), "listed", liar.exporter.hex())
+    claim = names.Lock(str(folder), "listed", liar.exporter.hex())
     last = struct.pack("<H", table.ENTRIES - 1) + bytes(14)
     struct.pack_into("<I", liar.pages, table.USED, (1 << 32) - 1)
     assert subject.run(outcome, import_and_touch, subject.dev, "listed") == "WaitTimeoutError"

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import standins
-from xipc.channel.transfer.copies import Packer, Run
 from xipc.contract.peer import Peer
 from xipc.contract.probes import filled
 from xipc.memory.views import Reader
 from xipc.runtime.deadline import FOREVER
+from xipc.transfer.copies import Packer, Run
 
 FLOATS = {"float32": 4, "bfloat16": 2, "float16": 2}
 

@@ -66,7 +66,7 @@ def run(request, dev, spawn):
     return lambda function, *args: peer.run(function, peer.dev, *args)
 
 
-def place_of(dev):
+def tie_key(dev):
     return "cpu" if dev.backend == "host" else "cuda"
 
 
@@ -79,7 +79,7 @@ def language_model(dev, seed, dtype="float32"):
     model[2].weight = model[0].weight
     model[1].num_batches_tracked += seed
     model[1].running_mean.uniform_()
-    return model.to(place_of(dev), getattr(torch, dtype))
+    return model.to(tie_key(dev), getattr(torch, dtype))
 
 
 def sync_modules(dev, way):
@@ -109,7 +109,7 @@ def test_an_fp32_module_updates_a_bf16_one_in_place(run, way):
 def shard_and_fuse(dev, way):
     import torch
 
-    place = place_of(dev)
+    place = tie_key(dev)
     weights = {name: torch.from_dlpack(dev.empty((64, 48), "float32")) for name in "qko"}
     ends, fused, out = Ends(dev, way), torch.zeros(64, 48).to(place), torch.zeros(64, 24).to(place)
     targets = {"attn.q": fused[:32], "attn.k": fused[32:], "attn.o": out.T}
@@ -175,7 +175,7 @@ def odd_ones_among_the_usual(dev, way):
     """Yields one tensor again and again, with whatever C must hand back in between."""
     import torch
 
-    place, expected = place_of(dev), {}
+    place, expected = tie_key(dev), {}
     scratch = torch.empty(40, 24, device=place)
     makers = [
         lambda: scratch,

@@ -22,7 +22,6 @@ from xipc.backend.errors import (
 )
 from xipc.channel.receiver import Message, Receiver
 from xipc.channel.sender import Sender
-from xipc.channel.waiting import wait
 from xipc.device import Device, backends, open
 from xipc.integrations import multiprocessing as _multiprocessing
 from xipc.memory.array import Array
@@ -31,7 +30,8 @@ from xipc.memory.locate import Inspection
 from xipc.queue.items import Batch, Item, Reply, Request
 from xipc.queue.queue import Queue
 from xipc.runtime.context import BackendStatus
-from xipc.sharing.native import NativeHandle
+from xipc.service.waiting import wait
+from xipc.sharing.driver_handles import NativeHandle
 from xipc.sharing.protocol import version as _version
 from xipc.sharing.protocol.classes import register
 from xipc.sharing.protocol.handle import Handle

@@ -30,12 +30,12 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
 from xipc.runtime.hints import FrameworkName, Policy
 from xipc.runtime.weak import note_weakly, still_alive
-from xipc.sharing import caches, native
+from xipc.sharing import caches, driver_handles
+from xipc.sharing.driver_handles import NativeHandle
 from xipc.sharing.exporting import server
 from xipc.sharing.exporting.manifest import offer_of
 from xipc.sharing.importing import warm
 from xipc.sharing.importing.rebuild import Import
-from xipc.sharing.native import NativeHandle
 from xipc.sharing.protocol import names, tree
 from xipc.sharing.protocol.handle import Handle, secret_in, stem_of
 from xipc.sharing.protocol.socket_dir import default_folder
@@ -700,7 +700,7 @@ class Device:
             >>> dev.export_native(dev.alloc(4096, "pinned")).kind
             'pinned'
         """
-        return native.export_native(self._checked(), obj)
+        return driver_handles.export_native(self._checked(), obj)
 
     def import_native(self, handle: NativeHandle) -> Buffer | Event:
         """Open another program's driver handle, as a Buffer or an Event.
@@ -715,7 +715,7 @@ class Device:
             >>> dev.import_native(dev.export_native(dev.alloc(4096, "pinned"))).nbytes
             4096
         """
-        return self._own(native.import_native(self._checked(), handle))
+        return self._own(driver_handles.import_native(self._checked(), handle))
 
     def record_stream(self, obj: Any, stream: object) -> None:
         """Say that shared memory is used on another stream too.

@@ -12,17 +12,11 @@ from xipc.backend.errors import (
     WaitTimeoutError,
     XipcError,
 )
-from xipc.channel import headers
-from xipc.channel.iteration import Messages
+from xipc.channel.parts.reader import TransferReader
+from xipc.channel.parts.unpack import Unpacker
+from xipc.channel.parts.views import Transfer, Views
 from xipc.channel.receiver_ring import ReceiverRing
 from xipc.channel.ring import Form
-from xipc.channel.transfer.copies import Packer
-from xipc.channel.transfer.matching import Matcher, Select
-from xipc.channel.transfer.plan import Recall, targets_in
-from xipc.channel.transfer.receive import TransferReader
-from xipc.channel.transfer.unpack import Unpacker
-from xipc.channel.transfer.views import Transfer, Views
-from xipc.channel.waiting import Waitable
 from xipc.memory import frameworks
 from xipc.memory.array import Array
 from xipc.memory.views import Reader, stream_for
@@ -30,7 +24,13 @@ from xipc.runtime import fork, waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, FrameworkName
 from xipc.runtime.lifetime import StreamRef
+from xipc.service.iteration import Messages
+from xipc.service.waiting import Waitable
 from xipc.sharing.protocol.messages import malformed
+from xipc.transfer import headers
+from xipc.transfer.copies import Packer
+from xipc.transfer.matching import Matcher, Select
+from xipc.transfer.plan import Recall, targets_in
 
 if TYPE_CHECKING:
     import torch

@@ -13,11 +13,12 @@ from xipc.backend.errors import (
     XipcError,
 )
 from xipc.channel import ring as r
-from xipc.channel.ring import Form, HostWords, Ring
-from xipc.channel.transfer.direct import Borrower
+from xipc.channel.loans import Borrower
+from xipc.channel.ring import Form, Ring
 from xipc.memory.buffer import Buffer
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.waking import Bell, Blocker
+from xipc.service.words import HostWords
 from xipc.sharing.protocol.messages import malformed
 from xipc.sync.counter import Counter, counter_of
 from xipc.sync.signal import Signal

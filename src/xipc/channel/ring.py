@@ -1,20 +1,17 @@
 """What both ends of a channel see. Its steps are in C, and _native/ring.h gives their protocol."""
 
-import ctypes
 from collections.abc import Sequence
 from enum import IntEnum
 
-from xipc._native import ext
-from xipc.channel.area import Area
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import aligned
-from xipc.memory.storage import Storage
-from xipc.memory.window import host_ptr_of, offset_of, storage_of
-from xipc.runtime.context import Context, host
+from xipc.memory.window import offset_of
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
+from xipc.service.words import HostWords
 from xipc.sharing.protocol.messages import malformed
 from xipc.sync.counter import Counter
+from xipc.transfer.area import Area
 
 MAX_SLOTS = 1024
 HEADER_BYTES = 256 * 1024
@@ -39,43 +36,12 @@ def answer_to(loan: int, mapped: bool) -> int:
     return (2 * loan + 2 + (not mapped)) % (1 << 64)
 
 
-def new_buffer(context: Context, kind: str, nbytes: int) -> Buffer:
-    return Buffer(Storage.allocate(StreamRef(context), context.kind(kind), nbytes), 0, nbytes)
-
-
-def host_buffer(nbytes: int) -> Buffer:
-    return new_buffer(host(), "device", nbytes)
-
-
 def row_bytes(slots: int) -> int:
     return 8 * (2 + 2 * slots)
 
 
 def control_bytes(slots: int) -> int:
     return HEADER_BYTES * (1 + slots)
-
-
-class HostWords:
-    """Host memory as bytes and as 64-bit words. `load` and `store` are sequentially consistent."""
-
-    def __init__(self, buffer: object, nbytes: int) -> None:
-        if (
-            not isinstance(buffer, Buffer)
-            or not (address := host_ptr_of(buffer))
-            or buffer.nbytes < nbytes
-        ):
-            raise malformed("a channel's control memory is missing or too small")
-        if buffer.readonly or address % 8:
-            raise malformed("a channel's control memory is read-only or misaligned")
-        self._storage, self.address = storage_of(buffer), address
-        self.bytes = memoryview((ctypes.c_char * nbytes).from_address(self.address)).cast("B")
-        self.words = self.bytes.cast("Q")
-
-    def load(self, index: int) -> int:
-        return ext.load_word(self.address + 8 * index)
-
-    def store(self, index: int, value: int) -> None:
-        ext.store_word(self.address + 8 * index, value)
 
 
 class Ring(Area):

@@ -6,15 +6,10 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from xipc._native import ext
 from xipc.backend.errors import ClosedError
-from xipc.channel import headers
 from xipc.channel import ring as r
 from xipc.channel.opening import OpenChannel
-from xipc.channel.outgoing import Outgoing
+from xipc.channel.parts.writer import TransferWriter
 from xipc.channel.sender_ring import SenderRing
-from xipc.channel.transfer.copies import Packer
-from xipc.channel.transfer.intake import Intake
-from xipc.channel.transfer.plan import Recall
-from xipc.channel.transfer.send import TransferWriter
 from xipc.memory import casts, frameworks
 from xipc.memory.array import Array
 from xipc.memory.frameworks.torch import Torch
@@ -27,6 +22,11 @@ from xipc.runtime.hints import FrameworkName
 from xipc.sharing import caches
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.stats import Stats
+from xipc.transfer import headers
+from xipc.transfer.copies import Packer
+from xipc.transfer.intake import Intake
+from xipc.transfer.outgoing import Outgoing
+from xipc.transfer.plan import Recall
 
 if TYPE_CHECKING:
     import torch

@@ -8,14 +8,16 @@ from functools import partial
 from xipc._native import ext
 from xipc.backend.errors import ClosedError, PeerLostError, XipcError
 from xipc.channel import ring as r
-from xipc.channel.ring import HostWords, Ring
-from xipc.channel.transfer.direct import Lender
+from xipc.channel.loans import Lender
+from xipc.channel.ring import Ring
+from xipc.memory.buffer import host_buffer, new_buffer
 from xipc.memory.layout import aligned
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.retirer import log
 from xipc.runtime.waking import Bell
+from xipc.service.words import HostWords
 from xipc.sharing.exporting.manifest import Offer, offer_of
 from xipc.sharing.exporting.registry import Admission, Refused
 from xipc.sharing.protocol import tree
@@ -35,7 +37,7 @@ class Member(ext.Member):
 
     def __init__(self, number: int, who: Hello, context: Context, slots: int) -> None:
         self.who = who
-        self.buffer = r.host_buffer(r.row_bytes(slots))
+        self.buffer = host_buffer(r.row_bytes(slots))
         self.row = HostWords(self.buffer, self.buffer.nbytes)
         self.counter = Counter(Timeline.new(context))
         self.bell = Bell()
@@ -66,8 +68,8 @@ class SenderRing(ext.Sending, Ring):
         max_held: int,
     ) -> None:
         """`max_held` is 0 for the policy `block`."""
-        data = r.new_buffer(context, "auto", slots * aligned(slot_bytes))
-        control = r.host_buffer(r.control_bytes(slots))
+        data = new_buffer(context, "auto", slots * aligned(slot_bytes))
+        control = host_buffer(r.control_bytes(slots))
         counter = Counter(Timeline.new(context))
         fields = self.set_up(data, control, slots, slot_bytes, max_held, [counter])
         super().__init__(fields, context.reaper.retirer.queue)

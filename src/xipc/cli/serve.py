@@ -13,7 +13,6 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
 import xipc
-from xipc.channel.transfer.copies import Packer, Run
 from xipc.cli import checkpoint
 from xipc.cli.checkpoint import CheckpointError, Stored
 from xipc.cli.terminal import size
@@ -25,6 +24,7 @@ from xipc.runtime.deadline import FOREVER
 from xipc.sharing.protocol import names
 from xipc.sharing.protocol.model_files import ModelFiles
 from xipc.sync.stream import ref_of
+from xipc.transfer.copies import Packer, Run
 
 DTYPES = tuple(map(dtypes.name_of, casts.FORMATS))
 _STAGE_BYTES = 16 << 20

@@ -10,6 +10,8 @@ from xipc.memory.storage import Storage
 from xipc.memory.window import Window, storage_of
 from xipc.runtime.arguments import integer
 from xipc.runtime.block import addresses
+from xipc.runtime.context import Context, host
+from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import stream_of
 
 
@@ -175,3 +177,11 @@ class Buffer(Window):
         else:
             ref.context.driver.copy(dst, src, nbytes, ref.handle)
             ref.synchronize()
+
+
+def new_buffer(context: Context, kind: str, nbytes: int) -> Buffer:
+    return Buffer(Storage.allocate(StreamRef(context), context.kind(kind), nbytes), 0, nbytes)
+
+
+def host_buffer(nbytes: int) -> Buffer:
+    return new_buffer(host(), "device", nbytes)

@@ -3,9 +3,6 @@
 from typing import Any, TypeAlias
 
 from xipc._native import ext
-from xipc.channel.area import Area, SlotUse
-from xipc.channel.outgoing import Outgoing
-from xipc.channel.transfer.copies import Packer
 from xipc.memory import frameworks
 from xipc.memory.buffer import Buffer
 from xipc.memory.frameworks import Framework
@@ -15,8 +12,11 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import Lifetime, StreamRef
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.messages import malformed
+from xipc.transfer.area import Area, SlotUse
+from xipc.transfer.copies import Packer
+from xipc.transfer.outgoing import Outgoing
 
-Message: TypeAlias = ext.Usual | Outgoing
+Payload: TypeAlias = ext.Usual | Outgoing
 Route: TypeAlias = tuple[Framework | None, ext.Exchange | None, StreamRef, bool]
 
 
@@ -35,7 +35,7 @@ class Arena(ext.Area, Area):
         self._packer, self._retirer = Packer(self.context), self.context.reaper.retirer.queue
         self._torch: Torch | None = None
 
-    def read(self, obj: Any, stream: object, doing: str) -> Message:
+    def read(self, obj: Any, stream: object, doing: str) -> Payload:
         flat = skeleton, leaves = tree.flatten(obj)
         if stream is None:
             torch = self._torch = self._torch or frameworks.torch()

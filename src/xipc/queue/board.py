@@ -16,7 +16,6 @@ from xipc.backend.errors import (
     RequestFailedError,
     XipcError,
 )
-from xipc.channel.area import rejoin
 from xipc.channel.receiver_ring import field_of
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import aligned
@@ -31,6 +30,7 @@ from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE
 from xipc.sharing.protocol.messages import malformed, printable
 from xipc.sharing.protocol.stats import PeerStats, Stats
+from xipc.transfer.area import rejoin
 
 _SHUT, _DRAINED, _STALE, _TWICE, _ORPHANED, _OVER = range(4, 10)
 

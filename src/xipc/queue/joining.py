@@ -36,7 +36,9 @@ def join(
 
 def _import_replies(context: Context, folder: str, handle: str, deadline: Deadline) -> Buffer:
     try:
-        data = Import(context, folder, None, None, None, deadline, "part").run(handle, lambda: None)
+        data = Import(context, folder, None, None, None, deadline, "replies").run(
+            handle, lambda: None
+        )
     except StaleHandleError:
         raise PeerLostError("the queue's owner has gone; join its successor") from None
     if not isinstance(data, Buffer):

@@ -11,8 +11,7 @@ from functools import partial
 from xipc._native import ext
 from xipc.backend import SIGNAL
 from xipc.backend.errors import InvalidHandleError, XipcError
-from xipc.channel.ring import host_buffer, new_buffer
-from xipc.memory.buffer import Buffer
+from xipc.memory.buffer import Buffer, host_buffer, new_buffer
 from xipc.memory.layout import aligned
 from xipc.queue import pages
 from xipc.queue.board import Board
@@ -111,7 +110,7 @@ class Owner:
         export = partial(server.server_in(folder).export, self)
         try:
             with self._joining:  # a member may come before the handles are known
-                replies = export(Offer(), None, admit=self._replies.admit, what="part")
+                replies = export(Offer(), None, admit=self._replies.admit, what="replies")
                 self._handles = [replies]
                 handle = export(
                     self._listed, name, admit=self._admit, what="queue", stats=self.board.stats

@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from xipc._native import ext
-from xipc.channel.ring import HostWords
+from xipc.service.words import HostWords
 from xipc.sharing.protocol.messages import Hello, printable
 
 MAX_ITEMS = 16384

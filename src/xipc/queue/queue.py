@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, overload
 
 from xipc._native import ext
 from xipc.backend.errors import ClosedError, WaitTimeoutError
-from xipc.channel.iteration import Messages
-from xipc.channel.waiting import Waitable
 from xipc.memory.array import Array
 from xipc.queue import sending, waiting
 from xipc.queue.arena import Route
@@ -18,6 +16,8 @@ from xipc.runtime import fork, waking
 from xipc.runtime.arguments import integer
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, FrameworkName
+from xipc.service.iteration import Messages
+from xipc.service.waiting import Waitable
 from xipc.sharing.protocol.stats import Stats
 
 if TYPE_CHECKING:

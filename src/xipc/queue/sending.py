@@ -4,20 +4,20 @@ from functools import partial
 from typing import Any, Generic
 
 from xipc._native import ext
-from xipc.channel import headers
 from xipc.queue import waiting
-from xipc.queue.arena import Arena, Message
+from xipc.queue.arena import Arena, Payload
 from xipc.queue.board import Board
 from xipc.queue.pages import HEADER_ROOM
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data
+from xipc.transfer import headers
 
 
 def send(
     board: Board,
     arena: Arena,
-    message: Message,
+    message: Payload,
     meta: Any,
     timeout: float | None,
     asks: bool = False,
@@ -44,7 +44,7 @@ def send(
 async def send_async(
     board: Board,
     arena: Arena,
-    message: Message,
+    message: Payload,
     meta: Any,
     deadline: Deadline,
     asks: bool = False,

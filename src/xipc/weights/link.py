@@ -13,7 +13,6 @@ from xipc.backend.errors import (
 )
 from xipc.channel import ring as r
 from xipc.channel.receiver_ring import field_of
-from xipc.channel.ring import HostWords
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout
 from xipc.memory.storage import Storage
@@ -23,6 +22,7 @@ from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.runtime.reaper import IDLE
 from xipc.runtime.waking import Bell
+from xipc.service.words import HostWords
 from xipc.sharing.importing.rebuild import Import
 from xipc.sharing.protocol.handle import meant_as_handle
 from xipc.sharing.protocol.messages import malformed

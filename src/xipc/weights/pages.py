@@ -13,12 +13,12 @@ from collections.abc import Sequence
 
 import msgspec
 
-from xipc.channel import headers
 from xipc.channel import ring as r
-from xipc.channel.ring import HostWords
 from xipc.memory.layout import Layout
+from xipc.service.words import HostWords
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import MAX_CHARS
+from xipc.transfer import headers
 
 MAX_SNAPSHOTS = 64
 HELD = 1 << 62

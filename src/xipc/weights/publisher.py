@@ -4,9 +4,6 @@ import threading
 from typing import Any, NamedTuple, Self
 
 from xipc.backend.errors import ClosedError
-from xipc.channel.transfer.copies import Moves, Packer, Run
-from xipc.channel.transfer.intake import Intake
-from xipc.channel.transfer.plan import NamedArrays, Reading, Recall, Sharded
 from xipc.memory import casts
 from xipc.memory.dtypes import DType
 from xipc.memory.layout import aligned
@@ -18,6 +15,9 @@ from xipc.runtime.exiting import is_failure
 from xipc.runtime.interrupts import holding
 from xipc.runtime.lifetime import StreamMarker, StreamRef, keep_alive, lead
 from xipc.sharing.protocol.stats import Stats
+from xipc.transfer.copies import Moves, Packer, Run
+from xipc.transfer.intake import Intake
+from xipc.transfer.plan import NamedArrays, Reading, Recall, Sharded
 from xipc.weights import pages
 from xipc.weights.snapshot import Filling
 from xipc.weights.versions import Versions

@@ -2,13 +2,13 @@
 
 import sys
 
-from xipc.channel.transfer.copies import Packer, Run
 from xipc.memory.layout import Layout, aligned
 from xipc.memory.storage import Storage
 from xipc.memory.views import View
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
+from xipc.transfer.copies import Packer, Run
 from xipc.weights.pages import encode_catalog
 
 _MIB = 1 << 20

@@ -9,11 +9,6 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, overload
 
 from xipc.backend.errors import MismatchError
-from xipc.channel.area import SlotUse
-from xipc.channel.transfer.copies import Moves, Packer, Run
-from xipc.channel.transfer.matching import Coming, Matcher, Select
-from xipc.channel.transfer.plan import Reading, Recall, targets_in
-from xipc.channel.waiting import Waitable
 from xipc.memory import frameworks
 from xipc.memory.array import Array, arrays_in
 from xipc.memory.views import Reader, stream_for
@@ -23,7 +18,12 @@ from xipc.runtime.hints import Data, FrameworkName
 from xipc.runtime.interrupts import despite_ctrl_c
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE
+from xipc.service.waiting import Waitable
 from xipc.sync.stream import stream_of
+from xipc.transfer.area import SlotUse
+from xipc.transfer.copies import Moves, Packer, Run
+from xipc.transfer.matching import Coming, Matcher, Select
+from xipc.transfer.plan import Reading, Recall, targets_in
 from xipc.weights.follower import Follower
 from xipc.weights.link import Hold, Link, Mapped
 

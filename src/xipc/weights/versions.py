@@ -8,7 +8,7 @@ from functools import partial
 from xipc.backend.errors import ClosedError, XipcError
 from xipc.channel import ring as r
 from xipc.channel.sender_ring import Member
-from xipc.memory.buffer import Buffer
+from xipc.memory.buffer import Buffer, host_buffer
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
@@ -34,7 +34,7 @@ class Versions:
     def __init__(self, context: Context, snapshots: int, folder: str, owner: object) -> None:
         self.context, self._folder, self._owner = context, folder, owner
         self.snapshots = [SnapshotMemory(number, context) for number in range(snapshots)]
-        self._pages = r.host_buffer(r.control_bytes(snapshots))
+        self._pages = host_buffer(r.control_bytes(snapshots))
         self._control = pages.Control(self._pages, snapshots)
         self._counter = Counter(Timeline.new(context))
         self.filled, self._signal = self._counter.timeline, Signal(self._counter)

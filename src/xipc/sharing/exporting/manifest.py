@@ -23,9 +23,9 @@ from xipc.runtime import collector, fork
 from xipc.runtime.block import Block, addresses, check_room_for
 from xipc.runtime.context import Context
 from xipc.runtime.lifetime import StreamRef, Streams
-from xipc.sharing.exporting import placement, ties
+from xipc.sharing.exporting import ties
 from xipc.sharing.exporting.adopted import Offered, adopted, offered
-from xipc.sharing.exporting.placement import Spot
+from xipc.sharing.exporting.spots import Spot, home_of, pack, spots_of
 from xipc.sharing.protocol import messages, tree
 from xipc.sharing.protocol.table import GRANT_ROOM
 from xipc.sharing.protocol.transport import MAX_FDS
@@ -188,7 +188,7 @@ class _Builder:
         self.offer, self._readonly, self._watched = Offer(), readonly, watched
         self._rows: list[messages.Region | messages.Forwarded] = []
         self._row_of: dict[tuple[int, object], int] = {}
-        self._lenders: dict[Any, int] = {}
+        self._origins: dict[Any, int] = {}
         self._layouts: dict[Layout, int] = {}
 
     def build(
@@ -205,23 +205,23 @@ class _Builder:
             index: view for index, view in wanted.items() if type(objects[index]) is not Buffer
         }
         tied = ties.among(arrays) if len(arrays) > 1 else []
-        spots = self._place(skeleton, list(wanted.values()), views, copy, streams)
+        spots = self._spots(skeleton, list(wanted.values()), views, copy, streams)
         check_room_for({spot.block for spot in spots.values()})
         leaves = [
             self._counter_leaf(leaf) if view is None else self._memory_leaf(leaf, view, spots)
             for leaf, view in zip(objects, views, strict=True)
         ]
-        lenders = [
-            messages.Lender(lease.address.socket, os.fsencode(lease.address.folder), lease.id)
-            for lease in self._lenders
+        origins = [
+            messages.Origin(lease.address.socket, os.fsencode(lease.address.folder), lease.id)
+            for lease in self._origins
         ]
         layouts = [messages.Layout(*layout[:3]) for layout in self._layouts]
-        self.offer.forwards = bool(lenders)
-        manifest = messages.Manifest(self._rows, lenders, layouts, leaves, skeleton, tied)
+        self.offer.forwards = bool(origins)
+        manifest = messages.Manifest(self._rows, origins, layouts, leaves, skeleton, tied)
         self.offer.seal(manifest, streams.values())
         return self.offer
 
-    def _place(
+    def _spots(
         self,
         skeleton: object,
         wanted: list[View],
@@ -229,7 +229,7 @@ class _Builder:
         copy: bool | None,
         streams: Streams,
     ) -> dict[View, Any]:
-        spots = {} if copy else placement.place(wanted, self._readonly)
+        spots = {} if copy else spots_of(wanted, self._readonly)
         stranded = [view for view in wanted if type(spots.get(view)) is not Spot]
         if stranded and copy is False:
             error = NotExportableError(
@@ -238,7 +238,7 @@ class _Builder:
             )
             raise tree.blame(error, "export", skeleton, views.index(stranded[0]))
         if stranded:
-            packed, copying = placement.pack(stranded, list(streams.values()), self._readonly)
+            packed, copying = pack(stranded, list(streams.values()), self._readonly)
             spots.update(packed)
             streams.update((stream.key, stream) for stream in copying)
             for view in stranded:
@@ -248,7 +248,7 @@ class _Builder:
     def _memory_leaf(self, leaf: object, view: View, spots: dict[View, Spot]) -> messages.Leaf:
         spot = spots.get(view)
         if spot is None:
-            home = placement.home_of(view)
+            home = home_of(view)
             return messages.EmptyLeaf(home.backend, home.info.uuid, self._layout(view))
         block, offset, storage = spot
         self.offer.kept.append(view.keeper)
@@ -290,8 +290,8 @@ class _Builder:
             self.offer.fds += allocation.fds
             self._rows.append(allocation.region)
         else:
-            lender = self._lenders.setdefault(lease, len(self._lenders))
-            self._rows.append(messages.Forwarded(block.origin or block.id, lender, readonly))
+            origin = self._origins.setdefault(lease, len(self._origins))
+            self._rows.append(messages.Forwarded(block.origin or block.id, origin, readonly))
         return row
 
 

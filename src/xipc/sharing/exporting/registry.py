@@ -39,7 +39,7 @@ _OPENED_WITH = {
     "channel": "receiver",
     "publisher": "subscriber",
     "queue": "queue",
-    "part": "queue",
+    "replies": "queue",
 }
 
 
@@ -62,7 +62,7 @@ class Export:
     leases: dict[bytes, Hello] = field(default_factory=dict)
     on_replaced: Callable[[], object] | None = None
     what: str = "export"
-    """"export"; or "channel", "publisher", "queue" or a queue's "part", which have `admit`."""
+    """"export"; or "channel", "publisher", "queue" or a queue's "replies", which have `admit`."""
     stats: Callable[[], Stats] | None = None
     snapshot_of: str | None = None
     """The name of the publisher whose snapshot this is."""
@@ -87,7 +87,7 @@ class Registry:
         self._waiters = 0
         self._claiming = threading.RLock()
         self._by_secret: dict[bytes, Export] = {}
-        self._by_name: dict[str, tuple[Export, names.Claim]] = {}
+        self._by_name: dict[str, tuple[Export, names.Lock]] = {}
         self._by_lease: dict[bytes, Export] = {}
         self._expiry = Expiry(self._expire)
         self.table: ExportTable | None = None
@@ -115,7 +115,7 @@ class Registry:
                         held[0].on_replaced()
                     self.revoke(held[0])
                     return
-            claim = names.Claim(self._folder, name, self._socket)
+            claim = names.Lock(self._folder, name, self._socket)
             with self.lock:
                 try:
                     self._enter(export)

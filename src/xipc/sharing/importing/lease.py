@@ -73,7 +73,7 @@ class Lease:
     def adopt(self, claimed: ext.Claim) -> None:
         self.claimed, self.grant = claimed, messages.decode(messages.GRANT, claimed.grant)
         self.manifest = messages.decode(messages.MANIFEST, self.grant.manifest)
-        if self.grant.writer_ids or self.grant.seat or self.manifest.lenders:
+        if self.grant.writer_ids or self.grant.seat or self.manifest.origins:
             raise messages.malformed("an entry of the export table that needs the exporter")
 
     def unclaim(self) -> None:

@@ -73,7 +73,7 @@ class Import:
         deadline: Deadline,
         joins: messages.What | None = None,
     ) -> None:
-        """`joins` is what the name must be, if a "channel", "publisher", "queue" or "part"."""
+        """`joins` is what the name must be, if a "channel", "publisher", "queue" or "replies"."""
         self._joins = joins
         self.bell: Bell | None = None
         """After `run`: the bell that the exporter gave this receiver or subscriber, if any."""
@@ -248,32 +248,32 @@ class Import:
 
     def _map_regions(self, lease: Lease) -> None:
         rows = lease.manifest.regions
-        borrowed = self._borrow(lease.manifest) if lease.manifest.lenders else {}
+        borrowed = self._borrow(lease.manifest) if lease.manifest.origins else {}
         for index, row in enumerate(rows):
             if isinstance(row, messages.Region):
                 self._mapped.append(self._map(lease, row, row.readonly))
             elif index in borrowed:
                 self._mapped.append(borrowed[index])
             else:
-                raise messages.malformed("a forwarded region with no lender")
+                raise messages.malformed("a forwarded region with no origin")
 
     def _borrow(self, manifest: messages.Manifest) -> dict[int, _Mapped]:
         wanted: dict[int, dict[int, messages.Forwarded]] = {}
         words: dict[int, list[tuple[int, int]]] = {}
         for index, row in enumerate(manifest.regions):
             if isinstance(row, messages.Forwarded):
-                wanted.setdefault(row.lender, {})[index] = row
+                wanted.setdefault(row.origin, {})[index] = row
         for leaf in manifest.leaves:
             if isinstance(leaf, messages.SignalLeaf) and not leaf.readonly:
                 row = _pick(manifest.regions, leaf.region, "region")
                 if isinstance(row, messages.Forwarded):
-                    words.setdefault(row.lender, []).append((row.id, leaf.offset))
+                    words.setdefault(row.origin, []).append((row.id, leaf.offset))
         borrowed = {}
         for number, rows in wanted.items():
-            lender = _pick(manifest.lenders, number, "lender")
+            origin = _pick(manifest.origins, number, "origin")
             ids = [row.id for row in rows.values()]
-            owner = Address(lender.socket, os.fsdecode(lender.folder))
-            request = partial(_borrowing, lender.lease, ids, words.get(number, []))
+            owner = Address(origin.socket, os.fsdecode(origin.folder))
+            request = partial(_borrowing, origin.lease, ids, words.get(number, []))
             lease = self._take(self._new_lease(owner), request)
             regions = [row for row in lease.manifest.regions if isinstance(row, messages.Region)]
             if [region.id for region in regions] != ids:

@@ -17,8 +17,8 @@ Byte: TypeAlias = Annotated[int, Meta(ge=0, le=255)]
 Lanes: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
 Token: TypeAlias = Annotated[bytes, Meta(min_length=16, max_length=16)]
 SocketName: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
-What: TypeAlias = Literal["export", "channel", "publisher", "queue", "part"]
-"""What a name or handle stands for. A "part" is the arena for a queue's replies."""
+What: TypeAlias = Literal["export", "channel", "publisher", "queue", "replies"]
+"""What a name or handle stands for. A queue's arena for "replies" has a handle of its own."""
 
 
 class _Row(Struct, array_like=True, forbid_unknown_fields=True, gc=False):
@@ -43,11 +43,13 @@ class Forwarded(_Row, tag=1):
     """An allocation that the exporter itself imported. It is to be borrowed from its owner."""
 
     id: Count
-    lender: Count
+    origin: Count
     readonly: bool
 
 
-class Lender(_Row):
+class Origin(_Row):
+    """The owner of forwarded regions, and the forwarder's lease there."""
+
     socket: SocketName
     folder: bytes
     lease: Token
@@ -92,7 +94,7 @@ Leaf: TypeAlias = ArrayLeaf | BufferLeaf | EmptyLeaf | SignalLeaf | EventLeaf
 
 class Manifest(_Row):
     regions: list[Region | Forwarded]
-    lenders: list[Lender]
+    origins: list[Origin]
     layouts: list[Layout]
     leaves: list[Leaf]
     tree: Any
@@ -188,7 +190,7 @@ class Grant(_Row, tag="grant"):
     bell: bool
 
 
-class Entry(_Row, tag="grant"):
+class TableGrant(_Row, tag="grant"):
     """The `Grant` in an entry of the export table, decoded in one go."""
 
     manifest: Manifest
@@ -271,7 +273,7 @@ ext.link(
     malformed=malformed,
     encode=encode,
     decode_any=msgspec.msgpack.Decoder().decode,
-    decode_entry=msgspec.msgpack.Decoder(Entry).decode,
+    decode_entry=msgspec.msgpack.Decoder(TableGrant).decode,
     astuple=msgspec.structs.astuple,
     region=Region,
     array_leaf=ArrayLeaf,

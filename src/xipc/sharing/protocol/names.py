@@ -66,7 +66,7 @@ def _lock(path: str, flags: int = 0) -> io.FileIO | None:
     return None
 
 
-class Claim:
+class Lock:
     """This process's hold on a name. If the file is removed, another process can take the name."""
 
     def __init__(self, folder: str, name: str, socket: str) -> None:
@@ -82,7 +82,7 @@ class Claim:
         return held is not None and socket_dir.is_at(held[1], self._path)
 
     def renew(self, patience: float = _PATIENCE) -> None:
-        """Take the name, unless this claim still holds it."""
+        """Take the name, unless this lock still holds it."""
         deadline = Deadline(patience)
         try:
             while not self._try_to_take():
@@ -136,7 +136,7 @@ def look_up(folder: str, name: str) -> str | None:
 
 
 def check_free(folder: str, name: str) -> None:
-    """Fail early if `name` is in use, ahead of slow set-up. Only a `Claim` reserves the name."""
+    """Fail early if `name` is in use, ahead of slow set-up. Only a `Lock` reserves the name."""
     socket = look_up(folder, name) if socket_dir.check_folder(folder, create=False) else None
     if socket is not None and socket_dir.is_listening(folder, socket):
         raise _in_use(folder, name)

@@ -7,8 +7,6 @@ from typing import Any, Protocol, Self
 
 from xipc._native import ext
 from xipc.backend.errors import XipcError
-from xipc.channel.transfer.copies import Packer, check_packable
-from xipc.channel.transfer.plan import Reading, Recall, Sharded, read_one, sources_in
 from xipc.memory import casts, frameworks
 from xipc.memory.dtypes import DType
 from xipc.memory.frameworks.torch import Torch
@@ -17,6 +15,8 @@ from xipc.memory.storage import CPU
 from xipc.memory.views import Reader, View, foreign_keepers
 from xipc.runtime.context import Context
 from xipc.runtime.lifetime import StreamRef, follow, keep_alive, others_among
+from xipc.transfer.copies import Packer, check_packable
+from xipc.transfer.plan import Reading, Recall, Sharded, read_one, sources_in
 
 
 class Sink(Protocol):

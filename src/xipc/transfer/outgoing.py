@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from xipc.channel import headers
-from xipc.channel.transfer.copies import Packer, Run, check_packable
 from xipc.memory import casts
 from xipc.memory.layout import aligned
 from xipc.memory.views import Reader, View, foreign_keepers, stream_for
@@ -11,6 +9,8 @@ from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 from xipc.sharing.protocol import tree
+from xipc.transfer import headers
+from xipc.transfer.copies import Packer, Run, check_packable
 
 
 class Outgoing:

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from xipc.backend.errors import EndOfStreamError, PeerLostError, XipcError
-from xipc.channel import headers
 from xipc.channel import ring as r
-from xipc.channel.headers import Part
+from xipc.channel.loans import Source
+from xipc.channel.parts.part import PART, Part
 from xipc.channel.receiver_ring import ReceiverRing
-from xipc.channel.transfer.direct import Source
 from xipc.memory.layout import Layout
 from xipc.runtime.block import Block
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef, keep_alive
 from xipc.runtime.reaper import GRACE
 from xipc.sharing.protocol import messages
+from xipc.transfer import headers
 
 
 @dataclass(slots=True)
@@ -131,7 +131,7 @@ class TransferReader:
         return arrival
 
     def _decode(self, body: bytes, index: int, position: int) -> Arrival:
-        part, slot_bytes = messages.decode(headers.PART, body), self.end.slot_bytes
+        part, slot_bytes = messages.decode(PART, body), self.end.slot_bytes
         announced = headers.layouts_of(part.names, part.shapes, part.shape_of, "a transfer's")
         pieces, layouts = [], self.layouts
         ties = {len(layouts) + number: earlier for number, earlier in part.ties}

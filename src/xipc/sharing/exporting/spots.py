@@ -1,4 +1,4 @@
-"""Giving every array of an export a place in a block that can be shared."""
+"""Giving every array of an export a spot in a block that can be shared."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ def _refusal_of(storage: Storage, block: Block, readonly: bool) -> str | None:
     return reason or (_readonly_refusal(block.context, block.kind.name) if readonly else None)
 
 
-def place(views: Sequence[View], readonly: bool) -> dict[View, Spot | str]:
+def spots_of(views: Sequence[View], readonly: bool) -> dict[View, Spot | str]:
     """Each view's spot where it lies now, or why it cannot be shared from there."""
     spots: dict[View, Spot | str] = {}
     foreign = []

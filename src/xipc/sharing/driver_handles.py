@@ -13,7 +13,7 @@ from xipc.runtime.arguments import integer
 from xipc.runtime.block import Block, addresses
 from xipc.runtime.context import Context, context_of, device_with, host
 from xipc.runtime.lifetime import Lifetime, StreamRef
-from xipc.sharing.exporting import placement
+from xipc.sharing.exporting.spots import spots_of
 from xipc.sync.counter import Counter, NativeEvent, counter_of
 from xipc.sync.event import Event, ForeignEvent
 from xipc.sync.timeline import Timeline
@@ -54,7 +54,7 @@ def export_native(home: Context, source: Any) -> NativeHandle:
     find_storage(view, addresses())
     if not view.layout.nbytes:
         raise ValueError("an empty array has no memory, and so no handle")
-    spot = placement.place([view], readonly=False)[view]
+    spot = spots_of([view], readonly=False)[view]
     if isinstance(spot, str):
         raise NotExportableError(f"the driver has no handle for this memory: {spot}")
     block, layout = spot.block, view.layout

@@ -13,9 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from xipc.backend.errors import XipcError
-from xipc.channel import headers
 from xipc.channel import ring as r
-from xipc.channel.transfer.plan import NamedArrays, Sharded
 from xipc.memory import casts
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout, layout_of
@@ -26,13 +24,15 @@ from xipc.runtime.block import Block, addresses, check_room_for, new_id
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.retirer import log
-from xipc.sharing.exporting import placement
 from xipc.sharing.exporting.manifest import Offer, offer_of_blocks
 from xipc.sharing.exporting.session import open_sessions
+from xipc.sharing.exporting.spots import spots_of
 from xipc.sharing.importing.client import Connection
 from xipc.sharing.importing.rebuild import Import
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import meant_as_handle
+from xipc.transfer import headers
+from xipc.transfer.plan import NamedArrays, Sharded
 
 _Places = list[tuple[messages.Count, messages.Count, headers.DType]]
 _PLACES = msgspec.msgpack.Decoder(_Places)
@@ -135,7 +135,7 @@ class Lender:
             own = view.storage is None or view.storage.lease is None
             if own and view.layout.nbytes and view.layout.contiguous and view.pinned_for is None:
                 views[name] = view
-        spots = placement.place(list(views.values()), readonly=False)
+        spots = spots_of(list(views.values()), readonly=False)
         names, places, blocks = [], [], dict[Block, int]()
         for name, view in views.items():
             if not isinstance(spot := spots[view], str) and spot.block.context is self._context:

@@ -7,10 +7,8 @@ from typing import Any, Generic
 
 from xipc._native import ext
 from xipc.backend.errors import ClosedError
-from xipc.channel.area import SlotUse
-from xipc.channel.transfer.copies import Packer, Run
-from xipc.channel.transfer.direct import Source
-from xipc.channel.transfer.receive import TransferReader
+from xipc.channel.loans import Source
+from xipc.channel.parts.reader import TransferReader
 from xipc.memory.array import Array
 from xipc.memory.frameworks import Framework
 from xipc.memory.storage import Storage
@@ -18,6 +16,8 @@ from xipc.memory.views import View
 from xipc.runtime.hints import Data
 from xipc.runtime.lifetime import StreamMarker
 from xipc.runtime.reaper import IDLE, the_reaper
+from xipc.transfer.area import SlotUse
+from xipc.transfer.copies import Packer, Run
 
 
 class Transfer(Generic[Data]):

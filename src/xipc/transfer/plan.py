@@ -4,13 +4,13 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from xipc.channel.transfer.copies import Packer, check_packable
 from xipc.memory import dtypes, frameworks, modules
 from xipc.memory.copying import note_writes
 from xipc.memory.layout import layout_of
 from xipc.memory.views import Reader, View
 from xipc.runtime import collector
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
+from xipc.transfer.copies import Packer, check_packable
 
 MAX_NAME_CHARS = 1024
 _COMPLEX = 5  # DLPack's code
@@ -69,7 +69,7 @@ def _pairs(weights: Any) -> Any:
     return weights
 
 
-def place_of(view: View) -> Hashable:
+def tie_key(view: View) -> Hashable:
     """A key that is equal for two arrays exactly if they are tied."""
     if type(view) is Sharded or not view.layout.nbytes:
         return id(view.keeper if view.layout.nbytes else view)
@@ -98,7 +98,7 @@ class NamedArrays:
     def ties(self) -> dict[str, str]:
         """For each array that is the same as an earlier one, the name of the first."""
         first: dict[Hashable, str] = {}
-        pairs = ((name, first.setdefault(place_of(v), name)) for name, v in self.views.items())
+        pairs = ((name, first.setdefault(tie_key(v), name)) for name, v in self.views.items())
         return {name: earlier for name, earlier in pairs if earlier is not name}
 
     def plan(self, user: object, options: object) -> list[Any]:

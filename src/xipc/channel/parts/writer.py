@@ -4,18 +4,19 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from xipc.channel import ring as r
-from xipc.channel.headers import Part, Shape
+from xipc.channel.loans import Loan
+from xipc.channel.parts.part import Part
 from xipc.channel.sender_ring import SenderRing
-from xipc.channel.transfer.copies import Moves, Packer, Run
-from xipc.channel.transfer.direct import Loan
-from xipc.channel.transfer.intake import Intake
-from xipc.channel.transfer.plan import Reading, Sharded
 from xipc.memory import casts
 from xipc.memory.layout import Layout, aligned
 from xipc.memory.views import View, stream_for
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 from xipc.sharing.protocol import messages
+from xipc.transfer.copies import Moves, Packer, Run
+from xipc.transfer.headers import Shape
+from xipc.transfer.intake import Intake
+from xipc.transfer.plan import Reading, Sharded
 
 _MAX_PIECES = 512  # in one slot, so that one kernel launch takes them all
 _ANNOUNCE_ROOM = r.HEADER_ROOM - 32 * 1024

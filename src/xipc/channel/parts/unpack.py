@@ -5,15 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from xipc.backend.errors import MismatchError, WaitTimeoutError, XipcError
-from xipc.channel.transfer.copies import Moves, Packer, Run
-from xipc.channel.transfer.direct import Source
-from xipc.channel.transfer.matching import Coming, Matcher, Matches, Take
-from xipc.channel.transfer.receive import Arrival, TransferReader
+from xipc.channel.loans import Source
+from xipc.channel.parts.reader import Arrival, TransferReader
 from xipc.memory.layout import Layout, layout_of
 from xipc.memory.storage import Storage
 from xipc.memory.views import View
 from xipc.runtime import collector
 from xipc.runtime.wording import some_of
+from xipc.transfer.copies import Moves, Packer, Run
+from xipc.transfer.matching import Coming, Matcher, Matches, Take
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """The headers that describe what a slot holds. Every array in a slot is contiguous."""
 
 from functools import lru_cache
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -29,28 +29,6 @@ class Body(msgspec.Struct, array_like=True):
     tree: Any
 
 
-class Part(msgspec.Struct, array_like=True):
-    """One slot of a transfer. Arrays are numbered in the order in which they are announced."""
-
-    names: list[str]
-    shapes: list[Shape]
-    """The distinct shapes of the arrays that this part announces; `shape_of` indexes them."""
-    shape_of: list[messages.Count]
-    planned: bool
-    """Every array of the transfer has now been announced, and none has been sent."""
-    pieces: list[tuple[messages.Count, messages.Count]]
-    """The slot offset and size of each next run of the arrays' bytes."""
-    last: bool
-    ties: list[tuple[messages.Count, messages.Count]]
-    """Pairs of an index in `names` and an earlier array's number. The two share their bytes."""
-    lent: messages.Count
-    """How many arrays, from the first, are to be read from the loan that the metadata names."""
-
-    @classmethod
-    def empty(cls) -> Self:
-        return cls([], [], [], False, [], False, [], 0)
-
-
 def layouts_of(
     names: list[str], shapes: list[Shape], shape_of: list[int], whose: str
 ) -> list[Layout]:
@@ -61,7 +39,6 @@ def layouts_of(
     return [distinct[number] for number in shape_of]
 
 
-PART = msgspec.msgpack.Decoder(Part)
 _ONE_ARRAY = [0, 0]
 
 

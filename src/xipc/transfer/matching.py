@@ -6,15 +6,15 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
-from xipc.channel.ring import host_buffer
-from xipc.channel.transfer.plan import Reading, place_of
 from xipc.memory import casts, dtypes, frameworks
 from xipc.memory.array import arrays_in
+from xipc.memory.buffer import host_buffer
 from xipc.memory.layout import Layout, aligned
 from xipc.memory.storage import Storage
 from xipc.memory.views import Reader, View
 from xipc.memory.window import storage_of
 from xipc.runtime.wording import some_of
+from xipc.transfer.plan import Reading, tie_key
 
 Select: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any] | Iterable[tuple[str, Any]]]
 
@@ -65,7 +65,7 @@ class Matcher:
                 continue
             if view.layout is not each.layout:
                 self._check(each.name, each.layout, view.layout)
-            if (earlier := written.get(place := place_of(view))) is not None:
+            if (earlier := written.get(place := tie_key(view))) is not None:
                 takes[earlier] = Take(takes[earlier].coming, None)
             written[place] = len(takes)
             takes.append(Take(each, view))

@@ -1,1 +1,0 @@
-"""Moving named arrays of any total size through a channel's slots."""

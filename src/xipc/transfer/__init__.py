@@ -1,0 +1,1 @@
+"""Copying users' arrays into shared memory and out of it, for channels, queues and publishers."""

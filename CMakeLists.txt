@@ -24,8 +24,9 @@ execute_process(
     "import importlib.util as u; print(*u.find_spec('tvm_ffi').submodule_search_locations)"
   OUTPUT_VARIABLE TVM_FFI OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-file(GLOB SOURCES CONFIGURE_DEPENDS src/xipc/_native/*.c)
+file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS src/xipc/_native/*.c)
 Python_add_library(ext MODULE USE_SABI 3.11 WITH_SOABI ${SOURCES})
+target_include_directories(ext PRIVATE src/xipc/_native)
 target_include_directories(ext SYSTEM PRIVATE "${TVM_FFI}/include")
 set_target_properties(ext PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 include(CheckIPOSupported)

@@ -14,7 +14,8 @@ from filelock import FileLock
 import standins
 
 TESTS = Path(__file__).resolve().parent
-SOURCES = sorted((TESTS.parent / "src/xipc/_native").glob("*.c"))
+NATIVE = TESTS.parent / "src/xipc/_native"
+SOURCES = sorted(NATIVE.rglob("*.c"))
 # Every interpreter that the tests start takes this build in place of the installed one.
 SITE = """
 import importlib.util, pathlib, sys
@@ -28,7 +29,7 @@ def build(site, sanitizers, *libraries):
     """The environment in which Python loads that build, and those runtimes before all else."""
     flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-g", "-O1", "-pthread"]
     dlpack = Path(*importlib.util.find_spec("tvm_ffi").submodule_search_locations, "include")
-    includes = [f"-I{sysconfig.get_path('include')}", f"-I{dlpack}"]
+    includes = [f"-I{sysconfig.get_path('include')}", f"-I{dlpack}", f"-I{NATIVE}"]
     run = site.parent.parent if "PYTEST_XDIST_WORKER" in os.environ else site.parent
     built = run / f"ext-{sanitizers}.so"  # once for all workers
     command = ["gcc", "-shared", "-fPIC", *flags, *includes, *SOURCES, "-o", built]

@@ -1,4 +1,4 @@
-"""A receiver's end of a ring: joining, waking and errors. The steps are in _native/receiver.c."""
+"""A receiver's end of a ring: joining, waking and errors. See _native/channel/receiver.c."""
 
 from collections.abc import Callable
 from functools import partial

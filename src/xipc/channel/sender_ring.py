@@ -1,4 +1,4 @@
-"""The sender's end of the ring: who its receivers are. Its steps are in _native/sender.c."""
+"""The sender's end of the ring: who its receivers are. See _native/channel/sender.c."""
 
 import itertools
 import threading

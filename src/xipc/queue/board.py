@@ -1,4 +1,4 @@
-"""One member's side of a queue: its memory, and its errors. The moves are in _native/moves.c."""
+"""One member's side of a queue: its memory, and its errors. See _native/core/moves.c."""
 
 import atexit
 import threading

@@ -1,4 +1,4 @@
-"""A queue's shared pages, as far as Python reads them. The format is in _native/queue.h."""
+"""A queue's shared pages, as far as Python reads them. The format is in _native/core/queue.h."""
 
 import struct
 from enum import IntEnum

@@ -5,7 +5,7 @@ from functools import partial
 from xipc._native import ext
 from xipc.backend import Driver, EntryPoints, NativeCall
 
-# Both are in the order of the enums in _native/driver.c.
+# Both are in the order of the enums in _native/sync/driver.c.
 ENTRIES = (
     *("get_current", "set_current", "clear_error", "swap_capture_mode", "capturing"),
     *("independent", "query", "write", "wait", "copy", "record", "query_event", "identity"),

@@ -35,7 +35,7 @@ _EXPLANATIONS: dict[int, str] = {
 
 
 class Timeline(ext.Timeline):
-    """Its streams' writes and waits are in _native/timeline.c.
+    """Its streams' writes and waits are in _native/sync/timeline.c.
 
     With `vendor_word`, the value lives in that word of the vendor's, and not in the cell.
     """

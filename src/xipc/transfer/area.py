@@ -1,4 +1,4 @@
-"""Shared memory that holds messages: a channel's ring, or a queue's arena. See _native/area.h."""
+"""Shared memory that holds messages, in a ring or a queue. See _native/arrays/message_memory.h."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,6 +1,6 @@
 """Keeping C supplied with the mappings of recent imports, so that it can make the next by itself.
 
-_native/importer.c does the importing.
+_native/sharing/importer.c does the importing.
 """
 
 from collections.abc import Callable, Iterable

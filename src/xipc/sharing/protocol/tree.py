@@ -1,7 +1,7 @@
 """Nested containers as a skeleton of plain data, and a list of the leaves in it.
 
 `flatten(root)` gives both, and an object that occurs twice is one leaf. `rebuild(skeleton, leaves)`
-takes a peer's skeleton, unchecked. The walks are in _native/tree.c.
+takes a peer's skeleton, unchecked. The walks are in _native/arrays/tree.c.
 """
 
 from collections import OrderedDict

@@ -2,7 +2,7 @@
 #include "native.h"
 
 #define CAST_FUNCTION static inline
-#include "../backend/casts.cuh"
+#include "../../backend/casts.cuh"
 
 #define MAX_DIMENSIONS 64
 #define AT_ONCE 512

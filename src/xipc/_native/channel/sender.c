@@ -2,7 +2,7 @@
  *
  * A thread has the turn from before it picks a slot until it has published or given up. Nothing is
  * recorded before the publication, so a message that fails earlier leaves the ring as it was. */
-#include "ring.h"
+#include "channel/ring.h"
 
 #include <sched.h>
 #include <sys/eventfd.h>

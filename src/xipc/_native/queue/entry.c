@@ -3,7 +3,7 @@
  * Whatever becomes of the Python code around it, the record is given up when its entry is dropped.
  * That may happen in a finaliser, which calls no driver, so the retirer follows the streams first.
  */
-#include "queue.h"
+#include "core/queue.h"
 
 static Row *row_of(const Board *board) {
     return &board->queue.control->rows[board->queue.ledger.writer];

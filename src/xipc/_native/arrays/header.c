@@ -1,5 +1,5 @@
 /* A message's header. A reader copies what it takes from one: a peer's pages are unchecked. */
-#include "area.h"
+#include "arrays/message_memory.h"
 
 int write_header(char *header, size_t room, uint32_t form, PyObject *body, PyObject *meta) {
     const Py_ssize_t sizes[] = {PyBytes_Size(body), PyBytes_Size(meta)};

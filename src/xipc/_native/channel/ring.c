@@ -1,5 +1,5 @@
 /* What both ends of a channel do: changing streams, and making what a slot holds. */
-#include "ring.h"
+#include "channel/ring.h"
 
 int ring_init(Ring *ring, PyObject *fields) {
     PyObject *area, *filled, *kept;

@@ -1,5 +1,5 @@
 /* Taking steps in a ledger. See ledger.h. */
-#include "ledger.h"
+#include "core/ledger.h"
 
 #define UNDONE(head) ((uint32_t)((head) & 0xff))
 #define WRITER(head) ((head) >> 8 & 0xff)

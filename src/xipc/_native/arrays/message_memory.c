@@ -1,5 +1,5 @@
 /* Finding a call's stream, copying the usual message into an area, and making its tensors. */
-#include "area.h"
+#include "arrays/message_memory.h"
 
 int area_init(Area *area, PyObject *fields) {
     PyObject *storage;

@@ -3,7 +3,7 @@
  * A thread has the turn only while it takes a slot, or for a whole transfer; it sleeps without it.
  * A release needs no turn. It marks its slot as due, and one thread at a time submits the tickets
  * of all that are due. A slot that an error leaves due goes with the next call. */
-#include "ring.h"
+#include "channel/ring.h"
 
 enum { FREE, TAKEN, DUE, RETURNED }; /* RETURNED: taken, and not given to the user yet */
 

@@ -3,7 +3,7 @@
  * No call here waits. One that cannot go on returns a list of what to wait for, and Python sleeps
  * on that, in a thread or in an event loop. A move neither releases the GIL nor calls Python, so
  * threads need no turns, and Ctrl-C falls before it or after it. */
-#include "queue.h"
+#include "core/queue.h"
 
 #define WAITERS_TIME 0.5 /* for the first waiter to come for its room */
 #define MOST_ITEMS 16384

@@ -1,5 +1,5 @@
 /* An area with no ring around it, for Python to take a queue's steps on. See area.h. */
-#include "area.h"
+#include "arrays/message_memory.h"
 
 /* `Tensors`, with the attributes of Python's Outgoing. */
 typedef struct {

@@ -1,5 +1,5 @@
 /* The moves of a queue's records from one state to the next. See queue.h. */
-#include "queue.h"
+#include "core/queue.h"
 
 #define ME(step) ((step)->ledger->writer)
 #define REPLY_TO(step, item) ((item) + QUEUE(step)->items)

@@ -5,7 +5,7 @@
 #include "native.h"
 
 #define CAST_FUNCTION static inline
-#include "../backend/casts.cuh"
+#include "../../backend/casts.cuh"
 
 #define MOST_ARGUMENTS 11
 #define THREADS 256

@@ -15,8 +15,8 @@
 #ifndef XIPC_QUEUE_H
 #define XIPC_QUEUE_H
 
-#include "area.h"
-#include "ledger.h"
+#include "arrays/message_memory.h"
+#include "core/ledger.h"
 
 #define UNIT ALIGNMENT
 #define ITEM_HEADER_BYTES (64 * 1024)

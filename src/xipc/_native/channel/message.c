@@ -1,5 +1,5 @@
 /* xipc.Message: one slot that the user holds. receiver.c makes them. */
-#include "ring.h"
+#include "channel/ring.h"
 
 static PyObject *message_enter(PyObject *self, PyObject *unused) {
     ((Message *)self)->seen = 1;

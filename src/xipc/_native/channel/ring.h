@@ -13,7 +13,7 @@
 #ifndef XIPC_RING_H
 #define XIPC_RING_H
 
-#include "area.h"
+#include "arrays/message_memory.h"
 
 #define SLOT_BITS 10
 #define HELD POISON       /* the ticket of a slot in use: one that `done` never reaches */

@@ -6,7 +6,7 @@
  * A record that finds no gap joins the waiters. A window of the arena is kept for the first of
  * them, and so empties, while the others go on in the rest. That way small items do not starve a
  * large one, and a large one does not hold up the small. */
-#include "queue.h"
+#include "core/queue.h"
 
 typedef struct {
     uint64_t start, end;

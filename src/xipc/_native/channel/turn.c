@@ -2,7 +2,7 @@
  *
  * The GIL guards the queue. Each waiter sleeps on a futex in its own frame, and the thread whose
  * turn ends hands it to the first, so a thread that sends in a loop cannot starve the others. */
-#include "ring.h"
+#include "channel/ring.h"
 
 int take_turn(Ring *ring, const Deadline *deadline, Check check) {
     Waiter me = {NULL, this_thread(), 0}, **link;

@@ -73,7 +73,7 @@ def reports(sanitized):
     ("fault", "finding"),
     [
         ("load_word(start + 16)", "heap-buffer-overflow"),
-        ("move(0, 0, 0, (1, 0, 2, (3,), (1 << 62,), (1,)))", "signed integer overflow"),
+        ("copy_on_cpu(0, 0, 0, (1, 0, 2, (3,), (1 << 62,), (1,)))", "signed integer overflow"),
     ],
 )
 def test_the_sanitizers_are_watching(python, sanitized, fault, finding):
@@ -140,7 +140,7 @@ memory = ctypes.create_string_buffer(1 << 20)
 start = ctypes.addressof(memory)
 def copy():
     for _ in range(20):
-        ext.move(start + 8, start, (1 << 20) - 8, (8, 0, 0, (1 << 17,), (8,), (0,)))
+        ext.copy_on_cpu(start + 8, start, (1 << 20) - 8, (8, 0, 0, (1 << 17,), (8,), (0,)))
 threads = [threading.Thread(target=copy) for _ in range(2)]
 [thread.start() for thread in threads]
 """

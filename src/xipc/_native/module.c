@@ -87,10 +87,10 @@ static PyMethodDef module_functions[] = {
 };
 
 static int fill(PyObject *module) {
-    PyMethodDef *functions[] = {module_functions, word_functions,   dlpack_functions,
-                                move_functions,   layout_functions, tree_functions,
-                                stall_functions,  host_functions,   import_functions,
-                                meta_functions,   pack_functions,   queue_functions};
+    PyMethodDef *functions[] = {module_functions,   word_functions,   dlpack_functions,
+                                cpu_copy_functions, layout_functions, tree_functions,
+                                stall_functions,    host_functions,   import_functions,
+                                meta_functions,     pack_functions,   queue_functions};
 #define ADD_TYPE(name)                                                                             \
     name##_type = (PyTypeObject *)PyType_FromSpec(&name##_spec);                                   \
     if (!name##_type || PyModule_AddType(module, name##_type) < 0) return -1;

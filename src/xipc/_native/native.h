@@ -36,15 +36,15 @@ extern struct Linked {
 /* Each has a NAME_spec in its own file, and a NAME_type. */
 #define TYPES(each)                                                                                \
     each(calls) each(stream) each(cell) each(guard) each(watch) each(timeline) each(retirer)       \
-        each(exchange) each(table) each(claim) each(exporter) each(importer) each(hold) each(turn) \
-            each(member) each(sending) each(reservation) each(receiving) each(message) each(area)  \
-                each(usual) each(board) each(entry)
+        each(exchange) each(table) each(claim) each(exporter) each(importer) each(bare_lease)      \
+            each(turn) each(receiver_row) each(sending) each(reservation) each(receiving)          \
+                each(message) each(item_memory) each(usual) each(board) each(entry)
 #define DECLARE_TYPE(name)                                                                         \
     extern PyType_Spec name##_spec;                                                                \
     extern PyTypeObject *name##_type;
 TYPES(DECLARE_TYPE)
 
-extern PyMethodDef word_functions[], dlpack_functions[], move_functions[], layout_functions[],
+extern PyMethodDef word_functions[], dlpack_functions[], cpu_copy_functions[], layout_functions[],
     tree_functions[], stall_functions[], host_functions[], import_functions[], meta_functions[],
     pack_functions[], queue_functions[];
 
@@ -202,7 +202,7 @@ int driver_write(Calls *calls, uint64_t stream, uint64_t ptr, uint64_t value, in
 int driver_wait(Calls *calls, uint64_t stream, uint64_t ptr, uint64_t value, int capturing);
 int driver_copy(Calls *calls, uint64_t stream, const Copy *copies, size_t count);
 /* One copy, which may cast, and whose `nbytes` are those written. 0 if the driver cannot cast. */
-int driver_move(Calls *calls, uint64_t stream, const Copy *copy, unsigned casts);
+int driver_copy_or_cast(Calls *calls, uint64_t stream, const Copy *copy, unsigned casts);
 int driver_enter_background(Calls *calls);
 /* The retirer's thread alone uses events. It gives each one back, even if the record failed. */
 int driver_record(Calls *calls, uint64_t stream, Event *event);

@@ -68,7 +68,7 @@ def check_against_the_cpu(
         later(partial(driver.destroy_stream, stream))
     for dst, src, nbytes, walk in (*many, *_FEW):
         walk = walk or Walk(1, 0, 0, (nbytes,), (1,), (1,))
-        ext.move(host + 2 * _AREA + dst, host + src, nbytes, walk)
+        ext.copy_on_cpu(host + 2 * _AREA + dst, host + src, nbytes, walk)
     ours, theirs = held[_AREA : 2 * _AREA], held[2 * _AREA : 3 * _AREA]
     if ours != theirs:
         first = next(i for i in range(_AREA) if ours[i] != theirs[i])

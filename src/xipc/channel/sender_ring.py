@@ -30,7 +30,7 @@ from xipc.sync.timeline import Cause, Timeline
 _DOOR_TIME = 0.02  # a receiver that was turned away asks again every 2 ms
 
 
-class Member(ext.Member):
+class Member(ext.ReceiverRow):
     """A receiver. Its signal counts the releases whose GPU work has finished."""
 
     done: Timeline

@@ -29,7 +29,9 @@ def on_the_host(storage: Storage, ptr: int, layout: Layout) -> tuple[object, int
         _copy_now(StreamRef(storage.context), landing, ptr + layout.low, span)
         ptr = landing - layout.low
     if not layout.contiguous:
-        ext.move(target, ptr, layout.nbytes, casts.walk_between(casts.packed(layout, None), layout))
+        ext.copy_on_cpu(
+            target, ptr, layout.nbytes, casts.walk_between(casts.packed(layout, None), layout)
+        )
     elif ptr != target:
         ctypes.memmove(target, ptr, layout.nbytes)
     return copy, target

@@ -27,7 +27,7 @@ class _EntryUse(SlotUse):
     entry: ext.Entry
 
 
-class Arena(ext.Area, Area):
+class Arena(ext.ItemMemory, Area):
     def __init__(self, data: Buffer, nbytes: int, marks: Lifetime) -> None:
         if data.nbytes < nbytes or offset_of(data) or data.readonly:
             raise malformed("a queue's arena is smaller than it claims, or read-only")

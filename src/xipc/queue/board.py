@@ -181,7 +181,7 @@ class Board(ext.Board):
             return self.over()
         if code == _STALE:
             return PeerLostError("the queue's owner has given this member up for dead; join again")
-        how = "after closing it" if self.counts().stage else "without closing it"
+        how = "after closing it" if self.counts().phase else "without closing it"
         return PeerLostError(f"the queue's owner, {owner}, has gone {how}; join its successor")
 
     def failed(self, text: bytes) -> RequestFailedError:

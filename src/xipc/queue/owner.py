@@ -15,7 +15,7 @@ from xipc.memory.buffer import Buffer, host_buffer, new_buffer
 from xipc.memory.layout import aligned
 from xipc.queue import pages
 from xipc.queue.board import Board
-from xipc.queue.pages import Fate, Member, Stage
+from xipc.queue.pages import Fate, MemberRow, Phase
 from xipc.runtime import fork
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
@@ -129,7 +129,7 @@ class Owner:
         self._closed = True
         self._siblings.discard(self)
         if cleanly:
-            self.board.set_stage(Stage.CLOSING)
+            self.board.set_phase(Phase.CLOSING)
             server.release_name(self._folder, self._handles[-1])
         else:
             for cell in self.board.control.cells_of(*self._numbers):
@@ -164,7 +164,7 @@ class Owner:
                 last, patience = totals, Deadline(GRACE)
             time.sleep(5e-3)
 
-    def _others(self) -> list[Member]:
+    def _others(self) -> list[MemberRow]:
         """The other members. One that has left counts for as long as it holds a record."""
         holders = set()
         with suppress(InvalidHandleError):  # a damaged queue must still come to an end
@@ -177,13 +177,13 @@ class Owner:
         return self.board.control.invited.value() > self.board.control.accepted.value()
 
     def _serve_the_rest(self) -> Job:
-        invitations, deserted, last = Deadline(_INVITATION_TIME), Deadline(IDLE), Stage.CLOSING
+        invitations, deserted, last = Deadline(_INVITATION_TIME), Deadline(IDLE), Phase.CLOSING
         while (expected := self._expects_more() and invitations.left()) or self._others():
             if expected or any(member.consumes for member in self._others()):
                 deserted = Deadline(IDLE)
-            stage = Stage.CLOSING if deserted.left() else Stage.DESERTED
-            if stage != last:
-                self.board.set_stage(last := stage)
+            phase = Phase.CLOSING if deserted.left() else Phase.DESERTED
+            if phase != last:
+                self.board.set_phase(last := phase)
             yield IDLE / 4
         self._end()
 
@@ -192,7 +192,7 @@ class Owner:
         _draining().discard(self)
         server.server_in(self._folder).retire(self)
         with suppress(InvalidHandleError):
-            if (totals := self.board.counts()).stage and (left := totals.depth):
+            if (totals := self.board.counts()).phase and (left := totals.depth):
                 log.warning("queue %r has ended with %d item(s) not taken", self._name, left)
 
     def _admit(self, who: Hello) -> Admission:

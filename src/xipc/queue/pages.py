@@ -21,7 +21,7 @@ _ARRIVALS, _ROOM, _INVITED, _ACCEPTED, _ROWS, _ANSWERS = 512, 1024, 1536, 2048, 
 _TOTALS = struct.Struct("<I8x2I20x8Q24x16xI44x16xI44x")
 
 
-class Stage(IntEnum):
+class Phase(IntEnum):
     OPEN = 0
     CLOSING = 1
     DESERTED = 2
@@ -47,7 +47,7 @@ class Fate(IntEnum):
 
 
 class Totals(NamedTuple):
-    stage: int
+    phase: int
     depth: int
     held: int
     put: int
@@ -78,7 +78,7 @@ class Record(NamedTuple):
     """How many items have been put since this one was, itself included."""
 
 
-class Member(NamedTuple):
+class MemberRow(NamedTuple):
     number: int
     put: int
     got: int
@@ -103,12 +103,12 @@ class Control(HostWords):
         answers = (_ANSWERS + ext.CELL_BYTES * member for member in members)
         return [self._cell(offset) for offset in (_ARRIVALS, _ROOM, *answers)]
 
-    def member(self, number: int) -> Member:
+    def member(self, number: int) -> MemberRow:
         put, got, consumes, left, id_, pid, name = _ROW.unpack_from(self.bytes, _row(number))
         program = printable(name.rstrip(b"\0").decode(errors="replace"))
-        return Member(number, put, got, consumes, left, id_, pid, program)
+        return MemberRow(number, put, got, consumes, left, id_, pid, program)
 
-    def members(self) -> list[Member]:
+    def members(self) -> list[MemberRow]:
         """Every member, including those that have left but whose leases have not yet ended."""
         numbers = range(1, MAX_MEMBERS + 1)
         return [self.member(n) for n in numbers if self.words[_row(n) // 8 + 4]]

@@ -138,7 +138,7 @@ def for_an_item(board: Board) -> str:
     )
     if filling := _named(board, (record.holder for record in ours)):
         return f"an item: {filling} must finish writing one"
-    if board.counts().stage:
+    if board.counts().phase:
         holders = _named(board, (record.holder for record in records))
         return f"the end of the queue: {holders} must finish with the last items"
     producers = _named(board, (m.number for m in board.control.members() if m.put and not m.left))

@@ -185,8 +185,8 @@ def _through_the_host(
         copy, real, _ = stage(src, walk.src_strides, walk.src_itemsize, read=True)
         src += copy - real
     if to_cpu:
-        ext.move(dst, src, nbytes, walk)
+        ext.copy_on_cpu(dst, src, nbytes, walk)
     else:
         copy, real, size = stage(dst, walk.dst_strides, walk.itemsize, read=False)
-        ext.move(dst + copy - real, src, nbytes, walk)
+        ext.copy_on_cpu(dst + copy - real, src, nbytes, walk)
         copy_now(real, copy, size)

@@ -43,7 +43,7 @@ void cast_on_the_cpu(uint64_t dst, uint64_t src, uint64_t count, unsigned chain)
              source_size(chain), (long long)count, chain);
 }
 
-static void move_row(char *dst, const char *src, const Dimension *row, long long count,
+static void copy_row(char *dst, const char *src, const Dimension *row, long long count,
                      long long itemsize, unsigned chain) {
     if (chain) cast_row(dst, row->dst_step, src, row->src_step, count, chain);
     else if (row->dst_step == itemsize && row->src_step == itemsize)
@@ -54,7 +54,7 @@ static void move_row(char *dst, const char *src, const Dimension *row, long long
 }
 
 /* (dst, src, nbytes, walk) */
-static PyObject *move(PyObject *module, PyObject *args) {
+static PyObject *copy_on_cpu(PyObject *module, PyObject *args) {
     uint64_t dst, src; /* they wrap, as an array's first element may lie outside the memory */
     long long nbytes, itemsize, first;
     unsigned chain;
@@ -83,7 +83,7 @@ static PyObject *move(PyObject *module, PyObject *args) {
     Py_BEGIN_ALLOW_THREADS
     for (long long left = nbytes / itemsize, count; left; left -= count) {
         count = row->size - row->index < left ? row->size - row->index : left;
-        move_row((char *)(uintptr_t)dst, (const char *)(uintptr_t)src, row, count, itemsize, chain);
+        copy_row((char *)(uintptr_t)dst, (const char *)(uintptr_t)src, row, count, itemsize, chain);
         for (long long d = ndim - 1, steps = count; d >= 0; d--, steps = 1) {
             Dimension *each = &dimensions[d];
             const int wraps = each->index + steps == each->size;
@@ -97,4 +97,5 @@ static PyObject *move(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-PyMethodDef move_functions[] = {{"move", move, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
+PyMethodDef cpu_copy_functions[] = {{"copy_on_cpu", copy_on_cpu, METH_VARARGS, NULL},
+                                    {NULL, NULL, 0, NULL}};

@@ -1,44 +1,44 @@
-/* Finding a call's stream, copying the usual message into an area, and making its tensors. */
+/* Finding a call's stream, copying the usual message in, and making its tensors. */
 #include "arrays/message_memory.h"
 
-int area_init(Area *area, PyObject *fields) {
+int memory_init(MessageMemory *memory, PyObject *fields) {
     PyObject *storage;
     int on_host;
-    if (area->storage) return PyErr_SetString(PyExc_TypeError, "it is set up already"), -1;
-    if (!PyArg_ParseTuple(fields, "OO&O&(ii)p", &storage, as_u64, &area->ptr, as_u64,
-                          &area->tensor_ptr, &area->place.type, &area->place.id, &on_host))
+    if (memory->storage) return PyErr_SetString(PyExc_TypeError, "it is set up already"), -1;
+    if (!PyArg_ParseTuple(fields, "OO&O&(ii)p", &storage, as_u64, &memory->ptr, as_u64,
+                          &memory->tensor_ptr, &memory->place.type, &memory->place.id, &on_host))
         return -1;
-    area->storage = Py_NewRef(storage), area->on_host = (char)on_host;
+    memory->storage = Py_NewRef(storage), memory->on_host = (char)on_host;
     return 0;
 }
 
-void area_clear(Area *area) {
-    RELEASE(area->storage, area->framework, area->resolved, area->tracked);
+void memory_clear(MessageMemory *memory) {
+    RELEASE(memory->storage, memory->framework, memory->resolved, memory->tracked);
 }
 
 /* `resolve` answers (maker, exchange, stream, reusable). A reusable answer holds for the same
  * framework and no named stream, for as long as that framework's current stream stays the same. */
-int area_route(Area *area, PyObject *framework, PyObject *stream, Route *route) {
+int memory_route(MessageMemory *memory, PyObject *framework, PyObject *stream, Route *route) {
     PyObject *held = NULL;
-    if (stream == Py_None && framework == area->framework) {
-        PyObject *exchange = PyTuple_GetItem(area->resolved, 1);
-        uint64_t known = ((Stream *)PyTuple_GetItem(area->resolved, 2))->given, current = known;
-        held = Py_NewRef(area->resolved);
-        if (exchange != Py_None && !area->on_host &&
-            exchange_stream(exchange, area->place, &current) < 0)
+    if (stream == Py_None && framework == memory->framework) {
+        PyObject *exchange = PyTuple_GetItem(memory->resolved, 1);
+        uint64_t known = ((Stream *)PyTuple_GetItem(memory->resolved, 2))->given, current = known;
+        held = Py_NewRef(memory->resolved);
+        if (exchange != Py_None && !memory->on_host &&
+            exchange_stream(exchange, memory->place, &current) < 0)
             return Py_DECREF(held), -1;
         if (current != known) Py_CLEAR(held);
     }
     if (!held) {
         PyObject *ignored;
         int reusable;
-        held = ASK(area, "resolve", "OO", framework, stream);
+        held = ASK(memory, "resolve", "OO", framework, stream);
         if (!held ||
             !PyArg_ParseTuple(held, "OOO!p", &ignored, &ignored, stream_type, &ignored, &reusable))
             return Py_XDECREF(held), -1;
         if (reusable) {
-            PyObject *before[] = {area->framework, area->resolved};
-            area->framework = Py_NewRef(framework), area->resolved = Py_NewRef(held);
+            PyObject *before[] = {memory->framework, memory->resolved};
+            memory->framework = Py_NewRef(framework), memory->resolved = Py_NewRef(held);
             Py_XDECREF(before[0]);
             Py_XDECREF(before[1]);
         }
@@ -48,31 +48,31 @@ int area_route(Area *area, PyObject *framework, PyObject *stream, Route *route) 
     return 0;
 }
 
-int area_track(Area *area, Stream *stream) {
-    if (same_stream(area->tracked, stream) && area->tracked->owner == stream->owner) return 0;
-    if (CALL(area, "track", "O", stream) < 0) return -1;
-    REPLACE(area->tracked, Py_NewRef(OBJECT(stream)));
+int memory_track(MessageMemory *memory, Stream *stream) {
+    if (same_stream(memory->tracked, stream) && memory->tracked->owner == stream->owner) return 0;
+    if (CALL(memory, "track", "O", stream) < 0) return -1;
+    REPLACE(memory->tracked, Py_NewRef(OBJECT(stream)));
     return 0;
 }
 
-PyObject *area_tensors(const Area *area, PyObject *owner, uint64_t start, PyObject *exchange,
-                       PyObject *layouts, PyObject *offsets) {
+PyObject *memory_tensors(const MessageMemory *memory, PyObject *owner, uint64_t start,
+                         PyObject *exchange, PyObject *layouts, PyObject *offsets) {
     const Py_ssize_t count = PyTuple_Size(layouts);
     PyObject *tensors = count < 0 ? NULL : PyList_New(count);
     for (Py_ssize_t i = 0; tensors && i < count; i++) {
         PyObject *offset = PyTuple_GetItem(offsets, i), *tensor = NULL;
         uint64_t within;
         if (offset && as_u64(offset, &within))
-            tensor = exchange_make(exchange, owner, area->tensor_ptr + start + within, area->place,
-                                   PyTuple_GetItem(layouts, i));
+            tensor = exchange_make(exchange, owner, memory->tensor_ptr + start + within,
+                                   memory->place, PyTuple_GetItem(layouts, i));
         if (!tensor || tensor == Py_None) return Py_DECREF(tensors), tensor;
         PyList_SetItem(tensors, i, tensor);
     }
     return tensors;
 }
 
-int area_makes_tensors(const Area *area, const Route *route) {
-    return route->exchange != Py_None && (!area->on_host || route->stream->is_inline);
+int memory_makes_tensors(const MessageMemory *memory, const Route *route) {
+    return route->exchange != Py_None && (!memory->on_host || route->stream->is_inline);
 }
 
 /* Sets the body, unless a tensor is not contiguous. */
@@ -104,7 +104,7 @@ static void lay_out(PyObject *skeleton, PyObject *ptrs, PyObject *layouts, Tenso
     RELEASE(shapes, offsets);
 }
 
-int tensors_read(Area *area, PyObject *skeleton, PyObject *leaves, PyObject *exchange,
+int tensors_read(MessageMemory *memory, PyObject *skeleton, PyObject *leaves, PyObject *exchange,
                  Tensors *tensors) {
     static PyObject *torch;
     const Py_ssize_t count = PyList_Size(leaves);
@@ -112,12 +112,12 @@ int tensors_read(Area *area, PyObject *skeleton, PyObject *leaves, PyObject *exc
     if (count > MOST_COPIES || (count && exchange == Py_None)) return 0;
     if (count && !expect_type(exchange, exchange_type)) return -1;
     PyObject *found =
-        count ? exchange_read_all(exchange, leaves, area->place) : Py_BuildValue("[][][]");
+        count ? exchange_read_all(exchange, leaves, memory->place) : Py_BuildValue("[][][]");
     if (!found || found == Py_None) return discard(found);
     tensors->body = tensors->route.held = NULL, tensors->nbytes = tensors->count = 0;
     tensors->keepers = Py_NewRef(PyTuple_GetItem(found, 2));
-    if (!area_route(area, count ? torch : Py_None, Py_None, &tensors->route) &&
-        (!area->on_host || tensors->route.stream->is_inline))
+    if (!memory_route(memory, count ? torch : Py_None, Py_None, &tensors->route) &&
+        (!memory->on_host || tensors->route.stream->is_inline))
         lay_out(skeleton, PyTuple_GetItem(found, 0), PyTuple_GetItem(found, 1), tensors);
     Py_DECREF(found);
     if (tensors->body) return 1;

@@ -1,13 +1,13 @@
-/* An area: shared memory that holds messages, as a channel's ring and a queue's arena do.
+/* MessageMemory: shared memory that holds messages, as a channel's ring and a queue's arena do.
  *
- * A message is contiguous arrays in the area, and a header in host memory: a body, which gives
+ * A message is contiguous arrays in that memory, and a header in host memory: a body, which gives
  * their shapes and the tree around them, and the user's meta. Both are a released format: see
  * docs/formats.md.
  *
- * An area is a Python class built on a type that starts with these fields. C calls its `resolve`
+ * Python's Area is built on a type that starts with these fields. C calls its `resolve`
  * and `track` when a call's framework or stream has changed. */
-#ifndef XIPC_AREA_H
-#define XIPC_AREA_H
+#ifndef XIPC_MESSAGE_MEMORY_H
+#define XIPC_MESSAGE_MEMORY_H
 
 #include "native.h"
 
@@ -19,7 +19,7 @@ typedef struct {
     char on_host;
     PyObject *framework, *resolved; /* the last answer of `resolve` */
     Stream *tracked;                /* the last that `track` was told of */
-} Area;
+} MessageMemory;
 
 /* A call's stream and framework. The other fields are borrowed from the tuple `held`. */
 typedef struct {
@@ -27,7 +27,7 @@ typedef struct {
     Stream *stream;
 } Route;
 
-/* The usual message, before it is copied in: a few contiguous tensors on the area's device. */
+/* The usual message, before it is copied in: a few contiguous tensors on the memory's device. */
 typedef struct {
     PyObject *body, *keepers;
     Route route;
@@ -36,17 +36,18 @@ typedef struct {
     Copy copies[MOST_COPIES]; /* as if the message were at address 0 */
 } Tensors;
 
-int area_init(Area *area, PyObject *fields);
-void area_clear(Area *area);
-int area_route(Area *area, PyObject *framework, PyObject *stream, Route *route);
-int area_track(Area *area, Stream *stream);
-int area_makes_tensors(const Area *area, const Route *route); /* with no help from Python */
+int memory_init(MessageMemory *memory, PyObject *fields);
+void memory_clear(MessageMemory *memory);
+int memory_route(MessageMemory *memory, PyObject *framework, PyObject *stream, Route *route);
+int memory_track(MessageMemory *memory, Stream *stream);
+int memory_makes_tensors(const MessageMemory *memory,
+                         const Route *route); /* with no help from Python */
 /* A list of tensors that hold `owner`; or None if the framework cannot take a layout as it is. */
-PyObject *area_tensors(const Area *area, PyObject *owner, uint64_t start, PyObject *exchange,
-                       PyObject *layouts, PyObject *offsets);
+PyObject *memory_tensors(const MessageMemory *memory, PyObject *owner, uint64_t start,
+                         PyObject *exchange, PyObject *layouts, PyObject *offsets);
 
 /* 1 if the leaves are the usual message. The caller must then call `tensors_clear`. */
-int tensors_read(Area *area, PyObject *skeleton, PyObject *leaves, PyObject *exchange,
+int tensors_read(MessageMemory *memory, PyObject *skeleton, PyObject *leaves, PyObject *exchange,
                  Tensors *tensors);
 int tensors_copy(const Tensors *tensors, uint64_t to, PyObject *retirer);
 void tensors_clear(Tensors *tensors);

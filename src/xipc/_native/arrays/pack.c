@@ -59,7 +59,7 @@ static int place(Packing *self, PyObject *name, PyObject *tensor, PyObject *stor
     const Copy copy = {self->base + offset, ptr, self->nbytes};
     int done;
     Py_BEGIN_ALLOW_THREADS
-    done = driver_move(self->stream->calls, self->stream->given, &copy, self->casts);
+    done = driver_copy_or_cast(self->stream->calls, self->stream->given, &copy, self->casts);
     Py_END_ALLOW_THREADS
     if (done <= 0) return done;
     self->used = offset + self->nbytes, self->arrays--, self->chars -= chars;

@@ -330,7 +330,7 @@ static PyObject *deliver(Receiving *self, const Next *next, const Route *route,
                          const Deadline *deadline, uint64_t task) {
     /* Tensors can be made first, which gives the sender's write time to land and spare the wait. */
     const int tensors_first =
-        area_makes_tensors(&self->ring.area, route) && !self->ring.area.on_host;
+        memory_makes_tensors(&self->ring.memory, route) && !self->ring.memory.on_host;
     hold(self, next, route->stream, task);
     if (!tensors_first && await_filling(self, next, route->stream, deadline) < 0) return NULL;
     Message *message = (Message *)PyType_GenericAlloc(message_type, 0);
@@ -349,7 +349,7 @@ static PyObject *deliver(Receiving *self, const Next *next, const Route *route,
 /* 1 if the next thing is a message, which under `latest` is then claimed. It needs the turn. */
 static int find_message(Receiving *self, Next *next, Stream *stream, uint64_t task) {
     if (self->paused) return RAISE(self, "wrong_form", "i", BEGIN);
-    if (area_track(&self->ring.area, stream) < 0 || tidy(self) < 0) return -1;
+    if (memory_track(&self->ring.memory, stream) < 0 || tidy(self) < 0) return -1;
     if (!self->count[RETURNED] && holds_up_itself(self, task))
         return check_connected(self) < 0 ? -1 : RAISE(self, "holds_too_many", "i", held(self));
     int result = look_for_a_start(self, next, stream);
@@ -372,11 +372,11 @@ static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t coun
     uint64_t task;
     if (!expect_arguments(count, 4) || !as_u64(args[3], &task) || check_connected(self) < 0 ||
         deadline_from(args[1], &deadline) < 0 ||
-        area_route(&ring->area, args[0], args[2], &route) < 0)
+        memory_route(&ring->memory, args[0], args[2], &route) < 0)
         return NULL;
     const int on_the_cpu =
         ring->filled->host_waits ||
-        (ring->area.on_host && (route.maker != Py_None || route.stream->is_inline));
+        (ring->memory.on_host && (route.maker != Py_None || route.stream->is_inline));
     for (double start = 0;;) {
         Next next;
         if (task && ring->turn) {
@@ -431,8 +431,8 @@ static PyObject *py_peek(PyObject *object, PyObject *argument) {
     if (ring->turn) return turn_blocker(ring);
     if (self->paused) return PyLong_FromLong(BEGIN);
     if (take_turn(ring, &at_once, check_connected) < 0) return NULL;
-    int result =
-        look_for_a_start(self, &next, ring->area.tracked ? ring->area.tracked : (Stream *)argument);
+    int result = look_for_a_start(self, &next,
+                                  ring->memory.tracked ? ring->memory.tracked : (Stream *)argument);
     end_turn(ring);
     return result < 0 ? NULL
            : result   ? PyLong_FromUnsignedLong(next.head.form)
@@ -455,7 +455,7 @@ static PyObject *py_begin_transfer(PyObject *object, PyObject *args) {
         Next next;
         if (check_connected(self) < 0 || take_turn(ring, &deadline, check_connected) < 0)
             return NULL;
-        int result = area_track(&ring->area, stream) < 0 ? -1 : tidy(self);
+        int result = memory_track(&ring->memory, stream) < 0 ? -1 : tidy(self);
         for (int index = 0; !result && index < ring->slots; index++)
             if (self->slot[index].state == TAKEN && self->slot[index].thread == this_thread())
                 result = RAISE(self, "needs_every_slot", "");

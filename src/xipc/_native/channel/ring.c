@@ -2,11 +2,11 @@
 #include "channel/ring.h"
 
 int ring_init(Ring *ring, PyObject *fields) {
-    PyObject *area, *filled, *kept;
-    if (!PyArg_ParseTuple(fields, "O!O!OO&O&O&ii", &PyTuple_Type, &area, timeline_type, &filled,
+    PyObject *memory, *filled, *kept;
+    if (!PyArg_ParseTuple(fields, "O!O!OO&O&O&ii", &PyTuple_Type, &memory, timeline_type, &filled,
                           &kept, as_address, &ring->control, as_u64, &ring->slot_bytes, as_u64,
                           &ring->stride, &ring->slots, &ring->max_held) ||
-        area_init(&ring->area, area) < 0)
+        memory_init(&ring->memory, memory) < 0)
         return -1;
     ring->filled = (Timeline *)Py_NewRef(filled);
     ring->kept = Py_NewRef(kept), ring->born = forks;
@@ -15,7 +15,7 @@ int ring_init(Ring *ring, PyObject *fields) {
 
 void ring_clear(Ring *ring) {
     RELEASE(ring->ahead.tensors, ring->ahead.layouts, ring->filled, ring->kept, ring->latest);
-    area_clear(&ring->area);
+    memory_clear(&ring->memory);
 }
 
 int ring_check_fork(const Ring *ring) {
@@ -45,15 +45,15 @@ int ring_switch(Ring *ring, Stream *stream, int pending, const Deadline *deadlin
 
 static PyObject *tensors_of(Ring *ring, int slot, PyObject *exchange, PyObject *layouts,
                             PyObject *offsets) {
-    return area_tensors(&ring->area, ring->area.storage, (uint64_t)slot * ring->stride, exchange,
-                        layouts, offsets);
+    return memory_tensors(&ring->memory, ring->memory.storage, (uint64_t)slot * ring->stride,
+                          exchange, layouts, offsets);
 }
 
 /* Making a tensor is most of a message's cost, above all when the caches are cold after a sleep. An
  * end that has seen the same layouts twice makes the next slot's tensors while it has time to. */
 void ring_make_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts,
                      PyObject *offsets) {
-    if (!area_makes_tensors(&ring->area, route) ||
+    if (!memory_makes_tensors(&ring->memory, route) ||
         (ring->ahead.tensors && ring->ahead.slot == slot && ring->ahead.layouts == layouts))
         return;
     const int inference = exchange_in_inference_mode(route->exchange);
@@ -80,7 +80,7 @@ static PyObject *take_ahead(Ring *ring, int slot, const Route *route, PyObject *
 
 PyObject *ring_arrays(Ring *ring, int slot, const Route *route, PyObject *layouts,
                       PyObject *offsets, const Deadline *deadline, PyObject **use) {
-    if (area_makes_tensors(&ring->area, route)) {
+    if (memory_makes_tensors(&ring->memory, route)) {
         PyObject *tensors = take_ahead(ring, slot, route, layouts);
         if (!tensors) tensors = tensors_of(ring, slot, route->exchange, layouts, offsets);
         if (tensors != Py_None) return tensors;

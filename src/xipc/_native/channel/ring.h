@@ -35,7 +35,7 @@ typedef struct Waiter {
 } Waiter;
 
 typedef struct {
-    Area area;
+    MessageMemory memory;
     Timeline *filled;
     PyObject *kept; /* what keeps the pages mapped */
     _Atomic uint64_t *control;

@@ -20,7 +20,7 @@ typedef struct {
     uint64_t number, first_seq;
     int bell;     /* an eventfd */
     char ignored; /* it was disconnected, or its lease has ended */
-} Member;
+} ReceiverRow;
 
 typedef struct {
     Ring ring;
@@ -36,7 +36,8 @@ typedef struct {
 
 #define EACH_MEMBER(member, members)                                                               \
     for (Py_ssize_t i_ = 0;                                                                        \
-         i_ < PyTuple_Size(members) && (member = (Member *)PyTuple_GetItem(members, i_)); i_++)
+         i_ < PyTuple_Size(members) && (member = (ReceiverRow *)PyTuple_GetItem(members, i_));     \
+         i_++)
 
 static int check_open(void *object) {
     Ring *ring = object;
@@ -60,7 +61,7 @@ typedef struct {
 } Awaited;
 
 /* Whether the host must wait for this receiver before the slot is filled, and for what. */
-static int holds_up(const Member *member, int slot, uint64_t seq, int on_the_cpu,
+static int holds_up(const ReceiverRow *member, int slot, uint64_t seq, int on_the_cpu,
                     Awaited *awaited) {
     const Cell *done = member->done->cell;
     if (member->ignored || member->first_seq > seq) return 0;
@@ -77,7 +78,7 @@ static int holds_up(const Member *member, int slot, uint64_t seq, int on_the_cpu
     return 1;
 }
 
-static int await_member(Sending *self, Member *member, int slot, uint64_t seq, Stream *stream,
+static int await_member(Sending *self, ReceiverRow *member, int slot, uint64_t seq, Stream *stream,
                         const Deadline *deadline) {
     Cell *done = member->done->cell;
     Awaited awaited;
@@ -117,7 +118,7 @@ static int await_member(Sending *self, Member *member, int slot, uint64_t seq, S
 static int await_release(Sending *self, int slot, uint64_t seq, Stream *stream,
                          const Deadline *deadline) {
     PyObject *members = Py_NewRef(self->members);
-    Member *member;
+    ReceiverRow *member;
     int result = 0;
     EACH_MEMBER(member, members)
         if (!result) result = await_member(self, member, slot, seq, stream, deadline);
@@ -125,7 +126,7 @@ static int await_release(Sending *self, int slot, uint64_t seq, Stream *stream,
     return result;
 }
 
-static int reads(const Member *member, int slot) {
+static int reads(const ReceiverRow *member, int slot) {
     return !member->ignored &&
            atomic_load(&member->row[TICKET(slot)]) > cell_value(member->done->cell);
 }
@@ -134,7 +135,7 @@ static int reads(const Member *member, int slot) {
  * healthy receivers the ring is full only for a moment, while one of them claims a slot. */
 static int expel_hoarders(Sending *self) {
     PyObject *members = Py_NewRef(self->members);
-    Member *member;
+    ReceiverRow *member;
     int result = 0;
     EACH_MEMBER(member, members) {
         int held = 0;
@@ -147,7 +148,7 @@ static int expel_hoarders(Sending *self) {
 
 static int take_unheld(Sending *self) {
     Ring *ring = &self->ring;
-    Member *member;
+    ReceiverRow *member;
     double stuck = 0;
     for (uint64_t step = (uint64_t)(self->newest_slot + 1);; step++) {
         const int slot = (int)(step % (uint64_t)ring->slots);
@@ -171,7 +172,7 @@ static int take_unheld(Sending *self) {
 static int switch_to(Sending *self, Stream *stream, const Deadline *deadline) {
     Ring *ring = &self->ring;
     const int pending = self->unpublished || cell_value(ring->filled->cell) < self->published;
-    if (area_track(&ring->area, stream) < 0 || ring_switch(ring, stream, pending, deadline) < 0)
+    if (memory_track(&ring->memory, stream) < 0 || ring_switch(ring, stream, pending, deadline) < 0)
         return -1;
     return self->attempts++, self->unpublished = 1, 0;
 }
@@ -197,7 +198,7 @@ static PyObject *py_settle(PyObject *object, PyObject *number) {
 }
 
 static int check_heard(Sending *self) {
-    Member *member;
+    ReceiverRow *member;
     if (!self->requires_receiver) return 0;
     EACH_MEMBER(member, self->members) {
         const Cell *done = member->done->cell;
@@ -219,7 +220,7 @@ static int acquire(Sending *self, Stream *stream, const Deadline *deadline) {
 }
 
 static void ring_bells(Sending *self) {
-    Member *member;
+    ReceiverRow *member;
     EACH_MEMBER(member, self->members) {
         _Atomic uint64_t *armed = &member->row[ARMED(self->ring.slots)];
         if (atomic_load(armed) && atomic_exchange(armed, 0)) eventfd_write(member->bell, 1);
@@ -265,7 +266,7 @@ static PyObject *sending_blocker(Sending *self, int on_the_cpu) {
         return blocker(filled, self->published, 0);
     uint64_t previous;
     const int slot = next_slot(self, &previous);
-    Member *member;
+    ReceiverRow *member;
     Awaited awaited;
     EACH_MEMBER(member, self->members)
         if (!self->ring.max_held && holds_up(member, slot, previous, on_the_cpu, &awaited))
@@ -349,7 +350,7 @@ static PyObject *copy_and_publish(Sending *self, const Tensors *tensors, PyObjec
     Stream *stream = tensors->route.stream;
     const int slot = acquire(self, stream, deadline);
     if (slot < 0 ||
-        tensors_copy(tensors, ring->area.ptr + (uint64_t)slot * ring->stride, self->retirer) < 0)
+        tensors_copy(tensors, ring->memory.ptr + (uint64_t)slot * ring->stride, self->retirer) < 0)
         return NULL;
     return publish(self, slot, stream, MESSAGE, tensors->body, meta,
                    tensors->count ? BUSY : MAYBE_IDLE);
@@ -365,7 +366,7 @@ static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given)
     if (!expect_arguments(given, 6) || deadline_from(args[4], &deadline) < 0 || alert(self) < 0)
         return NULL;
     retirer_dispose(self->retirer);
-    const int usual = tensors_read(&ring->area, args[0], args[1], args[3], &tensors);
+    const int usual = tensors_read(&ring->memory, args[0], args[1], args[3], &tensors);
     if (usual <= 0) return usual ? NULL : Py_NewRef(Py_None);
     if (tensors.nbytes > ring->slot_bytes) seq = Py_NewRef(Py_None);
     else meta = encode_meta(args[2], PyBytes_Size(tensors.body), HEADER_ROOM);
@@ -387,10 +388,10 @@ static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given)
  * call at a time. */
 static PyObject *py_set_members(PyObject *object, PyObject *members) {
     Sending *self = (Sending *)object;
-    Member *member;
+    ReceiverRow *member;
     if (!expect_type(members, &PyTuple_Type)) return NULL;
     EACH_MEMBER(member, members) {
-        if (!expect_type(OBJECT(member), member_type)) return NULL;
+        if (!expect_type(OBJECT(member), receiver_row_type)) return NULL;
         if (!member->first_seq && self->in_transfer) Py_RETURN_FALSE;
     }
     EACH_MEMBER(member, members)
@@ -433,7 +434,7 @@ static PyObject *py_reserve(Sending *self, PyObject *const *args, Py_ssize_t cou
     PyObject *body =
         expect_arguments(count, 5) && !alert(self) ? PyTuple_GetItem(args[0], 2) : NULL;
     PyObject *meta = body ? encode_meta(args[1], PyBytes_Size(body), HEADER_ROOM) : NULL;
-    if (!meta || area_route(&self->ring.area, args[2], args[3], &route) < 0)
+    if (!meta || memory_route(&self->ring.memory, args[2], args[3], &route) < 0)
         return Py_XDECREF(meta), NULL;
     Reservation *made = (Reservation *)PyType_GenericAlloc(reservation_type, 0);
     if (!made) return RELEASE(route.held, meta), NULL;
@@ -563,7 +564,7 @@ PyType_Spec sending_spec = {
     sending_slots,
 };
 
-static int member_init(Member *self, PyObject *args, PyObject *kwargs) {
+static int receiver_row_init(ReceiverRow *self, PyObject *args, PyObject *kwargs) {
     PyObject *done, *kept;
     if (!PyArg_ParseTuple(args, "O&O!O&iO", as_u64, &self->number, timeline_type, &done, as_address,
                           &self->row, &self->bell, &kept))
@@ -573,33 +574,30 @@ static int member_init(Member *self, PyObject *args, PyObject *kwargs) {
     return 0;
 }
 
-static void member_dealloc(Member *self) {
+static void receiver_row_dealloc(ReceiverRow *self) {
     Py_XDECREF(OBJECT(self->done));
     Py_XDECREF(OBJECT(self->tracked));
     Py_XDECREF(self->kept);
     free_instance(OBJECT(self));
 }
 
-static PyMemberDef member_members[] = {
-    FIELD(Member, done, T_OBJECT_EX),
-    FIELD(Member, number, T_ULONGLONG),
-    FIELD(Member, first_seq, T_ULONGLONG),
-    {"ignored", T_BOOL, offsetof(Member, ignored), 0, NULL},
+static PyMemberDef receiver_row_members[] = {
+    FIELD(ReceiverRow, done, T_OBJECT_EX),
+    FIELD(ReceiverRow, number, T_ULONGLONG),
+    FIELD(ReceiverRow, first_seq, T_ULONGLONG),
+    {"ignored", T_BOOL, offsetof(ReceiverRow, ignored), 0, NULL},
     {0},
 };
 
-static PyType_Slot member_slots[] = {
+static PyType_Slot receiver_row_slots[] = {
     {Py_tp_new, PyType_GenericNew},
-    {Py_tp_init, member_init},
-    {Py_tp_dealloc, member_dealloc},
-    {Py_tp_members, member_members},
+    {Py_tp_init, receiver_row_init},
+    {Py_tp_dealloc, receiver_row_dealloc},
+    {Py_tp_members, receiver_row_members},
     {0, NULL},
 };
 
-PyType_Spec member_spec = {
-    "xipc._native.ext.Member",
-    sizeof(Member),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    member_slots,
+PyType_Spec receiver_row_spec = {
+    "xipc._native.ext.ReceiverRow",           sizeof(ReceiverRow), 0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, receiver_row_slots,
 };

@@ -11,13 +11,13 @@ static Change *change_of(Step *step, uint32_t index) {
     return NULL;
 }
 
-uint32_t get(Step *step, uint32_t index) {
+uint32_t ledger_get(Step *step, uint32_t index) {
     if ((step->broken |= index >= step->ledger->size || --step->fuel < 0)) return 0;
     const Change *own = change_of(step, index);
     return (uint32_t)(own ? own->change : atomic_load(&step->ledger->words[index]));
 }
 
-void set(Step *step, uint32_t index, uint32_t value) {
+void ledger_set(Step *step, uint32_t index, uint32_t value) {
     if ((step->broken |= index >= step->ledger->size)) return;
     Change *own = change_of(step, index);
     if (!own) {
@@ -28,17 +28,17 @@ void set(Step *step, uint32_t index, uint32_t value) {
     own->change = (uint64_t)index << 32 | value;
 }
 
-void add(Step *step, uint32_t index, int32_t amount) {
-    set(step, index, get(step, index) + (uint32_t)amount);
+void ledger_add(Step *step, uint32_t index, int32_t amount) {
+    ledger_set(step, index, ledger_get(step, index) + (uint32_t)amount);
 }
 
-uint64_t get_wide(Step *step, uint32_t index) {
-    return (uint64_t)get(step, index + 1) << 32 | get(step, index);
+uint64_t ledger_get_wide(Step *step, uint32_t index) {
+    return (uint64_t)ledger_get(step, index + 1) << 32 | ledger_get(step, index);
 }
 
-void add_wide(Step *step, uint32_t index, int64_t amount) {
-    const uint64_t sum = get_wide(step, index) + (uint64_t)amount;
-    set(step, index, (uint32_t)sum), set(step, index + 1, (uint32_t)(sum >> 32));
+void ledger_add_wide(Step *step, uint32_t index, int64_t amount) {
+    const uint64_t sum = ledger_get_wide(step, index) + (uint64_t)amount;
+    ledger_set(step, index, (uint32_t)sum), ledger_set(step, index + 1, (uint32_t)(sum >> 32));
 }
 
 static void carry_out(const Ledger *ledger, uint64_t head, const Change *changes, uint32_t count) {
@@ -73,7 +73,7 @@ static int commit(const Ledger *ledger, uint64_t head, const Step *step) {
     return carry_out(ledger, ours, step->changes, step->count), 1;
 }
 
-int take_step(const Ledger *ledger, int (*body)(Step *, void *), void *argument) {
+int ledger_step(const Ledger *ledger, int (*body)(Step *, void *), void *argument) {
     for (Step step;;) {
         const uint64_t head = atomic_load(ledger->head);
         if (UNDONE(head)) {

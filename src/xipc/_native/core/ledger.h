@@ -47,14 +47,14 @@ typedef struct {
     Change changes[LOG_LENGTH];
 } Step;
 
-uint32_t get(Step *step, uint32_t index); /* 0 once the step is broken */
-void set(Step *step, uint32_t index, uint32_t value);
-void add(Step *step, uint32_t index, int32_t amount);
+uint32_t ledger_get(Step *step, uint32_t index); /* 0 once the step is broken */
+void ledger_set(Step *step, uint32_t index, uint32_t value);
+void ledger_add(Step *step, uint32_t index, int32_t amount);
 /* These take two words, the low half first. */
-uint64_t get_wide(Step *step, uint32_t index);
-void add_wide(Step *step, uint32_t index, int64_t amount);
+uint64_t ledger_get_wide(Step *step, uint32_t index);
+void ledger_add_wide(Step *step, uint32_t index, int64_t amount);
 
 /* What `body` returned in the run that counted, or BROKEN. */
-int take_step(const Ledger *ledger, int (*body)(Step *, void *), void *argument);
+int ledger_step(const Ledger *ledger, int (*body)(Step *, void *), void *argument);
 
 #endif

@@ -5,7 +5,9 @@
 #define REPLY_TO(step, item) ((item) + QUEUE(step)->items)
 #define SWEPT_CHANGES 24 /* a step stops sweeping at this many, to leave room for its own */
 
-static uint32_t status_of(Step *step, uint32_t record) { return get(step, OF(record, STATUS)); }
+static uint32_t status_of(Step *step, uint32_t record) {
+    return ledger_get(step, OF(record, STATUS));
+}
 static uint32_t state_of(Step *step, uint32_t record) { return STATE(status_of(step, record)); }
 
 static uint32_t item_of(Step *step, uint32_t record) {
@@ -33,17 +35,18 @@ static int is_settled(Step *step, Move *move, uint32_t record) {
 
 /* A request stays until its reply is whole, since the worker may yet die. */
 static int awaits_its_reply(Step *step, Move *move, uint32_t record) {
-    return !arena_of(step, record) && get(step, OF(record, OUTCOME)) == REPLIED &&
+    return !arena_of(step, record) && ledger_get(step, OF(record, OUTCOME)) == REPLIED &&
            state_of(step, REPLY_TO(step, record)) == READY &&
            !is_settled(step, move, REPLY_TO(step, record));
 }
 
-static void tell_asker(Step *step, Move *move, uint32_t item) {
-    move->found.asker = get(step, OF(item, ASKER)), move->found.asked = item;
+static void note_asker(Step *step, Move *move, uint32_t item) {
+    move->found.asker = ledger_get(step, OF(item, ASKER)), move->found.asked = item;
 }
 
 static int describe(Step *step, Move *move, uint32_t record) {
-    const uint32_t start = get(step, OF(record, START)), units = get(step, OF(record, UNITS));
+    const uint32_t start = ledger_get(step, OF(record, START)),
+                   units = ledger_get(step, OF(record, UNITS));
     step->broken |= (uint64_t)start + units > QUEUE(step)->capacity[arena_of(step, record)];
     move->found.record = record, move->found.start = start, move->found.units = units;
     return MADE;
@@ -53,27 +56,27 @@ static int describe(Step *step, Move *move, uint32_t record) {
 
 static void recycle(Step *step, uint32_t item) {
     if (state_of(step, item) != SPENT) return;
-    if (get(step, OF(item, OUTCOME)) &&
-        (get(step, OF(item, ASKER)) || state_of(step, REPLY_TO(step, item)) != IS_FREE))
+    if (ledger_get(step, OF(item, OUTCOME)) &&
+        (ledger_get(step, OF(item, ASKER)) || state_of(step, REPLY_TO(step, item)) != FREE))
         return;
-    set_status(step, item, IS_FREE, 0, 0);
-    set(step, OF(item, AFTER), get(step, SPARE)), set(step, SPARE, item);
+    set_status(step, item, FREE, 0, 0);
+    ledger_set(step, OF(item, AFTER), ledger_get(step, SPARE)), ledger_set(step, SPARE, item);
 }
 
 /* Takes a record out of its state's list, and out of the counts. */
 static void withdraw(Step *step, uint32_t record) {
     const uint32_t state = state_of(step, record);
     if (state == WAITING) stop_waiting(step, record);
-    if (state == DRAINING) unlist(step, DRAINING_LIST, BEFORE, record);
+    if (state == DRAINING) list_remove(step, DRAINING_LIST, BEFORE, record);
     if (arena_of(step, record)) return;
-    if (state == READY) unlist(step, READY_LIST, BEFORE, record), add(step, DEPTH, -1);
-    if (state == IS_TAKEN) add(step, IN_HAND, -1);
+    if (state == READY) list_remove(step, READY_LIST, BEFORE, record), ledger_add(step, DEPTH, -1);
+    if (state == TAKEN) ledger_add(step, IN_HAND, -1);
 }
 
 static void vacate(Step *step, Move *move, uint32_t record) {
     withdraw(step, record);
     if (state_of(step, record) >= FILLING) give_up_room(step, record);
-    set_status(step, record, arena_of(step, record) ? IS_FREE : SPENT, 0, 0);
+    set_status(step, record, arena_of(step, record) ? FREE : SPENT, 0, 0);
     recycle(step, item_of(step, record));
     move->found.for_producers = 1;
 }
@@ -81,7 +84,7 @@ static void vacate(Step *step, Move *move, uint32_t record) {
 static void drain(Step *step, Move *move, uint32_t record, int marked) {
     if (!marked && !awaits_its_reply(step, move, record)) return vacate(step, move, record);
     withdraw(step, record);
-    append(step, DRAINING_LIST, record);
+    list_append(step, DRAINING_LIST, record);
     set_status(step, record, DRAINING, HOLDER(status_of(step, record)), marked);
     move->found.for_producers = 1;
 }
@@ -99,17 +102,17 @@ static int free_drained(Step *step, Move *move, int past_unsettled) {
 }
 
 /* NOT_YET means that there is more to sweep. */
-int sweep(Step *step, Move *move) { return free_drained(step, move, 1) ? MADE : NOT_YET; }
+int sweep_drained(Step *step, Move *move) { return free_drained(step, move, 1) ? MADE : NOT_YET; }
 
-int let_go(Step *step, Move *move) {
+int release_record(Step *step, Move *move) {
     const uint32_t record = move->record;
-    if (!is_mine(step, record, UNLISTED, FILLING) && !is_mine(step, record, IS_TAKEN, IS_TAKEN))
+    if (!is_mine(step, record, UNLISTED, FILLING) && !is_mine(step, record, TAKEN, TAKEN))
         return STALE;
-    if (!arena_of(step, record) && state_of(step, record) == IS_TAKEN) {
-        add_wide(step, move->failed ? FAILURES : DONE, 1);
-        if (get(step, OF(record, OUTCOME)) == ASKED)
-            set(step, OF(record, OUTCOME), REFUSED), tell_asker(step, move, record);
-        move->found.for_consumers = get(step, STAGE) != OPEN;
+    if (!arena_of(step, record) && state_of(step, record) == TAKEN) {
+        ledger_add_wide(step, move->failed ? FAILURES : DONE, 1);
+        if (ledger_get(step, OF(record, OUTCOME)) == ASKED)
+            ledger_set(step, OF(record, OUTCOME), REFUSED), note_asker(step, move, record);
+        move->found.for_consumers = ledger_get(step, PHASE) != OPEN;
     }
     return drain(step, move, record, move->marked), MADE;
 }
@@ -117,8 +120,8 @@ int let_go(Step *step, Move *move) {
 /* Putting. */
 
 static int why_not(Step *step, uint32_t record) {
-    if (!arena_of(step, record)) return get(step, STAGE) == OPEN ? MADE : SHUT;
-    return get(step, OF(item_of(step, record), ASKER)) ? MADE : UNWANTED;
+    if (!arena_of(step, record)) return ledger_get(step, PHASE) == OPEN ? MADE : SHUT;
+    return ledger_get(step, OF(item_of(step, record), ASKER)) ? MADE : UNWANTED;
 }
 
 static int why_no_room(Step *step, const Move *move, uint32_t record) {
@@ -127,37 +130,38 @@ static int why_no_room(Step *step, const Move *move, uint32_t record) {
 }
 
 static int try_room(Step *step, Move *move, uint32_t record) {
-    move->found.record = record, move->found.units = get(step, OF(record, UNITS));
+    move->found.record = record, move->found.units = ledger_get(step, OF(record, UNITS));
     return find_room(step, move, record) ? describe(step, move, record) : NOT_YET;
 }
 
 static uint32_t take_spare(Step *step) {
     uint32_t record = linked_at(step, SPARE);
-    if (record) set(step, SPARE, get(step, OF(record, AFTER)));
-    else if (get(step, FRESH) < QUEUE(step)->items) add(step, FRESH, 1), record = get(step, FRESH);
-    step->broken |= record && (arena_of(step, record) || state_of(step, record) != IS_FREE);
+    if (record) ledger_set(step, SPARE, ledger_get(step, OF(record, AFTER)));
+    else if (ledger_get(step, FRESH) < QUEUE(step)->items)
+        ledger_add(step, FRESH, 1), record = ledger_get(step, FRESH);
+    step->broken |= record && (arena_of(step, record) || state_of(step, record) != FREE);
     return record;
 }
 
 /* A new item's record; or, if `record` is a request, its reply's. */
-int claim(Step *step, Move *move) {
+int claim_record(Step *step, Move *move) {
     uint32_t record = move->record ? REPLY_TO(step, move->record) : 0;
-    if (record && !is_mine(step, move->record, IS_TAKEN, IS_TAKEN)) return STALE;
+    if (record && !is_mine(step, move->record, TAKEN, TAKEN)) return STALE;
     const int refusal = why_no_room(step, move, record);
     if (refusal) return refusal;
     free_drained(step, move, 0);
-    if (record && state_of(step, record) != IS_FREE) return NO_RECORD; /* one was given up */
+    if (record && state_of(step, record) != FREE) return NO_RECORD; /* one was given up */
     if (!record) {
         if (!(record = take_spare(step))) return NO_RECORD;
-        set(step, OF(record, PRODUCER), ME(step));
-        set(step, OF(record, ATTEMPT), 0), set(step, OF(record, OUTCOME), NO_REQUEST);
+        ledger_set(step, OF(record, PRODUCER), ME(step));
+        ledger_set(step, OF(record, ATTEMPT), 0), ledger_set(step, OF(record, OUTCOME), NO_REQUEST);
     }
-    set(step, OF(record, UNITS), move->units);
+    ledger_set(step, OF(record, UNITS), move->units);
     set_status(step, record, UNLISTED, ME(step), 0);
     return try_room(step, move, record);
 }
 
-int place(Step *step, Move *move) {
+int place_record(Step *step, Move *move) {
     if (!is_mine(step, move->record, UNLISTED, WAITING)) return STALE;
     const int refusal = why_no_room(step, move, move->record);
     return refusal ? refusal : try_room(step, move, move->record);
@@ -170,93 +174,100 @@ int publish_record(Step *step, Move *move) {
     if (refusal) return refusal;
     set_status(step, record, READY, ME(step), move->marked);
     if (record != item)
-        return set(step, OF(item, OUTCOME), REPLIED), tell_asker(step, move, item), MADE;
-    if (move->asks) set(step, OF(item, OUTCOME), ASKED), set(step, OF(item, ASKER), ME(step));
-    set(step, OF(item, NUMBER), get(step, PUT));
-    append(step, READY_LIST, item);
-    add(step, DEPTH, 1), add_wide(step, PUT, 1), add_wide(step, PUT_BYTES, (int64_t)move->nbytes);
+        return ledger_set(step, OF(item, OUTCOME), REPLIED), note_asker(step, move, item), MADE;
+    if (move->asks)
+        ledger_set(step, OF(item, OUTCOME), ASKED), ledger_set(step, OF(item, ASKER), ME(step));
+    ledger_set(step, OF(item, NUMBER), ledger_get(step, PUT));
+    list_append(step, READY_LIST, item);
+    ledger_add(step, DEPTH, 1), ledger_add_wide(step, PUT, 1),
+        ledger_add_wide(step, PUT_BYTES, (int64_t)move->nbytes);
     return move->found.for_consumers = 1, MADE;
 }
 
 /* Getting. */
 
 /* An item that is unfinished holds back its own producer's later ones, and no others. */
-int take(Step *step, Move *move) {
+int take_item(Step *step, Move *move) {
     uint64_t behind[MOST_WRITERS / 64] = {0};
     for (uint32_t item = linked_at(step, READY_LIST); item;
          item = linked_at(step, OF(item, AFTER))) {
-        const uint32_t producer = get(step, OF(item, PRODUCER)) % MOST_WRITERS;
+        const uint32_t producer = ledger_get(step, OF(item, PRODUCER)) % MOST_WRITERS;
         if (behind[producer / 64] >> producer % 64 & 1) continue;
         behind[producer / 64] |= UINT64_C(1) << producer % 64;
         if (!is_settled(step, move, item)) continue;
         if (move->peeks) return MADE;
         step->broken |= arena_of(step, item) || state_of(step, item) != READY;
         withdraw(step, item);
-        set_status(step, item, IS_TAKEN, ME(step), 0);
-        add(step, IN_HAND, 1), add(step, OF(item, ATTEMPT), 1);
-        move->found.attempt = get(step, OF(item, ATTEMPT));
-        move->found.outcome = get(step, OF(item, OUTCOME));
+        set_status(step, item, TAKEN, ME(step), 0);
+        ledger_add(step, IN_HAND, 1), ledger_add(step, OF(item, ATTEMPT), 1);
+        move->found.attempt = ledger_get(step, OF(item, ATTEMPT));
+        move->found.outcome = ledger_get(step, OF(item, OUTCOME));
         return describe(step, move, item);
     }
-    if (get(step, STAGE) == OPEN || move->found.awaited) return NOT_YET;
+    if (ledger_get(step, PHASE) == OPEN || move->found.awaited) return NOT_YET;
     /* A taken item comes back if its holder dies, so wait for it, unless `move->member` is set. */
-    return move->member || !get(step, IN_HAND) ? DRAINED : NOT_YET;
+    return move->member || !ledger_get(step, IN_HAND) ? DRAINED : NOT_YET;
 }
 
 static void offer_again(Step *step, Move *move, uint32_t item) {
-    const uint32_t number = get(step, OF(item, NUMBER));
+    const uint32_t number = ledger_get(step, OF(item, NUMBER));
     uint32_t after = 0, next = linked_at(step, READY_LIST);
-    for (; next && (int32_t)(get(step, OF(next, NUMBER)) - number) < 0;
+    for (; next && (int32_t)(ledger_get(step, OF(next, NUMBER)) - number) < 0;
          next = linked_at(step, OF(next, AFTER)))
         after = next;
     withdraw(step, item);
-    insert(step, READY_LIST, BEFORE, after, item);
+    list_insert(step, READY_LIST, BEFORE, after, item);
     set_status(step, item, READY, 0, 0);
-    add(step, DEPTH, 1), move->found.for_consumers = 1;
+    ledger_add(step, DEPTH, 1), move->found.for_consumers = 1;
 }
 
 static int is_wanted(Step *step, uint32_t item) {
-    const uint32_t outcome = get(step, OF(item, OUTCOME));
-    return outcome == NO_REQUEST || (outcome == ASKED && get(step, OF(item, ASKER)));
+    const uint32_t outcome = ledger_get(step, OF(item, OUTCOME));
+    return outcome == NO_REQUEST || (outcome == ASKED && ledger_get(step, OF(item, ASKER)));
 }
 
-/* Undoes `take` or `collect`. */
-int put_back(Step *step, Move *move) {
+/* Undoes `take_item` or `collect_reply`. */
+int put_back_record(Step *step, Move *move) {
     const uint32_t record = move->record, item = item_of(step, record);
-    if (!is_mine(step, record, IS_TAKEN, IS_TAKEN)) return STALE;
-    if (record != item) set_status(step, record, READY, 0, 0), set(step, OF(item, ASKER), ME(step));
-    else if (is_wanted(step, item)) add(step, OF(item, ATTEMPT), -1), offer_again(step, move, item);
-    else add_wide(step, CANCELLED, 1), vacate(step, move, item), move->found.for_consumers = 1;
+    if (!is_mine(step, record, TAKEN, TAKEN)) return STALE;
+    if (record != item)
+        set_status(step, record, READY, 0, 0), ledger_set(step, OF(item, ASKER), ME(step));
+    else if (is_wanted(step, item))
+        ledger_add(step, OF(item, ATTEMPT), -1), offer_again(step, move, item);
+    else
+        ledger_add_wide(step, CANCELLED, 1), vacate(step, move, item),
+            move->found.for_consumers = 1;
     return MADE;
 }
 
 /* Requests. */
 
 /* Takes the reply. If the request has failed instead, that is its `outcome`. */
-int collect(Step *step, Move *move) {
+int collect_reply(Step *step, Move *move) {
     const uint32_t item = move->record, reply = REPLY_TO(step, item);
-    if (get(step, OF(item, ASKER)) != ME(step)) return STALE;
-    const uint32_t outcome = move->found.outcome = get(step, OF(item, OUTCOME));
-    move->found.attempt = get(step, OF(item, ATTEMPT));
+    if (ledger_get(step, OF(item, ASKER)) != ME(step)) return STALE;
+    const uint32_t outcome = move->found.outcome = ledger_get(step, OF(item, OUTCOME));
+    move->found.attempt = ledger_get(step, OF(item, ATTEMPT));
     if (outcome == ASKED)
-        return get(step, STAGE) == DESERTED && state_of(step, item) == READY ? SHUT : NOT_YET;
-    if (outcome != REPLIED) return move->found.start = get(step, OF(item, NUMBER)), MADE;
+        return ledger_get(step, PHASE) == DESERTED && state_of(step, item) == READY ? SHUT
+                                                                                    : NOT_YET;
+    if (outcome != REPLIED) return move->found.start = ledger_get(step, OF(item, NUMBER)), MADE;
     if (!is_settled(step, move, reply)) return NOT_YET;
     if (move->peeks) return MADE;
     step->broken |= state_of(step, reply) != READY;
-    set_status(step, reply, IS_TAKEN, ME(step), 0), set(step, OF(item, ASKER), 0);
+    set_status(step, reply, TAKEN, ME(step), 0), ledger_set(step, OF(item, ASKER), 0);
     return describe(step, move, reply);
 }
 
-int cancel(Step *step, Move *move) {
+int cancel_request(Step *step, Move *move) {
     const uint32_t item = move->record, reply = REPLY_TO(step, item);
-    if (get(step, OF(item, ASKER)) != move->member) return STALE;
-    tell_asker(step, move, item);
-    set(step, OF(item, ASKER), 0);
+    if (ledger_get(step, OF(item, ASKER)) != move->member) return STALE;
+    note_asker(step, move, item);
+    ledger_set(step, OF(item, ASKER), 0);
     if (state_of(step, reply) == READY) drain(step, move, reply, !is_settled(step, move, reply));
     if (state_of(step, item) == READY) {
         drain(step, move, item, !is_settled(step, move, item));
-        add_wide(step, CANCELLED, 1), move->found.for_consumers = 1;
+        ledger_add_wide(step, CANCELLED, 1), move->found.for_consumers = 1;
     }
     recycle(step, item);
     return move->found.for_producers = 1, MADE;
@@ -275,37 +286,37 @@ static int clear_up(Step *step, Move *move, uint32_t record) {
 
 /* Takes an item and its reply from a member whose process has exited. `outcome` is the count that
  * the item went to, if it is one to report. */
-int dismiss(Step *step, Move *move) {
+int dismiss_item(Step *step, Move *move) {
     const uint32_t item = move->record, reply = REPLY_TO(step, item);
     int unanswered = 0;
-    if (get(step, OF(item, ASKER)) == move->member) cancel(step, move);
+    if (ledger_get(step, OF(item, ASKER)) == move->member) cancel_request(step, move);
     if (HOLDER(status_of(step, reply)) == move->member &&
         (unanswered = clear_up(step, move, reply)))
-        set(step, OF(item, OUTCOME), ASKED), tell_asker(step, move, item);
+        ledger_set(step, OF(item, OUTCOME), ASKED), note_asker(step, move, item);
     if (HOLDER(status_of(step, item)) != move->member) return MADE;
     const uint32_t state = state_of(step, item);
-    move->found.attempt = get(step, OF(item, ATTEMPT)), move->found.for_consumers = 1;
-    if (state != IS_TAKEN && !(state == DRAINING && unanswered)) {
-        if (clear_up(step, move, item)) add_wide(step, move->found.outcome = UNFINISHED, 1);
+    move->found.attempt = ledger_get(step, OF(item, ATTEMPT)), move->found.for_consumers = 1;
+    if (state != TAKEN && !(state == DRAINING && unanswered)) {
+        if (clear_up(step, move, item)) ledger_add_wide(step, move->found.outcome = UNFINISHED, 1);
         return MADE;
     }
-    if (state == DRAINING) add_wide(step, DONE, -1);
+    if (state == DRAINING) ledger_add_wide(step, DONE, -1);
     if (!is_wanted(step, item)) {
-        add_wide(step, get(step, OF(item, OUTCOME)) == REPLIED ? DONE : CANCELLED, 1);
+        ledger_add_wide(step, ledger_get(step, OF(item, OUTCOME)) == REPLIED ? DONE : CANCELLED, 1);
     } else if (move->found.attempt <= move->retries) {
-        add_wide(step, move->found.outcome = REDELIVERED, 1);
+        ledger_add_wide(step, move->found.outcome = REDELIVERED, 1);
         return offer_again(step, move, item), MADE;
     } else {
-        add_wide(step, move->found.outcome = LOST, 1);
-        if (get(step, OF(item, OUTCOME))) set(step, OF(item, OUTCOME), GIVEN_UP);
-        set(step, OF(item, NUMBER), move->pid), tell_asker(step, move, item);
+        ledger_add_wide(step, move->found.outcome = LOST, 1);
+        if (ledger_get(step, OF(item, OUTCOME))) ledger_set(step, OF(item, OUTCOME), GIVEN_UP);
+        ledger_set(step, OF(item, NUMBER), move->pid), note_asker(step, move, item);
     }
     return vacate(step, move, item), MADE;
 }
 
 /* Making moves, and waking those whom they concern. */
 
-ItemHeader *header_of(const Queue *queue, uint32_t record) {
+ItemHeader *item_header(const Queue *queue, uint32_t record) {
     return (ItemHeader *)(queue->headers + (size_t)ITEM_HEADER_BYTES * (record - 1));
 }
 
@@ -314,8 +325,8 @@ void spread_news(SharedCell *shared) {
     cell_promise(&cell, cell_promised(&cell) + 1);
 }
 
-void tell(const Queue *queue, uint32_t asker, uint32_t item) {
-    atomic_fetch_add(&header_of(queue, item + queue->items)->news, 1);
+void wake_asker(const Queue *queue, uint32_t asker, uint32_t item) {
+    atomic_fetch_add(&item_header(queue, item + queue->items)->news, 1);
     spread_news(&queue->control->answers[asker % MOST_WRITERS]);
 }
 
@@ -326,10 +337,10 @@ static int run(Step *step, void *argument) {
 }
 
 int make_move(const Queue *queue, Move *move) {
-    const int result = take_step(&queue->ledger, run, move);
+    const int result = ledger_step(&queue->ledger, run, move);
     if (result == BROKEN) return result;
     if (move->found.for_consumers) spread_news(&queue->control->arrivals);
     if (move->found.for_producers) spread_news(&queue->control->room);
-    if (move->found.asker) tell(queue, move->found.asker, move->found.asked);
+    if (move->found.asker) wake_asker(queue, move->found.asker, move->found.asked);
     return result;
 }

@@ -27,7 +27,7 @@ enum { OPEN, CLOSING, DESERTED }; /* DESERTED: it is closing, and has no consume
 
 /* The ledger's first words. A list is its first and its last record. */
 enum {
-    STAGE,
+    PHASE,
     SPARE, /* a stack of free records */
     FRESH, /* how many have ever been used */
     DEPTH,
@@ -76,7 +76,7 @@ enum {
 };
 
 /* UNLISTED waits too, but has no place among the waiters. */
-enum { IS_FREE, UNLISTED, WAITING, FILLING, READY, IS_TAKEN, DRAINING, SPENT };
+enum { FREE, UNLISTED, WAITING, FILLING, READY, TAKEN, DRAINING, SPENT };
 enum { NO_REQUEST, ASKED, REPLIED, REFUSED, GIVEN_UP }; /* outcomes */
 
 #define OF_ARENA(arena, word) (ARENAS + ARENA_WORDS * (uint32_t)(arena) + (word))
@@ -100,22 +100,22 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t put, got, consumes, left, id, pid;
     char program[80];
-} Row;
+} MemberRow;
 
 typedef struct {
     _Atomic uint64_t head;
     char reserved[504];
     SharedCell arrivals, room; /* a promise counts the news, for consumers and for producers */
     char more_reserved[2560];
-    Row rows[MOST_WRITERS];
+    MemberRow rows[MOST_WRITERS];
     SharedCell answers[MOST_WRITERS]; /* where each member's askers sleep */
     Logged logs[MOST_WRITERS][LOG_LENGTH];
     _Atomic uint64_t words[]; /* and after those, at a multiple of their size, the headers */
-} Control;
+} QueueControl;
 
 typedef struct {
     Ledger ledger; /* its writer is this member */
-    Control *control;
+    QueueControl *control;
     char *headers;
     Mark *marks;
     uint32_t items, capacity[2];
@@ -147,9 +147,9 @@ typedef struct Move {
 int arena_of(Step *step, uint32_t record);
 uint32_t linked_at(Step *step, uint32_t index); /* a record that exists, or 0 */
 /* `links` is LOWER or BEFORE, and `after` is 0 for the front. */
-void insert(Step *step, uint32_t list, int links, uint32_t after, uint32_t record);
-void append(Step *step, uint32_t list, uint32_t record);
-void unlist(Step *step, uint32_t list, int links, uint32_t record);
+void list_insert(Step *step, uint32_t list, int links, uint32_t after, uint32_t record);
+void list_append(Step *step, uint32_t list, uint32_t record);
+void list_remove(Step *step, uint32_t list, int links, uint32_t record);
 void set_status(Step *step, uint32_t record, uint32_t state, uint32_t holder, int marked);
 int find_room(Step *step, Move *move, uint32_t record);
 void stop_waiting(Step *step, uint32_t record);
@@ -161,12 +161,12 @@ enum { MADE, NOT_YET, NO_RECORD, UNWANTED, SHUT, DRAINED, STALE, TWICE, ORPHANED
 
 int make_move(const Queue *queue, Move *move); /* or BROKEN. It wakes those whom that concerns. */
 void spread_news(SharedCell *cell);
-void tell(const Queue *queue, uint32_t asker, uint32_t item);
-ItemHeader *header_of(const Queue *queue, uint32_t record);
-int claim(Step *, Move *), place(Step *, Move *), sweep(Step *, Move *),
-    publish_record(Step *, Move *), take(Step *, Move *), put_back(Step *, Move *),
-    let_go(Step *, Move *), collect(Step *, Move *), cancel(Step *, Move *),
-    dismiss(Step *, Move *);
+void wake_asker(const Queue *queue, uint32_t asker, uint32_t item);
+ItemHeader *item_header(const Queue *queue, uint32_t record);
+int claim_record(Step *, Move *), place_record(Step *, Move *), sweep_drained(Step *, Move *),
+    publish_record(Step *, Move *), take_item(Step *, Move *), put_back_record(Step *, Move *),
+    release_record(Step *, Move *), collect_reply(Step *, Move *), cancel_request(Step *, Move *),
+    dismiss_item(Step *, Move *);
 
 /* board.c and entry.c */
 

@@ -8,7 +8,8 @@
 #define WAITERS_TIME 0.5 /* for the first waiter to come for its room */
 #define MOST_ITEMS 16384
 
-_Static_assert(offsetof(Control, rows) == 4096 && sizeof(Row) == 128, "the layout is fixed");
+_Static_assert(offsetof(QueueControl, rows) == 4096 && sizeof(MemberRow) == 128,
+               "the layout is fixed");
 
 int board_check(Board *self) {
     if (self->born != forks) return raise_made(PyObject_CallNoArgs(linked.inherited));
@@ -32,7 +33,7 @@ int board_move(Board *self, Move *move) {
 /* Raises if the owner has gone, unless it closed cleanly, the arenas outlive it, and the caller
  * need not wait. */
 int board_check_owner(Board *self, int would_wait) {
-    if (!board_orphaned(self) || (!would_wait && self->lasting && peek_at(self, STAGE) != OPEN))
+    if (!board_orphaned(self) || (!would_wait && self->lasting && peek_at(self, PHASE) != OPEN))
         return 0;
     return RAISE(self, "refusal", "i", ORPHANED);
 }
@@ -60,7 +61,7 @@ PyObject *board_blockers(Board *self, SharedCell *cell, _Atomic uint64_t *word, 
 }
 
 static int try_once(Board *self, Entry *entry, Move *move) {
-    if (entry->role == WAITS) move->make = place, move->record = entry->record;
+    if (entry->role == WAITS) move->make = place_record, move->record = entry->record;
     const int result = board_move(self, move);
     if (result != MADE && result != NOT_YET) return result;
     if (move->found.units != entry->units) return MALFORMED("a queue's records are damaged");
@@ -72,14 +73,14 @@ PyObject *board_place(Board *self, Entry *entry, int insists) {
     SharedCell *room = &self->queue.control->room;
     const uint64_t seen = atomic_load(&room->promised);
     const int arena = entry->parent != NULL;
-    Move move = {.make = claim,
+    Move move = {.make = claim_record,
                  .record = arena ? entry->parent->record : 0,
                  .units = entry->units,
                  .insists = (char)insists};
     if (board_check(self) < 0 || board_check_owner(self, 0) < 0) return NULL;
     int result = try_once(self, entry, &move);
     if (result == NOT_YET || result == NO_RECORD) {
-        Move sweeping = {.make = sweep};
+        Move sweeping = {.make = sweep_drained};
         while ((result = board_move(self, &sweeping)) == NOT_YET) {}
         if (result < 0) return NULL;
         if (move.found.idle_window && self->idle[arena].window != move.found.idle_window)
@@ -117,16 +118,17 @@ static PyObject *py_entry(Board *self, PyObject *const *args, Py_ssize_t count) 
 /* The next item's entry, or the blockers. With no stream it takes nothing, and gives True. */
 static PyObject *py_take(PyObject *object, PyObject *stream) {
     Board *self = (Board *)object;
-    Control *control = self->queue.control;
-    Row *row = &control->rows[self->queue.ledger.writer];
+    QueueControl *control = self->queue.control;
+    MemberRow *row = &control->rows[self->queue.ledger.writer];
     if (stream != Py_None && !expect_type(stream, stream_type)) return NULL;
     Entry *entry = stream == Py_None ? NULL : entry_new(self, (Stream *)stream);
     if (stream != Py_None && !entry) return NULL;
     const uint64_t seen = atomic_load(&control->arrivals.promised);
-    Move move = {.make = take, .member = self->holding || board_orphaned(self), .peeks = !entry};
+    Move move = {
+        .make = take_item, .member = self->holding || board_orphaned(self), .peeks = !entry};
     int result = board_check(self);
     /* A queue that is closed and empty just ends, whether or not its owner is still there. */
-    if (!result && (peek_at(self, STAGE) == OPEN || peek_at(self, DEPTH)))
+    if (!result && (peek_at(self, PHASE) == OPEN || peek_at(self, DEPTH)))
         result = board_check_owner(self, 0);
     if (!result && !atomic_load(&row->consumes)) atomic_store(&row->consumes, 1);
     if (!result) result = board_move(self, &move);
@@ -161,14 +163,14 @@ typedef struct {
 } Reading;
 
 static int read_totals(Step *step, Move *move) {
-    for (uint32_t i = 0; i < RECORDS; i++) ((Reading *)move)->words[i] = get(step, i);
+    for (uint32_t i = 0; i < RECORDS; i++) ((Reading *)move)->words[i] = ledger_get(step, i);
     return MADE;
 }
 
 /* The ledger's words before its records, as they were at one moment. */
 static PyObject *py_totals(PyObject *object, PyObject *unused) {
     Board *self = (Board *)object;
-    Move sweeping = {.make = sweep};
+    Move sweeping = {.make = sweep_drained};
     Reading reading = {.move = {.make = read_totals}};
     int result = self->born == forks ? NOT_YET : board_check(self);
     while (result == NOT_YET) result = board_move(self, &sweeping);
@@ -190,7 +192,7 @@ static PyObject *py_records(PyObject *object, PyObject *args) {
             const Mark *mark = &self->queue.marks[record - 1];
             const int settled =
                 !MARKED(status) || atomic_load(&mark->reached) >= atomic_load(&mark->wanted);
-            if (STATE(status) == IS_FREE) continue;
+            if (STATE(status) == FREE) continue;
             PyObject *row =
                 Py_BuildValue("IiIIIiII", item, record != item, STATE(status), HOLDER(status),
                               peek_at(self, OF(item, ASKER)) % MOST_WRITERS, settled,
@@ -206,7 +208,7 @@ static PyObject *py_records(PyObject *object, PyObject *args) {
 /* (item, member, pid, retries) gives the item's fate (a count's index, or 0) and its attempt. */
 static PyObject *py_dismiss(PyObject *object, PyObject *args) {
     Board *self = (Board *)object;
-    Move move = {.make = dismiss};
+    Move move = {.make = dismiss_item};
     if (!PyArg_ParseTuple(args, "IIII", &move.record, &move.member, &move.pid, &move.retries))
         return NULL;
     if (!move.member || !move.record || move.record > self->queue.items)
@@ -216,13 +218,13 @@ static PyObject *py_dismiss(PyObject *object, PyObject *args) {
                : Py_BuildValue("II", move.found.outcome, move.found.attempt);
 }
 
-static int enter_stage(Step *step, Move *move) {
-    set(step, STAGE, move->member);
+static int enter_phase(Step *step, Move *move) {
+    ledger_set(step, PHASE, move->member);
     return move->found.for_consumers = move->found.for_producers = 1, MADE;
 }
 
-static PyObject *py_set_stage(PyObject *self, PyObject *args) {
-    Move move = {.make = enter_stage};
+static PyObject *py_set_phase(PyObject *self, PyObject *args) {
+    Move move = {.make = enter_phase};
     if (!PyArg_ParseTuple(args, "I", &move.member) || board_move((Board *)self, &move) < 0)
         return NULL;
     Py_RETURN_NONE;
@@ -235,13 +237,13 @@ static PyObject *py_wake_all(PyObject *object, PyObject *unused) {
     spread_news(&queue->control->arrivals), spread_news(&queue->control->room);
     for (uint32_t item = 1; item <= queue->items && item <= fresh; item++) {
         const uint32_t asker = peek_at((Board *)object, OF(item, ASKER));
-        if (asker) tell(queue, asker, item);
+        if (asker) wake_asker(queue, asker, item);
     }
     Py_RETURN_NONE;
 }
 
 static size_t headers_at(uint32_t items) {
-    const size_t end = sizeof(Control) + 8 * (size_t)OF(2 * items + 1, 0);
+    const size_t end = sizeof(QueueControl) + 8 * (size_t)OF(2 * items + 1, 0);
     return end + -end % ITEM_HEADER_BYTES;
 }
 
@@ -262,7 +264,7 @@ static int board_init(Board *self, PyObject *args, PyObject *kwargs) {
                           &member, &lasting) ||
         check_items(queue->items) < 0)
         return -1;
-    Control *control = queue->control;
+    QueueControl *control = queue->control;
     queue->ledger = (Ledger){&control->head, control->words, control->logs,
                              OF(2 * queue->items + 1, 0), member};
     queue->headers = (char *)control + headers_at(queue->items);
@@ -286,7 +288,7 @@ static PyMethodDef board_methods[] = {
     {"totals", py_totals, METH_NOARGS, NULL},
     {"raw_records", py_records, METH_VARARGS, NULL},
     {"dismiss", py_dismiss, METH_VARARGS, NULL},
-    {"set_stage", py_set_stage, METH_VARARGS, NULL},
+    {"set_phase", py_set_phase, METH_VARARGS, NULL},
     {"wake_all", py_wake_all, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

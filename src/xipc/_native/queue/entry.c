@@ -5,7 +5,7 @@
  */
 #include "core/queue.h"
 
-static Row *row_of(const Board *board) {
+static MemberRow *row_of(const Board *board) {
     return &board->queue.control->rows[board->queue.ledger.writer];
 }
 static int is_item(const Entry *self) { return self->record <= self->board->queue.items; }
@@ -47,7 +47,7 @@ static int rejoin(Entry *self) {
 }
 
 static void write_failure(Entry *self, PyObject *why) {
-    ItemHeader *header = header_of(&self->board->queue, self->record + self->board->queue.items);
+    ItemHeader *header = item_header(&self->board->queue, self->record + self->board->queue.items);
     const size_t size = why ? (size_t)PyBytes_Size(why) : 0;
     header->head = (Head){0, size < ITEM_HEADER_ROOM ? (uint32_t)size : ITEM_HEADER_ROOM, 0};
     if (size) memcpy(&header->head + 1, PyBytes_AsString(why), header->head.body);
@@ -56,7 +56,7 @@ static void write_failure(Entry *self, PyObject *why) {
 /* Gives up the entry's record or request, without Python. `why` is an exception's text, or NULL. */
 static int give_up(Entry *self, int role, int marked, PyObject *why) {
     Board *board = self->board;
-    Move move = {.make = role == ASKS ? cancel : let_go,
+    Move move = {.make = role == ASKS ? cancel_request : release_record,
                  .record = self->record,
                  .member = board->queue.ledger.writer,
                  .marked = (char)marked};
@@ -72,7 +72,7 @@ static int give_up(Entry *self, int role, int marked, PyObject *why) {
 
 static void undo_taking(Entry *self) {
     Board *board = self->board;
-    Move move = {.make = put_back, .record = self->record};
+    Move move = {.make = put_back_record, .record = self->record};
     make_move(&board->queue, &move);
     self->delivered = 0;
     if (!is_item(self)) {
@@ -146,7 +146,7 @@ static PyObject *py_publish(Entry *self, PyObject *const *args, Py_ssize_t count
     const int marked = mark(self, args[2] == Py_True ? BUSY : MAYBE_IDLE);
     /* Other threads have run meanwhile. From here to the move, none does. */
     if (marked < 0 || expect_role(self, FILLS, FILLS) < 0 || board_check_owner(board, 0) < 0 ||
-        write_header((char *)&header_of(&board->queue, self->record)->head, ITEM_HEADER_ROOM, 1,
+        write_header((char *)&item_header(&board->queue, self->record)->head, ITEM_HEADER_ROOM, 1,
                      args[0], args[1]) < 0)
         return NULL;
     Move move = {.make = publish_record,
@@ -165,7 +165,7 @@ static PyObject *py_publish(Entry *self, PyObject *const *args, Py_ssize_t count
 
 static PyObject *failure_of(Entry *self, const Move *move) {
     const Head *shared =
-        &header_of(&self->board->queue, self->record + self->board->queue.items)->head;
+        &item_header(&self->board->queue, self->record + self->board->queue.items)->head;
     const Head head = *shared;
     PyObject *error = move->found.outcome == GIVEN_UP ? ASK(self->board, "given_up", "II",
                                                             move->found.attempt, move->found.start)
@@ -183,9 +183,9 @@ static PyObject *py_collect(PyObject *object, PyObject *stream) {
     if (expect_role(self, ASKS, ASKS) < 0 || board_check_owner(board, 0) < 0 ||
         (stream != Py_None && !expect_type(stream, stream_type)))
         return NULL;
-    _Atomic uint64_t *news = &header_of(&board->queue, self->record + board->queue.items)->news;
+    _Atomic uint64_t *news = &item_header(&board->queue, self->record + board->queue.items)->news;
     const uint64_t seen = atomic_load(news);
-    Move move = {.make = collect, .record = self->record, .peeks = stream == Py_None};
+    Move move = {.make = collect_reply, .record = self->record, .peeks = stream == Py_None};
     const int result = board_move(board, &move);
     if (result < 0) return NULL;
     if (result == NOT_YET)
@@ -202,7 +202,7 @@ static PyObject *py_collect(PyObject *object, PyObject *stream) {
 static PyObject *py_header(PyObject *object, PyObject *unused) {
     Entry *self = (Entry *)object;
     if (expect_role(self, HOLDS, HOLDS) < 0) return NULL;
-    const Head *shared = &header_of(&self->board->queue, self->record)->head, head = *shared;
+    const Head *shared = &item_header(&self->board->queue, self->record)->head, head = *shared;
     const char *bytes = (const char *)(shared + 1);
     PyObject *contents =
         check_head(&head, ITEM_HEADER_ROOM) < 0

@@ -1,4 +1,4 @@
-/* An area with no ring around it, for Python to take a queue's steps on. See area.h. */
+/* ItemMemory: the MessageMemory of a queue's items or replies, on which Python takes the steps. */
 #include "arrays/message_memory.h"
 
 /* `Tensors`, with the attributes of Python's Outgoing. */
@@ -55,12 +55,12 @@ PyType_Spec usual_spec = {
 };
 
 /* (skeleton, leaves, exchange, retirer) gives None unless it is the usual message. */
-static PyObject *py_read(Area *self, PyObject *const *args, Py_ssize_t count) {
+static PyObject *py_read(MessageMemory *self, PyObject *const *args, Py_ssize_t count) {
     Tensors tensors;
     if (!expect_arguments(count, 4) || !expect_type(args[3], retirer_type)) return NULL;
     const int usual = tensors_read(self, args[0], args[1], args[2], &tensors);
     if (usual <= 0) return usual ? NULL : Py_NewRef(Py_None);
-    Usual *made = area_track(self, tensors.route.stream) < 0
+    Usual *made = memory_track(self, tensors.route.stream) < 0
                       ? NULL
                       : (Usual *)PyType_GenericAlloc(usual_type, 0);
     if (!made) return tensors_clear(&tensors), NULL;
@@ -69,15 +69,16 @@ static PyObject *py_read(Area *self, PyObject *const *args, Py_ssize_t count) {
 }
 
 /* (framework, stream) gives the answer of `resolve`. */
-static PyObject *py_route(Area *self, PyObject *const *args, Py_ssize_t count) {
+static PyObject *py_route(MessageMemory *self, PyObject *const *args, Py_ssize_t count) {
     Route route;
-    if (!expect_arguments(count, 2) || area_route(self, args[0], args[1], &route) < 0) return NULL;
-    if (area_track(self, route.stream) < 0) Py_CLEAR(route.held);
+    if (!expect_arguments(count, 2) || memory_route(self, args[0], args[1], &route) < 0)
+        return NULL;
+    if (memory_track(self, route.stream) < 0) Py_CLEAR(route.held);
     return route.held;
 }
 
 /* (route, owner, start, layouts, offsets) gives None if Python is to make the arrays. */
-static PyObject *py_tensors(Area *self, PyObject *const *args, Py_ssize_t count) {
+static PyObject *py_tensors(MessageMemory *self, PyObject *const *args, Py_ssize_t count) {
     Route route;
     PyObject *reusable;
     uint64_t start;
@@ -86,34 +87,38 @@ static PyObject *py_tensors(Area *self, PyObject *const *args, Py_ssize_t count)
         !PyArg_ParseTuple(args[0], "OOO!O", &route.maker, &route.exchange, stream_type,
                           &route.stream, &reusable))
         return NULL;
-    if (!area_makes_tensors(self, &route)) Py_RETURN_NONE;
-    return area_tensors(self, args[1], start, route.exchange, args[3], args[4]);
+    if (!memory_makes_tensors(self, &route)) Py_RETURN_NONE;
+    return memory_tensors(self, args[1], start, route.exchange, args[3], args[4]);
 }
 
-static int bare_init(Area *self, PyObject *fields, PyObject *kwargs) {
-    return area_init(self, fields);
+static int item_memory_init(MessageMemory *self, PyObject *fields, PyObject *kwargs) {
+    return memory_init(self, fields);
 }
 
-static void bare_dealloc(Area *self) {
-    area_clear(self);
+static void item_memory_dealloc(MessageMemory *self) {
+    memory_clear(self);
     free_instance(OBJECT(self));
 }
 
-static PyMethodDef area_methods[] = {
+static PyMethodDef item_memory_methods[] = {
     {"read_usual", FAST(py_read), NULL},
     {"route", FAST(py_route), NULL},
     {"tensors", FAST(py_tensors), NULL},
     {NULL, NULL, 0, NULL},
 };
 
-static PyType_Slot area_slots[] = {
+static PyType_Slot item_memory_slots[] = {
     {Py_tp_new, PyType_GenericNew},
-    {Py_tp_init, bare_init},
-    {Py_tp_dealloc, bare_dealloc},
-    {Py_tp_methods, area_methods},
+    {Py_tp_init, item_memory_init},
+    {Py_tp_dealloc, item_memory_dealloc},
+    {Py_tp_methods, item_memory_methods},
     {0, NULL},
 };
 
-PyType_Spec area_spec = {
-    "xipc._native.ext.Area", sizeof(Area), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, area_slots,
+PyType_Spec item_memory_spec = {
+    "xipc._native.ext.ItemMemory",
+    sizeof(MessageMemory),
+    0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    item_memory_slots,
 };

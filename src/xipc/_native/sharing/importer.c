@@ -2,11 +2,12 @@
  * table.
  *
  * It gives None for anything else, having taken nothing, and the general import then does the work
- * or words the error. The tensors hold a Hold in place of a Lease and its Storages. Python makes
- * those from it ("books" it) only if the memory is later looked up, to be copied or passed on. */
+ * or words the error. The tensors hold a BareLease in place of a Lease and its Storages. Python
+ * makes those from it ("books" it) only if the memory is later looked up, to be copied or passed
+ * on. */
 #include "native.h"
 
-/* Imports from one connection, which it keeps in use until its last Hold has been retired. */
+/* Imports from one connection, which it keeps in use until its last BareLease has been retired. */
 typedef struct {
     PyObject_HEAD
     PyObject *table, *context, *exchange, *retirer;
@@ -17,24 +18,24 @@ typedef struct {
 
 enum { BLOCK, ADDRESS, SIZE, ON_HOST, USED, ROW };
 
-typedef struct Hold {
+typedef struct BareLease {
     PyObject_HEAD
-    struct Hold *next, **link; /* link is NULL once it is booked */
+    struct BareLease *next, **link; /* link is NULL once it is booked */
     Importer *importer;
     PyObject *claim, *kept; /* a list: the importer, the claim, the blocks, and what booking made */
     Stream *stream;         /* NULL for host memory */
-} Hold;
+} BareLease;
 
-static Hold *unbooked;
+static BareLease *unbooked;
 
-static void unlist(Hold *hold) {
-    if (!hold->link) return;
-    *hold->link = hold->next;
-    if (hold->next) hold->next->link = hold->link;
-    hold->link = NULL;
+static void unlist(BareLease *lease) {
+    if (!lease->link) return;
+    *lease->link = lease->next;
+    if (lease->next) lease->next->link = lease->link;
+    lease->link = NULL;
 }
 
-static void hold_dealloc(Hold *self) {
+static void bare_lease_dealloc(BareLease *self) {
     unlist(self);
     if (self->kept && self->importer->born == forks)
         retire_claim(self->importer->retirer, self->stream, self->kept, self->claim);
@@ -42,31 +43,31 @@ static void hold_dealloc(Hold *self) {
     free_instance(OBJECT(self));
 }
 
-static PyType_Slot hold_slots[] = {{Py_tp_dealloc, hold_dealloc}, {0, NULL}};
+static PyType_Slot bare_lease_slots[] = {{Py_tp_dealloc, bare_lease_dealloc}, {0, NULL}};
 
-PyType_Spec hold_spec = {
-    "xipc._native.ext.Hold",
-    sizeof(Hold),
+PyType_Spec bare_lease_spec = {
+    "xipc._native.ext.BareLease",
+    sizeof(BareLease),
     0,
     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    hold_slots,
+    bare_lease_slots,
 };
 
-/* Books every Hold. Python makes one such call at a time. A Hold stays listed until it is booked,
- * so that no other thread finds the list empty before the storages exist. */
+/* Books every BareLease. Python makes one such call at a time. A BareLease stays listed until it is
+ * booked, so that no other thread finds the list empty before the storages exist. */
 static PyObject *book_imports(PyObject *module, PyObject *unused) {
     while (unbooked) {
-        Hold *hold = (Hold *)Py_NewRef(OBJECT(unbooked));
+        BareLease *lease = (BareLease *)Py_NewRef(OBJECT(unbooked));
         PyObject *made = NULL;
         int result = 0;
-        if (hold->importer->born == forks) {
-            claim_share(hold->claim);
-            made = ASK(hold->importer, "book", "OO", hold->claim,
-                       hold->stream ? OBJECT(hold->stream) : Py_None);
-            result = made ? PyList_Append(hold->kept, made) : -1;
+        if (lease->importer->born == forks) {
+            claim_share(lease->claim);
+            made = ASK(lease->importer, "book", "OO", lease->claim,
+                       lease->stream ? OBJECT(lease->stream) : Py_None);
+            result = made ? PyList_Append(lease->kept, made) : -1;
         }
-        if (!result) unlist(hold);
-        RELEASE(made, hold);
+        if (!result) unlist(lease);
+        RELEASE(made, lease);
         if (result < 0) return NULL;
     }
     Py_RETURN_NONE;
@@ -87,15 +88,16 @@ static long long number(PyObject *tuple, Py_ssize_t index) {
     return PyLong_AsLongLong(PyTuple_GetItem(tuple, index));
 }
 
-/* A region's mapping, which `hold` then keeps. NULL if there is none. The row must be the one that
+/* A region's mapping, which `lease` then keeps. NULL if there is none. The row must be the one that
  * it was mapped from, or booking would refuse an import that has succeeded. */
-static PyObject *mapping_of(Hold *hold, PyObject *region) {
+static PyObject *mapping_of(BareLease *lease, PyObject *region) {
     enum { ID };
     PyObject *fields = fields_of(region, linked.region), *mapping = NULL;
     if (fields)
-        mapping = Py_XNewRef(PyDict_GetItem(hold->importer->mappings, PyTuple_GetItem(fields, ID)));
+        mapping =
+            Py_XNewRef(PyDict_GetItem(lease->importer->mappings, PyTuple_GetItem(fields, ID)));
     if (mapping && (PyObject_RichCompareBool(region, PyList_GetItem(mapping, ROW), Py_EQ) < 1 ||
-                    PyList_Append(hold->kept, PyList_GetItem(mapping, BLOCK)) < 0))
+                    PyList_Append(lease->kept, PyList_GetItem(mapping, BLOCK)) < 0))
         Py_CLEAR(mapping);
     if (mapping) PyList_SetItem(mapping, USED, Py_NewRef(Py_True));
     Py_XDECREF(fields);
@@ -103,9 +105,9 @@ static PyObject *mapping_of(Hold *hold, PyObject *region) {
 }
 
 /* 1 if the exporter's work has finished, 0 if not, and -1 if that cannot be seen from here. */
-static int is_reached(Hold *hold, PyObject *fence) {
+static int is_reached(BareLease *lease, PyObject *fence) {
     PyObject *fields = PyObject_CallFunctionObjArgs(linked.astuple, fence, NULL);
-    PyObject *page = fields ? mapping_of(hold, PyTuple_GetItem(fields, 0)) : NULL;
+    PyObject *page = fields ? mapping_of(lease, PyTuple_GetItem(fields, 0)) : NULL;
     int reached = -1;
     if (page && PyList_GetItem(page, ON_HOST) == Py_True) {
         const long long offset = number(fields, 1),
@@ -122,9 +124,10 @@ static int is_reached(Hold *hold, PyObject *fence) {
     return reached;
 }
 
-static PyObject *tensor_of(Hold *hold, PyObject *leaf, PyObject *mappings, PyObject *layouts) {
+static PyObject *tensor_of(BareLease *lease, PyObject *leaf, PyObject *mappings,
+                           PyObject *layouts) {
     enum { REGION, OFFSET, LAYOUT };
-    Importer *self = hold->importer;
+    Importer *self = lease->importer;
     PyObject *fields = fields_of(leaf, linked.array_leaf), *tensor = NULL;
     PyObject *mapping = fields ? PyList_GetItem(mappings, number(fields, REGION)) : NULL;
     PyObject *layout = mapping ? PyList_GetItem(layouts, number(fields, LAYOUT)) : NULL;
@@ -132,11 +135,11 @@ static PyObject *tensor_of(Hold *hold, PyObject *leaf, PyObject *mappings, PyObj
         const long long offset = number(fields, OFFSET),
                         size = PyLong_AsLongLong(PyList_GetItem(mapping, SIZE));
         const int on_host = PyList_GetItem(mapping, ON_HOST) == Py_True;
-        if (!on_host && !hold->stream)
-            hold->stream = exchange_current(self->exchange, self->context, self->place);
-        if ((on_host || hold->stream) && number(layout, LOW) >= -offset &&
+        if (!on_host && !lease->stream)
+            lease->stream = exchange_current(self->exchange, self->context, self->place);
+        if ((on_host || lease->stream) && number(layout, LOW) >= -offset &&
             number(layout, HIGH) <= size - offset)
-            tensor = exchange_make(self->exchange, OBJECT(hold),
+            tensor = exchange_make(self->exchange, OBJECT(lease),
                                    (uintptr_t)PyLong_AsVoidPtr(PyList_GetItem(mapping, ADDRESS)) +
                                        (uint64_t)offset,
                                    on_host ? (Place){1, 0} : self->place, layout);
@@ -161,9 +164,9 @@ static PyObject *layout_from(PyObject *row) {
     }
 
 /* NULL, with or without an error, if it is not the usual import. */
-static PyObject *rebuild(Hold *hold) {
+static PyObject *rebuild(BareLease *lease) {
     PyObject *grant =
-                 PyObject_CallFunctionObjArgs(linked.decode_entry, claim_grant(hold->claim), NULL),
+                 PyObject_CallFunctionObjArgs(linked.decode_entry, claim_grant(lease->claim), NULL),
              *root = NULL;
     PyObject *parts = grant ? PyObject_CallFunctionObjArgs(linked.astuple, grant, NULL) : NULL;
     PyObject *manifest =
@@ -177,32 +180,33 @@ static PyObject *rebuild(Hold *hold) {
     if (ok) {
         PyObject *fences = PyTuple_GetItem(parts, 1);
         for (Py_ssize_t i = 0; ok && i < PyList_Size(fences); i++)
-            ok = is_reached(hold, PyList_GetItem(fences, i)) > 0;
-        CONVERT(regions, ok, mapping_of(hold, item))
+            ok = is_reached(lease, PyList_GetItem(fences, i)) > 0;
+        CONVERT(regions, ok, mapping_of(lease, item))
         CONVERT(layouts, ok, layout_from(item))
-        CONVERT(leaves, ok, tensor_of(hold, item, regions, layouts))
+        CONVERT(leaves, ok, tensor_of(lease, item, regions, layouts))
     }
     if (ok && PyList_Size(ties))
-        ok = !CALL(hold->importer, "tie", "OOOO", hold, claim_grant(hold->claim), regions, leaves);
+        ok = !CALL(lease->importer, "tie", "OOOO", lease, claim_grant(lease->claim), regions,
+                   leaves);
     if (ok) root = tree_rebuild(skeleton, leaves);
     RELEASE(grant, parts, manifest);
     return root;
 }
 
 static PyObject *import_claimed(Importer *self, PyObject *claim) {
-    Hold *hold = (Hold *)PyType_GenericAlloc(hold_type, 0);
-    if (!hold) return NULL;
-    hold->importer = (Importer *)Py_NewRef(OBJECT(self)), hold->claim = Py_NewRef(claim);
-    PyObject *root = (hold->kept = Py_BuildValue("[OO]", self, claim)) ? rebuild(hold) : NULL;
+    BareLease *lease = (BareLease *)PyType_GenericAlloc(bare_lease_type, 0);
+    if (!lease) return NULL;
+    lease->importer = (Importer *)Py_NewRef(OBJECT(self)), lease->claim = Py_NewRef(claim);
+    PyObject *root = (lease->kept = Py_BuildValue("[OO]", self, claim)) ? rebuild(lease) : NULL;
     if (root) {
         claim_commit(claim);
-        if ((hold->next = unbooked)) unbooked->link = &hold->next;
-        unbooked = hold, hold->link = &unbooked;
+        if ((lease->next = unbooked)) unbooked->link = &lease->next;
+        unbooked = lease, lease->link = &unbooked;
     } else {
         claim_release(claim); /* at once, for the general import to claim it again */
-        Py_CLEAR(hold->kept);
+        Py_CLEAR(lease->kept);
     }
-    Py_DECREF(OBJECT(hold));
+    Py_DECREF(OBJECT(lease));
     return root;
 }
 

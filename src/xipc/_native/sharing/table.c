@@ -20,19 +20,19 @@
 #include <poll.h>
 #include <sys/random.h>
 
-#define ENTRIES 4096
-#define COLUMNS 64
+#define TABLE_ENTRIES 4096
+#define TABLE_COLUMNS 64
 #define ENTRY_BYTES 4096
 #define MOST_LEASES 255 /* of one process on one entry; the rest go by the socket */
 #define EXPORTER 255    /* the claimant, for a lease that the exporter grants over the socket */
 #define BATCH_TIME 1e-3
 #define MIX UINT64_C(0x9e3779b97f4a7c15)
 
-/* `state` is tag << 10 | claimant << 2 | phase. */
-enum { CLOSED, OPEN, CLAIMED };
-#define PHASE(state) ((state) & 3)
+/* `state` is tag << 10 | claimant << 2 | gate. */
+enum { ENTRY_CLOSED, ENTRY_OPEN, ENTRY_CLAIMED };
+#define GATE(state) ((state) & 3)
 #define TAG(state) ((state) & ~UINT64_C(1023))
-#define CLAIMED_BY(tag, claimant) ((tag) | (uint64_t)(claimant) << 2 | CLAIMED)
+#define CLAIMED_BY(tag, claimant) ((tag) | (uint64_t)(claimant) << 2 | ENTRY_CLAIMED)
 
 typedef struct {
     _Atomic uint64_t state;
@@ -40,28 +40,29 @@ typedef struct {
     _Atomic uint64_t expires; /* nanoseconds of CLOCK_MONOTONIC, or 0 */
     _Atomic uint32_t size, once;
     uint8_t reserved[32];
-    _Atomic uint8_t leases[COLUMNS];
+    _Atomic uint8_t leases[TABLE_COLUMNS];
     char grant[ENTRY_BYTES - 128];
-} Entry;
+} TableEntry;
 
 typedef struct {
     char magic[8];
     _Atomic uint32_t used;   /* no entry from here on has been used */
     _Atomic uint32_t asleep; /* the futex */
     uint8_t reserved[48];
-    _Atomic uint32_t epochs[COLUMNS]; /* raised when a column is cleared */
-    _Atomic uint64_t changed[ENTRIES / 64];
-    uint8_t padding[ENTRY_BYTES - 64 - 4 * COLUMNS - ENTRIES / 8];
-    Entry entries[ENTRIES];
-} Shared;
+    _Atomic uint32_t epochs[TABLE_COLUMNS]; /* raised when a column is cleared */
+    _Atomic uint64_t changed[TABLE_ENTRIES / 64];
+    uint8_t padding[ENTRY_BYTES - 64 - 4 * TABLE_COLUMNS - TABLE_ENTRIES / 8];
+    TableEntry entries[TABLE_ENTRIES];
+} SharedTable;
 
-_Static_assert(sizeof(Entry) == ENTRY_BYTES && sizeof(Shared) == (1 + ENTRIES) * ENTRY_BYTES,
+_Static_assert(sizeof(TableEntry) == ENTRY_BYTES &&
+                   sizeof(SharedTable) == (1 + TABLE_ENTRIES) * ENTRY_BYTES,
                "the table's layout is fixed");
 
 typedef struct {
     PyObject_HEAD
     PyObject *owner; /* keeps the pages mapped */
-    Shared *shared;
+    SharedTable *shared;
     /* An importer's */
     int column, socket;
     uint32_t epoch;
@@ -94,16 +95,16 @@ static int read_secret(PyObject *secret, unsigned *index, uint64_t *tag) {
     return *tag = TAG((halves[0] * MIX ^ halves[1]) * MIX), 1;
 }
 
-static int swap_state(Entry *entry, uint64_t from, uint64_t to) {
+static int swap_state(TableEntry *entry, uint64_t from, uint64_t to) {
     return atomic_compare_exchange_strong(&entry->state, &from, to);
 }
 
-static void wake_exporter(Shared *shared) {
+static void wake_exporter(SharedTable *shared) {
     if (atomic_load(&shared->asleep) && atomic_exchange(&shared->asleep, 0))
         futex_wake(&shared->asleep);
 }
 
-static void report_change(Shared *shared, unsigned index) {
+static void report_change(SharedTable *shared, unsigned index) {
     atomic_fetch_or(&shared->changed[index / 64], UINT64_C(1) << index % 64);
     wake_exporter(shared);
 }
@@ -128,9 +129,9 @@ void claim_release(PyObject *object) {
     Table *table = self->table;
     if (atomic_load(&self->shared)) return;
     if (self->born != forks || !atomic_exchange(&self->holding, 0) || !has_column(table)) return;
-    Entry *entry = &table->shared->entries[self->index];
+    TableEntry *entry = &table->shared->entries[self->index];
     if (atomic_exchange(&self->claiming, 0))
-        swap_state(entry, CLAIMED_BY(self->tag, table->column), self->tag | OPEN);
+        swap_state(entry, CLAIMED_BY(self->tag, table->column), self->tag | ENTRY_OPEN);
     count_lease(&entry->leases[table->column], -1);
     report_change(table->shared, self->index);
 }
@@ -142,17 +143,17 @@ static int exporter_is_there(const Table *table) {
 
 /* A Claim, or None if the entry cannot be claimed. The import then asks over the socket. */
 static PyObject *claim(Table *table, unsigned index, uint64_t tag) {
-    if (index >= ENTRIES || table->column < 0) Py_RETURN_NONE;
-    Entry *entry = &table->shared->entries[index];
-    if (atomic_load(&entry->state) != (tag | OPEN) || !has_column(table)) Py_RETURN_NONE;
+    if (index >= TABLE_ENTRIES || table->column < 0) Py_RETURN_NONE;
+    TableEntry *entry = &table->shared->entries[index];
+    if (atomic_load(&entry->state) != (tag | ENTRY_OPEN) || !has_column(table)) Py_RETURN_NONE;
     Claim *self = (Claim *)PyType_GenericAlloc(claim_type, 0);
     if (!self) return NULL;
     self->table = (Table *)Py_NewRef(OBJECT(table));
     self->index = index, self->tag = tag, self->born = forks;
     int won = self->holding = count_lease(&entry->leases[table->column], 1);
     if (won && atomic_load(&entry->once))
-        won = self->claiming = swap_state(entry, tag | OPEN, CLAIMED_BY(tag, table->column));
-    else if (won) won = atomic_load(&entry->state) == (tag | OPEN);
+        won = self->claiming = swap_state(entry, tag | ENTRY_OPEN, CLAIMED_BY(tag, table->column));
+    else if (won) won = atomic_load(&entry->state) == (tag | ENTRY_OPEN);
     const uint64_t expires = atomic_load(&entry->expires), size = atomic_load(&entry->size);
     won = won && size <= sizeof entry->grant && (!expires || now() * 1e9 < (double)expires);
     if (won && exporter_is_there(table)) {
@@ -170,14 +171,14 @@ PyObject *table_claim(PyObject *self, PyObject *secret) {
 }
 
 static PyObject *table_claim_name(PyObject *self, PyObject *digest) {
-    Shared *shared = ((Table *)self)->shared;
+    SharedTable *shared = ((Table *)self)->shared;
     uint64_t name;
     if (!as_u64(digest, &name)) return NULL;
-    for (unsigned index = 0, used = atomic_load(&shared->used); index < used && index < ENTRIES;
-         index++) {
+    for (unsigned index = 0, used = atomic_load(&shared->used);
+         index < used && index < TABLE_ENTRIES; index++) {
         uint64_t state =
             atomic_load(&shared->entries[index].state); /* first: its tag guards the name */
-        if (PHASE(state) == OPEN && atomic_load(&shared->entries[index].name) == name)
+        if (GATE(state) == ENTRY_OPEN && atomic_load(&shared->entries[index].name) == name)
             return claim((Table *)self, index, TAG(state));
     }
     Py_RETURN_NONE;
@@ -190,8 +191,8 @@ void claim_commit(PyObject *object) {
     Claim *self = (Claim *)object;
     Table *table = self->table;
     if (atomic_exchange(&self->claiming, 0)) {
-        Entry *entry = &table->shared->entries[self->index];
-        swap_state(entry, CLAIMED_BY(self->tag, table->column), self->tag | CLOSED);
+        TableEntry *entry = &table->shared->entries[self->index];
+        swap_state(entry, CLAIMED_BY(self->tag, table->column), self->tag | ENTRY_CLOSED);
         report_change(table->shared, self->index);
     }
 }
@@ -231,25 +232,25 @@ static void claim_dealloc(Claim *self) {
 
 /* The exporter's side. It names an entry by the export's secret. */
 
-static Entry *entry_of(Table *self, PyObject *secret, uint64_t *tag) {
+static TableEntry *entry_of(Table *self, PyObject *secret, uint64_t *tag) {
     unsigned index;
     if (!read_secret(secret, &index, tag)) return NULL;
-    if (index < ENTRIES) return &self->shared->entries[index];
-    return (Entry *)PyErr_Format(PyExc_IndexError, "there is no entry %u", index);
+    if (index < TABLE_ENTRIES) return &self->shared->entries[index];
+    return (TableEntry *)PyErr_Format(PyExc_IndexError, "there is no entry %u", index);
 }
 
 static PyObject *table_close(PyObject *self, PyObject *secret) {
     uint64_t tag;
-    Entry *entry = entry_of((Table *)self, secret, &tag);
-    if (entry) atomic_store(&entry->state, tag | CLOSED);
+    TableEntry *entry = entry_of((Table *)self, secret, &tag);
+    if (entry) atomic_store(&entry->state, tag | ENTRY_CLOSED);
     return entry ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *swap_as_exporter(PyObject *self, PyObject *secret, int reserving) {
     uint64_t tag;
-    Entry *entry = entry_of((Table *)self, secret, &tag);
+    TableEntry *entry = entry_of((Table *)self, secret, &tag);
     if (!entry) return NULL;
-    uint64_t open = tag | OPEN, reserved = CLAIMED_BY(tag, EXPORTER);
+    uint64_t open = tag | ENTRY_OPEN, reserved = CLAIMED_BY(tag, EXPORTER);
     return PyBool_FromLong(
         swap_state(entry, reserving ? open : reserved, reserving ? reserved : open));
 }
@@ -261,7 +262,7 @@ static PyObject *table_reopen(PyObject *self, PyObject *secret) {
     return swap_as_exporter(self, secret, 0);
 }
 
-static unsigned leases_in(const Table *self, Entry *entry, uint64_t columns) {
+static unsigned leases_in(const Table *self, TableEntry *entry, uint64_t columns) {
     unsigned total = 0;
     for (columns &= self->columns; columns; columns &= columns - 1)
         total += atomic_load(&entry->leases[__builtin_ctzll(columns)]);
@@ -269,17 +270,17 @@ static unsigned leases_in(const Table *self, Entry *entry, uint64_t columns) {
 }
 
 /* A state that is damaged counts as closed. Read the leases after this. */
-static int is_closed(Table *self, Entry *entry, uint64_t tag) {
+static int is_closed(Table *self, TableEntry *entry, uint64_t tag) {
     uint64_t state = atomic_load(&entry->state), claimant = state >> 2 & 255;
-    int known = claimant == EXPORTER || (claimant < COLUMNS && self->columns >> claimant & 1);
-    if (state == (tag | OPEN) || (known && state == CLAIMED_BY(tag, claimant))) return 0;
-    if (state != (tag | CLOSED)) atomic_store(&entry->state, tag | CLOSED);
+    int known = claimant == EXPORTER || (claimant < TABLE_COLUMNS && self->columns >> claimant & 1);
+    if (state == (tag | ENTRY_OPEN) || (known && state == CLAIMED_BY(tag, claimant))) return 0;
+    if (state != (tag | ENTRY_CLOSED)) atomic_store(&entry->state, tag | ENTRY_CLOSED);
     return 1;
 }
 
 static PyObject *table_look(PyObject *self, PyObject *secret) {
     uint64_t tag;
-    Entry *entry = entry_of((Table *)self, secret, &tag);
+    TableEntry *entry = entry_of((Table *)self, secret, &tag);
     if (!entry) return NULL;
     const int closed = is_closed((Table *)self, entry, tag);
     return Py_BuildValue("NI", PyBool_FromLong(closed),
@@ -309,7 +310,7 @@ static int collect(Table *self, PyObject *exports) {
                 continue;
             }
             atomic_fetch_and(changed, ~(bits & -bits));
-            Entry *entry = pair ? entry_of(self, PyTuple_GetItem(pair, 0), &tag) : NULL;
+            TableEntry *entry = pair ? entry_of(self, PyTuple_GetItem(pair, 0), &tag) : NULL;
             if (entry && !is_bare(pair)) result |= PyList_Append(exports, PyTuple_GetItem(pair, 1));
             else if (entry && is_closed(self, entry, tag) && !leases_in(self, entry, UINT64_MAX))
                 free_entry(self, index);
@@ -357,7 +358,7 @@ PyObject *table_enter(PyObject *object, PyObject *record, PyObject *grant, int o
     self->records[index] = pair, self->bare += is_bare(pair);
 
     uint64_t tag;
-    Entry *entry = entry_of(self, secret, &tag);
+    TableEntry *entry = entry_of(self, secret, &tag);
     memcpy(entry->grant, PyBytes_AsString(grant), (size_t)size);
     atomic_store_explicit(&entry->size, (uint32_t)size, memory_order_relaxed);
     atomic_store_explicit(&entry->once, (uint32_t)once, memory_order_relaxed);
@@ -365,7 +366,7 @@ PyObject *table_enter(PyObject *object, PyObject *record, PyObject *grant, int o
     atomic_store_explicit(&entry->expires, expires < 1e10 ? (uint64_t)(expires * 1e9) : 0,
                           memory_order_relaxed);
     if (index >= self->used) atomic_store(&self->shared->used, self->used = index + 1u);
-    atomic_store(&entry->state, tag | OPEN);
+    atomic_store(&entry->state, tag | ENTRY_OPEN);
     return secret;
 }
 
@@ -387,7 +388,7 @@ static PyObject *table_set_record(PyObject *object, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OO", &secret, &export) ||
         !(pair = PyTuple_Pack(2, secret, export)))
         return NULL;
-    Entry *entry = entry_of(self, secret, &tag);
+    TableEntry *entry = entry_of(self, secret, &tag);
     const unsigned index = entry ? (unsigned)(entry - self->shared->entries) : 0;
     const int there =
         entry && self->records[index] && PyTuple_GetItem(self->records[index], 0) == secret;
@@ -413,7 +414,7 @@ static PyObject *table_bare_records(PyObject *object, PyObject *unused) {
 
 static int as_column(PyObject *object, void *out) {
     long column = PyLong_AsLong(object);
-    if (column >= 0 && column < COLUMNS) return *(int *)out = (int)column, 1;
+    if (column >= 0 && column < TABLE_COLUMNS) return *(int *)out = (int)column, 1;
     if (!PyErr_Occurred()) PyErr_Format(PyExc_ValueError, "there is no column %ld", column);
     return 0;
 }
@@ -423,7 +424,7 @@ static PyObject *table_leases(PyObject *self, PyObject *args) {
     uint64_t tag;
     int column;
     if (!PyArg_ParseTuple(args, "OO&", &secret, as_column, &column)) return NULL;
-    Entry *entry = entry_of((Table *)self, secret, &tag);
+    TableEntry *entry = entry_of((Table *)self, secret, &tag);
     return entry ? PyLong_FromUnsignedLong(leases_in((Table *)self, entry, UINT64_C(1) << column))
                  : NULL;
 }
@@ -436,10 +437,10 @@ static PyObject *table_leased(PyObject *object, PyObject *lease) {
     if (PyBytes_Size(lease) == sizeof id) memcpy(&id, PyBytes_AsString(lease), sizeof id);
     if (PyErr_Occurred()) return NULL;
     if (memcmp(id.mark, LEASE_MARK, sizeof id.mark) || id.index >= self->used ||
-        id.column >= COLUMNS || !self->records[id.index])
+        id.column >= TABLE_COLUMNS || !self->records[id.index])
         Py_RETURN_NONE;
     PyObject *secret = PyTuple_GetItem(self->records[id.index], 0);
-    Entry *entry = entry_of(self, secret, &tag);
+    TableEntry *entry = entry_of(self, secret, &tag);
     return Py_NewRef(tag == id.tag && leases_in(self, entry, UINT64_C(1) << id.column) ? secret
                                                                                        : Py_None);
 }
@@ -469,9 +470,9 @@ static PyObject *table_clear(PyObject *object, PyObject *argument) {
     if (!as_column(argument, &column)) return NULL;
     atomic_fetch_add(&self->shared->epochs[column], 1);
     for (unsigned index = 0; index < self->used; index++) {
-        Entry *entry = &self->shared->entries[index];
+        TableEntry *entry = &self->shared->entries[index];
         uint64_t tag = TAG(atomic_load(&entry->state));
-        swap_state(entry, CLAIMED_BY(tag, column), tag | OPEN);
+        swap_state(entry, CLAIMED_BY(tag, column), tag | ENTRY_OPEN);
         atomic_store(&entry->leases[column], 0);
         report_change(self->shared, index); /* the importer may have died before reporting */
     }
@@ -508,7 +509,7 @@ static PyObject *table_await_changes(PyObject *object, PyObject *unused) {
 
 static PyObject *table_stop(PyObject *object, PyObject *unused) {
     Table *self = (Table *)object;
-    if (self->free_count < ENTRIES) Py_RETURN_FALSE;
+    if (self->free_count < TABLE_ENTRIES) Py_RETURN_FALSE;
     atomic_store(&self->stopped, 1);
     wake_exporter(self->shared);
     Py_RETURN_TRUE;
@@ -518,7 +519,7 @@ static PyObject *table_stop(PyObject *object, PyObject *unused) {
  */
 static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *owner;
-    Shared *shared;
+    SharedTable *shared;
     int column = -1, socket = -1;
     unsigned epoch = 0;
     if (!PyArg_ParseTuple(args, "OO&|O&Ii", &owner, as_address, &shared, as_column, &column, &epoch,
@@ -532,11 +533,11 @@ static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     self->owner = Py_NewRef(owner), self->shared = shared;
     self->column = column, self->epoch = epoch, self->socket = socket, self->born = forks;
     if (column >= 0) return OBJECT(self);
-    self->records = calloc(ENTRIES, sizeof *self->records);
-    self->free_entries = malloc(ENTRIES * sizeof *self->free_entries);
+    self->records = calloc(TABLE_ENTRIES, sizeof *self->records);
+    self->free_entries = malloc(TABLE_ENTRIES * sizeof *self->free_entries);
     if (!self->records || !self->free_entries) return Py_DECREF(OBJECT(self)), PyErr_NoMemory();
-    for (; self->free_count < ENTRIES; self->free_count++)
-        self->free_entries[self->free_count] = (uint16_t)(ENTRIES - 1 - self->free_count);
+    for (; self->free_count < TABLE_ENTRIES; self->free_count++)
+        self->free_entries[self->free_count] = (uint16_t)(TABLE_ENTRIES - 1 - self->free_count);
     return OBJECT(self);
 }
 

@@ -30,7 +30,7 @@ enum {
     QUERY_EVENT,
     IDENTITY,
     LAUNCH,
-    ENTRIES
+    ENTRY_POINTS
 };
 enum { STREAM, PTR, VALUE, DST, SRC, NBYTES, EVENT, OUT, OPERANDS };
 
@@ -44,14 +44,14 @@ typedef struct {
     int count;
     int operand[MOST_ARGUMENTS]; /* or -1 for the constant */
     uint64_t constant[MOST_ARGUMENTS];
-} Entry;
+} EntryPoint;
 
 struct Calls {
     PyObject_HEAD
     PyObject *driver, *load;
     _Atomic int loaded; /* at the first call, since loading may create the GPU's context */
     _Atomic int launches;
-    Entry entries[ENTRIES];
+    EntryPoint entries[ENTRY_POINTS];
     uint64_t current, relaxed;
     int not_ready, inline_default;
     /* The retirer's thread alone uses the rest. */
@@ -59,7 +59,7 @@ struct Calls {
     Event spare[SPARE_EVENTS];
 };
 
-static int parse_entry(PyObject *row, Entry *entry) {
+static int parse_entry(PyObject *row, EntryPoint *entry) {
     PyObject *arguments;
     if (!PyArg_ParseTuple(row, "O&O!", as_address, &entry->function, &PyList_Type, &arguments))
         return 0;
@@ -94,7 +94,7 @@ static int load(Calls *calls) {
 
 /* The driver's own result, where 0 is success. */
 static int invoke(Calls *calls, int name, const uint64_t *operands) {
-    const Entry *entry = &calls->entries[name];
+    const EntryPoint *entry = &calls->entries[name];
     if (!entry->function) return UNAVAILABLE;
     uint64_t a[MOST_ARGUMENTS] = {0};
     for (int i = 0; i < entry->count; i++)
@@ -144,7 +144,7 @@ int driver_capturing(Calls *calls, uint64_t stream) {
 /* Whether every stream call goes to a Python method. Callers then keep the GIL, since dropping it
  * for the method to take again would cost a switch of threads. */
 int driver_streams_in_python(Calls *calls) {
-    const Entry *given = calls->entries;
+    const EntryPoint *given = calls->entries;
     return atomic_load(&calls->loaded) && !given[CAPTURING].function && !given[QUERY].function &&
            !given[WRITE].function && !given[WAIT].function;
 }
@@ -229,7 +229,7 @@ int driver_copy(Calls *calls, uint64_t stream, const Copy *copies, size_t count)
 
 /* The table is that of packing.cu. Each thread takes one unit, so that a small copy still keeps the
  * whole GPU busy. */
-int driver_move(Calls *calls, uint64_t stream, const Copy *copy, unsigned casts) {
+int driver_copy_or_cast(Calls *calls, uint64_t stream, const Copy *copy, unsigned casts) {
     const uint64_t to = casts ? result_size(casts) : 1, from = casts ? source_size(casts) : 1;
     const uint64_t count = copy->nbytes / to;
     if (load(calls) < 0) return -1;

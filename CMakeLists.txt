@@ -24,14 +24,21 @@ execute_process(
     "import importlib.util as u; print(*u.find_spec('tvm_ffi').submodule_search_locations)"
   OUTPUT_VARIABLE TVM_FFI OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS src/xipc/_native/*.c)
-Python_add_library(ext MODULE USE_SABI 3.11 WITH_SOABI ${SOURCES})
-target_include_directories(ext PRIVATE src/xipc/_native)
-target_include_directories(ext SYSTEM PRIVATE "${TVM_FFI}/include")
-set_target_properties(ext PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 include(CheckIPOSupported)
-check_ipo_supported(RESULT WHOLE_PROGRAM)
-set_property(TARGET ext PROPERTY INTERPROCEDURAL_OPTIMIZATION ${WHOLE_PROGRAM})
-target_compile_options(ext PRIVATE -Wall -Wextra -Wno-unused-parameter)
-target_link_libraries(ext PRIVATE Threads::Threads)
+check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra -Wno-unused-parameter)
+include_directories(src/xipc/_native)
+
+# The core is compiled apart, without Python's headers, so that it cannot come to depend on them.
+file(GLOB CORE CONFIGURE_DEPENDS src/xipc/_native/core/*.c)
+add_library(core OBJECT ${CORE})
+
+file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS src/xipc/_native/*.c)
+list(REMOVE_ITEM SOURCES ${CORE})
+Python_add_library(ext MODULE USE_SABI 3.11 WITH_SOABI ${SOURCES})
+target_include_directories(ext SYSTEM PRIVATE "${TVM_FFI}/include")
+target_link_libraries(ext PRIVATE core Threads::Threads)
 install(TARGETS ext DESTINATION xipc/_native)

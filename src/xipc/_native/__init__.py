@@ -1,1 +1,1 @@
-"""The data plane, and what Python cannot do. `native.h` has the rules."""
+"""The data plane, and what Python cannot do. `module.c` has the map, and `binding.h` the rules."""

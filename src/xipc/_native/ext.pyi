@@ -24,7 +24,7 @@ _Tensor: TypeAlias = tuple[int, _Device, _Layout, int]  # the last is DLPack's f
 _Blocker: TypeAlias = tuple[Cell, int, int]
 
 def link(**objects: object) -> None:
-    """Hand over the Python objects that C calls, as listed in native.h."""
+    """Hand over the Python objects that C calls, as listed in binding.h."""
 
 # cell.c, guard.c and watch.c
 

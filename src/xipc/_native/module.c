@@ -1,74 +1,32 @@
-/* The module itself, and the helpers that every file uses. */
-#include "native.h"
+/* The module: the data plane, which runs once for every item. See docs/architecture.md.
+ *
+ * A file includes and calls only what is below it, and tests/ checks that:
+ *
+ *   sharing/  channel/  queue/   the features, which know nothing of each other
+ *   arrays/                      tensors, trees and messages
+ *   sync/                        drivers, streams, signals and the retirer
+ *   binding.h                    Python
+ *   core/                        shared pages and the steps on them, with no Python */
+#include "binding.h"
+#include "core/watch.h"
+#include "sharing/claim.h"
+#include "sync/guard.h"
+#include "sync/retirer.h"
+#include "sync/stalls.h"
 
 #include <pthread.h>
 
-struct Linked linked;
-unsigned forks;
-#define DEFINE_TYPE(name) PyTypeObject *name##_type;
-TYPES(DEFINE_TYPE)
+#define TYPES(each)                                                                                \
+    each(calls) each(stream) each(cell) each(guard) each(watch) each(timeline) each(retirer)       \
+        each(exchange) each(table) each(claim) each(exporter) each(importer) each(bare_lease)      \
+            each(turn) each(receiver_row) each(sending) each(reservation) each(receiving)          \
+                each(message) each(item_memory) each(usual) each(board) each(entry)
+#define DECLARE_TYPE(name) extern TypeDefinition name##_definition;
+TYPES(DECLARE_TYPE)
 
-void release_all(void **objects, size_t count) {
-    for (size_t i = 0; i < count; i++) Py_XDECREF(OBJECT(objects[i]));
-}
-
-PyObject *none_unless_interrupted(void) {
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
-    PyErr_Clear();
-    Py_RETURN_NONE;
-}
-
-int as_address(PyObject *object, void *out) {
-    *(void **)out = PyLong_AsVoidPtr(object);
-    return *(void **)out || !PyErr_Occurred();
-}
-
-int as_u64(PyObject *object, void *out) {
-    *(uint64_t *)out = PyLong_AsUnsignedLongLong(object);
-    return *(uint64_t *)out != UINT64_MAX || !PyErr_Occurred();
-}
-
-int expect_arguments(Py_ssize_t given, Py_ssize_t count) {
-    if (given != count) PyErr_Format(PyExc_TypeError, "expected %zd arguments", count);
-    return given == count;
-}
-
-int expect_type(PyObject *object, PyTypeObject *type) {
-    if (PyObject_TypeCheck(object, type)) return 1;
-    PyErr_Format(PyExc_TypeError, "expected %R, not %R", type, Py_TYPE(object));
-    return 0;
-}
-
-void free_instance(PyObject *self) {
-    PyTypeObject *type = Py_TYPE(self);
-    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
-    Py_DECREF(OBJECT(type));
-}
-
-int discard(PyObject *result) {
-    Py_XDECREF(result);
-    return result ? 0 : -1;
-}
-
-int raise_made(PyObject *exception) {
-    if (exception) PyErr_SetObject(OBJECT(Py_TYPE(exception)), exception);
-    Py_XDECREF(exception);
-    return -1;
-}
-
-PyObject *attribute(PyObject *object, const char *name) {
-    PyObject *interned = PyUnicode_InternFromString(name);
-    PyObject *value = interned ? PyObject_GetAttr(object, interned) : NULL;
-    Py_XDECREF(interned);
-    return value;
-}
-
-PyObject *call_method(PyObject *object, const char *name, PyObject *arguments) {
-    PyObject *method = arguments ? attribute(object, name) : NULL;
-    PyObject *result = method ? PyObject_CallObject(method, arguments) : NULL;
-    RELEASE(method, arguments);
-    return result;
-}
+extern PyMethodDef word_functions[], dlpack_functions[], cpu_copy_functions[], layout_functions[],
+    tree_functions[], stall_functions[], host_functions[], import_functions[], meta_functions[],
+    pack_functions[], queue_functions[];
 
 static PyObject *link_python(PyObject *module, PyObject *args, PyObject *kwargs) {
     PyObject *value;
@@ -83,8 +41,31 @@ static void count_fork(void) { forks++; }
 
 static PyMethodDef module_functions[] = {
     {"link", (PyCFunction)(void (*)(void))link_python, METH_VARARGS | METH_KEYWORDS, NULL},
-    {NULL, NULL, 0, NULL},
+    {0},
 };
+
+static int add_type(PyObject *module, const TypeDefinition *given) {
+    const PyType_Slot offered[] = {
+        {Py_tp_new, given->init ? (void *)PyType_GenericNew : given->new},
+        {Py_tp_init, given->init},
+        {Py_tp_dealloc, given->dealloc},
+        {Py_tp_traverse, given->traverse},
+        {Py_tp_clear, given->clear},
+        {Py_tp_repr, given->repr},
+        {Py_tp_methods, given->methods},
+        {Py_tp_members, given->members},
+        {Py_tp_getset, given->properties},
+        {Py_tp_doc, given->doc}};
+    PyType_Slot slots[sizeof offered / sizeof *offered + 1] = {0}, *next = slots;
+    for (size_t i = 0; i < sizeof offered / sizeof *offered; i++)
+        if (offered[i].pfunc) *next++ = offered[i];
+    PyType_Spec spec = {given->name, given->size, 0, Py_TPFLAGS_DEFAULT | given->flags, slots};
+    if (given->init) spec.flags |= Py_TPFLAGS_BASETYPE;
+    else if (!given->new) spec.flags |= Py_TPFLAGS_DISALLOW_INSTANTIATION;
+    if (given->traverse) spec.flags |= Py_TPFLAGS_HAVE_GC;
+    *given->made = (PyTypeObject *)PyType_FromSpec(&spec);
+    return *given->made ? PyModule_AddType(module, *given->made) : -1;
+}
 
 static int fill(PyObject *module) {
     PyMethodDef *functions[] = {module_functions,   word_functions,   dlpack_functions,
@@ -92,11 +73,11 @@ static int fill(PyObject *module) {
                                 stall_functions,    host_functions,   import_functions,
                                 meta_functions,     pack_functions,   queue_functions};
 #define ADD_TYPE(name)                                                                             \
-    name##_type = (PyTypeObject *)PyType_FromSpec(&name##_spec);                                   \
-    if (!name##_type || PyModule_AddType(module, name##_type) < 0) return -1;
+    if (add_type(module, &name##_definition) < 0) return -1;
     TYPES(ADD_TYPE)
     for (size_t i = 0; i < sizeof functions / sizeof *functions; i++)
         if (PyModule_AddFunctions(module, functions[i]) < 0) return -1;
+    retirer_ends_claims(claim_type, claim_end);
     /* Forks take the mutexes in the reverse of this order, and the guards' comes first. */
     if (pthread_atfork(NULL, NULL, count_fork) || stall_setup() || watch_setup() || guard_setup())
         return PyErr_NoMemory(), -1;

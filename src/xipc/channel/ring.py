@@ -1,4 +1,4 @@
-"""What both ends of a channel see. Its steps are in C: see _native/channel/ring.h."""
+"""What both ends of a channel see. Its steps are in C: see _native/core/ring.h."""
 
 from collections.abc import Sequence
 from enum import IntEnum

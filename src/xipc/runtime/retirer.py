@@ -1,6 +1,6 @@
 """Letting go of things once their streams have finished the work that they have now.
 
-The C module follows the streams, in batches and without the GIL: see _native/sync/retirer.c.
+The C module follows the streams, in batches and without the GIL: see _native/sync/retirer.h.
 """
 
 import logging

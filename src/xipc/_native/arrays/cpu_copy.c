@@ -1,5 +1,5 @@
-/* A `Move` on the CPU: a copy that may be strided on either side, and may cast. */
-#include "native.h"
+/* See cpu_copy.h. */
+#include "arrays/cpu_copy.h"
 
 #define CAST_FUNCTION static inline
 #include "../../backend/casts.cuh"
@@ -38,9 +38,9 @@ static void cast_row(char *dst, long long dst_step, const char *src, long long s
     }
 }
 
-void cast_on_the_cpu(uint64_t dst, uint64_t src, uint64_t count, unsigned chain) {
-    cast_row((char *)(uintptr_t)dst, result_size(chain), (const char *)(uintptr_t)src,
-             source_size(chain), (long long)count, chain);
+void cast_on_the_cpu(const Copy *copy, unsigned chain) {
+    cast_row((char *)(uintptr_t)copy->dst, result_size(chain), (const char *)(uintptr_t)copy->src,
+             source_size(chain), (long long)(copy->nbytes / result_size(chain)), chain);
 }
 
 static void copy_row(char *dst, const char *src, const Dimension *row, long long count,
@@ -97,5 +97,4 @@ static PyObject *copy_on_cpu(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-PyMethodDef cpu_copy_functions[] = {{"copy_on_cpu", copy_on_cpu, METH_VARARGS, NULL},
-                                    {NULL, NULL, 0, NULL}};
+PyMethodDef cpu_copy_functions[] = {{"copy_on_cpu", copy_on_cpu, METH_VARARGS, NULL}, {0}};

@@ -1,5 +1,8 @@
-/* A message's header. A reader copies what it takes from one: a peer's pages are unchecked. */
-#include "arrays/message_memory.h"
+/* See header.h. */
+#include "arrays/header.h"
+#include "arrays/layout.h"
+#include "arrays/tree.h"
+#include "core/ring.h"
 
 int write_header(char *header, size_t room, uint32_t form, PyObject *body, PyObject *meta) {
     const Py_ssize_t sizes[] = {PyBytes_Size(body), PyBytes_Size(meta)};
@@ -116,5 +119,5 @@ static PyObject *py_decode_meta(PyObject *module, PyObject *encoded) {
 PyMethodDef meta_functions[] = {
     {"encode_meta", py_encode_meta, METH_VARARGS, NULL},
     {"decode_meta", py_decode_meta, METH_O, NULL},
-    {NULL, NULL, 0, NULL},
+    {0},
 };

@@ -1,13 +1,14 @@
 /* Which bytes a shape and its strides reach. Shapes that change with every item defeat a cache. */
-#include "native.h"
+#include "arrays/layout.h"
 
 #define MAX_DIMENSIONS 64
 #define LIMIT ((__int128)1 << 62)
 
-static int read_sizes(PyObject *tuple, Py_ssize_t count, long long *sizes) {
-    for (Py_ssize_t d = 0; d < count; d++)
-        if ((sizes[d] = PyLong_AsLongLong(PyTuple_GetItem(tuple, d))) == -1 && PyErr_Occurred())
-            return 0;
+int read_sizes(PyObject *tuple, Py_ssize_t count, int64_t *sizes) {
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *number = PyTuple_GetItem(tuple, i);
+        if (!number || ((sizes[i] = PyLong_AsLongLong(number)) == -1 && PyErr_Occurred())) return 0;
+    }
     return 1;
 }
 
@@ -26,8 +27,7 @@ static __int128 whole_bytes(__int128 elements, long long bits) { return (element
 static PyObject *measure(PyObject *module, PyObject *args) {
     PyObject *dtype, *shape, *strides;
     int code, width, lanes;
-    long long sizes[MAX_DIMENSIONS], steps[MAX_DIMENSIONS];
-    int64_t dense[MAX_DIMENSIONS];
+    int64_t sizes[MAX_DIMENSIONS], steps[MAX_DIMENSIONS], dense[MAX_DIMENSIONS];
     if (!PyArg_ParseTuple(args, "OO!O", &dtype, &PyTuple_Type, &shape, &strides)) return NULL;
     if (!PyArg_ParseTuple(dtype, "iii", &code, &width, &lanes)) return NULL;
     const long long bits = (long long)width * lanes;
@@ -72,4 +72,4 @@ static PyObject *measure(PyObject *module, PyObject *args) {
                          PyBool_FromLong(contiguous), PyBool_FromLong(backwards));
 }
 
-PyMethodDef layout_functions[] = {{"measure", measure, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
+PyMethodDef layout_functions[] = {{"measure", measure, METH_VARARGS, NULL}, {0}};

@@ -1,5 +1,10 @@
 /* Finding a call's stream, copying the usual message in, and making its tensors. */
 #include "arrays/message_memory.h"
+#include "arrays/exchange.h"
+#include "arrays/layout.h"
+#include "core/header.h"
+#include "sync/retirer.h"
+#include "sync/timeline.h"
 
 int memory_init(MessageMemory *memory, PyObject *fields) {
     PyObject *storage;

@@ -1,15 +1,11 @@
 /* MessageMemory: shared memory that holds messages, as a channel's ring and a queue's arena do.
  *
- * A message is contiguous arrays in that memory, and a header in host memory: a body, which gives
- * their shapes and the tree around them, and the user's meta. Both are a released format: see
- * docs/formats.md.
- *
  * Python's Area is built on a type that starts with these fields. C calls its `resolve`
  * and `track` when a call's framework or stream has changed. */
-#ifndef XIPC_MESSAGE_MEMORY_H
-#define XIPC_MESSAGE_MEMORY_H
+#pragma once
 
-#include "native.h"
+#include "arrays/dlpack.h"
+#include "sync/stream.h"
 
 typedef struct {
     PyObject_HEAD
@@ -51,29 +47,3 @@ int tensors_read(MessageMemory *memory, PyObject *skeleton, PyObject *leaves, Py
                  Tensors *tensors);
 int tensors_copy(const Tensors *tensors, uint64_t to, PyObject *retirer);
 void tensors_clear(Tensors *tensors);
-
-/* header.c */
-
-#define HEADER_BYTES (256 * 1024)
-#define HEADER_ROOM (HEADER_BYTES - sizeof(Head))
-
-typedef struct {
-    uint32_t form, body, meta;
-} Head;
-
-/* `room` is that for the body and the meta together. */
-int write_header(char *header, size_t room, uint32_t form, PyObject *body, PyObject *meta);
-int check_head(const Head *head, size_t room);
-PyObject *encode_meta(PyObject *meta, Py_ssize_t body_bytes, size_t room);
-PyObject *decode_meta(const char *bytes, Py_ssize_t size);
-/* Messages often have the same shapes as the one before, so an end keeps the last that it decoded.
- */
-typedef struct {
-    PyObject *encoded, *contents;
-    uint64_t nbytes;
-    int repeated; /* whether that one was like the one before it */
-} LastBody;
-/* (layouts, offsets, skeleton), if every array lies within `nbytes`. */
-PyObject *decode_body(LastBody *last, const char *bytes, size_t size, uint64_t nbytes);
-
-#endif

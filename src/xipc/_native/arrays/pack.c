@@ -1,7 +1,11 @@
 /* Copying a generator's tensors as they come. Each copy is enqueued before the generator is
  * resumed, since it may then refill or free that tensor. Any item that is not a named, plain and
  * contiguous tensor on the same stream, or that does not fit, goes back to Python. */
-#include "native.h"
+#include "arrays/cpu_copy.h"
+#include "arrays/exchange.h"
+#include "arrays/layout.h"
+#include "core/header.h"
+#include "sync/retirer.h"
 
 #define MOST_NAME_CHARS 1024
 /* Tensors above this size are left to PyTorch's allocator to keep, if possible. The host can run
@@ -57,9 +61,10 @@ static int place(Packing *self, PyObject *name, PyObject *tensor, PyObject *stor
         chars > self->chars)
         return 0;
     const Copy copy = {self->base + offset, ptr, self->nbytes};
-    int done;
+    int done = 1;
     Py_BEGIN_ALLOW_THREADS
-    done = driver_copy_or_cast(self->stream->calls, self->stream->given, &copy, self->casts);
+    if (self->casts && self->stream->is_inline) cast_on_the_cpu(&copy, self->casts);
+    else done = driver_copy_or_cast(self->stream->calls, self->stream->given, &copy, self->casts);
     Py_END_ALLOW_THREADS
     if (done <= 0) return done;
     self->used = offset + self->nbytes, self->arrays--, self->chars -= chars;
@@ -105,4 +110,4 @@ static PyObject *pack(PyObject *module, PyObject *args) {
     return result;
 }
 
-PyMethodDef pack_functions[] = {{"pack", pack, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
+PyMethodDef pack_functions[] = {{"pack", pack, METH_VARARGS, NULL}, {0}};

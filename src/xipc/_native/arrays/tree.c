@@ -1,6 +1,5 @@
-/* Taking nested containers apart into a skeleton and its leaves, and putting them together again.
- * The skeleton is a released format: see docs/formats.md. */
-#include "native.h"
+/* See tree.h. */
+#include "arrays/tree.h"
 
 #define MAX_DEPTH 64
 #define MAX_NODES (1 << 22)
@@ -298,5 +297,5 @@ static PyObject *rebuild(PyObject *module, PyObject *const *args, Py_ssize_t cou
 PyMethodDef tree_functions[] = {
     {"flatten", flatten, METH_O, NULL},
     {"rebuild", FAST(rebuild), NULL},
-    {NULL, NULL, 0, NULL},
+    {0},
 };

@@ -1,5 +1,5 @@
-/* xipc.Message: one slot that the user holds. receiver.c makes them. */
-#include "channel/ring.h"
+/* See message.h. receiver.c makes them. */
+#include "channel/message.h"
 
 static PyObject *message_enter(PyObject *self, PyObject *unused) {
     ((Message *)self)->seen = 1;
@@ -101,7 +101,7 @@ static PyMethodDef message_methods[] = {
      "    >>> with rx.recv(\"torch\") as msg:\n"
      "    ...     total = msg.data.sum()\n"
      "    ...     msg.confirm()"},
-    {NULL, NULL, 0, NULL},
+    {0},
 };
 
 static PyGetSetDef message_properties[] = {
@@ -113,25 +113,12 @@ static PyGetSetDef message_properties[] = {
     {0},
 };
 
-static PyType_Slot message_slots[] = {
-    {Py_tp_doc, "What `Receiver.recv` gives. Use it in a `with`, or release it.\n"
+DEFINE_TYPE(message, Message, .name = "xipc.Message", .dealloc = message_dealloc,
+            .traverse = message_traverse, .clear = message_clear, .repr = message_repr,
+            .methods = message_methods, .properties = message_properties,
+            .doc =
+                "What `Receiver.recv` gives. Use it in a `with`, or release it.\n"
                 "\n"
                 "`data` lies in a slot, and is valid for work that is enqueued before the release. "
                 "A message that\n"
-                "is only dropped keeps its slot."},
-    {Py_tp_dealloc, message_dealloc},
-    {Py_tp_traverse, message_traverse},
-    {Py_tp_clear, message_clear},
-    {Py_tp_repr, message_repr},
-    {Py_tp_methods, message_methods},
-    {Py_tp_getset, message_properties},
-    {0, NULL},
-};
-
-PyType_Spec message_spec = {
-    "xipc.Message",
-    sizeof(Message),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    message_slots,
-};
+                "is only dropped keeps its slot.");

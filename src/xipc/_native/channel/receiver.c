@@ -1,140 +1,18 @@
-/* A receiver's end of a ring: waiting for a slot, holding it, and letting go. See ring.h.
+/* A receiver's end of a ring: waiting for a slot, and taking it. See core/ring.h.
  *
  * A thread has the turn only while it takes a slot, or for a whole transfer; it sleeps without it.
- * A release needs no turn. It marks its slot as due, and one thread at a time submits the tickets
- * of all that are due. A slot that an error leaves due goes with the next call. */
-#include "channel/ring.h"
-
-enum { FREE, TAKEN, DUE, RETURNED }; /* RETURNED: taken, and not given to the user yet */
-
-typedef struct {
-    int state, form;
-    uint64_t seq, thread, task;
-    Stream *stream;
-    PyObject *use;                /* a SlotUse, which lists its arrays' other streams */
-    PyObject *tensors, *exchange; /* PyTorch's, if it was asked for */
-} Slot;
-
-struct Receiving {
-    Ring ring;
-    Timeline *done;
-    _Atomic uint64_t *row;
-    Slot *slot;
-    uint64_t next_seq, dropped, tickets;
-    int count[RETURNED + 1]; /* slots in each state */
-    uint64_t releasing;      /* the thread that is submitting tickets, or 0 */
-    char holds_parts;        /* some slot of a transfer may be held */
-    char paused; /* that transfer timed out before its first bytes, and is still the next */
-    LastBody last;
-    int last_slot; /* where the last message was */
-};
-
-static void set_state(Receiving *self, int slot, int state) {
-    self->count[self->slot[slot].state]--, self->count[state]++;
-    self->slot[slot].state = state;
-}
-
-static int held(const Receiving *self) { return self->ring.slots - self->count[FREE]; }
-
-static int oldest_in(const Receiving *self, int state) {
-    int found = -1;
-    for (int slot = 0, left = self->count[state]; left; slot++) {
-        if (self->slot[slot].state != state) continue;
-        if (found < 0 || self->slot[slot].seq < self->slot[found].seq) found = slot;
-        left--;
-    }
-    return found;
-}
+ */
+#include "arrays/tree.h"
+#include "channel/message.h"
+#include "channel/turn.h"
+#include "core/clock.h"
+#include "core/watch.h"
 
 static int check_connected(void *object) {
     Receiving *self = object;
     if (self->ring.closed) return RAISE(self, "closed_error", "");
     if (ring_check_fork(&self->ring) < 0) return -1;
     return cell_failure(self->done->cell) == OWNER_CLOSED ? RAISE(self, "disconnected", "") : 0;
-}
-
-/* Letting go. */
-
-static void free_slot(Receiving *self, int index) {
-    Slot *slot = &self->slot[index];
-    PyObject *stream = OBJECT(slot->stream), *use = slot->use;
-    PyObject *tensors = slot->tensors, *exchange = slot->exchange;
-    slot->stream = NULL, slot->use = slot->tensors = slot->exchange = NULL;
-    set_state(self, index, FREE);
-    RELEASE(stream, use, tensors, exchange);
-}
-
-static int submit_ticket(Receiving *self, int index) {
-    static const Deadline forever = {0, __builtin_inf()};
-    Slot *slot = &self->slot[index];
-    Cell *done = self->done->cell;
-    if (slot->use && CALL(slot->use, "rejoin", "") < 0) return -1;
-    /* The sender will overwrite them, so autograd must not use what it has saved of them. */
-    if (slot->tensors && exchange_note_written(slot->exchange, slot->tensors) < 0) return -1;
-    if (!cell_failure(done)) {
-        const int pending = cell_value(done) < self->tickets;
-        /* The CPU has finished with a slot that it read itself. If earlier tickets are pending,
-         * this one goes behind them on the latest stream, so that the caller need not wait. */
-        Stream *stream = pending && slot->stream->is_inline && self->ring.latest ? self->ring.latest
-                                                                                 : slot->stream;
-        if (ring_switch(&self->ring, stream, pending, &forever) < 0 ||
-            timeline_submit(self->done, stream, self->tickets + 1, MAYBE_IDLE) < 0)
-            return -1;
-        atomic_store(&self->row[TICKET(index)], ++self->tickets);
-        atomic_store(&self->row[RELEASED(index)], slot->seq);
-        cell_promise(done, self->tickets);
-    }
-    free_slot(self, index);
-    return 0;
-}
-
-/* `first` is a slot that is due, or -1. */
-static int release_due(Receiving *self, int first) {
-    int result = 0;
-    /* If a finaliser or a signal handler re-enters here, the outer call's loop releases its
-     * slot. */
-    if (self->releasing == this_thread() || !Py_IsInitialized()) return 0;
-    /* Wait for another releasing thread: the ticket must precede whatever the caller enqueues
-     * next. */
-    for (const double start = self->releasing ? now() : 0; self->releasing; first = -1) {
-        Py_BEGIN_ALLOW_THREADS
-        nap(cell_nap(now() - start, 1));
-        Py_END_ALLOW_THREADS
-        if (PyErr_CheckSignals() < 0) return -1;
-    }
-    self->releasing = this_thread();
-    for (; !result && self->count[DUE]; first = -1)
-        result = submit_ticket(self, first < 0 ? oldest_in(self, DUE) : first);
-    self->releasing = 0;
-    if (!result && self->ring.closed && !held(self)) cell_promise(self->done->cell, LEFT);
-    return result;
-}
-
-/* Does nothing unless that message is still held, or its ticket is still to be submitted. */
-int release_slot(Receiving *self, int slot, uint64_t seq) {
-    if (self->slot[slot].state == FREE || self->slot[slot].state == RETURNED ||
-        self->slot[slot].seq != seq)
-        return 0;
-    if (ring_check_fork(&self->ring) < 0) return -1;
-    set_state(self, slot, DUE);
-    return release_due(self, slot);
-}
-
-/* Undoes `take`, for a message of which the user has seen nothing. It calls no driver. */
-void put_back_slot(Receiving *self, int index, uint64_t seq) {
-    Slot *slot = &self->slot[index];
-    if (slot->state != TAKEN || slot->seq != seq || self->ring.born != forks) return;
-    if (self->ring.closed) {
-        set_state(self, index, DUE);
-    } else if (!self->ring.max_held) {
-        set_state(self, index, RETURNED);
-    } else { /* a newer one may have come by the next call */
-        if (self->next_seq == seq + 1) self->next_seq = seq;
-        else self->dropped++;
-        atomic_store(&self->row[TICKET(index)], 0);
-        free_slot(self, index);
-    }
-    cell_interrupt(self->ring.filled->cell);
 }
 
 /* Finding the next slot. */
@@ -144,19 +22,19 @@ typedef struct {
     uint64_t seq;
     Head head;
     /* If there is none yet, what to wait for: */
-    Cell *cell;
+    Timeline *timeline;
     uint64_t value;
     int promise;
 } Next;
 
-static int await(Next *next, Cell *cell, uint64_t value, int promise) {
-    next->cell = cell, next->value = value, next->promise = promise;
+static int await(Next *next, Timeline *timeline, uint64_t value, int promise) {
+    next->timeline = timeline, next->value = value, next->promise = promise;
     return 0;
 }
 
 static int found(Receiving *self, Next *next, int slot, uint64_t seq) {
     next->slot = slot, next->seq = seq;
-    memcpy(&next->head, ring_header(&self->ring, slot), sizeof next->head);
+    memcpy(&next->head, slot_header(self->ring.control, slot), sizeof next->head);
     return 1;
 }
 
@@ -184,7 +62,7 @@ static int look(Receiving *self, Next *next) {
     const uint64_t promised = cell_promised(filled), end = atomic_load(&ring->control[END]),
                    seq = self->next_seq;
     if (check_connected(self) < 0) return -1;
-    const int returned = oldest_in(self, RETURNED);
+    const int returned = oldest_slot(self, RETURNED);
     if (returned >= 0) {
         const uint64_t again = self->slot[returned].seq;
         return failed && cell_value(filled) < again ? RAISE(self, "lost", "K", again)
@@ -193,18 +71,19 @@ static int look(Receiving *self, Next *next) {
     if (end && seq >= end) return RAISE(self, "ended", "");
     if (failed && (promised < seq || cell_value(filled) < seq))
         return RAISE(self, "lost", "K", seq);
-    if (promised < seq) return await(next, filled, seq, 1);
+    if (promised < seq) return await(next, ring->filled, seq, 1);
     if (!ring->max_held) {
         const int slot = (int)((seq - 1) % (uint64_t)ring->slots);
         /* A sender that has stopped waiting for this side may fill a slot that is still held. */
-        if (self->slot[slot].state != FREE) return await(next, done, cell_promised(done) + 1, 1);
+        if (self->slot[slot].state != FREE)
+            return await(next, self->done, cell_promised(done) + 1, 1);
         return found(self, next, slot, seq);
     }
     /* With the sender gone nothing is overwritten, and this side's signal no longer counts. */
     const uint64_t finished = cell_value(done);
-    if (self->tickets + (uint64_t)held(self) >= finished + (uint64_t)ring->max_held &&
+    if (self->tickets + (uint64_t)slots_held(self) >= finished + (uint64_t)ring->max_held &&
         !cell_failure(done))
-        return await(next, done, finished + 1, 0);
+        return await(next, self->done, finished + 1, 0);
     return next->slot = -1, next->head.form = MESSAGE, 1;
 }
 
@@ -215,10 +94,8 @@ static int claim_newest(Receiving *self, Next *next) {
         const uint64_t seq = newest >> SLOT_BITS, slot = newest & ((1 << SLOT_BITS) - 1);
         if (slot >= (uint64_t)ring->slots || seq < self->next_seq || self->slot[slot].state != FREE)
             break;
-        const uint64_t before = atomic_exchange(&self->row[TICKET(slot)], HELD);
-        if (atomic_load(&ring->control[SLOT_SEQ + slot]) == seq)
+        if (row_claim(self->row, ring->control, (int)slot, seq))
             return found(self, next, (int)slot, seq);
-        atomic_store(&self->row[TICKET(slot)], before);
     }
     return MALFORMED("a channel's newest message is in no slot");
 }
@@ -227,7 +104,7 @@ static void hold(Receiving *self, const Next *next, Stream *stream, uint64_t tas
     Slot *slot = &self->slot[next->slot];
     if (slot->state == FREE)
         self->dropped += next->seq - self->next_seq, self->next_seq = next->seq + 1;
-    set_state(self, next->slot, TAKEN);
+    set_slot_state(self, next->slot, TAKEN);
     self->holds_parts |= next->head.form != MESSAGE;
     slot->seq = next->seq, slot->form = (int)next->head.form, slot->thread = this_thread(),
     slot->task = task;
@@ -238,7 +115,7 @@ static void hold(Receiving *self, const Next *next, Stream *stream, uint64_t tas
 static int tidy(Receiving *self) {
     for (int index = 0, left = self->count[TAKEN]; self->holds_parts && left; index++) {
         if (self->slot[index].state != TAKEN) continue;
-        if (self->slot[index].form != MESSAGE) set_state(self, index, DUE);
+        if (self->slot[index].form != MESSAGE) set_slot_state(self, index, DUE);
         left--;
     }
     self->holds_parts = 0;
@@ -260,7 +137,7 @@ static int sleep_on(Receiving *self, const Next *next, const Deadline *deadline,
     const double span = deadline_left(deadline, SLICE), time = now();
     if (!span) return timed_out(deadline, ASK(self, "awaited", "Ki", self->next_seq, 0));
     if (!*start) *start = time;
-    Cell *cell = next->cell;
+    Cell *cell = next->timeline->cell;
     Py_BEGIN_ALLOW_THREADS
     cell_sleep(cell, next->promise ? &cell->shared->promised : cell->word, next->value, span,
                time - *start);
@@ -282,7 +159,7 @@ static int await_filling(Receiving *self, const Next *next, Stream *stream,
 }
 
 static const char *body_of(const Receiving *self, const Next *next) {
-    return ring_header(&self->ring, next->slot) + sizeof next->head;
+    return slot_header(self->ring.control, next->slot) + sizeof next->head;
 }
 
 /* (layouts, offsets, skeleton) */
@@ -351,7 +228,8 @@ static int find_message(Receiving *self, Next *next, Stream *stream, uint64_t ta
     if (self->paused) return RAISE(self, "wrong_form", "i", BEGIN);
     if (memory_track(&self->ring.memory, stream) < 0 || tidy(self) < 0) return -1;
     if (!self->count[RETURNED] && holds_up_itself(self, task))
-        return check_connected(self) < 0 ? -1 : RAISE(self, "holds_too_many", "i", held(self));
+        return check_connected(self) < 0 ? -1
+                                         : RAISE(self, "holds_too_many", "i", slots_held(self));
     int result = look_for_a_start(self, next, stream);
     if (result > 0 && next->slot < 0) result = claim_newest(self, next);
     if (result <= 0 || next->head.form == MESSAGE) return result;
@@ -390,8 +268,8 @@ static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t coun
             !cell_failure(filled)) {
             hold(self, &next, route.stream,
                  task); /* or under `latest`, newer ones could starve it */
-            set_state(self, next.slot, RETURNED);
-            result = await(&next, filled, next.seq, 0);
+            set_slot_state(self, next.slot, RETURNED);
+            result = await(&next, ring->filled, next.seq, 0);
         }
         if (result > 0) answer = deliver(self, &next, &route, &deadline, task);
         end_turn(ring);
@@ -401,7 +279,7 @@ static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t coun
                             PyTuple_GetItem(contents, 0), PyTuple_GetItem(contents, 1));
             Py_DECREF(contents);
         }
-        if (!result && task) answer = blocker(next.cell, next.value, next.promise);
+        if (!result && task) answer = blocker(next.timeline, next.value, next.promise);
         if (result || task || sleep_on(self, &next, &deadline, &start) < 0) break;
     }
     Py_DECREF(route.held);
@@ -426,7 +304,7 @@ static PyObject *py_peek(PyObject *object, PyObject *argument) {
         if (seq == end) return RAISE(self, "ended", ""), NULL;
         if (cell_failure(ring->filled->cell)) return RAISE(self, "lost", "K", seq), NULL;
         ring->turn_wanted = 1;
-        return blocker(ring->filled->cell, seq, 1);
+        return blocker(ring->filled, seq, 1);
     }
     if (ring->turn) return turn_blocker(ring);
     if (self->paused) return PyLong_FromLong(BEGIN);
@@ -436,7 +314,7 @@ static PyObject *py_peek(PyObject *object, PyObject *argument) {
     end_turn(ring);
     return result < 0 ? NULL
            : result   ? PyLong_FromUnsignedLong(next.head.form)
-                      : blocker(next.cell, next.value, next.promise);
+                      : blocker(next.timeline, next.value, next.promise);
 }
 
 /* A transfer's steps, which Python takes one by one. */
@@ -518,9 +396,9 @@ static PyObject *py_put_back(PyObject *object, PyObject *message) {
     Receiving *self = (Receiving *)object;
     if (Py_TYPE(message) == message_type)
         put_back_slot(self, ((Message *)message)->slot, ((Message *)message)->seq);
-    const int claimed = self->ring.max_held ? oldest_in(self, RETURNED) : -1;
+    const int claimed = self->ring.max_held ? oldest_slot(self, RETURNED) : -1;
     if (claimed >= 0)
-        set_state(self, claimed, TAKEN), put_back_slot(self, claimed, self->slot[claimed].seq);
+        set_slot_state(self, claimed, TAKEN), put_back_slot(self, claimed, self->slot[claimed].seq);
     Py_RETURN_NONE;
 }
 
@@ -542,7 +420,7 @@ static PyObject *py_leave(PyObject *object, PyObject *unused) {
     Receiving *self = (Receiving *)object;
     self->ring.closed = 1;
     for (int slot = 0; slot < self->ring.slots; slot++)
-        if (self->slot[slot].state != FREE) set_state(self, slot, DUE);
+        if (self->slot[slot].state != FREE) set_slot_state(self, slot, DUE);
     cell_interrupt(self->ring.filled->cell);
     return release_due(self, -1) < 0 ? NULL : Py_NewRef(Py_None);
 }
@@ -588,7 +466,7 @@ static PyMethodDef receiving_methods[] = {
     {"set_use", py_set_use, METH_VARARGS, NULL},
     {"check_connected", py_check_connected, METH_NOARGS, NULL},
     {"release_all", py_leave, METH_NOARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {0},
 };
 
 static PyMemberDef receiving_members[] = {
@@ -599,20 +477,6 @@ static PyMemberDef receiving_members[] = {
     {0},
 };
 
-static PyType_Slot receiving_slots[] = {
-    {Py_tp_new, PyType_GenericNew},
-    {Py_tp_init, receiving_init},
-    {Py_tp_dealloc, receiving_dealloc},
-    {Py_tp_methods, receiving_methods},
-    {Py_tp_members, receiving_members},
-    {Py_tp_traverse, receiving_traverse},
-    {0, NULL},
-};
-
-PyType_Spec receiving_spec = {
-    "xipc._native.ext.Receiving",
-    sizeof(Receiving),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-    receiving_slots,
-};
+DEFINE_TYPE(receiving, Receiving, .name = IN_EXT("Receiving"), .init = receiving_init,
+            .dealloc = receiving_dealloc, .methods = receiving_methods,
+            .members = receiving_members, .traverse = receiving_traverse);

@@ -1,5 +1,6 @@
-/* What both ends of a channel do: changing streams, and making what a slot holds. */
+/* See ring.h. */
 #include "channel/ring.h"
+#include "arrays/exchange.h"
 
 int ring_init(Ring *ring, PyObject *fields) {
     PyObject *memory, *filled, *kept;
@@ -25,10 +26,6 @@ int ring_check_fork(const Ring *ring) {
 int ring_check_slot(const Ring *ring, int slot) {
     if (slot >= 0 && slot < ring->slots) return 0;
     return PyErr_Format(PyExc_IndexError, "there is no slot %d", slot), -1;
-}
-
-char *ring_header(const Ring *ring, int slot) {
-    return (char *)ring->control + (size_t)HEADER_BYTES * (1 + (size_t)slot);
 }
 
 /* Orders `stream` after the end's last one, since both write the same signal and its values must

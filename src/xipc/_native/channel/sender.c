@@ -1,8 +1,13 @@
-/* The sender's end of a ring: its receivers, finding a free slot, and publishing. See ring.h.
+/* The sender's end of a ring: its receivers, finding a free slot, and publishing. See core/ring.h.
  *
  * A thread has the turn from before it picks a slot until it has published or given up. Nothing is
  * recorded before the publication, so a message that fails earlier leaves the ring as it was. */
-#include "channel/ring.h"
+#include "arrays/header.h"
+#include "arrays/layout.h"
+#include "channel/turn.h"
+#include "core/clock.h"
+#include "core/watch.h"
+#include "sync/retirer.h"
 
 #include <sched.h>
 #include <sys/eventfd.h>
@@ -34,6 +39,8 @@ typedef struct {
     char unpublished; /* the last stream may have work on a slot that no message accounts for */
 } Sending;
 
+extern PyTypeObject *receiver_row_type, *reservation_type;
+
 #define EACH_MEMBER(member, members)                                                               \
     for (Py_ssize_t i_ = 0;                                                                        \
          i_ < PyTuple_Size(members) && (member = (ReceiverRow *)PyTuple_GetItem(members, i_));     \
@@ -55,27 +62,11 @@ static int next_slot(const Sending *self, uint64_t *previous) {
     return (int)(self->published % slots);
 }
 
-typedef struct {
-    uint64_t value; /* of `done`; 0 to wait for the receiver's process to exit */
-    int promise;
-} Awaited;
-
-/* Whether the host must wait for this receiver before the slot is filled, and for what. */
 static int holds_up(const ReceiverRow *member, int slot, uint64_t seq, int on_the_cpu,
                     Awaited *awaited) {
-    const Cell *done = member->done->cell;
     if (member->ignored || member->first_seq > seq) return 0;
-    const uint64_t promised = cell_promised(done); /* first: a later promise then ends the wait */
-    const int released = promised == LEFT || atomic_load(&member->row[RELEASED(slot)]) >= seq;
-    const uint64_t ticket = atomic_load(&member->row[TICKET(slot)]);
-    if (released && cell_value(done) >= ticket) return 0;
-    if (cell_failure(done))
-        *awaited = (Awaited){0, 0}; /* its kernels may run until it has exited */
-    else if (!released || ticket > promised)
-        *awaited = (Awaited){promised + (promised < UINT64_MAX), 1};
-    else if (on_the_cpu || member->done->host_waits) *awaited = (Awaited){ticket, 0};
-    else return 0;
-    return 1;
+    return row_holds_up(member->row, member->done->cell, slot, seq,
+                        on_the_cpu || member->done->host_waits, awaited);
 }
 
 static int await_member(Sending *self, ReceiverRow *member, int slot, uint64_t seq, Stream *stream,
@@ -127,8 +118,7 @@ static int await_release(Sending *self, int slot, uint64_t seq, Stream *stream,
 }
 
 static int reads(const ReceiverRow *member, int slot) {
-    return !member->ignored &&
-           atomic_load(&member->row[TICKET(slot)]) > cell_value(member->done->cell);
+    return !member->ignored && row_reads(member->row, member->done->cell, slot);
 }
 
 /* Disconnects any receiver that holds more than `max_held` slots: its row must be damaged. With
@@ -221,10 +211,8 @@ static int acquire(Sending *self, Stream *stream, const Deadline *deadline) {
 
 static void ring_bells(Sending *self) {
     ReceiverRow *member;
-    EACH_MEMBER(member, self->members) {
-        _Atomic uint64_t *armed = &member->row[ARMED(self->ring.slots)];
-        if (atomic_load(armed) && atomic_exchange(armed, 0)) eventfd_write(member->bell, 1);
-    }
+    EACH_MEMBER(member, self->members)
+        if (row_disarm(member->row, self->ring.slots)) eventfd_write(member->bell, 1);
 }
 
 /* A receiver that has gone to sleep is woken while its message is still being made. */
@@ -239,15 +227,14 @@ static PyObject *publish(Sending *self, int slot, Stream *stream, int form, PyOb
                          PyObject *meta, int state) {
     Ring *ring = &self->ring;
     if (check_open(self) < 0 ||
-        write_header(ring_header(ring, slot), HEADER_ROOM, (uint32_t)form, body, meta) < 0)
+        write_header(slot_header(ring->control, slot), HEADER_ROOM, (uint32_t)form, body, meta) < 0)
         return NULL;
     const uint64_t seq = self->published + 1;
     /* A close in the meantime has put the channel's end ahead of this message. */
     if (timeline_submit(ring->filled, stream, seq, state) < 0 || check_open(self) < 0) return NULL;
     if (ring->max_held) {
         self->newest_slot = slot;
-        atomic_store(&ring->control[SLOT_SEQ + slot], seq);
-        atomic_store(&ring->control[NEWEST], seq << SLOT_BITS | (uint64_t)slot);
+        set_newest(ring->control, slot, seq);
     }
     self->published = seq, self->unpublished = 0, self->sent += form != PART;
     cell_promise(ring->filled->cell, seq);
@@ -263,14 +250,14 @@ static PyObject *sending_blocker(Sending *self, int on_the_cpu) {
     Cell *filled =
         self->ring.filled->cell; /* the caller would have to follow the last message's stream */
     if (on_the_cpu && cell_value(filled) < self->published && !cell_failure(filled))
-        return blocker(filled, self->published, 0);
+        return blocker(self->ring.filled, self->published, 0);
     uint64_t previous;
     const int slot = next_slot(self, &previous);
     ReceiverRow *member;
     Awaited awaited;
     EACH_MEMBER(member, self->members)
         if (!self->ring.max_held && holds_up(member, slot, previous, on_the_cpu, &awaited))
-            return blocker(member->done->cell, awaited.value, awaited.promise);
+            return blocker(member->done, awaited.value, awaited.promise);
     Py_RETURN_NONE;
 }
 
@@ -491,22 +478,11 @@ static void reservation_dealloc(Reservation *self) {
 static PyMethodDef reservation_methods[] = {
     {"__enter__", reservation_enter, METH_NOARGS, NULL},
     {"__exit__", FAST(reservation_exit), NULL},
-    {NULL, NULL, 0, NULL},
+    {0},
 };
 
-static PyType_Slot reservation_slots[] = {
-    {Py_tp_dealloc, reservation_dealloc},
-    {Py_tp_methods, reservation_methods},
-    {0, NULL},
-};
-
-PyType_Spec reservation_spec = {
-    "xipc._native.ext.Reservation",
-    sizeof(Reservation),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    reservation_slots,
-};
+DEFINE_TYPE(reservation, Reservation, .name = IN_EXT("Reservation"), .dealloc = reservation_dealloc,
+            .methods = reservation_methods);
 
 static int sending_init(Sending *self, PyObject *args, PyObject *kwargs) {
     PyObject *fields, *retirer;
@@ -537,7 +513,7 @@ static PyMethodDef sending_methods[] = {
     {"set_members", py_set_members, METH_O, NULL},
     {"ring_bells", py_ring_bells, METH_NOARGS, NULL},
     {"end", py_end, METH_O, NULL},
-    {NULL, NULL, 0, NULL},
+    {0},
 };
 
 static PyMemberDef sending_members[] = {
@@ -550,19 +526,8 @@ static PyMemberDef sending_members[] = {
     {0},
 };
 
-static PyType_Slot sending_slots[] = {
-    {Py_tp_new, PyType_GenericNew},   {Py_tp_init, sending_init},
-    {Py_tp_dealloc, sending_dealloc}, {Py_tp_methods, sending_methods},
-    {Py_tp_members, sending_members}, {0, NULL},
-};
-
-PyType_Spec sending_spec = {
-    "xipc._native.ext.Sending",
-    sizeof(Sending),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    sending_slots,
-};
+DEFINE_TYPE(sending, Sending, .name = IN_EXT("Sending"), .init = sending_init,
+            .dealloc = sending_dealloc, .methods = sending_methods, .members = sending_members);
 
 static int receiver_row_init(ReceiverRow *self, PyObject *args, PyObject *kwargs) {
     PyObject *done, *kept;
@@ -589,15 +554,5 @@ static PyMemberDef receiver_row_members[] = {
     {0},
 };
 
-static PyType_Slot receiver_row_slots[] = {
-    {Py_tp_new, PyType_GenericNew},
-    {Py_tp_init, receiver_row_init},
-    {Py_tp_dealloc, receiver_row_dealloc},
-    {Py_tp_members, receiver_row_members},
-    {0, NULL},
-};
-
-PyType_Spec receiver_row_spec = {
-    "xipc._native.ext.ReceiverRow",           sizeof(ReceiverRow), 0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, receiver_row_slots,
-};
+DEFINE_TYPE(receiver_row, ReceiverRow, .name = IN_EXT("ReceiverRow"), .init = receiver_row_init,
+            .dealloc = receiver_row_dealloc, .members = receiver_row_members);

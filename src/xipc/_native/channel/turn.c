@@ -1,8 +1,13 @@
-/* Threads taking turns on one end of a channel.
- *
- * The GIL guards the queue. Each waiter sleeps on a futex in its own frame, and the thread whose
- * turn ends hands it to the first, so a thread that sends in a loop cannot starve the others. */
-#include "channel/ring.h"
+/* See turn.h. */
+#include "channel/turn.h"
+#include "core/clock.h"
+#include "core/watch.h"
+
+typedef struct Waiter {
+    struct Waiter *next;
+    uint64_t thread;
+    _Atomic uint32_t granted;
+} Waiter;
 
 int take_turn(Ring *ring, const Deadline *deadline, Check check) {
     Waiter me = {NULL, this_thread(), 0}, **link;
@@ -41,13 +46,13 @@ void end_turn(Ring *ring) {
     }
 }
 
-PyObject *blocker(Cell *cell, uint64_t value, int promise) {
-    return Py_BuildValue("OKO", cell, value, promise ? Py_True : Py_False);
+PyObject *blocker(Timeline *timeline, uint64_t value, int promise) {
+    return Py_BuildValue("OKi", timeline->cell_object, value, promise ? PROMISE : STREAM_WORD);
 }
 
 PyObject *turn_blocker(Ring *ring) {
     ring->turn_wanted = 1;
-    return blocker(ring->filled->cell, 0, 0);
+    return blocker(ring->filled, 0, 0);
 }
 
 /* The turn as a context manager. Its methods are in C, so Ctrl-C cannot make `with` lose it. */
@@ -55,6 +60,8 @@ typedef struct {
     PyObject_HEAD
     Ring *ring; /* NULL once it has ended */
 } Turn;
+
+extern PyTypeObject *turn_type;
 
 PyObject *turn_object(Ring *ring) {
     Turn *self = (Turn *)PyType_GenericAlloc(turn_type, 0);
@@ -100,16 +107,7 @@ static PyMethodDef turn_methods[] = {
     {"carry_on", turn_carry_on, METH_NOARGS, NULL},
     {"has_ended", turn_has_ended, METH_NOARGS, NULL},
     {"is_mine", turn_is_mine, METH_NOARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {0},
 };
 
-static PyType_Slot turn_slots[] = {
-    {Py_tp_dealloc, turn_dealloc}, {Py_tp_methods, turn_methods}, {0, NULL}};
-
-PyType_Spec turn_spec = {
-    "xipc._native.ext.Turn",
-    sizeof(Turn),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    turn_slots,
-};
+DEFINE_TYPE(turn, Turn, .name = IN_EXT("Turn"), .dealloc = turn_dealloc, .methods = turn_methods);

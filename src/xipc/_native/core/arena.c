@@ -1,12 +1,5 @@
-/* A queue's lists, and the placing of records in its arenas. See queue.h.
- *
- * The search for a gap starts after the record that was placed last, so items that leave in order
- * use the arena as a ring, at no cost for its length.
- *
- * A record that finds no gap joins the waiters. A window of the arena is kept for the first of
- * them, and so empties, while the others go on in the rest. That way small items do not starve a
- * large one, and a large one does not hold up the small. */
-#include "core/queue.h"
+/* See arena.h. */
+#include "core/arena.h"
 
 typedef struct {
     uint64_t start, end;

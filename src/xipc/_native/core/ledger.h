@@ -12,8 +12,7 @@
  * A step may see a mixture of old and new values, or damage. It must survive any: it is run again
  * if `head` has moved, and otherwise `broken` is reported. The layout is a format: see
  * docs/formats.md. Nothing here needs Python, but a writer takes one step at a time. */
-#ifndef XIPC_LEDGER_H
-#define XIPC_LEDGER_H
+#pragma once
 
 #include <stdatomic.h>
 #include <stddef.h>
@@ -56,5 +55,3 @@ void ledger_add_wide(Step *step, uint32_t index, int64_t amount);
 
 /* What `body` returned in the run that counted, or BROKEN. */
 int ledger_step(const Ledger *ledger, int (*body)(Step *, void *), void *argument);
-
-#endif

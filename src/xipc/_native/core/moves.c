@@ -1,5 +1,8 @@
-/* The moves of a queue's records from one state to the next. See queue.h. */
-#include "core/queue.h"
+/* See moves.h. */
+#include "core/moves.h"
+#include "core/arena.h"
+
+#include <string.h>
 
 #define ME(step) ((step)->ledger->writer)
 #define REPLY_TO(step, item) ((item) + QUEUE(step)->items)
@@ -314,21 +317,12 @@ int dismiss_item(Step *step, Move *move) {
     return vacate(step, move, item), MADE;
 }
 
+int enter_phase(Step *step, Move *move) {
+    ledger_set(step, PHASE, move->member);
+    return move->found.for_consumers = move->found.for_producers = 1, MADE;
+}
+
 /* Making moves, and waking those whom they concern. */
-
-ItemHeader *item_header(const Queue *queue, uint32_t record) {
-    return (ItemHeader *)(queue->headers + (size_t)ITEM_HEADER_BYTES * (record - 1));
-}
-
-void spread_news(SharedCell *shared) {
-    Cell cell = {.shared = shared};
-    cell_promise(&cell, cell_promised(&cell) + 1);
-}
-
-void wake_asker(const Queue *queue, uint32_t asker, uint32_t item) {
-    atomic_fetch_add(&item_header(queue, item + queue->items)->news, 1);
-    spread_news(&queue->control->answers[asker % MOST_WRITERS]);
-}
 
 static int run(Step *step, void *argument) {
     Move *move = argument;

@@ -11,15 +11,16 @@
  * settled item is taken, and only settled space is reused. So no stream ever waits for another
  * process, and what a dead one left unfinished is known exactly.
  *
- * Records and members count from 1, and 0 is none. The moves need no Python. */
-#ifndef XIPC_QUEUE_H
-#define XIPC_QUEUE_H
+ * Records and members count from 1, and 0 is none. */
+#pragma once
 
-#include "arrays/message_memory.h"
+#include "core/cell.h"
+#include "core/header.h"
 #include "core/ledger.h"
 
 #define UNIT ALIGNMENT
 #define ITEM_HEADER_BYTES (64 * 1024)
+#define MOST_ITEMS 16384
 #define MOST_AWAITED MOST_WRITERS
 
 enum { ITEMS, REPLIES };          /* the arenas */
@@ -142,76 +143,13 @@ typedef struct Move {
     } awaited[MOST_AWAITED]; /* marks that it has to wait for */
 } Move;
 
-/* arena.c */
-
-int arena_of(Step *step, uint32_t record);
-uint32_t linked_at(Step *step, uint32_t index); /* a record that exists, or 0 */
-/* `links` is LOWER or BEFORE, and `after` is 0 for the front. */
-void list_insert(Step *step, uint32_t list, int links, uint32_t after, uint32_t record);
-void list_append(Step *step, uint32_t list, uint32_t record);
-void list_remove(Step *step, uint32_t list, int links, uint32_t record);
-void set_status(Step *step, uint32_t record, uint32_t state, uint32_t holder, int marked);
-int find_room(Step *step, Move *move, uint32_t record);
-void stop_waiting(Step *step, uint32_t record);
-void give_up_room(Step *step, uint32_t record);
-
-/* moves.c. Each returns one of these. Those from SHUT on are also in queue/board.py. */
-
-enum { MADE, NOT_YET, NO_RECORD, UNWANTED, SHUT, DRAINED, STALE, TWICE, ORPHANED, OVER };
-
-int make_move(const Queue *queue, Move *move); /* or BROKEN. It wakes those whom that concerns. */
+size_t queue_headers_at(uint32_t items);        /* from the start of the control pages */
+void queue_open(Queue *queue, uint32_t member); /* given its `control` and `items` */
+uint32_t queue_peek(const Queue *queue,
+                    uint32_t index); /* a word of the ledger, outside any step */
+ItemHeader *item_header(const Queue *queue, uint32_t record);
+uint64_t want_next_mark(Mark *mark); /* the number for a stream to write */
 void spread_news(SharedCell *cell);
 void wake_asker(const Queue *queue, uint32_t asker, uint32_t item);
-ItemHeader *item_header(const Queue *queue, uint32_t record);
-int claim_record(Step *, Move *), place_record(Step *, Move *), sweep_drained(Step *, Move *),
-    publish_record(Step *, Move *), take_item(Step *, Move *), put_back_record(Step *, Move *),
-    release_record(Step *, Move *), collect_reply(Step *, Move *), cancel_request(Step *, Move *),
-    dismiss_item(Step *, Move *);
-
-/* board.c and entry.c */
-
-typedef struct Entry Entry;
-
-/* One member's view of the queue. */
-typedef struct {
-    PyObject_HEAD
-    Queue queue;
-    PyObject *kept, *retirer;
-    uint64_t marks_ptr; /* for streams */
-    Entry *entries;     /* borrowed */
-    unsigned born, holding;
-    char closed, lasting; /* `lasting`: the arenas outlive the owner */
-    struct {
-        uint32_t window;
-        double since;
-    } idle[2];
-    LastBody last;
-} Board;
-
-/* A record, for as long as this process holds it or awaits its reply. */
-struct Entry {
-    PyObject_HEAD
-    Entry *next, **link;
-    Board *board;
-    Entry *parent; /* a reply's request, while the reply is being made */
-    Entry *child;  /* borrowed: a request's latest reply */
-    Stream *stream;
-    PyObject *others; /* a list of more streams that have work on its bytes */
-    enum { ENDED, IS_NEW, WAITS, FILLS, HOLDS, ASKS } role;
-    uint32_t record, units, attempt;
-    uint64_t start, nbytes;
-    char is_request, replied;
-    char delivered, seen; /* the user's object has been made, and the user has touched it */
-};
-
-int board_check(Board *board);
-int board_move(Board *board, Move *move); /* raises for the results from SHUT on */
-int board_check_owner(Board *board, int would_wait);
-/* The arguments of a Watch for `word` of that cell passing `seen`, and for each awaited mark. */
-PyObject *board_blockers(Board *board, SharedCell *cell, _Atomic uint64_t *word, uint64_t seen,
-                         const Move *move);
-PyObject *board_place(Board *board, Entry *entry, int insists);
-Entry *entry_new(Board *board, Stream *stream);
-void entry_assume(Entry *entry, int role, const Move *move);
-
-#endif
+/* For after a death: a process that died or stopped just after a move woke nobody. */
+void wake_all(const Queue *queue);

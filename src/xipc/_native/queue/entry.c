@@ -1,9 +1,10 @@
-/* Entry: one record of a queue, for as long as this process has it. See queue.h.
- *
- * Whatever becomes of the Python code around it, the record is given up when its entry is dropped.
- * That may happen in a finaliser, which calls no driver, so the retirer follows the streams first.
- */
-#include "core/queue.h"
+/* See entry.h. */
+#include "queue/entry.h"
+#include "core/clock.h"
+#include "sync/retirer.h"
+#include "sync/timeline.h"
+
+#define WAITERS_TIME 0.5 /* for the first waiter to come for its room */
 
 static MemberRow *row_of(const Board *board) {
     return &board->queue.control->rows[board->queue.ledger.writer];
@@ -31,12 +32,9 @@ void entry_assume(Entry *self, int role, const Move *move) {
  * `state` is BUSY if the stream was just given work. */
 static int mark(Entry *self, int state) {
     Board *board = self->board;
-    Mark *mark = &board->queue.marks[self->record - 1];
     if (self->stream->is_inline) return 0;
-    const uint64_t reached = atomic_load(&mark->reached), wanted = atomic_load(&mark->wanted);
-    const uint64_t value = (reached > wanted ? reached : wanted) + 1;
-    atomic_store(&mark->wanted, value);
-    state = write_unless_idle(self->stream, board->marks_ptr + sizeof *mark * (self->record - 1),
+    const uint64_t value = want_next_mark(&board->queue.marks[self->record - 1]);
+    state = write_unless_idle(self->stream, board->marks_ptr + sizeof(Mark) * (self->record - 1),
                               value, state);
     return state < 0 ? -1 : state == IS_BUSY;
 }
@@ -129,11 +127,45 @@ static int expect_role(Entry *self, int first, int last) {
     return self->parent && self->parent->replied ? RAISE(self->board, "refusal", "i", TWICE) : 0;
 }
 
+static int try_once(Board *board, Entry *entry, Move *move) {
+    if (entry->role == WAITS) move->make = place_record, move->record = entry->record;
+    const int result = board_move(board, move);
+    if (result != MADE && result != NOT_YET) return result;
+    if (move->found.units != entry->units) return MALFORMED("a queue's records are damaged");
+    return entry_assume(entry, result ? WAITS : FILLS, move), result;
+}
+
+/* True once the entry has room; False if it is a reply that nobody wants; or the blockers. */
+static PyObject *seek_room(Board *board, Entry *entry, int insists) {
+    SharedCell *room = &board->queue.control->room;
+    const uint64_t seen = atomic_load(&room->promised);
+    const int arena = entry->parent != NULL;
+    Move move = {.make = claim_record,
+                 .record = arena ? entry->parent->record : 0,
+                 .units = entry->units,
+                 .insists = (char)insists};
+    if (board_check(board) < 0 || board_check_owner(board, 0) < 0) return NULL;
+    int result = try_once(board, entry, &move);
+    if (result == NOT_YET || result == NO_RECORD) {
+        Move sweeping = {.make = sweep_drained};
+        while ((result = board_move(board, &sweeping)) == NOT_YET) {}
+        if (result < 0) return NULL;
+        if (move.found.idle_window && board->idle[arena].window != move.found.idle_window)
+            board->idle[arena].window = move.found.idle_window, board->idle[arena].since = now();
+        if (now() - board->idle[arena].since > WAITERS_TIME)
+            move.overdue = board->idle[arena].window;
+        result = try_once(board, entry, &move);
+        if (result == NOT_YET || result == NO_RECORD)
+            return board_blockers(board, room, &room->promised, seen, &sweeping);
+    }
+    return result < 0 ? NULL : PyBool_FromLong(result == MADE);
+}
+
 static PyObject *py_place(PyObject *object, PyObject *insists) {
     Entry *self = (Entry *)object;
     PyObject *answer = expect_role(self, IS_NEW, WAITS) < 0
                            ? NULL
-                           : board_place(self->board, self, insists == Py_True);
+                           : seek_room(self->board, self, insists == Py_True);
     if (answer == Py_False) self->parent->replied = 1;
     return answer;
 }
@@ -264,7 +296,7 @@ static PyMethodDef entry_methods[] = {
     {"release", py_release, METH_O, NULL},
     {"cancel", py_cancel, METH_NOARGS, NULL},
     {"put_back", py_put_back, METH_NOARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {0},
 };
 
 static PyGetSetDef entry_properties[] = {
@@ -286,18 +318,5 @@ static PyMemberDef entry_members[] = {
     {0},
 };
 
-static PyType_Slot entry_slots[] = {
-    {Py_tp_dealloc, entry_dealloc},
-    {Py_tp_methods, entry_methods},
-    {Py_tp_members, entry_members},
-    {Py_tp_getset, entry_properties},
-    {0, NULL},
-};
-
-PyType_Spec entry_spec = {
-    "xipc._native.ext.Entry",
-    sizeof(Entry),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    entry_slots,
-};
+DEFINE_TYPE(entry, Entry, .name = IN_EXT("Entry"), .dealloc = entry_dealloc,
+            .methods = entry_methods, .members = entry_members, .properties = entry_properties);

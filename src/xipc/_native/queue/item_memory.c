@@ -1,5 +1,6 @@
 /* ItemMemory: the MessageMemory of a queue's items or replies, on which Python takes the steps. */
 #include "arrays/message_memory.h"
+#include "sync/retirer.h"
 
 /* `Tensors`, with the attributes of Python's Outgoing. */
 typedef struct {
@@ -7,6 +8,8 @@ typedef struct {
     Tensors tensors;
     PyObject *retirer;
 } Usual;
+
+extern PyTypeObject *usual_type;
 
 static PyObject *usual_copy_to(Usual *self, PyObject *const *args, Py_ssize_t count) {
     uint64_t ptr;
@@ -26,8 +29,7 @@ static void usual_dealloc(Usual *self) {
     free_instance(OBJECT(self));
 }
 
-static PyMethodDef usual_methods[] = {{"copy_to", FAST(usual_copy_to), NULL},
-                                      {NULL, NULL, 0, NULL}};
+static PyMethodDef usual_methods[] = {{"copy_to", FAST(usual_copy_to), NULL}, {0}};
 static PyGetSetDef usual_properties[] = {
     {"holds_the_caller", usual_holds_the_caller, NULL, NULL, NULL}, {0}};
 
@@ -38,21 +40,8 @@ static PyMemberDef usual_members[] = {
     {0},
 };
 
-static PyType_Slot usual_slots[] = {
-    {Py_tp_dealloc, usual_dealloc},
-    {Py_tp_methods, usual_methods},
-    {Py_tp_members, usual_members},
-    {Py_tp_getset, usual_properties},
-    {0, NULL},
-};
-
-PyType_Spec usual_spec = {
-    "xipc._native.ext.Usual",
-    sizeof(Usual),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    usual_slots,
-};
+DEFINE_TYPE(usual, Usual, .name = IN_EXT("Usual"), .dealloc = usual_dealloc,
+            .methods = usual_methods, .members = usual_members, .properties = usual_properties);
 
 /* (skeleton, leaves, exchange, retirer) gives None unless it is the usual message. */
 static PyObject *py_read(MessageMemory *self, PyObject *const *args, Py_ssize_t count) {
@@ -104,21 +93,8 @@ static PyMethodDef item_memory_methods[] = {
     {"read_usual", FAST(py_read), NULL},
     {"route", FAST(py_route), NULL},
     {"tensors", FAST(py_tensors), NULL},
-    {NULL, NULL, 0, NULL},
+    {0},
 };
 
-static PyType_Slot item_memory_slots[] = {
-    {Py_tp_new, PyType_GenericNew},
-    {Py_tp_init, item_memory_init},
-    {Py_tp_dealloc, item_memory_dealloc},
-    {Py_tp_methods, item_memory_methods},
-    {0, NULL},
-};
-
-PyType_Spec item_memory_spec = {
-    "xipc._native.ext.ItemMemory",
-    sizeof(MessageMemory),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    item_memory_slots,
-};
+DEFINE_TYPE(item_memory, MessageMemory, .name = IN_EXT("ItemMemory"), .init = item_memory_init,
+            .dealloc = item_memory_dealloc, .methods = item_memory_methods);

@@ -2,7 +2,9 @@
  *
  * Python is asked once for each allocation. An export that fits the table is entered there with a
  * bare record, which the registry turns into one of its own only if someone asks about it. */
-#include "native.h"
+#include "arrays/exchange.h"
+#include "arrays/layout.h"
+#include "sharing/table.h"
 
 #define MOST_TABLE_LEAVES 64 /* more than would fit an entry */
 
@@ -158,16 +160,8 @@ static void exporter_dealloc(Exporter *self) {
 static PyMethodDef exporter_methods[] = {
     {"describe", FAST(py_describe), NULL},
     {"export", FAST(py_export), NULL},
-    {NULL, NULL, 0, NULL},
+    {0},
 };
 
-static PyType_Slot exporter_slots[] = {
-    {Py_tp_new, exporter_new},
-    {Py_tp_dealloc, exporter_dealloc},
-    {Py_tp_methods, exporter_methods},
-    {0, NULL},
-};
-
-PyType_Spec exporter_spec = {
-    "xipc._native.ext.Exporter", sizeof(Exporter), 0, Py_TPFLAGS_DEFAULT, exporter_slots,
-};
+DEFINE_TYPE(exporter, Exporter, .name = IN_EXT("Exporter"), .new = exporter_new,
+            .dealloc = exporter_dealloc, .methods = exporter_methods);

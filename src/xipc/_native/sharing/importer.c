@@ -5,7 +5,14 @@
  * or words the error. The tensors hold a BareLease in place of a Lease and its Storages. Python
  * makes those from it ("books" it) only if the memory is later looked up, to be copied or passed
  * on. */
-#include "native.h"
+#include "arrays/exchange.h"
+#include "arrays/layout.h"
+#include "arrays/tree.h"
+#include "core/cell.h"
+#include "sharing/claim.h"
+#include "sharing/table.h"
+#include "sync/deadline.h"
+#include "sync/retirer.h"
 
 /* Imports from one connection, which it keeps in use until its last BareLease has been retired. */
 typedef struct {
@@ -22,10 +29,12 @@ typedef struct BareLease {
     PyObject_HEAD
     struct BareLease *next, **link; /* link is NULL once it is booked */
     Importer *importer;
-    PyObject *claim, *kept; /* a list: the importer, the claim, the blocks, and what booking made */
-    Stream *stream;         /* NULL for host memory */
+    ClaimObject *claim;
+    PyObject *kept; /* a list: the importer, the claim, the blocks, and what booking made */
+    Stream *stream; /* NULL for host memory */
 } BareLease;
 
+extern PyTypeObject *bare_lease_type;
 static BareLease *unbooked;
 
 static void unlist(BareLease *lease) {
@@ -38,20 +47,12 @@ static void unlist(BareLease *lease) {
 static void bare_lease_dealloc(BareLease *self) {
     unlist(self);
     if (self->kept && self->importer->born == forks)
-        retire_claim(self->importer->retirer, self->stream, self->kept, self->claim);
+        retire_claim(self->importer->retirer, self->stream, self->kept, OBJECT(self->claim));
     RELEASE(self->kept, self->claim, self->stream, self->importer);
     free_instance(OBJECT(self));
 }
 
-static PyType_Slot bare_lease_slots[] = {{Py_tp_dealloc, bare_lease_dealloc}, {0, NULL}};
-
-PyType_Spec bare_lease_spec = {
-    "xipc._native.ext.BareLease",
-    sizeof(BareLease),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    bare_lease_slots,
-};
+DEFINE_TYPE(bare_lease, BareLease, .name = IN_EXT("BareLease"), .dealloc = bare_lease_dealloc);
 
 /* Books every BareLease. Python makes one such call at a time. A BareLease stays listed until it is
  * booked, so that no other thread finds the list empty before the storages exist. */
@@ -61,7 +62,7 @@ static PyObject *book_imports(PyObject *module, PyObject *unused) {
         PyObject *made = NULL;
         int result = 0;
         if (lease->importer->born == forks) {
-            claim_share(lease->claim);
+            lease->claim->shared = 1;
             made = ASK(lease->importer, "book", "OO", lease->claim,
                        lease->stream ? OBJECT(lease->stream) : Py_None);
             result = made ? PyList_Append(lease->kept, made) : -1;
@@ -165,8 +166,7 @@ static PyObject *layout_from(PyObject *row) {
 
 /* NULL, with or without an error, if it is not the usual import. */
 static PyObject *rebuild(BareLease *lease) {
-    PyObject *grant =
-                 PyObject_CallFunctionObjArgs(linked.decode_entry, claim_grant(lease->claim), NULL),
+    PyObject *grant = PyObject_CallFunctionObjArgs(linked.decode_entry, lease->claim->grant, NULL),
              *root = NULL;
     PyObject *parts = grant ? PyObject_CallFunctionObjArgs(linked.astuple, grant, NULL) : NULL;
     PyObject *manifest =
@@ -186,8 +186,7 @@ static PyObject *rebuild(BareLease *lease) {
         CONVERT(leaves, ok, tensor_of(lease, item, regions, layouts))
     }
     if (ok && PyList_Size(ties))
-        ok = !CALL(lease->importer, "tie", "OOOO", lease, claim_grant(lease->claim), regions,
-                   leaves);
+        ok = !CALL(lease->importer, "tie", "OOOO", lease, lease->claim->grant, regions, leaves);
     if (ok) root = tree_rebuild(skeleton, leaves);
     RELEASE(grant, parts, manifest);
     return root;
@@ -196,14 +195,15 @@ static PyObject *rebuild(BareLease *lease) {
 static PyObject *import_claimed(Importer *self, PyObject *claim) {
     BareLease *lease = (BareLease *)PyType_GenericAlloc(bare_lease_type, 0);
     if (!lease) return NULL;
-    lease->importer = (Importer *)Py_NewRef(OBJECT(self)), lease->claim = Py_NewRef(claim);
+    lease->importer = (Importer *)Py_NewRef(OBJECT(self)),
+    lease->claim = (ClaimObject *)Py_NewRef(claim);
     PyObject *root = (lease->kept = Py_BuildValue("[OO]", self, claim)) ? rebuild(lease) : NULL;
     if (root) {
-        claim_commit(claim);
+        claim_commit(&lease->claim->claim);
         if ((lease->next = unbooked)) unbooked->link = &lease->next;
         unbooked = lease, lease->link = &unbooked;
     } else {
-        claim_release(claim); /* at once, for the general import to claim it again */
+        claim_end(claim); /* at once, for the general import to claim it again */
         Py_CLEAR(lease->kept);
     }
     Py_DECREF(OBJECT(lease));
@@ -239,26 +239,13 @@ static void importer_dealloc(Importer *self) {
     free_instance(OBJECT(self));
 }
 
-static PyMethodDef importer_methods[] = {{"import_", FAST(py_import), NULL}, {NULL, NULL, 0, NULL}};
+static PyMethodDef importer_methods[] = {{"import_", FAST(py_import), NULL}, {0}};
 
-static PyType_Slot importer_slots[] = {
-    {Py_tp_new, PyType_GenericNew},
-    {Py_tp_init, importer_init},
-    {Py_tp_dealloc, importer_dealloc},
-    {Py_tp_methods, importer_methods},
-    {0, NULL},
-};
-
-PyType_Spec importer_spec = {
-    "xipc._native.ext.Importer",
-    sizeof(Importer),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    importer_slots,
-};
+DEFINE_TYPE(importer, Importer, .name = IN_EXT("Importer"), .init = importer_init,
+            .dealloc = importer_dealloc, .methods = importer_methods);
 
 PyMethodDef import_functions[] = {
     {"book_imports", book_imports, METH_NOARGS, NULL},
     {"any_unbooked", any_unbooked, METH_NOARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {0},
 };

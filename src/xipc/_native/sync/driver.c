@@ -1,8 +1,5 @@
-/* Calling a device's driver.
- *
- * Each operation tries the entry point that the backend handed over. If there is none, or it fails,
- * the operation calls the backend's Python method, which does the work or words the error. */
-#include "native.h"
+/* See driver.h. */
+#include "sync/driver.h"
 
 #define CAST_FUNCTION static inline
 #include "../../backend/casts.cuh"
@@ -233,8 +230,6 @@ int driver_copy_or_cast(Calls *calls, uint64_t stream, const Copy *copy, unsigne
     const uint64_t to = casts ? result_size(casts) : 1, from = casts ? source_size(casts) : 1;
     const uint64_t count = copy->nbytes / to;
     if (load(calls) < 0) return -1;
-    if (casts && !stream && calls->inline_default)
-        return cast_on_the_cpu(copy->dst, copy->src, count, casts), 1;
     const int wide = !((copy->dst | copy->src | copy->nbytes) % 16) && !(count % 8);
     const uint64_t width = !wide ? 1 : casts ? 8 : 16, units = count / width;
     const uint64_t tiles = (units + THREADS - 1) / THREADS;
@@ -357,17 +352,10 @@ static PyObject *calls_set_launch(PyObject *object, PyObject *row) {
 static PyMethodDef calls_methods[] = {
     {"set_launch", calls_set_launch, METH_O, NULL},
     {"identities", (PyCFunction)(void (*)(void))driver_identities, METH_O, NULL},
-    {NULL, NULL, 0, NULL}};
+    {0}};
 
-static PyType_Slot calls_slots[] = {
-    {Py_tp_new, calls_new},
-    {Py_tp_methods, calls_methods},
-    {Py_tp_dealloc, calls_dealloc},
-    {0, NULL},
-};
-
-PyType_Spec calls_spec = {"xipc._native.ext.Calls", sizeof(Calls), 0, Py_TPFLAGS_DEFAULT,
-                          calls_slots};
+DEFINE_TYPE(calls, Calls, .name = IN_EXT("Calls"), .new = calls_new, .methods = calls_methods,
+            .dealloc = calls_dealloc);
 
 /* The host backend's entry point for copies. Its other streams are Python's threads. */
 static int copy_on_the_caller(void *dst, const void *src, size_t nbytes, uint64_t stream) {
@@ -379,4 +367,4 @@ static PyObject *host_copy(PyObject *module, PyObject *unused) {
     return PyLong_FromUnsignedLongLong((uintptr_t)copy_on_the_caller);
 }
 
-PyMethodDef host_functions[] = {{"host_copy", host_copy, METH_NOARGS, NULL}, {NULL, NULL, 0, NULL}};
+PyMethodDef host_functions[] = {{"host_copy", host_copy, METH_NOARGS, NULL}, {0}};

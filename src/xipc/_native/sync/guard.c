@@ -3,7 +3,10 @@
  * may be stuck behind the very stream wait that it has to release.
  *
  * Where streams cannot wait on a shared page, it also relays a cell to a word that they can. */
-#include "native.h"
+#include "sync/guard.h"
+#include "core/clock.h"
+#include "core/watch.h"
+#include "sync/cell.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -19,6 +22,7 @@
 typedef struct Guard {
     PyObject_HEAD
     struct Guard *next, **link; /* link is NULL once the guard is in no list */
+    PyObject *cell_object;
     Cell *cell;
     int fd, cause, writer_id;
     uint64_t until;
@@ -55,6 +59,7 @@ static void fire(Guard *guard) {
         return;
     }
     cell_fail(cell, (unsigned)guard->cause);
+    cell_interrupt(cell);
     join(&holding, guard);
 }
 
@@ -166,7 +171,8 @@ static PyObject *guard_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
         return PyErr_Format(PyExc_ValueError, "bad cause %d or writer %d", cause, writer_id);
     Guard *self = (Guard *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    self->cell = (Cell *)Py_NewRef(cell);
+    self->cell_object = Py_NewRef(cell);
+    self->cell = cell_in(cell);
     self->fd = fd, self->cause = cause, self->writer_id = writer_id, self->until = until;
     self->mirror = mirror;
 
@@ -190,16 +196,8 @@ static void guard_dealloc(PyObject *self) {
     lock();
     leave((Guard *)self);
     unlock();
-    Py_XDECREF((PyObject *)((Guard *)self)->cell);
+    Py_XDECREF(((Guard *)self)->cell_object);
     free_instance(self);
 }
 
-static PyType_Slot guard_slots[] = {
-    {Py_tp_new, guard_new},
-    {Py_tp_dealloc, guard_dealloc},
-    {0, NULL},
-};
-
-PyType_Spec guard_spec = {
-    "xipc._native.ext.Guard", sizeof(Guard), 0, Py_TPFLAGS_DEFAULT, guard_slots,
-};
+DEFINE_TYPE(guard, Guard, .name = IN_EXT("Guard"), .new = guard_new, .dealloc = guard_dealloc);

@@ -1,14 +1,7 @@
-/* The retirer: holding things until their streams have finished the work that they have now.
- *
- * Any thread puts an item in, even from a finaliser: that takes no lock and calls no driver. One
- * thread takes the items in batches, and follows each stream of a batch once, without the GIL. When
- * an item's streams are through, it ends the item's shared lease at once. Letting go of the rest
- * needs the GIL. The next send or import does that in passing; if none comes, or the item is to be
- * handed back to Python, the thread does. Items that are through together go in the order put in.
- *
- * Between batches the thread naps. Only when it has had nothing to do for a while does it sleep on
- * the futex, so a steady flow of items costs their owners no system call. */
-#include "native.h"
+/* See retirer.h. */
+#include "sync/retirer.h"
+#include "core/clock.h"
+#include "sync/stalls.h"
 
 #include <pthread.h>
 
@@ -50,6 +43,14 @@ typedef struct {
     Follower *followers;
     double last_work;
 } Retirer;
+
+static PyTypeObject *type_of_claims;
+static void (*end_claim)(PyObject *claim);
+
+void retirer_ends_claims(PyTypeObject *type, void (*end)(PyObject *claim)) {
+    type_of_claims = type;
+    end_claim = end;
+}
 
 static void push(Retirer *self, Item *item) {
     self->held++;
@@ -200,7 +201,7 @@ static int pass_on_finished(Retirer *self) {
             continue;
         }
         for (int i = 0; i < item->count; i++) item->on[i].follower->items--;
-        if (item->claim) claim_release(item->claim);
+        if (item->claim) end_claim(item->claim);
         *link = item->next, item->next = NULL;
         *end = item, end = &item->next;
         wanted_back |= item->wanted_back;
@@ -278,7 +279,7 @@ static PyObject *retirer_put(PyObject *object, PyObject *retiree) {
     if (item) {
         for (Py_ssize_t at = 0; PyDict_Next(streams, &at, NULL, &stream);)
             if (PyObject_TypeCheck(stream, stream_type)) add_stream(item, (Stream *)stream);
-        if (Py_TYPE(claim) == claim_type) item->claim = Py_NewRef(claim);
+        if (Py_TYPE(claim) == type_of_claims) item->claim = Py_NewRef(claim);
         item->wanted_back = 1;
         push((Retirer *)object, item);
     }
@@ -318,18 +319,10 @@ static PyMethodDef retirer_methods[] = {
     {"keep", FAST(retirer_keep), NULL},
     {"follow", retirer_follow, METH_O, NULL},
     {"stop", retirer_stop, METH_O, NULL},
-    {NULL, NULL, 0, NULL},
+    {0},
 };
 
 static PyMemberDef retirer_members[] = {FIELD(Retirer, held, T_PYSSIZET), {0}};
 
-static PyType_Slot retirer_slots[] = {
-    {Py_tp_new, retirer_new},
-    {Py_tp_methods, retirer_methods},
-    {Py_tp_members, retirer_members},
-    {0, NULL},
-};
-
-PyType_Spec retirer_spec = {
-    "xipc._native.ext.Retirer", sizeof(Retirer), 0, Py_TPFLAGS_DEFAULT, retirer_slots,
-};
+DEFINE_TYPE(retirer, Retirer, .name = IN_EXT("Retirer"), .new = retirer_new,
+            .methods = retirer_methods, .members = retirer_members);

@@ -1,20 +1,13 @@
-/* Keeping stream waits apart from the driver calls that they stall: frees, and loading a kernel.
- *
- * A stalled call holds the driver's lock, so the thread that was to end the wait may never get to.
- * Each side looks for the other and announces itself in one step, under the GIL, so they never both
- * go ahead.
- *
- * The retirer's marker on the default stream is kept from following a blocking stream's wait: it
- * would hold up every other blocking stream, and the wait's writer may be among them. The retirer
- * has no GIL, so for these two the one step is under `mutex`. */
-#include "native.h"
+/* See stalls.h. */
+#include "sync/stalls.h"
+#include "core/clock.h"
 
 #include <pthread.h>
 
 #define CALL_TIME 0.25 /* however short the time-out, an ordinary free gets to finish */
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static Timeline *awaited;
+static Waits *pending;
 static int callers;              /* calls under way that a wait would stall */
 static int arriving;             /* waits that are about to be pending, and so keep new calls out */
 static _Atomic uint64_t marking; /* the thread that is putting a marker on the default stream */
@@ -23,11 +16,11 @@ static _Thread_local int own_calls; /* a finaliser can run inside a call */
 static void lock(void) { pthread_mutex_lock(&mutex); }
 static void unlock(void) { pthread_mutex_unlock(&mutex); }
 
-static void unlist(Timeline *timeline) {
-    if (!timeline->link) return;
-    *timeline->link = timeline->next;
-    if (timeline->next) timeline->next->link = timeline->link;
-    timeline->link = NULL, timeline->blocking = 0;
+static void unlist(Waits *waits) {
+    if (!waits->link) return;
+    *waits->link = waits->next;
+    if (waits->next) waits->next->link = waits->link;
+    waits->link = NULL, waits->blocking = 0;
 }
 
 static int settled(const Cell *cell, uint64_t value) {
@@ -37,10 +30,10 @@ static int settled(const Cell *cell, uint64_t value) {
 /* With `mutex` held. */
 static int find_pending(int only_blocking) {
     int found = 0;
-    for (Timeline *timeline = awaited, *next; timeline && !found; timeline = next) {
-        next = timeline->next;
-        if (settled(timeline->cell, atomic_load(&timeline->awaited))) unlist(timeline);
-        else found = timeline->blocking || !only_blocking;
+    for (Waits *waits = pending, *next; waits && !found; waits = next) {
+        next = waits->next;
+        if (settled(waits->cell, atomic_load(&waits->awaited))) unlist(waits);
+        else found = waits->blocking || !only_blocking;
     }
     return found;
 }
@@ -62,9 +55,9 @@ int begin_marking_default(void) {
 
 void end_marking_default(void) { atomic_store(&marking, 0); }
 
-void forget_waits(Timeline *timeline) {
+void forget_waits(Waits *waits) {
     lock();
-    unlist(timeline);
+    unlist(waits);
     unlock();
 }
 
@@ -99,22 +92,22 @@ static int see_callers_out(const Cell *cell, uint64_t value, int blocking,
 }
 
 /* Makes a wait count as pending, once no call that it would stall is under way. */
-int announce_wait(Timeline *timeline, Stream *stream, uint64_t value, const Deadline *deadline) {
+int announce_wait(Waits *waits, Stream *stream, uint64_t value, const Deadline *deadline) {
     const int blocking = stream_blocks(stream);
     if (blocking < 0) return -1;
-    for (lock(); in_the_way(timeline->cell, value, blocking); lock()) {
+    for (lock(); in_the_way(waits->cell, value, blocking); lock()) {
         unlock();
-        if (see_callers_out(timeline->cell, value, blocking, deadline) < 0) return -1;
+        if (see_callers_out(waits->cell, value, blocking, deadline) < 0) return -1;
     }
-    if (value > atomic_load(&timeline->awaited)) {
-        atomic_store(&timeline->awaited, value);
-        if (cell_promised(timeline->cell) < value) timeline->awaited_early = value;
+    if (value > atomic_load(&waits->awaited)) {
+        atomic_store(&waits->awaited, value);
+        if (cell_promised(waits->cell) < value) waits->awaited_early = value;
     }
-    if (!timeline->link && timeline->stalls) {
-        if ((timeline->next = awaited)) awaited->link = &timeline->next;
-        awaited = timeline, timeline->link = &awaited;
+    if (!waits->link && waits->stalls) {
+        if ((waits->next = pending)) pending->link = &waits->next;
+        pending = waits, waits->link = &pending;
     }
-    timeline->blocking |= (char)blocking;
+    waits->blocking |= (char)blocking;
     unlock();
     return 0;
 }
@@ -132,7 +125,7 @@ static PyObject *driver_may_stall(PyObject *module, PyObject *unused) {
 }
 
 static void forget_in_child(void) {
-    while (awaited) unlist(awaited);
+    while (pending) unlist(pending);
     callers = own_calls, arriving = 0, marking = 0;
     unlock();
 }
@@ -142,5 +135,5 @@ int stall_setup(void) { return pthread_atfork(lock, unlock, forget_in_child); }
 PyMethodDef stall_functions[] = {
     {"unless_streams_wait", unless_streams_wait, METH_O, NULL},
     {"driver_may_stall", driver_may_stall, METH_NOARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {0},
 };

@@ -1,5 +1,6 @@
-/* StreamRef: a stream, with its device and whatever keeps it alive. */
-#include "native.h"
+/* See stream.h. */
+#include "sync/stream.h"
+#include "core/clock.h"
 
 /* No other thread can name a thread's own default stream, but the default stream waits for it. */
 uint64_t stream_handle(const Stream *stream) {
@@ -72,8 +73,7 @@ static PyObject *py_state(PyObject *self, PyObject *unused) {
     return state < 0 ? NULL : PyLong_FromLong(state);
 }
 
-static PyMethodDef stream_methods[] = {{"state", py_state, METH_NOARGS, NULL},
-                                       {NULL, NULL, 0, NULL}};
+static PyMethodDef stream_methods[] = {{"state", py_state, METH_NOARGS, NULL}, {0}};
 static PyGetSetDef stream_properties[] = {{"handle", stream_get_handle, NULL, NULL, NULL}, {0}};
 
 static PyMemberDef stream_members[] = {
@@ -85,16 +85,6 @@ static PyMemberDef stream_members[] = {
     {0},
 };
 
-static PyType_Slot stream_slots[] = {
-    {Py_tp_new, stream_new},           {Py_tp_dealloc, stream_dealloc},
-    {Py_tp_methods, stream_methods},   {Py_tp_members, stream_members},
-    {Py_tp_getset, stream_properties}, {0, NULL},
-};
-
-PyType_Spec stream_spec = {
-    "xipc._native.ext.StreamRef",
-    sizeof(Stream),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    stream_slots,
-};
+DEFINE_TYPE(stream, Stream, .name = IN_EXT("StreamRef"), .new = stream_new,
+            .dealloc = stream_dealloc, .methods = stream_methods, .members = stream_members,
+            .properties = stream_properties, .flags = Py_TPFLAGS_BASETYPE);

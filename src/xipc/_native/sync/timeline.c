@@ -1,12 +1,5 @@
-/* Raising a cell's value, and waiting for it, in a stream's order.
- *
- * A write is first submitted and then promised. A peer makes its stream wait only for a value that
- * has been promised, so that wait always follows its write.
- *
- * An idle stream has no work for a write to follow, so the host stores the value instead. It does
- * so only while no stream's write to the word is pending, in any process: that write would land
- * later, and lower the word. */
-#include "native.h"
+/* See timeline.h. */
+#include "sync/timeline.h"
 
 /* Py_BEGIN_ALLOW_THREADS and its end, unless the calls between them are all Python's. */
 #define BEGIN_STREAM_CALLS(stream)                                                                 \
@@ -113,7 +106,7 @@ static int wait_on(Timeline *self, Stream *stream, uint64_t value, const Deadlin
         Py_XDECREF(mirror);
         if (!ok) return -1;
     }
-    if (!capturing && announce_wait(self, stream, value, deadline) < 0) return -1;
+    if (!capturing && announce_wait(&self->waits, stream, value, deadline) < 0) return -1;
     BEGIN_STREAM_CALLS(stream)
     result = driver_wait(stream->calls, handle, ptr, value, capturing);
     END_STREAM_CALLS
@@ -169,12 +162,12 @@ static PyObject *py_write_on(Timeline *self, PyObject *const *args, Py_ssize_t c
 }
 
 static PyObject *py_forget_waits(PyObject *self, PyObject *unused) {
-    forget_waits((Timeline *)self);
+    forget_waits(&((Timeline *)self)->waits);
     Py_RETURN_NONE;
 }
 
 static PyObject *py_awaited(PyObject *self, void *unused) {
-    return PyLong_FromUnsignedLongLong(atomic_load(&((Timeline *)self)->awaited));
+    return PyLong_FromUnsignedLongLong(atomic_load(&((Timeline *)self)->waits.awaited));
 }
 
 static int timeline_init(Timeline *self, PyObject *args, PyObject *kwargs) {
@@ -183,14 +176,16 @@ static int timeline_init(Timeline *self, PyObject *args, PyObject *kwargs) {
     if (!PyArg_ParseTuple(args, "O!O&ppp", cell_type, &cell, as_u64, &self->ptr, &relayed, &stalls,
                           &host_waits))
         return -1;
-    REPLACE(self->cell, Py_NewRef(cell));
-    self->relayed = (char)relayed, self->stalls = (char)stalls, self->host_waits = (char)host_waits;
+    self->cell = self->waits.cell = cell_in(cell);
+    REPLACE(self->cell_object, Py_NewRef(cell));
+    self->relayed = (char)relayed, self->waits.stalls = (char)stalls,
+    self->host_waits = (char)host_waits;
     return 0;
 }
 
 static void timeline_dealloc(Timeline *self) {
-    forget_waits(self);
-    Py_XDECREF(OBJECT(self->cell));
+    forget_waits(&self->waits);
+    Py_XDECREF(self->cell_object);
     free_instance(OBJECT(self));
 }
 
@@ -199,31 +194,20 @@ static PyMethodDef timeline_methods[] = {
     {"wait_on", FAST(py_wait_on), NULL},
     {"write_on", FAST(py_write_on), NULL},
     {"forget_waits", py_forget_waits, METH_NOARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {0},
 };
 
 static PyMemberDef timeline_members[] = {
-    FIELD(Timeline, cell, T_OBJECT_EX),    FIELD(Timeline, ptr, T_ULONGLONG),
-    FIELD(Timeline, written, T_ULONGLONG), FIELD(Timeline, awaited_early, T_ULONGLONG),
-    FIELD(Timeline, host_waits, T_BOOL),   {0},
+    {"cell", T_OBJECT_EX, offsetof(Timeline, cell_object), READONLY, NULL},
+    FIELD(Timeline, ptr, T_ULONGLONG),
+    FIELD(Timeline, written, T_ULONGLONG),
+    {"awaited_early", T_ULONGLONG, offsetof(Timeline, waits.awaited_early), READONLY, NULL},
+    FIELD(Timeline, host_waits, T_BOOL),
+    {0},
 };
 
 static PyGetSetDef timeline_properties[] = {{"awaited", py_awaited, NULL, NULL, NULL}, {0}};
 
-static PyType_Slot timeline_slots[] = {
-    {Py_tp_new, PyType_GenericNew},
-    {Py_tp_init, timeline_init},
-    {Py_tp_dealloc, timeline_dealloc},
-    {Py_tp_methods, timeline_methods},
-    {Py_tp_members, timeline_members},
-    {Py_tp_getset, timeline_properties},
-    {0, NULL},
-};
-
-PyType_Spec timeline_spec = {
-    "xipc._native.ext.Timeline",
-    sizeof(Timeline),
-    0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    timeline_slots,
-};
+DEFINE_TYPE(timeline, Timeline, .name = IN_EXT("Timeline"), .init = timeline_init,
+            .dealloc = timeline_dealloc, .methods = timeline_methods, .members = timeline_members,
+            .properties = timeline_properties);

@@ -1,4 +1,4 @@
-"""The export table's memory. Its protocol is in _native/sharing/table.c."""
+"""The export table's memory. Its protocol is in _native/core/table.h."""
 
 from xipc._native import ext
 from xipc.backend import Descriptor, VirtualMemory

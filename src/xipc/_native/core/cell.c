@@ -1,0 +1,118 @@
+/* See cell.h. */
+#include "core/cell.h"
+#include "core/clock.h"
+
+#include <sched.h>
+
+/* A GPU's write wakes no futex, so a sleeper polls the value. It polls closely once the write has
+ * been promised; otherwise the polling is only there for kernels and graph replays. */
+#define SPIN 60e-6
+#define SPIN_PROMISED 400e-6
+#define SPIN_ALERTED 250e-6
+#define NAP_SHORTEST 30e-6
+#define NAP_LONGEST 10e-3
+#define NAP_LONGEST_PROMISED 1e-3
+#define LOOKS_PER_YIELD 64
+
+static void wake(SharedCell *shared) {
+    atomic_fetch_add(&shared->wakes, 1);
+    if (atomic_load(&shared->sleepers)) futex_wake(&shared->wakes);
+}
+
+/* Reads the word before the verdict, so that a value written after a failure is never returned. */
+uint64_t cell_value(const Cell *cell) {
+    uint64_t value = atomic_load(cell->word);
+    uint64_t verdict = atomic_load(&cell->shared->verdict);
+    return verdict ? verdict & (POISON - 1) : value;
+}
+
+unsigned cell_failure(const Cell *cell) { return atomic_load(&cell->shared->verdict) >> 62; }
+uint64_t cell_promised(const Cell *cell) { return atomic_load(&cell->shared->promised); }
+
+uint64_t cell_raise(Cell *cell, _Atomic uint64_t *word, uint64_t value) {
+    uint64_t seen = atomic_load(word);
+    while (seen < value && !atomic_compare_exchange_weak(word, &seen, value)) {}
+    wake(cell->shared);
+    return seen;
+}
+
+/* Wakes sleepers ahead of a promise, since waking takes about as long as preparing a message. */
+void cell_alert(Cell *cell) {
+    if (atomic_load(&cell->shared->sleepers)) wake(cell->shared);
+}
+
+void cell_promise(Cell *cell, uint64_t value) { cell_raise(cell, &cell->shared->promised, value); }
+
+void cell_fail(Cell *cell, unsigned cause) {
+    uint64_t healthy = 0, value = atomic_load(cell->word);
+    if (value >= POISON) value = POISON - 1;
+    atomic_compare_exchange_strong(&cell->shared->verdict, &healthy, (uint64_t)cause << 62 | value);
+    atomic_store(cell->word, POISON);
+    wake(cell->shared);
+}
+
+double cell_nap(double waited, int promised) {
+    double span = waited / 8, longest = promised ? NAP_LONGEST_PROMISED : NAP_LONGEST;
+    return span < NAP_SHORTEST ? NAP_SHORTEST : span > longest ? longest : span;
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* Returns when `word` has reached `value`, the cell has failed, or `budget` seconds have passed.
+ * `waited` carries the back-off on from an earlier call. */
+void cell_sleep(Cell *cell, _Atomic uint64_t *word, uint64_t value, double budget, double waited) {
+    SharedCell *shared = cell->shared;
+    const double start = now();
+    const int polled = word != &shared->promised;
+    double since = start - waited, spin = SPIN;
+    int promised = cell_promised(cell) >= value;
+    for (;;) {
+        uint32_t wakes = atomic_load(&shared->wakes);
+        double time = now(), left = start + budget - time;
+        if (atomic_load(word) >= value || cell_failure(cell) || left <= 0) return;
+        if (!promised && cell_promised(cell) >= value) promised = 1, since = time;
+        if (time - since < (promised ? SPIN_PROMISED : spin)) {
+            for (int look = 0; look < LOOKS_PER_YIELD; look++, relax())
+                if (atomic_load(word) >= value) return;
+            sched_yield(); /* the writer may need this very core */
+            continue;
+        }
+        double span = polled ? cell_nap(time - since, promised) : left;
+        atomic_fetch_add(&shared->sleepers, 1);
+        futex_sleep(&shared->wakes, wakes, span < left ? span : left);
+        atomic_fetch_sub(&shared->sleepers, 1);
+        if (!polled && atomic_load(&shared->wakes) != wakes) since = now(), spin = SPIN_ALERTED;
+    }
+}
+
+static int any_reached(const AwaitedWord *awaited, size_t count) {
+    while (count--)
+        if (atomic_load(awaited[count].word) >= awaited[count].value) return 1;
+    return 0;
+}
+
+void cell_sleep_for_any(Cell *cell, const AwaitedWord *awaited, size_t count, int polled,
+                        double budget) {
+    SharedCell *shared = cell->shared;
+    for (const double start = now();;) {
+        const uint32_t wakes = atomic_load(&shared->wakes);
+        const double waited = now() - start, left = budget - waited;
+        if (any_reached(awaited, count) || cell_failure(cell) || left <= 0) return;
+        if (waited < (polled ? SPIN_PROMISED : SPIN)) {
+            for (size_t look = 0; look < LOOKS_PER_YIELD; look += count, relax())
+                if (any_reached(awaited, count)) return;
+            sched_yield();
+            continue;
+        }
+        const double span = polled ? cell_nap(waited, 1) : left;
+        atomic_fetch_add(&shared->sleepers, 1);
+        futex_sleep(&shared->wakes, wakes, span < left ? span : left);
+        atomic_fetch_sub(&shared->sleepers, 1);
+    }
+}

@@ -1,0 +1,62 @@
+/* A signal's cell in a shared page: raising its value, and sleeping until it has risen.
+ *
+ * Every change that the host makes is followed by an increment of `wakes`. A sleeper reads `wakes`,
+ * then the word, then counts itself in `sleepers` and sleeps while `wakes` is unchanged. So either
+ * the writer sees the sleeper, or the kernel sees the increment.
+ *
+ * In all of core/, atomics are sequentially consistent unless they say otherwise, and what a shared
+ * page holds is unchecked input. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Above every legal value, and still positive for CUDA's signed comparison. */
+#define POISON (UINT64_C(1) << 62)
+#define MAX_WRITERS 448
+
+enum { EXPORTER_LOST = 1, WRITER_LOST, OWNER_CLOSED }; /* why a cell has failed */
+
+/* One signal in a shared page. This layout is a released format: see docs/formats.md. */
+typedef struct {
+    _Atomic uint64_t value;
+    _Atomic uint64_t verdict;  /* 0, or cause << 62 | the last good value */
+    _Atomic uint64_t promised; /* the highest value submitted to any stream */
+    _Atomic uint64_t tickets;  /* how many records an event has begun */
+    _Atomic uint32_t wakes;    /* the futex */
+    _Atomic uint32_t sleepers;
+    uint8_t reserved[24];
+    _Atomic uint8_t writers[MAX_WRITERS]; /* 1 while that importer may write */
+} SharedCell;
+
+_Static_assert(sizeof(SharedCell) == 512, "the cell layout is fixed");
+
+/* A cell as one process reaches it. */
+typedef struct {
+    SharedCell *shared;
+    _Atomic uint64_t *word; /* &shared->value, unless the vendor supplies the word */
+    _Atomic int watches;
+} Cell;
+
+typedef struct {
+    _Atomic uint64_t *word;
+    uint64_t value;
+} AwaitedWord;
+
+/* What a Watch is of: the cell's word, which a stream may write without waking anyone; its promise;
+ * or its word, when only the host writes that. */
+enum { STREAM_WORD, PROMISE, HOST_WORD };
+
+uint64_t cell_value(const Cell *cell); /* after a failure, the last good one */
+unsigned cell_failure(const Cell *cell);
+uint64_t cell_promised(const Cell *cell);
+uint64_t cell_raise(Cell *cell, _Atomic uint64_t *word, uint64_t value); /* the word as it was */
+void cell_alert(Cell *cell);
+void cell_promise(Cell *cell, uint64_t value);
+void cell_fail(Cell *cell, unsigned cause);
+double cell_nap(double waited, int promised);
+void cell_sleep(Cell *cell, _Atomic uint64_t *word, uint64_t value, double budget, double waited);
+/* The words' writers must all wake `cell`, unless they are `polled`. */
+void cell_sleep_for_any(Cell *cell, const AwaitedWord *awaited, size_t count, int polled,
+                        double budget);

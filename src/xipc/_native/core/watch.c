@@ -1,0 +1,159 @@
+/* See watch.h. `mutex` guards everything here. It may be taken with the guards' mutex held, but not
+ * the reverse. */
+#include "core/watch.h"
+#include "core/clock.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#define FUTEX_WAITV 449 /* older headers lack it; the number is the same on every architecture */
+#define MOST_FUTEXES 128
+#define FUTEX_OF_32_BITS 2
+#define LONGEST_SLEEP 3600.0
+
+typedef struct {
+    uint64_t seen, address;
+    uint32_t flags, reserved;
+} Futex;
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static Watch *watches;
+static _Atomic uint32_t nudges;
+static Watch *slept_on; /* where the thread sleeps, if it can sleep on only one futex */
+static int started, can_sleep_on_many = 1;
+
+static void lock(void) { pthread_mutex_lock(&mutex); }
+static void unlock(void) { pthread_mutex_unlock(&mutex); }
+
+static void nudge(void) {
+    _Atomic uint32_t *futex = slept_on ? &slept_on->cell->shared->wakes : &nudges;
+    atomic_fetch_add(futex, 1);
+    futex_wake(futex);
+    slept_on = NULL;
+}
+
+static void unlist(Watch *watch) {
+    *watch->link = watch->next;
+    if (watch->next) watch->next->link = watch->link;
+    watch->link = NULL;
+    atomic_fetch_sub(&watch->cell->watches, 1);
+}
+
+static void leave(Watch *watch) {
+    if (!watch->link) return;
+    if (slept_on == watch) nudge();
+    if (watch->word) atomic_fetch_sub(&watch->cell->shared->sleepers, 1);
+    unlist(watch);
+}
+
+static void ring(Watch *watch) {
+    leave(watch);
+    eventfd_write(watch->fd, 1);
+}
+
+void cell_interrupt(Cell *cell) {
+    if (!atomic_load(&cell->watches)) return;
+    lock();
+    for (Watch *watch = watches, *next; watch; watch = next) {
+        next = watch->next;
+        if (watch->cell == cell) ring(watch);
+    }
+    unlock();
+}
+
+/* Rings what is due, lists the futexes of the rest, and returns how long the thread may sleep. */
+static double look(Futex *futexes, int *count) {
+    const int most = can_sleep_on_many ? MOST_FUTEXES : 2;
+    double span = LONGEST_SLEEP, time = now();
+    slept_on = NULL;
+    futexes[0] = (Futex){atomic_load(&nudges), (uintptr_t)&nudges, FUTEX_OF_32_BITS, 0};
+    *count = 1;
+    for (Watch *watch = watches, *next; watch; watch = next) {
+        next = watch->next;
+        if (!watch->word) continue;
+        SharedCell *shared = watch->cell->shared;
+        Futex futex = {atomic_load(&shared->wakes), (uintptr_t)&shared->wakes, FUTEX_OF_32_BITS, 0};
+        if (atomic_load(watch->word) >= watch->value || cell_failure(watch->cell)) {
+            ring(watch);
+            continue;
+        }
+        int listed = futexes[*count - 1].address == futex.address;
+        if (!listed && *count < most) {
+            futexes[(*count)++] = futex, listed = 1;
+            if (!can_sleep_on_many) slept_on = watch;
+        }
+        if (listed && !watch->polled) continue;
+        if (!watch->promised && cell_promised(watch->cell) >= watch->value)
+            watch->promised = 1, watch->since = time;
+        double wanted = cell_nap(time - watch->since, watch->promised);
+        if (wanted < span) span = wanted;
+    }
+    return span;
+}
+
+/* A futex's page may be unmapped by now. The kernel then says EFAULT, and the thread looks again.
+ */
+static void *run(void *unused) {
+    for (;;) {
+        Futex futexes[MOST_FUTEXES];
+        int count;
+        lock();
+        double span = look(futexes, &count), end = now() + span;
+        unlock();
+        if (!can_sleep_on_many) {
+            const Futex *last = &futexes[count - 1];
+            futex_sleep((_Atomic uint32_t *)(uintptr_t)last->address, (uint32_t)last->seen, span);
+            continue;
+        }
+        struct timespec until = {(time_t)end, (long)((end - (double)(time_t)end) * 1e9)};
+        if (syscall(FUTEX_WAITV, futexes, count, 0, &until, CLOCK_MONOTONIC) < 0)
+            can_sleep_on_many =
+                errno == EAGAIN || errno == ETIMEDOUT || errno == EINTR || errno == EFAULT;
+    }
+    return NULL;
+}
+
+static void forget_in_child(void) {
+    while (watches) unlist(watches);
+    started = 0, slept_on = NULL;
+    unlock();
+}
+
+int watch_setup(void) { return pthread_atfork(lock, unlock, forget_in_child); }
+
+int watch_start(Watch *self, int fd, Cell *cell, uint64_t value, int of) {
+    *self = (Watch){
+        .cell = cell, .value = value, .since = now(), .fd = fd, .polled = of == STREAM_WORD};
+    if (value) self->word = of == PROMISE ? &cell->shared->promised : cell->word;
+    lock();
+    int error = started || !value ? 0 : start_thread(run);
+    if (!error) {
+        if ((self->next = watches)) watches->link = &self->next;
+        watches = self, self->link = &watches;
+        atomic_fetch_add(&cell->watches, 1);
+    }
+    if (!error && value) {
+        started = 1;
+        atomic_fetch_add(&cell->shared->sleepers, 1);
+        nudge();
+    }
+    unlock();
+    return error;
+}
+
+void watch_stop(Watch *self) {
+    lock();
+    leave(self);
+    unlock();
+}
+
+int watch_rang(const Watch *self) {
+    lock();
+    const int rang = !self->link;
+    unlock();
+    return rang;
+}

@@ -1,0 +1,33 @@
+/* Board: one member's view of a queue. See core/queue.h.
+ *
+ * No call here waits. One that cannot go on returns a list of what to wait for, and Python sleeps
+ * on that, in a thread or in an event loop. A move neither releases the GIL nor calls Python, so
+ * threads need no turns, and Ctrl-C falls before it or after it. */
+#pragma once
+
+#include "arrays/header.h"
+#include "core/moves.h"
+
+/* One member's view of the queue. */
+typedef struct {
+    PyObject_HEAD
+    Queue queue;
+    PyObject *kept, *retirer;
+    uint64_t marks_ptr;    /* for streams */
+    struct Entry *entries; /* borrowed */
+    unsigned born, holding;
+    char closed, lasting; /* `lasting`: the arenas outlive the owner */
+    struct {
+        uint32_t window;
+        double since;
+    } idle[2];
+    LastBody last;
+} Board;
+
+int board_check(Board *board);
+int board_move(Board *board, Move *move); /* raises for the results from SHUT on */
+int board_orphaned(const Board *board);
+int board_check_owner(Board *board, int would_wait);
+/* The arguments of a Watch for `word` of that cell passing `seen`, and for each awaited mark. */
+PyObject *board_blockers(Board *board, SharedCell *cell, _Atomic uint64_t *word, uint64_t seen,
+                         const Move *move);

@@ -1,0 +1,198 @@
+/* The methods of Board: making entries, and what the owner and the statistics need. */
+#include "queue/entry.h"
+#include "sync/retirer.h"
+
+/* (nbytes, stream, request) gives an entry that has yet to be placed. */
+static PyObject *py_entry(Board *self, PyObject *const *args, Py_ssize_t count) {
+    uint64_t nbytes;
+    if (!expect_arguments(count, 3) || !as_u64(args[0], &nbytes) ||
+        !expect_type(args[1], stream_type) ||
+        (args[2] != Py_None && !expect_type(args[2], entry_type)))
+        return NULL;
+    const int arena = args[2] != Py_None;
+    if (nbytes > (uint64_t)self->queue.capacity[arena] * UNIT)
+        return RAISE(self, "too_large", "Ki", nbytes, arena), NULL;
+    retirer_dispose(self->retirer);
+    Entry *request = arena ? (Entry *)args[2] : NULL;
+    if (request && request->child && request->child->role != ENDED)
+        return RAISE(self, "refusal", "i", TWICE), NULL;
+    Entry *entry = entry_new(self, (Stream *)args[1]);
+    if (!entry) return NULL;
+    entry->role = IS_NEW, entry->nbytes = nbytes,
+    entry->units = (uint32_t)((nbytes + UNIT - 1) / UNIT);
+    if (request) entry->parent = (Entry *)Py_NewRef(args[2]), request->child = entry;
+    return OBJECT(entry);
+}
+
+/* The next item's entry, or the blockers. With no stream it takes nothing, and gives True. */
+static PyObject *py_take(PyObject *object, PyObject *stream) {
+    Board *self = (Board *)object;
+    QueueControl *control = self->queue.control;
+    MemberRow *row = &control->rows[self->queue.ledger.writer];
+    if (stream != Py_None && !expect_type(stream, stream_type)) return NULL;
+    Entry *entry = stream == Py_None ? NULL : entry_new(self, (Stream *)stream);
+    if (stream != Py_None && !entry) return NULL;
+    const uint64_t seen = atomic_load(&control->arrivals.promised);
+    Move move = {
+        .make = take_item, .member = self->holding || board_orphaned(self), .peeks = !entry};
+    int result = board_check(self);
+    /* A queue that is closed and empty just ends, whether or not its owner is still there. */
+    if (!result && (queue_peek(&self->queue, PHASE) == OPEN || queue_peek(&self->queue, DEPTH)))
+        result = board_check_owner(self, 0);
+    if (!result && !atomic_load(&row->consumes)) atomic_store(&row->consumes, 1);
+    if (!result) result = board_move(self, &move);
+    if (result == MADE && !entry) Py_RETURN_TRUE;
+    if (result == MADE) {
+        entry_assume(entry, HOLDS, &move);
+        entry->attempt = move.found.attempt, entry->is_request = move.found.outcome != NO_REQUEST;
+        return OBJECT(entry);
+    }
+    Py_XDECREF(OBJECT(entry));
+    return result < 0
+               ? NULL
+               : board_blockers(self, &control->arrivals, &control->arrivals.promised, seen, &move);
+}
+
+static PyObject *py_check_owner(PyObject *self, PyObject *unused) {
+    return board_check_owner((Board *)self, 0) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+/* The rest happens once for a member, a death or a look at the statistics. */
+
+static PyObject *py_entries(PyObject *self, PyObject *unused) {
+    PyObject *list = PyList_New(0);
+    for (Entry *entry = ((Board *)self)->entries; list && entry; entry = entry->next)
+        if (PyList_Append(list, OBJECT(entry)) < 0) Py_CLEAR(list);
+    return list;
+}
+
+typedef struct {
+    Move move;
+    uint32_t words[RECORDS];
+} Reading;
+
+static int read_totals(Step *step, Move *move) {
+    for (uint32_t i = 0; i < RECORDS; i++) ((Reading *)move)->words[i] = ledger_get(step, i);
+    return MADE;
+}
+
+/* The ledger's words before its records, as they were at one moment. */
+static PyObject *py_totals(PyObject *object, PyObject *unused) {
+    Board *self = (Board *)object;
+    Move sweeping = {.make = sweep_drained};
+    Reading reading = {.move = {.make = read_totals}};
+    int result = self->born == forks ? NOT_YET : board_check(self);
+    while (result == NOT_YET) result = board_move(self, &sweeping);
+    if (result < 0 || board_move(self, &reading.move) < 0) return NULL;
+    return PyBytes_FromStringAndSize((char *)reading.words, sizeof reading.words);
+}
+
+/* The fields of pages.py's Record, for each record in use, or for one item's. This is no snapshot:
+ * other members may change the records meanwhile. */
+static PyObject *py_records(PyObject *object, PyObject *args) {
+    Board *self = (Board *)object;
+    uint32_t only = 0;
+    if (!PyArg_ParseTuple(args, "|I", &only)) return NULL;
+    const uint32_t items = self->queue.items, fresh = only ? only : queue_peek(&self->queue, FRESH);
+    PyObject *list = discard(py_totals(object, NULL)) < 0 ? NULL : PyList_New(0);
+    for (uint32_t item = only ? only : 1; list && item <= items && item <= fresh; item++) {
+        for (uint32_t record = item; list && record <= item + items; record += items) {
+            const uint32_t status = queue_peek(&self->queue, OF(record, STATUS));
+            const Mark *mark = &self->queue.marks[record - 1];
+            const int settled =
+                !MARKED(status) || atomic_load(&mark->reached) >= atomic_load(&mark->wanted);
+            if (STATE(status) == FREE) continue;
+            PyObject *row = Py_BuildValue(
+                "IiIIIiII", item, record != item, STATE(status), HOLDER(status),
+                queue_peek(&self->queue, OF(item, ASKER)) % MOST_WRITERS, settled,
+                queue_peek(&self->queue, OF(record, UNITS)),
+                queue_peek(&self->queue, PUT) - queue_peek(&self->queue, OF(item, NUMBER)));
+            if (!row || PyList_Append(list, row) < 0) Py_CLEAR(list);
+            Py_XDECREF(row);
+        }
+    }
+    return list;
+}
+
+/* (item, member, pid, retries) gives the item's fate (a count's index, or 0) and its attempt. */
+static PyObject *py_dismiss(PyObject *object, PyObject *args) {
+    Board *self = (Board *)object;
+    Move move = {.make = dismiss_item};
+    if (!PyArg_ParseTuple(args, "IIII", &move.record, &move.member, &move.pid, &move.retries))
+        return NULL;
+    if (!move.member || !move.record || move.record > self->queue.items)
+        return PyErr_Format(PyExc_IndexError, "there is no such item or member");
+    return board_move(self, &move) < 0
+               ? NULL
+               : Py_BuildValue("II", move.found.outcome, move.found.attempt);
+}
+
+static PyObject *py_set_phase(PyObject *self, PyObject *args) {
+    Move move = {.make = enter_phase};
+    if (!PyArg_ParseTuple(args, "I", &move.member) || board_move((Board *)self, &move) < 0)
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_wake_all(PyObject *self, PyObject *unused) {
+    wake_all(&((Board *)self)->queue);
+    Py_RETURN_NONE;
+}
+
+static int check_items(uint32_t items) {
+    if (items && items <= MOST_ITEMS) return 0;
+    return PyErr_Format(PyExc_ValueError, "a queue has 1 to %d items", MOST_ITEMS), -1;
+}
+
+static int board_init(Board *self, PyObject *args, PyObject *kwargs) {
+    Queue *queue = &self->queue;
+    PyObject *kept, *retirer;
+    unsigned char member;
+    int lasting;
+    if (self->kept) return PyErr_SetString(PyExc_TypeError, "it is set up already"), -1;
+    if (!PyArg_ParseTuple(args, "OO!O&O&O&I(II)bp", &kept, retirer_type, &retirer, as_address,
+                          &queue->control, as_address, &queue->marks, as_u64, &self->marks_ptr,
+                          &queue->items, &queue->capacity[ITEMS], &queue->capacity[REPLIES],
+                          &member, &lasting) ||
+        check_items(queue->items) < 0)
+        return -1;
+    queue_open(queue, member);
+    self->kept = Py_NewRef(kept), self->retirer = Py_NewRef(retirer);
+    self->lasting = (char)lasting, self->born = forks;
+    return 0;
+}
+
+static void board_dealloc(Board *self) {
+    if (self->kept && self->born == forks)
+        atomic_store(&self->queue.control->rows[self->queue.ledger.writer].left, 1);
+    RELEASE(self->kept, self->retirer, self->last.encoded, self->last.contents);
+    free_instance(OBJECT(self));
+}
+
+static PyMethodDef board_methods[] = {
+    {"entry", FAST(py_entry), NULL},
+    {"take", py_take, METH_O, NULL},
+    {"check_owner", py_check_owner, METH_NOARGS, NULL},
+    {"entries", py_entries, METH_NOARGS, NULL},
+    {"totals", py_totals, METH_NOARGS, NULL},
+    {"raw_records", py_records, METH_VARARGS, NULL},
+    {"dismiss", py_dismiss, METH_VARARGS, NULL},
+    {"set_phase", py_set_phase, METH_VARARGS, NULL},
+    {"wake_all", py_wake_all, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyMemberDef board_members[] = {{"closed", T_BOOL, offsetof(Board, closed), 0, NULL}, {0}};
+
+DEFINE_TYPE(board, Board, .name = IN_EXT("Board"), .init = board_init, .dealloc = board_dealloc,
+            .methods = board_methods, .members = board_members);
+
+/* The bytes of the control pages, and of the marks. */
+static PyObject *queue_bytes(PyObject *module, PyObject *args) {
+    uint32_t items;
+    if (!PyArg_ParseTuple(args, "I", &items) || check_items(items) < 0) return NULL;
+    return Py_BuildValue("nn", queue_headers_at(items) + 2 * (size_t)items * ITEM_HEADER_BYTES,
+                         2 * items * sizeof(Mark));
+}
+
+PyMethodDef queue_functions[] = {{"queue_bytes", queue_bytes, METH_VARARGS, NULL}, {0}};

@@ -1,0 +1,69 @@
+"""The shape of the C module: its files depend on each other in one direction."""
+
+import graphlib
+import importlib.util
+import re
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import xipc._native
+
+NATIVE = Path(xipc._native.__file__).parent
+SOURCES = sorted(NATIVE.rglob("*.[ch]"))
+LAYERS = [
+    {"core"},
+    {"binding"},
+    {"sync"},
+    {"arrays"},
+    {"sharing", "channel", "queue"},
+    {"module"},
+]
+
+
+def unit_of(path):
+    """A header and its source are one unit, such as `core/cell`."""
+    return str(path.relative_to(NATIVE).with_suffix(""))
+
+
+def symbols(path, which):
+    listing = subprocess.check_output(["nm", "-gP", which, path], text=True, timeout=60)
+    return [line.split()[0] for line in listing.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def uses(tmp_path_factory):
+    """For each unit, the others whose headers it includes or whose symbols it needs."""
+    dlpack = Path(*importlib.util.find_spec("tvm_ffi").submodule_search_locations, "include")
+    compiler = ["gcc", "-c", *(f"-I{to}" for to in (NATIVE, dlpack, sysconfig.get_path("include")))]
+    folder, objects = tmp_path_factory.mktemp("objects"), {}
+    found = {unit_of(path): set() for path in SOURCES}
+    for number, path in enumerate(SOURCES):
+        found[unit_of(path)].update(re.findall(r'#include "(.*)\.h"', path.read_text()))
+        if path.suffix == ".c":
+            made = objects[unit_of(path)] = folder / f"{number}.o"
+            subprocess.run([*compiler, path, "-o", made], check=True, timeout=60)
+    homes = {name: unit for unit in objects for name in symbols(objects[unit], "--defined-only")}
+    for unit, made in objects.items():
+        found[unit].update(homes[name] for name in symbols(made, "-u") if name in homes)
+    return {unit: others - {unit} for unit, others in found.items()}
+
+
+def test_a_folder_uses_only_itself_and_the_layers_below(uses):
+    level = {folder: number for number, layer in enumerate(LAYERS) for folder in layer}
+
+    def allowed(user, used):
+        above, below = user.split("/")[0], used.split("/")[0]
+        return above == below or level[above] > level[below]
+
+    assert not [(user, used) for user in uses for used in uses[user] if not allowed(user, used)]
+
+
+def test_no_files_form_a_circle(uses):
+    assert len(list(graphlib.TopologicalSorter(uses).static_order())) == len(uses)
+
+
+def test_one_header_includes_python():
+    assert [path.name for path in SOURCES if "<Python.h>" in path.read_text()] == ["binding.h"]

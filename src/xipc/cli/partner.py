@@ -1,5 +1,6 @@
 """The second process of the demo and the benchmarks."""
 
+import importlib
 import multiprocessing
 import signal
 from collections.abc import Callable, Iterator
@@ -7,12 +8,12 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any
 
+from xipc.contract.probes import torch_device
 from xipc.device import Device
 from xipc.memory.storage import CPU
 from xipc.runtime.hints import Foreign
 
 PATIENCE = 120.0
-_CUDA, _ROCM = 2, 10  # DLPack's device types
 
 
 class PartnerError(Exception):
@@ -61,17 +62,8 @@ def receive(pipe: Connection) -> Any:
 
 def torch_on(dev: Device) -> Foreign:
     """PyTorch, if it is installed and can compute on this device's memory; else `None`."""
-    if not dev._context.conventions.cuda_protocols:  # the callers go on to use `torch.cuda`
-        return None
-    try:
-        import torch
-    except ImportError:
-        return None
-    if on_cpu(dev):
-        return torch
-    built_for = {_CUDA: torch.version.cuda, _ROCM: torch.version.hip}
-    usable = built_for.get(dev._context.driver.dlpack_type) and torch.cuda.is_available()
-    return torch if usable else None
+    like_cuda = dev._context.conventions.cuda_protocols  # the callers go on to use `torch.cuda`
+    return importlib.import_module("torch") if like_cuda and torch_device(dev) else None
 
 
 def on_cpu(dev: Device) -> bool:

@@ -13,12 +13,14 @@ from typing import Any
 
 import xipc
 from xipc.contract.peer import DEADLINE
+from xipc.memory.storage import CPU
 from xipc.sharing.exporting.server import local_servers
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import open_handle
 
 MOMENT = 0.15
 """How long something that must not happen is given to happen."""
+_CUDA, _ROCM = 2, 10  # DLPack's device types
 
 
 class CannotHoldError(Exception):
@@ -51,6 +53,22 @@ def eventually(condition: Callable[[], object], what: str, within: float = DEADL
 
 def streams_can_wait(dev: xipc.Device) -> bool:
     return any(kind.stream_waits for kind in dev.kinds.values())
+
+
+def torch_device(dev: xipc.Device) -> str | None:
+    """PyTorch's name for this device; `None` unless it is installed and can compute there."""
+    try:
+        import torch
+    except ImportError:
+        return None
+    context = dev._context
+    if context.dlpack_device == CPU:
+        return "cpu"
+    # PyTorch calls both vendors' GPUs "cuda", but a build of it drives only one's.
+    builds = {_CUDA: torch.version.cuda, _ROCM: torch.version.hip}
+    name = context.conventions.torch_device or ""
+    usable = builds.get(context.driver.dlpack_type, True) and hasattr(torch, name)
+    return f"{name}:{dev.index}" if usable and getattr(torch, name).is_available() else None
 
 
 def hold(dev: xipc.Device, stream: Any, gate: xipc.Signal, value: int) -> None:

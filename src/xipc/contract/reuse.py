@@ -1,6 +1,7 @@
 """One peer for a whole module, where starting processes would take longer than the tests.
 
-A module opts in with `peer = pytest.fixture(reused_peer)`. Each test gets a new Device there.
+A module opts in with `peer = pytest.fixture(reused_peer)`, and may do the same for `third`. Each
+test gets a new Device there.
 """
 
 import os
@@ -12,7 +13,7 @@ import pytest
 import xipc
 from xipc.contract.peer import Peer
 
-_IDLE = pytest.StashKey[Peer]()
+_IDLE = pytest.StashKey[dict[str | None, Peer]]()
 
 
 def _use_folder(folder: str) -> None:
@@ -21,9 +22,10 @@ def _use_folder(folder: str) -> None:
 
 def reused_peer(request: pytest.FixtureRequest, dev: xipc.Device, folder: Path) -> Iterator[Peer]:
     module, failures = request.node.getparent(pytest.Module), request.session.testsfailed
-    peer = module.stash.get(_IDLE, None)
+    idle = module.stash.setdefault(_IDLE, {})
+    peer = idle.get(request.fixturename)
     if peer is None or peer.process.poll() is not None:
-        peer = module.stash[_IDLE] = Peer(dev.backend)
+        peer = idle[request.fixturename] = Peer(dev.backend)
         module.addfinalizer(peer.close)
     peer.run(_use_folder, str(folder))
     yield peer

@@ -12,6 +12,7 @@ import time
 import pytest
 
 import standins
+from xipc.cli.doctor import suites
 from xipc.cli.doctor.privacy import scrubbed
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import eventually
@@ -68,6 +69,17 @@ def test_what_does_not_end_is_stopped(python, tmp_path):
     report = json.loads((tmp_path / "out.json").read_text())
     assert (result.returncode, report["contract"]["ok"], report["bench"]["ok"]) == (1, False, False)
     assert report["contract"]["files"]["test_waking"]["trouble"].startswith("no end in 0.1 s")
+
+
+def test_a_benchmark_that_is_stopped_still_gives_its_finished_cases(monkeypatch):
+    def over(job):
+        eventually(lambda: "Skipped upload" in job.read("err"), "a case has ended", DEADLINE)
+        return True
+
+    monkeypatch.setattr(suites._Job, "over", over)
+    found = suites.run_bench("host", ["upload"] + ["hop"] * 10_000)
+    assert found["trouble"].startswith("no end in")
+    assert (found["ok"], found["complete"], list(found["skipped"])) == (False, False, ["upload"])
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGHUP], ids=["ctrl-c", "hang-up"])

@@ -12,7 +12,6 @@ from rich.console import Console, Group
 
 import xipc
 from xipc.cli import bench, demo, doctor, ls, serve, top
-from xipc.cli.bench.chart import chart
 from xipc.cli.checkpoint import CheckpointError
 from xipc.cli.doctor import report
 from xipc.cli.partner import PartnerError
@@ -158,13 +157,7 @@ def _bench(
     if unknown := set(only or ()) - set(bench.CASES):
         raise typer.BadParameter(f"{min(unknown)!r} is not one of {', '.join(bench.CASES)}")
     with xipc.open(backend) as dev:
-        found = bench.run(dev, only or bench.USUAL, quick, Console(stderr=True))
-    if as_json:
-        print(json.dumps(found, indent=2))
-    else:
-        Console().print(bench.table(found))
-    if svg is not None:
-        svg.write_text(chart(found), encoding="utf-8")
+        bench.run(dev, only or bench.USUAL, quick, as_json, svg)
 
 
 def main() -> None:

@@ -5,7 +5,9 @@ Its arguments are the route, the device, and how many items to time and consumer
 
 import json
 import multiprocessing
+import os
 import sys
+import threading
 import time
 from typing import Any
 
@@ -18,7 +20,19 @@ _HELD, _ELEMENTS = 4, 1 << 22
 context = multiprocessing.get_context("forkserver")
 
 
+def _end_with_the_program() -> None:
+    """An interrupted benchmark kills this program, and a consumer would wait for it for ever."""
+
+    def watch() -> None:
+        if program := multiprocessing.parent_process():
+            program.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _consume(items: Any, verdicts: Any) -> None:
+    _end_with_the_program()
     for count, filled in iter(items.get, None):
         wrong: Any = 0
         for number in range(count):
@@ -52,6 +66,7 @@ def stream_items(place: str, count: int) -> dict[str, list[float]]:
 
 
 def _hold(items: Any, verdicts: Any) -> None:
+    _end_with_the_program()
     held = [items.get() for _ in range(_HELD)]
     verdicts.put(all(bool(tensor.eq(1).all()) for tensor in held))
     time.sleep(PATIENCE)

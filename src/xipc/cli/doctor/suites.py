@@ -20,6 +20,7 @@ PATIENCE = 900.0
 """Seconds for one file of the contract, or for the benchmark."""
 _SIDE_BY_SIDE = 4
 _GLANCE = 0.05
+_TIME_TO_END = 10.0
 
 
 class _Job:
@@ -57,6 +58,11 @@ class _Job:
         end = f"no end in {PATIENCE:g} s" if status is None else f"status {status}"
         return f"{end}: {ending(self.read('out') + self.read('err'))}"
 
+    def interrupt(self) -> None:
+        self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_TIME_TO_END)
+
     def close(self) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
@@ -93,11 +99,13 @@ def run_bench(backend: str, cases: Sequence[str]) -> Json:
     with closing(_Job("-m", "xipc", "bench", *options)) as job:
         while not job.over():
             time.sleep(_GLANCE)
-        trouble, printed = job.trouble(0), job.read("out")
+        trouble = job.trouble(0)
+        job.interrupt()  # if it has not ended, it then prints the cases that it has finished
+        printed = job.read("out")
     try:
-        return {"ok": not trouble, "trouble": trouble, **({} if trouble else json.loads(printed))}
-    except ValueError:  # a driver has printed something too
-        return {"ok": True, "trouble": None, "text": printed}
+        return {"ok": not trouble, "trouble": trouble, **json.loads(printed)}
+    except ValueError:  # it has crashed, or a driver has printed something too
+        return {"ok": not trouble, "trouble": trouble, "text": printed}
 
 
 def _pytest(path: Path, backend: str) -> list[str]:

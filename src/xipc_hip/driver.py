@@ -207,7 +207,7 @@ class HipDriver(PackingDriver):
 
     def create_event(self, shared: bool) -> DriverEvent:
         if runtime().captures_stream_operations:
-            return events.Event(self._gpu)
+            return events.HipEvent(self._gpu)
         return events.WordEvent(self._gpu, self._words)
 
     def _refuse_in_capture(self, stream: int) -> None:

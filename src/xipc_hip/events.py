@@ -20,7 +20,7 @@ from xipc_hip.entry_points import ALL_BITS, AT_LEAST
 _UNTIMED = 2
 
 
-class Event(DriverEvent):
+class HipEvent(DriverEvent):
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._event = gpu.call("create an event", hip.hipEventCreateWithFlags, _UNTIMED)
@@ -89,7 +89,7 @@ class Words:
         return first
 
 
-class WordEvent(Event):
+class WordEvent(HipEvent):
     def __init__(self, gpu: Gpu, words: Words) -> None:
         self._words = words
         self._use(words.take())

@@ -76,7 +76,7 @@ def load(
         used = aligned(used) + parse_layout(stored.shape, served).nbytes
     memory = dev.alloc(used, _lasting_kind(dev))
     views = {stored: memory.view(*place) for stored, place in places.items()}
-    stages = [_Stage(dev), _Stage(dev)]
+    stages = [_StagingBuffer(dev), _StagingBuffer(dev)]
     turns = itertools.cycle(stages)
     for path, group in itertools.groupby(places, attrgetter("file")):
         with open(path, "rb") as file:
@@ -94,7 +94,7 @@ def load(
     return {name: views[stored] for name, stored in tensors.items()}
 
 
-class _Stage:
+class _StagingBuffer:
     def __init__(self, dev: xipc.Device) -> None:
         self._dev, self._buffer, self.stream = dev, dev.alloc(_STAGE_BYTES, "pinned"), dev.stream()
         self._bytes = memoryview(

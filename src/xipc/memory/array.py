@@ -61,7 +61,7 @@ class Array(TypedWindow):
                 for current in frameworks.current_streams(context):  # it had no way to name one
                     storage.hand_to(current)
         flags = dlpack.READ_ONLY if storage.readonly else 0
-        return ext.make_capsule(versioned, storage.lend(), ptr, device, layout, flags)
+        return ext.make_capsule(versioned, storage.token(), ptr, device, layout, flags)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

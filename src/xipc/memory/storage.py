@@ -84,7 +84,7 @@ class Storage:
         if self.block is not None:
             note_weakly(self.block.users, self)
 
-    def lend(self) -> object:
+    def token(self) -> object:
         """What a framework's array of it is to hold."""
         if self.block is None or (tokens := self.block.tokens) is None:
             return self

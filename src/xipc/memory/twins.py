@@ -24,7 +24,7 @@ _numbers = itertools.count(1)
 _lock = fork.per_process(threading.RLock)
 
 
-class _Member(weakref.ref[Storage]):
+class _Twin(weakref.ref[Storage]):
     __slots__ = ("group", "number")
     group: "Twins"
     number: int
@@ -35,9 +35,9 @@ class Twins:
 
     def __init__(self, spans: Spans) -> None:
         self.spans = spans
-        self.members: dict[int, _Member] = {}
+        self.members: dict[int, _Twin] = {}
         """By number, oldest first."""
-        self._told: dict[Hashable, int] = {}
+        self._tracked: dict[Hashable, int] = {}
         """For each stream, the newest member that is kept alive for it. All older ones are too."""
         self._users: dict[Hashable, set[int]] = {}
         """For a stream's key, the members that have been used on it."""
@@ -98,19 +98,19 @@ class Twins:
 
     def _outlast(self, stream: StreamRef) -> None:
         # A closed stream's handle can be given out again, and its keeper's number cannot.
-        mark = stream.context, stream.handle, getattr(stream.owner, "xipc_number", 0)
+        identity = stream.context, stream.handle, getattr(stream.owner, "xipc_number", 0)
         with _lock():
-            told, newest = self._told.get(mark, 0), next(reversed(self.members), 0)
-            newer = itertools.takewhile(told.__lt__, reversed(self.members))
+            tracked, newest = self._tracked.get(identity, 0), next(reversed(self.members), 0)
+            newer = itertools.takewhile(tracked.__lt__, reversed(self.members))
             for storage in list(self._alive(newer)):
                 storage.lifetime.track(stream)
                 self.note_streams(storage)
-            if mark not in self._told and len(self._told) >= _MANY_STREAMS:
-                del self._told[next(iter(self._told))]
-            self._told[mark] = newest
+            if identity not in self._tracked and len(self._tracked) >= _MANY_STREAMS:
+                del self._tracked[next(iter(self._tracked))]
+            self._tracked[identity] = newest
 
 
-class _Index:
+class _Groups:
     """One block's groups, by the bytes that they reach.
 
     A span of up to 2**n bytes is filed under n and under its start divided by 2**n, so the spans
@@ -120,7 +120,7 @@ class _Index:
     def __init__(self) -> None:
         self.groups: dict[Spans, Twins] = {}
         self._buckets: dict[int, dict[int, set[tuple[int, int, Twins]]]] = {}
-        self._ended: deque[_Member] = deque()
+        self._ended: deque[_Twin] = deque()
 
     def add(self, storage: Storage) -> None:
         spans = _merged(storage.extents)
@@ -129,7 +129,7 @@ class _Index:
             for low, high in spans:
                 buckets = self._buckets.setdefault(n := (high - low).bit_length(), {})
                 buckets.setdefault(low >> n, set()).add((low, high, group))
-        member = _Member(storage, self._ended.append)
+        member = _Twin(storage, self._ended.append)
         member.group, member.number = group, next(_numbers)
         group.members[member.number] = member
         storage.twin_number, storage.twins = member.number, group
@@ -171,7 +171,7 @@ def candidates(blocks: list[Block], offset: int) -> tuple[Storage | None, list[T
     own, indexes = None, []
     with _lock():
         for block in blocks:
-            block.index = index = block.index if isinstance(block.index, _Index) else _Index()
+            block.index = index = block.index if isinstance(block.index, _Groups) else _Groups()
             indexes.append(index)
             for storage in still_alive(block.users):
                 if storage.lease is None:

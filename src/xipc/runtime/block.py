@@ -80,7 +80,7 @@ class Block:
         job = _free(context, memory, self.id, self.sharers, wait, self._starts, self._fds)
         context.reaper.when_dropped(self, job)
         if not adopted:
-            self._publish()
+            self._list_addresses()
 
     @classmethod
     def allocate(
@@ -115,7 +115,7 @@ class Block:
     def grow(self, nbytes: int) -> None:
         with self._addresses.changing:
             self.context.with_retry(lambda: self.memory.grow(nbytes))
-            self._publish()
+            self._list_addresses()
 
     def descriptor(self) -> tuple[int, Descriptor]:
         """The size that an importer will map, and the descriptor to map it from."""
@@ -159,7 +159,7 @@ class Block:
             self._descriptor, self._fds[:] = None, []
             self.memory.withdraw()
 
-    def _publish(self) -> None:
+    def _list_addresses(self) -> None:
         for start in {self.memory.ptr, self.memory.host_ptr or self.memory.ptr}:
             if start not in self._starts:
                 self._starts.append(start)

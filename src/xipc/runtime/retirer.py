@@ -13,7 +13,7 @@ from xipc.runtime import greenlets
 
 log = logging.getLogger("xipc")
 
-Streams = Mapping[Hashable, ext.StreamRef]
+_Followed = Mapping[Hashable, ext.StreamRef]
 
 
 class Retirement(weakref.ref[object]):
@@ -23,7 +23,7 @@ class Retirement(weakref.ref[object]):
     """
 
     __slots__ = ("claim", "kept", "release", "streams")
-    streams: Streams
+    streams: _Followed
     claim: ext.Claim | None
     kept: object
     release: Callable[[], object] | None
@@ -39,7 +39,7 @@ class Retirer:
     def when_dropped(
         self,
         target: object,
-        streams: Streams,
+        streams: _Followed,
         release: Callable[[], object] | None,
         kept: object = None,
     ) -> Retirement:
@@ -50,7 +50,7 @@ class Retirer:
         self._pending[id(retirement)] = retirement
         return retirement
 
-    def after(self, streams: Streams, call: Callable[[], object]) -> None:
+    def after(self, streams: _Followed, call: Callable[[], object]) -> None:
         """Run `call` once `streams` have finished their present work.
 
         With no streams, it runs after every retirement that is already due.

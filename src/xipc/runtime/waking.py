@@ -63,7 +63,7 @@ class Bell:
             raise os_error("watch a signal", error) from None
 
 
-class _Reader:
+class _BellReader:
     """One loop's interest in one bell. The fd is a copy, so the user may register theirs too."""
 
     def __init__(self, bell: Bell) -> None:
@@ -96,7 +96,7 @@ class _Reader:
 
 class _Loop:
     def __init__(self) -> None:
-        self.readers: dict[Bell, _Reader] = {}
+        self.readers: dict[Bell, _BellReader] = {}
         self._bell: Callable[[], Bell | None] = lambda: None
 
     def bell(self) -> Bell:
@@ -109,7 +109,7 @@ class _Loop:
         if (reader := self.readers.get(bell)) and not reader.sleepers:
             self.drop(loop, reader)
 
-    def drop(self, loop: "AbstractEventLoop", reader: _Reader) -> None:
+    def drop(self, loop: "AbstractEventLoop", reader: _BellReader) -> None:
         if self.readers.get(reader.bell) is reader:
             del self.readers[reader.bell]  # first, or a sleeper could join a removed reader
         loop.remove_reader(reader.copy.fileno())
@@ -149,7 +149,7 @@ async def sleep_on(
     loop, ours = _running()
     reader = ours.readers.get(bell)
     if reader is None:
-        reader = _Reader(bell)
+        reader = _BellReader(bell)
         reader.shared = is_due is not None
         loop.add_reader(reader.copy.fileno(), reader.readable)
         ours.readers[bell] = reader

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from xipc.cli.checkpoint.file import CheckpointError, read_file
 from xipc.cli.checkpoint.names import USUAL, Index, Weights, as_index, as_weights, extends, stem_of
-from xipc.cli.checkpoint.shards import locate, read_index
+from xipc.cli.checkpoint.shards import file_named, read_index
 
 
 def choose(folder: Path) -> Path | list[Path]:
@@ -50,7 +50,7 @@ def _named_in_config(folder: Path) -> Path | None:
     name = field_in(config := folder / "config.json", "transformers_weights")
     if not isinstance(name, str):
         return None
-    if not os.path.lexists(path := locate(name, folder, config)):
+    if not os.path.lexists(path := file_named(name, folder, config)):
         raise CheckpointError(config, f"its transformers_weights is {name!r}, which is missing")
     return path
 

@@ -10,7 +10,7 @@ import msgspec
 from xipc.cli.checkpoint.file import CheckpointError, Stored, check_is_file, lookalike, read_file
 
 
-class _Index(msgspec.Struct):
+class _IndexFile(msgspec.Struct):
     weight_map: dict[str, str]
 
 
@@ -30,15 +30,15 @@ def read_index(index: Path, folder: Path) -> dict[str, Path]:
     check_is_file(index)
     text = index.read_bytes()
     try:
-        shard_of = msgspec.convert(json.loads(text), _Index).weight_map
+        shard_of = msgspec.convert(json.loads(text), _IndexFile).weight_map
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         why = lookalike(text) or f"it is no index of shards ({error})"
         raise CheckpointError(index, why) from None
-    paths = {name: locate(name, folder, index) for name in sorted(set(shard_of.values()))}
+    paths = {name: file_named(name, folder, index) for name in sorted(set(shard_of.values()))}
     return {tensor: paths[name] for tensor, name in shard_of.items()}
 
 
-def locate(name: str, folder: Path, source: Path) -> Path:
+def file_named(name: str, folder: Path, source: Path) -> Path:
     """The file that `source` names. A link may leave the folder, as in Hugging Face's cache."""
     relative = Path(name)
     if not relative.parts or relative.is_absolute() or ".." in relative.parts or "\0" in name:

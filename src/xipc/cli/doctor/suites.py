@@ -23,7 +23,7 @@ _GLANCE = 0.05
 _TIME_TO_END = 10.0
 
 
-class _Job:
+class _Process:
     """A Python process and all that it starts, with a folder of its own."""
 
     def __init__(self, *arguments: str) -> None:
@@ -34,7 +34,7 @@ class _Job:
         env |= {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         with open(self.folder / "out", "wb") as out, open(self.folder / "err", "wb") as err:
-            self._process = subprocess.Popen(
+            self._popen = subprocess.Popen(
                 [sys.executable, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=out,
@@ -45,7 +45,7 @@ class _Job:
             )
 
     def over(self) -> bool:
-        return self._process.poll() is not None or time.monotonic() > self._deadline
+        return self._popen.poll() is not None or time.monotonic() > self._deadline
 
     def read(self, name: str) -> str:
         with suppress(FileNotFoundError):
@@ -53,7 +53,7 @@ class _Job:
         return ""
 
     def trouble(self, *good: int) -> str | None:
-        if (status := self._process.returncode) in good:
+        if (status := self._popen.returncode) in good:
             return None
         end = f"no end in {PATIENCE:g} s" if status is None else f"status {status}"
         return f"{end}: {ending(self.read('out') + self.read('err'))}"
@@ -65,8 +65,8 @@ class _Job:
 
     def close(self) -> None:
         with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+            os.killpg(self._popen.pid, signal.SIGKILL)
+        self._popen.wait()
         self._folder.cleanup()
 
 
@@ -96,7 +96,7 @@ def run_contract(backend: str, into: Json, say: Callable[[str], object]) -> None
 
 def run_bench(backend: str, cases: Sequence[str]) -> Json:
     options = "--quick", "--json", f"--backend={backend}", *(f"--only={case}" for case in cases)
-    with closing(_Job("-m", "xipc", "bench", *options)) as job:
+    with closing(_Process("-m", "xipc", "bench", *options)) as job:
         while not job.over():
             time.sleep(_GLANCE)
         trouble = job.trouble(0)
@@ -114,14 +114,16 @@ def _pytest(path: Path, backend: str) -> list[str]:
     return [*options, f"{contract.__name__}.{path.stem}", *plugins, f"--xipc-backend={backend}"]
 
 
-def _side_by_side(commands: list[tuple[str, list[str]]]) -> Generator[tuple[str, _Job], None, None]:
+def _side_by_side(
+    commands: list[tuple[str, list[str]]],
+) -> Generator[tuple[str, _Process], None, None]:
     """Each job as it ends."""
-    waiting, running = deque(commands), dict[str, _Job]()
+    waiting, running = deque(commands), dict[str, _Process]()
     try:
         while waiting or running:
             if waiting and len(running) < _SIDE_BY_SIDE:
                 name, command = waiting.popleft()
-                running[name] = _Job(*command)
+                running[name] = _Process(*command)
             for name in [name for name, job in running.items() if job.over()]:
                 yield name, running[name]
                 running.pop(name).close()

@@ -1,7 +1,7 @@
 """Stream order for what is pickled later, on a thread that knows nothing of the caller's stream.
 
 A call that hands work to such a thread marks its stream, if that is busy and not the default. The
-mark travels around the call's first argument, which is the first thing to be pickled.
+marker travels around the call's first argument, which is the first thing to be pickled.
 """
 
 import operator
@@ -31,7 +31,7 @@ _CALLS = (
 
 
 class _Pickling(threading.local):
-    mark: tuple[Context, StreamMarker] | None = None
+    marker: tuple[Context, StreamMarker] | None = None
     """Of the latest message that had one."""
 
 
@@ -42,10 +42,10 @@ class _Marked:
     """It is unpickled as what it holds."""
 
     def __init__(self, value: Foreign, stream: StreamRef) -> None:
-        self._value, self._mark = value, (stream.context, StreamMarker(stream))
+        self._value, self._marker = value, (stream.context, StreamMarker(stream))
 
     def __reduce__(self) -> tuple[object, ...]:
-        _pickling().mark = self._mark
+        _pickling().marker = self._marker
         return operator.getitem, ([self._value], 0)
 
     def __call__(
@@ -55,20 +55,20 @@ class _Marked:
 
 
 def stream_for_export(context: Context) -> Stream | None:
-    """One that follows both the mark and the default stream, unless the mark has been reached."""
-    mark = _pickling().mark
-    if mark is None or mark[0] is not context or mark[1].done():
+    """One that follows both the marker and the default stream, unless the marker has been reached."""
+    marker = _pickling().marker
+    if marker is None or marker[0] is not context or marker[1].done():
         return None
-    relay = Stream(context)  # a new one, so that no message waits for another's work
-    mark[1].wait_on(ref_of(relay), FOREVER)
-    follow(ref_of(relay), [StreamRef(context)])
-    return relay
+    stream = Stream(context)  # a new one, so that no message waits for another's work
+    marker[1].wait_on(ref_of(stream), FOREVER)
+    follow(ref_of(stream), [StreamRef(context)])
+    return stream
 
 
-def wait_for_the_mark() -> None:
+def wait_for_the_marker() -> None:
     """For a tensor that goes by a route which knows only this thread's stream."""
-    if (mark := _pickling().mark) is not None:
-        mark[1].wait(FOREVER)
+    if (marker := _pickling().marker) is not None:
+        marker[1].wait(FOREVER)
 
 
 @cache

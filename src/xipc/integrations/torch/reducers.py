@@ -67,7 +67,7 @@ def _reduce_tensor(torch: Torch, theirs: _Reducer, tensor: AnyArray) -> _Reduced
         except _UNSHAREABLE as error:
             log.info("a tensor goes by PyTorch's route: %s", error)
     if not tensor.is_cpu:
-        ordering.wait_for_the_mark()
+        ordering.wait_for_the_marker()
     return theirs(tensor)
 
 
@@ -83,7 +83,7 @@ def _by_xipc(torch: Torch, tensor: AnyArray) -> _Reduced | None:
             return None
         context = block.context
     elif recycled:
-        ordering.wait_for_the_mark()
+        ordering.wait_for_the_marker()
         storage = storage.clone()
     lazy = tensor.is_neg(), tensor.is_conj()
     view, whole = None, tensor

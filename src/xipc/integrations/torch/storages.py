@@ -46,9 +46,9 @@ def send(
         layout = layout_of(dtypes.BYTE, (storage.nbytes(),), None)
         place = context.dlpack_device if on_gpu else CPU
         whole = torch.exchange.make(storage, storage.data_ptr(), place, layout)
-    dev, relay = _device_on(context), ordering.stream_for_export(context)
-    usual = dev._shortcut(_ONE_LEAF, [whole], True) if dev._shortcut and relay is None else None
-    handle = str(usual or dev.export(whole, once=True, stream=relay))
+    dev, stream = _device_on(context), ordering.stream_for_export(context)
+    usual = dev._shortcut(_ONE_LEAF, [whole], True) if dev._shortcut and stream is None else None
+    handle = str(usual or dev.export(whole, once=True, stream=stream))
     unloaded.note(dev, handle)
     if on_gpu:
         return handle, context.backend, context.info.uuid
@@ -79,7 +79,7 @@ def receive(torch: Torch, sent: Sent) -> tuple[Foreign, AnyArray]:
     if place == CPU:
         storage = whole.untyped_storage()
     else:
-        whole, storage = _Received(torch, context, whole).lend(torch.exchange)
+        whole, storage = _Received(torch, context, whole).tensor_and_storage(torch.exchange)
     _known()[key] = storage
     return storage, whole
 
@@ -97,7 +97,7 @@ class _Received:
         self._streams: Streams = {}
         self._first = torch.current_stream(context).key
 
-    def lend(self, exchange: ext.Exchange) -> tuple[AnyArray, Foreign]:
+    def tensor_and_storage(self, exchange: ext.Exchange) -> tuple[AnyArray, Foreign]:
         tensor = exchange.make(self, *exchange.read(self._imported)[:3])
         storage = tensor.untyped_storage()
         storage._xipc_streams = self._streams

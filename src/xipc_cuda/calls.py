@@ -36,7 +36,7 @@ _INIT_HINTS = {
 
 
 def check(result: Result, action: str) -> Any:
-    """The one output of a call, or a tuple of several."""
+    """Raise if a call has failed; else return its one output, or a tuple of several."""
     if result[0]:
         raise call_failed(action, result[0].name, result[0] == OUT_OF_MEMORY)
     return result[1] if len(result) == 2 else result[1:]

@@ -115,7 +115,7 @@ class _PoolMemory(Memory):
     def __init__(self, pools: Pools, pool: _Pool, ptr: int, nbytes: int, data: bytes = b"") -> None:
         self._pools, self._pool, self._data = pools, pool, data
         self.ptr, self.nbytes = ptr, nbytes
-        self.free_stalls = bool(data)  # an import's free is waited for
+        self.free_stalls = bool(data)  # `free` synchronizes a stream for an import
         pool.users += 1
 
     def export(self) -> Descriptor:

@@ -25,7 +25,7 @@ class Runtime:
 
     @property
     def takes_fd_by_value(self) -> bool:
-        """Before, `hipMemImportFromShareableHandle` takes its address, and crashes on the value."""
+        """An older `hipMemImportFromShareableHandle` takes its address, and crashes on an fd."""
         return self.release >= (7, 1)
 
     @property
@@ -35,5 +35,5 @@ class Runtime:
 
     @property
     def captures_stream_operations(self) -> bool:
-        """Before, a wait or write on a capturing stream runs at once, and not in the graph."""
+        """Older runtimes run a capturing stream's wait or write at once, and not in the graph."""
         return self.release >= (7, 15)

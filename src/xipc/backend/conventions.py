@@ -14,7 +14,7 @@ class Conventions:
     aliases: ClassVar[Mapping[int, int]] = {}
     """Other numbers for the default stream, 0, and for the calling thread's own, 2."""
     dlpack_unordered: ClassVar[int | None] = None
-    """The `stream` that tells a DLPack producer to make none wait."""
+    """The `stream` that tells a DLPack producer not to make any stream wait."""
 
     def find_stream(self, stream: Any) -> tuple[int, int] | None:
         """The device's index, or -1, and the driver's handle, if this is a framework's stream."""
@@ -24,8 +24,10 @@ class Conventions:
         return None
 
     def dlpack_stream(self, handle: int) -> int | None:
-        """The `stream` that names it to a DLPack producer. With None, the producer's work is
-        ordered before the default stream, and xipc carries the order on from there."""
+        """The `stream` argument that names this handle to a DLPack producer.
+
+        With None, the producer orders the default stream, and xipc makes this one follow that.
+        """
         return None
 
 

@@ -16,7 +16,7 @@ def note(holder: int, fds: Iterable[int]) -> None:
 
 
 def keep(holder: int, fds: Iterable[int]) -> None:
-    """The user has been given these, and may mean a child to have them."""
+    """Leave these open in forked children: the user has them, and may mean a child to."""
     _kept.update([(holder, fd) for fd in fds])
 
 

@@ -179,7 +179,7 @@ class Memory(ABC):
     host_ptr: int | None = None
     """Where the CPU reaches it. Arrays on such memory are CPU arrays."""
     stream_ordered: bool = False
-    """It exists only from its allocation's place in the stream on."""
+    """As with `cudaMallocAsync`: other streams must wait for the one that allocated it."""
     free_stalls: bool = True
     """`free` waits for other streams, so the core puts it off while a stream wait is pending."""
 
@@ -242,7 +242,7 @@ class Driver(ABC):
     destroy_stalls: bool = False
     """`destroy_stream` waits for other streams, so the core puts it off as it does such frees."""
     batch_moves: bool = False
-    """It has `batch_move` whenever it has `batch_copy`."""
+    """The driver has `batch_move` too, whenever it has `batch_copy`."""
     why_no_batch_copy: str | None = None
     """For `xipc doctor`, once `load_batch_copy` has failed."""
 
@@ -252,7 +252,7 @@ class Driver(ABC):
         """Includes `PINNED` and `SIGNAL`. The first one is what `kind="auto"` gives."""
 
     def conventions(self) -> Conventions:
-        """Asked for once. Those of the CPU, CUDA and ROCm follow from `dlpack_type`."""
+        """How frameworks name this device. The default suits the CPU, CUDA and ROCm."""
         return usual_for(self.dlpack_type)
 
     def versions(self) -> Mapping[str, str]:
@@ -319,7 +319,7 @@ class Driver(ABC):
 
     @abstractmethod
     def stream_done(self, stream: int) -> bool:
-        """Never blocks. Where asking would disturb a stream that xipc did not create, say no."""
+        """Never blocks. Return False if a query would disturb a stream that xipc did not create."""
 
     def stream_capturing(self, stream: int) -> bool:
         """Whether touching the stream would touch a graph capture."""

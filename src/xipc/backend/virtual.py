@@ -42,7 +42,7 @@ class VirtualCalls(ABC):
 
     @abstractmethod
     def release(self, chunk: int) -> None:
-        """A chunk's memory lasts while it is mapped."""
+        """Drop this reference to the chunk. Its memory must last while it is still mapped."""
 
     @abstractmethod
     def reserve(self, nbytes: int) -> int: ...
@@ -113,7 +113,7 @@ class VirtualMemory(Memory):
 
     @property
     def fds_to_export(self) -> int:
-        """How many more `export` would open."""
+        """How many new fds a call of `export` would open."""
         return 0 if self._calls.chunks_are_fds else len(self._chunks) - len(self._fds)
 
     def export(self) -> Descriptor:

@@ -1,4 +1,7 @@
-"""`Piece` and `Move` say the same of a copy that casts nothing and has strides on one side."""
+"""Converting between `Move` and `Piece`, for drivers that have only `batch_copy`.
+
+A `Piece` can say only a copy that casts nothing and has strides on at most one side.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -40,7 +43,7 @@ def can_batch(driver: Driver, move: Move) -> bool:
 
 
 def batch_of(driver: Driver, moves: Sequence[Move]) -> Batch:
-    """For those that `can_batch` accepts."""
+    """One batch of `moves`, each of which `can_batch` must have accepted."""
     if driver.batch_moves:
         return driver.batch_move(moves)
     return driver.batch_copy(list(filter(None, map(as_piece, moves))))

@@ -6,7 +6,7 @@ from xipc.backend.interface import Descriptor, Memory
 
 
 class WholeMemory(Memory):
-    """Both calls take the pointer. A framework's memory has no `release`."""
+    """`handle_of(ptr)` exports it, and `release(ptr)` frees it unless a framework owns it."""
 
     def __init__(
         self,

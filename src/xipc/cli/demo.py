@@ -90,7 +90,7 @@ def _second_process(pipe: Connection, backend: str, text: str, turns: int) -> No
 
 
 def run(dev: xipc.Device, turns: int, say: Callable[[str], object]) -> bool:
-    """Whether every value was right."""
+    """Run the demo, and return whether every value was right."""
     shared, signal = dev.empty(ELEMENTS if torch_on(dev) else 1, "int32"), dev.signal()
     player = _player(dev, shared, turns)
     player.fill()

@@ -119,7 +119,7 @@ def _figures(export: messages.Listed) -> str:
 
 
 def _holders(export: messages.Listed) -> str:
-    """A peer that has left still holds the memory, until its arrays have gone."""
+    """Its peers, and then the processes that have left but still have arrays of it."""
     peers = export.stats.peers if export.stats else []
     pids = {peer.pid for peer in peers}
     present = (f"{who(peer)} (id {peer.id}, lag {peer.lag})" for peer in peers)

@@ -28,7 +28,7 @@ def _be_partner(work: Callable[..., None], *args: object) -> None:
         first = multiprocessing.parent_process()
         assert first is not None
         first.join(0.5)
-        if first.is_alive():  # else its end was the cause, and nobody is left to tell
+        if first.is_alive():  # if it has died, that caused this error, and nobody is left to tell
             raise
 
 

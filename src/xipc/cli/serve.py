@@ -54,7 +54,7 @@ def run(dev: xipc.Device, target: str, name: str, revision: str | None, dtype: s
 
 
 def _beside(path: Path, name: str) -> bytes | None:
-    """The weights are served whatever is wrong with these; a worker that needs one says so."""
+    """The file `name` beside the weights, or `None`. Only a worker that needs it complains."""
     file = (path if path.is_dir() else path.parent) / name
     with suppress(OSError):
         if file.is_file() and file.stat().st_size <= _MOST_SETTINGS_BYTES:
@@ -68,7 +68,7 @@ def load(
     advance: Callable[[int], object],
     dtype: str | None = None,
 ) -> dict[str, xipc.Array]:
-    """Into one allocation, through two small pinned buffers that take turns."""
+    """Load the tensors into one allocation, through two small pinned buffers that take turns."""
     places, used = {}, 0
     for stored in dict.fromkeys(tensors.values()):
         served = dtype if dtype and stored.dtype in DTYPES else stored.dtype
@@ -107,7 +107,7 @@ class _StagingBuffer:
         return read_into(self._bytes[:nbytes]) == nbytes
 
     def unload(self, nbytes: int, dtype: str, target: xipc.Buffer, served: str) -> int:
-        """To the start of `target`. Returns how many bytes that fills."""
+        """Copy the buffer to the start of `target`, as `served`. Returns the bytes written."""
         if served == dtype:
             self._dev.copy(target[:nbytes], self._buffer[:nbytes], self.stream)
             return nbytes

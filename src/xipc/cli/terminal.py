@@ -7,7 +7,7 @@ from xipc.sharing.protocol.messages import printable
 
 
 def plain(text: object, style: str = "") -> Text:
-    """With neither rich's markup nor a terminal's escapes in effect."""
+    """`text` as it is, with neither rich's markup nor a terminal's escapes in effect."""
     return Text(printable(str(text)), style)
 
 

@@ -12,7 +12,7 @@ from xipc.cli.terminal import plain, size
 from xipc.sharing.protocol.stats import Stats
 
 _Flows = dict[tuple[int, str, int], Stats]
-"""Each one's figures, by its process, its description, and its place among those alike."""
+"""Stats by pid, description, and a number that tells apart those that match in both."""
 
 
 def run(console: Console, interval: float, updates: int | None) -> None:

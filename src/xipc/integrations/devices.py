@@ -7,7 +7,7 @@ from xipc.sharing.protocol.socket_dir import default_folder
 
 
 def device_for(purpose: str, context: Context) -> Device:
-    """One for each `purpose`, so that a Device's exports are all of one sort."""
+    """A Device for each `purpose`, so that one integration never revokes another's exports."""
     return _device(purpose, context, default_folder())
 
 
@@ -17,5 +17,5 @@ def _device(purpose: str, context: Context, folder: str) -> Device:
 
 
 def context_with(backend: str, uuid: str) -> Context:
-    """Any of the backend's, if that one is not visible: an import then says so."""
+    """That GPU's context. If it is hidden here, GPU 0's: an import there explains the problem."""
     return context_of(backend, next((i.index for i in devices_of(backend) if i.uuid == uuid), 0))

@@ -67,7 +67,7 @@ class _Courier:
     def __init__(self) -> None:
         self._used = False
         self._unclaimed: dict[Export | _Invitation, object] = {}
-        """With the starter of the child, if it is among that child's arguments."""
+        """What nobody has unpickled yet; for a child's argument, with that child's `Popen`."""
         self._patience: Deadline | None = None
 
     def device(self, context: Context) -> Device:
@@ -90,7 +90,7 @@ class _Courier:
         board.context.reaper.start(self._forget(invitation, Deadline(pickle_ttl())))
 
     def wait_for_claims(self) -> None:
-        """A worker that returns an object, or puts it in a queue, may exit the next moment."""
+        """Hold up exit until pickles are loaded: a worker may end just after sending its result."""
         while starters := [by for sent, by in self._unclaimed.copy().items() if not sent.revoked]:
             self._patience = self._patience or Deadline(GRACE)
             if not (self._patience.left() or any_child_among(starters)):
@@ -98,7 +98,7 @@ class _Courier:
             time.sleep(2e-3)
 
     def finish_dropping(self) -> None:
-        """A signal that a pool's last task has dropped is closed in the background."""
+        """Hold up exit for clean-up: a signal that was dropped but not yet closed would fail."""
         if self._used:
             with suppress(WaitTimeoutError):
                 Deadline(_DROP_TIME).poll(lambda: not the_reaper().busy(), "clean-up")
@@ -116,7 +116,7 @@ class _Courier:
         ref: Callable[[], Window | Shareable | None],
         ttl: float,
     ) -> Job:
-        """While the sender has the object itself, the export pins nothing more."""
+        """Revoke an export that nobody loads, `ttl` after the sender has let go of the object."""
         step, dropped_for = min(IDLE, ttl / 4 + 1e-3), 0.0
         while not export.revoked and dropped_for <= ttl + step:
             yield step
@@ -217,6 +217,6 @@ def register() -> None:
     frameworks.when_torch_is_used.append(keep_storages_in_place)
     _wait_at_exit()
     util.register_after_fork(_wait_at_exit, _wait_at_exit)  # a new child forgets its finalisers
-    # Sooner too: by then, Python 3.12 refuses to start the thread that would serve an importer.
+    # Wait before threads are joined too: after that, Python 3.12 starts none to serve an importer.
     with suppress(AttributeError, RuntimeError):
         threading._register_atexit(_wait_for_claims)  # type: ignore[attr-defined]

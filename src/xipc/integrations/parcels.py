@@ -32,7 +32,7 @@ _DEFAULT_TTL = 300.0
 _TIME_TO_READ = 0.5
 
 _Handles = dict[str, None]
-"""In the order in which they were sent."""
+"""A set of handles, in the order in which they were sent."""
 
 
 def pickle_ttl() -> float:
@@ -44,7 +44,7 @@ def pickle_ttl() -> float:
 
 
 class _Pipe:
-    """It has an fd of its own, as what was written can still be read after the sender's close."""
+    """A pipe that handles went into. It has its own fd, as they outlast the sender's `close`."""
 
     def __init__(self, connection: Connection) -> None:
         self.handles: _Handles = {}
@@ -61,7 +61,7 @@ class _Pipe:
         return not self._reports(0)
 
     def is_written_to(self) -> bool:
-        """Only the other end of a two-way connection can do that."""
+        """Whether the other end, of a two-way connection, has sent something."""
         return self._reports(select.POLLIN)
 
     def is_empty(self) -> bool:
@@ -75,14 +75,17 @@ class _Pipe:
 
 
 class Parcels:
-    """A handle is in `_unsent`, `_arguments` or a pipe, and in `_due` if it may be astray."""
+    """Follows each pickled handle: it is in `_unsent`, `_arguments` or a pipe until it is loaded.
+
+    One that may never be loaded is in `_due` too, with the time at which to revoke it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._devices: set[Device] = set()
         self._unsent: dict[threading.Thread, _Handles] = {}
         self._arguments: dict[Popen, _Handles] = {}
-        """By what starts the child."""
+        """The handles among a child's arguments, by its `Popen`."""
         self._pipes: dict[weakref.ref[Connection], _Pipe] = {}
         self._due: dict[str, float] = {}
         self._ttl, self._watching = _DEFAULT_TTL, False
@@ -95,7 +98,7 @@ class Parcels:
             raise RuntimeError("this process is exiting, and can serve no new importer")
 
     def note(self, dev: Device, handle: str) -> None:
-        """This thread is pickling a `once` export of `dev`, which makes no others."""
+        """Follow `handle`, which this thread is pickling. All of `dev`'s exports must come here."""
         starter = get_spawning_popen()
         with self._lock:
             self._devices.add(dev)
@@ -124,7 +127,7 @@ class Parcels:
                     pipe.handles[handle], place = None, found
 
     def wait_at_exit(self) -> None:
-        """Briefly, since programs often end with items in their queues."""
+        """Wait for pickles to be loaded; briefly, as programs often end with items in queues."""
         self._leaving = self._leaving or time.monotonic()
         while self._devices and self._review():
             late = time.monotonic() - self._leaving >= self._patience(bool(_joined_at_exit()))
@@ -165,7 +168,7 @@ class Parcels:
         return set().union(self._due, *self._unsent.values(), *self._arguments.values(), *in_pipes)
 
     def _review(self) -> bool:
-        """Forget those that were loaded, and revoke those that are due. True if any are left."""
+        """Forget the handles that were loaded, and revoke the overdue. True if any are left."""
         with self._lock:
             noted, devices = self._noted(), list(self._devices)
         waiting = {handle: dev for dev in devices for handle in _unclaimed(dev)}
@@ -205,7 +208,7 @@ class Parcels:
         for starter, arguments in list(self._arguments.items()):
             if not arguments or starter.returncode is not None:
                 self._give_up_after(0, self._arguments.pop(starter))
-            elif getattr(starter, "pid", None) is None:  # so far, or its start has failed
+            elif getattr(starter, "pid", None) is None:  # it has yet to start, or has failed to
                 self._give_up_after(self._ttl, arguments)
             else:
                 for handle in arguments:

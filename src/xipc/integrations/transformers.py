@@ -109,7 +109,7 @@ def _settings(name: str, file: str, text: bytes) -> dict[str, Foreign]:
 
 
 def _without_code(settings: dict[str, object]) -> object:
-    """These settings name kernels and modules for transformers to download and import."""
+    """Drop the settings that would make transformers download and import a peer's code."""
     if settings.keys() == {"__float__"} and isinstance(settings["__float__"], str):  # an infinity
         return float(settings["__float__"])
     named = "attn_implementation", "experts_implementation", "auto_map", "custom_pipelines"
@@ -119,7 +119,7 @@ def _without_code(settings: dict[str, object]) -> object:
 def _config(
     model_class: Foreign, name: str, files: model_files.ModelFiles, options: dict[str, object]
 ) -> tuple[Foreign, dict[str, object]]:
-    """With the options that are not its own."""
+    """The model's config, and those of `options` that it did not take."""
     from transformers import CONFIG_MAPPING
 
     if files.config is None:
@@ -155,7 +155,7 @@ def _generation_config(name: str, files: model_files.ModelFiles) -> Foreign:
 
 
 def _load(model_class: Foreign, **options: object) -> Foreign:
-    """Without the loader's warm-up, which reserves GPU memory for a copy that is never made."""
+    """Call `from_pretrained` without its warm-up, which reserves GPU memory for an unmade copy."""
     from unittest import mock
 
     from transformers import modeling_utils

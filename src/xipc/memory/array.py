@@ -49,8 +49,8 @@ class Array(TypedWindow):
         if device == CPU:
             ptr = self._host_ptr or 0
             storage.hand_to(None)
-            frameworks.torch()  # which may be the consumer, and may then queue the tensor
-            for current in frameworks.current_streams(context):  # it may upload pinned memory
+            frameworks.torch()  # so that, if the tensor is put in a queue, its pickler knows xipc
+            for current in frameworks.current_streams(context):  # for `x.cuda(non_blocking=True)`
                 storage.track(current)
         else:
             ptr = self._ptr
@@ -58,7 +58,7 @@ class Array(TypedWindow):
             if stream != dlpack.NO_ORDERING:
                 storage.hand_to(stream_of(context, stream))
             if stream is None and context.conventions.dlpack_stream(0) is None:
-                for current in frameworks.current_streams(context):  # it had no way to name one
+                for current in frameworks.current_streams(context):  # DLPack numbers no stream here
                     storage.hand_to(current)
         flags = dlpack.READ_ONLY if storage.readonly else 0
         return ext.make_capsule(versioned, storage.token(), ptr, device, layout, flags)
@@ -101,14 +101,14 @@ class Array(TypedWindow):
 
 
 def _admit_the_consumer(context: Context) -> None:
-    """It does not say who it is, but a new one has brought new modules."""
+    """Check a DLPack consumer's driver. It has no name, so check again after any import."""
     context.admit(len(sys.modules))
 
 
 def array_in(
     storage: Storage, offset: int, layout: Layout, framework: frameworks.Framework | None
 ) -> AnyArray:
-    """The caller has ordered the framework's current stream, and told the storage of it."""
+    """The caller must have called `storage.use` with the framework's current stream."""
     if framework is None:
         return Array(storage, offset, layout)
     if (exchange := framework.exchange) is not None:

@@ -167,7 +167,7 @@ class Buffer(Window):
         self, storage: Storage, stream: object, offset: int, address: int, nbytes: int, inward: bool
     ) -> None:
         ref = stream_of(storage.context, stream)
-        # Drain first: the copy itself can be neither interrupted nor left running.
+        # Wait here, where Ctrl-C works: a driver's copy to or from the host cannot be interrupted.
         storage.lifetime.wait()
         ref.synchronize()
         here = (self._ptr if self._host_ptr is None else self._host_ptr) + offset

@@ -8,7 +8,7 @@ from xipc.memory.dtypes import DType
 from xipc.memory.layout import Layout, layout_of
 
 FORMATS: dict[DType, int] = {(2, 32, 1): 1, (4, 16, 1): 2, (2, 16, 1): 3}
-"""Their numbers in `Walk.casts`."""
+"""The dtypes that can be cast, each with its number in `Walk.casts`."""
 
 
 def parse(dtype: object) -> DType | None:
@@ -34,7 +34,7 @@ def chain(src: DType, dst: DType, via: DType | None = None) -> int:
 
 @lru_cache(maxsize=4096)
 def walk_between(dst: Layout, src: Layout, via: DType | None = None) -> Walk:
-    """Dimensions that follow on from each other on both sides are joined."""
+    """A copy's walk, in as few dimensions as it can: between two contiguous arrays it has one."""
     joined = [(1, dst.bits // 8, src.bits // 8)]
     for size, to, of in zip(dst.shape, dst.byte_strides, src.byte_strides, strict=True):
         outer = joined[-1]

@@ -7,7 +7,7 @@ from xipc.memory.layout import Layout
 from xipc.runtime.hints import AnyArray
 
 NO_ORDERING = -1
-"""In place of a stream: the producer is to make none wait."""
+"""As `__dlpack__`'s `stream`: the producer is not to make any stream wait for its work."""
 READ_ONLY, COPIED, PADDED = 1, 2, 4
 HOST_TYPES = (1, 3, 11)
 """The CPU, and pinned memory of CUDA and ROCm."""
@@ -23,7 +23,7 @@ def device_of(array: AnyArray) -> tuple[int, int]:
 
 
 def describe(array: AnyArray, stream: int | None) -> Described:
-    """An array on a GPU makes `stream` wait for the work that fills it."""
+    """Read `array` through DLPack. On a GPU, `stream` then waits for the work that fills it."""
     device = device_of(array)
     named = None if device[0] in HOST_TYPES else stream
     try:

@@ -51,6 +51,6 @@ def on_the_device(storage: Storage, ptr: int, layout: Layout, stream: StreamRef)
 
 
 def _copy_now(stream: StreamRef, dst: int, src: int, nbytes: int) -> None:
-    stream.synchronize()  # first: the copy itself can be neither interrupted nor left running
+    stream.synchronize()  # here Ctrl-C works, and in a driver's copy to the host it does not
     stream.context.driver.copy(dst, src, nbytes, stream.handle)
     stream.synchronize()

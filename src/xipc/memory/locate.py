@@ -41,7 +41,7 @@ _booking = fork.per_process(threading.RLock)
 
 
 def book_imports() -> None:
-    """Give storages to the imports that C has made, which have none until they are looked for."""
+    """Make a `Storage` for each import that C made without one, so that searches find it."""
     if ext.any_unbooked():
         with _booking():
             ext.book_imports()

@@ -52,7 +52,7 @@ def check_module(module: object) -> None:
 
 
 def assign(module: Foreign, weights: object, strict: bool) -> None:
-    """Changes nothing unless it succeeds."""
+    """Give `module` the tensors of `weights`, with no copy. If it raises, nothing has changed."""
     torch = sys.modules["torch"]
     if not isinstance(weights, Mapping):
         raise ValueError(f"the export is a {type(weights).__name__}, not a dict of tensors")
@@ -166,7 +166,7 @@ def _initialised(module: Foreign, place: _Place, fill: int) -> AnyArray:
     with torch.device("cpu"):
         if model is not None:  # the convention of transformers
             model._init_weights(scratch)
-        if hasattr(scratch, "reset_parameters"):  # and that of PyTorch
+        if hasattr(scratch, "reset_parameters"):  # PyTorch's convention
             scratch.reset_parameters()
     return getattr(scratch, place.attribute)
 

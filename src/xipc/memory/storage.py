@@ -15,7 +15,7 @@ _MANY_COPIES = 8
 
 
 class _Token:
-    """What a framework's array holds its storage by."""
+    """Holds a storage for one framework's array, so that `Block.tokens` can count those arrays."""
 
     __slots__ = ("__weakref__", "storage")
 
@@ -31,14 +31,22 @@ class _Twins(Protocol):
 
 
 class Storage:
-    """`lease` is an import's lease. An imported empty array has no block."""
+    """An import has a `lease`, which is None for this process's own. An empty one has no block."""
 
     __slots__ = (
-        *("__weakref__", "block", "context", "copies", "extents", "lease", "lifetime"),
-        *("readonly", "twin_number", "twins"),
+        "__weakref__",
+        "block",
+        "context",
+        "copies",
+        "extents",
+        "lease",
+        "lifetime",
+        "readonly",
+        "twin_number",
+        "twins",
     )
     extents: list[tuple[int, int]]
-    """An import's bytes. The owner keeps only these from reuse for its lease."""
+    """The ranges of the block that an import covers. The exporter may reuse the rest."""
     twin_number: int
 
     def __init__(
@@ -80,35 +88,35 @@ class Storage:
         return self.block.memory.host_ptr
 
     def publish(self) -> None:
-        """From now on, a framework's array in these bytes leads back here."""
+        """Let `find_storage` trace a framework's array in these bytes back to this storage."""
         if self.block is not None:
             note_weakly(self.block.users, self)
 
     def token(self) -> object:
-        """What a framework's array of it is to hold."""
+        """The object that a framework's new array must hold, to keep this storage alive."""
         if self.block is None or (tokens := self.block.tokens) is None:
             return self
         note_weakly(tokens, token := _Token(self))
         return token
 
     def streams(self) -> Streams:
-        """Those that it has been handed to."""
+        """The streams that have used it."""
         return self.lifetime.streams.copy()
 
     def use(self, stream: StreamRef) -> None:
-        """Order `stream` after the memory's arrival, and outlast its work."""
+        """Make `stream` wait until the memory is ready, and keep the memory for its work."""
         self.lifetime.use(stream)
         if self.twins is not None:
             self.twins.note_streams(self)
 
     def track(self, stream: StreamRef) -> None:
-        """Outlast the work of `stream`, which needs no ordering."""
+        """Keep the memory until `stream` is done with it, but make the stream wait for nothing."""
         self.lifetime.track(stream)
         if self.twins is not None:
             self.twins.note_streams(self)
 
     def note_copy(self, marker: StreamMarker) -> None:
-        """Later consumers are to wait for it."""
+        """Note that xipc has enqueued a copy into it, up to `marker`, for `hand_to` to wait for."""
         earlier = self.copies or {}
         if len(earlier) >= _MANY_COPIES and marker.key not in earlier:
             earlier = {key: copy for key, copy in earlier.items() if not copy.done()}
@@ -122,7 +130,7 @@ class Storage:
         return all(work.done() for work in awaited)
 
     def hand_to(self, stream: StreamRef | None) -> None:
-        """Order a consumer after all that xipc has enqueued. `None` is the CPU."""
+        """As `use`, and also wait for xipc's copies into it. With `None`, this thread waits."""
         copies = list(self.copies.values()) if self.copies else ()
         if stream is None:
             self.lifetime.wait()

@@ -38,7 +38,7 @@ class Twins:
         self.members: dict[int, _Twin] = {}
         """By number, oldest first."""
         self._tracked: dict[Hashable, int] = {}
-        """For each stream, the newest member that is kept alive for it. All older ones are too."""
+        """For each stream, the newest member that has tracked it. All older ones have too."""
         self._users: dict[Hashable, set[int]] = {}
         """For a stream's key, the members that have been used on it."""
         self._unsettled: set[int] = set()
@@ -97,7 +97,7 @@ class Twins:
         return waited_for
 
     def _outlast(self, stream: StreamRef) -> None:
-        # A closed stream's handle can be given out again, and its keeper's number cannot.
+        # The driver reuses a closed stream's handle, so tell streams apart by their keeper too.
         identity = stream.context, stream.handle, getattr(stream.owner, "xipc_number", 0)
         with _lock():
             tracked, newest = self._tracked.get(identity, 0), next(reversed(self.members), 0)

@@ -23,15 +23,23 @@ _MANAGED = 13
 
 
 class View:
-    """`stream` is the producer's stream. `storage` and `offset` are set if the memory is xipc's.
+    """One array's bytes, and the `stream` that wrote them. `keeper` holds the memory.
 
-    A framework's array cannot be traced to one of several imports of the same bytes, so `twins`
-    has the other candidates.
+    `storage` and `offset` are set if that is xipc's. A framework's array may be from any of several
+    imports of the same bytes, so `twins` has the other candidates.
     """
 
     __slots__ = (
-        *("context", "keeper", "layout", "offset", "pinned_for", "ptr", "readonly", "storage"),
-        *("stream", "twins"),
+        "context",
+        "keeper",
+        "layout",
+        "offset",
+        "pinned_for",
+        "ptr",
+        "readonly",
+        "storage",
+        "stream",
+        "twins",
     )
 
     def __init__(
@@ -70,7 +78,7 @@ def stream_for(context: Context, stream: object, views: Sequence[View]) -> Strea
 
 
 def foreign_keepers(views: Iterable[View]) -> list[object]:
-    """What must be held while a stream uses these. xipc's own arrays follow their streams."""
+    """The keepers that a copy must hold. xipc's own memory outlasts its streams by itself."""
     return [view.keeper for view in views if view.keeper is not view.storage]
 
 
@@ -99,7 +107,7 @@ class Reader:
         return framework.current_stream(context) if framework else StreamRef(context)
 
     def _follow_if_pinned(self, view: View, array: AnyArray) -> View:
-        """`non_blocking` copies reach pinned memory from a stream, though the array has none."""
+        """Fill in `pinned_for`: a pinned array has no stream, but `non_blocking` copies use one."""
         gpu = self.home if view.context.dlpack_device == CPU else view.context
         if (started := self._on_a_gpu.get(gpu)) is None:
             named = self.given is not None and self.given.context.dlpack_device != CPU

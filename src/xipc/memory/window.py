@@ -17,7 +17,7 @@ class Window(Exportable):
     __slots__ = ("__weakref__", "_host_ptr", "_offset", "_ptr", "_storage")
 
     def __init__(self, storage: Storage, offset: int, parent: "Window | None" = None) -> None:
-        """`offset` counts from `parent`, whose range may be older than the block's."""
+        """`offset` counts from `parent`, and from its old address if `grow` has moved the block."""
         self._storage: Storage | None = storage
         if parent is None:
             start, ptr, host_ptr = 0, storage.ptr, storage.host_ptr
@@ -34,7 +34,7 @@ class Window(Exportable):
     def ptr(self) -> int:
         """The address that this device's kernels use."""
         if block := storage_of(self).block:
-            block.tokens = None  # anything may be made of an address
+            block.tokens = None  # a forked child may use the address, so it must keep the mapping
         return self._ptr
 
     @property
@@ -123,7 +123,7 @@ def offset_of(window: Window) -> int:
 
 
 def ptr_of(window: Window) -> int:
-    """As `Window.ptr`, for a caller that will not let the address outlive the window."""
+    """As `Window.ptr`, but for xipc's own use: forked children may still unmap the memory."""
     return window._ptr
 
 

@@ -62,7 +62,7 @@ class Block:
         self.id = new_id()
         self.sharers: list[weakref.ref[Sharer]] = []
         self.users: set[weakref.ref[Any]] = set()
-        """The block's storages, for tracing an array back to one. Twins move to `index`."""
+        """Its `Storage`s, for tracing an array back to one. memory/twins.py moves imports out."""
         self.index: object = None
         self.tokens: set[weakref.ref[object]] | None = None
         """A token for each live framework array of the block; see `spare_forked_children`.
@@ -134,7 +134,7 @@ class Block:
         return cached
 
     def withdraw_descriptor(self) -> None:
-        """Undo one call of `descriptor`, whose result has gone nowhere."""
+        """Undo one call of `descriptor`, when the export failed before anyone was sent it."""
         with self._addresses.changing:
             self._offers -= 1
             self._withdraw_unless_offered()

@@ -59,7 +59,7 @@ class Context:
 
     @cached_property
     def waiting_kind(self) -> Kind | None:
-        """One that streams can wait on. Without any, the host waits for them."""
+        """A kind of memory that streams can wait on. With none, the caller waits instead."""
         return next((kind for kind in self.driver.kinds.values() if kind.stream_waits), None)
 
     def admit(self, framework: Hashable) -> None:
@@ -83,7 +83,7 @@ class Context:
             return self.driver.create_event(shared=False)
 
     def with_retry(self, acquire: Callable[[], _T]) -> _T:
-        """Frees happen in the background, so what was just closed may not be back yet."""
+        """Call `acquire`. If the driver refuses, wait for background frees and try once more."""
         try:
             return acquire()
         except DriverError:

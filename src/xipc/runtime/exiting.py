@@ -30,7 +30,7 @@ def at_exit(call: Callable[[], object], stage: Stage) -> None:
         if os.getpid() == pid:
             util.Finalize(None, finalise, exitpriority=stage)
 
-    # A child's finalisers run while its other threads may still be at work.
+    # A child runs its finalisers before its other threads end, so the last stages wait for atexit.
     pid, finalise = os.getpid(), call if stage > Stage.STOP_SERVING else in_the_main_process
     register(None)
     # A fork server's child forgets its finalisers after it has unpickled its arguments.

@@ -1,4 +1,8 @@
-"""Running under gevent's monkey-patching, which turns xipc's background threads into greenlets."""
+"""Running under gevent's monkey-patching, which turns xipc's background threads into greenlets.
+
+It has to be detected: the two threads that sleep in C would stop every other greenlet, and only
+gevent can say whether a new thread would be a real one.
+"""
 
 import sys
 import warnings

@@ -12,7 +12,7 @@ _T = TypeVar("_T")
 def holding(
     lock: "threading.RLock", deadline: Deadline, awaited: str, call: Callable[[], _T]
 ) -> _T:
-    """Make the call under the lock. A lock's `with` is safe from Ctrl-C, but has no time-out."""
+    """Make the call under `lock`, as `with lock` would even at Ctrl-C, but with a time-out."""
     if lock._is_owned():  # type: ignore[attr-defined]
         return call()
     try:

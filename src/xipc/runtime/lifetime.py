@@ -43,7 +43,7 @@ class StreamRef(ext.StreamRef):
 
 
 Streams = dict[Hashable, StreamRef]
-"""By key."""
+"""Streams by their `key`."""
 
 
 class StreamHolder(Protocol):
@@ -119,7 +119,7 @@ class StreamMarker:
 
 
 class Lifetime:
-    """Holds `kept`, and puts off `release`, until it is dropped and its streams have drained."""
+    """When this has been dropped and its streams have drained, `kept` goes and `release` runs."""
 
     __slots__ = ("__weakref__", "_reaper", "on_lost", "prerequisites", "retirement", "streams")
 
@@ -130,7 +130,7 @@ class Lifetime:
         self.streams: Streams = {}
         self.prerequisites: list[Prerequisite] = []
         self.on_lost: list[Callable[[PeerLostError], object]] = []
-        """The user's callback. The connection holds it only weakly, so cycles can be collected."""
+        """The user's callbacks. The connection holds them weakly, so cycles can be collected."""
         self.retirement = reaper.retirer.when_dropped(
             self, self.streams, release, (kept, self.prerequisites)
         )
@@ -155,7 +155,7 @@ class Lifetime:
             )
 
     def track(self, stream: StreamRef) -> None:
-        if stream.thread:  # threads come and go, and the default stream waits for all of theirs
+        if stream.thread:  # a thread's own stream may end with it, and the default one covers it
             stream = StreamRef(stream.context)
         known, owner = self.streams.get(stream.key), stream.owner
         if known is None or (owner is not None and owner is not known.owner):

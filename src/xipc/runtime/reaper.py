@@ -27,7 +27,7 @@ Job: TypeAlias = Iterator[float | None]
 IDLE = 1.0
 """Seconds for which an unused mapping or connection is kept."""
 GRACE = 5.0
-"""Seconds for which a vanished peer is given the benefit of the doubt."""
+"""Seconds to wait for something that a peer which has vanished may yet do."""
 
 _POLL_SHORTEST, _POLL_LONGEST = 50e-6, 20e-3
 

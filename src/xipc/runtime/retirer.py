@@ -43,7 +43,10 @@ class Retirer:
         release: Callable[[], object] | None,
         kept: object = None,
     ) -> Retirement:
-        """`streams` is read when `target` goes, or sooner if the result is passed to `start`."""
+        """Retire `kept` when `target` goes, or when the result is passed to `start`.
+
+        `streams` is read only then, so the caller may go on adding to it.
+        """
         retirement = Retirement(target, self.start)
         retirement.streams, retirement.claim = streams, None
         retirement.kept, retirement.release = kept, release

@@ -64,7 +64,7 @@ class Bell:
 
 
 class _BellReader:
-    """One loop's interest in one bell. The fd is a copy, so the user may register theirs too."""
+    """A loop's `add_reader` for a bell. It uses a copy of the fd, which the user may add too."""
 
     def __init__(self, bell: Bell) -> None:
         try:

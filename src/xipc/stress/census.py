@@ -53,7 +53,7 @@ def _warm_up(dev: xipc.Device) -> None:
 
 
 def at_rest(dev: xipc.Device) -> Census:
-    """Once caches and connections have expired."""
+    """The census of this process, once its caches and connections have expired."""
     _warm_up(dev)
     _turn_the_page(dev)
     seen, since, deadline = _count(dev), time.monotonic(), time.monotonic() + DEADLINE

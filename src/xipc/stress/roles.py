@@ -19,7 +19,7 @@ from xipc.stress.victim import Victim, holding_a_slot, streams_waiting
 
 FRAME, KINDS_OF_FRAME = 1 << 16, 5
 _FRAMES = [pattern(FRAME, seed) for seed in range(KINDS_OF_FRAME)]
-_CHUNKS = 260  # more than one packet holds fds
+_CHUNKS = 260  # so many fds that they need more than one packet
 GLANCE = 0.01
 
 
@@ -69,7 +69,7 @@ def _check_turns(dev: Device, table: dict[str, Any], lasting: bool) -> Iterator[
 
 
 def exporter(dev: Device, table: dict[str, Any]) -> None:
-    dev.export(table, name="victim")  # its last holder has only just been killed
+    dev.export(table, name="victim")  # the name's last holder has only just been killed
     for _ in _fill_turns(dev, table):
         dev.revoke(dev.export(table["cell"], name="passing"))
 

@@ -25,7 +25,7 @@ _SURVIVORS = {
     "consumer": (queue_roles.outlive_consumer, "between fd batches"),
     "owner": (queue_roles.outlive_owner, "between fd batches"),
 }
-"""What outlives each victim, and the moment that such a victim never has."""
+"""For each victim: its survivor's function, and the one of `MOMENTS` that it never reaches."""
 
 
 @pytest.mark.parametrize("role", _SURVIVORS)
@@ -56,7 +56,7 @@ def test_a_kill_is_survived(
         hits[moment] += 1
         if noticed is not None:
             delays.append(noticed - killed)
-    # One that nobody had met leaves its files to the next exporter.
+    # A victim that no peer had connected to leaves its files for the next exporter to remove.
     restarted = spawn()
     restarted.dev.export(None, name="victim")
     restarted.exit()

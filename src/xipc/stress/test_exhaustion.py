@@ -15,7 +15,7 @@ MIB = 1 << 20
 
 
 def use_everything(backend: str, theirs: str, step: Callable[[Callable[[], Any]], Any]) -> None:
-    """`step` makes each call."""
+    """Use each part of the API, making every call through `step`, which may starve it."""
     with step(lambda: xipc.open(backend)) as dev:
         tree = [step(dev.signal), step(dev.event)]
         for kind in dev.kinds.values():

@@ -60,7 +60,7 @@ def claim_until_killed(dev: Device, plain: str, handles: list[str], note: Path) 
 
 
 def _is_left(dev: Device, handle: str) -> bool:
-    """An export that stayed claimed would time out."""
+    """Whether `handle` can still be imported. A dead process's claim would make this time out."""
     try:
         with dev.import_(handle, timeout=DEADLINE / 4) as imported:
             assert imported.read() == DATA

@@ -19,7 +19,7 @@ from xipc.contract.peer import DEADLINE, Peer
 _T = TypeVar("_T")
 
 TIMER = "by a timer"
-_LATEST = 3.0  # the timer is also for a moment that never comes
+_LATEST = 3.0  # seconds until the timer kills a victim whose moment never comes
 _HANDSHAKE = ("client.py", "lease.py", "registry.py", "session.py", "transport.py")
 
 

@@ -27,7 +27,7 @@ class NativeEvent:
 
     @classmethod
     def open(cls, context: Context, data: bytes) -> "NativeEvent":
-        """Drivers refuse to open a handle in the process that made it."""
+        """Open a handle, or find its event if this process made it, as a driver would refuse."""
         return _native_events().get(data) or cls(context, context.driver.import_event(data), data)
 
 
@@ -46,7 +46,10 @@ def _native_events() -> weakref.WeakValueDictionary[bytes, NativeEvent]:
 
 
 class Counter:
-    """Held by the user's object and by each export of it. `lease` is an import's lease."""
+    """A signal's or event's state, which lasts while it or an export of it does.
+
+    An import has a `lease`; it is None in the process that made the signal.
+    """
 
     def __init__(
         self,
@@ -63,12 +66,12 @@ class Counter:
         self.lent_writer_ids: set[int] = set()
         """The writer ids that the owner's importers have been given."""
         self.makers_exports: set[weakref.ref[Counter]] | None = None
-        """The counters that fail when the `Device` that made this one closes."""
+        """The set of counters that its `Device` fails at `close`. An export adds this one."""
         self._default, self._latest = StreamRef(timeline.context), StreamRef(timeline.context)
         kept = [lease_lifetime]
 
         def release() -> None:
-            timeline.retire()  # first: the writer id and the socket go with the lease
+            timeline.retire()  # first, as ending the lease frees its writer id and its socket
             kept.clear()
 
         self.lifetime = Lifetime(timeline.context.reaper, release=release)

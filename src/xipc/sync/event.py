@@ -101,7 +101,7 @@ class Event(Shareable):
         try:
             in_order = self._last == (ticket - 1, stream.key)
             if not in_order and timeline.cell.value() < ticket - 1:
-                # Or the earlier one would lower the value.
+                # If the previous record landed after this one, it would lower the value.
                 timeline.wait_on(stream, ticket - 1, None, self._checked)
             timeline.write_on(stream, ticket)
         except BaseException:
@@ -140,7 +140,7 @@ def export_refusal(shareable: Shareable) -> str | None:
 
 @fork.per_process
 def _recording(offset: int) -> threading.RLock:
-    """By the place in the page, which all imports of one event agree on."""
+    """The lock for recording an event, by its cell's offset, which is the same in every import."""
     return threading.RLock()
 
 

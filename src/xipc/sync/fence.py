@@ -13,7 +13,7 @@ from xipc.sync.timeline import Timeline
 
 
 class Fence:
-    """A timeline reaching a value. Unless `ordered`, the host waits for it in a stream's place."""
+    """A timeline reaching a value. Unless `ordered`, `wait_on` blocks the calling thread."""
 
     __slots__ = ("_ordered", "timeline", "value")
 
@@ -91,7 +91,7 @@ _timelines = fork.per_process(_Timelines)
 
 
 def fence_after(stream: StreamRef) -> Fence | None:
-    """A fence behind the work now on `stream`, unless there is none."""
+    """A fence that is reached when `stream` has done its present work; `None` if it is idle."""
     state = stream.state()
     if state == CAPTURING:
         raise ValueError("cannot export from a stream that is being captured into a graph")

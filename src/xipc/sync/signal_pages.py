@@ -15,7 +15,7 @@ _MAGIC = b"xipcslab"
 
 
 class _SignalPages:
-    """No cell is used twice: a dead peer's stream might still write to it."""
+    """Hands out cells. None is used twice: a dead peer's stream might still write to it."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

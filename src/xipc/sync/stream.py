@@ -33,7 +33,7 @@ class _CuPyKeeper(StreamKeeper):
         self._stream = stream
 
     def close_if_dropped(self) -> None:
-        if not self.closed and sys.getrefcount(self._stream) <= 2:  # this keeper, and that call
+        if not self.closed and sys.getrefcount(self._stream) <= 2:  # `_stream`, and the argument
             self.close()
 
 
@@ -133,7 +133,7 @@ def stream_of(context: Context, stream: object) -> StreamRef:
 
 
 def any_stream(context: Context, stream: object) -> StreamRef:
-    """A stream that does not name its device is taken for one of `context`."""
+    """As `stream_of`, for any device. A bare handle is taken to be a stream of `context`."""
     if stream is None:
         return StreamRef(context)
     if type(stream) is Stream:

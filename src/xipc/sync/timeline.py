@@ -35,9 +35,9 @@ _EXPLANATIONS: dict[int, str] = {
 
 
 class Timeline(ext.Timeline):
-    """Its streams' writes and waits are in _native/sync/timeline.c.
+    """One process's use of a cell. _native/sync/timeline.c enqueues the streams' writes and waits.
 
-    With `vendor_word`, the value lives in that word of the vendor's, and not in the cell.
+    With `vendor_word`, such as HIP's signal memory, the value lives there and not in the cell.
     """
 
     def __init__(self, block: Block, offset: int, vendor_word: Block | None = None) -> None:
@@ -136,7 +136,10 @@ class Timeline(ext.Timeline):
             self.cell.set_writer(writer_id, False)
 
     def abandon(self, shared: bool) -> Job:
-        """The owner is done. Let submitted work finish, then fail what may wait for ever."""
+        """Fail the signal once its pending writes have landed, as its owner has let go of it.
+
+        If it was never `shared`, that is needed only to free a stream that would wait for ever.
+        """
         if not shared and (not self.waits_pending() or self.cell.promised() >= self.awaited):
             return
         yield from self._fail_after_work(Cause.OWNER_CLOSED, waits_too=shared)

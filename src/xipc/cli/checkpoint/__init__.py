@@ -12,7 +12,7 @@ __all__ = ["CheckpointError", "Stored", "read", "resolve"]
 
 
 def read(path: Path) -> dict[str, Stored]:
-    """In the order of their bytes. Tied weights, if the file notes them, have equal entries."""
+    """The tensors by name, in the order of their bytes. Tied weights have equal entries."""
     folder, chosen = (path, choose(path)) if path.is_dir() else (path.parent, path)
     if isinstance(chosen, list):
         return merge(folder, chosen, {})

@@ -55,7 +55,7 @@ def check_is_file(path: Path) -> None:
 
 
 def read_file(path: Path) -> dict[str, Stored]:
-    """safetensors maps the file, and touches only the header's pages."""
+    """The file's tensors by name. Only its header is read."""
     from safetensors import SafetensorError, safe_open  # it loads NumPy, which is slow
 
     check_is_file(path)
@@ -96,5 +96,5 @@ def _place(path: Path, name: str, start: int, code: str, shape: tuple[int, ...])
 
 
 def lookalike(data: bytes) -> str | None:
-    """What a file that starts so is, if people often have it in place of a checkpoint."""
+    """A hint, if `data` starts like a file that people often mistake for a checkpoint."""
     return next((hint for magic, hint in _LOOKALIKES.items() if data.startswith(magic)), None)

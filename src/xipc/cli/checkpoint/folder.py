@@ -77,7 +77,7 @@ def _gives_way(variant: Index, shards: set[Path], files: list[Weights]) -> bool:
 
 
 def _choose_index(folder: Path, indexes: list[Index], files: list[Weights]) -> Path:
-    # Of one variant's spellings, the present one sorts last.
+    # If a variant has several indexes, the spelling that transformers now uses sorts last.
     by_label = {index.label: index for index in indexes}
     if "model" in by_label:
         return by_label["model"].path

@@ -14,7 +14,7 @@ _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def resolve(target: str, revision: str | None) -> Path:
-    """A path comes first. `org/model` is a hub id unless it looks like a mistyped path."""
+    """`target` as a local path. `org/model` is downloaded, unless it exists or names a file."""
     path = Path(target)
     if os.path.lexists(path):
         if revision is not None:
@@ -25,7 +25,7 @@ def resolve(target: str, revision: str | None) -> Path:
 
 
 def _download(model: str, revision: str | None) -> Path:
-    """Only the weights that will be served: a repository may have them in several forms."""
+    """Download only the weights that will be served: a repository may have several forms."""
     folder = _fetch(model, revision, ["config.json", "generation_config.json"])
     named = field_in(folder / "config.json", "transformers_weights")
     # The folder is named after its commit, so as a revision it keeps all the files to one.

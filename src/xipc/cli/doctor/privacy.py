@@ -67,5 +67,5 @@ def _user_names() -> list[str]:
 
 
 def ending(text: str) -> str:
-    """Whole lines, since half of a name or a secret would not be recognised."""
+    """The end of `text`, in whole lines: half of a name or a secret would escape scrubbing."""
     return text if len(text) <= _MOST_TEXT else text[-_MOST_TEXT:].partition("\n")[2]

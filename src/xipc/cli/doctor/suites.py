@@ -86,7 +86,7 @@ def run_contract(backend: str, into: Json, say: Callable[[str], object]) -> None
             for event in map(json.loads, job.read("record").splitlines()):
                 tests[event.pop("test")] = event
             counts.update(test["result"] for test in tests.values())
-            # pytest gives 1 for failed tests, and those speak for themselves.
+            # pytest exits with 1 if tests failed, and those are listed already.
             trouble = job.trouble(0, 1) if tests else job.trouble()
             into["files"][name] = {"trouble": trouble, "tests": tests}
             say(f"Running the contract ({len(into['files'])} of {len(files)} files done)")
@@ -117,7 +117,7 @@ def _pytest(path: Path, backend: str) -> list[str]:
 def _side_by_side(
     commands: list[tuple[str, list[str]]],
 ) -> Generator[tuple[str, _Process], None, None]:
-    """Each job as it ends."""
+    """Run the commands a few at a time, and yield each one's name and process as it ends."""
     waiting, running = deque(commands), dict[str, _Process]()
     try:
         while waiting or running:

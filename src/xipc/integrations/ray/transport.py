@@ -37,7 +37,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self._exports: dict[str, list[tuple[Device, str]]] = {}
-        """By object. A task that is retried exports its result again."""
+        """By Ray's object id. There can be several, as a retried task exports its result again."""
 
     def tensor_transport_backend(self) -> str:
         return "XIPC"
@@ -48,7 +48,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
 
     @staticmethod
     def can_abort_transport() -> bool:
-        """Or else Ray would kill both actors when one of them fails."""
+        """True, or Ray would kill both actors when one of them fails."""
         return True
 
     def abort_transport(self, obj_id: str, communicator_metadata: object) -> None:

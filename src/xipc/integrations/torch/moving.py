@@ -88,7 +88,7 @@ def _bytes_of(torch: ModuleType, storage: Foreign) -> AnyArray:
 
 
 def _move(torch: ModuleType, dev: Device, groups: list[list[AnyArray]]) -> None:
-    """Each group is of one storage."""
+    """Copy each group's storage into one new allocation, and point its tensors at the copy."""
     sizes = [group[0].untyped_storage().nbytes() for group in groups]
     memory, offset = dev.alloc(sum(map(aligned, sizes))), 0
     for group, nbytes in zip(groups, sizes, strict=True):

@@ -27,19 +27,19 @@ _CALLS = (
     *((Pool, name, "func") for name in _POOL_CALLS.split()),
     (ProcessPoolExecutor, "submit", ""),
 )
-"""With the name of the first argument."""
+"""The methods that pickle on another thread: class, name, and their first argument's name."""
 
 
 class _Pickling(threading.local):
     marker: tuple[Context, StreamMarker] | None = None
-    """Of the latest message that had one."""
+    """The marker of the latest `_Marked` that this thread pickled."""
 
 
 _pickling = fork.per_process(_Pickling)
 
 
 class _Marked:
-    """It is unpickled as what it holds."""
+    """Carries a marker of the caller's stream to the pickling thread. It unpickles as `value`."""
 
     def __init__(self, value: Foreign, stream: StreamRef) -> None:
         self._value, self._marker = value, (stream.context, StreamMarker(stream))
@@ -55,7 +55,7 @@ class _Marked:
 
 
 def stream_for_export(context: Context) -> Stream | None:
-    """One that follows both the marker and the default stream, unless the marker has been reached."""
+    """A stream behind the caller's work and the default stream; `None` if the first is done."""
     marker = _pickling().marker
     if marker is None or marker[0] is not context or marker[1].done():
         return None
@@ -66,7 +66,7 @@ def stream_for_export(context: Context) -> Stream | None:
 
 
 def wait_for_the_marker() -> None:
-    """For a tensor that goes by a route which knows only this thread's stream."""
+    """Wait for the caller's work, before a pickler that knows only this thread's stream runs."""
     if (marker := _pickling().marker) is not None:
         marker[1].wait(FOREVER)
 

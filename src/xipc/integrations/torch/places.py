@@ -26,7 +26,7 @@ def supported_torch() -> Torch:
 
 
 def block_under(storage: Foreign) -> Block | None:
-    """If xipc allocated or imported its memory."""
+    """The block under a PyTorch storage, if xipc allocated or imported its memory."""
     return next(iter(addresses().find(storage.data_ptr())[1]), None)
 
 

@@ -20,7 +20,7 @@ _UNSHAREABLE = XipcError, TypeError, ValueError, RuntimeError  # the last: no th
 
 
 def keep_storages_in_place(torch: Torch) -> None:
-    """PyTorch would move a CPU storage out of xipc's memory, in the sender too."""
+    """Send CPU storages in xipc's memory by xipc: PyTorch would move them, in the sender too."""
     cls = torch.module.UntypedStorage
     if torch.exchange is not None and (theirs := _reducer_of(cls)) is not None:
         ForkingPickler.register(cls, partial(_reduce_storage, torch, theirs))
@@ -58,7 +58,7 @@ def _reduce_storage(torch: Torch, theirs: _Reducer, storage: Foreign) -> _Reduce
 
 
 def _reduce_tensor(torch: Torch, theirs: _Reducer, tensor: AnyArray) -> _Reduced:
-    """PyTorch's route also words the refusal of a tensor that is no leaf."""
+    """By xipc if it can be, else by PyTorch, which also raises for a non-leaf that has a grad."""
     usual = tensor.layout is torch.module.strided and not (tensor.is_nested or tensor.is_quantized)
     if usual and (tensor.is_leaf or not tensor.requires_grad):
         try:

@@ -27,7 +27,7 @@ Sent: TypeAlias = tuple[str, str, str]
 
 @fork.per_process
 def _known() -> weakref.WeakValueDictionary[tuple[int, int], Foreign]:
-    """By address and size: those received, and as with PyTorch, the CPU's that were sent."""
+    """The storages received, and the CPU's that were sent, by address and size, as in PyTorch."""
     return weakref.WeakValueDictionary()
 
 
@@ -85,9 +85,9 @@ def receive(torch: Torch, sent: Sent) -> tuple[Foreign, AnyArray]:
 
 
 class _Received:
-    """Holds an import until the streams that its storage has met since then have moved on.
+    """Holds an import until every stream that has used its storage has finished that work.
 
-    As on PyTorch's own route, one of those is the stream on which the last tensor is dropped.
+    As on PyTorch's own route, that includes the stream on which the last tensor is dropped.
     """
 
     __slots__ = ("_context", "_first", "_imported", "_streams", "_torch")

@@ -39,7 +39,7 @@ class Framework:
         return StreamRef(context)
 
     def describe(self, array: AnyArray, home: Context) -> Described:
-        """Where one of its arrays lies. Its current stream is known, so nothing is ordered."""
+        """Where `array` lies. No stream is made to wait: the caller asks for `current_stream`."""
         return dlpack.describe(array, home.conventions.dlpack_unordered)
 
     def check_subclass(self, array: AnyArray) -> None:
@@ -67,7 +67,7 @@ class Framework:
         """Tell the framework that xipc has written `arrays`, not all of which need be its own."""
 
     def tie(self, views: Iterable[tuple[AnyArray, int]], whole: AnyArray) -> None:
-        """Give these new arrays the storage of its array `whole`, at those offsets in bytes."""
+        """Make each of `views` share the storage of `whole`, at its offset in bytes."""
 
     def _beyond_its_elements(self, array: AnyArray) -> str | None:
         if attributes := attributes_of(array):

@@ -90,7 +90,7 @@ class Torch(Framework):
         return list(map(self.module.Tensor.untyped_storage, tensors))
 
     def leave_to_its_allocator(self, tensor: AnyArray, current: StreamRef) -> bool:
-        """Have PyTorch keep a GPU tensor's memory for its current stream, if it allocated that."""
+        """Have PyTorch hold a tensor's memory for the current stream's work. False if it cannot."""
         if type(tensor) not in self.plain or not getattr(tensor, "is_cuda", False):
             return False
         if not tensor.untyped_storage().resizable():  # another library's memory
@@ -112,9 +112,9 @@ class Torch(Framework):
         return whole if type(whole) in self.plain else whole.wait()
 
     def finish_pinned(self, arrays: Sequence[AnyArray], context: Context) -> bool:
-        """Wait for a copy with `non_blocking=True`, for a Device that has no GPU to wait on.
+        """If any of `arrays` is pinned, wait for PyTorch's GPU stream, and return True.
 
-        Returns whether any of these could have one.
+        A `non_blocking=True` copy may be filling it, and a host Device has no stream to order.
         """
         tensors = (array for array in arrays if isinstance(array, self.module.Tensor))
         pinned = self.on_a_gpu(context) and any(tensor.is_pinned() for tensor in tensors)

@@ -13,14 +13,14 @@ SEED ?= 0
 unexport PYTHONDONTWRITEBYTECODE
 # Most of them are forked from one that has done the imports. The tests' own runs of pytest follow.
 test: export PYTEST_PLUGINS := forked_peers
-test: export PYTHONPATH := $(CURDIR)/tests/plugins
+test: export PYTHONPATH := $(CURDIR)/tests/support/plugins
 
 .PHONY: test lint docs contract rocm stress demo bench
 
 test: $(READY)
 	$(MAKE) -j2 --output-sync lint docs contract
 	$(PYTEST) --pyargs xipc.stress --xipc-backend=host
-	CUDA_DEVICE_MAX_CONNECTIONS=1 $(BIN)/python tests/standins.py cuda $(STRESS) --xipc-backend=cuda \
+	CUDA_DEVICE_MAX_CONNECTIONS=1 $(BIN)/python tests/support/standins.py cuda $(STRESS) --xipc-backend=cuda \
 		$(SIDE_BY_SIDE)
 	$(PYTEST) tests
 
@@ -37,17 +37,17 @@ docs: $(READY)
 # and, where there is no NVIDIA GPU, a stand-in libcuda.
 contract: $(READY)
 	$(CONTRACT) --xipc-backend=host
-	$(BIN)/python tests/standins.py cuda $(CONTRACT) --xipc-backend=cuda
-	$(BIN)/python tests/standins.py hip-6.4 $(CONTRACT) --xipc-backend=hip
-	$(BIN)/python tests/standins.py hip-7.2 $(CONTRACT) --xipc-backend=hip
-	GPU_STREAMOPS_CP_WAIT=1 $(BIN)/python tests/standins.py hip-7.2 $(CONTRACT) --xipc-backend=hip \
+	$(BIN)/python tests/support/standins.py cuda $(CONTRACT) --xipc-backend=cuda
+	$(BIN)/python tests/support/standins.py hip-6.4 $(CONTRACT) --xipc-backend=hip
+	$(BIN)/python tests/support/standins.py hip-7.2 $(CONTRACT) --xipc-backend=hip
+	GPU_STREAMOPS_CP_WAIT=1 $(BIN)/python tests/support/standins.py hip-7.2 $(CONTRACT) --xipc-backend=hip \
 		-k "signals or events or ordering"
-	$(BIN)/python tests/standins.py hip-7.15 $(CONTRACT) --xipc-backend=hip
-	$(BIN)/python tests/standins.py third $(CONTRACT) --xipc-backend=third
+	$(BIN)/python tests/support/standins.py hip-7.15 $(CONTRACT) --xipc-backend=hip
+	$(BIN)/python tests/support/standins.py third $(CONTRACT) --xipc-backend=third
 
 # ROCm's own runtime and compiler, from conda-forge. It needs micromamba, but no GPU.
 rocm: $(READY) build/rocm/bin/patchelf
-	$(PYTEST) tests/real_rocm.py
+	$(PYTEST) tests/backends/real_rocm.py
 
 build/rocm/bin/patchelf:
 	micromamba create -qy -p $(CURDIR)/build/rocm --override-channels -c conda-forge \

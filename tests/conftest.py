@@ -6,6 +6,7 @@ import sys
 import hypothesis
 import pytest
 
+import standins
 import xipc
 from xipc.contract.peer import DEADLINE, Peer
 
@@ -81,7 +82,7 @@ def install(tmp_path):
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: outside\nVersion: 1\n")
         lines = [f"{name} = {target}" for name, target in targets.items()]
         (info / "entry_points.txt").write_text("\n".join(["[xipc]", *lines]))
-        paths = [str(info.parent), os.path.dirname(__file__), os.environ.get("PYTHONPATH", "")]
+        paths = [str(info.parent), str(standins.SUPPORT), os.environ.get("PYTHONPATH", "")]
         return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
     return register

@@ -10,7 +10,6 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from inspect import CO_GENERATOR
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -490,7 +489,7 @@ def test_ls_shows_a_publisher(dev, python):
 
 
 def gpu_peer(spawn, **env):
-    paths = os.pathsep.join([str(Path(__file__).with_name("imitation")), *sys.path])
+    paths = os.pathsep.join([str(standins.SUPPORT / "imitation"), *sys.path])
     return spawn(
         "cuda", **standins.cuda(), **({} if standins.HAS_GPU else {"PYTHONPATH": paths}), **env
     )

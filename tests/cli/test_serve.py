@@ -14,7 +14,7 @@ from tensors import TORCH_DTYPES, describe
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import contents
 
-EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 MIB = 1 << 20
 
 

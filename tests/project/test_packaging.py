@@ -12,7 +12,7 @@ import pytest
 
 import standins
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 BACKENDS = sorted(path.parent.name for path in ROOT.glob("src/xipc_*/pyproject.toml"))
 NAMES = [package.removeprefix("xipc_") for package in BACKENDS]
 THE_TESTS_OWN = ("PYTHONPATH", "PYTEST_PLUGINS")

@@ -9,7 +9,7 @@ from pathlib import Path
 import cmake
 import pytest
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 CMAKE = Path(cmake.CMAKE_BIN_DIR) / "cmake"
 
 

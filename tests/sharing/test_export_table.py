@@ -49,7 +49,7 @@ DATA, WAIT = pattern(4096), DEADLINE / 4
 
 
 def imitation():
-    paths = [str(Path(__file__).with_name("imitation")), *sys.path]
+    paths = [str(standins.SUPPORT / "imitation"), *sys.path]
     return {**standins.standin_cuda(), "PYTHONPATH": os.pathsep.join(paths)}
 
 

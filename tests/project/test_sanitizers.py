@@ -13,7 +13,7 @@ from filelock import FileLock
 
 import standins
 
-TESTS = Path(__file__).resolve().parent
+TESTS = Path(__file__).resolve().parents[1]
 NATIVE = TESTS.parent / "src/xipc/_native"
 SOURCES = sorted(NATIVE.rglob("*.c"))
 # Every interpreter that the tests start takes this build in place of the installed one.
@@ -85,13 +85,14 @@ def test_the_sanitizers_are_watching(python, sanitized, fault, finding):
 
 
 CONTRACT = ["--pyargs", "xipc.contract"]
-TABLE = [TESTS / f"test_{name}.py" for name in ("export_table", "fuzz", "formats")]
-QUEUES = [TESTS / "test_queue_pages.py", TESTS / "test_queue_model.py", "--pyargs"]
+TABLE = [TESTS / f"sharing/test_{name}.py" for name in ("export_table", "fuzz")]
+QUEUES = [TESTS / "queue/test_queue_pages.py", TESTS / "queue/test_queue_model.py", "--pyargs"]
 QUEUES += ["xipc.contract.test_queues", "xipc.contract.test_requests"]
 IN_C = "imitation and (crosses or once_and or outlasts or busy or passed_on or altered)"
 MOVES = "(refill_it and publish) or (any_run and host)"
-FILES = [TESTS / f"test_{name}.py" for name in ("dlpack", "channels", "fuzz", "frameworks")]
-FILES += [TESTS / "test_weights.py", TESTS / "test_moves.py"]
+FILES = [TESTS / f"sharing/test_{name}.py" for name in ("dlpack", "fuzz", "frameworks")]
+FILES += [TESTS / "channel/test_channels.py"]
+FILES += [TESTS / "weights/test_weights.py", TESTS / "weights/test_casts_and_strides.py"]
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """Builds the test drivers, and runs a command on them.
 
-python tests/standins.py cuda COMMAND...
-python tests/standins.py hip-VERSION COMMAND...
-python tests/standins.py third COMMAND...
+python tests/support/standins.py cuda COMMAND...
+python tests/support/standins.py hip-VERSION COMMAND...
+python tests/support/standins.py third COMMAND...
 """
 
 import hashlib
@@ -11,9 +11,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-SOURCES = Path(__file__).resolve().parent / "drivers"
-BUILD = SOURCES.parent.parent / "build" / "drivers"
-KERNEL = sorted((SOURCES.parent.parent / "src/xipc/backend").glob("*.cu*"))
+SUPPORT = Path(__file__).resolve().parent
+ROOT = SUPPORT.parents[1]
+SOURCES = SUPPORT / "drivers"
+BUILD = ROOT / "build" / "drivers"
+KERNEL = sorted((ROOT / "src/xipc/backend").glob("*.cu*"))
 HAS_GPU = os.path.exists("/dev/nvidiactl")
 
 
@@ -67,7 +69,7 @@ def nvrtc():
 
 def third():
     """The environment in which drivers/third is installed, as the backend `third`."""
-    folders = [SOURCES / "third", SOURCES.parent.parent / "examples" / "toy_backend"]
+    folders = [SOURCES / "third", ROOT / "examples" / "toy_backend"]
     paths = [*map(str, folders), os.environ.get("PYTHONPATH", "")]
     return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 

@@ -6,7 +6,6 @@ import struct
 import subprocess
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -167,7 +166,7 @@ def borrow_from_cpp(dev, program):
 @pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
 def test_a_cuda_program_imports_and_exports(spawn, tmp_path):
     peer, program = spawn("cuda"), str(tmp_path / "interop")
-    source = Path(__file__).parent / "programs" / "interop.cu"
+    source = standins.SUPPORT / "programs" / "interop.cu"
     subprocess.run(
         ["nvcc", "-arch=native", source, "-lcuda", "-o", program], check=True, timeout=120
     )

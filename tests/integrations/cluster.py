@@ -14,7 +14,7 @@ import uuid
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-EXAMPLES = HERE.parent / "examples"
+EXAMPLES = HERE.parents[1] / "examples"
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 SIOCSIFFLAGS, UP = 0x8914, 1
 

@@ -12,7 +12,7 @@ import pytest
 import rocm_layouts
 from test_hip_libraries import ORDERS
 
-ROCM = Path(__file__).resolve().parent.parent / "build" / "rocm"
+ROCM = Path(__file__).resolve().parents[2] / "build" / "rocm"
 BUNDLED = {"amdhip64": 6, "hiprtc": 6, "hsa-runtime64": 1, "amd_comgr": 2}
 
 

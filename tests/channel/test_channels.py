@@ -6,7 +6,6 @@ import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -415,9 +414,7 @@ def send_few(dev, tx, sizes):
 
 
 def test_a_few_tensors_of_any_size_and_alignment_arrive(spawn):
-    imitation = {
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).with_name("imitation")), *sys.path])
-    }
+    imitation = {"PYTHONPATH": os.pathsep.join([str(standins.SUPPORT / "imitation"), *sys.path])}
     sender = spawn("cuda", **standins.cuda(), **({} if standins.HAS_GPU else imitation))
     receiver = spawn("cuda", **standins.cuda())
     tx, rx = sender.dev.sender("few", 1 << 20), receiver.dev.receiver("few")

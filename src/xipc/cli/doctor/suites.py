@@ -59,9 +59,9 @@ class _Process:
         return f"{end}: {ending(self.read('out') + self.read('err'))}"
 
     def interrupt(self) -> None:
-        self._process.terminate()
+        self._popen.terminate()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_TIME_TO_END)
+            self._popen.wait(_TIME_TO_END)
 
     def close(self) -> None:
         with suppress(ProcessLookupError):

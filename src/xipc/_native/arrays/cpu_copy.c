@@ -12,7 +12,10 @@ typedef struct {
 } Dimension;
 
 static inline void load(unsigned *values, const char *src, long long step, int count, size_t size) {
-    for (int i = 0; i < count; i++) values[i] = 0, memcpy(&values[i], src + i * step, size);
+    for (int i = 0; i < count; i++) {
+        values[i] = 0;
+        memcpy(&values[i], src + i * step, size);
+    }
 }
 
 static inline void store(char *dst, long long step, const unsigned *values, int count,
@@ -76,7 +79,8 @@ static PyObject *copy_on_cpu(PyObject *module, PyObject *args) {
         each->src_step = PyLong_AsLongLong(PyTuple_GetItem(src_strides, d));
         if (PyErr_Occurred()) return NULL;
         if (each->size <= 0) Py_RETURN_NONE;
-        each->index = first % each->size, first /= each->size;
+        each->index = first % each->size;
+        first /= each->size;
         dst += (uint64_t)(each->index * each->dst_step);
         src += (uint64_t)(each->index * each->src_step);
     }
@@ -89,7 +93,8 @@ static PyObject *copy_on_cpu(PyObject *module, PyObject *args) {
             const int wraps = each->index + steps == each->size;
             if (wraps) steps = -each->index;
             each->index += steps;
-            dst += (uint64_t)(steps * each->dst_step), src += (uint64_t)(steps * each->src_step);
+            dst += (uint64_t)(steps * each->dst_step);
+            src += (uint64_t)(steps * each->src_step);
             if (!wraps) break;
         }
     }

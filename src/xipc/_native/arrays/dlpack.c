@@ -45,8 +45,10 @@ static Managed *make_managed(PyObject *owner, uint64_t ptr, Place place, PyObjec
         ndim < 0 ? NULL : malloc(sizeof(Managed) + 2 * (size_t)ndim * sizeof(int64_t));
     if (!managed) return ndim < 0 ? NULL : (Managed *)PyErr_NoMemory();
     if (!read_sizes(PyTuple_GetItem(layout, SHAPE), ndim, managed->sizes) ||
-        !read_sizes(strides, ndim, managed->sizes + ndim))
-        return free(managed), NULL;
+        !read_sizes(strides, ndim, managed->sizes + ndim)) {
+        free(managed);
+        return NULL;
+    }
     int empty = 0;
     for (Py_ssize_t d = 0; d < ndim; d++) empty |= !managed->sizes[d];
     DLTensor tensor = {
@@ -123,7 +125,10 @@ PyObject *tensor_layout(const DLTensor *t) {
     if (!t->strides || t->ndim < 0 || t->ndim > REMEMBERED_DIMENSIONS) return look_up_layout(t);
     int64_t key[2 + 2 * REMEMBERED_DIMENSIONS] = {t->ndim};
     memcpy(&key[1], &t->dtype, sizeof t->dtype);
-    for (int d = 0; d < t->ndim; d++) key[2 + 2 * d] = t->shape[d], key[3 + 2 * d] = t->strides[d];
+    for (int d = 0; d < t->ndim; d++) {
+        key[2 + 2 * d] = t->shape[d];
+        key[3 + 2 * d] = t->strides[d];
+    }
     if (last.layout && !memcmp(key, last.key, sizeof key)) return Py_NewRef(last.layout);
     PyObject *layout = look_up_layout(t);
     if (!layout) return NULL;

@@ -38,7 +38,8 @@ int exchange_stream(PyObject *self, Place place, uint64_t *stream) {
     void *handle = NULL;
     if (((Exchange *)self)->api->current_work_stream((DLDeviceType)place.type, place.id, &handle))
         return -1;
-    return *stream = (uintptr_t)handle, 0;
+    *stream = (uintptr_t)handle;
+    return 0;
 }
 
 Stream *exchange_current(PyObject *object, PyObject *context, Place place) {
@@ -144,7 +145,8 @@ PyObject *exchange_read_all(PyObject *self, PyObject *tensors, Place place) {
         PyObject *storage =
             exchange_read(self, PyList_GetItem(tensors, i), place, &address, &layout);
         if (!storage) break;
-        PyList_SetItem(storages, i, storage), PyList_SetItem(layouts, i, layout);
+        PyList_SetItem(storages, i, storage);
+        PyList_SetItem(layouts, i, layout);
         if (!(ptr = PyLong_FromUnsignedLongLong(address)) || PyList_SetItem(ptrs, i, ptr) < 0)
             break;
     }
@@ -179,9 +181,12 @@ static PyObject *py_scan(PyObject *object, PyObject *tensors) {
         }
         t.data = (void *)(uintptr_t)tensor_address(&t);
         _Static_assert(offsetof(DLTensor, shape) == 3 * sizeof *words, "a header is three words");
-        memcpy(words + used, &t, 3 * sizeof *words), used += 3;
-        for (int d = 0; d < t.ndim; d++)
-            words[used++] = t.shape[d], words[used++] = t.strides ? t.strides[d] : INT64_MIN;
+        memcpy(words + used, &t, 3 * sizeof *words);
+        used += 3;
+        for (int d = 0; d < t.ndim; d++) {
+            words[used++] = t.shape[d];
+            words[used++] = t.strides ? t.strides[d] : INT64_MIN;
+        }
         if (ask(tensor, self->is_neg)) break;
     }
     PyObject *result = i < count ? none_unless_interrupted()
@@ -204,9 +209,13 @@ static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwar
         return PyErr_Format(PyExc_TypeError, "not a usable DLPack exchange API");
     Exchange *self = (Exchange *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    self->api = api, self->plain = Py_NewRef(plain), self->has_dtype = Py_NewRef(has_dtype);
-    self->streams = Py_NewRef(streams), self->current_stream = Py_NewRef(current_stream);
-    self->in_inference_mode = Py_NewRef(in_inference_mode), self->written = Py_NewRef(written);
+    self->api = api;
+    self->plain = Py_NewRef(plain);
+    self->has_dtype = Py_NewRef(has_dtype);
+    self->streams = Py_NewRef(streams);
+    self->current_stream = Py_NewRef(current_stream);
+    self->in_inference_mode = Py_NewRef(in_inference_mode);
+    self->written = Py_NewRef(written);
     if ((self->is_neg = PyUnicode_InternFromString("is_neg")) &&
         (self->is_conj = PyUnicode_InternFromString("is_conj")) &&
         (self->untyped_storage = PyUnicode_InternFromString("untyped_storage")) &&

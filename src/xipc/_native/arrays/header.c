@@ -7,8 +7,10 @@
 int write_header(char *header, size_t room, uint32_t form, PyObject *body, PyObject *meta) {
     const Py_ssize_t sizes[] = {PyBytes_Size(body), PyBytes_Size(meta)};
     if (sizes[0] < 0 || sizes[1] < 0) return -1;
-    if ((size_t)(sizes[0] + sizes[1]) > room)
-        return PyErr_SetString(PyExc_ValueError, "too large a header"), -1;
+    if ((size_t)(sizes[0] + sizes[1]) > room) {
+        PyErr_SetString(PyExc_ValueError, "too large a header");
+        return -1;
+    }
     const Head head = {form, (uint32_t)sizes[0], (uint32_t)sizes[1]};
     memcpy(header, &head, sizeof head);
     memcpy(header + sizeof head, PyBytes_AsString(body), head.body);
@@ -63,7 +65,10 @@ PyObject *decode_body(LastBody *last, const char *bytes, size_t size, uint64_t n
     if (last->repeated) return Py_NewRef(last->contents);
     PyObject *encoded = PyBytes_FromStringAndSize(bytes, (Py_ssize_t)size);
     PyObject *contents = encoded ? decode_anew(encoded, nbytes) : NULL;
-    if (!contents) return Py_XDECREF(encoded), NULL;
+    if (!contents) {
+        Py_XDECREF(encoded);
+        return NULL;
+    }
     const LastBody before = *last;
     *last = (LastBody){encoded, Py_NewRef(contents), nbytes, 0};
     RELEASE(before.encoded, before.contents);

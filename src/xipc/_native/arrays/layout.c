@@ -41,7 +41,8 @@ static PyObject *measure(PyObject *module, PyObject *args) {
     int empty = 0, negative = 0, contiguous = 1, backwards = 0;
     for (Py_ssize_t d = ndim - 1; d >= 0; d--) {
         dense[d] = steps[d] = (int64_t)count;
-        empty |= !sizes[d], negative |= sizes[d] < 0;
+        empty |= !sizes[d];
+        negative |= sizes[d] < 0;
         if (sizes[d] > 1 && count < LIMIT) count *= sizes[d];
     }
     if (bits <= 0 || negative)

@@ -9,11 +9,15 @@
 int memory_init(MessageMemory *memory, PyObject *fields) {
     PyObject *storage;
     int on_host;
-    if (memory->storage) return PyErr_SetString(PyExc_TypeError, "it is set up already"), -1;
+    if (memory->storage) {
+        PyErr_SetString(PyExc_TypeError, "it is set up already");
+        return -1;
+    }
     if (!PyArg_ParseTuple(fields, "OO&O&(ii)p", &storage, as_u64, &memory->ptr, as_u64,
                           &memory->tensor_ptr, &memory->place.type, &memory->place.id, &on_host))
         return -1;
-    memory->storage = Py_NewRef(storage), memory->on_host = (char)on_host;
+    memory->storage = Py_NewRef(storage);
+    memory->on_host = (char)on_host;
     return 0;
 }
 
@@ -30,20 +34,25 @@ int memory_route(MessageMemory *memory, PyObject *framework, PyObject *stream, R
         uint64_t known = ((Stream *)PyTuple_GetItem(memory->resolved, 2))->given, current = known;
         held = Py_NewRef(memory->resolved);
         if (exchange != Py_None && !memory->on_host &&
-            exchange_stream(exchange, memory->place, &current) < 0)
-            return Py_DECREF(held), -1;
+            exchange_stream(exchange, memory->place, &current) < 0) {
+            Py_DECREF(held);
+            return -1;
+        }
         if (current != known) Py_CLEAR(held);
     }
     if (!held) {
         PyObject *ignored;
         int reusable;
         held = ASK(memory, "resolve", "OO", framework, stream);
-        if (!held ||
-            !PyArg_ParseTuple(held, "OOO!p", &ignored, &ignored, stream_type, &ignored, &reusable))
-            return Py_XDECREF(held), -1;
+        if (!held || !PyArg_ParseTuple(held, "OOO!p", &ignored, &ignored, stream_type, &ignored,
+                                       &reusable)) {
+            Py_XDECREF(held);
+            return -1;
+        }
         if (reusable) {
             PyObject *before[] = {memory->framework, memory->resolved};
-            memory->framework = Py_NewRef(framework), memory->resolved = Py_NewRef(held);
+            memory->framework = Py_NewRef(framework);
+            memory->resolved = Py_NewRef(held);
             Py_XDECREF(before[0]);
             Py_XDECREF(before[1]);
         }
@@ -70,7 +79,10 @@ PyObject *memory_tensors(const MessageMemory *memory, PyObject *owner, uint64_t 
         if (offset && as_u64(offset, &within))
             tensor = exchange_make(exchange, owner, memory->tensor_ptr + start + within,
                                    memory->place, PyTuple_GetItem(layouts, i));
-        if (!tensor || tensor == Py_None) return Py_DECREF(tensors), tensor;
+        if (!tensor || tensor == Py_None) {
+            Py_DECREF(tensors);
+            return tensor;
+        }
         PyList_SetItem(tensors, i, tensor);
     }
     return tensors;
@@ -119,7 +131,8 @@ int tensors_read(MessageMemory *memory, PyObject *skeleton, PyObject *leaves, Py
     PyObject *found =
         count ? exchange_read_all(exchange, leaves, memory->place) : Py_BuildValue("[][][]");
     if (!found || found == Py_None) return discard(found);
-    tensors->body = tensors->route.held = NULL, tensors->nbytes = tensors->count = 0;
+    tensors->body = tensors->route.held = NULL;
+    tensors->nbytes = tensors->count = 0;
     tensors->keepers = Py_NewRef(PyTuple_GetItem(found, 2));
     if (!memory_route(memory, count ? torch : Py_None, Py_None, &tensors->route) &&
         (!memory->on_host || tensors->route.stream->is_inline))
@@ -135,7 +148,10 @@ int tensors_copy(const Tensors *tensors, uint64_t to, PyObject *retirer) {
     Copy copies[MOST_COPIES];
     int result = 0, capturing = 0;
     if (!tensors->count) return 0;
-    for (size_t i = 0; i < tensors->count; i++) copies[i] = tensors->copies[i], copies[i].dst += to;
+    for (size_t i = 0; i < tensors->count; i++) {
+        copies[i] = tensors->copies[i];
+        copies[i].dst += to;
+    }
     Py_BEGIN_ALLOW_THREADS
     if (!stream->is_inline) capturing = driver_capturing(stream->calls, stream_handle(stream));
     if (!capturing)

@@ -67,7 +67,9 @@ static int place(Packing *self, PyObject *name, PyObject *tensor, PyObject *stor
     else done = driver_copy_or_cast(self->stream->calls, self->stream->given, &copy, self->casts);
     Py_END_ALLOW_THREADS
     if (done <= 0) return done;
-    self->used = offset + self->nbytes, self->arrays--, self->chars -= chars;
+    self->used = offset + self->nbytes;
+    self->arrays--;
+    self->chars -= chars;
     PyObject *number = keep(self, tensor, storage) < 0 ? NULL : PyLong_FromUnsignedLongLong(offset);
     const int noted = number && !PyList_Append(self->names, name) &&
                       !PyList_Append(self->layouts, self->sent) &&
@@ -99,7 +101,9 @@ static PyObject *pack(PyObject *module, PyObject *args) {
                           &self.retirer, &self.convert, &self.spare))
         return NULL;
     if (!PyIter_Check(pairs)) return PyErr_Format(PyExc_TypeError, "not an iterator");
-    self.names = PyList_New(0), self.layouts = PyList_New(0), self.offsets = PyList_New(0);
+    self.names = PyList_New(0);
+    self.layouts = PyList_New(0);
+    self.offsets = PyList_New(0);
     while (self.names && self.layouts && self.offsets && !PyErr_CheckSignals() &&
            (pair = PyIter_Next(pairs)) && pack_one(&self, pair) > 0)
         Py_CLEAR(pair);

@@ -24,7 +24,8 @@ static int is_plain(PyObject *node) {
 }
 
 static int charge(Walk *walk, long long nodes, long long text, int height) {
-    walk->nodes += nodes, walk->text += text;
+    walk->nodes += nodes;
+    walk->text += text;
     if (walk->depth + height > walk->deepest) walk->deepest = walk->depth + height;
     if (walk->deepest > MAX_DEPTH)
         PyErr_Format(PyExc_ValueError, "the tree is more than %d containers deep", MAX_DEPTH);
@@ -85,8 +86,10 @@ static int append(PyObject *list, PyObject *part) {
 /* A state_dict's versions, which load_state_dict reads. */
 static PyObject *encode_metadata(Walk *walk, PyObject *node) {
     PyObject *metadata = attribute(node, "_metadata");
-    if (!metadata && PyErr_ExceptionMatches(PyExc_AttributeError))
-        return PyErr_Clear(), Py_NewRef(Py_None);
+    if (!metadata && PyErr_ExceptionMatches(PyExc_AttributeError)) {
+        PyErr_Clear();
+        return Py_NewRef(Py_None);
+    }
     PyObject *encoded = metadata ? encode(walk, metadata) : NULL;
     Py_XDECREF(metadata);
     return encoded;
@@ -209,7 +212,10 @@ static PyObject *decode(PyObject *node, PyObject *leaves, int depth);
 
 static PyObject *decode_each(PyObject *children, PyObject *leaves, int depth) {
     if (!children) return NULL;
-    if (!is_array(children) || depth >= MAX_DEPTH) return PyErr_SetNone(PyExc_ValueError), NULL;
+    if (!is_array(children) || depth >= MAX_DEPTH) {
+        PyErr_SetNone(PyExc_ValueError);
+        return NULL;
+    }
     PyObject *decoded = PySequence_List(children);
     for (Py_ssize_t i = 0; decoded && i < PyList_Size(decoded); i++) {
         PyObject *child = decode(PyList_GetItem(decoded, i), leaves, depth + 1);
@@ -249,7 +255,10 @@ static PyObject *with_class(PyObject *plain, PyObject *node, int place, PyObject
 
 static PyObject *decode(PyObject *node, PyObject *leaves, int depth) {
     if (is_plain(node) || PyLong_CheckExact(node)) return Py_NewRef(node);
-    if (!is_array(node)) return PyErr_SetNone(PyExc_TypeError), NULL;
+    if (!is_array(node)) {
+        PyErr_SetNone(PyExc_TypeError);
+        return NULL;
+    }
     PyObject *first = item(node, 1), *second, *decoded;
     const long form = first ? PyLong_AsLong(item(node, 0)) : -1;
     switch (form) {

@@ -28,12 +28,15 @@ typedef struct {
 } Next;
 
 static int await(Next *next, Timeline *timeline, uint64_t value, int promise) {
-    next->timeline = timeline, next->value = value, next->promise = promise;
+    next->timeline = timeline;
+    next->value = value;
+    next->promise = promise;
     return 0;
 }
 
 static int found(Receiving *self, Next *next, int slot, uint64_t seq) {
-    next->slot = slot, next->seq = seq;
+    next->slot = slot;
+    next->seq = seq;
     memcpy(&next->head, slot_header(self->ring.control, slot), sizeof next->head);
     return 1;
 }
@@ -84,7 +87,9 @@ static int look(Receiving *self, Next *next) {
     if (self->tickets + (uint64_t)slots_held(self) >= finished + (uint64_t)ring->max_held &&
         !cell_failure(done))
         return await(next, self->done, finished + 1, 0);
-    return next->slot = -1, next->head.form = MESSAGE, 1;
+    next->slot = -1;
+    next->head.form = MESSAGE;
+    return 1;
 }
 
 static int claim_newest(Receiving *self, Next *next) {
@@ -102,11 +107,15 @@ static int claim_newest(Receiving *self, Next *next) {
 
 static void hold(Receiving *self, const Next *next, Stream *stream, uint64_t task) {
     Slot *slot = &self->slot[next->slot];
-    if (slot->state == FREE)
-        self->dropped += next->seq - self->next_seq, self->next_seq = next->seq + 1;
+    if (slot->state == FREE) {
+        self->dropped += next->seq - self->next_seq;
+        self->next_seq = next->seq + 1;
+    }
     set_slot_state(self, next->slot, TAKEN);
     self->holds_parts |= next->head.form != MESSAGE;
-    slot->seq = next->seq, slot->form = (int)next->head.form, slot->thread = this_thread(),
+    slot->seq = next->seq;
+    slot->form = (int)next->head.form;
+    slot->thread = this_thread();
     slot->task = task;
     REPLACE(slot->stream, Py_NewRef(OBJECT(stream)));
 }
@@ -213,10 +222,14 @@ static PyObject *deliver(Receiving *self, const Next *next, const Route *route,
     Message *message = (Message *)PyType_GenericAlloc(message_type, 0);
     if (message) {
         message->receiving = (Receiving *)Py_NewRef(OBJECT(self));
-        message->slot = next->slot, message->seq = next->seq, message->seen = 1;
+        message->slot = next->slot;
+        message->seq = next->seq;
+        message->seen = 1;
         if (!fill_in(message, next, route, deadline) &&
-            !(tensors_first && await_filling(self, next, route->stream, deadline)))
-            return message->seen = 0, OBJECT(message);
+            !(tensors_first && await_filling(self, next, route->stream, deadline))) {
+            message->seen = 0;
+            return OBJECT(message);
+        }
     }
     after_failure(self, next);
     Py_XDECREF(OBJECT(message));
@@ -301,8 +314,14 @@ static PyObject *py_peek(PyObject *object, PyObject *argument) {
             if (found(self, &next, (int)((seq - 1) % (uint64_t)ring->slots), seq) &&
                 next.head.form != PART)
                 return PyLong_FromUnsignedLong(next.head.form);
-        if (seq == end) return RAISE(self, "ended", ""), NULL;
-        if (cell_failure(ring->filled->cell)) return RAISE(self, "lost", "K", seq), NULL;
+        if (seq == end) {
+            RAISE(self, "ended", "");
+            return NULL;
+        }
+        if (cell_failure(ring->filled->cell)) {
+            RAISE(self, "lost", "K", seq);
+            return NULL;
+        }
         ring->turn_wanted = 1;
         return blocker(ring->filled, seq, 1);
     }
@@ -337,7 +356,10 @@ static PyObject *py_begin_transfer(PyObject *object, PyObject *args) {
         for (int index = 0; !result && index < ring->slots; index++)
             if (self->slot[index].state == TAKEN && self->slot[index].thread == this_thread())
                 result = RAISE(self, "needs_every_slot", "");
-        if (!result && self->paused) next.head.form = BEGIN, result = 1;
+        if (!result && self->paused) {
+            next.head.form = BEGIN;
+            result = 1;
+        }
         if (!result) result = look_for_a_start(self, &next, stream);
         if (result > 0 && next.head.form != BEGIN)
             result = RAISE(self, "wrong_form", "I", next.head.form);
@@ -397,8 +419,10 @@ static PyObject *py_put_back(PyObject *object, PyObject *message) {
     if (Py_TYPE(message) == message_type)
         put_back_slot(self, ((Message *)message)->slot, ((Message *)message)->seq);
     const int claimed = self->ring.max_held ? oldest_slot(self, RETURNED) : -1;
-    if (claimed >= 0)
-        set_slot_state(self, claimed, TAKEN), put_back_slot(self, claimed, self->slot[claimed].seq);
+    if (claimed >= 0) {
+        set_slot_state(self, claimed, TAKEN);
+        put_back_slot(self, claimed, self->slot[claimed].seq);
+    }
     Py_RETURN_NONE;
 }
 

@@ -10,7 +10,8 @@ int ring_init(Ring *ring, PyObject *fields) {
         memory_init(&ring->memory, memory) < 0)
         return -1;
     ring->filled = (Timeline *)Py_NewRef(filled);
-    ring->kept = Py_NewRef(kept), ring->born = forks;
+    ring->kept = Py_NewRef(kept);
+    ring->born = forks;
     return 0;
 }
 
@@ -25,7 +26,8 @@ int ring_check_fork(const Ring *ring) {
 
 int ring_check_slot(const Ring *ring, int slot) {
     if (slot >= 0 && slot < ring->slots) return 0;
-    return PyErr_Format(PyExc_IndexError, "there is no slot %d", slot), -1;
+    PyErr_Format(PyExc_IndexError, "there is no slot %d", slot);
+    return -1;
 }
 
 /* Orders `stream` after the end's last one, since both write the same signal and its values must
@@ -56,10 +58,15 @@ void ring_make_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts
     const int inference = exchange_in_inference_mode(route->exchange);
     PyObject *tensors =
         inference < 0 ? NULL : tensors_of(ring, slot, route->exchange, layouts, offsets);
-    if (!tensors || tensors == Py_None) return PyErr_Clear(), Py_XDECREF(tensors);
+    if (!tensors || tensors == Py_None) {
+        PyErr_Clear();
+        return Py_XDECREF(tensors);
+    }
     PyObject *before[] = {ring->ahead.tensors, ring->ahead.layouts};
-    ring->ahead.tensors = tensors, ring->ahead.layouts = Py_NewRef(layouts);
-    ring->ahead.slot = slot, ring->ahead.inference = inference;
+    ring->ahead.tensors = tensors;
+    ring->ahead.layouts = Py_NewRef(layouts);
+    ring->ahead.slot = slot;
+    ring->ahead.inference = inference;
     RELEASE(before[0], before[1]);
 }
 

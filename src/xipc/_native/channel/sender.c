@@ -164,7 +164,9 @@ static int switch_to(Sending *self, Stream *stream, const Deadline *deadline) {
     const int pending = self->unpublished || cell_value(ring->filled->cell) < self->published;
     if (memory_track(&ring->memory, stream) < 0 || ring_switch(ring, stream, pending, deadline) < 0)
         return -1;
-    return self->attempts++, self->unpublished = 1, 0;
+    self->attempts++;
+    self->unpublished = 1;
+    return 0;
 }
 
 /* The stream of a message that was given up, if it may still be writing the slot. */
@@ -236,7 +238,9 @@ static PyObject *publish(Sending *self, int slot, Stream *stream, int form, PyOb
         self->newest_slot = slot;
         set_newest(ring->control, slot, seq);
     }
-    self->published = seq, self->unpublished = 0, self->sent += form != PART;
+    self->published = seq;
+    self->unpublished = 0;
+    self->sent += form != PART;
     cell_promise(ring->filled->cell, seq);
     ring_bells(self);
     return PyLong_FromUnsignedLongLong(seq);
@@ -245,7 +249,10 @@ static PyObject *publish(Sending *self, int slot, Stream *stream, int form, PyOb
 /* What keeps a message from being sent at once, or None. */
 static PyObject *sending_blocker(Sending *self, int on_the_cpu) {
     if (check_open(self) < 0) return NULL;
-    if (self->ring.turn == this_thread()) return RAISE(self, "reentered", ""), NULL;
+    if (self->ring.turn == this_thread()) {
+        RAISE(self, "reentered", "");
+        return NULL;
+    }
     if (self->ring.turn) return turn_blocker(&self->ring);
     Cell *filled =
         self->ring.filled->cell; /* the caller would have to follow the last message's stream */
@@ -421,13 +428,21 @@ static PyObject *py_reserve(Sending *self, PyObject *const *args, Py_ssize_t cou
     PyObject *body =
         expect_arguments(count, 5) && !alert(self) ? PyTuple_GetItem(args[0], 2) : NULL;
     PyObject *meta = body ? encode_meta(args[1], PyBytes_Size(body), HEADER_ROOM) : NULL;
-    if (!meta || memory_route(&self->ring.memory, args[2], args[3], &route) < 0)
-        return Py_XDECREF(meta), NULL;
+    if (!meta || memory_route(&self->ring.memory, args[2], args[3], &route) < 0) {
+        Py_XDECREF(meta);
+        return NULL;
+    }
     Reservation *made = (Reservation *)PyType_GenericAlloc(reservation_type, 0);
-    if (!made) return RELEASE(route.held, meta), NULL;
+    if (!made) {
+        RELEASE(route.held, meta);
+        return NULL;
+    }
     made->sending = (Sending *)Py_NewRef(OBJECT(self));
-    made->plan = Py_NewRef(args[0]), made->meta = meta, made->timeout = Py_NewRef(args[4]);
-    made->route = route, made->slot = -1;
+    made->plan = Py_NewRef(args[0]);
+    made->meta = meta;
+    made->timeout = Py_NewRef(args[4]);
+    made->route = route;
+    made->slot = -1;
     return OBJECT(made);
 }
 
@@ -489,7 +504,8 @@ static int sending_init(Sending *self, PyObject *args, PyObject *kwargs) {
     if (!PyArg_ParseTuple(args, "OO!", &fields, retirer_type, &retirer) ||
         ring_init(&self->ring, fields) < 0)
         return -1;
-    self->retirer = Py_NewRef(retirer), self->newest_slot = -1;
+    self->retirer = Py_NewRef(retirer);
+    self->newest_slot = -1;
     return (self->members = PyTuple_New(0)) ? 0 : -1;
 }
 

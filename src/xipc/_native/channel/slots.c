@@ -5,7 +5,8 @@
 #include "core/watch.h"
 
 void set_slot_state(Receiving *self, int slot, int state) {
-    self->count[self->slot[slot].state]--, self->count[state]++;
+    self->count[self->slot[slot].state]--;
+    self->count[state]++;
     self->slot[slot].state = state;
 }
 
@@ -25,7 +26,8 @@ void free_slot(Receiving *self, int index) {
     Slot *slot = &self->slot[index];
     PyObject *stream = OBJECT(slot->stream), *use = slot->use;
     PyObject *tensors = slot->tensors, *exchange = slot->exchange;
-    slot->stream = NULL, slot->use = slot->tensors = slot->exchange = NULL;
+    slot->stream = NULL;
+    slot->use = slot->tensors = slot->exchange = NULL;
     set_slot_state(self, index, FREE);
     RELEASE(stream, use, tensors, exchange);
 }

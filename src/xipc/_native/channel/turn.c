@@ -19,7 +19,8 @@ int take_turn(Ring *ring, const Deadline *deadline, Check check) {
                 deadline,
                 PyUnicode_FromString("another thread to finish with this end of the channel"));
         for (link = &ring->waiters; *link && *link != behind;) link = &(*link)->next;
-        me.next = *link, *link = &me;
+        me.next = *link;
+        *link = &me;
         Py_BEGIN_ALLOW_THREADS
         futex_sleep(&me.granted, 0, span);
         Py_END_ALLOW_THREADS
@@ -30,7 +31,8 @@ int take_turn(Ring *ring, const Deadline *deadline, Check check) {
         behind = *link = me.next;
         if (PyErr_CheckSignals() < 0 || check(ring) < 0) return -1;
     }
-    return ring->turn = me.thread, 0;
+    ring->turn = me.thread;
+    return 0;
 }
 
 void end_turn(Ring *ring) {

@@ -14,8 +14,10 @@ uint32_t linked_at(Step *step, uint32_t index) {
 
 void list_insert(Step *step, uint32_t list, int links, uint32_t after, uint32_t record) {
     const uint32_t forward = after ? OF(after, links + 1) : list, next = linked_at(step, forward);
-    ledger_set(step, OF(record, links), after), ledger_set(step, OF(record, links + 1), next);
-    ledger_set(step, forward, record), ledger_set(step, next ? OF(next, links) : list + 1, record);
+    ledger_set(step, OF(record, links), after);
+    ledger_set(step, OF(record, links + 1), next);
+    ledger_set(step, forward, record);
+    ledger_set(step, next ? OF(next, links) : list + 1, record);
 }
 
 void list_append(Step *step, uint32_t list, uint32_t record) {
@@ -53,8 +55,11 @@ static int find_gap(Step *step, uint32_t record, Span kept, uint32_t *start, uin
         uint64_t low = end_of(step, below);
         if (low < kept.end && low + units > kept.start) low = kept.end;
         if (low + units <= capacity &&
-            (!above || low + units <= ledger_get(step, OF(above, START))))
-            return *start = (uint32_t)low, *lower = below, 1;
+            (!above || low + units <= ledger_get(step, OF(above, START)))) {
+            *start = (uint32_t)low;
+            *lower = below;
+            return 1;
+        }
         below = above;
     } while (below != rover && !step->broken);
     return 0;
@@ -118,7 +123,10 @@ int find_room(Step *step, Move *move, uint32_t record) {
             move->found.idle_window = ledger_get(step, OF_ARENA(arena, WINDOWS));
         return 0;
     }
-    if (STATE(status) == WAITING) stop_waiting(step, record), move->found.for_producers = 1;
+    if (STATE(status) == WAITING) {
+        stop_waiting(step, record);
+        move->found.for_producers = 1;
+    }
     if (units) {
         list_insert(step, OF_ARENA(arena, PLACED_LIST), LOWER, lower, record);
         ledger_set(step, OF_ARENA(arena, ROVER), record);

@@ -76,7 +76,10 @@ void cell_sleep(Cell *cell, _Atomic uint64_t *word, uint64_t value, double budge
         uint32_t wakes = atomic_load(&shared->wakes);
         double time = now(), left = start + budget - time;
         if (atomic_load(word) >= value || cell_failure(cell) || left <= 0) return;
-        if (!promised && cell_promised(cell) >= value) promised = 1, since = time;
+        if (!promised && cell_promised(cell) >= value) {
+            promised = 1;
+            since = time;
+        }
         if (time - since < (promised ? SPIN_PROMISED : spin)) {
             for (int look = 0; look < LOOKS_PER_YIELD; look++, relax())
                 if (atomic_load(word) >= value) return;
@@ -87,7 +90,10 @@ void cell_sleep(Cell *cell, _Atomic uint64_t *word, uint64_t value, double budge
         atomic_fetch_add(&shared->sleepers, 1);
         futex_sleep(&shared->wakes, wakes, span < left ? span : left);
         atomic_fetch_sub(&shared->sleepers, 1);
-        if (!polled && atomic_load(&shared->wakes) != wakes) since = now(), spin = SPIN_ALERTED;
+        if (!polled && atomic_load(&shared->wakes) != wakes) {
+            since = now();
+            spin = SPIN_ALERTED;
+        }
     }
 }
 

@@ -23,7 +23,8 @@ void ledger_set(Step *step, uint32_t index, uint32_t value) {
     if (!own) {
         const uint64_t before = atomic_load(&step->ledger->words[index]);
         if ((uint32_t)before == value || (step->broken |= step->count == LOG_LENGTH)) return;
-        own = &step->changes[step->count++], own->before = before;
+        own = &step->changes[step->count++];
+        own->before = before;
     }
     own->change = (uint64_t)index << 32 | value;
 }
@@ -38,7 +39,8 @@ uint64_t ledger_get_wide(Step *step, uint32_t index) {
 
 void ledger_add_wide(Step *step, uint32_t index, int64_t amount) {
     const uint64_t sum = ledger_get_wide(step, index) + (uint64_t)amount;
-    ledger_set(step, index, (uint32_t)sum), ledger_set(step, index + 1, (uint32_t)(sum >> 32));
+    ledger_set(step, index, (uint32_t)sum);
+    ledger_set(step, index + 1, (uint32_t)(sum >> 32));
 }
 
 static void carry_out(const Ledger *ledger, uint64_t head, const Change *changes, uint32_t count) {
@@ -70,7 +72,8 @@ static int commit(const Ledger *ledger, uint64_t head, const Step *step) {
     }
     const uint64_t ours = ((head >> 16) + 1) << 16 | ledger->writer << 8 | step->count;
     if (!atomic_compare_exchange_strong(ledger->head, &head, ours)) return 0;
-    return carry_out(ledger, ours, step->changes, step->count), 1;
+    carry_out(ledger, ours, step->changes, step->count);
+    return 1;
 }
 
 int ledger_step(const Ledger *ledger, int (*body)(Step *, void *), void *argument) {
@@ -80,7 +83,9 @@ int ledger_step(const Ledger *ledger, int (*body)(Step *, void *), void *argumen
             help(ledger, head);
             continue;
         }
-        step.ledger = ledger, step.fuel = 8 * (int64_t)ledger->size, step.broken = step.count = 0;
+        step.ledger = ledger;
+        step.fuel = 8 * (int64_t)ledger->size;
+        step.broken = step.count = 0;
         const int result = body(&step, argument);
         if (step.count && !step.broken ? commit(ledger, head, &step)
                                        : atomic_load(ledger->head) == head)

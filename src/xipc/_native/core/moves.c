@@ -44,14 +44,17 @@ static int awaits_its_reply(Step *step, Move *move, uint32_t record) {
 }
 
 static void note_asker(Step *step, Move *move, uint32_t item) {
-    move->found.asker = ledger_get(step, OF(item, ASKER)), move->found.asked = item;
+    move->found.asker = ledger_get(step, OF(item, ASKER));
+    move->found.asked = item;
 }
 
 static int describe(Step *step, Move *move, uint32_t record) {
     const uint32_t start = ledger_get(step, OF(record, START)),
                    units = ledger_get(step, OF(record, UNITS));
     step->broken |= (uint64_t)start + units > QUEUE(step)->capacity[arena_of(step, record)];
-    move->found.record = record, move->found.start = start, move->found.units = units;
+    move->found.record = record;
+    move->found.start = start;
+    move->found.units = units;
     return MADE;
 }
 
@@ -63,7 +66,8 @@ static void recycle(Step *step, uint32_t item) {
         (ledger_get(step, OF(item, ASKER)) || state_of(step, REPLY_TO(step, item)) != FREE))
         return;
     set_status(step, item, FREE, 0, 0);
-    ledger_set(step, OF(item, AFTER), ledger_get(step, SPARE)), ledger_set(step, SPARE, item);
+    ledger_set(step, OF(item, AFTER), ledger_get(step, SPARE));
+    ledger_set(step, SPARE, item);
 }
 
 /* Takes a record out of its state's list, and out of the counts. */
@@ -72,7 +76,10 @@ static void withdraw(Step *step, uint32_t record) {
     if (state == WAITING) stop_waiting(step, record);
     if (state == DRAINING) list_remove(step, DRAINING_LIST, BEFORE, record);
     if (arena_of(step, record)) return;
-    if (state == READY) list_remove(step, READY_LIST, BEFORE, record), ledger_add(step, DEPTH, -1);
+    if (state == READY) {
+        list_remove(step, READY_LIST, BEFORE, record);
+        ledger_add(step, DEPTH, -1);
+    }
     if (state == TAKEN) ledger_add(step, IN_HAND, -1);
 }
 
@@ -113,11 +120,14 @@ int release_record(Step *step, Move *move) {
         return STALE;
     if (!arena_of(step, record) && state_of(step, record) == TAKEN) {
         ledger_add_wide(step, move->failed ? FAILURES : DONE, 1);
-        if (ledger_get(step, OF(record, OUTCOME)) == ASKED)
-            ledger_set(step, OF(record, OUTCOME), REFUSED), note_asker(step, move, record);
+        if (ledger_get(step, OF(record, OUTCOME)) == ASKED) {
+            ledger_set(step, OF(record, OUTCOME), REFUSED);
+            note_asker(step, move, record);
+        }
         move->found.for_consumers = ledger_get(step, PHASE) != OPEN;
     }
-    return drain(step, move, record, move->marked), MADE;
+    drain(step, move, record, move->marked);
+    return MADE;
 }
 
 /* Putting. */
@@ -133,15 +143,18 @@ static int why_no_room(Step *step, const Move *move, uint32_t record) {
 }
 
 static int try_room(Step *step, Move *move, uint32_t record) {
-    move->found.record = record, move->found.units = ledger_get(step, OF(record, UNITS));
+    move->found.record = record;
+    move->found.units = ledger_get(step, OF(record, UNITS));
     return find_room(step, move, record) ? describe(step, move, record) : NOT_YET;
 }
 
 static uint32_t take_spare(Step *step) {
     uint32_t record = linked_at(step, SPARE);
     if (record) ledger_set(step, SPARE, ledger_get(step, OF(record, AFTER)));
-    else if (ledger_get(step, FRESH) < QUEUE(step)->items)
-        ledger_add(step, FRESH, 1), record = ledger_get(step, FRESH);
+    else if (ledger_get(step, FRESH) < QUEUE(step)->items) {
+        ledger_add(step, FRESH, 1);
+        record = ledger_get(step, FRESH);
+    }
     step->broken |= record && (arena_of(step, record) || state_of(step, record) != FREE);
     return record;
 }
@@ -157,7 +170,8 @@ int claim_record(Step *step, Move *move) {
     if (!record) {
         if (!(record = take_spare(step))) return NO_RECORD;
         ledger_set(step, OF(record, PRODUCER), ME(step));
-        ledger_set(step, OF(record, ATTEMPT), 0), ledger_set(step, OF(record, OUTCOME), NO_REQUEST);
+        ledger_set(step, OF(record, ATTEMPT), 0);
+        ledger_set(step, OF(record, OUTCOME), NO_REQUEST);
     }
     ledger_set(step, OF(record, UNITS), move->units);
     set_status(step, record, UNLISTED, ME(step), 0);
@@ -176,15 +190,22 @@ int publish_record(Step *step, Move *move) {
     const int refusal = why_not(step, record);
     if (refusal) return refusal;
     set_status(step, record, READY, ME(step), move->marked);
-    if (record != item)
-        return ledger_set(step, OF(item, OUTCOME), REPLIED), note_asker(step, move, item), MADE;
-    if (move->asks)
-        ledger_set(step, OF(item, OUTCOME), ASKED), ledger_set(step, OF(item, ASKER), ME(step));
+    if (record != item) {
+        ledger_set(step, OF(item, OUTCOME), REPLIED);
+        note_asker(step, move, item);
+        return MADE;
+    }
+    if (move->asks) {
+        ledger_set(step, OF(item, OUTCOME), ASKED);
+        ledger_set(step, OF(item, ASKER), ME(step));
+    }
     ledger_set(step, OF(item, NUMBER), ledger_get(step, PUT));
     list_append(step, READY_LIST, item);
-    ledger_add(step, DEPTH, 1), ledger_add_wide(step, PUT, 1),
-        ledger_add_wide(step, PUT_BYTES, (int64_t)move->nbytes);
-    return move->found.for_consumers = 1, MADE;
+    ledger_add(step, DEPTH, 1);
+    ledger_add_wide(step, PUT, 1);
+    ledger_add_wide(step, PUT_BYTES, (int64_t)move->nbytes);
+    move->found.for_consumers = 1;
+    return MADE;
 }
 
 /* Getting. */
@@ -202,7 +223,8 @@ int take_item(Step *step, Move *move) {
         step->broken |= arena_of(step, item) || state_of(step, item) != READY;
         withdraw(step, item);
         set_status(step, item, TAKEN, ME(step), 0);
-        ledger_add(step, IN_HAND, 1), ledger_add(step, OF(item, ATTEMPT), 1);
+        ledger_add(step, IN_HAND, 1);
+        ledger_add(step, OF(item, ATTEMPT), 1);
         move->found.attempt = ledger_get(step, OF(item, ATTEMPT));
         move->found.outcome = ledger_get(step, OF(item, OUTCOME));
         return describe(step, move, item);
@@ -221,7 +243,8 @@ static void offer_again(Step *step, Move *move, uint32_t item) {
     withdraw(step, item);
     list_insert(step, READY_LIST, BEFORE, after, item);
     set_status(step, item, READY, 0, 0);
-    ledger_add(step, DEPTH, 1), move->found.for_consumers = 1;
+    ledger_add(step, DEPTH, 1);
+    move->found.for_consumers = 1;
 }
 
 static int is_wanted(Step *step, uint32_t item) {
@@ -233,13 +256,17 @@ static int is_wanted(Step *step, uint32_t item) {
 int put_back_record(Step *step, Move *move) {
     const uint32_t record = move->record, item = item_of(step, record);
     if (!is_mine(step, record, TAKEN, TAKEN)) return STALE;
-    if (record != item)
-        set_status(step, record, READY, 0, 0), ledger_set(step, OF(item, ASKER), ME(step));
-    else if (is_wanted(step, item))
-        ledger_add(step, OF(item, ATTEMPT), -1), offer_again(step, move, item);
-    else
-        ledger_add_wide(step, CANCELLED, 1), vacate(step, move, item),
-            move->found.for_consumers = 1;
+    if (record != item) {
+        set_status(step, record, READY, 0, 0);
+        ledger_set(step, OF(item, ASKER), ME(step));
+    } else if (is_wanted(step, item)) {
+        ledger_add(step, OF(item, ATTEMPT), -1);
+        offer_again(step, move, item);
+    } else {
+        ledger_add_wide(step, CANCELLED, 1);
+        vacate(step, move, item);
+        move->found.for_consumers = 1;
+    }
     return MADE;
 }
 
@@ -254,11 +281,15 @@ int collect_reply(Step *step, Move *move) {
     if (outcome == ASKED)
         return ledger_get(step, PHASE) == DESERTED && state_of(step, item) == READY ? SHUT
                                                                                     : NOT_YET;
-    if (outcome != REPLIED) return move->found.start = ledger_get(step, OF(item, NUMBER)), MADE;
+    if (outcome != REPLIED) {
+        move->found.start = ledger_get(step, OF(item, NUMBER));
+        return MADE;
+    }
     if (!is_settled(step, move, reply)) return NOT_YET;
     if (move->peeks) return MADE;
     step->broken |= state_of(step, reply) != READY;
-    set_status(step, reply, TAKEN, ME(step), 0), ledger_set(step, OF(item, ASKER), 0);
+    set_status(step, reply, TAKEN, ME(step), 0);
+    ledger_set(step, OF(item, ASKER), 0);
     return describe(step, move, reply);
 }
 
@@ -270,10 +301,12 @@ int cancel_request(Step *step, Move *move) {
     if (state_of(step, reply) == READY) drain(step, move, reply, !is_settled(step, move, reply));
     if (state_of(step, item) == READY) {
         drain(step, move, item, !is_settled(step, move, item));
-        ledger_add_wide(step, CANCELLED, 1), move->found.for_consumers = 1;
+        ledger_add_wide(step, CANCELLED, 1);
+        move->found.for_consumers = 1;
     }
     recycle(step, item);
-    return move->found.for_producers = 1, MADE;
+    move->found.for_producers = 1;
+    return MADE;
 }
 
 /* Deaths. */
@@ -282,9 +315,12 @@ int cancel_request(Step *step, Move *move) {
  * published but never finished. */
 static int clear_up(Step *step, Move *move, uint32_t record) {
     const int published = state_of(step, record) == READY;
-    if (published && is_settled(step, move, record))
-        return set_status(step, record, READY, 0, 0), 0;
-    return vacate(step, move, record), published;
+    if (published && is_settled(step, move, record)) {
+        set_status(step, record, READY, 0, 0);
+        return 0;
+    }
+    vacate(step, move, record);
+    return published;
 }
 
 /* Takes an item and its reply from a member whose process has exited. `outcome` is the count that
@@ -294,11 +330,14 @@ int dismiss_item(Step *step, Move *move) {
     int unanswered = 0;
     if (ledger_get(step, OF(item, ASKER)) == move->member) cancel_request(step, move);
     if (HOLDER(status_of(step, reply)) == move->member &&
-        (unanswered = clear_up(step, move, reply)))
-        ledger_set(step, OF(item, OUTCOME), ASKED), note_asker(step, move, item);
+        (unanswered = clear_up(step, move, reply))) {
+        ledger_set(step, OF(item, OUTCOME), ASKED);
+        note_asker(step, move, item);
+    }
     if (HOLDER(status_of(step, item)) != move->member) return MADE;
     const uint32_t state = state_of(step, item);
-    move->found.attempt = ledger_get(step, OF(item, ATTEMPT)), move->found.for_consumers = 1;
+    move->found.attempt = ledger_get(step, OF(item, ATTEMPT));
+    move->found.for_consumers = 1;
     if (state != TAKEN && !(state == DRAINING && unanswered)) {
         if (clear_up(step, move, item)) ledger_add_wide(step, move->found.outcome = UNFINISHED, 1);
         return MADE;
@@ -308,18 +347,22 @@ int dismiss_item(Step *step, Move *move) {
         ledger_add_wide(step, ledger_get(step, OF(item, OUTCOME)) == REPLIED ? DONE : CANCELLED, 1);
     } else if (move->found.attempt <= move->retries) {
         ledger_add_wide(step, move->found.outcome = REDELIVERED, 1);
-        return offer_again(step, move, item), MADE;
+        offer_again(step, move, item);
+        return MADE;
     } else {
         ledger_add_wide(step, move->found.outcome = LOST, 1);
         if (ledger_get(step, OF(item, OUTCOME))) ledger_set(step, OF(item, OUTCOME), GIVEN_UP);
-        ledger_set(step, OF(item, NUMBER), move->pid), note_asker(step, move, item);
+        ledger_set(step, OF(item, NUMBER), move->pid);
+        note_asker(step, move, item);
     }
-    return vacate(step, move, item), MADE;
+    vacate(step, move, item);
+    return MADE;
 }
 
 int enter_phase(Step *step, Move *move) {
     ledger_set(step, PHASE, move->member);
-    return move->found.for_consumers = move->found.for_producers = 1, MADE;
+    move->found.for_consumers = move->found.for_producers = 1;
+    return MADE;
 }
 
 /* Making moves, and waking those whom they concern. */

@@ -83,12 +83,15 @@ static double look(Futex *futexes, int *count) {
         }
         int listed = futexes[*count - 1].address == futex.address;
         if (!listed && *count < most) {
-            futexes[(*count)++] = futex, listed = 1;
+            futexes[(*count)++] = futex;
+            listed = 1;
             if (!can_sleep_on_many) slept_on = watch;
         }
         if (listed && !watch->polled) continue;
-        if (!watch->promised && cell_promised(watch->cell) >= watch->value)
-            watch->promised = 1, watch->since = time;
+        if (!watch->promised && cell_promised(watch->cell) >= watch->value) {
+            watch->promised = 1;
+            watch->since = time;
+        }
         double wanted = cell_nap(time - watch->since, watch->promised);
         if (wanted < span) span = wanted;
     }
@@ -119,7 +122,8 @@ static void *run(void *unused) {
 
 static void forget_in_child(void) {
     while (watches) unlist(watches);
-    started = 0, slept_on = NULL;
+    started = 0;
+    slept_on = NULL;
     unlock();
 }
 
@@ -133,7 +137,8 @@ int watch_start(Watch *self, int fd, Cell *cell, uint64_t value, int of) {
     int error = started || !value ? 0 : start_thread(run);
     if (!error) {
         if ((self->next = watches)) watches->link = &self->next;
-        watches = self, self->link = &watches;
+        watches = self;
+        self->link = &watches;
         atomic_fetch_add(&cell->watches, 1);
     }
     if (!error && value) {

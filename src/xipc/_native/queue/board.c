@@ -31,7 +31,8 @@ static int add_blocker(PyObject *list, Board *self, SharedCell *shared, _Atomic 
     PyObject *cell = cell_object(self->kept, shared, word);
     PyObject *triple = cell ? Py_BuildValue("NKi", cell, value, written_by) : NULL;
     const int result = triple ? PyList_Append(list, triple) : -1;
-    return Py_XDECREF(triple), result;
+    Py_XDECREF(triple);
+    return result;
 }
 
 PyObject *board_blockers(Board *self, SharedCell *cell, _Atomic uint64_t *word, uint64_t seen,

@@ -10,17 +10,25 @@ static PyObject *py_entry(Board *self, PyObject *const *args, Py_ssize_t count) 
         (args[2] != Py_None && !expect_type(args[2], entry_type)))
         return NULL;
     const int arena = args[2] != Py_None;
-    if (nbytes > (uint64_t)self->queue.capacity[arena] * UNIT)
-        return RAISE(self, "too_large", "Ki", nbytes, arena), NULL;
+    if (nbytes > (uint64_t)self->queue.capacity[arena] * UNIT) {
+        RAISE(self, "too_large", "Ki", nbytes, arena);
+        return NULL;
+    }
     retirer_dispose(self->retirer);
     Entry *request = arena ? (Entry *)args[2] : NULL;
-    if (request && request->child && request->child->role != ENDED)
-        return RAISE(self, "refusal", "i", TWICE), NULL;
+    if (request && request->child && request->child->role != ENDED) {
+        RAISE(self, "refusal", "i", TWICE);
+        return NULL;
+    }
     Entry *entry = entry_new(self, (Stream *)args[1]);
     if (!entry) return NULL;
-    entry->role = IS_NEW, entry->nbytes = nbytes,
+    entry->role = IS_NEW;
+    entry->nbytes = nbytes;
     entry->units = (uint32_t)((nbytes + UNIT - 1) / UNIT);
-    if (request) entry->parent = (Entry *)Py_NewRef(args[2]), request->child = entry;
+    if (request) {
+        entry->parent = (Entry *)Py_NewRef(args[2]);
+        request->child = entry;
+    }
     return OBJECT(entry);
 }
 
@@ -44,7 +52,8 @@ static PyObject *py_take(PyObject *object, PyObject *stream) {
     if (result == MADE && !entry) Py_RETURN_TRUE;
     if (result == MADE) {
         entry_assume(entry, HOLDS, &move);
-        entry->attempt = move.found.attempt, entry->is_request = move.found.outcome != NO_REQUEST;
+        entry->attempt = move.found.attempt;
+        entry->is_request = move.found.outcome != NO_REQUEST;
         return OBJECT(entry);
     }
     Py_XDECREF(OBJECT(entry));
@@ -141,7 +150,8 @@ static PyObject *py_wake_all(PyObject *self, PyObject *unused) {
 
 static int check_items(uint32_t items) {
     if (items && items <= MOST_ITEMS) return 0;
-    return PyErr_Format(PyExc_ValueError, "a queue has 1 to %d items", MOST_ITEMS), -1;
+    PyErr_Format(PyExc_ValueError, "a queue has 1 to %d items", MOST_ITEMS);
+    return -1;
 }
 
 static int board_init(Board *self, PyObject *args, PyObject *kwargs) {
@@ -149,7 +159,10 @@ static int board_init(Board *self, PyObject *args, PyObject *kwargs) {
     PyObject *kept, *retirer;
     unsigned char member;
     int lasting;
-    if (self->kept) return PyErr_SetString(PyExc_TypeError, "it is set up already"), -1;
+    if (self->kept) {
+        PyErr_SetString(PyExc_TypeError, "it is set up already");
+        return -1;
+    }
     if (!PyArg_ParseTuple(args, "OO!O&O&O&I(II)bp", &kept, retirer_type, &retirer, as_address,
                           &queue->control, as_address, &queue->marks, as_u64, &self->marks_ptr,
                           &queue->items, &queue->capacity[ITEMS], &queue->capacity[REPLIES],
@@ -157,8 +170,10 @@ static int board_init(Board *self, PyObject *args, PyObject *kwargs) {
         check_items(queue->items) < 0)
         return -1;
     queue_open(queue, member);
-    self->kept = Py_NewRef(kept), self->retirer = Py_NewRef(retirer);
-    self->lasting = (char)lasting, self->born = forks;
+    self->kept = Py_NewRef(kept);
+    self->retirer = Py_NewRef(retirer);
+    self->lasting = (char)lasting;
+    self->born = forks;
     return 0;
 }
 

@@ -14,18 +14,23 @@ static int is_item(const Entry *self) { return self->record <= self->board->queu
 Entry *entry_new(Board *board, Stream *stream) {
     Entry *self = (Entry *)PyType_GenericAlloc(entry_type, 0);
     if (!self) return NULL;
-    self->board = (Board *)Py_NewRef(OBJECT(board)),
+    self->board = (Board *)Py_NewRef(OBJECT(board));
     self->stream = (Stream *)Py_XNewRef(OBJECT(stream));
     if ((self->next = board->entries)) self->next->link = &self->next;
-    board->entries = self, self->link = &board->entries;
+    board->entries = self;
+    self->link = &board->entries;
     return self;
 }
 
 void entry_assume(Entry *self, int role, const Move *move) {
-    self->role = role, self->record = move->found.record, self->units = move->found.units;
+    self->role = role;
+    self->record = move->found.record;
+    self->units = move->found.units;
     self->start = (uint64_t)move->found.start * UNIT;
-    if (role == HOLDS && is_item(self))
-        self->board->holding++, atomic_fetch_add(&row_of(self->board)->got, 1);
+    if (role == HOLDS && is_item(self)) {
+        self->board->holding++;
+        atomic_fetch_add(&row_of(self->board)->got, 1);
+    }
 }
 
 /* Has the stream write the record's next mark. 1 if that is pending, and 0 if the stream was idle.
@@ -74,10 +79,13 @@ static void undo_taking(Entry *self) {
     make_move(&board->queue, &move);
     self->delivered = 0;
     if (!is_item(self)) {
-        self->role = ASKS, self->record -= board->queue.items;
+        self->role = ASKS;
+        self->record -= board->queue.items;
         return;
     }
-    self->role = ENDED, board->holding--, atomic_fetch_sub(&row_of(board)->got, 1);
+    self->role = ENDED;
+    board->holding--;
+    atomic_fetch_sub(&row_of(board)->got, 1);
 }
 
 /* Gives the record up. If streams may still use it, it passes to a new entry with no stream, which
@@ -89,8 +97,12 @@ static void abandon(Entry *self) {
     }
     Entry *heir = entry_new(self->board, NULL);
     if (!heir) return PyErr_Clear(); /* never freed, rather than freed too soon */
-    heir->role = self->role, heir->record = self->record, heir->seen = 1, self->role = ENDED;
-    heir->is_request = self->is_request, heir->replied = self->replied;
+    heir->role = self->role;
+    heir->record = self->record;
+    heir->seen = 1;
+    self->role = ENDED;
+    heir->is_request = self->is_request;
+    heir->replied = self->replied;
     int result = retire_after(self->board->retirer, self->stream, OBJECT(heir));
     for (Py_ssize_t i = 0; self->others && i < PyList_Size(self->others); i++) {
         PyObject *other = PyList_GetItem(self->others, i);
@@ -128,11 +140,15 @@ static int expect_role(Entry *self, int first, int last) {
 }
 
 static int try_once(Board *board, Entry *entry, Move *move) {
-    if (entry->role == WAITS) move->make = place_record, move->record = entry->record;
+    if (entry->role == WAITS) {
+        move->make = place_record;
+        move->record = entry->record;
+    }
     const int result = board_move(board, move);
     if (result != MADE && result != NOT_YET) return result;
     if (move->found.units != entry->units) return MALFORMED("a queue's records are damaged");
-    return entry_assume(entry, result ? WAITS : FILLS, move), result;
+    entry_assume(entry, result ? WAITS : FILLS, move);
+    return result;
 }
 
 /* True once the entry has room; False if it is a reply that nobody wants; or the blockers. */
@@ -150,8 +166,10 @@ static PyObject *seek_room(Board *board, Entry *entry, int insists) {
         Move sweeping = {.make = sweep_drained};
         while ((result = board_move(board, &sweeping)) == NOT_YET) {}
         if (result < 0) return NULL;
-        if (move.found.idle_window && board->idle[arena].window != move.found.idle_window)
-            board->idle[arena].window = move.found.idle_window, board->idle[arena].since = now();
+        if (move.found.idle_window && board->idle[arena].window != move.found.idle_window) {
+            board->idle[arena].window = move.found.idle_window;
+            board->idle[arena].since = now();
+        }
         if (now() - board->idle[arena].since > WAITERS_TIME)
             move.overdue = board->idle[arena].window;
         result = try_once(board, entry, &move);
@@ -205,7 +223,8 @@ static PyObject *failure_of(Entry *self, const Move *move) {
                           ? NULL
                           : ASK(self->board, "failed", "y#", shared + 1, (Py_ssize_t)head.body);
     if (self->role == ASKS) give_up(self, ASKS, 0, NULL);
-    return raise_made(error), NULL;
+    raise_made(error);
+    return NULL;
 }
 
 /* True once it holds its reply, or else the blockers. With no stream it only looks. */
@@ -242,22 +261,31 @@ static PyObject *py_header(PyObject *object, PyObject *unused) {
             : decode_body(&self->board->last, bytes, head.body, (uint64_t)self->units * UNIT);
     PyObject *meta = contents ? decode_meta(bytes + head.body, head.meta) : NULL;
     PyObject *both = meta ? PyTuple_Pack(2, contents, meta) : NULL;
-    return RELEASE(contents, meta), both;
+    RELEASE(contents, meta);
+    return both;
 }
 
 /* `why` is None, or the text of the exception that has ended it. */
 static PyObject *py_release(PyObject *object, PyObject *why) {
     Entry *self = (Entry *)object;
     if (self->role != HOLDS || !self->stream) Py_RETURN_NONE;
-    if (self->board->born != forks) return board_check(self->board), NULL;
+    if (self->board->born != forks) {
+        board_check(self->board);
+        return NULL;
+    }
     if (why != Py_None && !expect_type(why, &PyBytes_Type)) return NULL;
     if (rejoin(self) < 0) return NULL;
     if (self->role != HOLDS) Py_RETURN_NONE;
     self->role = ENDED; /* for other threads, while this one is in the driver */
     const int marked = mark(self, MAYBE_IDLE);
-    if (marked < 0) return self->role = HOLDS, NULL;
-    if (give_up(self, HOLDS, marked, why == Py_None ? NULL : why) == BROKEN)
-        return MALFORMED("a queue's records are damaged"), NULL;
+    if (marked < 0) {
+        self->role = HOLDS;
+        return NULL;
+    }
+    if (give_up(self, HOLDS, marked, why == Py_None ? NULL : why) == BROKEN) {
+        MALFORMED("a queue's records are damaged");
+        return NULL;
+    }
     Py_RETURN_NONE;
 }
 

@@ -52,8 +52,12 @@ static PyObject *py_read(MessageMemory *self, PyObject *const *args, Py_ssize_t 
     Usual *made = memory_track(self, tensors.route.stream) < 0
                       ? NULL
                       : (Usual *)PyType_GenericAlloc(usual_type, 0);
-    if (!made) return tensors_clear(&tensors), NULL;
-    made->tensors = tensors, made->retirer = Py_NewRef(args[3]);
+    if (!made) {
+        tensors_clear(&tensors);
+        return NULL;
+    }
+    made->tensors = tensors;
+    made->retirer = Py_NewRef(args[3]);
     return OBJECT(made);
 }
 

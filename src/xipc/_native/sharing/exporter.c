@@ -146,8 +146,11 @@ static PyObject *exporter_new(PyTypeObject *type, PyObject *args, PyObject *kwar
         return NULL;
     Exporter *self = (Exporter *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    self->context = Py_NewRef(context), self->exchange = Py_NewRef(exchange), self->place = place;
-    self->known = Py_NewRef(known), self->locate = Py_NewRef(locate),
+    self->context = Py_NewRef(context);
+    self->exchange = Py_NewRef(exchange);
+    self->place = place;
+    self->known = Py_NewRef(known);
+    self->locate = Py_NewRef(locate);
     self->fences = Py_NewRef(fences);
     return OBJECT(self);
 }

@@ -195,13 +195,14 @@ static PyObject *rebuild(BareLease *lease) {
 static PyObject *import_claimed(Importer *self, PyObject *claim) {
     BareLease *lease = (BareLease *)PyType_GenericAlloc(bare_lease_type, 0);
     if (!lease) return NULL;
-    lease->importer = (Importer *)Py_NewRef(OBJECT(self)),
+    lease->importer = (Importer *)Py_NewRef(OBJECT(self));
     lease->claim = (ClaimObject *)Py_NewRef(claim);
     PyObject *root = (lease->kept = Py_BuildValue("[OO]", self, claim)) ? rebuild(lease) : NULL;
     if (root) {
         claim_commit(&lease->claim->claim);
         if ((lease->next = unbooked)) unbooked->link = &lease->next;
-        unbooked = lease, lease->link = &unbooked;
+        unbooked = lease;
+        lease->link = &unbooked;
     } else {
         claim_end(claim); /* at once, for the general import to claim it again */
         Py_CLEAR(lease->kept);
@@ -228,10 +229,13 @@ static int importer_init(Importer *self, PyObject *args, PyObject *kwargs) {
                           &self->place.id, exchange_type, &exchange, retirer_type, &retirer,
                           &PyDict_Type, &mappings))
         return -1;
-    self->table = Py_NewRef(table), self->context = Py_NewRef(context);
-    self->exchange = Py_NewRef(exchange), self->retirer = Py_NewRef(retirer),
+    self->table = Py_NewRef(table);
+    self->context = Py_NewRef(context);
+    self->exchange = Py_NewRef(exchange);
+    self->retirer = Py_NewRef(retirer);
     self->mappings = Py_NewRef(mappings);
-    return self->born = forks, 0;
+    self->born = forks;
+    return 0;
 }
 
 static void importer_dealloc(Importer *self) {

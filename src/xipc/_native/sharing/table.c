@@ -125,10 +125,15 @@ static int draw(char *out, size_t size) {
     static unsigned drawn_in;
     if (left < size || drawn_in != forks) {
         while (getrandom(pool, sizeof pool, 0) != sizeof pool)
-            if (errno != EINTR) return PyErr_SetFromErrno(PyExc_OSError), -1;
-        left = sizeof pool, drawn_in = forks;
+            if (errno != EINTR) {
+                PyErr_SetFromErrno(PyExc_OSError);
+                return -1;
+            }
+        left = sizeof pool;
+        drawn_in = forks;
     }
-    return memcpy(out, pool + (left -= size), size), 0;
+    memcpy(out, pool + (left -= size), size);
+    return 0;
 }
 
 PyObject *table_enter(PyObject *object, PyObject *record, PyObject *grant, int once, uint64_t name,
@@ -139,14 +144,19 @@ PyObject *table_enter(PyObject *object, PyObject *record, PyObject *grant, int o
     PyObject *pair = secret ? PyTuple_Pack(2, secret, record) : NULL;
     if (pair && self->records) collect(self, NULL);
     /* Nothing below lets another thread run. */
-    if (!pair || draw(PyBytes_AsString(secret), SECRET_BYTES) < 0)
-        return RELEASE(secret, pair), NULL;
+    if (!pair || draw(PyBytes_AsString(secret), SECRET_BYTES) < 0) {
+        RELEASE(secret, pair);
+        return NULL;
+    }
     if (size > (Py_ssize_t)GRANT_ROOM || !self->free_count || self->table.stopped ||
-        self->born != forks)
-        return RELEASE(secret, pair), Py_NewRef(Py_None);
+        self->born != forks) {
+        RELEASE(secret, pair);
+        return Py_NewRef(Py_None);
+    }
     const uint16_t index = self->free_entries[--self->free_count];
     memcpy(PyBytes_AsString(secret), &index, sizeof index);
-    self->records[index] = pair, self->bare += is_bare(pair);
+    self->records[index] = pair;
+    self->bare += is_bare(pair);
     table_open_entry(&self->table, key_of(PyBytes_AsString(secret)), PyBytes_AsString(grant),
                      (size_t)size, once, name, expires);
     return secret;
@@ -194,7 +204,10 @@ static PyObject *py_bare_records(PyObject *object, PyObject *unused) {
 
 static int as_column(PyObject *object, void *out) {
     long column = PyLong_AsLong(object);
-    if (column >= 0 && column < TABLE_COLUMNS) return *(int *)out = (int)column, 1;
+    if (column >= 0 && column < TABLE_COLUMNS) {
+        *(int *)out = (int)column;
+        return 1;
+    }
     if (!PyErr_Occurred()) PyErr_Format(PyExc_ValueError, "there is no column %ld", column);
     return 0;
 }
@@ -274,7 +287,10 @@ static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     if (column >= 0) return OBJECT(self);
     self->records = calloc(TABLE_ENTRIES, sizeof *self->records);
     self->free_entries = malloc(TABLE_ENTRIES * sizeof *self->free_entries);
-    if (!self->records || !self->free_entries) return Py_DECREF(OBJECT(self)), PyErr_NoMemory();
+    if (!self->records || !self->free_entries) {
+        Py_DECREF(OBJECT(self));
+        return PyErr_NoMemory();
+    }
     for (; self->free_count < TABLE_ENTRIES; self->free_count++)
         self->free_entries[self->free_count] = (uint16_t)(TABLE_ENTRIES - 1 - self->free_count);
     return OBJECT(self);

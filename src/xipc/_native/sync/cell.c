@@ -165,7 +165,8 @@ static PyObject *py_sleep_for_any(PyObject *module, PyObject *args) {
                               &awaited[i].value, &of))
             return NULL;
         cell = cell_in(object);
-        awaited[i].word = cell->word, polled |= of == STREAM_WORD;
+        awaited[i].word = cell->word;
+        polled |= of == STREAM_WORD;
     }
     Py_BEGIN_ALLOW_THREADS
     if (cell)

@@ -11,7 +11,10 @@ static int read_seconds(PyObject *object, const char *name, double *out) {
 }
 
 int deadline_from(PyObject *timeout, Deadline *deadline) {
-    if (timeout == Py_None) return *deadline = (Deadline){0, INFINITY}, 0;
+    if (timeout == Py_None) {
+        *deadline = (Deadline){0, INFINITY};
+        return 0;
+    }
     if (PyFloat_CheckExact(timeout) || PyLong_CheckExact(timeout)) {
         *deadline = (Deadline){now(), PyFloat_AsDouble(timeout)};
         if (deadline->timeout >= 0) return 0;

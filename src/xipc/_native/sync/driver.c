@@ -60,10 +60,10 @@ static int parse_entry(PyObject *row, EntryPoint *entry) {
     PyObject *arguments;
     if (!PyArg_ParseTuple(row, "O&O!", as_address, &entry->function, &PyList_Type, &arguments))
         return 0;
-    if (PyList_Size(arguments) > MOST_ARGUMENTS)
-        return PyErr_Format(PyExc_ValueError, "an entry point has at most %d arguments",
-                            MOST_ARGUMENTS),
-               0;
+    if (PyList_Size(arguments) > MOST_ARGUMENTS) {
+        PyErr_Format(PyExc_ValueError, "an entry point has at most %d arguments", MOST_ARGUMENTS);
+        return 0;
+    }
     entry->count = (int)PyList_Size(arguments);
     for (int i = 0; i < entry->count; i++)
         if (!PyArg_ParseTuple(PyList_GetItem(arguments, i), "iK", &entry->operand[i],
@@ -249,7 +249,8 @@ int driver_has_inline_stream(const Calls *calls) { return calls->inline_default;
 
 int driver_enter_background(Calls *calls) {
     if (!calls->in_background && in_python(calls->driver, "enter_background", "()") < 0) return -1;
-    return calls->in_background = 1, 0;
+    calls->in_background = 1;
+    return 0;
 }
 
 static int new_event(Calls *calls, Event *event) {
@@ -306,7 +307,8 @@ static PyObject *calls_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     if (!PyArg_ParseTuple(args, "OpO", &driver, &inline_default, &loader)) return NULL;
     Calls *self = (Calls *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    self->driver = Py_NewRef(driver), self->load = Py_NewRef(loader);
+    self->driver = Py_NewRef(driver);
+    self->load = Py_NewRef(loader);
     self->inline_default = inline_default;
     return OBJECT(self);
 }

@@ -88,7 +88,10 @@ static int relay(void) {
         next = guard->next;
         uint64_t value = atomic_load(guard->cell->word);
         if (atomic_load(&guard->cell->shared->verdict)) value = POISON;
-        if (value > atomic_load(guard->mirror)) atomic_store(guard->mirror, value), rose = 1;
+        if (value > atomic_load(guard->mirror)) {
+            atomic_store(guard->mirror, value);
+            rose = 1;
+        }
         if (value >= guard->until) leave(guard);
     }
     return rose;
@@ -173,7 +176,10 @@ static PyObject *guard_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     if (!self) return NULL;
     self->cell_object = Py_NewRef(cell);
     self->cell = cell_in(cell);
-    self->fd = fd, self->cause = cause, self->writer_id = writer_id, self->until = until;
+    self->fd = fd;
+    self->cause = cause;
+    self->writer_id = writer_id;
+    self->until = until;
     self->mirror = mirror;
 
     lock();

@@ -72,10 +72,14 @@ static void add_stream(Item *item, Stream *stream) {
 
 static int retire(Retirer *self, Stream *stream, PyObject *kept, PyObject *claim) {
     Item *item = new_item(kept, 1);
-    if (!item) return Py_INCREF(kept), -1; /* never freed, rather than freed too soon */
+    if (!item) {
+        Py_INCREF(kept);
+        return -1;
+    } /* never freed, rather than freed too soon */
     if (stream) add_stream(item, stream);
     item->claim = Py_XNewRef(claim);
-    return push(self, item), 0;
+    push(self, item);
+    return 0;
 }
 
 int retire_after(PyObject *retirer, Stream *stream, PyObject *kept) {
@@ -102,8 +106,11 @@ static Follower *follower_for(Retirer *self, const Follower *older, Stream *stre
 
 static int take_batch(Retirer *self) {
     Item *batch = NULL;
-    for (Item *item = atomic_exchange(&self->incoming, NULL), *next; item; item = next)
-        next = item->next, item->next = batch, batch = item;
+    for (Item *item = atomic_exchange(&self->incoming, NULL), *next; item; item = next) {
+        next = item->next;
+        item->next = batch;
+        batch = item;
+    }
     const Follower *older = self->followers;
     *self->waiting_end = batch;
     for (Item *item = batch; item; self->waiting_end = &item->next, item = item->next)
@@ -180,10 +187,15 @@ static int advance(Retirer *self) {
         int through = follower->through ? 0 : step(follower);
         if (through < 0 && ++follower->failures < MOST_FAILURES) through = try_again(follower);
         if (through < 0) report_broken(follower->stream);
-        if (through)
-            driver_spare(follower->calls, &follower->event), follower->through = advanced = 1;
+        if (through) {
+            driver_spare(follower->calls, &follower->event);
+            follower->through = advanced = 1;
+        }
         if (follower->items) link = &follower->next;
-        else *link = follower->next, free(follower);
+        else {
+            *link = follower->next;
+            free(follower);
+        }
     }
     atomic_store(&self->in_driver, 0);
     return advanced;
@@ -202,8 +214,10 @@ static int pass_on_finished(Retirer *self) {
         }
         for (int i = 0; i < item->count; i++) item->on[i].follower->items--;
         if (item->claim) end_claim(item->claim);
-        *link = item->next, item->next = NULL;
-        *end = item, end = &item->next;
+        *link = item->next;
+        item->next = NULL;
+        *end = item;
+        end = &item->next;
         wanted_back |= item->wanted_back;
     }
     self->waiting_end = link;
@@ -308,9 +322,11 @@ static PyObject *retirer_stop(PyObject *object, PyObject *seconds) {
 /* There is one for each process, and it is never freed. */
 static PyObject *retirer_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     Retirer *self = (Retirer *)PyType_GenericAlloc(type, 0);
-    if (self)
-        self->waiting_end = &self->waiting, self->born = forks,
+    if (self) {
+        self->waiting_end = &self->waiting;
+        self->born = forks;
         pthread_mutex_init(&self->mutex, NULL);
+    }
     return Py_XNewRef(OBJECT(self));
 }
 

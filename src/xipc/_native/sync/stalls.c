@@ -20,7 +20,8 @@ static void unlist(Waits *waits) {
     if (!waits->link) return;
     *waits->link = waits->next;
     if (waits->next) waits->next->link = waits->link;
-    waits->link = NULL, waits->blocking = 0;
+    waits->link = NULL;
+    waits->blocking = 0;
 }
 
 static int settled(const Cell *cell, uint64_t value) {
@@ -105,7 +106,8 @@ int announce_wait(Waits *waits, Stream *stream, uint64_t value, const Deadline *
     }
     if (!waits->link && waits->stalls) {
         if ((waits->next = pending)) pending->link = &waits->next;
-        pending = waits, waits->link = &pending;
+        pending = waits;
+        waits->link = &pending;
     }
     waits->blocking |= (char)blocking;
     unlock();
@@ -114,9 +116,11 @@ int announce_wait(Waits *waits, Stream *stream, uint64_t value, const Deadline *
 
 static PyObject *unless_streams_wait(PyObject *module, PyObject *call) {
     if (arriving || any_pending()) Py_RETURN_FALSE;
-    callers++, own_calls++;
+    callers++;
+    own_calls++;
     int result = discard(PyObject_CallNoArgs(call));
-    callers--, own_calls--;
+    callers--;
+    own_calls--;
     return result < 0 ? NULL : Py_NewRef(Py_True);
 }
 
@@ -126,7 +130,9 @@ static PyObject *driver_may_stall(PyObject *module, PyObject *unused) {
 
 static void forget_in_child(void) {
     while (pending) unlist(pending);
-    callers = own_calls, arriving = 0, marking = 0;
+    callers = own_calls;
+    arriving = 0;
+    marking = 0;
     unlock();
 }
 

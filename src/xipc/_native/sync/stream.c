@@ -21,8 +21,10 @@ static PyObject *stream_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     if (!PyArg_ParseTuple(args, "O|O&Op", &context, as_u64, &handle, &owner, &own)) return NULL;
     Stream *self = (Stream *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    self->context = Py_NewRef(context), self->owner = Py_NewRef(owner);
-    self->given = handle, self->thread = handle == PER_THREAD ? this_thread() : 0;
+    self->context = Py_NewRef(context);
+    self->owner = Py_NewRef(owner);
+    self->given = handle;
+    self->thread = handle == PER_THREAD ? this_thread() : 0;
     self->order = handle && !own ? UNASKED : INDEPENDENT_STREAM;
     self->calls = (Calls *)PyObject_GetAttr(context, calls_name);
     if (self->calls && expect_type(OBJECT(self->calls), calls_type)) {

@@ -54,7 +54,10 @@ static int write_or_skip(Stream *stream, uint64_t ptr, uint64_t value, int idle,
 enum { SUBMITTED, CAPTURED };
 
 static int submit(Timeline *self, Stream *stream, uint64_t value, int state, int on_capture) {
-    if (stream->is_inline) return cell_raise(self->cell, self->cell->word, value), SUBMITTED;
+    if (stream->is_inline) {
+        cell_raise(self->cell, self->cell->word, value);
+        return SUBMITTED;
+    }
     const int may_be_idle = state == MAYBE_IDLE && !writes_pending(self);
     self->writing++;
     state = write_or_skip(stream, self->ptr, value, may_be_idle, on_capture);
@@ -178,7 +181,8 @@ static int timeline_init(Timeline *self, PyObject *args, PyObject *kwargs) {
         return -1;
     self->cell = self->waits.cell = cell_in(cell);
     REPLACE(self->cell_object, Py_NewRef(cell));
-    self->relayed = (char)relayed, self->waits.stalls = (char)stalls,
+    self->relayed = (char)relayed;
+    self->waits.stalls = (char)stalls;
     self->host_waits = (char)host_waits;
     return 0;
 }

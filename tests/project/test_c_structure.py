@@ -67,3 +67,20 @@ def test_no_files_form_a_circle(uses):
 
 def test_one_header_includes_python():
     assert [path.name for path in SOURCES if "<Python.h>" in path.read_text()] == ["binding.h"]
+
+
+def chained_statements(text):
+    text = re.sub(r'/\*.*?\*/|"(\\.|[^"\\])*"|^#(\\\n|[^\n])*', "", text, flags=re.S | re.M)
+    # What is left of a call, an index or an initialiser has no comma.
+    while text != (text := re.sub(r"\([^()]*\)|\[[^][]*\]|\{[^{};]*\}", " ", text)):
+        pass
+    opening = r"^(\s*\b(if|else|for|while|do|Py_[A-Z_]+|[A-Z_]+)\b)*\s*"
+    statements = (re.sub(opening, "", statement) for statement in re.split(r"[{};]", text))
+    declaration = r"(?!return\b)\w+[\s*]+\w"
+    return [each for each in statements if "," in each and not re.match(declaration, each)]
+
+
+def test_no_statements_are_chained_by_commas():
+    sample = "int f(int a, int b) { int c = a, *d; if (a) a = 1, b = 2; return g(a, b), -1; }"
+    assert len(chained_statements(sample)) == 2
+    assert not [found for path in SOURCES for found in chained_statements(path.read_text())]

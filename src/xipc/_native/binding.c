@@ -46,6 +46,14 @@ int discard(PyObject *result) {
     return result ? 0 : -1;
 }
 
+int fail(PyObject *type, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    PyErr_FormatV(type, format, values);
+    va_end(values);
+    return -1;
+}
+
 int raise_made(PyObject *exception) {
     if (exception) PyErr_SetObject(OBJECT(Py_TYPE(exception)), exception);
     Py_XDECREF(exception);

@@ -66,8 +66,9 @@ int as_u64(PyObject *object, void *out);        /* another */
 int expect_arguments(Py_ssize_t given, Py_ssize_t count);
 int expect_type(PyObject *object, PyTypeObject *type);
 void free_instance(PyObject *self);
-int discard(PyObject *result);       /* 0, or -1 if the call that gave `result` raised */
-int raise_made(PyObject *exception); /* always -1; takes over the reference */
+int discard(PyObject *result); /* 0, or -1 if the call that gave `result` raised */
+int fail(PyObject *type, const char *format, ...); /* raises; always -1 */
+int raise_made(PyObject *exception);               /* always -1; takes over the reference */
 /* These intern `name`. Python's own helpers make a new string each time, which misses the type
  * cache and then stays in it. */
 PyObject *attribute(PyObject *object, const char *name);

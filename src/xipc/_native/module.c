@@ -79,10 +79,8 @@ static int fill(PyObject *module) {
         if (PyModule_AddFunctions(module, functions[i]) < 0) return -1;
     retirer_ends_claims(claim_type, claim_end);
     /* Forks take the mutexes in the reverse of this order, and the guards' comes first. */
-    if (pthread_atfork(NULL, NULL, count_fork) || stall_setup() || watch_setup() || guard_setup()) {
-        PyErr_NoMemory();
-        return -1;
-    }
+    if (pthread_atfork(NULL, NULL, count_fork) || stall_setup() || watch_setup() || guard_setup())
+        return discard(PyErr_NoMemory());
     if (PyModule_AddIntConstant(module, "CELL_BYTES", sizeof(SharedCell)) < 0) return -1;
     return PyModule_AddIntConstant(module, "MAX_WRITERS", MAX_WRITERS);
 }

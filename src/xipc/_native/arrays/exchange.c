@@ -71,7 +71,9 @@ int exchange_note_written(PyObject *self, PyObject *tensors) {
 
 static int as_place(PyObject *tuple, Place *place) {
     int64_t pair[2];
-    return read_sizes(tuple, 2, pair) && (*place = (Place){(int)pair[0], (int)pair[1]}, 1);
+    if (!read_sizes(tuple, 2, pair)) return 0;
+    *place = (Place){(int)pair[0], (int)pair[1]};
+    return 1;
 }
 
 /* (owner, ptr, device, layout) */

@@ -7,10 +7,7 @@
 int write_header(char *header, size_t room, uint32_t form, PyObject *body, PyObject *meta) {
     const Py_ssize_t sizes[] = {PyBytes_Size(body), PyBytes_Size(meta)};
     if (sizes[0] < 0 || sizes[1] < 0) return -1;
-    if ((size_t)(sizes[0] + sizes[1]) > room) {
-        PyErr_SetString(PyExc_ValueError, "too large a header");
-        return -1;
-    }
+    if ((size_t)(sizes[0] + sizes[1]) > room) return fail(PyExc_ValueError, "too large a header");
     const Head head = {form, (uint32_t)sizes[0], (uint32_t)sizes[1]};
     memcpy(header, &head, sizeof head);
     memcpy(header + sizeof head, PyBytes_AsString(body), head.body);

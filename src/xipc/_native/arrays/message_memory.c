@@ -9,10 +9,7 @@
 int memory_init(MessageMemory *memory, PyObject *fields) {
     PyObject *storage;
     int on_host;
-    if (memory->storage) {
-        PyErr_SetString(PyExc_TypeError, "it is set up already");
-        return -1;
-    }
+    if (memory->storage) return fail(PyExc_TypeError, "it is set up already");
     if (!PyArg_ParseTuple(fields, "OO&O&(ii)p", &storage, as_u64, &memory->ptr, as_u64,
                           &memory->tensor_ptr, &memory->place.type, &memory->place.id, &on_host))
         return -1;

@@ -457,9 +457,8 @@ static int receiving_init(Receiving *self, PyObject *args, PyObject *kwargs) {
         return -1;
     self->done = (Timeline *)Py_NewRef(done);
     self->count[FREE] = self->ring.slots;
-    return (self->slot = calloc((size_t)self->ring.slots, sizeof *self->slot))
-               ? 0
-               : (PyErr_NoMemory(), -1);
+    self->slot = calloc((size_t)self->ring.slots, sizeof *self->slot);
+    return self->slot ? 0 : discard(PyErr_NoMemory());
 }
 
 /* The user's attributes on a slot's tensors are the only way back to this object. */

@@ -26,8 +26,7 @@ int ring_check_fork(const Ring *ring) {
 
 int ring_check_slot(const Ring *ring, int slot) {
     if (slot >= 0 && slot < ring->slots) return 0;
-    PyErr_Format(PyExc_IndexError, "there is no slot %d", slot);
-    return -1;
+    return fail(PyExc_IndexError, "there is no slot %d", slot);
 }
 
 /* Orders `stream` after the end's last one, since both write the same signal and its values must

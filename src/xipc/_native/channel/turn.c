@@ -24,7 +24,11 @@ int take_turn(Ring *ring, const Deadline *deadline, Check check) {
         Py_BEGIN_ALLOW_THREADS
         futex_sleep(&me.granted, 0, span);
         Py_END_ALLOW_THREADS
-        if (atomic_load(&me.granted)) return check(ring) < 0 ? (end_turn(ring), -1) : 0;
+        if (atomic_load(&me.granted)) {
+            if (check(ring) >= 0) return 0;
+            end_turn(ring);
+            return -1;
+        }
         /* A signal handler may use this end too, so it must not find its own thread in the queue.
          */
         for (link = &ring->waiters; *link != &me;) link = &(*link)->next;

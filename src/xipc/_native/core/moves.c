@@ -230,8 +230,8 @@ int take_item(Step *step, Move *move) {
         return describe(step, move, item);
     }
     if (ledger_get(step, PHASE) == OPEN || move->found.awaited) return NOT_YET;
-    /* A taken item comes back if its holder dies, so wait for it, unless `move->member` is set. */
-    return move->member || !ledger_get(step, IN_HAND) ? DRAINED : NOT_YET;
+    /* A taken item comes back if its holder dies, so wait for it, unless the caller cannot. */
+    return move->impatient || !ledger_get(step, IN_HAND) ? DRAINED : NOT_YET;
 }
 
 static void offer_again(Step *step, Move *move, uint32_t item) {
@@ -360,7 +360,7 @@ int dismiss_item(Step *step, Move *move) {
 }
 
 int enter_phase(Step *step, Move *move) {
-    ledger_set(step, PHASE, move->member);
+    ledger_set(step, PHASE, move->phase);
     move->found.for_consumers = move->found.for_producers = 1;
     return MADE;
 }

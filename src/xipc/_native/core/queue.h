@@ -127,10 +127,11 @@ typedef struct {
 /* What a move is given, and what it finds. */
 typedef struct Move {
     int (*make)(Step *, struct Move *);
-    uint32_t record, units, member, pid, retries, overdue;
+    uint32_t record, units, phase, member, pid, retries, overdue;
     uint64_t nbytes;
     char marked, asks, failed, peeks;
-    char insists; /* wants room even for an unwanted reply, as the user is to fill it */
+    char impatient; /* in a closed queue, does not wait for taken items to come back */
+    char insists;   /* wants room even for an unwanted reply, as the user is to fill it */
     struct {
         uint32_t record, start, units, attempt, outcome;
         uint32_t idle_window; /* the first waiter has room, and has not come for it */

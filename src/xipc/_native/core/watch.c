@@ -2,6 +2,7 @@
  * the reverse. */
 #include "core/watch.h"
 #include "core/clock.h"
+#include "core/list.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -37,9 +38,7 @@ static void nudge(void) {
 }
 
 static void unlist(Watch *watch) {
-    *watch->link = watch->next;
-    if (watch->next) watch->next->link = watch->link;
-    watch->link = NULL;
+    LINK_OUT(watch);
     atomic_fetch_sub(&watch->cell->watches, 1);
 }
 
@@ -136,9 +135,7 @@ int watch_start(Watch *self, int fd, Cell *cell, uint64_t value, int of) {
     lock();
     int error = started || !value ? 0 : start_thread(run);
     if (!error) {
-        if ((self->next = watches)) watches->link = &self->next;
-        watches = self;
-        self->link = &watches;
+        LINK_IN(&watches, self);
         atomic_fetch_add(&cell->watches, 1);
     }
     if (!error && value) {

@@ -42,7 +42,7 @@ static PyObject *py_take(PyObject *object, PyObject *stream) {
     if (stream != Py_None && !entry) return NULL;
     const uint64_t seen = atomic_load(&control->arrivals.promised);
     Move move = {
-        .make = take_item, .member = self->holding || board_orphaned(self), .peeks = !entry};
+        .make = take_item, .impatient = self->holding || board_orphaned(self), .peeks = !entry};
     int result = board_check(self);
     /* A queue that is closed and empty just ends, whether or not its owner is still there. */
     if (!result && (queue_peek(&self->queue, PHASE) == OPEN || queue_peek(&self->queue, DEPTH)))
@@ -138,7 +138,7 @@ static PyObject *py_dismiss(PyObject *object, PyObject *args) {
 
 static PyObject *py_set_phase(PyObject *self, PyObject *args) {
     Move move = {.make = enter_phase};
-    if (!PyArg_ParseTuple(args, "I", &move.member) || board_move((Board *)self, &move) < 0)
+    if (!PyArg_ParseTuple(args, "I", &move.phase) || board_move((Board *)self, &move) < 0)
         return NULL;
     Py_RETURN_NONE;
 }
@@ -150,8 +150,7 @@ static PyObject *py_wake_all(PyObject *self, PyObject *unused) {
 
 static int check_items(uint32_t items) {
     if (items && items <= MOST_ITEMS) return 0;
-    PyErr_Format(PyExc_ValueError, "a queue has 1 to %d items", MOST_ITEMS);
-    return -1;
+    return fail(PyExc_ValueError, "a queue has 1 to %d items", MOST_ITEMS);
 }
 
 static int board_init(Board *self, PyObject *args, PyObject *kwargs) {
@@ -159,10 +158,7 @@ static int board_init(Board *self, PyObject *args, PyObject *kwargs) {
     PyObject *kept, *retirer;
     unsigned char member;
     int lasting;
-    if (self->kept) {
-        PyErr_SetString(PyExc_TypeError, "it is set up already");
-        return -1;
-    }
+    if (self->kept) return fail(PyExc_TypeError, "it is set up already");
     if (!PyArg_ParseTuple(args, "OO!O&O&O&I(II)bp", &kept, retirer_type, &retirer, as_address,
                           &queue->control, as_address, &queue->marks, as_u64, &self->marks_ptr,
                           &queue->items, &queue->capacity[ITEMS], &queue->capacity[REPLIES],

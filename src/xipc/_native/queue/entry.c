@@ -1,6 +1,7 @@
 /* See entry.h. */
 #include "queue/entry.h"
 #include "core/clock.h"
+#include "core/list.h"
 #include "sync/retirer.h"
 #include "sync/timeline.h"
 
@@ -16,9 +17,7 @@ Entry *entry_new(Board *board, Stream *stream) {
     if (!self) return NULL;
     self->board = (Board *)Py_NewRef(OBJECT(board));
     self->stream = (Stream *)Py_XNewRef(OBJECT(stream));
-    if ((self->next = board->entries)) self->next->link = &self->next;
-    board->entries = self;
-    self->link = &board->entries;
+    LINK_IN(&board->entries, self);
     return self;
 }
 
@@ -115,8 +114,7 @@ static void abandon(Entry *self) {
 
 /* At exit the record is left held, so that the owner redelivers the item to another member. */
 static void entry_dealloc(Entry *self) {
-    *self->link = self->next;
-    if (self->next) self->next->link = self->link;
+    LINK_OUT(self);
     if (self->parent && self->parent->child == self) self->parent->child = NULL;
     if (self->role > IS_NEW && self->board->born == forks && Py_IsInitialized()) {
         PyObject *type, *error, *traceback;

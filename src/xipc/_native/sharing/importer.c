@@ -9,6 +9,7 @@
 #include "arrays/layout.h"
 #include "arrays/tree.h"
 #include "core/cell.h"
+#include "core/list.h"
 #include "sharing/claim.h"
 #include "sharing/table.h"
 #include "sync/deadline.h"
@@ -37,15 +38,8 @@ typedef struct BareLease {
 extern PyTypeObject *bare_lease_type;
 static BareLease *unbooked;
 
-static void unlist(BareLease *lease) {
-    if (!lease->link) return;
-    *lease->link = lease->next;
-    if (lease->next) lease->next->link = lease->link;
-    lease->link = NULL;
-}
-
 static void bare_lease_dealloc(BareLease *self) {
-    unlist(self);
+    LINK_OUT(self);
     if (self->kept && self->importer->born == forks)
         retire_claim(self->importer->retirer, self->stream, self->kept, OBJECT(self->claim));
     RELEASE(self->kept, self->claim, self->stream, self->importer);
@@ -67,7 +61,7 @@ static PyObject *book_imports(PyObject *module, PyObject *unused) {
                        lease->stream ? OBJECT(lease->stream) : Py_None);
             result = made ? PyList_Append(lease->kept, made) : -1;
         }
-        if (!result) unlist(lease);
+        if (!result) LINK_OUT(lease);
         RELEASE(made, lease);
         if (result < 0) return NULL;
     }
@@ -143,7 +137,7 @@ static PyObject *tensor_of(BareLease *lease, PyObject *leaf, PyObject *mappings,
             tensor = exchange_make(self->exchange, OBJECT(lease),
                                    (uintptr_t)PyLong_AsVoidPtr(PyList_GetItem(mapping, ADDRESS)) +
                                        (uint64_t)offset,
-                                   on_host ? (Place){1, 0} : self->place, layout);
+                                   on_host ? (Place){kDLCPU, 0} : self->place, layout);
     }
     Py_XDECREF(fields);
     if (tensor == Py_None) Py_CLEAR(tensor);
@@ -200,9 +194,7 @@ static PyObject *import_claimed(Importer *self, PyObject *claim) {
     PyObject *root = (lease->kept = Py_BuildValue("[OO]", self, claim)) ? rebuild(lease) : NULL;
     if (root) {
         claim_commit(&lease->claim->claim);
-        if ((lease->next = unbooked)) unbooked->link = &lease->next;
-        unbooked = lease;
-        lease->link = &unbooked;
+        LINK_IN(&unbooked, lease);
     } else {
         claim_end(claim); /* at once, for the general import to claim it again */
         Py_CLEAR(lease->kept);

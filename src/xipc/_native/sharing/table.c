@@ -125,10 +125,7 @@ static int draw(char *out, size_t size) {
     static unsigned drawn_in;
     if (left < size || drawn_in != forks) {
         while (getrandom(pool, sizeof pool, 0) != sizeof pool)
-            if (errno != EINTR) {
-                PyErr_SetFromErrno(PyExc_OSError);
-                return -1;
-            }
+            if (errno != EINTR) return discard(PyErr_SetFromErrno(PyExc_OSError));
         left = sizeof pool;
         drawn_in = forks;
     }

@@ -5,6 +5,7 @@
  * Where streams cannot wait on a shared page, it also relays a cell to a word that they can. */
 #include "sync/guard.h"
 #include "core/clock.h"
+#include "core/list.h"
 #include "core/watch.h"
 #include "sync/cell.h"
 
@@ -33,19 +34,11 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static Guard *watching, *holding, *relaying;
 static int epoll_fd = -1, nudge_fd = -1;
 
-static void leave(Guard *guard) {
-    if (!guard->link) return;
-    *guard->link = guard->next;
-    if (guard->next) guard->next->link = guard->link;
-    guard->link = NULL;
-}
+static void leave(Guard *guard) { LINK_OUT(guard); }
 
 static void join(Guard **list, Guard *guard) {
     leave(guard);
-    guard->next = *list;
-    if (guard->next) guard->next->link = &guard->next;
-    guard->link = list;
-    *list = guard;
+    LINK_IN(list, guard);
 }
 
 static void fire(Guard *guard) {

@@ -1,6 +1,7 @@
 /* See stalls.h. */
 #include "sync/stalls.h"
 #include "core/clock.h"
+#include "core/list.h"
 
 #include <pthread.h>
 
@@ -18,9 +19,7 @@ static void unlock(void) { pthread_mutex_unlock(&mutex); }
 
 static void unlist(Waits *waits) {
     if (!waits->link) return;
-    *waits->link = waits->next;
-    if (waits->next) waits->next->link = waits->link;
-    waits->link = NULL;
+    LINK_OUT(waits);
     waits->blocking = 0;
 }
 
@@ -104,11 +103,7 @@ int announce_wait(Waits *waits, Stream *stream, uint64_t value, const Deadline *
         atomic_store(&waits->awaited, value);
         if (cell_promised(waits->cell) < value) waits->awaited_early = value;
     }
-    if (!waits->link && waits->stalls) {
-        if ((waits->next = pending)) pending->link = &waits->next;
-        pending = waits;
-        waits->link = &pending;
-    }
+    if (!waits->link && waits->stalls) LINK_IN(&pending, waits);
     waits->blocking |= (char)blocking;
     unlock();
     return 0;

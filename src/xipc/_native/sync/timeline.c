@@ -70,10 +70,9 @@ static int submit(Timeline *self, Stream *stream, uint64_t value, int state, int
 }
 
 int refuse_capture(void) {
-    PyErr_SetString(
+    return fail(
         PyExc_ValueError,
         "channels and queues cannot be used on a stream that is being captured into a graph");
-    return -1;
 }
 
 int write_unless_idle(Stream *stream, uint64_t ptr, uint64_t value, int state) {

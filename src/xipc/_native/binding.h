@@ -60,9 +60,11 @@ extern unsigned forks; /* the number of forks in this process's ancestry */
     release_all((void *[]){__VA_ARGS__}, sizeof((void *[]){__VA_ARGS__}) / sizeof(void *))
 
 void release_all(void **objects, size_t count); /* Py_XDECREF for each */
-PyObject *none_unless_interrupted(void);        /* drops an error that the general path will word */
-int as_address(PyObject *object, void *out);    /* an "O&" converter */
-int as_u64(PyObject *object, void *out);        /* another */
+/* For a fast path that has failed. Python's general path will meet the same error and word it, so
+ * this clears it and gives None. It gives NULL for KeyboardInterrupt and the like. */
+PyObject *none_unless_interrupted(void);
+int as_address(PyObject *object, void *out); /* an "O&" converter */
+int as_u64(PyObject *object, void *out);     /* another; both give 0 on failure */
 int expect_arguments(Py_ssize_t given, Py_ssize_t count);
 int expect_type(PyObject *object, PyTypeObject *type);
 void free_instance(PyObject *self);

@@ -7,10 +7,10 @@
 typedef struct {
     PyObject_HEAD
     const DLPackExchangeAPI *api;
-    PyObject *plain;       /* the classes whose instances mean nothing but their bytes */
+    PyObject *plain;       /* the tensor classes that add no behaviour to their bytes */
     PyObject *has_dtype;   /* a callable */
     PyObject *known_dtype; /* the last dtype that `has_dtype` accepted */
-    PyObject *streams;     /* by (context, handle), for as long as they stay the same stream */
+    PyObject *streams;     /* a cache of StreamRefs by (context, handle), which Python fills */
     PyObject *current_stream, *in_inference_mode, *written;  /* callables */
     PyObject *is_neg, *is_conj, *untyped_storage, *data_ptr; /* the names of methods */
 } Exchange;
@@ -46,8 +46,8 @@ Stream *exchange_current(PyObject *object, PyObject *context, Place place) {
     Exchange *self = (Exchange *)object;
     PyObject *stream = NULL;
     uint64_t handle;
-    if (place.type != kDLCPU &&
-        PyDict_Size(self->streams)) { /* else PyTorch may not have started */
+    /* While `streams` is empty PyTorch may not have started on the GPU, so only Python asks it. */
+    if (place.type != kDLCPU && PyDict_Size(self->streams)) {
         PyObject *key = exchange_stream(object, place, &handle) < 0
                             ? NULL
                             : Py_BuildValue("OK", context, handle);

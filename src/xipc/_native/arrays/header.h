@@ -9,12 +9,11 @@ int write_header(char *header, size_t room, uint32_t form, PyObject *body, PyObj
 int check_head(const Head *head, size_t room);
 PyObject *encode_meta(PyObject *meta, Py_ssize_t body_bytes, size_t room);
 PyObject *decode_meta(const char *bytes, Py_ssize_t size);
-/* Messages often have the same shapes as the one before, so an end keeps the last that it decoded.
- */
+/* The last body that an end decoded. The next message often has the same. */
 typedef struct {
     PyObject *encoded, *contents;
     uint64_t nbytes;
-    int repeated; /* whether that one was like the one before it */
+    int repeated; /* it was the same as the body before it */
 } LastBody;
 /* (layouts, offsets, skeleton), if every array lies within `nbytes`. */
 PyObject *decode_body(LastBody *last, const char *bytes, size_t size, uint64_t nbytes);

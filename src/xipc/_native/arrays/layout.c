@@ -1,4 +1,5 @@
-/* Which bytes a shape and its strides reach. Shapes that change with every item defeat a cache. */
+/* Which bytes a shape and its strides reach. Python caches layouts, but shapes that change with
+ * every item miss that cache, so this is in C. */
 #include "arrays/layout.h"
 
 #define MAX_DIMENSIONS 64

@@ -14,7 +14,7 @@ typedef struct {
     Place place;
     char on_host;
     PyObject *framework, *resolved; /* the last answer of `resolve` */
-    Stream *tracked;                /* the last that `track` was told of */
+    Stream *tracked;                /* the last stream that was passed to `track` */
 } MessageMemory;
 
 /* A call's stream and framework. The other fields are borrowed from the tuple `held`. */

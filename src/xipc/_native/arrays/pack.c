@@ -8,8 +8,8 @@
 #include "sync/retirer.h"
 
 #define MOST_NAME_CHARS 1024
-/* Tensors above this size are left to PyTorch's allocator to keep, if possible. The host can run
- * ahead of their copies, so the retirer would hold many of them at once. */
+/* A tensor must outlast its copy. The host can run far ahead of the GPU, so the retirer would hold
+ * many at once. Above this size PyTorch's allocator is asked to delay its reuse instead. */
 #define LARGE (2 << 20)
 
 typedef struct {

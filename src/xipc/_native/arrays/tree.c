@@ -40,7 +40,7 @@ static long form_of(PyObject *node) {
     if (PyDict_CheckExact(node)) return DICT;
     if (PyList_CheckExact(node)) return LIST;
     if (PyTuple_CheckExact(node)) return TUPLE;
-    static PyObject *leaf_class; /* the last one, which is the next one's too as a rule */
+    static PyObject *leaf_class; /* that of the last leaf: a tree's leaves are mostly alike */
     if (OBJECT(Py_TYPE(node)) == leaf_class) return LEAF;
     PyObject *form = PyObject_CallFunctionObjArgs(linked.form_of, Py_TYPE(node), NULL);
     long number = form ? PyLong_AsLong(form) : -1;

@@ -41,8 +41,7 @@ static int found(Receiving *self, Next *next, int slot, uint64_t seq) {
     return 1;
 }
 
-/* Whether the caller itself holds what would have to be released before another message can come.
- */
+/* Whether waiting would deadlock, as the caller itself holds the slots that must be released. */
 static int holds_up_itself(const Receiving *self, uint64_t task) {
     const Ring *ring = &self->ring;
     const int first = ring->max_held ? 0 : (int)((self->next_seq - 1) % (uint64_t)ring->slots);
@@ -60,8 +59,8 @@ static int holds_up_itself(const Receiving *self, uint64_t task) {
 static int look(Receiving *self, Next *next) {
     Ring *ring = &self->ring;
     Cell *filled = ring->filled->cell, *done = self->done->cell;
-    const unsigned failed =
-        cell_failure(filled); /* read first, as a message may come just before it */
+    /* The failure is read first, so that a message sent just before it is still seen. */
+    const unsigned failed = cell_failure(filled);
     const uint64_t promised = cell_promised(filled), end = atomic_load(&ring->control[END]),
                    seq = self->next_seq;
     if (check_connected(self) < 0) return -1;
@@ -82,7 +81,8 @@ static int look(Receiving *self, Next *next) {
             return await(next, self->done, cell_promised(done) + 1, 1);
         return found(self, next, slot, seq);
     }
-    /* With the sender gone nothing is overwritten, and this side's signal no longer counts. */
+    /* Unfinished releases count against `max_held`, unless `done` has failed: the sender has then
+     * gone, and overwrites nothing. */
     const uint64_t finished = cell_value(done);
     if (self->tickets + (uint64_t)slots_held(self) >= finished + (uint64_t)ring->max_held &&
         !cell_failure(done))
@@ -187,7 +187,7 @@ static int fill_in(Message *message, const Next *next, const Route *route,
                              PyTuple_GetItem(contents, 1), deadline, &use);
     Slot *slot = &self->slot[next->slot];
     if (slot->state == TAKEN) REPLACE(slot->use, use);
-    else Py_XDECREF(use); /* it was closed meanwhile */
+    else Py_XDECREF(use); /* another thread closed the receiver meanwhile */
     if (arrays && slot->state == TAKEN && route->exchange != Py_None) {
         REPLACE(slot->exchange, Py_NewRef(route->exchange));
         REPLACE(slot->tensors, Py_NewRef(arrays));
@@ -214,7 +214,7 @@ static void after_failure(Receiving *self, const Next *next) {
 
 static PyObject *deliver(Receiving *self, const Next *next, const Route *route,
                          const Deadline *deadline, uint64_t task) {
-    /* Tensors can be made first, which gives the sender's write time to land and spare the wait. */
+    /* Making GPU tensors reads no data, so it goes first: the slot may be filled by then. */
     const int tensors_first =
         memory_makes_tensors(&self->ring.memory, route) && !self->ring.memory.on_host;
     hold(self, next, route->stream, task);
@@ -279,8 +279,9 @@ static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t coun
         Cell *filled = ring->filled->cell;
         if (result > 0 && task && on_the_cpu && cell_value(filled) < next.seq &&
             !cell_failure(filled)) {
-            hold(self, &next, route.stream,
-                 task); /* or under `latest`, newer ones could starve it */
+            /* The slot is kept during the wait. Under `latest`, each retry would else turn to a
+             * newer message, which is unfinished too. */
+            hold(self, &next, route.stream, task);
             set_slot_state(self, next.slot, RETURNED);
             result = await(&next, ring->filled, next.seq, 0);
         }
@@ -461,7 +462,7 @@ static int receiving_init(Receiving *self, PyObject *args, PyObject *kwargs) {
     return self->slot ? 0 : discard(PyErr_NoMemory());
 }
 
-/* The user's attributes on a slot's tensors are the only way back to this object. */
+/* Only a slot's tensors can lead back to this object, by attributes that the user sets on them. */
 static int receiving_traverse(Receiving *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(OBJECT(self)));
     for (int slot = 0; self->slot && slot < self->ring.slots; slot++)

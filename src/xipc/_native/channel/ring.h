@@ -18,7 +18,7 @@ typedef struct {
     unsigned born;
     char closed;
     /* The turn. Threads get it in the order in which they asked. */
-    char turn_wanted; /* by someone who watches `filled` for an interrupt */
+    char turn_wanted; /* a task waits for it, and is woken by interrupting `filled` */
     uint64_t turn;    /* the thread that has it, or 0 */
     struct Waiter *waiters;
     Stream *latest; /* the last stream that was given work */

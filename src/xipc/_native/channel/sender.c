@@ -31,12 +31,13 @@ typedef struct {
     Ring ring;
     PyObject *members; /* a tuple, which is replaced and never changed */
     PyObject *retirer;
-    PyObject *last_plan;                  /* of the last reservation */
-    uint64_t published, sent, sent_bytes; /* slots; then messages and transfers; their bytes */
-    uint64_t attempts;                    /* messages begun, whether or not they were published */
+    PyObject *last_plan;       /* of the last reservation */
+    uint64_t published;        /* slots, so a transfer counts once for each part */
+    uint64_t sent, sent_bytes; /* messages and whole transfers */
+    uint64_t attempts;         /* messages begun, whether or not they were published */
     int newest_slot;
     char in_transfer, requires_receiver;
-    char unpublished; /* the last stream may have work on a slot that no message accounts for */
+    char unpublished; /* a slot was acquired and not published, and `latest` may be writing it */
 } Sending;
 
 extern PyTypeObject *receiver_row_type, *reservation_type;
@@ -232,7 +233,7 @@ static PyObject *publish(Sending *self, int slot, Stream *stream, int form, PyOb
         write_header(slot_header(ring->control, slot), HEADER_ROOM, (uint32_t)form, body, meta) < 0)
         return NULL;
     const uint64_t seq = self->published + 1;
-    /* A close in the meantime has put the channel's end ahead of this message. */
+    /* Submitting releases the GIL. If another thread closes meanwhile, END takes this number. */
     if (timeline_submit(ring->filled, stream, seq, state) < 0 || check_open(self) < 0) return NULL;
     if (ring->max_held) {
         self->newest_slot = slot;
@@ -254,8 +255,8 @@ static PyObject *sending_blocker(Sending *self, int on_the_cpu) {
         return NULL;
     }
     if (self->ring.turn) return turn_blocker(&self->ring);
-    Cell *filled =
-        self->ring.filled->cell; /* the caller would have to follow the last message's stream */
+    Cell *filled = self->ring.filled->cell;
+    /* A copy by the CPU must wait until the last message's stream has written `filled`. */
     if (on_the_cpu && cell_value(filled) < self->published && !cell_failure(filled))
         return blocker(self->ring.filled, self->published, 0);
     uint64_t previous;
@@ -399,7 +400,7 @@ static PyObject *py_end(PyObject *object, PyObject *cleanly) {
     Ring *ring = &self->ring;
     if (!ring->closed && cleanly == Py_True) {
         atomic_store(&ring->control[END], self->published + 1);
-        cell_promise(ring->filled->cell, self->published + 1); /* to wake them */
+        cell_promise(ring->filled->cell, self->published + 1); /* wakes the receivers */
         ring_bells(self);
     }
     ring->closed = 1;

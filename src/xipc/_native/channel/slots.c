@@ -95,7 +95,7 @@ void put_back_slot(Receiving *self, int index, uint64_t seq) {
         set_slot_state(self, index, DUE);
     } else if (!self->ring.max_held) {
         set_slot_state(self, index, RETURNED);
-    } else { /* a newer one may have come by the next call */
+    } else { /* under `latest` it is let go: the next call may find a newer message */
         if (self->next_seq == seq + 1) self->next_seq = seq;
         else self->dropped++;
         atomic_store(&self->row[TICKET(index)], 0);

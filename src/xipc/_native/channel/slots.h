@@ -26,7 +26,7 @@ typedef struct {
     int count[RETURNED + 1]; /* slots in each state */
     uint64_t releasing;      /* the thread that is submitting tickets, or 0 */
     char holds_parts;        /* some slot of a transfer may be held */
-    char paused; /* that transfer timed out before its first bytes, and is still the next */
+    char paused;             /* a transfer timed out before its first bytes, and is to be resumed */
     LastBody last;
     int last_slot; /* where the last message was */
 } Receiving;

@@ -65,7 +65,7 @@ static void relax(void) {
 }
 
 /* Returns when `word` has reached `value`, the cell has failed, or `budget` seconds have passed.
- * `waited` carries the back-off on from an earlier call. */
+ * `waited` is how long earlier calls for the same wait have slept: polls get rarer with it. */
 void cell_sleep(Cell *cell, _Atomic uint64_t *word, uint64_t value, double budget, double waited) {
     SharedCell *shared = cell->shared;
     const double start = now();

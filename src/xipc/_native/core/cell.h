@@ -12,13 +12,14 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Above every legal value, and still positive for CUDA's signed comparison. */
+/* The word of a failed cell. It is above every legal value, so it ends every stream's wait, and is
+ * still positive for CUDA's signed comparison. */
 #define POISON (UINT64_C(1) << 62)
 #define MAX_WRITERS 448
 
 enum { EXPORTER_LOST = 1, WRITER_LOST, OWNER_CLOSED }; /* why a cell has failed */
 
-/* One signal in a shared page. This layout is a released format: see docs/formats.md. */
+/* One signal in a shared page. */
 typedef struct {
     _Atomic uint64_t value;
     _Atomic uint64_t verdict;  /* 0, or cause << 62 | the last good value */
@@ -44,8 +45,8 @@ typedef struct {
     uint64_t value;
 } AwaitedWord;
 
-/* What a Watch is of: the cell's word, which a stream may write without waking anyone; its promise;
- * or its word, when only the host writes that. */
+/* What a wait looks at. STREAM_WORD is the cell's word, which must be polled, since a stream's
+ * write wakes nobody. PROMISE is its promise. HOST_WORD is a word that only the host writes. */
 enum { STREAM_WORD, PROMISE, HOST_WORD };
 
 uint64_t cell_value(const Cell *cell); /* after a failure, the last good one */

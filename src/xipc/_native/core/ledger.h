@@ -10,8 +10,8 @@
  * So a helper that was stopped, and goes on long afterwards, changes nothing.
  *
  * A step may see a mixture of old and new values, or damage. It must survive any: it is run again
- * if `head` has moved, and otherwise `broken` is reported. The layout is a format: see
- * docs/formats.md. Nothing here needs Python, but a writer takes one step at a time. */
+ * if `head` has moved, and otherwise `broken` is reported. Each writer has one log, and so must
+ * take one step at a time. */
 #pragma once
 
 #include <stdatomic.h>

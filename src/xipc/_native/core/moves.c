@@ -36,7 +36,7 @@ static int is_settled(Step *step, Move *move, uint32_t record) {
     return 0;
 }
 
-/* A request stays until its reply is whole, since the worker may yet die. */
+/* A request keeps its room until its reply is written, to be delivered again if the worker dies. */
 static int awaits_its_reply(Step *step, Move *move, uint32_t record) {
     return !arena_of(step, record) && ledger_get(step, OF(record, OUTCOME)) == REPLIED &&
            state_of(step, REPLY_TO(step, record)) == READY &&
@@ -166,7 +166,8 @@ int claim_record(Step *step, Move *move) {
     const int refusal = why_no_room(step, move, record);
     if (refusal) return refusal;
     free_drained(step, move, 0);
-    if (record && state_of(step, record) != FREE) return NO_RECORD; /* one was given up */
+    /* An earlier reply was given up, and its stream has not finished with the record. */
+    if (record && state_of(step, record) != FREE) return NO_RECORD;
     if (!record) {
         if (!(record = take_spare(step))) return NO_RECORD;
         ledger_set(step, OF(record, PRODUCER), ME(step));
@@ -272,7 +273,7 @@ int put_back_record(Step *step, Move *move) {
 
 /* Requests. */
 
-/* Takes the reply. If the request has failed instead, that is its `outcome`. */
+/* Takes the reply. If the request has failed, it takes nothing, and `found.outcome` says how. */
 int collect_reply(Step *step, Move *move) {
     const uint32_t item = move->record, reply = REPLY_TO(step, item);
     if (ledger_get(step, OF(item, ASKER)) != ME(step)) return STALE;
@@ -323,8 +324,8 @@ static int clear_up(Step *step, Move *move, uint32_t record) {
     return published;
 }
 
-/* Takes an item and its reply from a member whose process has exited. `outcome` is the count that
- * the item went to, if it is one to report. */
+/* Takes an item and its reply from a member whose process has exited. If the item is now
+ * counted as LOST, UNFINISHED or REDELIVERED, `found.outcome` is that count's index. */
 int dismiss_item(Step *step, Move *move) {
     const uint32_t item = move->record, reply = REPLY_TO(step, item);
     int unanswered = 0;

@@ -1,13 +1,13 @@
-/* What the members of a queue share. The pages are a format: see docs/formats.md.
+/* What the members of a queue share.
  *
  * Every item has a record, and a second one for its reply. A record says where its bytes lie in an
  * arena, and which member holds it. The records are a ledger, so every move is one whole step:
  *
  *   FREE -> WAITING -> FILLING -> READY -> TAKEN -> DRAINING -> SPENT -> FREE
- *          for room    producer           consumer  its stream   the reply is still about
+ *          for room    producer           consumer  its stream   its reply is still in use
  *
  * A holder whose stream is busy raises its record's `wanted`, has the stream write that number to
- * `reached`, and makes its move as `marked`. The record is settled when the two agree. Only a
+ * `reached`, and sets `marked` in its move. The record is settled when the two agree. Only a
  * settled item is taken, and only settled space is reused. So no stream ever waits for another
  * process, and what a dead one left unfinished is known exactly.
  *
@@ -35,7 +35,7 @@ enum {
     IN_HAND,
     READY_LIST = 6,
     DRAINING_LIST = 8,
-    PUT = 10, /* these counts are wide */
+    PUT = 10, /* the counts from here on take two words */
     PUT_BYTES = 12,
     DONE = 14,
     FAILURES = 16,
@@ -76,9 +76,9 @@ enum {
     RECORD_WORDS = 16
 };
 
-/* UNLISTED waits too, but has no place among the waiters. */
+/* A record's states. An UNLISTED one waits for room too, but is not in WAITING_LIST. */
 enum { FREE, UNLISTED, WAITING, FILLING, READY, TAKEN, DRAINING, SPENT };
-enum { NO_REQUEST, ASKED, REPLIED, REFUSED, GIVEN_UP }; /* outcomes */
+enum { NO_REQUEST, ASKED, REPLIED, REFUSED, GIVEN_UP }; /* a record's OUTCOME */
 
 #define OF_ARENA(arena, word) (ARENAS + ARENA_WORDS * (uint32_t)(arena) + (word))
 #define OF(record, word) (RECORDS + RECORD_WORDS * ((record) - 1) + (word))
@@ -91,7 +91,7 @@ typedef struct {
 } Mark;
 
 typedef struct {
-    _Atomic uint64_t news; /* of a reply: it rises whenever the asker should look */
+    _Atomic uint64_t news; /* in a reply's header: rises whenever the asker should look again */
     Head head;
 } ItemHeader;
 
@@ -106,7 +106,7 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t head;
     char reserved[504];
-    SharedCell arrivals, room; /* a promise counts the news, for consumers and for producers */
+    SharedCell arrivals, room; /* consumers and producers sleep on these cells' promises */
     char more_reserved[2560];
     MemberRow rows[MOST_WRITERS];
     SharedCell answers[MOST_WRITERS]; /* where each member's askers sleep */

@@ -12,12 +12,13 @@ void row_release(_Atomic uint64_t *row, int slot, uint64_t ticket, uint64_t seq)
 
 int row_holds_up(_Atomic uint64_t *row, const Cell *done, int slot, uint64_t seq, int host_waits,
                  Awaited *awaited) {
-    const uint64_t promised = cell_promised(done); /* first: a later promise then ends the wait */
+    /* The promise is read before the row, so any release that this misses will raise it. */
+    const uint64_t promised = cell_promised(done);
     const int released = promised == LEFT || atomic_load(&row[RELEASED(slot)]) >= seq;
     const uint64_t ticket = atomic_load(&row[TICKET(slot)]);
     if (released && cell_value(done) >= ticket) return 0;
-    if (cell_failure(done))
-        *awaited = (Awaited){0, 0}; /* its kernels may run until it has exited */
+    /* A dead receiver's kernels may read the slot until its process has exited. */
+    if (cell_failure(done)) *awaited = (Awaited){0, 0};
     else if (!released || ticket > promised)
         *awaited = (Awaited){promised + (promised < UINT64_MAX), 1};
     else if (host_waits) *awaited = (Awaited){ticket, 0};

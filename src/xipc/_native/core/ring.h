@@ -28,7 +28,7 @@ enum { MESSAGE = 1, BEGIN, PART };       /* the forms of a slot */
 
 typedef struct {
     uint64_t value; /* of `done`; 0 to wait for the receiver's process to exit */
-    int promise;
+    int promise;    /* the promise of that value is enough */
 } Awaited;
 
 char *slot_header(_Atomic uint64_t *control, int slot);

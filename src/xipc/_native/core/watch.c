@@ -24,7 +24,7 @@ typedef struct {
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static Watch *watches;
 static _Atomic uint32_t nudges;
-static Watch *slept_on; /* where the thread sleeps, if it can sleep on only one futex */
+static Watch *slept_on; /* whose futex the thread sleeps on, where it can have only one */
 static int started, can_sleep_on_many = 1;
 
 static void lock(void) { pthread_mutex_lock(&mutex); }

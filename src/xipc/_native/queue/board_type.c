@@ -66,7 +66,7 @@ static PyObject *py_check_owner(PyObject *self, PyObject *unused) {
     return board_check_owner((Board *)self, 0) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-/* The rest happens once for a member, a death or a look at the statistics. */
+/* The rest is for joining, leaving, deaths and statistics, and need not be fast. */
 
 static PyObject *py_entries(PyObject *self, PyObject *unused) {
     PyObject *list = PyList_New(0);

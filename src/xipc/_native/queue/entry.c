@@ -66,7 +66,8 @@ static int give_up(Entry *self, int role, int marked, PyObject *why) {
     if (role <= IS_NEW) return MADE;
     if (role == HOLDS && is_item(self)) {
         board->holding--;
-        move.failed = self->is_request ? !self->replied : why || !self->stream; /* or dropped */
+        /* An entry has no stream if its item was dropped without a release. */
+        move.failed = self->is_request ? !self->replied : why || !self->stream;
         if (self->is_request && !self->replied) write_failure(self, why);
     }
     return make_move(&board->queue, &move);
@@ -95,7 +96,7 @@ static void abandon(Entry *self) {
         return;
     }
     Entry *heir = entry_new(self->board, NULL);
-    if (!heir) return PyErr_Clear(); /* never freed, rather than freed too soon */
+    if (!heir) return PyErr_Clear(); /* a leak is safer than freeing what a stream uses */
     heir->role = self->role;
     heir->record = self->record;
     heir->seen = 1;
@@ -274,7 +275,7 @@ static PyObject *py_release(PyObject *object, PyObject *why) {
     if (why != Py_None && !expect_type(why, &PyBytes_Type)) return NULL;
     if (rejoin(self) < 0) return NULL;
     if (self->role != HOLDS) Py_RETURN_NONE;
-    self->role = ENDED; /* for other threads, while this one is in the driver */
+    self->role = ENDED; /* so that no other thread releases it while this one is in the driver */
     const int marked = mark(self, MAYBE_IDLE);
     if (marked < 0) {
         self->role = HOLDS;

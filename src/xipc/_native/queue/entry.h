@@ -21,7 +21,7 @@ struct Entry {
     uint32_t record, units, attempt;
     uint64_t start, nbytes;
     char is_request, replied;
-    char delivered, seen; /* the user's object has been made, and the user has touched it */
+    char delivered, seen; /* Python has made its Item or Reply; the user has touched that */
 };
 
 extern PyTypeObject *entry_type;

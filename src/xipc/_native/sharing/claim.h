@@ -9,7 +9,7 @@ typedef struct {
     PyObject *table, *grant;
     Claim claim;
     unsigned born;
-    _Atomic int shared; /* it ends only when its last reference goes */
+    _Atomic int shared; /* Python has booked it, so only its last reference ends it */
 } ClaimObject;
 
 extern PyTypeObject *claim_type;

@@ -63,7 +63,8 @@ static int add_leaf(Exporter *self, Manifest *manifest, PyObject *identity, PyOb
     return result;
 }
 
-/* The manifest's ties. A few tensors are compared here, which spares most exports a call. */
+/* The manifest's ties: which tensors share a storage. Python is asked only if two do, or if there
+ * are too many to compare in pairs. */
 static PyObject *ties_among(PyObject *keepers) {
     const Py_ssize_t count = PyList_Size(keepers);
     int maybe = count > MOST_TABLE_LEAVES;

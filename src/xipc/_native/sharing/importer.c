@@ -83,8 +83,8 @@ static long long number(PyObject *tuple, Py_ssize_t index) {
     return PyLong_AsLongLong(PyTuple_GetItem(tuple, index));
 }
 
-/* A region's mapping, which `lease` then keeps. NULL if there is none. The row must be the one that
- * it was mapped from, or booking would refuse an import that has succeeded. */
+/* A region's mapping, which `lease` then keeps. NULL if there is none. The grant must describe
+ * the region exactly as when it was mapped. Booking checks that too, but too late to refuse. */
 static PyObject *mapping_of(BareLease *lease, PyObject *region) {
     enum { ID };
     PyObject *fields = fields_of(region, linked.region), *mapping = NULL;

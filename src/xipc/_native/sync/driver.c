@@ -31,8 +31,8 @@ enum {
 };
 enum { STREAM, PTR, VALUE, DST, SRC, NBYTES, EVENT, OUT, OPERANDS };
 
-/* Integers and pointers travel in the same 8-byte places, and a callee ignores those it does not
- * take. */
+/* Every entry point is called as this one type. That works since the ABI passes integers and
+ * pointers alike, in 8 bytes each, and a callee ignores arguments beyond its own. */
 typedef int (*Function)(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t,
                         uint64_t, uint64_t, uint64_t, uint64_t);
 
@@ -178,7 +178,7 @@ int driver_idle(Calls *calls, uint64_t stream) {
     return in_python(calls->driver, "stream_done", "(K)", stream);
 }
 
-/* A capture goes to Python, since whether these calls can be captured depends on the driver. */
+/* During a graph capture the backend's method is called: only it knows if its driver can. */
 static int on_word(Calls *calls, int name, const char *method, uint64_t stream, uint64_t ptr,
                    uint64_t value, int capturing) {
     if (load(calls) < 0) return -1;
@@ -359,7 +359,8 @@ static PyMethodDef calls_methods[] = {
 DEFINE_TYPE(calls, Calls, .name = IN_EXT("Calls"), .new = calls_new, .methods = calls_methods,
             .dealloc = calls_dealloc);
 
-/* The host backend's entry point for copies. Its other streams are Python's threads. */
+/* The host backend's entry point for copies on the default stream, which is the calling thread. It
+ * fails for any other stream, and the backend's method then hands it to that stream's thread. */
 static int copy_on_the_caller(void *dst, const void *src, size_t nbytes, uint64_t stream) {
     if (!stream) memmove(dst, src, nbytes);
     return stream != 0;

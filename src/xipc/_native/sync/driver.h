@@ -39,7 +39,7 @@ int driver_copy(Calls *calls, uint64_t stream, const Copy *copies, size_t count)
 /* One copy, which may cast, and whose `nbytes` are those written. 0 if the driver cannot cast. */
 int driver_copy_or_cast(Calls *calls, uint64_t stream, const Copy *copy, unsigned casts);
 int driver_enter_background(Calls *calls);
-/* The retirer's thread alone uses events. It gives each one back, even if the record failed. */
+/* Only the retirer's thread uses events. It passes each to `driver_spare`, even after a failure. */
 int driver_record(Calls *calls, uint64_t stream, Event *event);
 int driver_reached(Calls *calls, const Event *event);
 void driver_spare(Calls *calls, Event *event);

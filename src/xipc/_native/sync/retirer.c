@@ -10,7 +10,7 @@
 #define POLL_LONGEST 20e-3
 #define MOST_FAILURES 8
 
-/* One stream, for one batch. */
+/* Follows one stream for all the items of one batch. */
 typedef struct Follower {
     struct Follower *next;
     Calls *calls;
@@ -73,9 +73,9 @@ static void add_stream(Item *item, Stream *stream) {
 static int retire(Retirer *self, Stream *stream, PyObject *kept, PyObject *claim) {
     Item *item = new_item(kept, 1);
     if (!item) {
-        Py_INCREF(kept);
+        Py_INCREF(kept); /* a leak is safer than freeing what a stream still uses */
         return -1;
-    } /* never freed, rather than freed too soon */
+    }
     if (stream) add_stream(item, stream);
     item->claim = Py_XNewRef(claim);
     push(self, item);
@@ -157,7 +157,7 @@ static int step(Follower *follower) {
     return driver_reached(calls, &follower->event);
 }
 
-/* One failure may mean no more than that a capture came and went. */
+/* A graph capture that begins and ends during a step can fail it, though the stream is healthy. */
 static int try_again(Follower *follower) {
     PyGILState_STATE gil = PyGILState_Ensure();
     PyErr_Clear();
@@ -201,7 +201,8 @@ static int advance(Retirer *self) {
     return advanced;
 }
 
-/* Returns whether Python wants any of them back. */
+/* Moves the items whose streams are through to `through`, and ends their claims. Returns whether
+ * any is to be handed back to Python. */
 static int pass_on_finished(Retirer *self) {
     Item *finished = NULL, **end = &finished, **link = &self->waiting;
     int wanted_back = 0;

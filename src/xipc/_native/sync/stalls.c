@@ -5,14 +5,14 @@
 
 #include <pthread.h>
 
-#define CALL_TIME 0.25 /* however short the time-out, an ordinary free gets to finish */
+#define CALL_TIME 0.25 /* a wait allows this long for a free, even if its time-out is shorter */
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static Waits *pending;
 static int callers;              /* calls under way that a wait would stall */
 static int arriving;             /* waits that are about to be pending, and so keep new calls out */
 static _Atomic uint64_t marking; /* the thread that is putting a marker on the default stream */
-static _Thread_local int own_calls; /* a finaliser can run inside a call */
+static _Thread_local int own_calls; /* this thread's share: a finaliser can wait inside one */
 
 static void lock(void) { pthread_mutex_lock(&mutex); }
 static void unlock(void) { pthread_mutex_unlock(&mutex); }

@@ -2,7 +2,8 @@
 #include "sync/stream.h"
 #include "core/clock.h"
 
-/* No other thread can name a thread's own default stream, but the default stream waits for it. */
+/* No other thread can name a thread's own default stream. Others get the device's default stream in
+ * its place, since work there follows the work on every thread's own. */
 uint64_t stream_handle(const Stream *stream) {
     return stream->thread && stream->thread != this_thread() ? 0 : stream->given;
 }

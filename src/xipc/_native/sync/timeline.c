@@ -63,7 +63,7 @@ static int submit(Timeline *self, Stream *stream, uint64_t value, int state, int
     state = write_or_skip(stream, self->ptr, value, may_be_idle, on_capture);
     self->writing--;
     if (state < 0) return -1;
-    if (state == IS_CAPTURING) return CAPTURED; /* nothing is submitted until its launch */
+    if (state == IS_CAPTURING) return CAPTURED; /* the write happens when the graph is launched */
     if (state == IS_IDLE) cell_raise(self->cell, self->cell->word, value);
     else if (value > self->written) self->written = value;
     return SUBMITTED;
@@ -80,7 +80,8 @@ int write_unless_idle(Stream *stream, uint64_t ptr, uint64_t value, int state) {
     return state == IS_CAPTURING ? refuse_capture() : state;
 }
 
-/* The caller is to promise the value. `state` is BUSY if it has just given the stream work. */
+/* The caller must then promise the value. It passes BUSY if it has just given the stream work,
+ * which spares a query, and else MAYBE_IDLE. */
 int timeline_submit(Timeline *self, Stream *stream, uint64_t value, int state) {
     return submit(self, stream, value, state, IGNORE);
 }

@@ -2,16 +2,15 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overload
 
 from xipc.backend import Kind, plugins
 from xipc.backend.errors import ClosedError, PeerLostError
-from xipc.channel.opening import OpenChannel
 from xipc.channel.receiver import Receiver
 from xipc.channel.receiver_ring import ReceiverRing
-from xipc.channel.sender import Sender, make_ring
+from xipc.channel.ring import ChannelWelcome
+from xipc.channel.sender import Sender, open_sender
 from xipc.memory import casts, copying, locate, modules
 from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
@@ -19,7 +18,7 @@ from xipc.memory.layout import parse_layout
 from xipc.memory.locate import Inspection
 from xipc.memory.storage import Storage
 from xipc.memory.views import Reader
-from xipc.queue.joining import join
+from xipc.queue.joining import join_queue
 from xipc.queue.owner import Owner
 from xipc.queue.queue import Queue
 from xipc.runtime import fork
@@ -28,14 +27,16 @@ from xipc.runtime.block import addresses
 from xipc.runtime.context import BackendStatus, Context, choose_backend, context_of, status
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
-from xipc.runtime.hints import FrameworkName, Policy
+from xipc.runtime.hints import AnyArray, FrameworkName, Policy
 from xipc.runtime.weak import note_weakly, still_alive
+from xipc.service.joining import join
+from xipc.service.service import Service, Site
 from xipc.sharing import caches, driver_handles
 from xipc.sharing.driver_handles import NativeHandle
 from xipc.sharing.exporting import server
 from xipc.sharing.exporting.manifest import offer_of
 from xipc.sharing.importing import warm
-from xipc.sharing.importing.rebuild import Import
+from xipc.sharing.importing.importer import Imported, import_tree
 from xipc.sharing.protocol import names, tree
 from xipc.sharing.protocol.handle import Handle, secret_in, stem_of
 from xipc.sharing.protocol.socket_dir import default_folder
@@ -59,6 +60,7 @@ _Closable = TypeVar(
 _Module = TypeVar("_Module")
 _Own = TypeVar("_Own", bound=Array | Buffer | Event | Signal)
 _OnLost: TypeAlias = Callable[[PeerLostError], object]
+_ONE_LEAF = tree.flatten(object())[0]
 
 
 def open(backend: str = "auto", device: int = 0) -> "Device":
@@ -111,9 +113,7 @@ class Device:
         self._shortcut: server.Shortcut | None = None
         self._importers = warm.importers_of(context)
         self._made: set[weakref.ref[Any]] = set()
-        self._channels: set[OpenChannel] = set()
-        self._publishers: set[Versions] = set()
-        self._queues: set[Owner] = set()
+        self._services: set[Service[Any]] = set()
         self._shared_counters: set[weakref.ref[Counter]] = set()
 
     def __repr__(self) -> str:
@@ -126,8 +126,8 @@ class Device:
         if is_failure(error):  # peers must not take this for a job that is done
             for made in still_alive(self._made):
                 if isinstance(made, Queue):
-                    made._end(error)
-            self._end_senders(cleanly=False)
+                    made.__exit__(error_type, error, traceback)
+            self._end_services(cleanly=False)
             for made in still_alive(self._made):
                 if isinstance(made, Shareable):
                     note_exit(made, error)
@@ -470,11 +470,20 @@ class Device:
         if on_lost is not None and not callable(on_lost):
             raise TypeError(f"on_lost must be callable, not {type(on_lost).__name__}")
         index = None if device is None else integer("device", device)
-        call = Import(context, self._folder, framework, index, stream, Deadline(timeout))
-        result = call.run(handle, self._checked, on_lost)
-        for closable in call.closables:
+        imported = import_tree(
+            context,
+            self._folder,
+            handle,
+            Deadline(timeout),
+            self._checked,
+            framework=framework,
+            device=index,
+            stream=stream,
+            on_lost=on_lost,
+        )
+        for closable in imported.closables:
             self._own(closable)
-        return result
+        return imported.root
 
     def attach(
         self,
@@ -547,27 +556,10 @@ class Device:
             >>> dev.sender("camera", slot_bytes=1 << 20, policy="latest").slots
             6
         """
-        context, table = self._checked(), server.server_in(self._folder)
+        context = self._checked()
         names.check_name(name)
-        if type(require_receiver) is not bool:
-            raise TypeError("require_receiver must be True or False")
-        end = make_ring(context, slot_bytes, slots, policy, max_receivers, max_held)
-        end.name, end.requires_receiver = name, require_receiver
-        channel = OpenChannel(end, self._channels)
-        replaced = channel.note_replacement
-        handle = table.export(
-            self,
-            end.offer(),
-            name,
-            admit=end.admit,
-            on_replaced=replaced,
-            what="channel",
-            stats=end.stats,
-        )
-        channel.revoke = partial(server.revoke, self._folder, handle)
-        end.lender.export = partial(table.export, self, name=None)
-        end.lender.revoke = partial(server.revoke, self._folder)
-        sender = Sender(end, policy, channel)
+        sizes = slot_bytes, slots, policy, max_receivers, max_held
+        sender = open_sender(context, self._site(), name, *sizes, require_receiver)
         self._check_not_overtaken()
         return sender
 
@@ -588,9 +580,8 @@ class Device:
         """
         context = self._checked()
         names.check_name(name)
-        call = Import(context, self._folder, None, None, None, Deadline(timeout), "channel")
-        welcome = call.run(name, self._checked)
-        return self._own(Receiver(ReceiverRing(welcome, call.bell)))
+        joined = join(ChannelWelcome, context, self._folder, name, Deadline(timeout), self._checked)
+        return self._own(Receiver(ReceiverRing(joined)))
 
     def publisher(self, name: str | None, snapshots: int = 3, dtype: Any = None) -> Publisher:
         """Offer weights by version, to subscribers that take the newest when it suits them.
@@ -613,9 +604,7 @@ class Device:
         if name is None:
             return self._own(Publisher(context, None, cast))
         names.check_name(name)
-        versions = Versions(context, snapshots, self._folder, self)
-        publisher = Publisher(context, versions, cast)
-        versions.open(name, self._publishers)
+        publisher = Publisher(context, Versions(context, self._site(), name, snapshots), cast)
         self._check_not_overtaken()
         return publisher
 
@@ -680,9 +669,9 @@ class Device:
         if not create:
             if not (nbytes is max_items is reply_nbytes is None and retries == 2):
                 raise ValueError("a queue's sizes and retries are for its owner; pass create=True")
-            return self._own(Queue(join(context, self._folder, name, deadline, self._checked)))
-        owner = Owner(context, nbytes, reply_nbytes, max_items, retries)
-        owner.open(self._folder, name, self._queues)
+            board = join_queue(context, self._folder, name, deadline, self._checked)
+            return self._own(Queue(board))
+        owner = Owner(context, self._site(), name, nbytes, reply_nbytes, max_items, retries)
         return self._own(Queue(owner.board, owner))
 
     def export_native(self, obj: Any) -> NativeHandle:
@@ -822,20 +811,19 @@ class Device:
         for made in still_alive(self._made):
             if isinstance(made, Queue):  # before its owner, which takes nothing more once closed
                 made.close()
-        self._end_senders(cleanly=True)
+        self._end_services(cleanly=True)
         for counter in still_alive(self._shared_counters):
             self._context.reaper.start(counter.abandon())
         server.server_in(self._folder).retire(self)
         for made in still_alive(self._made):
             made.close()
 
-    def _end_senders(self, cleanly: bool) -> None:
-        for channel in list(self._channels):
-            channel.end(cleanly)
-        for versions in list(self._publishers):
-            versions.end(cleanly)
-        for owner in list(self._queues):
-            owner.close(cleanly)
+    def _end_services(self, cleanly: bool) -> None:
+        for service in list(self._services):
+            service.end(cleanly)
+
+    def _site(self) -> Site:
+        return Site(self._folder, self, self._services)
 
     def _counter_on(self, timeline: Timeline) -> Counter:
         counter = Counter(timeline)
@@ -857,3 +845,33 @@ class Device:
         assert storage.block is not None
         storage.block.spare_forked_children()
         return storage
+
+
+# What the integrations and the command need of a Device, beyond what users get.
+
+
+def context_in(dev: Device) -> Context:
+    return dev._context
+
+
+def folder_of(dev: Device) -> str:
+    return dev._folder
+
+
+def export_tensor(dev: Device, tensor: AnyArray, stream: object) -> Handle:
+    """As `dev.export(tensor, once=True, stream=stream)`, but quicker."""
+    shortcut = dev._shortcut if stream is None else None
+    usual = shortcut(_ONE_LEAF, [tensor], True) if shortcut else None
+    return usual or dev.export(tensor, once=True, stream=stream)
+
+
+def import_tensors(
+    dev: Device,
+    target: str,
+    deadline: Deadline,
+    stream: object = None,
+    on_lost: _OnLost | None = None,
+) -> Imported:
+    """As `dev.import_(target, "torch")`, with all else that is known of the import."""
+    place = dev._context, dev._folder, target, deadline, dev._checked
+    return import_tree(*place, framework="torch", stream=stream, on_lost=on_lost)

@@ -13,10 +13,10 @@ import pytest
 import standins
 import xipc
 from tensors import describe, layouts_of
-from xipc.channel.ring import HEADER_ROOM
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, contents, filled, held_stream, pattern
 from xipc.memory.views import Reader
+from xipc.transfer.headers import HEADER_ROOM
 
 ON_THE_GPU = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
 PLACES = ["host", pytest.param("cuda", marks=ON_THE_GPU)]

@@ -18,6 +18,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from msgspec.structs import replace
 
 import xipc
 from xipc.contract.queues import is_accounted_for
@@ -62,7 +63,7 @@ class Arena(RuleBasedStateMachine):
         self.corpses = []
 
     def join(self, number):
-        board = Board({**self.owner._common, "number": number, "id": number}, lambda _: None)
+        board = Board(replace(self.owner.welcome, number=number, id=number), lambda _: None)
         board.control.enter(number, number, Hello(number, ""))
         return board
 
@@ -227,7 +228,7 @@ class Arena(RuleBasedStateMachine):
     @rule(member=st.sampled_from(MEMBERS))
     def die(self, member):
         self.corpses += self.boards[member].entries()  # a dead process drops nothing
-        self.owner._dismiss(member, member, Hello(member, ""))
+        self.owner.take_back(member, member)
         self.boards[member] = self.join(member)
         for item in self.items:
             if item.asker and item.asker.member == member:

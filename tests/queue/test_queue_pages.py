@@ -92,9 +92,7 @@ def use_after_damage(dev, damage, seed):
             lambda: keep(chance.choice(requests).result(timeout=0)),
             lambda: chance.choice(held).release(),
             lambda: held[1].reply(source, timeout=0),
-            lambda: q._owner._dismiss(
-                chance.randint(2, 3), 0, xipc.sharing.protocol.messages.Hello(0, "")
-            ),
+            lambda: q._owner.take_back(chance.randint(2, 3), 0),
             q.stats,
         ]
         for _ in range(30):

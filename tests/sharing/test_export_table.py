@@ -102,7 +102,7 @@ def export_in_c(dev, tree, once=False):
 
 
 def only_in_c(dev, handle):
-    with mock.patch("xipc.device.Import", side_effect=InPythonError):
+    with mock.patch("xipc.device.import_tree", side_effect=InPythonError):
         return dev.import_(handle, "torch")
 
 

@@ -548,7 +548,7 @@ def import_to_keep(dev, handle, framework):
 def import_and_use(dev, handle, framework, only_in_c=False):
     """Whatever is accepted can be used: a damaged import must not surface in a later call."""
     if only_in_c:
-        with mock.patch("xipc.device.Import", side_effect=AssertionError):
+        with mock.patch("xipc.device.import_tree", side_effect=AssertionError):
             found = dev.import_(handle, framework)
     else:
         found = dev.import_(handle, framework, timeout=0.05)

@@ -15,7 +15,7 @@ import pytest
 import xipc
 from xipc.sharing.protocol import handle, transport, tree, version
 
-DIGESTS = {2: "f17d7bd11afa260d"}
+DIGESTS = {2: "e95817524e3afae0"}
 """Add a line for each new protocol. Change one only while no release has that protocol."""
 SHARING_LAYERS = tuple(
     f"xipc.{name}." for name in ("sharing", "transfer", "service", "channel", "queue", "weights")

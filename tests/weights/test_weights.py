@@ -425,7 +425,7 @@ def come_and_go(dev):
     def at_rest():
         gc.collect()
         threads = [thread.name for thread in threading.enumerate()]
-        return not dev._publishers and not {"xipc-subscriber", "xipc-watcher"} & set(threads)
+        return not dev._services and not {"xipc-subscriber", "xipc-watcher"} & set(threads)
 
     use()
     eventually(at_rest, "the first pair has gone")

@@ -7,7 +7,7 @@ time. During a transfer it is the sender that keeps the memory in use.
 
 import copy
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -24,11 +24,12 @@ from xipc.runtime.block import Block, addresses, check_room_for, new_id
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.retirer import log
-from xipc.sharing.exporting.manifest import Offer, offer_of_blocks
+from xipc.service.service import Site
+from xipc.sharing.exporting.manifest import offer_of_blocks
 from xipc.sharing.exporting.session import open_sessions
 from xipc.sharing.exporting.spots import spots_of
 from xipc.sharing.importing.client import Connection
-from xipc.sharing.importing.rebuild import Import
+from xipc.sharing.importing.importer import import_tree
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import meant_as_handle
 from xipc.transfer import headers
@@ -85,10 +86,8 @@ class _Survey:
 class Lender:
     """A sender's one loan."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self.export: Callable[[Offer], str] | None = None
-        self.revoke: Callable[[str], object] = lambda handle: None
+    def __init__(self, context: Context, site: Site) -> None:
+        self._context, self._site, self._closed = context, site, False
         self._lock = threading.RLock()
         self._loan: Loan | None = None
         self._surveyed: tuple[NamedArrays, _Survey] | None = None
@@ -117,12 +116,12 @@ class Lender:
         with self._lock:
             loan, self._loan, self._surveyed = self._loan, None, None
         if loan is not None:
-            self.revoke(loan.handle)
+            self._site.revoke(loan.handle)
             for session in open_sessions():
                 session.evict(loan.number)
 
     def close(self) -> None:
-        self.export = None
+        self._closed = True
         self.forget()
 
     def _renew(self, named: NamedArrays) -> None:
@@ -147,9 +146,10 @@ class Lender:
         if self._loan is not None and self._loan[2:] == contents:
             return
         loan = None
-        if names and self.export is not None:
+        if names and not self._closed:
             check_room_for(blocks)
-            loan = Loan(new_id(), self.export(offer_of_blocks(list(blocks), encoded)), *contents)
+            handle = self._site.export(offer_of_blocks(list(blocks), encoded))
+            loan = Loan(new_id(), handle, *contents)
         self.forget()
         self._loan = loan
 
@@ -187,8 +187,7 @@ class Borrower:
             return blocks
         if not meant_as_handle(handle):
             raise messages.malformed("a loan with no handle")
-        call = Import(self._context, self._connection.address.folder, None, None, None, deadline)
-        match call.run(handle, lambda: None):
+        match import_tree(self._context, self._connection.address.folder, handle, deadline).root:
             case [[*buffers], bytes(places)] if all(type(b) is Buffer for b in buffers):
                 blocks = [block for buffer in buffers if (block := storage_of(buffer).block)]
             case _:

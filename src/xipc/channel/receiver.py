@@ -14,7 +14,7 @@ from xipc.backend.errors import (
 )
 from xipc.channel.parts.reader import TransferReader
 from xipc.channel.parts.unpack import Unpacker
-from xipc.channel.parts.views import Transfer, Views
+from xipc.channel.parts.views import Transfer, Views, end_soon_if_left, give_way
 from xipc.channel.receiver_ring import ReceiverRing
 from xipc.channel.ring import Form
 from xipc.memory import frameworks
@@ -423,14 +423,14 @@ class Receiver(Waitable, Generic[Data]):
         """A thread's own `recv_all` ends at its next receive. Another's may be in use."""
         ref = self._transfer
         transfer = None if ref is None else ref()
-        if (transfer is None or transfer._give_way()) and self._transfer is ref:
+        if (transfer is None or give_way(transfer)) and self._transfer is ref:
             self._transfer = None
 
     def _hurry_transfer(self) -> None:
         """For a look that takes nothing, and so leaves this thread's own `recv_all` alone."""
         ref = self._transfer
         if ref is not None and (transfer := ref()) is not None:
-            transfer._end_soon_if_left()
+            end_soon_if_left(transfer)
 
     def _begin_transfer(self, end: ReceiverRing, ref: StreamRef, deadline: Deadline) -> ext.Turn:
         if end.max_held:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from xipc._native import ext
 from xipc.backend.errors import (
@@ -15,57 +14,41 @@ from xipc.backend.errors import (
 from xipc.channel import ring as r
 from xipc.channel.loans import Borrower
 from xipc.channel.ring import Form, Ring
-from xipc.memory.buffer import Buffer
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.waking import Bell, Blocker
+from xipc.runtime.waking import Blocker
+from xipc.service.joining import Joined
+from xipc.service.members import READY
 from xipc.service.words import HostWords
 from xipc.sharing.protocol.messages import malformed
-from xipc.sync.counter import Counter, counter_of
-from xipc.sync.signal import Signal
+from xipc.sync.counter import counter_of
 from xipc.sync.timeline import Cause
 
 
-def field_of(welcome: Any, key: str, cls: type, low: int = 0, high: int = 1 << 62) -> Any:
-    value: Any = welcome.get(key) if isinstance(welcome, dict) else None
-    in_range = not isinstance(value, int) or low <= value <= high
-    if type(value) is not cls or not in_range:
-        raise malformed(f"a channel's {key} is missing or wrong")
-    return value
-
-
 class ReceiverRing(ext.Receiving, Ring):
-    def __init__(self, welcome: Any, bell: Bell | None) -> None:
-        if bell is None:
-            raise malformed("a channel with no bell")
-        slots = field_of(welcome, "slots", int, 1, r.MAX_SLOTS)
-        slot_bytes, max_held = (
-            field_of(welcome, "slot_bytes", int, 1),
-            field_of(welcome, "max_held", int, 0, slots),
-        )
-        self.id: int = field_of(welcome, "id", int)
-        first: int = field_of(welcome, "first", int, 1)
+    def __init__(self, joined: Joined[r.ChannelWelcome]) -> None:
+        welcome, self.bell = joined.welcome, joined.bell
+        self.id, slots, max_held, first = welcome.id, welcome.slots, welcome.max_held, welcome.first
         if max_held and first > 1:
             first -= 1  # the newest message is still there
-        self._done_signal: Signal = field_of(welcome, "done", Signal)
-        done: Counter = counter_of(self._done_signal)
+        self._done_signal, done = welcome.done, counter_of(welcome.done)
         self._done = done.timeline.cell
-        self.bell = bell
-        self._row = HostWords(welcome.get("row"), r.row_bytes(slots))
+        self._row = HostWords(welcome.row, r.row_bytes(slots))
         self._watches: list[ext.Watch] = []
-        counters = [counter_of(field_of(welcome, "filled", Signal)), done]
-        data, control = field_of(welcome, "data", Buffer), welcome.get("control")
-        fields = self.set_up(data, control, slots, slot_bytes, max_held, counters, self._row)
+        counters = [counter_of(welcome.filled), done]
+        fields = self.set_up(
+            welcome.data, welcome.control, slots, welcome.slot_bytes, max_held, counters, self._row
+        )
         super().__init__(fields, done.timeline, self._row.address, first)
         # A view can keep the lease alive, but a receiver that is gone must not hold up the sender.
         say_left = partial(self._done.promise, r.LEFT)
         self.context.reaper.retirer.when_dropped(self, done.lifetime.streams, say_left, done)
-        self.borrower = Borrower(self.context, self.storage.lease.connection)
+        self.borrower = Borrower(self.context, joined.connection)
         self.context.reaper.retirer.when_dropped(self, {}, self.borrower.forget)
-        self.sender = self.storage.lease.connection.exporter
-        self._row.store(r.READY, 1)
+        self.sender = joined.connection.exporter
+        self._row.store(READY, 1)
 
     def answer_loan(self, notice: bytes, deadline: Deadline) -> None:
-        self._row.store(r.READY, self.borrower.answer(notice, deadline))
+        self._row.store(READY, self.borrower.answer(notice, deadline))
 
     def arm(self, blocker: Blocker) -> list[ext.Watch]:
         """Silence the bell until `blocker` is met, while the result is held. Then check again.

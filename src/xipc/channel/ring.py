@@ -2,25 +2,28 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import Annotated
+
+from msgspec import Meta
 
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import aligned
 from xipc.memory.window import offset_of
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
+from xipc.service.joining import Positive, TicketWelcome
 from xipc.service.words import HostWords
 from xipc.sharing.protocol.messages import malformed
 from xipc.sync.counter import Counter
 from xipc.transfer.area import Area
+from xipc.transfer.headers import HEADER_BYTES
 
 MAX_SLOTS = 1024
-HEADER_BYTES = 256 * 1024
-HEADER_ROOM = HEADER_BYTES - 12  # after the form, and the sizes of the body and of the metadata
 
 ABORTED = 2
 """The word of the control block that has the last number of an abandoned transfer."""
-READY, TICKET = 0, 2
-"""Word indexes in a receiver's row: 0 until it is ready, and slot 0's ticket."""
+TICKET = 2
+"""The word of a receiver's row that has its ticket for slot 0."""
 LEFT = (1 << 62) - 1
 """What a receiver promises on its signal when it closes."""
 
@@ -44,13 +47,28 @@ def control_bytes(slots: int) -> int:
     return HEADER_BYTES * (1 + slots)
 
 
+class ChannelWelcome(TicketWelcome):
+    what = "channel"
+    data: Buffer
+    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)]
+    slot_bytes: Positive
+    max_held: Annotated[int, Meta(ge=0)]
+    """0 under the policy `block`."""
+    first: Positive
+    """The number of the first message that is sent after this receiver has joined."""
+
+    def __post_init__(self) -> None:
+        if self.max_held > self.slots:
+            raise ValueError("a receiver may hold more slots than there are")
+
+
 class Ring(Area):
     """The part of an end that is in Python. C calls `follow` when the end changes streams."""
 
     def set_up(
         self,
         data: Buffer,
-        control: object,
+        control: Buffer,
         slots: int,
         slot_bytes: int,
         max_held: int,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 from xipc._native import ext
 from xipc.backend.errors import ClosedError
 from xipc.channel import ring as r
-from xipc.channel.opening import OpenChannel
+from xipc.channel.owner import Channel
 from xipc.channel.parts.writer import TransferWriter
 from xipc.channel.sender_ring import SenderRing
 from xipc.memory import casts, frameworks
@@ -19,6 +19,7 @@ from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
 from xipc.runtime.hints import FrameworkName
+from xipc.service.service import Site
 from xipc.sharing import caches
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.stats import Stats
@@ -34,14 +35,20 @@ if TYPE_CHECKING:
 _MESSAGE = int(r.Form.MESSAGE)
 
 
-def make_ring(
+def open_sender(
     context: Context,
+    site: Site,
+    name: str,
     slot_bytes: int,
     slots: int | None,
     policy: str,
     max_receivers: int | None,
     max_held: int | None,
-) -> SenderRing:
+    require_receiver: bool,
+) -> "Sender":
+    """The arguments from `name` on are those of `Device.sender`."""
+    if type(require_receiver) is not bool:
+        raise TypeError("require_receiver must be True or False")
     slot_bytes = integer("slot_bytes", slot_bytes, least=1)
     if slots is not None:
         slots = integer("slots", slots, r.MAX_SLOTS + 1, least=1)
@@ -50,18 +57,22 @@ def make_ring(
     if policy == "block":
         if max_held is not None:
             raise ValueError('max_held is for policy="latest"; under "block", slots is the limit')
-        return SenderRing(context, slots or 3, slot_bytes, max_receivers, 0)
-    if policy != "latest":
+        slots, max_held = slots or 3, 0
+    elif policy == "latest":
+        max_held = 1 if max_held is None else integer("max_held", max_held, least=1)
+        max_receivers = max_receivers or (4 if slots is None else max(1, (slots - 2) // max_held))
+        needed = max_receivers * max_held + 2  # the newest message, and the one being written
+        if needed > (slots or r.MAX_SLOTS):
+            raise ValueError(
+                f'policy="latest" needs max_receivers * max_held + 2 = {needed} slots, and there '
+                f"can be only {slots or r.MAX_SLOTS}"
+            )
+        slots = slots or needed
+    else:
         raise ValueError(f'policy must be "block" or "latest", not {policy!r}')
-    max_held = 1 if max_held is None else integer("max_held", max_held, least=1)
-    max_receivers = max_receivers or (4 if slots is None else max(1, (slots - 2) // max_held))
-    needed = max_receivers * max_held + 2  # the newest message, and the one being written
-    if needed > (slots or r.MAX_SLOTS):
-        raise ValueError(
-            f'policy="latest" needs max_receivers * max_held + 2 = {needed} slots, and there can '
-            f"be only {slots or r.MAX_SLOTS}"
-        )
-    return SenderRing(context, slots or needed, slot_bytes, max_receivers, max_held)
+    end = SenderRing(context, site, name, slots, slot_bytes, max_held)
+    end.requires_receiver = require_receiver
+    return Sender(Channel(end, site, max_receivers), policy)
 
 
 class Sender:
@@ -70,15 +81,17 @@ class Sender:
     One that is dropped, or whose name was taken over, is closed when its last receiver has left.
     """
 
-    def __init__(self, end: SenderRing, policy: str, channel: OpenChannel) -> None:
+    def __init__(self, channel: Channel, policy: str) -> None:
+        end = channel.ring
         self._ring_end: SenderRing | None = end
-        self._policy, self._channel = policy, channel
+        self._channel: Channel | None = channel
+        self._policy, self._replaced = policy, False
         self._slots, self._slot_bytes = end.slots, end.slot_bytes
         self._context, self._packer = end.context, Packer(end.context)
         self._recall = Recall(self._packer, sending=True)
         self._born = fork.generation
         self._torch: Torch | None = None
-        channel.give_to(self, self._let_go)
+        channel.open_for(self, self._let_go)
 
     def __repr__(self) -> str:
         state = "" if self._ring_end else ", closed"
@@ -88,7 +101,7 @@ class Sender:
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
-        self._channel.end(cleanly=not is_failure(error))
+        self._end(cleanly=not is_failure(error))
 
     def __reduce__(self) -> Any:
         raise TypeError("a Sender cannot be pickled; send its name, and open a receiver")
@@ -106,7 +119,7 @@ class Sender:
     @property
     def receivers(self) -> list[int]:
         """The `Receiver.id` of each one that is connected."""
-        return [m.number for m in self._checked().members if m.present and m.row.load(r.READY)]
+        return [member.id for member in self._checked().members if member.ready]
 
     def stats(self) -> Stats:
         """Say what has been sent, and how far behind each receiver is.
@@ -116,7 +129,10 @@ class Sender:
             >>> tx.stats().depth
             1
         """
-        return self._checked().stats()
+        channel = self._channel
+        self._checked()
+        assert channel is not None
+        return channel.stats()
 
     def wait_for_receivers(self, n: int, timeout: float | None = None) -> None:
         """Block until enough receivers are connected.
@@ -148,7 +164,7 @@ class Sender:
         """
         end, number = self._checked(), integer("receiver", receiver)
         for member in end.members:
-            if member.number == number and not member.ignored:
+            if member.id == number and not member.ignored:
                 end.disconnect(member)
 
     @overload
@@ -351,7 +367,7 @@ class Sender:
             >>> list(rx)
             []
         """
-        self._channel.end(cleanly=True)
+        self._end(cleanly=True)
 
     def _send_tensors(
         self, flat: tuple[object, list[Any]], meta: Any, timeout: float | None, patient: bool
@@ -384,14 +400,22 @@ class Sender:
             end.sent_bytes += message.nbytes
             return seq
 
+    def _end(self, cleanly: bool) -> None:
+        if (channel := self._channel) is not None:
+            channel.end(cleanly)
+        self._let_go()
+
     def _let_go(self) -> None:
+        if (channel := self._channel) is not None:
+            self._replaced = channel.replaced
         self._ring_end = None
+        self._channel = None
 
     def _checked(self) -> SenderRing:
         end = self._ring_end
         if end is None:
             why = ": its name was exported again, and its last receiver has left"
-            raise ClosedError(f"this Sender is closed{why if self._channel.replaced else ''}")
+            raise ClosedError(f"this Sender is closed{why if self._replaced else ''}")
         if self._born != fork.generation:
             raise fork.inherited()
         return end

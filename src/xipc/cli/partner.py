@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from xipc.contract.probes import torch_device
-from xipc.device import Device
+from xipc.device import Device, context_in
 from xipc.memory.storage import CPU
 from xipc.runtime.hints import Foreign
 
@@ -62,9 +62,9 @@ def receive(pipe: Connection) -> Any:
 
 def torch_on(dev: Device) -> Foreign:
     """PyTorch, if it is installed and can compute on this device's memory; else `None`."""
-    like_cuda = dev._context.conventions.cuda_protocols  # the callers go on to use `torch.cuda`
+    like_cuda = context_in(dev).conventions.cuda_protocols  # the callers go on to use `torch.cuda`
     return importlib.import_module("torch") if like_cuda and torch_device(dev) else None
 
 
 def on_cpu(dev: Device) -> bool:
-    return dev._context.dlpack_device == CPU
+    return context_in(dev).dlpack_device == CPU

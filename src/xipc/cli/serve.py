@@ -16,6 +16,7 @@ import xipc
 from xipc.cli import checkpoint
 from xipc.cli.checkpoint import CheckpointError, Stored
 from xipc.cli.terminal import size
+from xipc.device import context_in, folder_of
 from xipc.memory import casts, dtypes
 from xipc.memory.layout import aligned, parse_layout
 from xipc.memory.views import Reader
@@ -32,7 +33,7 @@ _MOST_SETTINGS_BYTES = 32 << 20
 
 
 def run(dev: xipc.Device, target: str, name: str, revision: str | None, dtype: str | None) -> None:
-    names.check_free(dev._folder, name)
+    names.check_free(folder_of(dev), name)
     tensors = checkpoint.read(path := checkpoint.resolve(target, revision))
     if not tensors:
         raise CheckpointError(path, "it has no tensors")
@@ -111,7 +112,7 @@ class _StagingBuffer:
         if served == dtype:
             self._dev.copy(target[:nbytes], self._buffer[:nbytes], self.stream)
             return nbytes
-        count, context = nbytes // parse_layout((), dtype).nbytes, self._dev._context
+        count, context = nbytes // parse_layout((), dtype).nbytes, context_in(self._dev)
         view = Reader(context).read(self._buffer.view(count, dtype))
         layout = parse_layout(count, served)
         self._packer = self._packer or Packer(context)

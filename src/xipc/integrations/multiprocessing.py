@@ -20,7 +20,7 @@ from xipc.backend.errors import (
     WaitTimeoutError,
     XipcError,
 )
-from xipc.device import Device
+from xipc.device import Device, folder_of
 from xipc.integrations.devices import context_with, device_for
 from xipc.integrations.parcels import any_child_among, parcels, pickle_ttl
 from xipc.integrations.torch.reducers import keep_storages_in_place
@@ -29,10 +29,10 @@ from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
 from xipc.memory.window import Window, storage_of
 from xipc.queue.board import Board
-from xipc.queue.joining import join
+from xipc.queue.joining import join_queue
 from xipc.queue.owner import wait_while_drained
 from xipc.queue.pages import Control
-from xipc.queue.queue import Queue
+from xipc.queue.queue import Queue, board_of
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
@@ -80,7 +80,7 @@ class _Courier:
         counter = counter_of(thing) if isinstance(thing, Shareable) else None
         if counter is not None and counter.makers_exports is not None:
             note_weakly(counter.makers_exports, counter)
-        for export in server.own_exports(dev._folder, handle)[1]:
+        for export in server.own_exports(folder_of(dev), handle)[1]:
             self._unclaimed[export] = get_spawning_popen()
             context.reaper.start(self._expire(dev, handle, export, weakref.ref(thing), ttl))
         return handle
@@ -168,7 +168,7 @@ def _reduce(thing: Window | Shareable) -> tuple[Callable[..., object], tuple[obj
 
 def _reduce_queue(queue: Queue) -> tuple[Callable[..., object], tuple[object, ...]]:
     try:
-        _courier().invite(board := queue._checked())
+        _courier().invite(board := board_of(queue))
     except (XipcError, ValueError) as error:
         return _Undelivered, (type(error), str(error))
     return _rebuild_queue, (board.context.backend, board.context.info.uuid, str(board.handle))
@@ -176,7 +176,9 @@ def _reduce_queue(queue: Queue) -> tuple[Callable[..., object], tuple[object, ..
 
 def _rebuild_queue(backend: str, uuid: str, handle: str) -> object:
     try:
-        board = join(context_with(backend, uuid), default_folder(), handle, FOREVER, lambda: None)
+        board = join_queue(
+            context_with(backend, uuid), default_folder(), handle, FOREVER, lambda: None
+        )
     except StaleHandleError:
         return _Undelivered(PeerLostError, "the queue's owner had gone before it arrived")
     except XipcError as error:

@@ -21,7 +21,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.popen_fork import Popen
 
-from xipc.device import Device
+from xipc.device import Device, folder_of
 from xipc.runtime import fork
 from xipc.runtime.arguments import seconds
 from xipc.runtime.reaper import GRACE, IDLE, Job, the_reaper
@@ -228,7 +228,7 @@ def any_child_among(starters: Iterable[object]) -> bool:
 
 
 def _unclaimed(dev: Device) -> list[str]:
-    ours = server.server_in(dev._folder)
+    ours = server.server_in(folder_of(dev))
     return [make_handle(ours.address, export.secret) for export in ours.exports.open_ones(dev)]
 
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from xipc.backend.errors import PeerLostError
+from xipc.device import import_tensors
 from xipc.integrations.devices import device_for
 from xipc.memory.frameworks.base import warn
 from xipc.runtime.context import choose_backend, context_of
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.wording import some_of
-from xipc.sharing.importing.rebuild import Import
 from xipc.sharing.protocol import model_files
 
 __all__ = ["from_pretrained"]
@@ -90,12 +90,12 @@ def _import(
     if not isinstance(name, str):
         raise TypeError(f"expected a handle or a name, not {type(name).__name__}")
     dev = device_for("models", context_of(choose_backend(), 0))
-    call = Import(dev._context, dev._folder, "torch", None, None, Deadline(timeout))
-    weights = call.run(name, dev._checked, on_lost)
+    imported = import_tensors(dev, name, Deadline(timeout), on_lost=on_lost)
+    weights = imported.root
     values = list(weights.values()) if isinstance(weights, Mapping) else []
     if not (values and all(map(torch.is_tensor, values))):
         raise ValueError(f"{name!r} is not a dict of tensors, as `xipc serve` exports")
-    return weights, model_files.of(call.skeleton)
+    return weights, model_files.of(imported.skeleton)
 
 
 def _settings(name: str, file: str, text: bytes) -> dict[str, Foreign]:

@@ -16,13 +16,13 @@ from xipc.backend.errors import (
     RequestFailedError,
     XipcError,
 )
-from xipc.channel.receiver_ring import field_of
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import aligned
 from xipc.memory.window import host_ptr_of, storage_of
 from xipc.queue import pages
 from xipc.queue.arena import Arena
 from xipc.queue.pages import UNIT, Record, State, Totals
+from xipc.queue.welcome import QueueWelcome
 from xipc.runtime import fork
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import Stage, at_exit
@@ -36,26 +36,19 @@ _SHUT, _DRAINED, _STALE, _TWICE, _ORPHANED, _OVER = range(4, 10)
 
 
 class Board(ext.Board):
-    def __init__(self, welcome: Any, fetch_replies: Callable[[Deadline], Buffer]) -> None:
-        """`welcome` is what the owner tells a member. `fetch_replies` gets the replies' memory."""
-        self.max_items: int = field_of(welcome, "max_items", int, 1, pages.MAX_ITEMS)
-        self.number: int = field_of(welcome, "number", int, 1, pages.MAX_MEMBERS)
-        self.id: int = field_of(welcome, "id", int)
-        self.handle: str = field_of(welcome, "handle", str)
-        self.capacities: list[int] = [
-            aligned(field_of(welcome, key, int, 1, pages.MAX_NBYTES))
-            for key in ("nbytes", "reply_nbytes")
-        ]
-        self.control = pages.Control(welcome.get("control"), self.max_items)
-        marks: Buffer = field_of(welcome, "marks", Buffer)
+    def __init__(self, welcome: QueueWelcome, fetch_replies: Callable[[Deadline], Buffer]) -> None:
+        """`fetch_replies` gets the memory for replies, when the first one is wanted."""
+        self.max_items, self.number = welcome.max_items, welcome.number
+        self.id, self.handle = welcome.id, welcome.handle
+        self.capacities = [aligned(welcome.nbytes), aligned(welcome.reply_nbytes)]
+        self.control, marks = pages.Control(welcome.control, self.max_items), welcome.marks
         pointers = host_ptr_of(marks), marks.ptr
         if not pointers[0] or pointers[0] % 8 or marks.readonly:
             raise malformed("a queue's marks are not in writable host memory")
         if marks.nbytes < ext.queue_bytes(self.max_items)[1]:
             raise malformed("a queue's marks are too few")
         self._marks = storage_of(marks)
-        data = field_of(welcome, "data", Buffer)
-        self.items = Arena(data, self.capacities[0], self._marks.lifetime)
+        self.items = Arena(welcome.data, self.capacities[0], self._marks.lifetime)
         self.context, block = self.items.context, self.items.storage.block
         self.lasting = bool(block and block.kind.outlives_exporter)
         self._fetch_replies = fetch_replies

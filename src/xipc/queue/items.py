@@ -258,6 +258,13 @@ def opened(
     return held
 
 
+def put_back(*taken: object) -> None:
+    """Undo the taking of those that are items or entries, after a get has failed."""
+    for each in taken:
+        if isinstance(entry := each._entry if isinstance(each, Item) else each, ext.Entry):
+            entry.put_back()
+
+
 class Batch(list[Item[Data]]):
     """What `Queue.get_many` gives: a list. A `with` ends all of its items, as each one's would."""
 

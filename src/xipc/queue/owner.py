@@ -1,12 +1,14 @@
 """A queue in its owner's process: making it, admitting members, clearing up after them, closing."""
 
-import itertools
+import logging
 import threading
 import time
 import weakref
 from collections import Counter
 from contextlib import suppress
-from functools import partial
+from typing import ClassVar
+
+import msgspec
 
 from xipc._native import ext
 from xipc.backend import SIGNAL
@@ -16,17 +18,21 @@ from xipc.memory.layout import aligned
 from xipc.queue import pages
 from xipc.queue.board import Board
 from xipc.queue.pages import Fate, MemberRow, Phase
+from xipc.queue.welcome import QueueWelcome
 from xipc.runtime import fork
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import GRACE, IDLE, Job
 from xipc.runtime.retirer import log
+from xipc.service import members
+from xipc.service.service import Service, Site
 from xipc.sharing.exporting import listing, server
 from xipc.sharing.exporting.manifest import Offer, offer_of
 from xipc.sharing.exporting.registry import Admission, Refused
 from xipc.sharing.protocol import tree
-from xipc.sharing.protocol.messages import Hello
+from xipc.sharing.protocol.messages import Hello, What
+from xipc.sharing.protocol.stats import Stats
 from xipc.sync.timeline import Cause
 
 _INVITATION_TIME = 300.0
@@ -36,12 +42,10 @@ def _size(name: str, given: int | None, default: int, most: int) -> int:
     return default if given is None else integer(name, given, most + 1, least=1)
 
 
-def _offer(context: Context, root: object) -> Offer:
-    return offer_of(context, tree.flatten(root), ordered=False)
-
-
 class _Replies:
-    """The arena for replies, which is allocated when the first request is made."""
+    """The door to the arena for replies, which is allocated when the first request is made."""
+
+    what: ClassVar[What] = "replies"
 
     def __init__(self, context: Context, nbytes: int, listed: Offer) -> None:
         self._context, self._nbytes, self._listed = context, nbytes, listed
@@ -58,104 +62,108 @@ class _Replies:
         except XipcError as error:
             raise Refused("limit", f"it has no room for replies: {error}") from None
 
+    def note_replacement(self) -> None:
+        """It has no name."""
+
+    def stats(self) -> None:
+        """Its queue reports for it."""
+
     def _make(self) -> tuple[Buffer, Offer]:
         with self._lock:
             if self._made is None:
                 data = new_buffer(self._context, "auto", self._nbytes)
-                self._made = data, _offer(self._context, data)
+                self._made = data, offer_of(self._context, tree.flatten(data), ordered=False)
                 self._listed.regions = {**self._listed.regions, **self._made[1].regions}
             return self._made
 
 
-class Owner:
-    """The owner's side of a queue. It outlasts the Queue's `close` while members drain it."""
+class QueueMember(members.Member):
+    """Any member but the owner. `number` is its place in the shared pages."""
+
+    def __init__(self, id_: int, who: Hello, number: int, control: pages.Control) -> None:
+        super().__init__(id_, who)
+        self.number, self._control = number, control
+
+    @property
+    def title(self) -> str:
+        return f"member {self.id}, process {self.who.pid},"
+
+    def said_goodbye(self) -> bool:
+        return bool(self._control.member(self.number).left)
+
+
+class Owner(Service[QueueMember]):
+    """The owner's side of a queue. After its end it still serves members, while they drain it."""
+
+    what, death_level = "queue", logging.WARNING
 
     def __init__(
         self,
         context: Context,
+        site: Site,
+        name: str,
         nbytes: int | None,
         reply_nbytes: int | None,
         max_items: int | None,
         retries: int,
     ) -> None:
+        super().__init__(context, site, name, first_id=2)
         nbytes = _size("nbytes", nbytes, 256 << 20, pages.MAX_NBYTES)
         reply_nbytes = _size("reply_nbytes", reply_nbytes, nbytes, pages.MAX_NBYTES)
         max_items = _size("max_items", max_items, 1024, pages.MAX_ITEMS)
         control_bytes, marks_bytes = ext.queue_bytes(max_items)
-        self._common: dict[str, object] = {
-            "max_items": max_items,
-            "nbytes": nbytes,
-            "reply_nbytes": reply_nbytes,
-            "data": new_buffer(context, "auto", aligned(nbytes)),
-            "control": host_buffer(control_bytes),
-            "marks": new_buffer(context, SIGNAL.name, marks_bytes),
-            "handle": "",
-        }
-        self._listed = _offer(context, self._common)
+        self.welcome = own = QueueWelcome(
+            id=1,
+            number=pages.OWNER,
+            max_items=max_items,
+            nbytes=nbytes,
+            reply_nbytes=reply_nbytes,
+            data=new_buffer(context, "auto", aligned(nbytes)),
+            control=host_buffer(control_bytes),
+            marks=new_buffer(context, SIGNAL.name, marks_bytes),
+            handle="",
+            replies="",
+        )
+        self._listed = self.offer([own.data, own.control, own.marks])
         self._replies = _Replies(context, aligned(reply_nbytes), self._listed)
-        self.board = Board({**self._common, "number": pages.OWNER, "id": 1}, self._replies.data)
-        self.board.control.enter(pages.OWNER, 1, listing.introduce())
-        self._retries, self._ids = retries, itertools.count(2)
-        self._joining = threading.RLock()
-        self._numbers = {pages.OWNER}
-        self._handles: list[str] = []
-        self._name = self._folder = ""
-        self._siblings: set[Owner] = set()
-        self._closed = self._ended = False
-        self._born = fork.generation
+        self.board = Board(own, self._replies.data)
+        self.board.control.enter(pages.OWNER, own.id, listing.introduce())
+        self._retries, self._retired = retries, False
 
-    def open(self, folder: str, name: str, siblings: "set[Owner]") -> None:
-        """Export the queue under `name`. It is listed in `siblings` until it is closed."""
-        self._folder, self._name, self._siblings = folder, name, siblings
-        export = partial(server.server_in(folder).export, self)
+    def open_for(self, queue: object) -> None:
+        """Its exports are its own, not its Device's, so that members can drain it later."""
+        ours = server.server_in(self.site.folder)
         try:
             with self._joining:  # a member may come before the handles are known
-                replies = export(Offer(), None, admit=self._replies.admit, what="replies")
-                self._handles = [replies]
-                handle = export(
-                    self._listed, name, admit=self._admit, what="queue", stats=self.board.stats
-                )
-                self._handles.append(handle)
-                self._common.update(handle=str(handle), replies=str(replies))
-                self.board.handle = handle
+                self.welcome.replies = str(ours.export(self, Offer(), None, door=self._replies))
+                self.open(queue, self._listed, owner=self)
+                self.welcome.handle = self.board.handle = str(self.handle)
         except BaseException:
-            self._end()
+            self._retire()
             raise
-        siblings.add(self)
 
-    def close(self, cleanly: bool) -> None:
-        if self._closed or self._born != fork.generation:
-            return
-        self._closed = True
-        self._siblings.discard(self)
-        if cleanly:
-            self.board.set_phase(Phase.CLOSING)
-            server.release_name(self._folder, self._handles[-1])
-        else:
-            for cell in self.board.control.cells_of(*self._numbers):
-                ext.Guard(cell, cause=Cause.OWNER_CLOSED)
-        if cleanly and (self._others() or self._expects_more()):
-            _draining().add(self)
-            self.board.context.reaper.start(self._serve_the_rest())
-        else:
-            self._end()
+    def stats(self) -> Stats:
+        return self.board.stats()
 
-    def close_once_unheard(self) -> Job:
-        """Close the queue once it has no other members, and expects none.
+    def is_needed(self, waited: float) -> bool:
+        return bool(self._others()) or (self._expects_more() and waited < _INVITATION_TIME)
 
-        Any sooner, and they would take a Queue that an error dropped for a finished job.
-        """
-        invitations = Deadline(_INVITATION_TIME)
-        while not self._closed and (
-            self._others() or (self._expects_more() and invitations.left())
-        ):
-            yield IDLE / 4
-        self.close(cleanly=True)
+    def take_back(self, number: int, pid: int) -> Counter[int]:
+        """Take back the records of a member whose streams are done or dead. Counts their fates."""
+        board, fates = self.board, Counter[int]()
+        try:
+            theirs = [r for r in board.records() if number in (r.holder, r.asker)]
+            for record in sorted(theirs, key=lambda record: -record.age):
+                fates[board.dismiss(record.item, number, pid, self._retries)[0]] += 1
+        except XipcError as error:
+            log.error("queue %r: %s", self.name, error)
+        board.wake_all()
+        return fates
 
     def wait_while_drained(self) -> None:
         """Wait until the queue is empty, or its consumers have done nothing for some seconds."""
         board, last, patience = self.board, None, Deadline(GRACE)
-        while not self._ended and patience.left():
+        while not self._retired and patience.left():
             totals, others = board.counts(), self._others()
             needed = others if not board.lasting else [m for m in others if m.consumes]
             if not (needed and (totals.depth or totals.held or totals.reply_units)):
@@ -185,58 +193,60 @@ class Owner:
             if phase != last:
                 self.board.set_phase(last := phase)
             yield IDLE / 4
-        self._end()
+        self._retire()
 
-    def _end(self) -> None:
-        self._ended = True
+    def _end(self, cleanly: bool) -> None:
+        if cleanly:
+            self.board.set_phase(Phase.CLOSING)
+            server.release_name(self.site.folder, self.handle)
+        else:
+            numbers = [member.number for member in self.members]
+            for cell in self.board.control.cells_of(pages.OWNER, *numbers):
+                ext.Guard(cell, cause=Cause.OWNER_CLOSED)
+        if cleanly and self.is_needed(waited=0):
+            _draining().add(self)
+            self.context.reaper.start(self._serve_the_rest())
+        else:
+            self._retire()
+
+    def _retire(self) -> None:
+        self._retired = True
         _draining().discard(self)
-        server.server_in(self._folder).retire(self)
+        server.server_in(self.site.folder).retire(self)
         with suppress(InvalidHandleError):
             if (totals := self.board.counts()).phase and (left := totals.depth):
-                log.warning("queue %r has ended with %d item(s) not taken", self._name, left)
+                log.warning("queue %r has ended with %d item(s) not taken", self.name, left)
 
-    def _admit(self, who: Hello) -> Admission:
-        """Runs on the thread that serves the new member."""
-        with self._joining:
-            free = (n for n in range(1, pages.MAX_MEMBERS + 1) if n not in self._numbers)
-            if (number := next(free, None)) is None:
-                if any(member.left for member in self.board.control.members()):
-                    raise Refused("busy", "the queue is full of members, and one is still leaving")
-                raise Refused("limit", f"a queue has at most {pages.MAX_MEMBERS} members")
-            try:
-                self.board.context.driver.enter_background()
-                welcome = {**self._common, "number": number, "id": (id_ := next(self._ids))}
-                offer = _offer(self.board.context, welcome)
-            except XipcError as error:
-                raise Refused("limit", str(error)) from None
-            self._numbers.add(number)
-            self.board.control.enter(number, id_, who)
-        log.info("queue %r: member %d, process %d, has joined", self._name, id_, who.pid)
-        return Admission(offer, None, partial(self._dismiss, number, id_, who))
+    def _new_member(self, id_: int, who: Hello) -> QueueMember:
+        taken, control = {pages.OWNER, *(m.number for m in self.members)}, self.board.control
+        for number in range(1, pages.MAX_MEMBERS + 1):
+            if number not in taken:
+                return QueueMember(id_, who, number, control)
+        if any(row.left for row in control.members()):
+            raise Refused("busy", "the queue is full of members, and one is still leaving")
+        raise Refused("limit", f"a queue has at most {pages.MAX_MEMBERS} members")
 
-    def _dismiss(self, number: int, id_: int, who: Hello) -> None:
-        """Take back a member's records. Its lease has ended, so its streams are done or dead."""
-        board, fates = self.board, Counter[int]()
-        died = not board.control.member(number).left
-        try:
-            theirs = [r for r in board.records() if number in (r.holder, r.asker)]
-            for record in sorted(theirs, key=lambda record: -record.age):
-                fates[board.dismiss(record.item, number, who.pid, self._retries)[0]] += 1
-        except XipcError as error:
-            log.error("queue %r: %s", self._name, error)
-        board.wake_all()
-        with self._joining:
-            board.control.enter(number, 0, Hello(0, ""))
-            self._numbers.discard(number)
-        member = f"queue {self._name!r}: member {id_}, process {who.pid},"
-        (log.warning if died else log.info)("%s has %s", member, "died" if died else "left")
+    def _welcome(self, member: QueueMember) -> QueueWelcome:
+        return msgspec.structs.replace(self.welcome, id=member.id, number=member.number)
+
+    def _add(self, member: QueueMember) -> None:
+        super()._add(member)
+        self.board.control.enter(member.number, member.id, member.who)
+
+    def _remove(self, member: QueueMember) -> None:
+        self.board.control.enter(member.number, 0, Hello(0, ""))
+        super()._remove(member)
+
+    def _dismiss(self, member: QueueMember) -> None:
+        fates = self.take_back(member.number, member.who.pid)
+        super()._dismiss(member)
         for fate, outcome in (
             (Fate.REDELIVERED, "held %d item(s), which will be redelivered"),
             (Fate.LOST, f"held %d item(s), which are lost after {self._retries + 1} attempt(s)"),
             (Fate.UNFINISHED, "left %d item(s) unfinished, which are dropped"),
         ):
             if fates[fate]:
-                log.warning("%s %s", member, outcome % fates[fate])
+                log.warning("queue %r: %s %s", self.name, member.title, outcome % fates[fate])
 
 
 @fork.per_process

@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from xipc._native import ext
+from xipc.memory.buffer import Buffer
 from xipc.service.words import HostWords
 from xipc.sharing.protocol.messages import Hello, printable
 
@@ -93,7 +94,7 @@ class MemberRow(NamedTuple):
 
 
 class Control(HostWords):
-    def __init__(self, buffer: object, max_items: int) -> None:
+    def __init__(self, buffer: Buffer, max_items: int) -> None:
         super().__init__(buffer, ext.queue_bytes(max_items)[0])
         self.invited, self.accepted = self._cell(_INVITED), self._cell(_ACCEPTED)
         """Their values count the pickles of the queue that have been made, and loaded."""

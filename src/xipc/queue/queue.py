@@ -10,7 +10,7 @@ from xipc.memory.array import Array
 from xipc.queue import sending, waiting
 from xipc.queue.arena import Route
 from xipc.queue.board import Board
-from xipc.queue.items import Batch, Item, Request, opened, text_of
+from xipc.queue.items import Batch, Item, Request, opened, put_back, text_of
 from xipc.queue.owner import Owner
 from xipc.runtime import fork, waking
 from xipc.runtime.arguments import integer
@@ -36,10 +36,8 @@ class Queue(Waitable, Generic[Data]):
         self._owner, self._born = owner, fork.generation
         self._id, self._nbytes, self._max_items = board.id, board.capacities[0], board.max_items
         self._doorbell: waiting.Doorbell | None = None
-        reaper = board.context.reaper
-        self._when_dropped = (
-            reaper.when_dropped(self, owner.close_once_unheard()) if owner else None
-        )
+        if owner is not None:
+            owner.open_for(self)
 
     def __repr__(self) -> str:
         return f"<xipc.Queue of {self._nbytes} bytes{'' if self._board else ', closed'}>"
@@ -249,7 +247,7 @@ class Queue(Waitable, Generic[Data]):
                     entry = waiting.until(lambda: board.take(route[2]), deadline, awaited)
                 item = self._open(board, entry, route, deadline)
         except BaseException:
-            _put_back(entry)
+            put_back(entry)
             raise
         return item
 
@@ -275,7 +273,7 @@ class Queue(Waitable, Generic[Data]):
                 entry = await waiting.until_async(lambda: board.take(route[2]), deadline, awaited)
                 item = self._open(board, entry, route, deadline)
         except BaseException:
-            _put_back(entry)
+            put_back(entry)
             raise
         return item
 
@@ -312,7 +310,7 @@ class Queue(Waitable, Generic[Data]):
             items.append(first := self.get(framework, timeout, stream=stream))
             self._add_more(items, count, framework, stream)
         except BaseException:
-            _put_back(first, *items)
+            put_back(first, *items)
             raise
         return items
 
@@ -336,7 +334,7 @@ class Queue(Waitable, Generic[Data]):
             items.append(first := await self.get_async(framework, timeout, stream=stream))
             self._add_more(items, count, framework, stream)
         except BaseException:
-            _put_back(first, *items)
+            put_back(first, *items)
             raise
         return items
 
@@ -438,9 +436,7 @@ class Queue(Waitable, Generic[Data]):
             board.leave(why)
         finally:
             if owner is not None:
-                owner.close(cleanly=why is None)
-            if self._when_dropped is not None:  # it holds the owner, and so the memory
-                board.context.reaper.start(self._when_dropped)
+                owner.end(cleanly=why is None)
             if doorbell is not None:
                 doorbell.bell.ring()
 
@@ -479,20 +475,20 @@ class Queue(Waitable, Generic[Data]):
         self, items: Batch[Data], count: int, framework: FrameworkName | None, stream: object
     ) -> None:
         """An error with one of these is left for the next call, which meets it again."""
-        board, at_once, entry = items[0]._board, Deadline(0), None
+        at_once, entry = Deadline(0), None
         try:
+            board = self._checked()
             route: Route = board.items.route(framework, stream)
             while len(items) < count and not isinstance(entry := board.take(route[2]), list):
                 if item := self._open(board, entry, route, at_once):
                     items.append(item)
                 entry = None
         except BaseException as error:
-            _put_back(entry)
+            put_back(entry)
             if not isinstance(error, Exception):
                 raise
 
 
-def _put_back(*taken: object) -> None:
-    for each in taken:
-        if isinstance(entry := getattr(each, "_entry", each), ext.Entry):
-            entry.put_back()
+def board_of(queue: Queue[Data]) -> Board:
+    """Raises `ClosedError` if the queue is closed."""
+    return queue._checked()

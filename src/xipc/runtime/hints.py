@@ -7,6 +7,8 @@ Policy: TypeAlias = Literal["block", "latest"]
 
 AnyArray: TypeAlias = Any
 """An array of xipc's or of a framework's, such as a `torch.Tensor`."""
+Tree: TypeAlias = Any
+"""What a user shares: arrays and plain values, in any nesting of containers."""
 Foreign: TypeAlias = Any
 """Any other object of a library that is untyped here: a `torch.nn.Module`, or CuPy's stream."""
 

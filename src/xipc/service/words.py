@@ -11,12 +11,8 @@ from xipc.sharing.protocol.messages import malformed
 class HostWords:
     """Host memory as bytes and as 64-bit words. `load` and `store` are sequentially consistent."""
 
-    def __init__(self, buffer: object, nbytes: int) -> None:
-        if (
-            not isinstance(buffer, Buffer)
-            or not (address := host_ptr_of(buffer))
-            or buffer.nbytes < nbytes
-        ):
+    def __init__(self, buffer: Buffer, nbytes: int) -> None:
+        if not (address := host_ptr_of(buffer)) or buffer.nbytes < nbytes:
             raise malformed("shared control memory is missing or too small")
         if buffer.readonly or address % 8:
             raise malformed("shared control memory is read-only or misaligned")

@@ -3,17 +3,17 @@
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 from xipc.memory import casts, dtypes, frameworks
 from xipc.memory.array import arrays_in
 from xipc.memory.buffer import host_buffer
-from xipc.memory.layout import Layout, aligned
+from xipc.memory.layout import Layout
 from xipc.memory.storage import Storage
 from xipc.memory.views import Reader, View
 from xipc.memory.window import storage_of
 from xipc.runtime.wording import some_of
+from xipc.transfer.placement import place
 from xipc.transfer.plan import Reading, tie_key
 
 Select: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any] | Iterable[tuple[str, Any]]]
@@ -65,9 +65,9 @@ class Matcher:
                 continue
             if view.layout is not each.layout:
                 self._check(each.name, each.layout, view.layout)
-            if (earlier := written.get(place := tie_key(view))) is not None:
+            if (earlier := written.get(key := tie_key(view))) is not None:
                 takes[earlier] = Take(takes[earlier].coming, None)
-            written[place] = len(takes)
+            written[key] = len(takes)
             takes.append(Take(each, view))
         taken = {take.coming[1:] for take in takes} if len(takes) < len(coming) else None
         unexpected = (
@@ -143,9 +143,10 @@ class Matcher:
 
     def selected_ahead(self, coming: list[Coming]) -> list[Coming]:
         """Run `select` before the arrays arrive, on untouched host pages, which cost nothing."""
-        sizes = {each.array: aligned(each.layout.nbytes) for each in coming}
-        offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
-        storage = storage_of(host_buffer(sum(sizes.values())))
+        sizes = {each.array: each.layout.nbytes for each in coming}
+        places, used = place(sizes.values())
+        offsets = dict(zip(sizes, places, strict=True))
+        storage = storage_of(host_buffer(used))
         assert storage.block is not None
         fd = storage.block.descriptor()[1].fds[0]
         before = os.fstat(fd).st_blocks

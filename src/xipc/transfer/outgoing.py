@@ -3,7 +3,6 @@
 from typing import Any
 
 from xipc.memory import casts
-from xipc.memory.layout import aligned
 from xipc.memory.views import Reader, View, foreign_keepers, stream_for
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
@@ -11,6 +10,7 @@ from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 from xipc.sharing.protocol import tree
 from xipc.transfer import headers
 from xipc.transfer.copies import Packer, Run, check_packable
+from xipc.transfer.placement import place
 
 
 class Outgoing:
@@ -25,16 +25,15 @@ class Outgoing:
         doing: str,
     ) -> None:
         (skeleton, leaves), reader = flat, Reader(context, stream)
-        views, offsets, used = list[View](), list[int](), 0
+        views: list[View] = []
         try:
             for leaf in leaves:
                 check_packable(view := reader.read(leaf, as_source=True), context)
                 views.append(view)
-                offsets.append(aligned(used) if view.layout.nbytes else 0)
-                used = max(used, offsets[-1] + view.layout.nbytes)
         except (TypeError, ValueError) as error:
             raise tree.blame(error, doing, skeleton, len(views)) from error.__cause__
-        self.nbytes, self.meta = used, b""
+        offsets, self.nbytes = place([view.layout.nbytes for view in views])
+        self.meta = b""
         self.body = headers.encode_body([view.layout for view in views], offsets, skeleton)
         self.stream = stream_for(context, stream, views)
         self._packer, self._views, self._offsets = packer, views, offsets

@@ -15,8 +15,9 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import IDLE
 from xipc.runtime.retirer import log
 from xipc.runtime.waking import Bell
-from xipc.sharing.importing.rebuild import Import
+from xipc.service.joining import join
 from xipc.weights.link import Link
+from xipc.weights.pages import PublisherWelcome
 
 _GLANCE = 0.05
 
@@ -102,9 +103,10 @@ class Follower:
                 link.leave()
 
     def _join(self, deadline: Deadline, check_open: Callable[[], object]) -> Link:
-        call = Import(self.context, self._folder, None, None, None, deadline, "publisher")
-        welcome = call.run(self._name, check_open)
-        return Link(self.context, self._folder, welcome, call.bell)
+        joined = join(
+            PublisherWelcome, self.context, self._folder, self._name, deadline, check_open
+        )
+        return Link(self.context, self._folder, joined)
 
     def _run(self) -> None:
         trouble = ""

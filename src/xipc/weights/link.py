@@ -11,8 +11,6 @@ from xipc.backend.errors import (
     WaitTimeoutError,
     XipcError,
 )
-from xipc.channel import ring as r
-from xipc.channel.receiver_ring import field_of
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout
 from xipc.memory.storage import Storage
@@ -21,13 +19,13 @@ from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.runtime.reaper import IDLE
-from xipc.runtime.waking import Bell
+from xipc.service.joining import Joined
+from xipc.service.members import READY
 from xipc.service.words import HostWords
-from xipc.sharing.importing.rebuild import Import
+from xipc.sharing.importing.importer import import_tree
 from xipc.sharing.protocol.handle import meant_as_handle
 from xipc.sharing.protocol.messages import malformed
-from xipc.sync.counter import Counter, counter_of
-from xipc.sync.signal import Signal
+from xipc.sync.counter import counter_of
 from xipc.weights import pages
 
 
@@ -53,22 +51,20 @@ class Hold:
 
 
 class Link:
-    def __init__(self, context: Context, folder: str, welcome: Any, bell: Bell | None) -> None:
-        if (backend := field_of(welcome, "backend", str)) != context.backend:
+    def __init__(
+        self, context: Context, folder: str, joined: Joined[pages.PublisherWelcome]
+    ) -> None:
+        welcome = joined.welcome
+        if welcome.backend != context.backend:
             raise InvalidHandleError(
-                f"the publisher uses the backend {backend!r}, and this Device {context.backend!r}; "
-                "open the same one"
+                f"the publisher uses the backend {welcome.backend!r}, and this Device "
+                f"{context.backend!r}; open the same one"
             )
-        if bell is None:
-            raise malformed("a publisher with no bell")
-        snapshots = field_of(welcome, "snapshots", int, 1, pages.MAX_SNAPSHOTS)
-        self.id: int = field_of(welcome, "id", int)
-        self._context, self._folder, self.bell = context, folder, bell
-        self._control = pages.Control(welcome.get("control"), snapshots)
-        self._row = HostWords(welcome.get("row"), r.row_bytes(snapshots))
-        self._filled: Counter = counter_of(field_of(welcome, "filled", Signal))
-        self._done: Counter = counter_of(field_of(welcome, "done", Signal))
-        self.publisher = self._filled.lease.connection.exporter
+        self.id, self.bell, self.publisher = welcome.id, joined.bell, joined.connection.exporter
+        self._context, self._folder = context, folder
+        self._control = pages.Control(welcome.control, welcome.snapshots)
+        self._row = HostWords(welcome.row, pages.row_bytes(welcome.snapshots))
+        self._filled, self._done = counter_of(welcome.filled), counter_of(welcome.done)
         self.cell = self._filled.timeline.cell
         self._mapped: dict[int, tuple[bytes, Mapped | XipcError]] = {}
         """Each snapshot's handle, and its mapping or error. Only the follower's thread adds any."""
@@ -78,7 +74,7 @@ class Link:
         self._latest_stream: StreamRef | None = None
         self.applied = self.seen = self.waited_for = 0
         """The last version that `update` wrote; that any call gave; whose mapping came late."""
-        self._row.store(r.READY, 1)
+        self._row.store(READY, 1)
 
     def newest(self) -> tuple[int, int]:
         """The highest whole version, or 0, and its snapshot."""
@@ -167,7 +163,7 @@ class Link:
         self._mapped = {snapshot: (handle, last)} if lasts and last else {}
 
     def leave(self) -> None:
-        self._row.store(r.READY, 0)
+        self._row.store(READY, 0)
         self._mapped = {}
 
     def ending(self) -> XipcError:
@@ -195,8 +191,8 @@ class Link:
         if not meant_as_handle(handle):
             raise malformed("a snapshot with no handle")
         context = self._context
-        call = Import(context, self._folder, None, context.info.index, None, Deadline(IDLE))
-        match call.run(handle, lambda: None):
+        index, deadline = context.info.index, Deadline(IDLE)
+        match import_tree(context, self._folder, handle, deadline, device=index).root:
             case [Buffer() as data, bytes(catalog)] if not offset_of(data):
                 storage, nbytes = storage_of(data), data.nbytes
             case _:

@@ -10,21 +10,40 @@ The subscriber's stream raises its `done` to a new ticket after the read, and th
 
 import struct
 from collections.abc import Sequence
+from typing import Annotated
 
 import msgspec
 
-from xipc.channel import ring as r
+from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout
+from xipc.service.joining import TicketWelcome
 from xipc.service.words import HostWords
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import MAX_CHARS
+from xipc.sync.timeline import VALUE_LIMIT
 from xipc.transfer import headers
 
 MAX_SNAPSHOTS = 64
-HELD = 1 << 62
+HELD = VALUE_LIMIT
+"""The ticket for a snapshot that is being read: one that `done` never reaches."""
 
 _HANDLE_ROOM = MAX_CHARS + 1
 _HEAD = struct.Struct(f"<{_HANDLE_ROOM}sI")
+
+
+class PublisherWelcome(TicketWelcome):
+    what = "publisher"
+    backend: str
+    snapshots: Annotated[int, msgspec.Meta(ge=1, le=MAX_SNAPSHOTS)]
+
+
+def control_bytes(snapshots: int) -> int:
+    """The versions' words, and then a header for each snapshot."""
+    return headers.HEADER_BYTES * (1 + snapshots)
+
+
+def row_bytes(snapshots: int) -> int:
+    return 8 * (1 + seen_word(snapshots))
 
 
 def mapped_word(snapshot: int) -> int:
@@ -33,7 +52,7 @@ def mapped_word(snapshot: int) -> int:
 
 
 def ticket_word(snapshot: int) -> int:
-    return r.TICKET + 2 * snapshot
+    return 2 + 2 * snapshot
 
 
 def seen_word(snapshots: int) -> int:
@@ -48,8 +67,8 @@ def encode_meta(meta: object) -> bytes:
 class Control(HostWords):
     """Word 0 is 1 after a clean close. Then each snapshot has its version, or 0."""
 
-    def __init__(self, buffer: object, snapshots: int) -> None:
-        super().__init__(buffer, r.control_bytes(snapshots))
+    def __init__(self, buffer: Buffer, snapshots: int) -> None:
+        super().__init__(buffer, control_bytes(snapshots))
         self.snapshots = range(snapshots)
 
     def version(self, snapshot: int) -> int:
@@ -74,12 +93,12 @@ class Control(HostWords):
     def meta(self, snapshot: int) -> object:
         at = self._header(snapshot)
         size, start = _HEAD.unpack_from(self.bytes, at)[1], at + _HEAD.size
-        if size > r.HEADER_BYTES - _HEAD.size:
+        if size > headers.HEADER_BYTES - _HEAD.size:
             raise messages.malformed(f"a version's metadata claims {size} bytes")
         return headers.decode_meta(bytes(self.bytes[start : start + size]))
 
     def _header(self, snapshot: int) -> int:
-        return r.HEADER_BYTES * (1 + snapshot)
+        return headers.HEADER_BYTES * (1 + snapshot)
 
 
 class _Catalog(msgspec.Struct, array_like=True):

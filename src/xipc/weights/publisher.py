@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 from xipc.backend.errors import ClosedError
 from xipc.memory import casts
 from xipc.memory.dtypes import DType
-from xipc.memory.layout import aligned
 from xipc.memory.views import stream_for
 from xipc.runtime import collector, fork
 from xipc.runtime.context import Context
@@ -17,6 +16,7 @@ from xipc.runtime.lifetime import StreamMarker, StreamRef, keep_alive, lead
 from xipc.sharing.protocol.stats import Stats
 from xipc.transfer.copies import Moves, Packer, Run
 from xipc.transfer.intake import Intake
+from xipc.transfer.placement import place
 from xipc.transfer.plan import NamedArrays, Reading, Recall, Sharded
 from xipc.weights import pages
 from xipc.weights.snapshot import Filling
@@ -48,7 +48,7 @@ class Publisher:
         self._version = self._last_nbytes = 0
         self._closed, self._born = False, fork.generation
         if versions is not None:
-            context.reaper.when_dropped(self, versions.end_once_unheard())
+            versions.open_for(self)
 
     def __repr__(self) -> str:
         return f"<xipc.Publisher at version {self._version}{', closed' if self._closed else ''}>"
@@ -71,7 +71,7 @@ class Publisher:
     def subscribers(self) -> list[int]:
         """The `Subscriber.id` of each one that is connected."""
         versions = self._checked()
-        return [member.number for member in versions.subscribers()] if versions else []
+        return [member.id for member in versions.subscribers()] if versions else []
 
     def stats(self) -> Stats:
         """Say what has been published, and how many versions each subscriber is behind.
@@ -201,8 +201,8 @@ class Publisher:
             with collector.paused_for(len(named.views)):
                 known.append(self._plan(named))
         plan: _Plan = known[0]
-        certain = not (plan.gathers or plan.moves.holds_the_caller)
-        memory = versions.take(certain, deadline, reading.hold)
+        may_overtake = not (plan.gathers or plan.moves.holds_the_caller)
+        memory = versions.take(may_overtake, deadline, reading.hold)
         base = memory.reserve(stream, plan.nbytes)
         try:
             others = self._packer.order(stream, named.leaders, stream_was_named)
@@ -218,19 +218,16 @@ class Publisher:
             lead(stream, others)
 
     def _plan(self, named: NamedArrays) -> _Plan:
-        offsets: dict[str, int] = {}
-        layouts, runs, gathers, used = [], [], [], 0
-        for name, view in named.views.items():
-            layouts.append(layout := casts.packed(view.layout, self._dtype))
-            if name in named.ties:
-                offsets[name] = offsets[named.ties[name]]
-                continue
-            offsets[name] = aligned(used) if layout.nbytes else 0
-            used = max(used, offsets[name] + layout.nbytes)
-            run = Run(view, offsets[name], layout, 0, layout.nbytes)
-            if type(view) is Sharded:
+        layouts = {name: casts.packed(v.layout, self._dtype) for name, v in named.views.items()}
+        distinct = [name for name in layouts if name not in named.ties]
+        starts, used = place(layouts[name].nbytes for name in distinct)
+        offsets, runs, gathers = dict(zip(distinct, starts, strict=True)), [], []
+        for name, offset in offsets.items():
+            run = Run(named.views[name], offset, layouts[name], 0, layouts[name].nbytes)
+            if type(run.view) is Sharded:
                 gathers.append(run)
-            elif layout.nbytes:
+            elif run.nbytes:
                 runs.append(run)
-        catalog = pages.encode_catalog(list(offsets), layouts, list(offsets.values()))
+        every_offset = [offsets[named.ties.get(name, name)] for name in layouts]
+        catalog = pages.encode_catalog(list(layouts), list(layouts.values()), every_offset)
         return _Plan(catalog, used, self._packer.prepare(runs, inward=True), gathers)

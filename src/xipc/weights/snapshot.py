@@ -2,13 +2,14 @@
 
 import sys
 
-from xipc.memory.layout import Layout, aligned
+from xipc.memory.layout import Layout
 from xipc.memory.storage import Storage
 from xipc.memory.views import View
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.transfer.copies import Packer, Run
+from xipc.transfer.placement import place
 from xipc.weights.pages import encode_catalog
 
 _MIB = 1 << 20
@@ -65,8 +66,8 @@ class Filling:
         self.stream = stream
 
     def add(self, name: str, view: View, layout: Layout) -> None:
-        self.begun, offset = True, aligned(self.used) if layout.nbytes else 0
-        needed, size = offset + layout.nbytes, self._memory.nbytes
+        self.begun, size = True, self._memory.nbytes
+        (offset,), needed = place([layout.nbytes], self.used)
         if needed > size:  # grow in steps: small ones cost chunks, large ones waste memory
             needed = max(needed, size + max(_MIB, min(size // 8, 256 * _MIB), size // 32))
         base = self._memory.reserve(self.stream, needed, keep=self.used)

@@ -71,18 +71,24 @@ class Transfer(Generic[Data]):
             if ours:
                 self._reader.release_parts()
 
-    def _give_way(self) -> bool:
-        """Another receive has come. Returns whether this one is over."""
-        if self._turn.is_mine():
-            self._end()
-        self._end_soon_if_left()
-        return self._turn.has_ended()
 
-    def _end_soon_if_left(self) -> None:
-        """A pool's thread may have stopped early, and the program goes on receiving on another."""
-        if not (self._turn.has_ended() or self._turn.is_mine() or self._hurried_at == self._steps):
-            self._hurried_at = self._steps
-            the_reaper().soon(partial(_end_if_unused, weakref.ref(self), self._steps), IDLE)
+def give_way(transfer: Transfer[Data]) -> bool:
+    """Another receive has come. Returns whether the transfer is over."""
+    if transfer._turn.is_mine():
+        transfer._end()
+    end_soon_if_left(transfer)
+    return transfer._turn.has_ended()
+
+
+def end_soon_if_left(transfer: Transfer[Data]) -> None:
+    """End another thread's transfer, unless that thread takes a step within a second.
+
+    A pool's thread may have left its loop early, while the program goes on receiving on another.
+    """
+    turn, steps = transfer._turn, transfer._steps
+    if not (turn.has_ended() or turn.is_mine() or transfer._hurried_at == steps):
+        transfer._hurried_at = steps
+        the_reaper().soon(partial(_end_if_unused, weakref.ref(transfer), steps), IDLE)
 
 
 def _end_if_unused(ref: "weakref.ref[Transfer]", steps: int) -> None:
@@ -91,7 +97,7 @@ def _end_if_unused(ref: "weakref.ref[Transfer]", steps: int) -> None:
         return
     if transfer._users or transfer._steps != steps:
         transfer._hurried_at = -1
-        transfer._end_soon_if_left()
+        end_soon_if_left(transfer)
     else:
         transfer._turn.end()  # the next receive releases its slots
 

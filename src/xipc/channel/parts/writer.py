@@ -8,18 +8,19 @@ from xipc.channel.loans import Loan
 from xipc.channel.parts.part import Part
 from xipc.channel.sender_ring import SenderRing
 from xipc.memory import casts
-from xipc.memory.layout import Layout, aligned
+from xipc.memory.layout import Layout
 from xipc.memory.views import View, stream_for
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 from xipc.sharing.protocol import messages
 from xipc.transfer.copies import Moves, Packer, Run
-from xipc.transfer.headers import Shape
+from xipc.transfer.headers import HEADER_ROOM, Shape
 from xipc.transfer.intake import Intake
+from xipc.transfer.placement import place
 from xipc.transfer.plan import Reading, Sharded
 
 _MAX_PIECES = 512  # in one slot, so that one kernel launch takes them all
-_ANNOUNCE_ROOM = r.HEADER_ROOM - 32 * 1024
+_ANNOUNCE_ROOM = HEADER_ROOM - 32 * 1024
 
 
 class _Step(NamedTuple):
@@ -76,8 +77,9 @@ class _Cutter:
         """An array that fits in a slot is never cut, so that a receiver can view it in place."""
         total, capacity, sent = layout.nbytes, self._capacity, 0
         while sent < total:
-            offset, nbytes = aligned(self.used), total - sent
-            if offset + nbytes > capacity:
+            nbytes = total - sent
+            (offset,), end = place([nbytes], self.used)
+            if end > capacity:
                 room = max(0, capacity - offset) if total > capacity else 0
                 nbytes = room - room % max(1, layout.bits // 8)
             if not nbytes or len(self.part.pieces) >= _MAX_PIECES:

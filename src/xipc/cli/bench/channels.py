@@ -16,6 +16,7 @@ import xipc
 from xipc.cli.bench.sharing import MIB, torch_and_place
 from xipc.cli.bench.timing import Skipped, Timing, summarise
 from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
+from xipc.device import context_in
 from xipc.sync.counter import counter_of
 
 Step = Callable[[], Any]
@@ -188,7 +189,7 @@ def _events_and_pipe(side: Side, source: Any) -> Step:
 
 
 def _bare_calls(side: Side) -> Step:
-    dev, driver, count = side.dev, side.dev._context.driver, 0
+    dev, driver, count = side.dev, context_in(side.dev).driver, 0
     frame, sent, reply = side.shared(
         lambda: (
             side.torch.from_dlpack(dev.empty(side.shape, side.dtype)),

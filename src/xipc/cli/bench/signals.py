@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 import xipc
 from xipc.cli.bench.timing import Timing, summarise
 from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
+from xipc.device import context_in
 from xipc.sync.counter import counter_of
 
 Rally = Callable[[int], None]
@@ -19,7 +20,7 @@ Rally = Callable[[int], None]
 
 def _rallies(dev: xipc.Device, pipe: Connection, side: int) -> dict[str, Rally]:
     """Side 0 serves, and side 1 returns."""
-    driver, stream, fd = dev._context.driver, dev.stream(), pipe.fileno()
+    driver, stream, fd = context_in(dev).driver, dev.stream(), pipe.fileno()
     handle = stream.handle
     if side:
         signal, bare = dev.import_(receive(pipe))

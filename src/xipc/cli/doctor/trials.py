@@ -16,6 +16,7 @@ from xipc.backend.packing_check import check_against_the_cpu
 from xipc.backend.walks import batch_of
 from xipc.contract.peer import Peer, PeerDiedError
 from xipc.contract.probes import driver_exports, filled, pattern, streams_can_wait
+from xipc.device import context_in
 from xipc.runtime.context import devices_of, is_gpu, status
 
 PASSED, FAILED, REFUSED, EXPORTS_NOW = "passed", "failed", "refused, as declared", "exports now"
@@ -88,7 +89,7 @@ def _describe(backend: str, index: int) -> Json:
         dev = xipc.open(backend, index)
         kinds = [asdict(kind) for kind in dev.kinds.values()]
         found["gpu"] = is_gpu(backend)
-        found["versions"] = dict(dev._context.driver.versions())
+        found["versions"] = dict(context_in(dev).driver.versions())
         found |= {"devices": [asdict(device) for device in devices], "tried": index, "kinds": kinds}
     return found
 
@@ -159,7 +160,7 @@ def _in_a_peer(pair: _Pair, trial: Callable[[xipc.Device], _Outcome]) -> _Outcom
 
 
 def _try_the_kernel(dev: xipc.Device) -> _Outcome:
-    driver = dev._context.driver
+    driver = context_in(dev).driver
     if driver.load_batch_copy():
         prepare = partial(batch_of, driver)
         check_against_the_cpu(driver, prepare, 1000, operator.call, driver.batch_moves)
@@ -168,7 +169,7 @@ def _try_the_kernel(dev: xipc.Device) -> _Outcome:
 
 
 def _import_frameworks(dev: xipc.Device) -> _Outcome:
-    driver, notes = dev._context.driver, []
+    driver, notes = context_in(dev).driver, []
     if type(driver).framework_conflict is Driver.framework_conflict:
         return "", None
     for name in filter(importlib.util.find_spec, ("torch", "cupy")):

@@ -9,14 +9,13 @@ from ray.experimental import CommunicatorMetadata, TensorTransportManager, Tenso
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from xipc.backend.errors import PeerLostError, XipcError
-from xipc.device import Device
+from xipc.device import Device, import_tensors
 from xipc.integrations.devices import context_with, device_for
 from xipc.integrations.torch.places import gpu_of
 from xipc.runtime.context import host
 from xipc.runtime.deadline import FOREVER
 from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.retirer import log
-from xipc.sharing.importing.rebuild import Import
 
 
 @dataclass
@@ -127,9 +126,9 @@ def _import(handle: str, home: tuple[str, str]) -> list[AnyArray]:
     dev = device_for("ray", context)
     # A stream of its own, so that the task which is running does not wait for the source's work.
     stream = None if context is host() else dev.stream()
-    call = Import(context, dev._folder, "torch", None, stream, FOREVER)
-    tensors: list[AnyArray] = call.run(handle, dev._checked)
-    call.wait_for_the_data()
+    imported = import_tensors(dev, handle, FOREVER, stream)
+    imported.lifetime.wait()  # for the source's work, so that any stream may use the tensors
+    tensors: list[AnyArray] = imported.root
     return tensors
 
 

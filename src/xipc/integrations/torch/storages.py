@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from xipc._native import ext
 from xipc.backend.errors import PeerLostError, StaleHandleError
+from xipc.device import export_tensor
 from xipc.integrations.devices import context_with, device_for
 from xipc.integrations.parcels import parcels
 from xipc.integrations.torch import ordering
@@ -19,7 +20,6 @@ from xipc.runtime import fork
 from xipc.runtime.context import Context, host
 from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.lifetime import Streams, keep_alive
-from xipc.sharing.protocol import tree
 
 Sent: TypeAlias = tuple[str, str, str]
 """The handle, and the backend and UUID of the GPU. Those are empty for host memory."""
@@ -31,7 +31,6 @@ def _known() -> weakref.WeakValueDictionary[tuple[int, int], Foreign]:
     return weakref.WeakValueDictionary()
 
 
-_ONE_LEAF = tree.flatten(object())[0]
 _context_with = fork.per_process(context_with)
 _device_on = fork.per_process(partial(device_for, "tensors"))
 
@@ -47,8 +46,7 @@ def send(
         place = context.dlpack_device if on_gpu else CPU
         whole = torch.exchange.make(storage, storage.data_ptr(), place, layout)
     dev, stream = _device_on(context), ordering.stream_for_export(context)
-    usual = dev._shortcut(_ONE_LEAF, [whole], True) if dev._shortcut and stream is None else None
-    handle = str(usual or dev.export(whole, once=True, stream=stream))
+    handle = str(export_tensor(dev, whole, stream))
     unloaded.note(dev, handle)
     if on_gpu:
         return handle, context.backend, context.info.uuid

@@ -33,11 +33,17 @@ def describe(exports: Registry) -> messages.Listing:
         everything.update(blocks)
         counts = Counter((hello.pid, hello.program) for hello in holders)
         who = [messages.Holder(*holder, leases) for holder, leases in counts.items()]
-        what, stats = export.what, export.stats
+        what, door = export.what, export.door
         rows.append(
             messages.Listed(
-                *(export.name, what == "channel", export.revoked, _holdings(blocks), who),
-                *(what == "publisher", what == "queue", stats and stats()),
+                name=export.name,
+                channel=what == "channel",
+                publisher=what == "publisher",
+                queue=what == "queue",
+                revoked=export.revoked,
+                memory=_holdings(blocks),
+                holders=who,
+                stats=None if door is None else door.stats(),
             )
         )
     orphans = [block for mapped in _live(orphaned()) for block in _live(mapped)]

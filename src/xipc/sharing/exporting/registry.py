@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple, Protocol
 
 from xipc.backend.errors import XipcError
 from xipc.runtime.deadline import Deadline
@@ -19,7 +19,7 @@ from xipc.sharing.exporting.expiry import Expiry
 from xipc.sharing.exporting.manifest import Offer
 from xipc.sharing.exporting.table import ExportTable
 from xipc.sharing.protocol import names
-from xipc.sharing.protocol.messages import Hello
+from xipc.sharing.protocol.messages import Hello, What
 from xipc.sharing.protocol.stats import Stats
 from xipc.sharing.protocol.table import NO_ENTRY
 
@@ -32,8 +32,16 @@ class Admission(NamedTuple):
     on_leave: Callable[[], None]
 
 
-Admit: TypeAlias = Callable[[Hello], Admission]
-"""How a channel, publisher or queue admits a process, given who it is."""
+class Door(Protocol):
+    """For an export that is joined, not imported: each process gets an offer of its own."""
+
+    what: ClassVar[What]
+
+    def admit(self, who: Hello) -> Admission: ...
+    def note_replacement(self) -> None: ...
+    def stats(self) -> Stats | None: ...
+
+
 _OPENED_WITH = {
     "export": "import_",
     "channel": "receiver",
@@ -54,16 +62,13 @@ class Export:
     name: str | None
     once: bool
     expires: float | None
-    admit: Admit | None
+    door: Door | None
     secret: bytes = b""
     table: ExportTable | None = None
     """The table in which the export has an entry, or `None` if it has none."""
     revoked: bool = False
     leases: dict[bytes, Hello] = field(default_factory=dict)
-    on_replaced: Callable[[], object] | None = None
-    what: str = "export"
-    """"export"; or "channel", "publisher", "queue" or a queue's "replies", which have `admit`."""
-    stats: Callable[[], Stats] | None = None
+    what: What = "export"
     snapshot_of: str | None = None
     """The name of the publisher whose snapshot this is."""
     claimant: bytes | None = None
@@ -111,8 +116,8 @@ class Registry:
                     except BaseException:
                         self._by_name[name] = held
                         raise
-                    if held[0].on_replaced is not None:
-                        held[0].on_replaced()
+                    if held[0].door is not None:
+                        held[0].door.note_replacement()
                     self.revoke(held[0])
                     return
             claim = names.Lock(self._folder, name, self._socket)
@@ -191,7 +196,7 @@ class Registry:
                 self._by_name.pop(export.name)[1].release()
 
     def lease(
-        self, lease: bytes, holder: Hello, secret: bytes | None, name: str | None, what: str
+        self, lease: bytes, holder: Hello, secret: bytes | None, name: str | None, what: What
     ) -> Export:
         with self.lock:
             if export := self.find(secret, name):
@@ -200,7 +205,7 @@ class Registry:
             if export is None or export.revoked or expired:
                 raise Refused("stale", "it was revoked, has expired, or was for one import only")
             if what != export.what:
-                known = f"not a {what}" if export.admit is None else f"a {export.what}"
+                known = f"not a {what}" if export.door is None else f"a {export.what}"
                 raise Refused("invalid", f"that name is {known}; use {_OPENED_WITH[export.what]}")
             self._check_unused(lease)
             if export.once:
@@ -269,7 +274,7 @@ class Registry:
 
     def _enter(self, export: Export) -> None:
         assert export.offer is not None
-        grant = None if export.admit else export.offer.table_grant(export.once)
+        grant = None if export.door else export.offer.table_grant(export.once)
         if grant is not None:
             table = self.table = self.table or ExportTable(self._collect)
             self._collect()
@@ -339,6 +344,6 @@ class Registry:
                 export.table = None
                 table.pages.set_record(export.secret, None)
             self._by_secret.pop(export.secret, None)
-            export.offer = export.admit = export.on_replaced = export.stats = None
+            export.offer = export.door = None
         if self._waiters:
             self._released.notify_all()

@@ -17,7 +17,7 @@ from xipc.runtime.reaper import IDLE, Job, the_reaper
 from xipc.runtime.retirer import log
 from xipc.sharing.exporting.listener import ROUND_TIME, Listener
 from xipc.sharing.exporting.manifest import Offer, tensor_exporter
-from xipc.sharing.exporting.registry import Admit, Export, Registry
+from xipc.sharing.exporting.registry import Door, Export, Registry
 from xipc.sharing.exporting.session import Session
 from xipc.sharing.protocol import names, socket_dir
 from xipc.sharing.protocol.handle import (
@@ -30,7 +30,6 @@ from xipc.sharing.protocol.handle import (
     stem_for,
     with_secret,
 )
-from xipc.sharing.protocol.stats import Stats
 
 Shortcut: TypeAlias = Callable[[object, list[Any], bool], Handle | None]
 """Exports in C, given a skeleton, leaves and `once`. Gives `None` if Python must do it."""
@@ -60,25 +59,12 @@ class Server:
         name: str | None,
         once: bool = False,
         ttl: float | None = None,
-        admit: Admit | None = None,
-        on_replaced: Callable[[], object] | None = None,
-        what: str = "export",
-        stats: Callable[[], Stats] | None = None,
+        door: Door | None = None,
         snapshot_of: str | None = None,
     ) -> Handle:
         expires = None if ttl is None else time.monotonic() + ttl
-        export = Export(
-            offer,
-            owner,
-            name,
-            once,
-            expires,
-            admit,
-            on_replaced=on_replaced,
-            what=what,
-            stats=stats,
-            snapshot_of=snapshot_of,
-        )
+        what = "export" if door is None else door.what
+        export = Export(offer, owner, name, once, expires, door, what=what, snapshot_of=snapshot_of)
         try:
             self.listen(owner)
             self.exports.add(export)

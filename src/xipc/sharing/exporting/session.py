@@ -44,7 +44,7 @@ class Session:
         self._who = messages.Hello(0, "")
         self._pidfd: list[int] = []
         self._leases: dict[bytes, list[_Writer]] = {}
-        self._receivers: dict[bytes, Admission] = {}
+        self._admissions: dict[bytes, Admission] = {}
         self._column: Column | None = None
         self._evicting: set[int] = set()
         self._gone = False
@@ -126,8 +126,8 @@ class Session:
                 request.lease, self._who, request.secret, request.name, request.what
             )
             offer = self._start_lease(request.lease, export)
-            if export.admit is not None:
-                admitted = self._receivers[request.lease] = export.admit(self._who)
+            if export.door is not None:
+                admitted = self._admissions[request.lease] = export.door.admit(self._who)
                 offer, bell = admitted.offer, admitted.bell
                 extra_fds = [bell.fileno()] if bell else []
             elif (column := self._place_in_table(request)) and column.table.id != request.table_id:
@@ -207,8 +207,8 @@ class Session:
     def _release(self, lease: bytes) -> None:
         if lease in self._leases:
             self._free_writers(self._leases.pop(lease))
-            if lease in self._receivers:
-                self._receivers.pop(lease).on_leave()
+            if lease in self._admissions:
+                self._admissions.pop(lease).on_leave()
             self._exports.release(lease)
 
     def _free_writers(self, writer_ids: list[_Writer]) -> None:

@@ -3,7 +3,7 @@
 _native/sharing/importer.c does the importing.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from xipc._native import ext
@@ -16,11 +16,11 @@ from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import IDLE, Job
+from xipc.sharing.importing.booking import book
 from xipc.sharing.importing.client import Connection
 from xipc.sharing.importing.ties import ties_of
 from xipc.sharing.protocol import messages
 
-Book = Callable[[Context, Connection, ext.Claim, StreamRef | None], object]
 _ADDRESS, _ON_HOST, _USED = (
     1,
     3,
@@ -37,9 +37,8 @@ class WarmImports(ext.Importer):
         connection: Connection,
         table: ext.Table,
         exchange: ext.Exchange,
-        book: Book,
     ) -> None:
-        self.home, self.connection, self.table, self._book = home, connection, table, book
+        self.home, self.connection, self.table = home, connection, table
         self._exchange = exchange
         self.mappings: dict[int, list[Any]] = {}
         retirer = home.reaper.retirer
@@ -51,7 +50,7 @@ class WarmImports(ext.Importer):
         retirer.when_dropped(self, {}, connection.done)
 
     def book(self, claimed: ext.Claim, stream: StreamRef | None) -> object:
-        return self._book(self.home, self.connection, claimed, stream)
+        return book(self.home, self.connection, claimed, stream)
 
     def tie(self, owner: object, grant: bytes, mappings: list[Any], tensors: list[Any]) -> None:
         """`mappings` are those of the grant's regions, and `tensors` its leaves."""
@@ -76,7 +75,6 @@ def remember(
     stem: str,
     exchange: ext.Exchange,
     mapped: Iterable[tuple[messages.Region, Block]],
-    book: Book,
 ) -> None:
     """Give C these mappings for later imports of handles that begin with `stem`."""
     if (table := connection.table) is None:
@@ -85,7 +83,7 @@ def remember(
     with connection.mapping:
         warm = importers.get(stem)
         if warm is None or warm.table is not table:
-            warm = WarmImports(home, connection, table, exchange, book)
+            warm = WarmImports(home, connection, table, exchange)
             connection.warm_mappings[id(warm)] = warm.mappings
             home.reaper.start(_cool(importers, stem, warm))
             importers[stem] = warm

@@ -260,6 +260,13 @@ def decode(decoder: msgspec.msgpack.Decoder[_T], payload: bytes | bytearray | ms
         raise malformed(printable(str(error))) from None
 
 
+def pick(rows: list[_T], index: int, what: str) -> _T:
+    """The row that a peer's index names."""
+    if index >= len(rows):
+        raise malformed(f"there is no {what} {index}")
+    return rows[index]
+
+
 def malformed(what: str) -> InvalidHandleError:
     return InvalidHandleError(f"the peer sent a malformed message: {what}")
 

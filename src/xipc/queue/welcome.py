@@ -1,0 +1,28 @@
+"""What a queue's owner gives each member, itself included."""
+
+from typing import Annotated, TypeAlias
+
+from msgspec import Meta
+
+from xipc.memory.buffer import Buffer
+from xipc.queue import pages
+from xipc.service.joining import Welcome
+from xipc.sharing.protocol.handle import PREFIX
+
+_ArenaBytes: TypeAlias = Annotated[int, Meta(ge=1, le=pages.MAX_NBYTES)]
+_HandleText: TypeAlias = Annotated[str, Meta(pattern=f"^{PREFIX}")]
+
+
+class QueueWelcome(Welcome):
+    what = "queue"
+    number: Annotated[int, Meta(ge=1, le=pages.MAX_MEMBERS)]
+    """The member's place in the shared pages. Unlike its `id`, it goes to another later."""
+    max_items: Annotated[int, Meta(ge=1, le=pages.MAX_ITEMS)]
+    nbytes: _ArenaBytes
+    reply_nbytes: _ArenaBytes
+    data: Buffer
+    marks: Buffer
+    handle: _HandleText
+    """The queue's own, by which a pickle of it joins."""
+    replies: _HandleText
+    """Importing this makes the owner allocate the arena for replies."""

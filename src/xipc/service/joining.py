@@ -1,0 +1,65 @@
+"""Joining a service. Its owner answers with a welcome, which is checked against its type."""
+
+from collections.abc import Callable
+from typing import Annotated, ClassVar, Generic, TypeAlias, TypeVar
+
+import msgspec
+
+from xipc.memory.buffer import Buffer
+from xipc.runtime.context import Context
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.waking import Bell
+from xipc.sharing.importing.importer import Imported, import_tree
+from xipc.sharing.protocol import messages
+from xipc.sync.signal import Signal
+
+Positive: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
+
+
+class Welcome(msgspec.Struct, forbid_unknown_fields=True):
+    """What a new member is given. It travels as an exported dict, so it can hold memory."""
+
+    what: ClassVar[messages.What]
+    id: Positive
+    control: Buffer
+    """The host memory that all members share."""
+
+
+class TicketWelcome(Welcome):
+    """A receiver's or a subscriber's. See `TicketHolder` for `row` and `done`."""
+
+    filled: Signal
+    """The owner's stream raises it when it has written a message or a version."""
+    row: Buffer
+    done: Signal
+
+
+_W = TypeVar("_W", bound=Welcome)
+
+
+class Joined(Generic[_W]):
+    def __init__(self, welcome: _W, imported: Imported) -> None:
+        self.welcome, self.connection, self._bell = welcome, imported.connection, imported.bell
+
+    @property
+    def bell(self) -> Bell:
+        if self._bell is None:
+            raise messages.malformed(f"a {self.welcome.what} with no bell")
+        return self._bell
+
+
+def join(
+    cls: type[_W],
+    context: Context,
+    folder: str,
+    target: str,
+    deadline: Deadline,
+    check_open: Callable[[], object],
+) -> Joined[_W]:
+    """`target` is the service's name or handle. The member stays while it holds any memory."""
+    imported = import_tree(context, folder, target, deadline, check_open, what=cls.what)
+    try:
+        return Joined(msgspec.convert(imported.root, cls), imported)
+    except msgspec.ValidationError as error:
+        why = messages.printable(str(error))
+        raise messages.malformed(f"a {cls.what}'s welcome: {why}") from None

@@ -1,0 +1,71 @@
+"""The processes that have joined a service, as its owner knows them."""
+
+from collections.abc import Callable, Iterable
+from typing import ClassVar, TypeVar
+
+from xipc.memory.buffer import host_buffer
+from xipc.runtime.context import Context
+from xipc.runtime.waking import Bell
+from xipc.service.words import HostWords
+from xipc.sharing.protocol.messages import Hello
+from xipc.sharing.protocol.stats import PeerStats
+from xipc.sync.counter import Counter
+from xipc.sync.timeline import Timeline
+
+READY = 0
+"""The first word of a `TicketHolder`'s row. It is 0 until the member has finished joining."""
+
+
+class Member:
+    role: ClassVar[str]
+    bell: Bell | None = None
+    """What the owner rings to wake it."""
+
+    def __init__(self, id_: int, who: Hello) -> None:
+        self.id, self.who = id_, who
+
+    def __str__(self) -> str:
+        return f"process {self.who.pid}, {self.who.program}"
+
+    @property
+    def title(self) -> str:
+        """What logs and errors call it."""
+        return f"{self.role} {self.id} ({self})"
+
+    def said_goodbye(self) -> bool:
+        """Once its lease has ended, this tells a member that left from one that died."""
+        raise NotImplementedError
+
+
+class TicketHolder(Member):
+    """A receiver or a subscriber: a member that reads the owner's memory, and says when it is done.
+
+    For each release it writes a ticket in its `row`, and its stream raises `counter` to that.
+    """
+
+    bell: Bell
+
+    def __init__(self, id_: int, who: Hello, context: Context, row_bytes: int) -> None:
+        super().__init__(id_, who)
+        self.row_buffer = host_buffer(row_bytes)
+        self.row = HostWords(self.row_buffer, row_bytes)
+        self.counter = Counter(Timeline.new(context))
+        self.cell = self.counter.timeline.cell
+        self.bell = Bell()
+
+    @property
+    def present(self) -> bool:
+        return not self.cell.failure()
+
+    @property
+    def ready(self) -> bool:
+        return self.present and bool(self.row.load(READY))
+
+
+_M = TypeVar("_M", bound=Member)
+
+
+def lags(members: Iterable[_M], lag_of: Callable[[_M], int]) -> tuple[int, list[PeerStats]]:
+    """The `depth` and `peers` of `Stats`."""
+    peers = [PeerStats(m.id, m.who.pid, m.who.program, lag_of(m)) for m in members]
+    return max((peer.lag for peer in peers), default=0), peers

@@ -1,0 +1,141 @@
+"""Mapping the regions and the fences that an import's leases grant, each for the right device."""
+
+import os
+from functools import partial
+from typing import NamedTuple
+
+from xipc.backend import DeviceInfo
+from xipc.backend.errors import InvalidHandleError
+from xipc.runtime.block import Block
+from xipc.runtime.context import Context, context_of, device_with, host
+from xipc.runtime.pages import PAGE_KINDS
+from xipc.sharing.importing.client import exporter_gone
+from xipc.sharing.importing.lease import Lease
+from xipc.sharing.importing.leasing import Leases
+from xipc.sharing.protocol import messages
+from xipc.sharing.protocol.handle import Address
+from xipc.sync.fence import Fence
+from xipc.sync.signal_pages import check_cell, value_at
+from xipc.sync.timeline import Timeline
+
+
+class MappedRegion(NamedTuple):
+    region: messages.Region
+    block: Block
+    lease: Lease
+    readonly: bool
+
+
+class Mappings:
+    """`peer` is the device that the user asked for. By default, memory lands on its owner."""
+
+    def __init__(self, leases: Leases, peer: Context | None, what: messages.What) -> None:
+        self.leases, self.peer, self._what = leases, peer, what
+        self.regions: list[MappedRegion] = []
+        """In the manifest's order."""
+        self.fence_pages: list[tuple[messages.Region, Block]] = []
+        """Those of the first lease, which C needs for later imports."""
+        self._landings: dict[tuple[str, str], tuple[Context, DeviceInfo]] = {}
+
+    def map_all(self, lease: Lease) -> None:
+        """Map what the exporter's lease grants, and borrow what it forwards."""
+        held = self.leases.held
+        try:
+            self.map_regions(lease)
+            for each in held:
+                self.map_fences(each)
+        except InvalidHandleError as error:
+            # A dead exporter's driver handles do not open.
+            if any(each.connection.transport.hung_up() for each in held):
+                raise exporter_gone() from error
+            raise
+        finally:
+            for each in held:
+                each.close_fds()
+
+    def map_regions(self, lease: Lease) -> None:
+        borrowed = self._borrow(lease.manifest) if lease.manifest.origins else {}
+        for index, row in enumerate(lease.manifest.regions):
+            if isinstance(row, messages.Region):
+                self.regions.append(self._map(lease, row, row.readonly))
+            elif index in borrowed:
+                self.regions.append(borrowed[index])
+            else:
+                raise messages.malformed("a forwarded region with no origin")
+
+    def map_fences(self, lease: Lease) -> None:
+        """Make each unfinished fence a prerequisite of the import."""
+        home = self.leases.home
+        for fence in lease.grant.fences:
+            region = fence.region
+            context, owner = self._landings.get((region.backend, region.device), (None, None))
+            if context is None or owner is None:
+                same = (region.backend, region.device) == (home.backend, home.info.uuid)
+                context = home if same else host()
+                owner = context.info
+            block = lease.map(region, context, owner, readonly=False)
+            check_cell(block, fence.offset)
+            if lease is self.leases.held[0]:
+                self.fence_pages.append((region, block))
+            if value_at(block, fence.offset) < fence.value:
+                timeline = Timeline(block, fence.offset)
+                lease.fence_timelines.append(timeline)
+                timeline.fail_with(lease.connection.transport.socket.fileno(), until=fence.value)
+                ordered = owner is context.info or context.driver.orders_across_devices
+                self.leases.lifetime.prerequisites.append(Fence(timeline, fence.value, ordered))
+
+    def landing(self, backend: str, uuid: str) -> tuple[Context, DeviceInfo]:
+        """The device to map for, and the one that owns the memory."""
+        landing = self._landings.get((backend, uuid))
+        if landing is None:
+            owner = device_with(backend, uuid)
+            peer = self.peer if self.peer and self.peer.backend == backend else None
+            landing = peer or context_of(backend, owner.index), owner
+            self._landings[backend, uuid] = landing
+        return landing
+
+    def clear(self) -> None:
+        self.regions.clear()
+        self.fence_pages.clear()
+
+    def _map(self, lease: Lease, region: messages.Region, readonly: bool) -> MappedRegion:
+        # Pages are host memory, so the importing device can map them. Those of a channel or a queue
+        # are mapped for the same device as its GPU memory.
+        if region.kind in PAGE_KINDS and self._what not in ("channel", "queue"):
+            context = self.peer or self.leases.home
+            owner = context.info
+        else:
+            context, owner = self.landing(region.backend, region.device)
+        return MappedRegion(region, lease.map(region, context, owner, readonly), lease, readonly)
+
+    def _borrow(self, manifest: messages.Manifest) -> dict[int, MappedRegion]:
+        """Lease the forwarded regions from their owners. The keys are indexes in the manifest."""
+        wanted: dict[int, dict[int, messages.Forwarded]] = {}
+        words: dict[int, list[tuple[int, int]]] = {}
+        for index, row in enumerate(manifest.regions):
+            if isinstance(row, messages.Forwarded):
+                wanted.setdefault(row.origin, {})[index] = row
+        for leaf in manifest.leaves:
+            if isinstance(leaf, messages.SignalLeaf) and not leaf.readonly:
+                row = messages.pick(manifest.regions, leaf.region, "region")
+                if isinstance(row, messages.Forwarded):
+                    words.setdefault(row.origin, []).append((row.id, leaf.offset))
+        borrowed = {}
+        for number, rows in wanted.items():
+            origin = messages.pick(manifest.origins, number, "origin")
+            ids = [row.id for row in rows.values()]
+            owner = Address(origin.socket, os.fsdecode(origin.folder))
+            request = partial(_borrowing, origin.lease, ids, words.get(number, []))
+            lease = self.leases.take(self.leases.new(owner), request)
+            regions = [row for row in lease.manifest.regions if isinstance(row, messages.Region)]
+            if [region.id for region in regions] != ids:
+                raise messages.malformed("other regions than were asked for")
+            for (index, row), region in zip(rows.items(), regions, strict=True):
+                borrowed[index] = self._map(lease, region, row.readonly or region.readonly)
+        return borrowed
+
+
+def _borrowing(
+    parent: bytes, regions: list[int], words: list[tuple[int, int]], lease: Lease
+) -> messages.Borrow:
+    return messages.Borrow(lease.id, parent, regions, words)

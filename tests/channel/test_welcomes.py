@@ -1,0 +1,59 @@
+"""A channel, a publisher and a queue are joined in one way, and their welcomes are checked."""
+
+import gc
+import weakref
+
+import pytest
+
+import xipc
+from xipc.contract.probes import eventually
+
+JOINS = {"channel": "receiver", "publisher": "subscriber", "queue": "queue"}
+
+
+def offer(dev, what):
+    made = {
+        "channel": lambda: dev.sender("it", 8),
+        "publisher": lambda: dev.publisher("it"),
+        "queue": lambda: dev.queue("it", create=True, nbytes=8),
+    }[what]()
+    (service,) = dev._services
+    return made, service
+
+
+@pytest.mark.parametrize(
+    ("what", "field", "value"),
+    [
+        *((what, "id", 0) for what in JOINS),
+        *((what, "control", b"no buffer") for what in JOINS),
+        ("channel", "slots", 1025),
+        ("channel", "max_held", 4),
+        ("channel", "done", None),
+        ("publisher", "snapshots", True),
+        ("queue", "number", 256),
+        ("queue", "replies", "a name, not a handle"),
+    ],
+)
+def test_a_wrong_welcome_is_refused_and_its_member_forgotten(dev, peer, what, field, value):
+    _made, service = offer(dev, what)
+    right = service.offer
+    service.offer = lambda welcome: right({**welcome, field: value})
+    cause = "more slots than" if field == "max_held" else field
+    with pytest.raises(xipc.InvalidHandleError, match=f"{what}'s welcome: .*{cause}"):
+        getattr(peer.dev, JOINS[what])("it")
+    peer.collect()
+    eventually(lambda: not service.members, "the member is dismissed")
+    del service.offer
+    assert getattr(peer.dev, JOINS[what])("it").id == (3 if what == "queue" else 2)
+
+
+@pytest.mark.parametrize("what", JOINS)
+def test_an_object_that_is_closed_and_kept_does_not_keep_its_service(dev, what):
+    made, service = offer(dev, what)
+    service = weakref.ref(service)
+    gc.disable()
+    try:
+        made.close()
+        eventually(lambda: service() is None, "it has gone, with no help from the collector")
+    finally:
+        gc.enable()

@@ -17,7 +17,7 @@ static __thread struct {
 
 template <typename T> static T min(T a, T b) { return a < b ? a : b; }
 
-#include "../../../src/xipc/backend/packing.cu"
+#include "../../../../src/xipc/backend/packing.cu"
 
 extern "C" void run_batch_copy(const uint64_t *table, uint64_t blocks) {
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)

@@ -11,28 +11,22 @@ from xipc_cuda.calls import POSIX_FD, Gpu, address_of, gpu_at
 
 MANAGED = "the driver has no way to share managed (unified) memory"
 
-_ID, _DEVICE, _LEGACY, _START, _SIZE, _TYPE, _MANAGED, _POOL, _HANDLE_TYPES = (
-    getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
-    for name in (
-        "BUFFER_ID",
-        "DEVICE_ORDINAL",
-        "IS_LEGACY_CUDA_IPC_CAPABLE",
-        "RANGE_START_ADDR",
-        "RANGE_SIZE",
-        "MEMORY_TYPE",
-        "IS_MANAGED",
-        "MEMPOOL_HANDLE",
-        "ALLOWED_HANDLE_TYPES",
-    )
-)
 _ON_HOST = int(cu.CUmemorytype.CU_MEMORYTYPE_HOST)
 _FABRIC = 8  # CU_MEM_HANDLE_TYPE_FABRIC, which older bindings lack
-_FIRST_QUESTIONS = (ctypes.c_int * 5)(*map(int, (_ID, _DEVICE, _LEGACY, _START, _SIZE)))
 _Words = ctypes.c_uint64 * 5
 
 
-def _attribute(attribute: cu.CUpointer_attribute, ptr: int) -> int:
-    error, value = cu.cuPointerGetAttribute(attribute, ptr)
+@cache
+def _named(attribute: str) -> cu.CUpointer_attribute:
+    return getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{attribute}")
+
+
+_FIRST = "BUFFER_ID DEVICE_ORDINAL IS_LEGACY_CUDA_IPC_CAPABLE RANGE_START_ADDR RANGE_SIZE"
+_FIRST_QUESTIONS = (ctypes.c_int * 5)(*(int(_named(name)) for name in _FIRST.split()))
+
+
+def _attribute(name: str, ptr: int) -> int:
+    error, value = cu.cuPointerGetAttribute(_named(name), ptr)
     return 0 if error else int(value)
 
 
@@ -63,11 +57,12 @@ def locate(ptr: int, nbytes: int) -> Allocation | None:
 
 
 def _classify(ptr: int) -> tuple[str, str | None]:
-    if _attribute(_MANAGED, ptr):
+    if _attribute("IS_MANAGED", ptr):
         return "managed", f"it is 'managed' memory: {MANAGED}"
-    if _attribute(_TYPE, ptr) == _ON_HOST:
+    if _attribute("MEMORY_TYPE", ptr) == _ON_HOST:
         return "pinned", "it is pinned host memory from another allocator, with no file behind it"
-    handle_types, pooled = _attribute(_HANDLE_TYPES, ptr), _attribute(_POOL, ptr)
+    handle_types = _attribute("ALLOWED_HANDLE_TYPES", ptr)
+    pooled = _attribute("MEMPOOL_HANDLE", ptr)
     shareable = handle_types & int(POSIX_FD)
     if handle_types & _FABRIC and not shareable:
         return "pool" if pooled else "virtual", (
@@ -94,6 +89,6 @@ def _chunk_run(gpu: Gpu, base: int, end: int, reason: str | None) -> Allocation:
         if error:
             reason = "part of it is not mapped"
             break
-        identities.append(_attribute(_ID, reached))
+        identities.append(_attribute("BUFFER_ID", reached))
         reached += size
     return Allocation("virtual", base, reached - base, gpu.index, tuple(identities), reason)

@@ -52,10 +52,7 @@ class CudaVirtualCalls(VirtualCalls):
 
     def map(self, ptr: int, nbytes: int, chunk: int) -> None:
         result = self._gpu.attempt(cu.cuMemMap, ptr, nbytes, 0, chunk, 0)
-        if result[0] in (
-            cu.CUresult.CUDA_ERROR_NOT_SUPPORTED,
-            cu.CUresult.CUDA_ERROR_INVALID_VALUE,
-        ):
+        if result[0].name in ("CUDA_ERROR_NOT_SUPPORTED", "CUDA_ERROR_INVALID_VALUE"):
             raise InvalidHandleError(
                 f"the exporter claims {nbytes} bytes of a chunk of another size"
             )

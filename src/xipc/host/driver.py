@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import threading
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 
 from xipc._native import ext
 from xipc.backend import (
@@ -35,13 +35,12 @@ class HostDriver(Driver):
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
-        self._kinds = {kind.name: kind for kind in (VIRTUAL, _DEVICE, PINNED, SIGNAL)}
         self._streams: dict[int, HostStream] = {}
         self._handles = itertools.count(4096)
 
-    @property
+    @cached_property
     def kinds(self) -> Mapping[str, Kind]:
-        return self._kinds
+        return {kind.name: kind for kind in (VIRTUAL, _DEVICE, PINNED, SIGNAL)}
 
     def entry_points(self) -> EntryPoints:
         return EntryPoints(copy=NativeCall(ext.host_copy(), ("dst", "src", "nbytes", "stream")))

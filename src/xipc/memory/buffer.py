@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from xipc.memory.array import Array
+from xipc.memory.duplicate import copy_now
 from xipc.memory.layout import parse_layout
 from xipc.memory.storage import Storage
 from xipc.memory.window import Window, storage_of
@@ -167,16 +168,14 @@ class Buffer(Window):
         self, storage: Storage, stream: object, offset: int, address: int, nbytes: int, inward: bool
     ) -> None:
         ref = stream_of(storage.context, stream)
-        # Wait here, where Ctrl-C works: a driver's copy to or from the host cannot be interrupted.
         storage.lifetime.wait()
-        ref.synchronize()
         here = (self._ptr if self._host_ptr is None else self._host_ptr) + offset
         dst, src = (here, address) if inward else (address, here)
-        if self._host_ptr is not None:
-            ctypes.memmove(dst, src, nbytes)
+        if self._host_ptr is None:
+            copy_now(ref, dst, src, nbytes)
         else:
-            ref.context.driver.copy(dst, src, nbytes, ref.handle)
             ref.synchronize()
+            ctypes.memmove(dst, src, nbytes)
 
 
 def new_buffer(context: Context, kind: str, nbytes: int) -> Buffer:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from xipc.memory import dtypes, frameworks
 from xipc.memory.buffer import Buffer
-from xipc.memory.layout import Layout, same_steps
+from xipc.memory.layout import Layout
 from xipc.memory.locate import find_storage
 from xipc.memory.storage import CPU, Storage
 from xipc.memory.views import Reader, View, foreign_keepers, streams_of
@@ -64,7 +64,8 @@ def _mismatch(dst: View, src: View, typed: bool) -> str | None:
 
 
 def _alike(to: Layout, of: Layout) -> bool:
-    return to.gapless and same_steps(to.shape, to.strides, of.strides)
+    steps = zip(to.shape, to.strides, of.strides, strict=True)
+    return to.gapless and all(size == 1 or ours == theirs for size, ours, theirs in steps)
 
 
 def _producers_stream(home: Context, views: Sequence[View]) -> StreamRef:

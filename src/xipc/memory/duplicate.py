@@ -26,7 +26,7 @@ def on_the_host(storage: Storage, ptr: int, layout: Layout) -> tuple[object, int
         landing = ctypes.addressof(staged) if len(staged) else target
         for stream in storage.streams().values():
             stream.synchronize()
-        _copy_now(StreamRef(storage.context), landing, ptr + layout.low, span)
+        copy_now(StreamRef(storage.context), landing, ptr + layout.low, span)
         ptr = landing - layout.low
     if not layout.contiguous:
         ext.copy_on_cpu(
@@ -43,14 +43,14 @@ def on_the_device(storage: Storage, ptr: int, layout: Layout, stream: StreamRef)
     copy = Storage.allocate(stream, context.kind("auto"), layout.nbytes)
     if not layout.contiguous:
         _held, gathered = on_the_host(storage, ptr, layout)
-        _copy_now(stream, copy.ptr, gathered, layout.nbytes)
+        copy_now(stream, copy.ptr, gathered, layout.nbytes)
     elif layout.nbytes:
         storage.hand_to(stream)
         context.driver.copy(copy.ptr, ptr, layout.nbytes, stream.handle)
     return copy
 
 
-def _copy_now(stream: StreamRef, dst: int, src: int, nbytes: int) -> None:
+def copy_now(stream: StreamRef, dst: int, src: int, nbytes: int) -> None:
     stream.synchronize()  # here Ctrl-C works, and in a driver's copy to the host it does not
     stream.context.driver.copy(dst, src, nbytes, stream.handle)
     stream.synchronize()

@@ -1,6 +1,6 @@
 """Shapes and strides, and which bytes they reach."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -40,11 +40,6 @@ class Layout(NamedTuple):
     @property
     def byte_strides(self) -> tuple[int, ...]:
         return tuple(stride * self.bits // 8 for stride in self.strides)
-
-
-def same_steps(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
-    """A dimension of one takes no step, so its stride does not count."""
-    return all(n == 1 or a == b for n, a, b in zip(shape, strides, others, strict=True))
 
 
 @lru_cache(maxsize=4096)

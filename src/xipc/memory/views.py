@@ -170,7 +170,12 @@ class Reader:
             StreamMarker(StreamRef(ref.context)).wait_on(ref, FOREVER)
         return view
 
-    def _cuda_array(self, array: AnyArray) -> View:
+    def _cuda_array(self, array: AnyArray, framework: None) -> View:
+        if isinstance(array, type) or not hasattr(array, "__cuda_array_interface__"):
+            raise TypeError(
+                f"a {type(array).__name__} is not an array: it has neither DLPack nor the CUDA "
+                "array interface. If it is a dataclass or an enum, pass its class to xipc.register."
+            )
         described = array.__cuda_array_interface__
         if described.get("mask") is not None:
             raise TypeError("masked arrays cannot be shared")
@@ -189,14 +194,6 @@ class Reader:
                 StreamMarker(producer).wait_on(stream, FOREVER)
         return View(stream, ptr or 0, layout, array, readonly)
 
-    def _other(self, array: AnyArray, framework: None) -> View:
-        if not isinstance(array, type) and hasattr(array, "__cuda_array_interface__"):
-            return self._cuda_array(array)
-        raise TypeError(
-            f"a {type(array).__name__} is not an array: it has neither DLPack nor the CUDA "
-            "array interface. If it is a dataclass or an enum, pass its class to xipc.register."
-        )
-
 
 @lru_cache(256)
 def _route(cls: type) -> tuple[Callable[..., View], Framework | None]:
@@ -204,4 +201,4 @@ def _route(cls: type) -> tuple[Callable[..., View], Framework | None]:
         return Reader._own, None
     if framework := frameworks.owning(cls):
         return Reader._known, framework
-    return Reader._dlpack if hasattr(cls, "__dlpack_device__") else Reader._other, None
+    return Reader._dlpack if hasattr(cls, "__dlpack_device__") else Reader._cuda_array, None

@@ -1,14 +1,10 @@
 """What `Buffer` and `Array` are made of, and how the rest of xipc looks inside them."""
 
-from typing import TypeVar
-
 from xipc.backend.errors import ClosedError
 from xipc.memory import dtypes
-from xipc.memory.layout import Layout, layout_of
+from xipc.memory.layout import Layout
 from xipc.memory.storage import CPU, Storage
 from xipc.runtime.exportable import Exportable
-
-_Typed = TypeVar("_Typed", bound="TypedWindow")
 
 
 class Window(Exportable):
@@ -134,8 +130,3 @@ def host_ptr_of(window: Window) -> int | None:
 
 def layout_in(array: TypedWindow) -> Layout:
     return array._layout
-
-
-def reinterpreted(array: _Typed, dtype: dtypes.DType) -> _Typed:
-    """The same bytes, as another type of the same size."""
-    return type(array)(storage_of(array), 0, layout_of(dtype, *layout_in(array)[1:3]), array)

@@ -11,6 +11,7 @@ from typing import Any, Protocol, cast
 
 from xipc.backend import Descriptor, DeviceInfo, Kind, Memory, VirtualMemory, fds
 from xipc.backend.errors import FDS_OF_A_CALL, check_free_fds
+from xipc.backend.memfd import MEMFD
 from xipc.runtime import fork
 from xipc.runtime.context import Context, host
 from xipc.runtime.pages import PAGE_KINDS, Pages
@@ -90,7 +91,7 @@ class Block:
 
         def allocate() -> Memory:
             if kind.name in PAGE_KINDS:
-                return Pages.allocate(driver, nbytes)
+                return Pages(driver, VirtualMemory.allocate(MEMFD, nbytes, nbytes))
             return driver.allocate(kind.name, nbytes, max(nbytes, max_nbytes), stream)
 
         return cls(context, kind, context.with_retry(allocate))
@@ -107,7 +108,8 @@ class Block:
     ) -> "Block":
         def open_memory() -> Memory:
             if kind.name in PAGE_KINDS:
-                return Pages.from_descriptor(context.driver, descriptor)
+                mapping = VirtualMemory.from_descriptor(MEMFD, descriptor, readonly=False)
+                return Pages(context.driver, mapping)
             return context.driver.import_memory(kind.name, descriptor, owner, readonly)
 
         return cls(context, kind, context.with_retry(open_memory), origin)

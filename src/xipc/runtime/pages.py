@@ -1,7 +1,6 @@
 """The `pinned` and `signal` kinds on every backend: shared pages, registered in each process."""
 
 from xipc.backend import PINNED, SIGNAL, Descriptor, Driver, Memory, VirtualMemory
-from xipc.backend.memfd import MEMFD
 
 PAGE_KINDS = (PINNED.name, SIGNAL.name)
 
@@ -19,14 +18,6 @@ class Pages(Memory):
         except BaseException:
             mapping.free()
             raise
-
-    @classmethod
-    def allocate(cls, driver: Driver, nbytes: int) -> "Pages":
-        return cls(driver, VirtualMemory.allocate(MEMFD, nbytes, nbytes))
-
-    @classmethod
-    def from_descriptor(cls, driver: Driver, descriptor: Descriptor) -> "Pages":
-        return cls(driver, VirtualMemory.from_descriptor(MEMFD, descriptor, readonly=False))
 
     def export(self) -> Descriptor:
         return self.mapping.export()

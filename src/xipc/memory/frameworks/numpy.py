@@ -9,7 +9,7 @@ from xipc.memory.dlpack import Described
 from xipc.memory.frameworks.base import Framework
 from xipc.memory.layout import layout_of
 from xipc.memory.storage import CPU
-from xipc.memory.window import TypedWindow, layout_in, reinterpreted
+from xipc.memory.window import TypedWindow, layout_in, storage_of
 from xipc.runtime.context import Context
 from xipc.runtime.hints import AnyArray
 
@@ -40,11 +40,12 @@ class NumPy(Framework):
             raise self._refusal(array, "it is not in host memory")
 
     def convert(self, array: TypedWindow) -> AnyArray:
-        _, bits, lanes = layout_in(array).dtype
+        (_, bits, lanes), shape, strides = layout_in(array)[:3]
         if lanes > 1 or not array.dtype.startswith(_ADDED):
             return super().convert(array)
         self.check(array)
         with suppress(ImportError, AttributeError):
             added = getattr(importlib.import_module("ml_dtypes"), array.dtype)
-            return super().convert(reinterpreted(array, dtypes.parse(f"uint{bits}"))).view(added)
+            raw = layout_of(dtypes.parse(f"uint{bits}"), shape, strides)
+            return super().convert(type(array)(storage_of(array), 0, raw, array)).view(added)
         raise self._refusal(array, "it has that dtype only through ml_dtypes; install that")

@@ -1,13 +1,13 @@
 """One claim on a block, shared by every buffer, array and tensor made from it."""
 
 from collections.abc import Hashable
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 from xipc.backend import Kind
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
-from xipc.runtime.lifetime import Lifetime, StreamMarker, StreamRef, Streams
+from xipc.runtime.lifetime import ImportLease, Lifetime, StreamMarker, StreamRef, Streams
 from xipc.runtime.weak import note_weakly
 
 CPU = (1, 0)
@@ -55,7 +55,7 @@ class Storage:
         block: Block | None,
         lifetime: Lifetime,
         readonly: bool = False,
-        lease: Any = None,
+        lease: ImportLease | None = None,
     ) -> None:
         self.context, self.block, self.lifetime = context, block, lifetime
         self.readonly, self.lease = readonly, lease

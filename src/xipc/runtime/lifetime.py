@@ -80,6 +80,17 @@ class StreamKeeper:
             holder.forget(self)
 
 
+class _Connection(Protocol):
+    lost: bool
+
+
+class ImportLease(Protocol):
+    """An import's hold on its export. The class is `Lease` in sharing/importing/lease.py."""
+
+    @property
+    def connection(self) -> _Connection: ...
+
+
 class Prerequisite(Protocol):
     """Work that must finish before some memory is touched."""
 

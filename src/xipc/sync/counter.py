@@ -2,7 +2,6 @@
 
 import weakref
 from contextlib import suppress
-from typing import Any
 
 from xipc.backend import DriverEvent
 from xipc.backend.errors import ClosedError
@@ -10,7 +9,7 @@ from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.exiting import is_failure
 from xipc.runtime.exportable import Exportable
-from xipc.runtime.lifetime import Lifetime, StreamKeeper, StreamRef
+from xipc.runtime.lifetime import ImportLease, Lifetime, StreamKeeper, StreamRef
 from xipc.runtime.reaper import Job
 from xipc.sync.stream import Stream, ref_if_open, stream_of
 from xipc.sync.timeline import Timeline
@@ -55,7 +54,7 @@ class Counter:
         self,
         timeline: Timeline,
         readonly: bool = False,
-        lease: Any = None,
+        lease: ImportLease | None = None,
         lease_lifetime: Lifetime | None = None,
     ) -> None:
         self.timeline, self.readonly, self.lease = timeline, readonly, lease

@@ -11,7 +11,7 @@ from xipc.memory.frameworks import Framework
 from xipc.memory.layout import Layout, from_byte_strides, layout_of
 from xipc.memory.storage import CPU, Storage
 from xipc.memory.twins import Twins
-from xipc.memory.window import host_ptr_of, layout_in, offset_of, ptr_of, storage_of
+from xipc.memory.window import layout_in, place_of, storage_of
 from xipc.runtime.context import Context, context_of, host
 from xipc.runtime.deadline import FOREVER
 from xipc.runtime.hints import AnyArray
@@ -45,8 +45,8 @@ class View:
     def __init__(
         self, stream: StreamRef, ptr: int, layout: Layout, keeper: object, readonly: bool = False
     ) -> None:
-        self.context, self.stream, self.ptr, self.layout = stream.context, stream, ptr, layout
-        self.keeper, self.readonly = keeper, readonly
+        self.context, self.stream, self.ptr = stream.context, stream, ptr
+        self.layout, self.keeper, self.readonly = layout, keeper, readonly
         self.storage: Storage | None = None
         self.twins: Sequence[Twins] = ()
         self.offset = 0
@@ -148,9 +148,10 @@ class Reader:
             layout = layout_of(dtypes.BYTE, (array.nbytes,), None)
         if (stream := self._own_streams.get(storage.context)) is None:
             stream = self._own_streams[storage.context] = self.stream(storage.context)
-        view = View(stream, ptr_of(array), layout, storage, storage.readonly)
-        view.storage, view.offset = storage, offset_of(array)
-        return view if host_ptr_of(array) is None else self._follow_if_pinned(view, array)
+        offset, ptr, host_ptr = place_of(array)
+        view = View(stream, ptr, layout, storage, storage.readonly)
+        view.storage, view.offset = storage, offset
+        return view if host_ptr is None else self._follow_if_pinned(view, array)
 
     def _known(self, array: AnyArray, framework: Framework) -> View:
         ptr, device, layout, keeper, readonly = framework.describe(array, self.home)

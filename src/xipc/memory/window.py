@@ -118,9 +118,9 @@ def offset_of(window: Window) -> int:
     return window._offset
 
 
-def ptr_of(window: Window) -> int:
-    """As `Window.ptr`, but for xipc's own use: forked children may still unmap the memory."""
-    return window._ptr
+def place_of(window: Window) -> tuple[int, int, int | None]:
+    """Its offset, device address and host address. Unlike `ptr`, this keeps nothing mapped."""
+    return window._offset, window._ptr, window._host_ptr
 
 
 def host_ptr_of(window: Window) -> int | None:

@@ -5,7 +5,7 @@ import weakref
 from types import ModuleType
 
 from xipc.memory.frameworks.base import Framework
-from xipc.memory.window import TypedWindow, host_ptr_of, layout_in, ptr_of
+from xipc.memory.window import TypedWindow, layout_in, place_of
 from xipc.runtime.hints import AnyArray
 
 
@@ -17,8 +17,8 @@ class Jax(Framework):
         super().__init__(importlib.import_module("jax.dlpack"))
 
     def check(self, array: TypedWindow) -> None:
-        layout = layout_in(array)
-        if layout.nbytes and ptr_of(array) % 64:
+        layout, (_, ptr, _) = layout_in(array), place_of(array)
+        if layout.nbytes and ptr % 64:
             raise self._refusal(array, "it would copy memory that is not aligned to 64 bytes")
         if not layout.gapless:
             raise self._refusal(array, "it takes only arrays with no gaps or negative strides")
@@ -30,9 +30,10 @@ class Jax(Framework):
         made = super().convert(array)
         if not array.nbytes:
             return made
-        if made.unsafe_buffer_pointer() != (host_ptr_of(array) or ptr_of(array)):
+        _, ptr, host_ptr = place_of(array)
+        if made.unsafe_buffer_pointer() != (host_ptr or ptr):
             raise self._refusal(array, "it made a copy")
-        return made if host_ptr_of(array) else self._undonatable(made)
+        return made if host_ptr else self._undonatable(made)
 
     def _undonatable(self, made: AnyArray) -> AnyArray:
         """On a GPU, a function's result would overwrite an argument that is donated to it.

@@ -199,7 +199,7 @@ class Reader:
 @lru_cache(256)
 def _route(cls: type) -> tuple[Callable[..., View], Framework | None]:
     if issubclass(cls, Array | Buffer):
-        return Reader._own, None
+        return Reader._own, None  # noqa: SLF001
     if framework := frameworks.owning(cls):
-        return Reader._known, framework
-    return Reader._dlpack if hasattr(cls, "__dlpack_device__") else Reader._cuda_array, None
+        return Reader._known, framework  # noqa: SLF001
+    return Reader._dlpack if hasattr(cls, "__dlpack_device__") else Reader._cuda_array, None  # noqa: SLF001

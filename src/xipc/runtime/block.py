@@ -179,7 +179,7 @@ def check_room_for(blocks: Iterable[Block], spare: int = FDS_OF_A_CALL) -> None:
 def _drop_inherited() -> None:
     for block in still_alive(_spared):
         if block.tokens is not None and not block.tokens:
-            fds.forget(block.id, block._fds)
+            fds.forget(block.id, block._fds)  # noqa: SLF001
             (block.memory.mapping if isinstance(block.memory, Pages) else block.memory).free()
     _spared.clear()
     fds.close_inherited()

@@ -149,7 +149,7 @@ class Shareable(Exportable):
 
 def counter_of(shareable: Shareable) -> Counter:
     """Raises `ClosedError` if the signal or event is closed."""
-    return shareable._checked()
+    return shareable._checked()  # noqa: SLF001
 
 
 def note_exit(shareable: Shareable, error: BaseException | None) -> None:

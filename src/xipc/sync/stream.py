@@ -113,7 +113,7 @@ class Stream:
 
 def ref_of(stream: Stream) -> StreamRef:
     """Raises `ClosedError` if the stream is closed, or is inherited from a forked parent."""
-    ref = stream._ref
+    ref = stream._ref  # noqa: SLF001
     if ref is None:
         raise ClosedError("this Stream is closed")
     fork.check(ref.context.reaper.born)
@@ -121,7 +121,7 @@ def ref_of(stream: Stream) -> StreamRef:
 
 
 def ref_if_open(stream: Stream) -> StreamRef | None:
-    return stream._ref
+    return stream._ref  # noqa: SLF001
 
 
 def stream_of(context: Context, stream: object) -> StreamRef:

@@ -98,7 +98,7 @@ class _Received:
     def tensor_and_storage(self, exchange: ext.Exchange) -> tuple[AnyArray, Foreign]:
         tensor = exchange.make(self, *exchange.read(self._imported)[:3])
         storage = tensor.untyped_storage()
-        storage._xipc_streams = self._streams
+        storage._xipc_streams = self._streams  # noqa: SLF001
         return tensor, storage
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:

@@ -76,7 +76,7 @@ def test_a_benchmark_that_is_stopped_still_gives_its_finished_cases(monkeypatch)
         eventually(lambda: "Skipped upload" in job.read("err"), "a case has ended", DEADLINE)
         return True
 
-    monkeypatch.setattr(suites._Job, "over", over)
+    monkeypatch.setattr(suites._Process, "over", over)
     found = suites.run_bench("host", ["upload"] + ["hop"] * 10_000)
     assert found["trouble"].startswith("no end in")
     assert (found["ok"], found["complete"], list(found["skipped"])) == (False, False, ["upload"])

@@ -14,7 +14,7 @@ _MOST_TEXT = 4000
 _VOCABULARY = {"name", "result", "backend", "case", "work", "method", "setting"}
 _PATTERNS = {
     r"(?<=://)[^/\s@]+@": "",  # a URL's user and password
-    r"\bxipc:\d+:[\w.=-]+": "<handle>",
+    r"\bxipc:\d+:[\w.=+!-]+(:[\w-]+)*": "<handle>",
     r"\b(GPU|MIG)-[0-9a-f-]{16,}": "<uuid>",
     r"(?<=/home/)[^/\s]+": "<user>",
 }

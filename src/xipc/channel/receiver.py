@@ -12,7 +12,7 @@ from xipc.backend.errors import (
     WaitTimeoutError,
     XipcError,
 )
-from xipc.channel.parts.reader import TransferReader
+from xipc.channel.parts.reader import Arrival, TransferReader
 from xipc.channel.parts.unpack import Unpacker
 from xipc.channel.parts.views import Transfer, Views, end_soon_if_left, give_way
 from xipc.channel.receiver_ring import ReceiverRing
@@ -22,7 +22,7 @@ from xipc.memory.array import Array
 from xipc.memory.views import Reader, stream_for
 from xipc.runtime import fork, waking
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.hints import Data, FrameworkName
+from xipc.runtime.hints import Data, FrameworkName, Tree, Weights
 from xipc.runtime.lifetime import StreamRef
 from xipc.service.iteration import Messages
 from xipc.service.waiting import Waitable
@@ -54,7 +54,7 @@ class Receiver(Waitable, Generic[Data]):
         self._selected = False
         """Whether someone has its `fileno`, which must then be kept up to date."""
         self._transfer: weakref.ref[Transfer] | None = None
-        self._paused: tuple[Any, list[bytes]] = None, []
+        self._paused: tuple[Tree, list[bytes]] = None, []
         """The meta and preamble of a transfer whose `recv_into` timed out before any write."""
         self._left: tuple[list[str], list[str]] = [], []
 
@@ -390,20 +390,20 @@ class Receiver(Waitable, Generic[Data]):
 
     def _recv_into(
         self,
-        weights: Any,
+        weights: Weights,
         select: Select | None,
         cast: bool,
         strict: bool,
         stream: object,
         deadline: Deadline,
-    ) -> Any:
+    ) -> Tree:
         end = self._checked()
         targets = self._recall.read(Reader(end.context, stream), targets_in(weights))
         matcher, named = Matcher(targets, select, cast, strict, "the sender"), targets.named
         targets.hold()
         ref = stream_for(end.context, stream, named.leaders)
         with self._begin_transfer(end, ref, deadline):
-            plan = named.plan(Unpacker, matcher.options)
+            plan = named.plans(Arrival, matcher.options)
             meta, reader = self._read_beginning(end, ref, deadline, plan)
             others = self._packer.order(ref, named.leaders, stream is not None)
             unpacker = Unpacker(reader, matcher, self._packer)
@@ -420,14 +420,14 @@ class Receiver(Waitable, Generic[Data]):
         return meta
 
     def _give_up_transfer(self) -> None:
-        """A thread's own `recv_all` ends at its next receive. Another's may be in use."""
+        """End this thread's unfinished `recv_all`. Another thread's ends once it lies unused."""
         ref = self._transfer
         transfer = None if ref is None else ref()
         if (transfer is None or give_way(transfer)) and self._transfer is ref:
             self._transfer = None
 
     def _hurry_transfer(self) -> None:
-        """For a look that takes nothing, and so leaves this thread's own `recv_all` alone."""
+        """As `_give_up_transfer`, but for `poll` and `wait`, which spare this thread's own."""
         ref = self._transfer
         if ref is not None and (transfer := ref()) is not None:
             end_soon_if_left(transfer)
@@ -439,8 +439,8 @@ class Receiver(Waitable, Generic[Data]):
         return end.begin_transfer(ref, deadline)
 
     def _read_beginning(
-        self, end: ReceiverRing, ref: StreamRef, deadline: Deadline, plan: list[Any]
-    ) -> tuple[Any, TransferReader]:
+        self, end: ReceiverRing, ref: StreamRef, deadline: Deadline, plan: list[Arrival]
+    ) -> tuple[Tree, TransferReader]:
         if end.paused:
             (meta, preamble), self._paused, end.paused = self._paused, (None, []), False
         else:

@@ -18,7 +18,7 @@ from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
-from xipc.runtime.hints import FrameworkName
+from xipc.runtime.hints import FrameworkName, Tree
 from xipc.service.service import Site
 from xipc.sharing import caches
 from xipc.sharing.protocol import tree
@@ -370,9 +370,13 @@ class Sender:
         self._end(cleanly=True)
 
     def _send_tensors(
-        self, flat: tuple[object, list[Any]], meta: Any, timeout: float | None, patient: bool
+        self, flat: tree.Flat, meta: Tree, timeout: float | None, patient: bool
     ) -> int | None:
-        """`None` unless it is the usual message. Unless `patient`, 0 in place of a wait."""
+        """Send a few plain tensors in C, and return the message's number.
+
+        Nothing is sent if it returns `None`, for any other message, or 0: it would have to wait,
+        and is not `patient`.
+        """
         end = self._ring_end or self._checked()
         if (pytorch := self._torch or frameworks.torch()) is None:
             return end.send(*flat, meta, None, timeout, patient)
@@ -381,7 +385,7 @@ class Sender:
             pytorch.finish_pinned(flat[1], end.context)
         return end.send(*flat, meta, pytorch.exchange, timeout, patient)
 
-    def _read(self, flat: tuple[object, list[Any]], meta: Any, stream: object) -> Outgoing:
+    def _read(self, flat: tree.Flat, meta: Tree, stream: object) -> Outgoing:
         message = Outgoing(self._checked().context, self._packer, flat, stream, "send")
         if message.nbytes > self._slot_bytes:
             raise self._too_large(message.nbytes)
@@ -389,7 +393,7 @@ class Sender:
         return message
 
     def _deliver(self, message: Outgoing, deadline: Deadline, patient: bool) -> int:
-        """Unless `patient`, it gives 0 in place of waiting for a receiver or a thread."""
+        """Returns the message's number; or 0, if it would have to wait and is not `patient`."""
         end, stream = self._checked(), message.stream
         with end.turn(deadline, patient, not patient and message.holds_the_caller) as ours:
             if not ours:

@@ -1,14 +1,17 @@
 """A queue's GPU memory, for its items or for their replies: copying in, and making arrays of it."""
 
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import TypeAlias
 
 from xipc._native import ext
 from xipc.memory import frameworks
 from xipc.memory.buffer import Buffer
 from xipc.memory.frameworks import Framework
 from xipc.memory.frameworks.torch import Torch
+from xipc.memory.layout import Layout
 from xipc.memory.window import offset_of
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.hints import AnyArray, Tree
 from xipc.runtime.lifetime import Lifetime, StreamRef
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.messages import malformed
@@ -35,7 +38,7 @@ class Arena(ext.ItemMemory, Area):
         self._packer, self._retirer = Packer(self.context), self.context.reaper.retirer.queue
         self._torch: Torch | None = None
 
-    def read(self, obj: Any, stream: object, doing: str) -> Payload:
+    def read(self, obj: Tree, stream: object, doing: str) -> Payload:
         flat = skeleton, leaves = tree.flatten(obj)
         if stream is None:
             torch = self._torch = self._torch or frameworks.torch()
@@ -50,8 +53,13 @@ class Arena(ext.ItemMemory, Area):
         return message
 
     def arrays_of(
-        self, entry: ext.Entry, route: Route, layouts: Any, offsets: Any, deadline: Deadline
-    ) -> list[Any]:
+        self,
+        entry: ext.Entry,
+        route: Route,
+        layouts: Sequence[Layout],
+        offsets: Sequence[int],
+        deadline: Deadline,
+    ) -> list[AnyArray]:
         if (tensors := self.tensors(route, entry, entry.start, layouts, offsets)) is not None:
             return tensors
         maker, _, stream, _ = route

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xipc._native import ext
 from xipc.backend.errors import (
@@ -21,6 +21,7 @@ from xipc.memory.layout import aligned
 from xipc.memory.window import host_ptr_of, storage_of
 from xipc.queue import pages
 from xipc.queue.arena import Arena
+from xipc.queue.line import Line
 from xipc.queue.pages import UNIT, Record, State, Totals
 from xipc.queue.welcome import QueueWelcome
 from xipc.runtime import fork
@@ -30,6 +31,9 @@ from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE
 from xipc.sharing.protocol.messages import malformed, printable
 from xipc.sharing.protocol.stats import PeerStats, Stats
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 from xipc.transfer.area import rejoin
 
 _SHUT, _DRAINED, _STALE, _TWICE, _ORPHANED, _OVER = range(4, 10)
@@ -52,9 +56,11 @@ class Board(ext.Board):
         self.context, block = self.items.context, self.items.storage.block
         self.lasting = bool(block and block.kind.outlives_exporter)
         self._fetch_replies = fetch_replies
-        self._fetcher: Any = None
+        self._fetcher: Executor | None = None
         self.replies: Arena | None = None
-        self.lines: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+        self.lines: weakref.WeakValueDictionary[tuple[int, bool], Line] = (
+            weakref.WeakValueDictionary()
+        )
         """For each event loop and arena, the line of tasks that wait for room."""
         self.guards: list[ext.Guard] = []
         super().__init__(
@@ -100,10 +106,20 @@ class Board(ext.Board):
             if not m.left
         ]
         return Stats(
-            *(totals.put, totals.nbytes, totals.depth, peers),
-            *(totals.item_units * UNIT, self.capacities[0], totals.reply_units * UNIT),
-            *(totals.held, totals.done, totals.failed, totals.cancelled),
-            *(totals.redelivered, totals.lost, totals.unfinished),
+            count=totals.put,
+            nbytes=totals.nbytes,
+            depth=totals.depth,
+            peers=peers,
+            used_bytes=totals.item_units * UNIT,
+            capacity=self.capacities[0],
+            reply_bytes=totals.reply_units * UNIT,
+            held=totals.held,
+            done=totals.done,
+            failed=totals.failed,
+            cancelled=totals.cancelled,
+            redelivered=totals.redelivered,
+            lost=totals.lost,
+            unfinished=totals.unfinished,
         )
 
     def leave(self, why: bytes | None) -> None:

@@ -13,7 +13,7 @@ from xipc.queue.board import Board
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
-from xipc.runtime.hints import Data, FrameworkName
+from xipc.runtime.hints import AnyArray, Data, FrameworkName, Tree
 from xipc.sharing.protocol import tree
 
 if TYPE_CHECKING:
@@ -39,10 +39,10 @@ class Reply(Generic[Data]):
     __slots__ = ("_board", "_data", "_entry", "_meta", "_released", "_written")
     _board: Board
     _entry: ext.Entry
-    _data: Any
-    _meta: Any
+    _data: Tree
+    _meta: Tree
     _released: bool
-    _written: Any
+    _written: tuple[ext.Exchange, list[AnyArray]] | None
     """Tells PyTorch that its tensors will be overwritten, so that autograd does not use them."""
 
     def __repr__(self) -> str:
@@ -56,7 +56,7 @@ class Reply(Generic[Data]):
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
-        self._end(error and text_of(error))
+        self._end(None if error is None else text_of(error))
 
     @property
     def data(self) -> Data:
@@ -79,7 +79,7 @@ class Reply(Generic[Data]):
         """
         self._end(None)
 
-    def _end(self, why: Any) -> None:
+    def _end(self, why: bytes | None) -> None:
         if (written := self._written) is not None:
             written[0].note_written(written[1])
         self._released |= self._entry.holds
@@ -244,7 +244,11 @@ class Item(Reply[Data]):
 def opened(
     cls: type[_Held], board: Board, arena: Arena, entry: ext.Entry, route: Route, deadline: Deadline
 ) -> _Held:
-    """One that no other try could read either is given up. The caller is to put back any other."""
+    """Make the user's object for an entry that has been taken.
+
+    An entry with a damaged header is released, since nobody could read it. After any other error
+    the caller must put it back.
+    """
     try:
         held = cls()
         (layouts, offsets, skeleton), held._meta = entry.header()

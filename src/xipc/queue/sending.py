@@ -1,7 +1,8 @@
 """Putting an item or a reply: waiting for room, filling it, and publishing it."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, Generic
+from typing import Generic
 
 from xipc._native import ext
 from xipc.queue import waiting
@@ -10,7 +11,7 @@ from xipc.queue.board import Board
 from xipc.queue.pages import HEADER_ROOM
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.hints import Data
+from xipc.runtime.hints import Data, Tree
 from xipc.transfer import headers
 
 
@@ -18,7 +19,7 @@ def send(
     board: Board,
     arena: Arena,
     message: Payload,
-    meta: Any,
+    meta: Tree,
     timeout: float | None,
     asks: bool = False,
     request: ext.Entry | None = None,
@@ -45,7 +46,7 @@ async def send_async(
     board: Board,
     arena: Arena,
     message: Payload,
-    meta: Any,
+    meta: Tree,
     deadline: Deadline,
     asks: bool = False,
     request: ext.Entry | None = None,
@@ -69,17 +70,25 @@ class Reservation(Generic[Data]):
     """Room that the user fills in a `with` block. It is sent unless the block raises."""
 
     __slots__ = (
-        *("_arena", "_board", "_body", "_entry", "_layouts", "_meta", "_offsets"),
-        *("_request", "_route", "_timeout"),
+        "_arena",
+        "_board",
+        "_body",
+        "_entry",
+        "_layouts",
+        "_meta",
+        "_offsets",
+        "_request",
+        "_route",
+        "_timeout",
     )
 
     def __init__(
         self,
         board: Board,
         arena: Arena,
-        shape: Any,
-        dtype: Any,
-        meta: Any,
+        shape: int | Sequence[int],
+        dtype: object,
+        meta: Tree,
         framework: str | None,
         stream: object,
         timeout: float | None,

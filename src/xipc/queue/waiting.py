@@ -8,6 +8,7 @@ from typing import TypeVar
 from xipc._native import ext
 from xipc.backend.errors import XipcError
 from xipc.queue.board import Board
+from xipc.queue.line import Line
 from xipc.queue.pages import OWNER, UNIT, State
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
@@ -39,19 +40,6 @@ async def until_async(
     return got
 
 
-class _Line:
-    def __init__(self) -> None:
-        import asyncio  # slow to import, and already loaded if this runs
-
-        self.turn, self._words, self._fresh = asyncio.Lock(), "", Deadline(0)
-
-    def words(self, awaited: Callable[[], str]) -> str:
-        """The time-out's words, cached: they scan every record, and tasks may time out together."""
-        if not self._fresh.left():
-            self._words, self._fresh = awaited(), Deadline(_GLANCE)
-        return self._words
-
-
 async def until_placed(
     board: Board, entry: ext.Entry, is_reply: bool, even_if_unwanted: bool, deadline: Deadline
 ) -> bool:
@@ -59,11 +47,10 @@ async def until_placed(
     import asyncio
 
     key, place = (id(asyncio.get_running_loop()), is_reply), partial(entry.place, even_if_unwanted)
-    line: _Line | None = board.lines.get(key)
+    line = board.lines.get(key)
     if not (line and line.turn.locked()) and isinstance(wanted := place(), bool):
         return wanted
-    line, awaited = board.lines.setdefault(key, _Line()), partial(for_room, board, is_reply)
-    assert line is not None
+    line, awaited = board.lines.setdefault(key, Line()), partial(for_room, board, is_reply)
     try:
         async with asyncio.timeout(
             deadline.left(math.inf) if deadline.timeout < math.inf else None

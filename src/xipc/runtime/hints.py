@@ -9,6 +9,8 @@ AnyArray: TypeAlias = Any
 """An array of xipc's or of a framework's, such as a `torch.Tensor`."""
 Tree: TypeAlias = Any
 """What a user shares: arrays and plain values, in any nesting of containers."""
+Weights: TypeAlias = Any
+"""A mapping of arrays, a PyTorch module, or `(name, array)` pairs."""
 Foreign: TypeAlias = Any
 """Any other object of a library that is untyped here: a `torch.nn.Module`, or CuPy's stream."""
 

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 from xipc.backend.errors import EndOfStreamError
 from xipc.runtime.hints import FrameworkName
@@ -11,7 +11,9 @@ from xipc.runtime.hints import FrameworkName
 
 class _Releasable(Protocol):
     def __enter__(self) -> Self: ...
-    def __exit__(self, error_type: Any, error: Any, traceback: Any, /) -> None: ...
+    def __exit__(
+        self, error_type: object, error: BaseException | None, traceback: object, /
+    ) -> None: ...
     def release(self) -> None: ...
 
 

@@ -145,9 +145,10 @@ class Service(ABC, Generic[_M]):
 
 
 def _end_once_unneeded(ref: "weakref.ref[Service[Any]]") -> Job:
-    """Any sooner, and members would take a Sender that an error dropped for a finished job.
+    """End a service that its user has dropped, once its members have left.
 
-    The reference is weak so that this job, which waits for a drop, keeps no ended service's memory.
+    An exception may have dropped it, and a clean end would tell members that the job is finished.
+    The reference is weak, since a user may keep a closed Sender, and so this job, for any time.
     """
     since = Deadline(None)
     while (service := ref()) and not service.ended and service.is_needed(since.elapsed()):

@@ -1,7 +1,6 @@
 """The driver's own handles, for programs that do not use xipc. They carry no lease."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from xipc.backend import Descriptor
 from xipc.backend.errors import BackendUnavailableError, InvalidHandleError, NotExportableError
@@ -12,6 +11,7 @@ from xipc.memory.views import Reader
 from xipc.runtime.arguments import integer
 from xipc.runtime.block import Block, addresses
 from xipc.runtime.context import Context, context_of, device_with, host
+from xipc.runtime.hints import AnyArray
 from xipc.runtime.lifetime import Lifetime, StreamRef
 from xipc.sharing.exporting.spots import spots_of
 from xipc.sync.counter import Counter, NativeEvent, counter_of
@@ -41,7 +41,7 @@ class NativeHandle:
     _kept: object = field(default=None, repr=False, compare=False)
 
 
-def export_native(home: Context, source: Any) -> NativeHandle:
+def export_native(home: Context, source: AnyArray | Event) -> NativeHandle:
     if isinstance(source, Event):
         counter = counter_of(source)
         if counter.native is None:

@@ -1,7 +1,6 @@
 """Shared memory that holds messages, in a ring or a queue. See _native/arrays/message_memory.h."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from xipc._native import ext
 from xipc.memory import frameworks
@@ -12,6 +11,7 @@ from xipc.memory.layout import Layout
 from xipc.memory.storage import CPU, Storage
 from xipc.memory.window import storage_of
 from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.hints import AnyArray
 from xipc.runtime.lifetime import Lifetime, StreamMarker, StreamRef
 from xipc.sync.stream import stream_of
 
@@ -100,7 +100,7 @@ class Area:
         layouts: Sequence[Layout],
         offsets: Sequence[int],
         deadline: Deadline,
-    ) -> tuple[list[Any], SlotUse]:
+    ) -> tuple[list[AnyArray], SlotUse]:
         use = SlotUse(self.storage, stream)
         return self.arrays_in(use, start, maker, layouts, offsets, deadline), use
 
@@ -112,7 +112,7 @@ class Area:
         layouts: Sequence[Layout],
         offsets: Sequence[int],
         deadline: Deadline,
-    ) -> list[Any]:
+    ) -> list[AnyArray]:
         if self.on_host and maker is not None and not use.stream.inline:
             use.stream.synchronize(deadline)  # the framework would wait too, but with no time-out
         places = zip(offsets, layouts, strict=True)

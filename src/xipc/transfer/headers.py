@@ -1,7 +1,8 @@
 """The headers that describe what a slot holds. Every array in a slot is contiguous."""
 
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import msgspec
 
@@ -29,7 +30,7 @@ class Shape(msgspec.Struct, array_like=True, frozen=True, gc=False):
 class Body(msgspec.Struct, array_like=True):
     shapes: list[Shape]
     offsets: tuple[messages.Count, ...]
-    tree: Any
+    tree: messages.Skeleton
 
 
 def layouts_of(
@@ -50,7 +51,7 @@ def encode_body(layouts: list[Layout], offsets: list[int], skeleton: object) -> 
 
 
 @lru_cache(maxsize=1024, typed=True)
-def one_array(shape: Any, dtype: Any) -> tuple[tuple[Layout], tuple[int], bytes]:
+def one_array(shape: int | Sequence[int], dtype: object) -> tuple[tuple[Layout], tuple[int], bytes]:
     """The layouts, offsets and body of a reservation."""
     layout = parse_layout(shape, dtype)
     return (layout,), (0,), encode_body([layout], [0], _ONE_ARRAY)

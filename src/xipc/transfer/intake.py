@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 from xipc._native import ext
 from xipc.backend.errors import XipcError
@@ -14,6 +14,7 @@ from xipc.memory.layout import Layout
 from xipc.memory.storage import CPU
 from xipc.memory.views import Reader, View, foreign_keepers
 from xipc.runtime.context import Context
+from xipc.runtime.hints import AnyArray, Tree, Weights
 from xipc.runtime.lifetime import StreamRef, follow, keep_alive, others_among
 from xipc.transfer.copies import Packer, check_packable
 from xipc.transfer.plan import Reading, Recall, Sharded, read_one, sources_in
@@ -43,11 +44,16 @@ class Intake:
     """
 
     def __init__(
-        self, context: Context, weights: Any, stream: object, dtype: DType | None, recall: Recall
+        self,
+        context: Context,
+        weights: Weights,
+        stream: object,
+        dtype: DType | None,
+        recall: Recall,
     ) -> None:
         self._context, self._stream, self.dtype = context, stream, dtype
         self.reading: Reading | None = None
-        self._pairs: Iterator[Any] = iter(())
+        self._pairs: Iterator[Tree] = iter(())
         self._ungathered: deque[View] = deque()
         self._collective = False
         if (mapping := sources_in(weights)) is None:
@@ -101,7 +107,7 @@ class Intake:
                 seen.update(names)
                 sink.note(names, layouts, offsets)
 
-    def _add(self, name: str, array: Any, sink: Sink, packer: Packer) -> bool:
+    def _add(self, name: str, array: AnyArray, sink: Sink, packer: Packer) -> bool:
         """Copy one array. Returns whether it was a plain tensor, so that C can try the next."""
         context, named_stream = self._context, self._stream is not None
         view = read_one(Reader(context, self._stream), name, array, sending=True)
@@ -125,7 +131,7 @@ class Intake:
             return sink.stream.inline and not torch.on_a_gpu(context)
         return context.conventions.cuda_protocols and view.context is context
 
-    def _pack(self, sink: Sink) -> tuple[list[str], list[Layout], list[int], list[Any]]:
+    def _pack(self, sink: Sink) -> tuple[list[str], list[Layout], list[int], list[Tree]]:
         torch, context = _torch(), self._context
         assert torch.exchange is not None
         return ext.pack(
@@ -143,7 +149,7 @@ class Intake:
         sent = casts.packed(layout, self.dtype)
         return sent, casts.chain(layout.dtype, sent.dtype)
 
-    def _keep(self, array: Any, view: View, stream: StreamRef) -> None:
+    def _keep(self, array: AnyArray, view: View, stream: StreamRef) -> None:
         """Keep the array's memory until its copy is done, by PyTorch's allocator if possible.
 
         The host runs ahead of the GPU, so holding every array here could hold the whole model.
@@ -161,8 +167,8 @@ def _torch() -> Torch:
     return torch
 
 
-def _named(pair: Any, seen: set[str]) -> tuple[Any, Any]:
-    items: Any = () if hasattr(pair, "__dlpack__") else pair  # an array would give its rows
+def _named(pair: Tree, seen: set[str]) -> tuple[str, AnyArray]:
+    items: Tree = () if hasattr(pair, "__dlpack__") else pair  # an array would give its rows
     try:
         name, array = items
     except (TypeError, ValueError):

@@ -3,7 +3,7 @@
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from xipc.memory import casts, dtypes, frameworks
 from xipc.memory.array import arrays_in
@@ -12,11 +12,14 @@ from xipc.memory.layout import Layout
 from xipc.memory.storage import Storage
 from xipc.memory.views import Reader, View
 from xipc.memory.window import storage_of
+from xipc.runtime.hints import AnyArray
 from xipc.runtime.wording import some_of
 from xipc.transfer.placement import place
 from xipc.transfer.plan import Reading, tie_key
 
-Select: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any] | Iterable[tuple[str, Any]]]
+Select: TypeAlias = Callable[
+    [dict[str, AnyArray]], Mapping[str, AnyArray] | Iterable[tuple[str, AnyArray]]
+]
 
 
 class Coming(NamedTuple):
@@ -55,7 +58,7 @@ class Matcher:
         self._targets, self.select, self._theirs = targets, select, theirs
         self._cast, self._strict = cast, strict
         self.options = object() if select else (cast, strict)
-        """A key, equal for calls that pair arrays alike. Never so with `select`, which may vary."""
+        """The key for cached plans. With `select` it equals no other, as that may choose anew."""
 
     def match(self, coming: Sequence[Coming]) -> Matches:
         """Of targets that are tied, the last to come is written, as by `load_state_dict`."""
@@ -101,7 +104,7 @@ class Matcher:
 
     def choose(
         self, names: list[str], storage: Storage, offsets: list[int], layouts: list[Layout]
-    ) -> dict[str, Any]:
+    ) -> dict[str, AnyArray]:
         """What `select` makes of those arrays."""
         assert self.select is not None
         own = self._targets.arrays
@@ -112,14 +115,18 @@ class Matcher:
             raise TypeError(f"select must return named arrays, not a {type(chosen).__name__}")
         return dict(chosen)
 
-    def options_for(self, chosen: dict[str, Any]) -> object:
+    def options_for(self, chosen: dict[str, AnyArray]) -> object:
         """The cache key to use in place of `options`, once `select` has made its choice."""
         torch, arrays = frameworks.torch(), tuple(chosen.values())
         scan = torch.fingerprint(arrays) if torch else None
         return object() if scan is None else (self._cast, self._strict, scan, tuple(chosen))
 
     def trace(
-        self, chosen: dict[str, Any], coming: list[Coming], storage: Storage, offsets: list[int]
+        self,
+        chosen: dict[str, AnyArray],
+        coming: list[Coming],
+        storage: Storage,
+        offsets: list[int],
     ) -> list[Coming]:
         """Find which incoming array, at `offsets` in `storage`, each chosen one is a view of."""
         places = {at: each for at, each in zip(offsets, coming, strict=True) if each.layout.nbytes}

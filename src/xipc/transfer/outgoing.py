@@ -1,7 +1,5 @@
 """A message that C does not copy by itself: other frameworks, strides, or a named stream."""
 
-from typing import Any
-
 from xipc.memory import casts
 from xipc.memory.views import Reader, View, foreign_keepers, stream_for
 from xipc.runtime.context import Context
@@ -20,7 +18,7 @@ class Outgoing:
         self,
         context: Context,
         packer: Packer,
-        flat: tuple[object, list[Any]],
+        flat: tree.Flat,
         stream: object,
         doing: str,
     ) -> None:

@@ -2,15 +2,18 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from xipc.memory import dtypes, frameworks, modules
 from xipc.memory.copying import note_writes
 from xipc.memory.layout import layout_of
 from xipc.memory.views import Reader, View
 from xipc.runtime import collector
+from xipc.runtime.hints import AnyArray, Weights
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 from xipc.transfer.copies import Packer, check_packable
+
+_Plan = TypeVar("_Plan")
 
 MAX_NAME_CHARS = 1024
 _COMPLEX = 5  # DLPack's code
@@ -22,7 +25,7 @@ class Sharded(View):
     __slots__ = ()
 
 
-def read_one(reader: Reader, name: Any, array: Any, sending: bool) -> View:
+def read_one(reader: Reader, name: object, array: AnyArray, sending: bool) -> View:
     if type(name) is not str or len(name) > MAX_NAME_CHARS:
         raise TypeError(f"an array's name is a str of at most {MAX_NAME_CHARS} characters")
     try:
@@ -40,7 +43,7 @@ def read_one(reader: Reader, name: Any, array: Any, sending: bool) -> View:
     return view
 
 
-def sources_in(weights: Any) -> Mapping[str, Any] | None:
+def sources_in(weights: Weights) -> Mapping[str, AnyArray] | None:
     """The weights as a mapping; or `None` for a generator, which must not be run ahead."""
     if isinstance(weights, Mapping):
         return weights
@@ -53,13 +56,13 @@ def sources_in(weights: Any) -> Mapping[str, Any] | None:
     return mapping
 
 
-def targets_in(weights: Any) -> Mapping[str, Any]:
+def targets_in(weights: Weights) -> Mapping[str, AnyArray]:
     if isinstance(weights, Mapping):
         return weights
     return modules.state_of(weights, True) if modules.is_module(weights) else dict(_pairs(weights))
 
 
-def _pairs(weights: Any) -> Any:
+def _pairs(weights: Weights) -> Weights:
     named = isinstance(weights, Iterable) or hasattr(weights, "keys")
     if not named or hasattr(weights, "__dlpack__") or type(weights) is str:
         raise TypeError(
@@ -101,18 +104,22 @@ class NamedArrays:
         pairs = ((name, first.setdefault(tie_key(v), name)) for name, v in self.views.items())
         return {name: earlier for name, earlier in pairs if earlier is not name}
 
-    def plan(self, user: object, options: object) -> list[Any]:
-        """What `user` has worked out for these arrays. It is emptied when `options` change."""
-        known = self._plans.get(user)
+    def plans(self, cls: type[_Plan], options: object, of: int = -1) -> list[_Plan]:
+        """The list in which a caller keeps its plans of that class, such as a transfer's steps.
+
+        It is empty at first, and again when `options` differ from the last call's. A caller whose
+        plans depend on a snapshot passes that one's number as `of`, and gets a list for each.
+        """
+        known = self._plans.get((cls, of))
         if known is None or known[0] != options:
-            known = self._plans[user] = options, []
+            known = self._plans[cls, of] = options, []
         return known[1]
 
 
 class Reading:
     """One call's arrays."""
 
-    def __init__(self, named: NamedArrays, arrays: tuple[Any, ...]) -> None:
+    def __init__(self, named: NamedArrays, arrays: tuple[AnyArray, ...]) -> None:
         self.named, self.arrays = named, arrays
         self._keepers: list[object] | None = None
 
@@ -139,7 +146,7 @@ class Recall:
         self._packer, self._sending = packer, sending
         self._latest: NamedArrays | None = None
 
-    def read(self, reader: Reader, mapping: Mapping[str, Any]) -> Reading:
+    def read(self, reader: Reader, mapping: Mapping[str, AnyArray]) -> Reading:
         if type(mapping).__module__ not in ("builtins", "collections"):
             mapping = dict(mapping)  # its values may be made on demand
         names, arrays = tuple(mapping), tuple(mapping.values())

@@ -1,7 +1,7 @@
 """A subscriber's side of one publisher's shared pages: mapping snapshots, and holding them."""
 
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xipc.backend.errors import (
     EndOfStreamError,
@@ -17,6 +17,7 @@ from xipc.memory.storage import Storage
 from xipc.memory.window import offset_of, storage_of
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.hints import Tree
 from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.runtime.reaper import IDLE
 from xipc.service.joining import Joined
@@ -72,8 +73,12 @@ class Link:
         self._holds: set[Hold] = set()
         self._tickets = 0
         self._latest_stream: StreamRef | None = None
-        self.applied = self.seen = self.waited_for = 0
-        """The last version that `update` wrote; that any call gave; whose mapping came late."""
+        self.applied = 0
+        """The last version that `update` wrote."""
+        self.seen = 0
+        """The last version that `update` or `latest` gave."""
+        self.waited_for = 0
+        """The last version that was still unmapped after a call had waited for it."""
         self._row.store(READY, 1)
 
     def newest(self) -> tuple[int, int]:
@@ -119,7 +124,7 @@ class Link:
         self.seen = max(self.seen, version)
         self._row.store(pages.seen_word(len(self._control.snapshots)), self.seen)
 
-    def meta(self, hold: Hold) -> Any:
+    def meta(self, hold: Hold) -> Tree:
         return self._control.meta(hold.snapshot)
 
     def release(self, hold: Hold) -> None:

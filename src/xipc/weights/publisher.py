@@ -44,7 +44,7 @@ class Publisher:
         self._recall = Recall(self._packer, sending=True)
         self._turn, self._publishing = threading.RLock(), False
         self._stream: StreamRef | None = None
-        """The last that was given copies."""
+        """The stream of the last publish. The next follows it, so that versions land in order."""
         self._version = self._last_nbytes = 0
         self._closed, self._born = False, fork.generation
         if versions is not None:
@@ -197,10 +197,10 @@ class Publisher:
         deadline: Deadline,
     ) -> int:
         named, others = reading.named, list[StreamRef]()
-        if not (known := named.plan(Publisher, None)):
+        if not (known := named.plans(_Plan, None)):
             with collector.paused_for(len(named.views)):
                 known.append(self._plan(named))
-        plan: _Plan = known[0]
+        plan = known[0]
         may_overtake = not (plan.gathers or plan.moves.holds_the_caller)
         memory = versions.take(may_overtake, deadline, reading.hold)
         base = memory.reserve(stream, plan.nbytes)

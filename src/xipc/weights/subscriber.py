@@ -14,7 +14,7 @@ from xipc.memory.array import Array, arrays_in
 from xipc.memory.views import Reader, stream_for
 from xipc.runtime import collector, fork, waking
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.hints import Data, FrameworkName
+from xipc.runtime.hints import AnyArray, Data, FrameworkName
 from xipc.runtime.interrupts import despite_ctrl_c
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE
@@ -57,7 +57,7 @@ class Snapshot(Generic[Data]):
 class _Plan(NamedTuple):
     moves: Moves
     written: list[int] | None
-    """Which of the targets, unless it is all."""
+    """The indexes of the targets that it writes, or `None` for all of them."""
     missing: list[str]
     unexpected: list[str]
 
@@ -71,7 +71,10 @@ def _unseen(link: Link) -> int:
 
 
 def _any(link: Link) -> int:
-    """A dead publisher's last version is given only if it is news, or its end would go unseen."""
+    """The least version for `latest`. A dead publisher's last is not given a second time.
+
+    If it were, a loop over `latest` would never learn that the publisher has gone.
+    """
     return max(1, link.seen + bool(link.cell.failure()))
 
 
@@ -337,7 +340,11 @@ class Subscriber(Waitable):
                 return False
 
     def _await_mapping(self, link: Link, version: int, deadline: Deadline) -> bool:
-        """However short the time-out, a live publisher gets to answer; a stopped one, only once."""
+        """Wait for the follower to map the newest version, which needs the publisher to answer.
+
+        The first wait for a version lasts up to `GRACE` even with `timeout=0`, or an `update` would
+        miss a whole version. Later ones do not, so that a stopped publisher costs that only once.
+        """
         if version > link.waited_for:
             deadline = deadline.at_least(GRACE)
         while link.mapping_of((newest := link.newest())[1]) is None:
@@ -397,21 +404,20 @@ class Subscriber(Waitable):
     def _plan_for(self, targets: Reading, matcher: Matcher, hold: Hold) -> _Plan:
         storage, catalog, names, layouts, offsets = hold.mapped
         if matcher.select is None:
-            chosen, known = None, targets.named.plan(Subscriber, (catalog, matcher.options))
+            chosen, known = None, targets.named.plans(_Plan, (catalog, matcher.options))
         else:  # its views are known by their addresses
             chosen = matcher.choose(names, storage, offsets, layouts)
             options = catalog, storage.ptr, matcher.options_for(chosen)
-            known = targets.named.plan(hold.snapshot, options)
+            known = targets.named.plans(_Plan, options, of=hold.snapshot)
         if not known:
             with collector.paused_for(len(names)):
                 known.append(self._plan(matcher, targets, hold.mapped, chosen))
-        plan: _Plan = known[0]
-        return plan
+        return known[0]
 
     def _plan(
-        self, matcher: Matcher, targets: Reading, mapped: Mapped, chosen: dict[str, Any] | None
+        self, matcher: Matcher, targets: Reading, mapped: Mapped, chosen: dict[str, AnyArray] | None
     ) -> _Plan:
-        """An array's number is its offset, so that tied ones have the same."""
+        """Each array's offset serves as its `Coming.array`, so tied arrays count as one."""
         places = zip(mapped.names, mapped.offsets, mapped.layouts, strict=True)
         coming = [
             Coming(name, at, 0 if layout.nbytes else -1 - number, layout)
@@ -465,7 +471,7 @@ class Subscriber(Waitable):
                     if self._born == fork.generation:
                         use.rejoin()
                         if maker is not None:
-                            maker.note_written(arrays)  # the publisher is free to
+                            maker.note_written(arrays)  # for autograd: they may be overwritten now
             finally:
                 self._release(hold)
         finally:

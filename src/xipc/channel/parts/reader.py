@@ -3,7 +3,6 @@
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from xipc.backend.errors import EndOfStreamError, PeerLostError, XipcError
 from xipc.channel import ring as r
@@ -33,7 +32,7 @@ class Arrival:
     """The array's number, where in its bytes, how many bytes, and the offset in the slot."""
     reached: tuple[int, int]
     """The array, and the place in it, of the next byte to arrive."""
-    work: Any = None
+    work: object = None
     """What `recv_into` has worked out for this part, kept for reuse."""
 
 

@@ -75,7 +75,7 @@ class Unpacker:
 
     def _work_for(self, arrival: Arrival) -> _Work:
         reader, part = self._reader, arrival.part
-        work: _Work = arrival.work or _Work()
+        work = arrival.work if isinstance(arrival.work, _Work) else _Work()
         if self._matched < len(reader.names) and (part.pieces or part.planned or part.last):
             if work.matches is None:
                 self._match(work)

@@ -13,7 +13,7 @@ from xipc.memory.array import Array
 from xipc.memory.frameworks import Framework
 from xipc.memory.storage import Storage
 from xipc.memory.views import View
-from xipc.runtime.hints import Data
+from xipc.runtime.hints import AnyArray, Data
 from xipc.runtime.lifetime import StreamMarker
 from xipc.runtime.reaper import IDLE, the_reaper
 from xipc.transfer.area import SlotUse
@@ -111,7 +111,7 @@ class Views:
         self._copies: dict[int, Storage] = {}
         """Of the arrays that are larger than a slot, or will come again."""
 
-    def __iter__(self) -> Generator[tuple[str, Any], None, None]:
+    def __iter__(self) -> Generator[tuple[str, AnyArray], None, None]:
         reader, end = self._reader, self._reader.end
         for slot, _, arrival in reader.parts():
             again = set(reader.ties.values())
@@ -132,7 +132,7 @@ class Views:
             if arrival.part.last:
                 yield from self._without_bytes(len(reader.names), slot)
 
-    def _without_bytes(self, until: int, slot: int) -> Iterator[tuple[str, Any]]:
+    def _without_bytes(self, until: int, slot: int) -> Iterator[tuple[str, AnyArray]]:
         ties = self._reader.ties
         for index in range(self._given, until):
             if index in ties and self._reader.layouts[index].nbytes:
@@ -147,17 +147,19 @@ class Views:
             self._copies[index] = Storage.allocate(stream, stream.context.kind("auto"), nbytes)
         return self._copies[index]
 
-    def _from_copy(self, index: int, first: int, again: bool) -> tuple[str, Any]:
+    def _from_copy(self, index: int, first: int, again: bool) -> tuple[str, AnyArray]:
         storage = self._copies[first] if again else self._copies.pop(first)
         storage.note_copy(StreamMarker(self._reader.stream))
         return self._give(index, Array(storage, 0, self._reader.layouts[index]))
 
-    def _give(self, index: int, array: Array) -> tuple[str, Any]:
+    def _give(self, index: int, array: Array) -> tuple[str, AnyArray]:
         self._given = index + 1
         made = array if self._framework is None else self._framework.convert(array)
         return self._reader.names[index], made
 
-    def _lent(self, sources: list[Source], slot: int, again: set[int]) -> Iterator[tuple[str, Any]]:
+    def _lent(
+        self, sources: list[Source], slot: int, again: set[int]
+    ) -> Iterator[tuple[str, AnyArray]]:
         """Each is copied first, since a loader that wrote to it would change the sender's own."""
         reader, stream = self._reader, self._reader.stream
         largest = max(layout.nbytes for layout in reader.layouts[: len(sources)])
@@ -173,7 +175,7 @@ class Views:
                 continue
             yield from self._until_the_next(self._give(index, Array(use, 0, sent)), slot, use)
 
-    def _in_slot(self, index: int, slot: int, within: int) -> Iterator[tuple[str, Any]]:
+    def _in_slot(self, index: int, slot: int, within: int) -> Iterator[tuple[str, AnyArray]]:
         reader, end, framework = self._reader, self._reader.end, self._framework
         end.check_connected()
         layouts, self._given = [reader.layouts[index]], index + 1
@@ -183,8 +185,8 @@ class Views:
         yield from self._until_the_next((reader.names[index], array), slot, use)
 
     def _until_the_next(
-        self, pair: tuple[str, Any], slot: int, use: SlotUse
-    ) -> Iterator[tuple[str, Any]]:
+        self, pair: tuple[str, AnyArray], slot: int, use: SlotUse
+    ) -> Iterator[tuple[str, AnyArray]]:
         self._reader.end.set_use(slot, use)
         try:
             yield pair

@@ -1,7 +1,7 @@
 """Sending one transfer: announcing its arrays, and cutting their bytes into slots."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xipc.channel import ring as r
 from xipc.channel.loans import Loan
@@ -39,7 +39,7 @@ class _Cutter:
         self._packer, self._capacity = packer, capacity
         self.part = Part.empty()
         self._runs: list[Run] = []
-        self._shape_numbers: dict[Any, int] = {}
+        self._shape_numbers: dict[Layout, int] = {}
         self.used = self._announced_bytes = 0
 
     def room_to_announce(self) -> tuple[int, int]:
@@ -95,9 +95,8 @@ class _Cutter:
         runs, self._runs = self._runs, []
         return _Step(self._packer.prepare(runs, inward=True) if runs else None, None)
 
-    def end_slot(self, **flags: Any) -> _Step:
-        for field, value in flags.items():
-            setattr(self.part, field, value)
+    def end_slot(self, planned: bool = False, lent: int = 0, last: bool = False) -> _Step:
+        self.part.planned, self.part.lent, self.part.last = planned, lent, last
         step = _Step(self.flush().moves, messages.encode(self.part), bool(self.part.lent))
         self.part, self._shape_numbers = Part.empty(), {}
         self.used = self._announced_bytes = 0
@@ -171,13 +170,13 @@ class TransferWriter:
             if self._loan is None:
                 reading.hold()
             options = self._intake.dtype, self._loan and self._loan.number
-            plan = named.plan(TransferWriter, options)
+            plan = named.plans(_Step, options)
             for step in plan or self._cut(reading):
                 self._take(step)
                 if not named.sharded:
                     steps.append(step)
             plan[:] = steps
-            if not (size := named.plan(int, dtype := self._intake.dtype)):
+            if not (size := named.plans(int, dtype := self._intake.dtype)):
                 untied = (view for name, view in named.views.items() if name not in named.ties)
                 size.append(sum(casts.packed(view.layout, dtype).nbytes for view in untied))
             self._nbytes = size[0]

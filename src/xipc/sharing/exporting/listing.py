@@ -4,17 +4,20 @@ import os
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import TypeVar
 
 from xipc.runtime import fork
 from xipc.runtime.block import Block
 from xipc.sharing.exporting.registry import Export, Registry
 from xipc.sharing.protocol import messages
 
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
 
 @fork.per_process
-def orphaned() -> weakref.WeakValueDictionary[int, Mapping[Any, Block]]:
+def orphaned() -> weakref.WeakValueDictionary[int, weakref.WeakValueDictionary[Hashable, Block]]:
     """The mappings of each exporter that has died."""
     return weakref.WeakValueDictionary()
 
@@ -66,7 +69,7 @@ def _listed(exports: Registry) -> list[tuple[Export, list[Block], list[messages.
     return rows
 
 
-def _live(table: Any) -> list[Any]:
+def _live(table: weakref.WeakValueDictionary[_Key, _Value]) -> list[_Value]:
     """The live values of a weak dictionary, read safely while other threads add to it."""
     return [value for ref in table.valuerefs() if (value := ref()) is not None]
 

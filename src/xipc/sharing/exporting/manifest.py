@@ -22,6 +22,7 @@ from xipc.memory.views import Reader, View
 from xipc.runtime import collector, fork
 from xipc.runtime.block import Block, addresses, check_room_for
 from xipc.runtime.context import Context
+from xipc.runtime.hints import AnyArray
 from xipc.runtime.lifetime import StreamRef, Streams
 from xipc.sharing.exporting import ties
 from xipc.sharing.exporting.adopted import Offered, adopted, offered
@@ -38,7 +39,14 @@ class Offer:
     """A manifest, with the fds and references that back it. It keeps the exported memory alive."""
 
     __slots__ = (
-        *("counters", "described", "fds", "fences", "forwards", "kept", "manifest", "regions"),
+        "counters",
+        "described",
+        "fds",
+        "fences",
+        "forwards",
+        "kept",
+        "manifest",
+        "regions",
         "writable",
     )
 
@@ -119,7 +127,7 @@ def fence_row(fence: Fence, page: Offered) -> messages.Fence:
 
 def offer_of(
     home: Context,
-    flat: tuple[object, list[Any]],
+    flat: tree.Flat,
     readonly: bool = False,
     copy: bool | None = False,
     stream: object = None,
@@ -192,7 +200,12 @@ class _Builder:
         self._layouts: dict[Layout, int] = {}
 
     def build(
-        self, skeleton: object, objects: list[Any], reader: Reader, copy: bool | None, ordered: bool
+        self,
+        skeleton: object,
+        objects: list[AnyArray],
+        reader: Reader,
+        copy: bool | None,
+        ordered: bool,
     ) -> Offer:
         views = _read(reader, skeleton, objects)
         streams = _producers(reader, views) if ordered else {}
@@ -228,12 +241,13 @@ class _Builder:
         views: Sequence[View | None],
         copy: bool | None,
         streams: Streams,
-    ) -> dict[View, Any]:
-        spots = {} if copy else spots_of(wanted, self._readonly)
-        stranded = [view for view in wanted if type(spots.get(view)) is not Spot]
+    ) -> dict[View, Spot]:
+        found = {} if copy else spots_of(wanted, self._readonly)
+        spots = {view: spot for view, spot in found.items() if isinstance(spot, Spot)}
+        stranded = [view for view in wanted if view not in spots]
         if stranded and copy is False:
             error = NotExportableError(
-                f"{spots[stranded[0]]}. Pass copy=None to share a copy, or allocate it with "
+                f"{found[stranded[0]]}. Pass copy=None to share a copy, or allocate it with "
                 "dev.empty()."
             )
             raise tree.blame(error, "export", skeleton, views.index(stranded[0]))
@@ -295,7 +309,7 @@ class _Builder:
         return row
 
 
-def _read(reader: Reader, skeleton: object, objects: list[Any]) -> list[View | None]:
+def _read(reader: Reader, skeleton: object, objects: list[AnyArray]) -> list[View | None]:
     """A view for each leaf that is not a signal or an event."""
     views: list[View | None] = []
     known = addresses()

@@ -6,13 +6,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from xipc.backend.errors import InvalidHandleError, XipcError
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import Stage, at_exit
+from xipc.runtime.hints import AnyArray
 from xipc.runtime.reaper import IDLE, Job, the_reaper
 from xipc.runtime.retirer import log
 from xipc.sharing.exporting.listener import ROUND_TIME, Listener
@@ -31,7 +32,7 @@ from xipc.sharing.protocol.handle import (
     with_secret,
 )
 
-Shortcut: TypeAlias = Callable[[object, list[Any], bool], Handle | None]
+Shortcut: TypeAlias = Callable[[object, list[AnyArray], bool], Handle | None]
 """Exports in C, given a skeleton, leaves and `once`. Gives `None` if Python must do it."""
 
 

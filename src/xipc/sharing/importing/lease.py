@@ -38,8 +38,17 @@ class Lease:
     """One import's hold on an export. Call `end` once, even if `claim` or `take` fails."""
 
     __slots__ = (
-        *("_fds", "_fds_taken", "_id", "address", "bell", "blocks", "claimed"),
-        *("connection", "fence_timelines", "grant", "manifest"),
+        "_fds",
+        "_fds_taken",
+        "_id",
+        "address",
+        "bell",
+        "blocks",
+        "claimed",
+        "connection",
+        "fence_timelines",
+        "grant",
+        "manifest",
     )
 
     def __init__(self, connection: Connection) -> None:

@@ -10,14 +10,15 @@ import importlib
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any, TypeAlias, TypeVar, overload
 
 from xipc.memory.frameworks.base import attributes_of, warn
+from xipc.runtime.hints import Foreign, Tree
 
-Tag: TypeAlias = tuple[str, str, Any]
+Tag: TypeAlias = tuple[str, str, Tree]
 _CanSend: TypeAlias = Callable[[object, bool], bool]
 """Whether a value is a tree that can be sent, with arrays in it or without."""
 _Class = TypeVar("_Class", bound=type)
@@ -26,8 +27,10 @@ NOTE = "note"
 """The kind of tag that changes no class, and only carries plain values beside a dict."""
 _FACTORIES = {cls.__name__: cls for cls in (bool, dict, float, int, list, set, str, tuple)}
 _TRANSFORMERS_MODULES = (
-    *("transformers.modeling_outputs", "transformers.generation.utils"),
-    *("transformers.tokenization_utils_base", "transformers.feature_extraction_utils"),
+    "transformers.modeling_outputs",
+    "transformers.generation.utils",
+    "transformers.tokenization_utils_base",
+    "transformers.feature_extraction_utils",
 )
 
 _names: dict[type, str] = {}
@@ -68,7 +71,7 @@ def register(cls: Any = None, *, name: str | None = None) -> Any:
     return cls
 
 
-def take_apart(value: Any, can_send: _CanSend) -> tuple[Any, Tag] | None:
+def take_apart(value: Tree, can_send: _CanSend) -> tuple[Tree, Tag] | None:
     """The plain container that stands for it, and its tag. `None` if its class does not travel."""
     cls = type(value)
     if issubclass(cls, _transformers_bases()):
@@ -91,7 +94,7 @@ def take_apart(value: Any, can_send: _CanSend) -> tuple[Any, Tag] | None:
     return None
 
 
-def restore(plain: Any, tag: Any) -> Any:
+def restore(plain: Tree, tag: Tree) -> Tree:
     """The plain container itself, if this process cannot make the class. Both are a peer's."""
     kind, name, more = tag
     if type(kind) is not str or type(name) is not str:
@@ -131,7 +134,7 @@ def _kind_of(cls: type) -> str | None:
     return "dataclass" if dataclasses.is_dataclass(cls) else None
 
 
-def _take_apart_registered(value: Any, name: str) -> tuple[Any, Tag]:
+def _take_apart_registered(value: Tree, name: str) -> tuple[Tree, Tag]:
     if isinstance(value, enum.Enum):
         return (value.value if isinstance(value, enum.Flag) else value.name,), ("enum", name, None)
     if isinstance(value, tuple):
@@ -143,7 +146,9 @@ def _take_apart_registered(value: Any, name: str) -> tuple[Any, Tag]:
     return attributes, ("dataclass", name, None)
 
 
-def _take_apart_container(value: Any, node: Any, can_send: _CanSend) -> tuple[Any, Tag] | None:
+def _take_apart_container(
+    value: Tree, node: Foreign, can_send: _CanSend
+) -> tuple[Tree, Tag] | None:
     """It keeps its items for a peer that lacks its class, and its class only if that keeps them."""
     children, context = node.flatten_fn(value)
     children, items = list(children), _values(value)
@@ -156,11 +161,11 @@ def _take_apart_container(value: Any, node: Any, can_send: _CanSend) -> tuple[An
     return value, ("pytree", _name_of(type(value)), (context, children, True))
 
 
-def _values(container: Any) -> list[Any]:
+def _values(container: Tree) -> list[Tree]:
     return list(container.values() if isinstance(container, Mapping) else container)
 
 
-def _registered_as(kind: str, name: str) -> Any:
+def _registered_as(kind: str, name: str) -> Foreign:
     if (cls := _registered.get(name)) is None:
         raise _Unknown
     if _kind_of(cls) != kind:
@@ -168,19 +173,19 @@ def _registered_as(kind: str, name: str) -> Any:
     return cls
 
 
-def _enum(name: str, plain: Any, unused: object) -> Any:
+def _enum(name: str, plain: Tree, unused: object) -> Tree:
     cls = _registered_as("enum", name)
     return cls(plain[0]) if issubclass(cls, enum.Flag) else cls[plain[0]]
 
 
-def _named_tuple(name: str, plain: Any, fields: Any) -> Any:
+def _named_tuple(name: str, plain: Tree, fields: Tree) -> Tree:
     cls = _registered_as("namedtuple", name)
     if cls._fields != fields:
         raise ValueError(f"its fields are {cls._fields} here, and {fields} there")
     return cls._make(plain)
 
 
-def _dataclass(name: str, plain: Any, beside: Any) -> Any:
+def _dataclass(name: str, plain: Tree, beside: Tree) -> Tree:
     """As pickle does, without `__init__`: `__post_init__` has run in the sender."""
     cls = _registered_as("dataclass", name)
     made, attributes = cls.__new__(cls), dict(plain if beside is None else beside)
@@ -196,15 +201,15 @@ def _dataclass(name: str, plain: Any, beside: Any) -> Any:
     return made
 
 
-def _default_dict(name: str, plain: Any, unused: object) -> Any:
+def _default_dict(name: str, plain: Tree, unused: object) -> Tree:
     return defaultdict(_FACTORIES[name] if name else None, plain)
 
 
-def _pytree_nodes() -> dict[Any, Any]:
+def _pytree_nodes() -> dict[type, Foreign]:
     return getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {})
 
 
-def _find(kind: str, name: str, candidates: Callable[[], Iterator[Any]]) -> Any:
+def _find(kind: str, name: str, candidates: Callable[[], Iterator[object]]) -> Foreign:
     if (kind, name) not in _found:
         named = [cls for cls in candidates() if isinstance(cls, type) and _name_of(cls) == name]
         if not named:
@@ -213,7 +218,7 @@ def _find(kind: str, name: str, candidates: Callable[[], Iterator[Any]]) -> Any:
     return _found[kind, name]
 
 
-def _pytree_node(name: str, plain: Any, more: Any) -> Any:
+def _pytree_node(name: str, plain: Tree, more: Tree) -> Tree:
     cls = _find("pytree", name, lambda: iter(_pytree_nodes().copy()))
     if issubclass(cls, (defaultdict, *_transformers_bases())):
         raise TypeError("it has a kind of its own")
@@ -242,27 +247,27 @@ def _load_transformers_classes() -> None:
             importlib.import_module(module)
 
 
-def _descendants(bases: Any) -> Iterator[type]:
+def _descendants(bases: Iterable[type]) -> Iterator[type]:
     for base in bases:
         yield base
         yield from _descendants(base.__subclasses__())
 
 
-def _of_transformers(name: str, plain: Any, unused: object) -> Any:
+def _of_transformers(name: str, plain: Tree, unused: object) -> Tree:
     if "transformers" not in sys.modules:
         raise _Unknown
     _load_transformers_classes()
     cls = _find("transformers", name, lambda: _descendants(_transformers_bases()))
     if not issubclass(cls, dict):
         return cls(plain)
-    made: Any = cls.__new__(cls)  # its `__init__` would take a lone list apart
-    vars(made).update(dict.fromkeys(field.name for field in dataclasses.fields(made)))
+    made: Foreign = cls.__new__(cls)  # its `__init__` would take a lone list apart
+    made.__dict__.update(dict.fromkeys(field.name for field in dataclasses.fields(cls)))
     for key, value in plain.items():
         made[key] = value
     return made
 
 
-_MAKERS: dict[str, Callable[[str, Any, Any], Any]] = {
+_MAKERS: dict[str, Callable[[str, Tree, Tree], Tree]] = {
     "dataclass": _dataclass,
     "defaultdict": _default_dict,
     "enum": _enum,

@@ -17,6 +17,8 @@ Byte: TypeAlias = Annotated[int, Meta(ge=0, le=255)]
 Lanes: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
 Token: TypeAlias = Annotated[bytes, Meta(min_length=16, max_length=16)]
 SocketName: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+Skeleton: TypeAlias = Any
+"""A tree as plain data, with its leaves numbered; see tree.py. `tree.rebuild` checks a peer's."""
 What: TypeAlias = Literal["export", "channel", "publisher", "queue", "replies"]
 """What a name or handle stands for. A queue's arena for "replies" has a handle of its own."""
 
@@ -97,7 +99,7 @@ class Manifest(_Row):
     origins: list[Origin]
     layouts: list[Layout]
     leaves: list[Leaf]
-    tree: Any
+    tree: Skeleton
     ties: list[list[Count]]
     """Groups of leaves. The leaves of a group are views of one storage."""
 

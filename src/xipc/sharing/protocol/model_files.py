@@ -1,10 +1,10 @@
 """What `xipc serve` tells of a model beside its weights. See docs/formats.md."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import msgspec
 
+from xipc.runtime.hints import AnyArray
 from xipc.sharing.protocol import messages, tree
 
 _SUBJECT = "model"
@@ -17,7 +17,7 @@ class ModelFiles(msgspec.Struct):
     generation_config: bytes | None = None
     dtype: str | None = None
 
-    def beside(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+    def beside(self, weights: Mapping[str, AnyArray]) -> dict[str, AnyArray]:
         """The tree to export."""
         return tree.Noted(weights, _SUBJECT, msgspec.structs.asdict(self))
 

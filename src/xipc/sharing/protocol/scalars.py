@@ -8,7 +8,8 @@ import re
 import sys
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+
+from xipc.runtime.hints import Foreign, Tree
 
 _SCALAR, _DTYPE = 7, 8
 _BUILT_IN = re.compile(r"[<>|][biufcmMSU]\d{1,9}(\[\w{1,12}\])?")
@@ -21,7 +22,7 @@ def may_encode(cls: type) -> bool:
     return issubclass(cls, (type, *(base for base in ours if isinstance(base, type))))
 
 
-def encode(value: Any) -> object:
+def encode(value: Foreign) -> object:
     """`None` for a class that is no scalar type."""
     if type(value).__module__ == "torch" and not isinstance(value, type):
         return _DTYPE, "torch", str(value).removeprefix("torch.")
@@ -39,7 +40,7 @@ def encode(value: Any) -> object:
     return _SCALAR, name, numpy.asarray(value).tobytes(), plain if fits else str(value)
 
 
-def decode(node: Any) -> Any:
+def decode(node: Tree) -> Foreign:
     """Without the library, a scalar is Python's own number, and a dtype is its name."""
     if node[0] == _SCALAR:
         name, raw, plain = node[1:4]
@@ -54,7 +55,7 @@ def decode(node: Any) -> Any:
     return str(node[3 if node[1] == "numpy" else 2]) if found is None else found
 
 
-def _name_of(dtype: Any) -> str:
+def _name_of(dtype: Foreign) -> str:
     if dtype.type.__module__ == "ml_dtypes":
         return str(dtype.name)
     if not _BUILT_IN.fullmatch(dtype.str):
@@ -63,7 +64,7 @@ def _name_of(dtype: Any) -> str:
 
 
 @lru_cache(256)
-def _dtype(library: str, name: str) -> Any:
+def _dtype(library: str, name: str) -> Foreign:
     if library not in ("numpy", "torch") or type(name) is not str:
         raise ValueError
     with suppress(ImportError):

@@ -8,14 +8,16 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import TypeAlias
 
 from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError
 from xipc.runtime.block import Block
 from xipc.runtime.exportable import Exportable
+from xipc.runtime.hints import AnyArray, Tree
 from xipc.sharing.protocol import classes, scalars
 from xipc.sharing.protocol.handle import Handle
+from xipc.sharing.protocol.messages import Skeleton
 
 MAX_DEPTH = 64
 MAX_NODES = 1 << 22
@@ -24,6 +26,9 @@ MAX_METADATA_BYTES = 250 << 20
 
 _LEAF, _LIST, _TUPLE, _DICT, _ORDERED, _BIG_INT, _COMPLEX = range(7)
 _TEXT, _SPECIAL, _OTHER = 9, 10, 11
+
+Flat: TypeAlias = tuple[Skeleton, list[AnyArray]]
+"""What `flatten` gives."""
 
 flatten, rebuild = ext.flatten, ext.rebuild
 
@@ -35,15 +40,15 @@ def too_much_metadata() -> ValueError:
     )
 
 
-class Noted(dict[Any, Any]):
+class Noted(dict[str, Tree]):
     """It arrives as a plain dict. Only `note_in` reads the plain values that go with it."""
 
-    def __init__(self, items: Mapping[Any, Any], subject: str, note: object) -> None:
+    def __init__(self, items: Mapping[str, Tree], subject: str, note: object) -> None:
         super().__init__(items)
         self.tag = classes.NOTE, subject, note
 
 
-def note_in(skeleton: Any, subject: str) -> Any:
+def note_in(skeleton: Skeleton, subject: str) -> Tree:
     """The note of a tree whose root was `Noted` on that subject, or `None`."""
     if type(skeleton) is not list or len(skeleton) < 4 or skeleton[0] != _DICT:
         return None
@@ -63,7 +68,7 @@ def _plain_form_of(cls: type) -> int:
 
 @lru_cache(256)
 def _form_of(cls: type) -> int:
-    """Any class that is `_OTHER` may yet be registered."""
+    """`_OTHER` has C ask `_take_apart` about each value, as its class may be registered later."""
     if cls is OrderedDict:
         return _ORDERED
     if _plain_form_of(cls) != _LEAF:
@@ -82,7 +87,7 @@ def _can_send(value: object, with_arrays: bool) -> bool:
     return False
 
 
-def _take_apart(value: Any) -> tuple[int, Any, classes.Tag | None]:
+def _take_apart(value: Tree) -> tuple[int, Tree, classes.Tag | None]:
     if type(value) is Noted:
         return _DICT, value, value.tag
     plain, tag = classes.take_apart(value, _can_send) or (value, None)
@@ -95,7 +100,7 @@ ext.link(encode_special=scalars.encode, decode_special=scalars.decode)
 ext.link(take_apart=_take_apart, restore=classes.restore)
 
 
-def _search(node: Any, wanted: list[int]) -> str | None:
+def _search(node: Skeleton, wanted: list[int]) -> str | None:
     if type(node) in (list, tuple) and len(node) == 2 and list(node) == wanted:
         return ""
     if type(node) is list and node[0] in (_LIST, _TUPLE, _DICT, _ORDERED):
@@ -106,7 +111,7 @@ def _search(node: Any, wanted: list[int]) -> str | None:
     return None
 
 
-def blame(error: Exception, doing: str, skeleton: Any, leaf: int) -> Exception:
+def blame(error: Exception, doing: str, skeleton: Skeleton, leaf: int) -> Exception:
     """The same kind of error, saying where in the tree its leaf is."""
     path = _search(skeleton, [_LEAF, leaf])
     cls = next((c for c in (TypeError, ValueError) if isinstance(error, c)), type(error))

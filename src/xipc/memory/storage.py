@@ -63,7 +63,7 @@ class Storage:
         """On each stream, the latest copy that xipc has enqueued into it."""
         self.twins: _Twins | None = None
         if lease is None:
-            self.publish()
+            self.make_findable()
         else:
             self.extents = []
 
@@ -87,7 +87,7 @@ class Storage:
             return 0 if self.context.dlpack_device == CPU else None
         return self.block.memory.host_ptr
 
-    def publish(self) -> None:
+    def make_findable(self) -> None:
         """Let `find_storage` trace a framework's array in these bytes back to this storage."""
         if self.block is not None:
             note_weakly(self.block.users, self)

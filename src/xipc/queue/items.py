@@ -265,7 +265,8 @@ def opened(
 def put_back(*taken: object) -> None:
     """Undo the taking of those that are items or entries, after a get has failed."""
     for each in taken:
-        if isinstance(entry := each._entry if isinstance(each, Item) else each, ext.Entry):
+        entry = each._entry if isinstance(each, Item) else each  # noqa: SLF001
+        if isinstance(entry, ext.Entry):
             entry.put_back()
 
 
@@ -280,7 +281,7 @@ class Batch(list[Item[Data]]):
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         why = text_of(error)
         for item in self:
-            item._end(why)
+            item._end(why)  # noqa: SLF001
 
 
 class Request:

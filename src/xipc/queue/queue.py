@@ -491,4 +491,4 @@ class Queue(Waitable, Generic[Data]):
 
 def board_of(queue: Queue[Data]) -> Board:
     """Raises `ClosedError` if the queue is closed."""
-    return queue._checked()
+    return queue._checked()  # noqa: SLF001

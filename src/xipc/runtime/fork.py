@@ -43,7 +43,10 @@ def check(born: int) -> None:
 
 
 def per_process(make: Callable[[*_Args], _T]) -> Callable[[*_Args], _T]:
-    """Call `make` once for each process and set of arguments."""
+    """Call `make` once for each process and set of arguments.
+
+    Two uses of one `make` share its result: every `per_process(threading.RLock)` is the same lock.
+    """
 
     @wraps(make)
     def get(*args: *_Args) -> _T:

@@ -16,7 +16,7 @@ from xipc.runtime.weak import note_weakly, still_alive
 
 PER_THREAD = 2
 """DLPack's number for the calling thread's own default stream."""
-IDLE, BUSY, CAPTURING = range(3)
+IS_IDLE, IS_BUSY, IS_CAPTURING = range(3)
 """What `StreamRef.state` can say."""
 
 
@@ -30,10 +30,10 @@ class StreamRef(ext.StreamRef):
     context: Context
 
     def idle(self) -> bool:
-        return self.state() == IDLE
+        return self.state() == IS_IDLE
 
     def check_not_capturing(self, doing: str) -> None:
-        if self.state() == CAPTURING:
+        if self.state() == IS_CAPTURING:
             raise ValueError(f"cannot {doing} on a stream that is being captured into a graph")
 
     def synchronize(self, deadline: Deadline = FOREVER) -> None:

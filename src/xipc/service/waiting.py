@@ -52,7 +52,7 @@ def wait(receivers: Iterable[_W], timeout: float | None = None) -> list[_W]:
             )
     if not receivers and timeout is None:
         raise ValueError("there is nothing to wait for, and no timeout")
-    ends = [receiver._ringer() for receiver in receivers]
+    ends = [receiver._ringer() for receiver in receivers]  # noqa: SLF001
     poller = select.poll()
     for end in ends:
         if end is not None:

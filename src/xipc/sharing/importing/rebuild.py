@@ -83,7 +83,7 @@ class Rebuilder:
 
     def commit(self) -> None:
         for storage in self.storages.values():
-            storage.publish()
+            storage.make_findable()
         for timeline, writer_id in self._writers:
             timeline.writer_id = writer_id
             timeline.cell.set_writer(writer_id, True)

@@ -7,7 +7,7 @@ from xipc.backend.errors import PeerLostError
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import BUSY, CAPTURING, StreamRef
+from xipc.runtime.lifetime import IS_BUSY, IS_CAPTURING, StreamRef
 from xipc.runtime.reaper import IDLE, Job
 from xipc.sync.timeline import Timeline
 
@@ -93,6 +93,6 @@ _timelines = fork.per_process(_Timelines)
 def fence_after(stream: StreamRef) -> Fence | None:
     """A fence that is reached when `stream` has done its present work; `None` if it is idle."""
     state = stream.state()
-    if state == CAPTURING:
+    if state == IS_CAPTURING:
         raise ValueError("cannot export from a stream that is being captured into a graph")
-    return _timelines(stream.context).raise_on(stream) if state == BUSY else None
+    return _timelines(stream.context).raise_on(stream) if state == IS_BUSY else None

@@ -13,10 +13,10 @@ import pytest
 import standins
 import xipc
 from tensors import describe, layouts_of
+from xipc._native import ext
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, contents, filled, held_stream, pattern
 from xipc.memory.views import Reader
-from xipc.transfer.headers import HEADER_ROOM
 
 ON_THE_GPU = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
 PLACES = ["host", pytest.param("cuda", marks=ON_THE_GPU)]
@@ -166,7 +166,11 @@ def test_a_plain_loop_releases_as_it_goes_and_when_it_is_left(dev):
         ("tx.wait_for_receivers(1, timeout=0.01)", xipc.WaitTimeoutError, "1 receiver"),
         ("tx.send({'k': dev.signal()})", TypeError, r"\['k'\].*Signal"),
         ("tx.send(None, meta=dev.alloc(1))", TypeError, "plain values"),
-        (f"tx.send(None, meta=bytes({HEADER_ROOM}))", ValueError, f"limit is {HEADER_ROOM}"),
+        (
+            f"tx.send(None, meta=bytes({ext.HEADER_ROOM}))",
+            ValueError,
+            f"limit is {ext.HEADER_ROOM}",
+        ),
         ("tx.send_all({1: dev.alloc(1)})", TypeError, "name is a str"),
         ("tx.send_all([('a', dev.alloc(1))] * 2)", ValueError, "same name"),
         ("tx.send_all({'a': dev.empty(2, 'complex128')})", ValueError, "smaller than one element"),

@@ -19,6 +19,7 @@ LAYERS = [
     {"sync"},
     {"arrays"},
     {"sharing", "channel", "queue"},
+    {"constants"},
     {"module"},
 ]
 
@@ -84,3 +85,14 @@ def test_no_statements_are_chained_by_commas():
     sample = "int f(int a, int b) { int c = a, *d; if (a) a = 1, b = 2; return g(a, b), -1; }"
     assert len(chained_statements(sample)) == 2
     assert not [found for path in SOURCES for found in chained_statements(path.read_text())]
+
+
+def test_every_name_that_a_shared_layout_defines_is_in_the_list_that_the_protocol_pins():
+    def names(text):
+        return set(re.findall(r"\b[A-Z][A-Z_]+\b", re.sub(r"(?s)/\*.*?\*/", "", text)))
+
+    layouts = ["cell", "header", "ledger", "queue", "ring", "table"]
+    defined = names("".join((NATIVE / f"core/{name}.h").read_text() for name in layouts))
+    listed = names((NATIVE / "constants.c").read_text().split("shared_layouts(void)")[1])
+    within_a_process = {"STREAM_WORD", "PROMISE", "HOST_WORD", "BROKEN", "QUEUE", "MOST_AWAITED"}
+    assert defined - listed == within_a_process

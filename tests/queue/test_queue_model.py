@@ -21,14 +21,14 @@ from hypothesis.stateful import (
 from msgspec.structs import replace
 
 import xipc
+from xipc._native import ext
 from xipc.contract.queues import is_accounted_for
 from xipc.queue.board import Board
-from xipc.queue.pages import UNIT
 from xipc.sharing.protocol.messages import Hello
 
 UNITS, MOST, RETRIES, MEMBERS = 12, 6, 1, (2, 3, 4)
 PICK = st.integers(0, 1000)
-SIZES = st.integers(0, 3 * UNIT) | st.integers(0, UNITS * UNIT)
+SIZES = st.integers(0, 3 * ext.UNIT) | st.integers(0, UNITS * ext.UNIT)
 EMPTY = b"\x93\x90\x90\xc0"  # a body with no arrays
 names = itertools.count()
 
@@ -55,7 +55,7 @@ class Arena(RuleBasedStateMachine):
     def __init__(self, dev, seen):
         super().__init__()
         self.seen = seen
-        self.q = dev.queue(f"q{next(names)}", True, UNITS * UNIT, MOST, RETRIES)
+        self.q = dev.queue(f"q{next(names)}", True, UNITS * ext.UNIT, MOST, RETRIES)
         self.owner, self.stream = self.q._owner, self.q._board.items.default_stream
         self.boards = {number: self.join(number) for number in MEMBERS}
         self.items, self.replies = [], []
@@ -73,7 +73,7 @@ class Arena(RuleBasedStateMachine):
         while self.having(self.items, "ready"):
             self.take(MEMBERS[0]), self.release(0)
         assert not self.q._board.records()
-        with self.q.reserve(UNITS * UNIT, "uint8", timeout=0):
+        with self.q.reserve(UNITS * ext.UNIT, "uint8", timeout=0):
             pass
         self.q.get(timeout=0).release()
         self.q.close()
@@ -87,7 +87,9 @@ class Arena(RuleBasedStateMachine):
 
     def placed(self, pieces):
         pieces = self.having(pieces, "filling", "ready", "taken")
-        return sorted((p.start, p.start + p.nbytes + -p.nbytes % UNIT) for p in pieces if p.nbytes)
+        return sorted(
+            (p.start, p.start + p.nbytes + -p.nbytes % ext.UNIT) for p in pieces if p.nbytes
+        )
 
     def records_in_use(self):
         def lingers(item):
@@ -97,7 +99,7 @@ class Arena(RuleBasedStateMachine):
 
     def try_room(self, piece):
         pieces = self.replies if piece.request else self.items
-        edges = [0, *itertools.chain(*self.placed(pieces)), UNITS * UNIT]
+        edges = [0, *itertools.chain(*self.placed(pieces)), UNITS * ext.UNIT]
         widest = max(end - start for start, end in zip(edges[::2], edges[1::2], strict=True))
         others_wait = any(other is not piece for other in self.having(pieces, "waiting"))
         if piece.entry.place(True) is True:
@@ -254,7 +256,7 @@ class Arena(RuleBasedStateMachine):
     def nothing_overlaps_and_the_books_agree(self):
         stats, records = self.q.stats(), self.q._board.records()
         for pieces, used in ((self.items, stats.used_bytes), (self.replies, stats.reply_bytes)):
-            edges = [0, *itertools.chain(*(spans := self.placed(pieces))), UNITS * UNIT]
+            edges = [0, *itertools.chain(*(spans := self.placed(pieces))), UNITS * ext.UNIT]
             assert edges == sorted(edges)
             assert used == sum(end - start for start, end in spans)
         keys = "count", "done", "failed", "cancelled", "redelivered", "lost"

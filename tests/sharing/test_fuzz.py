@@ -26,7 +26,7 @@ from msgspec import msgpack
 import table_by_hand as table
 import xipc
 from by_hand import HEADER, LEASE, importing, new_socket, receive, send, visit, write_handle
-from xipc.channel import ring
+from xipc._native import ext
 from xipc.contract.peer import Peer
 from xipc.contract.probes import eventually, filled, footprint, footprint_within, held_stream
 from xipc.runtime.lifetime import StreamRef
@@ -336,7 +336,7 @@ def receive_from_a_damaged_ring(dev, how, framework, header, changes):
         arrays = {"a": dev.empty(4, "int16"), "b": dev.empty((2, 2), "int8")}
         transfer = how in ("recv_into", "recv_all")
         (tx.send_all if transfer else tx.send)(arrays)
-        control, start = tx._ring_end.control, ring.HEADER_BYTES * (1 + transfer)
+        control, start = tx._ring_end.control, ext.HEADER_BYTES * (1 + transfer)
         control.bytes[start : start + len(header)] = header
         scribble(control.words[:8], changes)
         if how == "recv_into":
@@ -633,7 +633,7 @@ def test_an_importer_survives_any_table(reader, liar, framework):
 def test_a_search_by_name_stays_inside_the_table(subject, liar, folder):
     liar.meet(subject, None)
     claim = names.Lock(str(folder), "listed", liar.exporter.hex())
-    last = struct.pack("<H", table.ENTRIES - 1) + bytes(14)
+    last = struct.pack("<H", ext.TABLE_ENTRIES - 1) + bytes(14)
     struct.pack_into("<I", liar.pages, table.USED, (1 << 32) - 1)
     assert subject.run(outcome, import_and_touch, subject.dev, "listed") == "WaitTimeoutError"
     table.enter(liar.pages, last, msgpack.encode(liar.grant), name=names.digest("listed"))
@@ -664,7 +664,7 @@ def test_an_importer_survives_any_seat(subject, liar):
     limit = subject.run(footprint)
     for last in ([], *([fd] for fd in others)):
         assert take(good, last) == "InvalidHandleError"
-    assert take(msgpack.encode([1, table.COLUMNS, 0]), [whole]) == "InvalidHandleError"
+    assert take(msgpack.encode([1, ext.TABLE_COLUMNS, 0]), [whole]) == "InvalidHandleError"
 
     @given(
         st.just(good) | damaged([1, 0, 0]),

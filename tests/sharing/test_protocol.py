@@ -13,9 +13,10 @@ import msgspec
 import pytest
 
 import xipc
+from xipc._native import ext
 from xipc.sharing.protocol import handle, transport, tree, version
 
-DIGESTS = {2: "e95817524e3afae0"}
+DIGESTS = {2: "f62162336a1104a5"}
 """Add a line for each new protocol. Change one only while no release has that protocol."""
 SHARING_LAYERS = tuple(
     f"xipc.{name}." for name in ("sharing", "transfer", "service", "channel", "queue", "weights")
@@ -53,7 +54,7 @@ def test_a_change_to_what_is_shared_raises_the_protocol(monkeypatch):
         transport.WHOLE_MESSAGE.replace(version.RELEASE.encode(), b"").rstrip(b"\0"),
         tree.flatten([(1 << 70, 2j), {"a": bytearray()}, OrderedDict(b=None)])[0],
     ]
-    digest = hashlib.sha256(repr([fields, samples]).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr([fields, samples, ext.SHARED_LAYOUTS]).encode()).hexdigest()[:16]
     assert len(fields) > 25
     assert (version.PROTOCOL, digest) == max(DIGESTS.items()), "raise PROTOCOL, and add its digest"
 

@@ -5,8 +5,9 @@ from collections import OrderedDict, namedtuple
 
 import pytest
 
+from xipc._native import ext
 from xipc.contract.probes import filled
-from xipc.sharing.protocol import transport, tree
+from xipc.sharing.protocol import transport
 
 PLAIN = {
     "z": [None, True, -1, 1 << 80, -(1 << 63), 1.5, float("inf"), 2j, "тест", b"\0", (), [], {}],
@@ -47,8 +48,8 @@ def nested(depth):
 
 
 def test_depth_is_limited(dev):
-    assert dev.import_(dev.export(nested(tree.MAX_DEPTH))) == nested(tree.MAX_DEPTH)
-    for depth in (tree.MAX_DEPTH + 1, 10_000):
+    assert dev.import_(dev.export(nested(ext.MAX_DEPTH))) == nested(ext.MAX_DEPTH)
+    for depth in (ext.MAX_DEPTH + 1, 10_000):
         with pytest.raises(ValueError, match="64 containers deep"):
             dev.export(nested(depth))
 
@@ -64,8 +65,8 @@ def test_too_many_values_are_refused_before_they_are_walked(dev):
     doubling = [0]
     for _ in range(60):
         doubling = [doubling, doubling]
-    for root in ([object()] * tree.MAX_NODES, doubling):
-        with pytest.raises(ValueError, match=f"more than {tree.MAX_NODES}"):
+    for root in ([object()] * ext.MAX_NODES, doubling):
+        with pytest.raises(ValueError, match=f"more than {ext.MAX_NODES}"):
             dev.export(root)
 
 

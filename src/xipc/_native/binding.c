@@ -67,6 +67,33 @@ PyObject *attribute(PyObject *object, const char *name) {
     return value;
 }
 
+int u64_attribute(PyObject *object, const char *name, uint64_t *out) {
+    PyObject *number = attribute(object, name);
+    const int ok = number && as_u64(number, out);
+    Py_XDECREF(number);
+    return ok;
+}
+
+PyObject *dict_of(const Named *numbers) {
+    PyObject *dict = PyDict_New();
+    for (; dict && numbers->name; numbers++) {
+        PyObject *value = PyLong_FromUnsignedLongLong(numbers->value);
+        if (!value || PyDict_SetItemString(dict, numbers->name, value) < 0) Py_CLEAR(dict);
+        Py_XDECREF(value);
+    }
+    return dict;
+}
+
+int parse_fields(PyObject *dict, const char *format, char **names, ...) {
+    PyObject *none = expect_type(dict, &PyDict_Type) ? PyTuple_New(0) : NULL;
+    va_list places;
+    va_start(places, names);
+    const int ok = none && PyArg_VaParseTupleAndKeywords(none, dict, format, names, places);
+    va_end(places);
+    Py_XDECREF(none);
+    return ok;
+}
+
 PyObject *call_method(PyObject *object, const char *name, PyObject *arguments) {
     PyObject *method = arguments ? attribute(object, name) : NULL;
     PyObject *result = method ? PyObject_CallObject(method, arguments) : NULL;

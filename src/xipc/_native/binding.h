@@ -45,10 +45,20 @@ typedef struct {
     TypeDefinition prefix##_definition = {&prefix##_type, .size = sizeof(Instance), __VA_ARGS__}
 #define IN_EXT(name) "xipc._native.ext." name
 
+typedef struct {
+    const char *name; /* NULL ends a list of them */
+    uint64_t value;
+} Named;
+
+PyObject *dict_of(const Named *numbers);
+
 extern unsigned forks; /* the number of forks in this process's ancestry */
 
 #define OBJECT(pointer) ((PyObject *)(pointer))
 #define FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
+#define WITH_KEYWORDS(function)                                                                    \
+    (PyCFunction)(void (*)(void))(function), METH_VARARGS | METH_KEYWORDS
+#define KEYWORDS(...) ((char *[]){__VA_ARGS__, NULL})
 #define FIELD(type, name, kind) {#name, kind, offsetof(type, name), READONLY, NULL}
 #define REPLACE(field, value)                                                                      \
     do {                                                                                           \
@@ -74,8 +84,11 @@ int raise_made(PyObject *exception);               /* always -1; takes over the 
 /* These intern `name`. Python's own helpers make a new string each time, which misses the type
  * cache and then stays in it. */
 PyObject *attribute(PyObject *object, const char *name);
+int u64_attribute(PyObject *object, const char *name, uint64_t *out); /* 0 on failure */
 PyObject *call_method(PyObject *object, const char *name,
                       PyObject *arguments); /* steals `arguments` */
+/* As PyArg_ParseTupleAndKeywords, for a dict that is itself an argument. */
+int parse_fields(PyObject *dict, const char *format, char **names, ...);
 #define ASK(object, method, format, ...)                                                           \
     call_method(OBJECT(object), method, Py_BuildValue("(" format ")", ##__VA_ARGS__))
 #define RAISE(...) raise_made(ASK(__VA_ARGS__))

@@ -2,12 +2,17 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Generic, Literal, Protocol, Self, TypeAlias, overload
+from enum import IntEnum
+from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypedDict, overload
 
+from xipc.backend import EntryPoints, NativeCall, Walk
+from xipc.memory.dtypes import DType
+from xipc.memory.frameworks import Framework
+from xipc.memory.layout import Layout
+from xipc.runtime import lifetime
+from xipc.runtime.context import Context
 from xipc.runtime.hints import Data
-
-CELL_BYTES: int
-MAX_WRITERS: int
+from xipc.transfer.intake import Room
 
 class _Deadline(Protocol):
     start: float
@@ -19,14 +24,111 @@ class _File(Protocol):
 _Timeout: TypeAlias = float | _Deadline | None
 _Check: TypeAlias = Callable[[], object] | None
 _Device: TypeAlias = tuple[int, int]
-_Layout: TypeAlias = Any
-_Tensor: TypeAlias = tuple[int, _Device, _Layout, int]  # the last is DLPack's flags
+_Tensor: TypeAlias = tuple[int, _Device, Layout, int]  # the last is DLPack's flags
 _Blocker: TypeAlias = tuple[Cell, int, int]
 
 def link(**objects: object) -> None:
     """Hand over the Python objects that C calls, as listed in binding.h."""
 
-# cell.c, guard.c and watch.c
+# constants.c. The header that defines each of these says what it is.
+
+SHARED_LAYOUTS: tuple[int, ...]
+"""Every size, offset and code on which two processes must agree."""
+POISON: int
+MAX_WRITERS: int
+CELL_BYTES: int
+STREAM_WORD: int
+PER_THREAD: int
+IS_IDLE: int
+IS_BUSY: int
+IS_CAPTURING: int
+ALIGNMENT: int
+MAX_NAME_CHARS: int
+FLOAT32: int
+BFLOAT16: int
+FLOAT16: int
+MAX_DEPTH: int
+MAX_NODES: int
+MAX_TEXT: int
+SECRET_BYTES: int
+TABLE_ENTRIES: int
+TABLE_COLUMNS: int
+GRANT_ROOM: int
+TABLE_BYTES: int
+HEADER_BYTES: int
+HEADER_ROOM: int
+MAX_SLOTS: int
+HELD: int
+LEFT: int
+ABORTED: int
+ROW_READY: int
+MOST_ITEMS: int
+MOST_MEMBERS: int
+UNIT: int
+ITEM_HEADER_ROOM: int
+
+class Cause(IntEnum):
+    EXPORTER_LOST = ...
+    WRITER_LOST = ...
+    OWNER_CLOSED = ...
+
+class TreeForm(IntEnum):
+    LEAF = ...
+    LIST = ...
+    TUPLE = ...
+    DICT = ...
+    ORDERED = ...
+    COMPLEX = ...
+    SCALAR = ...
+    DTYPE_OF = ...
+    TEXT = ...
+    SPECIAL = ...
+    OTHER = ...
+
+class Form(IntEnum):
+    MESSAGE = ...
+    BEGIN = ...
+    PART = ...
+
+class Phase(IntEnum):
+    OPEN = ...
+    CLOSING = ...
+    DESERTED = ...
+
+class State(IntEnum):
+    UNLISTED = ...
+    WAITING = ...
+    FILLING = ...
+    READY = ...
+    TAKEN = ...
+    DRAINING = ...
+    SPENT = ...
+
+class Fate(IntEnum):
+    LOST = ...
+    UNFINISHED = ...
+    REDELIVERED = ...
+
+class Refusal(IntEnum):
+    SHUT = ...
+    DRAINED = ...
+    STALE = ...
+    TWICE = ...
+    ORPHANED = ...
+    OVER = ...
+
+class LayoutFields(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    low: int
+    high: int
+    nbytes: int
+    contiguous: bool
+    backwards: bool
+    """Some stride is negative."""
+
+# sync/
 
 class Cell:
     """A signal's cell at `address`. `owner` keeps it mapped; `word` relocates its value."""
@@ -76,16 +178,16 @@ def load_word(address: int, /) -> int: ...
 def sleep_for_any(blockers: list[_Blocker], seconds: float, /) -> None: ...
 def await_word(address: int, value: int, /) -> None: ...
 
-# driver.c, stream.c, timeline.c, stalls.c and retire.c
-
 class Calls:
-    def __init__(self, driver: object, inline: bool, load: Callable[[], object], /) -> None: ...
-    def set_launch(self, row: object, /) -> None: ...
+    def __init__(
+        self, driver: object, inline: bool, load: Callable[[], EntryPoints], /
+    ) -> None: ...
+    def set_launch(self, call: NativeCall, *, tile: int, threads: int, words: int) -> None: ...
     def identities(self, pointers: list[int], /) -> list[int]:
         """The driver's number for the allocation at each, or 0."""
 
 class StreamRef:
-    context: Any
+    context: Context
     owner: object
     key: Hashable
     thread: int
@@ -93,7 +195,7 @@ class StreamRef:
     inline: bool
     """It is the calling thread."""
     def __new__(
-        cls, context: Any, handle: int = 0, owner: object = None, xipcs_own: bool = False, /
+        cls, context: Context, handle: int = 0, owner: object = None, xipcs_own: bool = False, /
     ) -> Self: ...
     @property
     def handle(self) -> int:
@@ -119,7 +221,7 @@ class Timeline:
 
 class Retirer:
     held: int
-    def put(self, retirement: Any, /) -> None: ...
+    def put(self, retirement: object, /) -> None: ...
     def keep(self, stream: StreamRef, kept: object, /) -> None: ...
     def follow(self, back: Callable[[Any], object], /) -> None:
         """Wait until some items are through, and pass those that were `put` to `back`."""
@@ -132,7 +234,7 @@ def unless_streams_wait(call: Callable[[], object], /) -> bool:
 def driver_may_stall() -> bool:
     """Whether another thread is inside such a call."""
 
-# table.c, exporter.c and importer.c
+# sharing/
 
 class Claim:
     grant: bytes
@@ -177,39 +279,56 @@ class Exporter:
         exchange: Exchange,
         known: dict[int, Any],
         locate: Callable[[int, int], object],
-        fences: Callable[[Any], object],
+        fences: Callable[[lifetime.StreamRef], object],
         /,
     ) -> None: ...
-    def describe(self, skeleton: object, leaves: list[Any], /) -> tuple[Any, ...] | None: ...
+    def describe(self, skeleton: object, leaves: list[object], /) -> tuple[Any, ...] | None: ...
     def export(
         self,
         table: Table,
         make_handle: Callable[[bytes], object],
         owner: object,
         skeleton: object,
-        leaves: list[Any],
+        leaves: list[object],
         once: bool,
         /,
     ) -> Any: ...
 
+class MappedRegion:
+    address: int
+    on_host: bool
+    used: bool
+    def __init__(
+        self, *, region: object, block: object, address: int, nbytes: int, on_host: bool
+    ) -> None: ...
+
 class Importer:
-    def __init__(self, *fields: object) -> None: ...
+    def __init__(
+        self,
+        *,
+        table: Table,
+        context: Context,
+        device: _Device,
+        exchange: Exchange,
+        retirer: Retirer,
+        mappings: dict[int, MappedRegion],
+    ) -> None: ...
     def import_(self, secret: bytes, timeout: _Timeout, /) -> Any:
         """The exported tree; or `None`, with nothing taken, if Python must import it."""
 
 def book_imports() -> None: ...
 def any_unbooked() -> bool: ...
 
-# layout.c, tree.c, move.c, dlpack.c and pack.c
+# arrays/
 
 def measure(
-    dtype: tuple[int, int, int], shape: tuple[int, ...], strides: tuple[int, ...] | None, /
-) -> tuple[Any, ...]: ...
+    dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None, /
+) -> tuple[object, ...]: ...
 def flatten(root: object, /) -> tuple[Any, list[Any]]: ...
 def rebuild(skeleton: Any, leaves: Sequence[object], /) -> Any: ...
-def copy_on_cpu(dst: int, src: int, nbytes: int, walk: tuple[Any, ...], /) -> None: ...
+def copy_on_cpu(dst: int, src: int, nbytes: int, walk: Walk, /) -> None: ...
 def make_capsule(
-    versioned: bool, owner: object, ptr: int, device: _Device, layout: _Layout, flags: int, /
+    versioned: bool, owner: object, ptr: int, device: _Device, layout: Layout, flags: int, /
 ) -> object: ...
 def read_capsule(capsule: object, /) -> _Tensor:
     """Describe a capsule without consuming it: holding the capsule holds the memory."""
@@ -219,14 +338,14 @@ class Exchange:
         self,
         api: object,
         plain: tuple[type, ...],
-        has_dtype: Callable[[Any], bool],
-        streams: dict[Any, Any],
-        current_stream: Callable[[Any], StreamRef],
+        has_dtype: Callable[[DType], bool],
+        streams: dict[tuple[Context, int], lifetime.StreamRef],
+        current_stream: Callable[[Context], StreamRef],
         in_inference_mode: Callable[[], bool],
         note_written: Callable[[list[Any]], object],
         /,
     ) -> None: ...
-    def make(self, owner: object, ptr: int, device: _Device, layout: _Layout, /) -> Any:
+    def make(self, owner: object, ptr: int, device: _Device, layout: Layout, /) -> Any:
         """`None` if the framework cannot take that layout as it is."""
     def stream(self, device: _Device, /) -> int: ...
     def read(self, tensor: object, /) -> _Tensor: ...
@@ -235,21 +354,56 @@ class Exchange:
         """Equal exactly when the tensors have the same addresses and layouts, if all are plain."""
 
 def pack(
-    pairs: Iterator[Any],
+    pairs: Iterator[object],
     exchange: Exchange,
     stream: StreamRef,
     device: _Device,
-    room: tuple[int, int, int, int, int],
+    room: Room,
     retirer: Retirer,
-    convert: Callable[[_Layout], tuple[_Layout, int]],
-    spare: Callable[[Any, Any], bool],
+    convert: Callable[[Layout], tuple[Layout, int]],
+    spare: Callable[[Any, lifetime.StreamRef], bool],
     /,
-) -> tuple[list[str], list[_Layout], list[int], list[Any]]: ...
-
-# header.c, ring.c, turn.c, sender.c, receiver.c and message.c
-
+) -> tuple[list[str], list[Layout], list[int], list[object]]: ...
 def encode_meta(meta: object, body_bytes: int, room: int = ..., /) -> bytes: ...
 def decode_meta(encoded: bytes, /) -> Any: ...
+
+class Route:
+    maker: Framework | None
+    exchange: Exchange | None
+    stream: lifetime.StreamRef
+    def __init__(
+        self,
+        maker: Framework | None,
+        exchange: Exchange | None,
+        stream: StreamRef,
+        reusable: bool,
+        /,
+    ) -> None: ...
+
+class MemoryFields(TypedDict):
+    """This and `RingFields` exist only for type checkers."""
+
+    storage: object
+    ptr: int
+    tensor_ptr: int
+    device: _Device
+    on_host: bool
+
+# channel/
+
+class RingFields(TypedDict):
+    memory: MemoryFields
+    filled: Timeline
+    kept: object
+    control: int
+    slot_bytes: int
+    stride: int
+    slots: int
+    max_held: int
+
+def row_bytes(slots: int, /) -> int: ...
+def released_words(slots: int, /) -> slice: ...
+def ticket_words(slots: int, /) -> slice: ...
 
 class Turn:
     def __enter__(self) -> bool:
@@ -276,12 +430,12 @@ class Sending:
     sent_bytes: int
     requires_receiver: bool
     in_transfer: bool
-    def __init__(self, ring: tuple[object, ...], retirer: Retirer, /) -> None: ...
+    def __init__(self, ring: RingFields, retirer: Retirer, /) -> None: ...
     def turn(
         self, timeout: _Timeout, patient: bool = True, on_the_cpu: bool = False, /
     ) -> Turn: ...
     def blocker(self, on_the_cpu: bool, /) -> _Blocker | None: ...
-    def abandoned(self) -> tuple[Any, int] | None: ...
+    def abandoned(self) -> tuple[lifetime.StreamRef, int] | None: ...
     def settle(self, attempt: int, /) -> None: ...
     def acquire(self, stream: StreamRef, timeout: _Timeout, /) -> int: ...
     def await_release(
@@ -294,7 +448,7 @@ class Sending:
     def send(
         self,
         skeleton: object,
-        leaves: list[Any],
+        leaves: list[object],
         meta: object,
         exchange: Exchange | None,
         timeout: _Timeout,
@@ -329,14 +483,7 @@ class Receiving:
     dropped: int
     closed: bool
     paused: bool
-    def __init__(
-        self,
-        ring: tuple[object, ...],
-        done: Timeline,
-        row: int,
-        first: int,
-        /,
-    ) -> None: ...
+    def __init__(self, ring: RingFields, done: Timeline, row: int, first: int, /) -> None: ...
     @overload
     def recv(
         self, framework: str | None, timeout: _Timeout, stream: object, task: Literal[0], /
@@ -357,25 +504,71 @@ class Receiving:
     def release_all(self) -> None: ...
     def check_connected(self) -> None: ...
 
-# bare_area.c, board.c and entry.c
+# queue/
 
 class Usual:
     body: bytes
     nbytes: int
-    stream: Any
+    stream: lifetime.StreamRef
     holds_the_caller: bool
     def copy_to(self, ptr: int, deadline: object, /) -> None: ...
 
 class ItemMemory:
-    def __init__(self, *fields: object) -> None: ...
+    def __init__(self, memory: MemoryFields, /) -> None: ...
     def read_usual(
-        self, skeleton: object, leaves: list[Any], exchange: Exchange | None, retirer: Retirer, /
+        self, skeleton: object, leaves: list[object], exchange: Exchange | None, retirer: Retirer, /
     ) -> Usual | None: ...
-    def route(self, framework: str | None, stream: object, /) -> tuple[Any, Any, Any, bool]: ...
+    def route(self, framework: str | None, stream: object, /) -> Route: ...
     def tensors(
-        self, route: object, owner: object, start: int, layouts: object, offsets: object, /
+        self,
+        route: Route,
+        owner: object,
+        start: int,
+        layouts: Sequence[Layout],
+        offsets: Sequence[int],
+        /,
     ) -> list[Any] | None: ...
 
+class _Counts:
+    phase: int
+    depth: int
+    held: int
+    put: int
+    nbytes: int
+    done: int
+    failed: int
+    cancelled: int
+    lost: int
+    unfinished: int
+    redelivered: int
+    item_units: int
+    reply_units: int
+
+class _Record:
+    item: int
+    is_reply: int
+    state: int
+    holder: int
+    settled: int
+    asker: int
+    units: int
+    age: int
+    """How many items have been put since this one was, itself included."""
+
+class _QueueCells:
+    arrivals: int
+    room: int
+    invited: int
+    accepted: int
+    answers: int
+
+def queue_cells(control: int, member: int = 0, /) -> _QueueCells: ...
+def member_row(control: int, member: int, /) -> tuple[dict[str, int], bytes]:
+    """Its numbers by name, and its program."""
+
+def member_numbers(control: int, /) -> tuple[int, ...]: ...
+def enter_member(control: int, member: int, id_: int, pid: int, program: bytes, /) -> None: ...
+def note_leaving(control: int, member: int, /) -> None: ...
 def queue_bytes(max_items: int, /) -> tuple[int, int]: ...
 
 class Entry:
@@ -389,18 +582,31 @@ class Entry:
     dropped: bool
     delivered: bool
     seen: bool
-    others: list[Any]
+    others: list[lifetime.StreamRef]
     def place(self, even_if_unwanted: bool, /) -> bool | list[_Blocker]: ...
     def publish(self, body: bytes, meta: bytes, busy: bool, asks: bool, /) -> None: ...
     def collect(self, stream: StreamRef | None, /) -> bool | list[_Blocker]: ...
-    def header(self) -> tuple[tuple[Any, Any, Any], Any]: ...
+    def header(self) -> tuple[tuple[tuple[Layout, ...], tuple[int, ...], object], object]: ...
     def release(self, why: bytes | None, /) -> None: ...
     def cancel(self) -> None: ...
     def put_back(self) -> None: ...
 
 class Board:
     closed: bool
-    def __init__(self, *fields: object) -> None: ...
+    def __init__(
+        self,
+        *,
+        kept: object,
+        retirer: Retirer,
+        control: int,
+        marks: int,
+        marks_ptr: int,
+        max_items: int,
+        item_units: int,
+        reply_units: int,
+        member: int,
+        lasting: bool,
+    ) -> None: ...
     def entry(self, nbytes: int, stream: StreamRef, request: Entry | None, /) -> Entry: ...
     @overload
     def take(self, stream: None, /) -> bool | list[_Blocker]: ...
@@ -408,8 +614,8 @@ class Board:
     def take(self, stream: StreamRef, /) -> Entry | list[_Blocker]: ...
     def entries(self) -> list[Entry]: ...
     def check_owner(self) -> None: ...
-    def totals(self) -> bytes: ...
-    def raw_records(self, item: int = 0, /) -> list[tuple[int, ...]]: ...
+    def counts(self) -> _Counts: ...
+    def records(self, item: int = 0, /) -> list[_Record]: ...
     def dismiss(self, item: int, member: int, pid: int, retries: int, /) -> tuple[int, int]: ...
     def set_phase(self, phase: int, /) -> None: ...
     def wake_all(self) -> None: ...

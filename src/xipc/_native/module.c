@@ -2,12 +2,14 @@
  *
  * A file includes and calls only what is below it, and tests/ checks that:
  *
+ *   constants.c                  what Python takes from all of them
  *   sharing/  channel/  queue/   the features, which know nothing of each other
  *   arrays/                      tensors, trees and messages
  *   sync/                        drivers, streams, signals and the retirer
  *   binding.h                    Python
  *   core/                        shared pages and the steps on them, with no Python */
 #include "binding.h"
+#include "constants.h"
 #include "core/watch.h"
 #include "sharing/claim.h"
 #include "sync/guard.h"
@@ -20,13 +22,14 @@
     each(calls) each(stream) each(cell) each(guard) each(watch) each(timeline) each(retirer)       \
         each(exchange) each(table) each(claim) each(exporter) each(importer) each(bare_lease)      \
             each(turn) each(receiver_row) each(sending) each(reservation) each(receiving)          \
-                each(message) each(item_memory) each(usual) each(board) each(entry)
+                each(message) each(item_memory) each(route) each(mapped_region) each(usual)        \
+                    each(board) each(entry)
 #define DECLARE_TYPE(name) extern TypeDefinition name##_definition;
 TYPES(DECLARE_TYPE)
 
 extern PyMethodDef word_functions[], dlpack_functions[], cpu_copy_functions[], layout_functions[],
     tree_functions[], stall_functions[], host_functions[], import_functions[], meta_functions[],
-    pack_functions[], queue_functions[];
+    pack_functions[], ring_functions[], queue_functions[];
 
 static PyObject *link_python(PyObject *module, PyObject *args, PyObject *kwargs) {
     PyObject *value;
@@ -40,7 +43,7 @@ static PyObject *link_python(PyObject *module, PyObject *args, PyObject *kwargs)
 static void count_fork(void) { forks++; }
 
 static PyMethodDef module_functions[] = {
-    {"link", (PyCFunction)(void (*)(void))link_python, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"link", WITH_KEYWORDS(link_python), NULL},
     {0},
 };
 
@@ -68,10 +71,10 @@ static int add_type(PyObject *module, const TypeDefinition *given) {
 }
 
 static int fill(PyObject *module) {
-    PyMethodDef *functions[] = {module_functions,   word_functions,   dlpack_functions,
-                                cpu_copy_functions, layout_functions, tree_functions,
-                                stall_functions,    host_functions,   import_functions,
-                                meta_functions,     pack_functions,   queue_functions};
+    PyMethodDef *functions[] = {
+        module_functions, word_functions,  dlpack_functions, cpu_copy_functions, layout_functions,
+        tree_functions,   stall_functions, host_functions,   import_functions,   meta_functions,
+        pack_functions,   ring_functions,  queue_functions};
 #define ADD_TYPE(name)                                                                             \
     if (add_type(module, &name##_definition) < 0) return -1;
     TYPES(ADD_TYPE)
@@ -81,8 +84,7 @@ static int fill(PyObject *module) {
     /* Forks take the mutexes in the reverse of this order, and the guards' comes first. */
     if (pthread_atfork(NULL, NULL, count_fork) || stall_setup() || watch_setup() || guard_setup())
         return discard(PyErr_NoMemory());
-    if (PyModule_AddIntConstant(module, "CELL_BYTES", sizeof(SharedCell)) < 0) return -1;
-    return PyModule_AddIntConstant(module, "MAX_WRITERS", MAX_WRITERS);
+    return add_constants(module);
 }
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ext", .m_size = -1};

@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeAlias
 
+from xipc._native import ext
 from xipc.backend.conventions import Conventions, usual_for
 from xipc.backend.errors import BackendUnavailableError
 
@@ -110,7 +111,7 @@ class Walk(NamedTuple):
 
     @property
     def src_itemsize(self) -> int:
-        return self.itemsize if not self.casts else 4 if self.casts & 3 == 1 else 2
+        return self.itemsize if not self.casts else 4 if self.casts & 3 == ext.FLOAT32 else 2
 
 
 Move: TypeAlias = tuple[int, int, int, Walk | None]

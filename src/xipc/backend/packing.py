@@ -5,6 +5,7 @@ That file describes the table which the kernel is given.
 
 import array
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,9 +17,18 @@ from xipc.backend.interface import Batch, Driver, Move, NativeCall, Piece, Walk
 from xipc.backend.packing_check import Later, check_against_the_cpu
 from xipc.backend.walks import as_move
 
-_TILE, _THREADS = 16 * 1024, 256
-_UNITS_IN_A_TILE = 4 * _THREADS
-_FEW_WORDS = 65
+_KERNEL = Path(__file__).with_name("packing.cu")
+
+
+def _stated(before: str) -> int:
+    """The number, or product of numbers, that follows that text in the kernel's source."""
+    product = re.split("[;>]", _KERNEL.read_text().split(before)[1])[0]
+    return math.prod(map(int, product.split("*")))
+
+
+TILE, THREADS = _stated("u64 TILE ="), _stated("unsigned THREADS =")
+FEW_WORDS = _stated("few_copies(const __grid_constant__ Table<")
+_UNITS_IN_A_TILE = 4 * THREADS
 _WORD = (1 << 64) - 1
 _Table = tuple["array.array[int]", int]  # the words, and how many tiles they describe
 
@@ -39,8 +49,8 @@ class PackingKernel:
 
     @staticmethod
     def source() -> bytes:
-        kernel, casts = (Path(__file__).with_name(name) for name in ("packing.cu", "casts.cuh"))
-        return kernel.read_bytes().replace(b'#include "casts.cuh"', casts.read_bytes())
+        casts = _KERNEL.with_name("casts.cuh").read_bytes()
+        return _KERNEL.read_bytes().replace(b'#include "casts.cuh"', casts)
 
     def check(self, driver: Driver, later: Later) -> None:
         """Raise a `DriverError` unless both functions agree with copies and casts on the CPU.
@@ -50,8 +60,8 @@ class PackingKernel:
         check_against_the_cpu(driver, self.prepare, self.table_words // 4, later)
 
     def prepare(self, moves: Sequence[Move]) -> Batch:
-        if len(moves) <= _FEW_WORDS // 4 and sum(map(_most_words, moves)) < _FEW_WORDS - 1:
-            return self._prepare(self.few_copies, _FEW_WORDS, moves)
+        if len(moves) <= FEW_WORDS // 4 and sum(map(_most_words, moves)) < FEW_WORDS - 1:
+            return self._prepare(self.few_copies, FEW_WORDS, moves)
         return self._prepare(self.batch_copy, self.table_words, moves)
 
     def _prepare(self, function: int, size: int, moves: Sequence[Move]) -> Batch:
@@ -108,7 +118,7 @@ class PackingDriver(Driver):
 def _launching(
     function: int, tiles: int | str, stream: int | str, arguments: int | str
 ) -> tuple[int | str, ...]:
-    return function, tiles, 1, 1, _THREADS, 1, 1, 0, stream, arguments, 0
+    return function, tiles, 1, 1, THREADS, 1, 1, 0, stream, arguments, 0
 
 
 def _most_words(move: Move) -> int:
@@ -124,7 +134,7 @@ def _tables(moves: Sequence[Move], size: int) -> Iterator[_Table]:
             words, tiles, back, places = [0], 0, [0], {}
         dst, src, count, walk = move
         if walk is None:
-            tiles, where = tiles + -(-count // _TILE), 0
+            tiles, where = tiles + -(-count // TILE), 0
         else:
             recipe, count = _recipe(walk, count, (dst | src) % 16)
             tiles += -(-count // _UNITS_IN_A_TILE)

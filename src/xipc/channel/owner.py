@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+from xipc._native import ext
 from xipc.backend.errors import XipcError
 from xipc.channel import ring as r
 from xipc.channel.sender_ring import Recipient, SenderRing
@@ -14,7 +15,6 @@ from xipc.sharing.exporting.registry import Refused
 from xipc.sharing.protocol.messages import Hello
 from xipc.sharing.protocol.stats import Stats
 from xipc.sync.signal import Signal
-from xipc.sync.timeline import Cause
 
 
 class Channel(Service[Recipient]):
@@ -97,7 +97,7 @@ class Channel(Service[Recipient]):
             with suppress(XipcError):  # the process may be about to exit, which kills its streams
                 ring.filled.wait(ring.published, GRACE, None)
         if not cleanly:
-            ring.filled.fail(Cause.OWNER_CLOSED)
+            ring.filled.fail(ext.Cause.OWNER_CLOSED)
             ring.ring_bells()
 
     def _between_transfers(self) -> Refused:
@@ -109,14 +109,14 @@ class Channel(Service[Recipient]):
 
         Under `latest`, one that has left counts until its GPU work is done, as that holds slots.
         """
-        if member.cell.promised() != r.LEFT:
+        if member.cell.promised() != ext.LEFT:
             return True
-        tickets = member.row.words[r.TICKET :: 2]
+        tickets = member.row.words[ext.ticket_words(self.ring.slots)]
         return bool(self.ring.max_held) and member.cell.value() < max(tickets)
 
     def _lag(self, member: Recipient) -> int:
         slots, newest = self.ring.slots, self.ring.published
-        released = member.row.words[1 : 2 * slots : 2]
+        released = member.row.words[ext.released_words(slots)]
         if self.ring.max_held:
             return max(0, newest - max(member.first_seq - 1, *released))
         in_ring = range(max(member.first_seq, newest - slots + 1), newest + 1)

@@ -16,7 +16,6 @@ from xipc.channel.parts.reader import Arrival, TransferReader
 from xipc.channel.parts.unpack import Unpacker
 from xipc.channel.parts.views import Transfer, Views, end_soon_if_left, give_way
 from xipc.channel.receiver_ring import ReceiverRing
-from xipc.channel.ring import Form
 from xipc.memory import frameworks
 from xipc.memory.array import Array
 from xipc.memory.views import Reader, stream_for
@@ -139,9 +138,9 @@ class Receiver(Waitable, Generic[Data]):
                 return None
             (poller := select.poll()).register(end.bell, select.POLLIN)
             poller.poll(1e3 * left)
-        if form not in (Form.MESSAGE, Form.BEGIN):
+        if form not in (ext.Form.MESSAGE, ext.Form.BEGIN):
             raise end.wrong_form(form)
-        return "message" if form == Form.MESSAGE else "transfer"
+        return "message" if form == ext.Form.MESSAGE else "transfer"
 
     def recv(
         self,
@@ -207,7 +206,7 @@ class Receiver(Waitable, Generic[Data]):
                 if watches is None:
                     self._give_up_transfer()
                     if (end.on_host and stream is not None) or ext.driver_may_stall():
-                        ref = end.resolve(framework, stream)[2]
+                        ref = end.resolve(framework, stream).stream
                         await waking.until_callable(ref, end.on_host and bool(framework), deadline)
                 got = end.recv(framework, timeout, stream, task)
                 if not isinstance(got, tuple):
@@ -345,7 +344,8 @@ class Receiver(Waitable, Generic[Data]):
             ['weight', 'bias']
         """
         end, deadline = self._checked(), Deadline(timeout)
-        maker, _, ref, _ = end.resolve(framework, stream)
+        route = end.resolve(framework, stream)
+        maker, ref = route.maker, route.stream
         turn = self._begin_transfer(end, ref, deadline)
         try:
             meta, reader = self._read_beginning(end, ref, deadline, [])
@@ -444,7 +444,7 @@ class Receiver(Waitable, Generic[Data]):
         if end.paused:
             (meta, preamble), self._paused, end.paused = self._paused, (None, []), False
         else:
-            if (taken := end.take_part(Form.BEGIN, ref, deadline)) is None:
+            if (taken := end.take_part(ext.Form.BEGIN, ref, deadline)) is None:
                 raise malformed("a transfer's beginning that changed")
             slot, seq, _, encoded = taken
             end.release(slot, seq)

@@ -13,7 +13,7 @@ from xipc.backend.errors import (
 )
 from xipc.channel import ring as r
 from xipc.channel.loans import Borrower
-from xipc.channel.ring import Form, Ring
+from xipc.channel.ring import Ring
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.waking import Blocker
 from xipc.service.joining import Joined
@@ -21,7 +21,6 @@ from xipc.service.members import READY
 from xipc.service.words import HostWords
 from xipc.sharing.protocol.messages import malformed
 from xipc.sync.counter import counter_of
-from xipc.sync.timeline import Cause
 
 
 class ReceiverRing(ext.Receiving, Ring):
@@ -32,7 +31,7 @@ class ReceiverRing(ext.Receiving, Ring):
             first -= 1  # the newest message is still there
         self._done_signal, done = welcome.done, counter_of(welcome.done)
         self._done = done.timeline.cell
-        self._row = HostWords(welcome.row, r.row_bytes(slots))
+        self._row = HostWords(welcome.row, ext.row_bytes(slots))
         self._watches: list[ext.Watch] = []
         counters = [counter_of(welcome.filled), done]
         fields = self.set_up(
@@ -40,7 +39,7 @@ class ReceiverRing(ext.Receiving, Ring):
         )
         super().__init__(fields, done.timeline, self._row.address, first)
         # A view can keep the lease alive, but a receiver that is gone must not hold up the sender.
-        say_left = partial(self._done.promise, r.LEFT)
+        say_left = partial(self._done.promise, ext.LEFT)
         self.context.reaper.retirer.when_dropped(self, done.lifetime.streams, say_left, done)
         self.borrower = Borrower(self.context, joined.connection)
         self.context.reaper.retirer.when_dropped(self, {}, self.borrower.forget)
@@ -88,7 +87,7 @@ class ReceiverRing(ext.Receiving, Ring):
             self.filled.wait(seq, timeout, check)
         except PeerLostError:
             raise self.lost(seq) from None
-        if self._done.failure() == Cause.OWNER_CLOSED:
+        if self._done.failure() == ext.Cause.OWNER_CLOSED:
             raise self.disconnected()
 
     def leave(self) -> None:
@@ -99,7 +98,7 @@ class ReceiverRing(ext.Receiving, Ring):
     @property
     def cut_off(self) -> bool:
         """Whether the sender has stopped waiting for this side, and may overwrite its slots."""
-        return self.closed or self._done.failure() == Cause.OWNER_CLOSED
+        return self.closed or self._done.failure() == ext.Cause.OWNER_CLOSED
 
     # C asks for these errors by name.
 
@@ -145,8 +144,8 @@ class ReceiverRing(ext.Receiving, Ring):
         )
 
     def wrong_form(self, form: int) -> Exception:
-        if form == Form.MESSAGE:
+        if form == ext.Form.MESSAGE:
             return ValueError("a message comes next, not a transfer; take it with recv")
-        if form == Form.BEGIN:
+        if form == ext.Form.BEGIN:
             return ValueError("a transfer comes next; take it with recv_into or recv_all")
         return malformed(f"a message of form {form}")

@@ -1,11 +1,11 @@
 """What both ends of a channel see. Its steps are in C: see _native/core/ring.h."""
 
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import Annotated
 
 from msgspec import Meta
 
+from xipc._native import ext
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import aligned
 from xipc.memory.window import offset_of
@@ -16,22 +16,6 @@ from xipc.service.words import HostWords
 from xipc.sharing.protocol.messages import malformed
 from xipc.sync.counter import Counter
 from xipc.transfer.area import Area
-from xipc.transfer.headers import HEADER_BYTES
-
-MAX_SLOTS = 1024
-
-ABORTED = 2
-"""The word of the control block that has the last number of an abandoned transfer."""
-TICKET = 2
-"""The word of a receiver's row that has its ticket for slot 0."""
-LEFT = (1 << 62) - 1
-"""What a receiver promises on its signal when it closes."""
-
-
-class Form(IntEnum):
-    MESSAGE = 1
-    BEGIN = 2
-    PART = 3
 
 
 def answer_to(loan: int, mapped: bool) -> int:
@@ -39,18 +23,14 @@ def answer_to(loan: int, mapped: bool) -> int:
     return (2 * loan + 2 + (not mapped)) % (1 << 64)
 
 
-def row_bytes(slots: int) -> int:
-    return 8 * (2 + 2 * slots)
-
-
 def control_bytes(slots: int) -> int:
-    return HEADER_BYTES * (1 + slots)
+    return ext.HEADER_BYTES * (1 + slots)
 
 
 class ChannelWelcome(TicketWelcome):
     what = "channel"
     data: Buffer
-    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)]
+    slots: Annotated[int, Meta(ge=1, le=ext.MAX_SLOTS)]
     slot_bytes: Positive
     max_held: Annotated[int, Meta(ge=0)]
     """0 under the policy `block`."""
@@ -74,7 +54,7 @@ class Ring(Area):
         max_held: int,
         counters: Sequence[Counter],
         kept: object = None,
-    ) -> tuple[object, ...]:
+    ) -> "ext.RingFields":
         """Returns the fields of C's `Ring`. `filled` is the first of this end's `counters`."""
         self.slots, self.slot_bytes, self.max_held = slots, slot_bytes, max_held
         self.stride = aligned(slot_bytes)
@@ -82,11 +62,16 @@ class Ring(Area):
             raise malformed("a channel's ring is smaller than its slots")
         self.control = HostWords(control, control_bytes(slots))
         self.filled = counters[0].timeline
-        return (
-            self.set_up_area(data, (counter.lifetime for counter in counters)),
-            *(self.filled, (self.control, counters, kept), self.control.address),
-            *(slot_bytes, self.stride, slots, max_held),
-        )
+        return {
+            "memory": self.set_up_area(data, (counter.lifetime for counter in counters)),
+            "filled": self.filled,
+            "kept": (self.control, counters, kept),
+            "control": self.control.address,
+            "slot_bytes": slot_bytes,
+            "stride": self.stride,
+            "slots": slots,
+            "max_held": max_held,
+        }
 
     def slot_ptr(self, slot: int) -> int:
         return self.ptr + slot * self.stride

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from xipc._native import ext
 from xipc.backend.errors import ClosedError
-from xipc.channel import ring as r
 from xipc.channel.owner import Channel
 from xipc.channel.parts.writer import TransferWriter
 from xipc.channel.sender_ring import SenderRing
@@ -32,7 +31,7 @@ from xipc.transfer.plan import Recall
 if TYPE_CHECKING:
     import torch
 
-_MESSAGE = int(r.Form.MESSAGE)
+_MESSAGE = int(ext.Form.MESSAGE)
 
 
 def open_sender(
@@ -51,7 +50,7 @@ def open_sender(
         raise TypeError("require_receiver must be True or False")
     slot_bytes = integer("slot_bytes", slot_bytes, least=1)
     if slots is not None:
-        slots = integer("slots", slots, r.MAX_SLOTS + 1, least=1)
+        slots = integer("slots", slots, ext.MAX_SLOTS + 1, least=1)
     if max_receivers is not None:
         max_receivers = integer("max_receivers", max_receivers, least=1)
     if policy == "block":
@@ -62,10 +61,10 @@ def open_sender(
         max_held = 1 if max_held is None else integer("max_held", max_held, least=1)
         max_receivers = max_receivers or (4 if slots is None else max(1, (slots - 2) // max_held))
         needed = max_receivers * max_held + 2  # the newest message, and the one being written
-        if needed > (slots or r.MAX_SLOTS):
+        if needed > (slots or ext.MAX_SLOTS):
             raise ValueError(
                 f'policy="latest" needs max_receivers * max_held + 2 = {needed} slots, and there '
-                f"can be only {slots or r.MAX_SLOTS}"
+                f"can be only {slots or ext.MAX_SLOTS}"
             )
         slots = slots or needed
     else:

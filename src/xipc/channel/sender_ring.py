@@ -16,7 +16,7 @@ from xipc.service.members import READY, TicketHolder
 from xipc.service.service import Site
 from xipc.sharing.protocol.messages import Hello
 from xipc.sync.counter import Counter
-from xipc.sync.timeline import Cause, Timeline
+from xipc.sync.timeline import Timeline
 
 _DOOR_TIME = 0.02  # a receiver that was turned away asks again every 2 ms
 
@@ -27,7 +27,7 @@ class Recipient(ext.ReceiverRow, TicketHolder):
     role = "receiver"
 
     def __init__(self, id_: int, who: Hello, context: Context, slots: int) -> None:
-        TicketHolder.__init__(self, id_, who, context, r.row_bytes(slots))
+        TicketHolder.__init__(self, id_, who, context, ext.row_bytes(slots))
         kept = self.row, self.counter, self.bell
         super().__init__(id_, self.counter.timeline, self.row.address, self.bell.fileno(), kept)
 
@@ -36,7 +36,7 @@ class Recipient(ext.ReceiverRow, TicketHolder):
         return super().present and not self.said_goodbye()
 
     def said_goodbye(self) -> bool:
-        return self.ignored or self.cell.promised() == r.LEFT
+        return self.ignored or self.cell.promised() == ext.LEFT
 
     def track(self, stream: StreamRef) -> None:
         """C calls this before it makes `stream` wait for one of this receiver's tickets."""
@@ -76,7 +76,7 @@ class SenderRing(ext.Sending, Ring):
 
     def disconnect(self, member: Recipient) -> None:
         member.ignored = True
-        member.counter.timeline.fail(Cause.OWNER_CLOSED)
+        member.counter.timeline.fail(ext.Cause.OWNER_CLOSED)
         self.ring_bells()
 
     def closed_error(self) -> ClosedError:

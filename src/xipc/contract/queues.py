@@ -3,6 +3,7 @@
 from typing import Any
 
 import xipc
+from xipc._native import ext
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import contents, filled
 
@@ -54,7 +55,7 @@ def is_empty(q: xipc.Queue) -> bool:
 
 def waiters(q: xipc.Queue) -> int:
     """How many puts and replies have a place in the line for room."""
-    return sum(record.state == 2 for record in q._checked().records())
+    return sum(record.state == ext.State.WAITING for record in q._checked().records())
 
 
 def is_accounted_for(stats: xipc.Stats) -> bool:

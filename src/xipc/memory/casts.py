@@ -2,12 +2,17 @@
 
 from functools import lru_cache
 
+from xipc._native import ext
 from xipc.backend import Walk
 from xipc.memory import dtypes
 from xipc.memory.dtypes import DType
 from xipc.memory.layout import Layout, layout_of
 
-FORMATS: dict[DType, int] = {(2, 32, 1): 1, (4, 16, 1): 2, (2, 16, 1): 3}
+FORMATS: dict[DType, int] = {
+    (2, 32, 1): ext.FLOAT32,
+    (4, 16, 1): ext.BFLOAT16,
+    (2, 16, 1): ext.FLOAT16,
+}
 """The dtypes that can be cast, each with its number in `Walk.casts`."""
 
 

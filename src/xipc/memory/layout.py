@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
 
 from xipc._native import ext
 from xipc.memory import dtypes
@@ -11,22 +10,14 @@ from xipc.runtime.arguments import SIZE_LIMIT, integer
 
 
 def aligned(offset: int) -> int:
-    """Where the next packed array starts. Every framework takes 256-byte alignment as it is."""
-    return offset + -offset % 256
+    """Where the next packed array starts."""
+    return offset + -offset % ext.ALIGNMENT
 
 
-class Layout(NamedTuple):
+class Layout(ext.LayoutFields):
     """`strides` count elements. The array's bytes lie in `[low, high)` from its first element."""
 
-    dtype: DType
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    low: int
-    high: int
-    nbytes: int
-    contiguous: bool
-    backwards: bool
-    """Some stride is negative."""
+    __slots__ = ()
 
     @property
     def bits(self) -> int:

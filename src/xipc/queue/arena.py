@@ -6,13 +6,12 @@ from typing import TypeAlias
 from xipc._native import ext
 from xipc.memory import frameworks
 from xipc.memory.buffer import Buffer
-from xipc.memory.frameworks import Framework
 from xipc.memory.frameworks.torch import Torch
 from xipc.memory.layout import Layout
 from xipc.memory.window import offset_of
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import AnyArray, Tree
-from xipc.runtime.lifetime import Lifetime, StreamRef
+from xipc.runtime.lifetime import Lifetime
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.messages import malformed
 from xipc.transfer.area import Area, SlotUse
@@ -20,7 +19,6 @@ from xipc.transfer.copies import Packer
 from xipc.transfer.outgoing import Outgoing
 
 Payload: TypeAlias = ext.Usual | Outgoing
-Route: TypeAlias = tuple[Framework | None, ext.Exchange | None, StreamRef, bool]
 
 
 class _EntryUse(SlotUse):
@@ -34,7 +32,7 @@ class Arena(ext.ItemMemory, Area):
     def __init__(self, data: Buffer, nbytes: int, marks: Lifetime) -> None:
         if data.nbytes < nbytes or offset_of(data) or data.readonly:
             raise malformed("a queue's arena is smaller than it claims, or read-only")
-        super().__init__(*self.set_up_area(data, [marks]))
+        super().__init__(self.set_up_area(data, [marks]))
         self._packer, self._retirer = Packer(self.context), self.context.reaper.retirer.queue
         self._torch: Torch | None = None
 
@@ -55,14 +53,13 @@ class Arena(ext.ItemMemory, Area):
     def arrays_of(
         self,
         entry: ext.Entry,
-        route: Route,
+        route: ext.Route,
         layouts: Sequence[Layout],
         offsets: Sequence[int],
         deadline: Deadline,
     ) -> list[AnyArray]:
         if (tensors := self.tensors(route, entry, entry.start, layouts, offsets)) is not None:
             return tensors
-        maker, _, stream, _ = route
-        use = _EntryUse(self.storage, stream)
+        use = _EntryUse(self.storage, route.stream)
         use.entry, entry.others = entry, use.others
-        return self.arrays_in(use, entry.start, maker, layouts, offsets, deadline)
+        return self.arrays_in(use, entry.start, route.maker, layouts, offsets, deadline)

@@ -22,7 +22,6 @@ from xipc.memory.window import host_ptr_of, storage_of
 from xipc.queue import pages
 from xipc.queue.arena import Arena
 from xipc.queue.line import Line
-from xipc.queue.pages import UNIT, Record, State, Totals
 from xipc.queue.welcome import QueueWelcome
 from xipc.runtime import fork
 from xipc.runtime.deadline import Deadline
@@ -36,8 +35,6 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 from xipc.transfer.area import rejoin
 
-_SHUT, _DRAINED, _STALE, _TWICE, _ORPHANED, _OVER = range(4, 10)
-
 
 class Board(ext.Board):
     def __init__(self, welcome: QueueWelcome, fetch_replies: Callable[[Deadline], Buffer]) -> None:
@@ -46,8 +43,7 @@ class Board(ext.Board):
         self.id, self.handle = welcome.id, welcome.handle
         self.capacities = [aligned(welcome.nbytes), aligned(welcome.reply_nbytes)]
         self.control, marks = pages.Control(welcome.control, self.max_items), welcome.marks
-        pointers = host_ptr_of(marks), marks.ptr
-        if not pointers[0] or pointers[0] % 8 or marks.readonly:
+        if not (marks_address := host_ptr_of(marks)) or marks_address % 8 or marks.readonly:
             raise malformed("a queue's marks are not in writable host memory")
         if marks.nbytes < ext.queue_bytes(self.max_items)[1]:
             raise malformed("a queue's marks are too few")
@@ -64,9 +60,16 @@ class Board(ext.Board):
         """For each event loop and arena, the line of tasks that wait for room."""
         self.guards: list[ext.Guard] = []
         super().__init__(
-            *((self.control, self._marks), self.context.reaper.retirer.queue, self.control.address),
-            *(*pointers, self.max_items, tuple(nbytes // UNIT for nbytes in self.capacities)),
-            *(self.number, self.lasting),
+            kept=(self.control, self._marks),
+            retirer=self.context.reaper.retirer.queue,
+            control=self.control.address,
+            marks=marks_address,
+            marks_ptr=marks.ptr,
+            max_items=self.max_items,
+            item_units=self.capacities[0] // ext.UNIT,
+            reply_units=self.capacities[1] // ext.UNIT,
+            member=self.number,
+            lasting=self.lasting,
         )
         _boards().add(self)
 
@@ -91,15 +94,9 @@ class Board(ext.Board):
                 self._fetcher = None  # its thread ends when the last task has let go of it
         return self.reply_arena(deadline)
 
-    def counts(self) -> Totals:
-        return Totals.of(self.totals())
-
-    def records(self, item: int = 0) -> list[Record]:
-        return [Record(*fields) for fields in self.raw_records(item)]
-
     def stats(self) -> Stats:
         totals = self.counts()
-        held = [r.holder for r in self.records() if r.state == State.TAKEN and not r.is_reply]
+        held = [r.holder for r in self.records() if r.state == ext.State.TAKEN and not r.is_reply]
         peers = [
             PeerStats(m.id, m.pid, m.program, held.count(m.number), m.put, m.got)
             for m in sorted(self.control.members(), key=lambda member: member.id)
@@ -110,9 +107,9 @@ class Board(ext.Board):
             nbytes=totals.nbytes,
             depth=totals.depth,
             peers=peers,
-            used_bytes=totals.item_units * UNIT,
+            used_bytes=totals.item_units * ext.UNIT,
             capacity=self.capacities[0],
-            reply_bytes=totals.reply_units * UNIT,
+            reply_bytes=totals.reply_units * ext.UNIT,
             held=totals.held,
             done=totals.done,
             failed=totals.failed,
@@ -144,7 +141,7 @@ class Board(ext.Board):
 
         def finished() -> bool:
             ours = (r for r in self.records() if r.holder == self.number)
-            return all(record.settled or record.state != State.READY for record in ours)
+            return all(record.settled or record.state != ext.State.READY for record in ours)
 
         with suppress(XipcError):
             deadline.poll(finished, "")
@@ -180,15 +177,15 @@ class Board(ext.Board):
 
     def refusal(self, code: int) -> Exception:
         owner = self.control.member(pages.OWNER)
-        if code == _SHUT:
+        if code == ext.Refusal.SHUT:
             return EndOfStreamError(f"the queue's owner, {owner}, has closed it")
-        if code == _DRAINED:
+        if code == ext.Refusal.DRAINED:
             return EndOfStreamError("the queue's owner has closed it, and every item was taken")
-        if code == _TWICE:
+        if code == ext.Refusal.TWICE:
             return ValueError("this request has a reply already, or one in the making")
-        if code == _OVER:
+        if code == ext.Refusal.OVER:
             return self.over()
-        if code == _STALE:
+        if code == ext.Refusal.STALE:
             return PeerLostError("the queue's owner has given this member up for dead; join again")
         how = "after closing it" if self.counts().phase else "without closing it"
         return PeerLostError(f"the queue's owner, {owner}, has gone {how}; join its successor")

@@ -8,7 +8,7 @@ from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError, WaitTimeoutError, XipcError
 from xipc.memory.array import Array
 from xipc.queue import sending, waiting
-from xipc.queue.arena import Arena, Route
+from xipc.queue.arena import Arena
 from xipc.queue.board import Board
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
@@ -242,7 +242,12 @@ class Item(Reply[Data]):
 
 
 def opened(
-    cls: type[_Held], board: Board, arena: Arena, entry: ext.Entry, route: Route, deadline: Deadline
+    cls: type[_Held],
+    board: Board,
+    arena: Arena,
+    entry: ext.Entry,
+    route: ext.Route,
+    deadline: Deadline,
 ) -> _Held:
     """Make the user's object for an entry that has been taken.
 
@@ -257,7 +262,7 @@ def opened(
     except InvalidHandleError as error:
         entry.release(text_of(error))
         raise
-    held._written = (route[1], arrays) if route[1] and arrays else None
+    held._written = (route.exchange, arrays) if route.exchange and arrays else None
     held._released, entry.delivered = False, True
     return held
 
@@ -352,7 +357,7 @@ class Request:
         entry, arena, route, deadline = self._begin(framework, timeout, stream)
         try:
             self._awaiting = True
-            waiting.until(partial(entry.collect, route[2]), deadline, self._awaited)
+            waiting.until(partial(entry.collect, route.stream), deadline, self._awaited)
             return self._let_go(opened(Reply, self._board, arena, entry, route, deadline))
         except BaseException as error:
             self._undo(entry, isinstance(error, WaitTimeoutError))
@@ -378,8 +383,8 @@ class Request:
         entry, arena, route, deadline = self._begin(framework, timeout, stream)
         try:
             self._awaiting = True
-            await waking.until_callable(route[2], arena.on_host and bool(framework), deadline)
-            await waiting.until_async(partial(entry.collect, route[2]), deadline, self._awaited)
+            await waking.until_callable(route.stream, arena.on_host and bool(framework), deadline)
+            await waiting.until_async(partial(entry.collect, route.stream), deadline, self._awaited)
             return self._let_go(opened(Reply, self._board, arena, entry, route, deadline))
         except BaseException as error:
             self._undo(entry, isinstance(error, WaitTimeoutError | CancelledError))
@@ -392,7 +397,7 @@ class Request:
 
     def _begin(
         self, framework: FrameworkName | None, timeout: float | None, stream: object
-    ) -> tuple[ext.Entry, Arena, Route, Deadline]:
+    ) -> tuple[ext.Entry, Arena, ext.Route, Deadline]:
         entry, arena = self._checked(), self._board.replies
         assert arena is not None
         route, deadline = arena.route(framework, stream), Deadline(timeout)

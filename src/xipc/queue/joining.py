@@ -13,7 +13,6 @@ from xipc.runtime.deadline import Deadline
 from xipc.service.joining import join
 from xipc.sharing.importing.importer import import_tree
 from xipc.sharing.protocol.messages import malformed
-from xipc.sync.timeline import Cause
 
 
 def join_queue(
@@ -25,7 +24,7 @@ def join_queue(
     socket = joined.connection.transport.socket
     try:
         for cell in board.control.cells_of(board.number):
-            board.guards.append(ext.Guard(cell, cause=Cause.EXPORTER_LOST, fd=socket.fileno()))
+            board.guards.append(ext.Guard(cell, cause=ext.Cause.EXPORTER_LOST, fd=socket.fileno()))
     except OSError as error:
         raise os_error("watch the queue's owner", error) from None
     return board

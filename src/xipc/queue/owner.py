@@ -17,7 +17,7 @@ from xipc.memory.buffer import Buffer, host_buffer, new_buffer
 from xipc.memory.layout import aligned
 from xipc.queue import pages
 from xipc.queue.board import Board
-from xipc.queue.pages import Fate, MemberRow, Phase
+from xipc.queue.pages import MemberRow
 from xipc.queue.welcome import QueueWelcome
 from xipc.runtime import fork
 from xipc.runtime.arguments import integer
@@ -33,7 +33,6 @@ from xipc.sharing.exporting.registry import Admission, Refused
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.messages import Hello, What
 from xipc.sharing.protocol.stats import Stats
-from xipc.sync.timeline import Cause
 
 _INVITATION_TIME = 300.0
 
@@ -110,7 +109,7 @@ class Owner(Service[QueueMember]):
         super().__init__(context, site, name, first_id=2)
         nbytes = _size("nbytes", nbytes, 256 << 20, pages.MAX_NBYTES)
         reply_nbytes = _size("reply_nbytes", reply_nbytes, nbytes, pages.MAX_NBYTES)
-        max_items = _size("max_items", max_items, 1024, pages.MAX_ITEMS)
+        max_items = _size("max_items", max_items, 1024, ext.MOST_ITEMS)
         control_bytes, marks_bytes = ext.queue_bytes(max_items)
         self.welcome = own = QueueWelcome(
             id=1,
@@ -185,11 +184,11 @@ class Owner(Service[QueueMember]):
         return self.board.control.invited.value() > self.board.control.accepted.value()
 
     def _serve_the_rest(self) -> Job:
-        invitations, deserted, last = Deadline(_INVITATION_TIME), Deadline(IDLE), Phase.CLOSING
+        invitations, deserted, last = Deadline(_INVITATION_TIME), Deadline(IDLE), ext.Phase.CLOSING
         while (expected := self._expects_more() and invitations.left()) or self._others():
             if expected or any(member.consumes for member in self._others()):
                 deserted = Deadline(IDLE)
-            phase = Phase.CLOSING if deserted.left() else Phase.DESERTED
+            phase = ext.Phase.CLOSING if deserted.left() else ext.Phase.DESERTED
             if phase != last:
                 self.board.set_phase(last := phase)
             yield IDLE / 4
@@ -197,12 +196,12 @@ class Owner(Service[QueueMember]):
 
     def _end(self, cleanly: bool) -> None:
         if cleanly:
-            self.board.set_phase(Phase.CLOSING)
+            self.board.set_phase(ext.Phase.CLOSING)
             server.release_name(self.site.folder, self.handle)
         else:
             numbers = [member.number for member in self.members]
             for cell in self.board.control.cells_of(pages.OWNER, *numbers):
-                ext.Guard(cell, cause=Cause.OWNER_CLOSED)
+                ext.Guard(cell, cause=ext.Cause.OWNER_CLOSED)
         if cleanly and self.is_needed(waited=0):
             _draining().add(self)
             self.context.reaper.start(self._serve_the_rest())
@@ -219,12 +218,12 @@ class Owner(Service[QueueMember]):
 
     def _new_member(self, id_: int, who: Hello) -> QueueMember:
         taken, control = {pages.OWNER, *(m.number for m in self.members)}, self.board.control
-        for number in range(1, pages.MAX_MEMBERS + 1):
+        for number in range(1, ext.MOST_MEMBERS + 1):
             if number not in taken:
                 return QueueMember(id_, who, number, control)
         if any(row.left for row in control.members()):
             raise Refused("busy", "the queue is full of members, and one is still leaving")
-        raise Refused("limit", f"a queue has at most {pages.MAX_MEMBERS} members")
+        raise Refused("limit", f"a queue has at most {ext.MOST_MEMBERS} members")
 
     def _welcome(self, member: QueueMember) -> QueueWelcome:
         return msgspec.structs.replace(self.welcome, id=member.id, number=member.number)
@@ -241,9 +240,12 @@ class Owner(Service[QueueMember]):
         fates = self.take_back(member.number, member.who.pid)
         super()._dismiss(member)
         for fate, outcome in (
-            (Fate.REDELIVERED, "held %d item(s), which will be redelivered"),
-            (Fate.LOST, f"held %d item(s), which are lost after {self._retries + 1} attempt(s)"),
-            (Fate.UNFINISHED, "left %d item(s) unfinished, which are dropped"),
+            (ext.Fate.REDELIVERED, "held %d item(s), which will be redelivered"),
+            (
+                ext.Fate.LOST,
+                f"held %d item(s), which are lost after {self._retries + 1} attempt(s)",
+            ),
+            (ext.Fate.UNFINISHED, "left %d item(s) unfinished, which are dropped"),
         ):
             if fates[fate]:
                 log.warning("queue %r: %s %s", self.name, member.title, outcome % fates[fate])

@@ -8,7 +8,6 @@ from xipc._native import ext
 from xipc.backend.errors import ClosedError, WaitTimeoutError
 from xipc.memory.array import Array
 from xipc.queue import sending, waiting
-from xipc.queue.arena import Route
 from xipc.queue.board import Board
 from xipc.queue.items import Batch, Item, Request, opened, put_back, text_of
 from xipc.queue.owner import Owner
@@ -238,13 +237,13 @@ class Queue(Waitable, Generic[Data]):
             [0, 1, 2]
         """
         board, deadline = self._board or self._checked(), Deadline(timeout)
-        route: Route = board.items.route(framework, stream)
+        route = board.items.route(framework, stream)
         entry = item = None
         try:
             while item is None:
-                if isinstance(entry := board.take(route[2]), list):
+                if isinstance(entry := board.take(route.stream), list):
                     awaited = partial(waiting.for_an_item, board)
-                    entry = waiting.until(lambda: board.take(route[2]), deadline, awaited)
+                    entry = waiting.until(lambda: board.take(route.stream), deadline, awaited)
                 item = self._open(board, entry, route, deadline)
         except BaseException:
             put_back(entry)
@@ -265,12 +264,14 @@ class Queue(Waitable, Generic[Data]):
             >>> asyncio.run(q.get_async("torch")).release()
         """
         board, deadline = self._checked(), Deadline(timeout)
-        route: Route = board.items.route(framework, stream)
+        route = board.items.route(framework, stream)
         awaited, entry, item = partial(waiting.for_an_item, board), None, None
-        await waking.until_callable(route[2], board.items.on_host and bool(framework), deadline)
+        await waking.until_callable(route.stream, board.items.on_host and bool(framework), deadline)
         try:
             while item is None:
-                entry = await waiting.until_async(lambda: board.take(route[2]), deadline, awaited)
+                entry = await waiting.until_async(
+                    lambda: board.take(route.stream), deadline, awaited
+                )
                 item = self._open(board, entry, route, deadline)
         except BaseException:
             put_back(entry)
@@ -457,7 +458,7 @@ class Queue(Waitable, Generic[Data]):
         return doorbell
 
     def _open(
-        self, board: Board, entry: ext.Entry, route: Route, deadline: Deadline
+        self, board: Board, entry: ext.Entry, route: ext.Route, deadline: Deadline
     ) -> Item[Data] | None:
         """`None` for a request that the framework refuses: a client must not stop every worker."""
         try:
@@ -478,8 +479,8 @@ class Queue(Waitable, Generic[Data]):
         at_once, entry = Deadline(0), None
         try:
             board = self._checked()
-            route: Route = board.items.route(framework, stream)
-            while len(items) < count and not isinstance(entry := board.take(route[2]), list):
+            route = board.items.route(framework, stream)
+            while len(items) < count and not isinstance(entry := board.take(route.stream), list):
                 if item := self._open(board, entry, route, at_once):
                     items.append(item)
                 entry = None

@@ -8,7 +8,6 @@ from xipc._native import ext
 from xipc.queue import waiting
 from xipc.queue.arena import Arena, Payload
 from xipc.queue.board import Board
-from xipc.queue.pages import HEADER_ROOM
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, Tree
@@ -25,7 +24,8 @@ def send(
     request: ext.Entry | None = None,
 ) -> ext.Entry:
     """`asks` makes it a request. With a `request`, it is the reply to that."""
-    deadline, encoded = Deadline(timeout), ext.encode_meta(meta, len(message.body), HEADER_ROOM)
+    deadline = Deadline(timeout)
+    encoded = ext.encode_meta(meta, len(message.body), ext.ITEM_HEADER_ROOM)
     entry = board.entry(message.nbytes, message.stream, request)
     try:
         if isinstance(wanted := entry.place(False), list):
@@ -51,7 +51,7 @@ async def send_async(
     asks: bool = False,
     request: ext.Entry | None = None,
 ) -> ext.Entry:
-    encoded = ext.encode_meta(meta, len(message.body), HEADER_ROOM)
+    encoded = ext.encode_meta(meta, len(message.body), ext.ITEM_HEADER_ROOM)
     entry = board.entry(message.nbytes, message.stream, request)
     try:
         if await waiting.until_placed(board, entry, request is not None, False, deadline):
@@ -98,7 +98,7 @@ class Reservation(Generic[Data]):
         self._layouts, self._offsets, self._body = plan
         if (nbytes := self._layouts[0].nbytes) > board.capacities[request is not None]:
             raise board.too_large(nbytes, request is not None)
-        self._meta = ext.encode_meta(meta, len(self._body), HEADER_ROOM)
+        self._meta = ext.encode_meta(meta, len(self._body), ext.ITEM_HEADER_ROOM)
         self._board, self._arena, self._request, self._timeout = board, arena, request, timeout
         self._route = arena.route(framework, stream)
         self._entry: ext.Entry | None = None
@@ -115,7 +115,8 @@ class Reservation(Generic[Data]):
             raise
 
     async def __aenter__(self) -> Data:
-        (entry, deadline), (maker, _, stream, _) = self._begin(), self._route
+        entry, deadline = self._begin()
+        maker, stream = self._route.maker, self._route.stream
         try:
             await waiting.until_placed(
                 self._board, entry, self._request is not None, True, deadline
@@ -142,7 +143,7 @@ class Reservation(Generic[Data]):
     def _begin(self) -> tuple[ext.Entry, Deadline]:
         if self._entry is not None:
             raise ValueError("this reservation is in use; make another")
-        (stream := self._route[2]).check_not_capturing("reserve")
+        (stream := self._route.stream).check_not_capturing("reserve")
         entry = self._board.entry(self._layouts[0].nbytes, stream, self._request)
         return entry, Deadline(self._timeout)
 

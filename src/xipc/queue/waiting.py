@@ -9,7 +9,7 @@ from xipc._native import ext
 from xipc.backend.errors import XipcError
 from xipc.queue.board import Board
 from xipc.queue.line import Line
-from xipc.queue.pages import OWNER, UNIT, State
+from xipc.queue.pages import OWNER
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.waking import Bell, Blocker
@@ -101,17 +101,21 @@ def _who_must_take(board: Board, what: str) -> str:
 
 def for_room(board: Board, is_reply: bool) -> str:
     records = [record for record in board.records() if record.is_reply == is_reply]
-    placed = [record for record in records if State.FILLING <= record.state <= State.DRAINING]
-    held = _named(board, (r.holder for r in placed if r.state != State.READY or not r.settled))
+    placed = [
+        record for record in records if ext.State.FILLING <= record.state <= ext.State.DRAINING
+    ]
+    held = _named(board, (r.holder for r in placed if r.state != ext.State.READY or not r.settled))
     causes = [f"{held} must finish with what is held there"] if held else []
-    if not is_reply and any(record.state == State.READY for record in records):
+    if not is_reply and any(record.state == ext.State.READY for record in records):
         causes.append(_who_must_take(board, "the items that wait"))
-    unread = State.READY if is_reply else State.SPENT
+    unread = ext.State.READY if is_reply else ext.State.SPENT
     if askers := _named(board, (record.asker for record in records if record.state == unread)):
         causes.append(f"{askers} must take the replies that have come")
-    if waiters := _named(board, (r.holder for r in records if r.state == State.WAITING)):
+    if waiters := _named(board, (r.holder for r in records if r.state == ext.State.WAITING)):
         causes = causes or [f"{waiters} asked first"]
-    used = f"{sum(record.units for record in placed) * UNIT} of {board.capacities[is_reply]} bytes"
+    used = (
+        f"{sum(record.units for record in placed) * ext.UNIT} of {board.capacities[is_reply]} bytes"
+    )
     if is_reply:
         return f"room for a reply, with {used} in use: {'; '.join(causes)}"
     used += f" and {len(records)} of {board.max_items} items"
@@ -121,7 +125,9 @@ def for_room(board: Board, is_reply: bool) -> str:
 def for_an_item(board: Board) -> str:
     records = [record for record in board.records() if not record.is_reply]
     ours = (
-        r for r in records if r.state == State.FILLING or (r.state == State.READY and not r.settled)
+        r
+        for r in records
+        if r.state == ext.State.FILLING or (r.state == ext.State.READY and not r.settled)
     )
     if filling := _named(board, (record.holder for record in ours)):
         return f"an item: {filling} must finish writing one"
@@ -134,7 +140,7 @@ def for_an_item(board: Board) -> str:
 
 def for_a_reply(board: Board, item: int) -> str:
     records = board.records(item)
-    if any(record.state == State.READY and not record.is_reply for record in records):
+    if any(record.state == ext.State.READY and not record.is_reply for record in records):
         if all(record.settled for record in records):
             return f"a reply: {_who_must_take(board, 'the request')}"
         return f"a reply: the stream of {_named(board, [board.number])} must write the request"

@@ -4,6 +4,7 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta
 
+from xipc._native import ext
 from xipc.memory.buffer import Buffer
 from xipc.queue import pages
 from xipc.service.joining import Welcome
@@ -15,9 +16,9 @@ _HandleText: TypeAlias = Annotated[str, Meta(pattern=f"^{PREFIX}")]
 
 class QueueWelcome(Welcome):
     what = "queue"
-    number: Annotated[int, Meta(ge=1, le=pages.MAX_MEMBERS)]
+    number: Annotated[int, Meta(ge=1, le=ext.MOST_MEMBERS)]
     """The member's place in the shared pages. Unlike its `id`, it goes to another later."""
-    max_items: Annotated[int, Meta(ge=1, le=pages.MAX_ITEMS)]
+    max_items: Annotated[int, Meta(ge=1, le=ext.MOST_ITEMS)]
     nbytes: _ArenaBytes
     reply_nbytes: _ArenaBytes
     data: Buffer

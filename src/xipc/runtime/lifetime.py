@@ -14,11 +14,6 @@ from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.reaper import Reaper
 from xipc.runtime.weak import note_weakly, still_alive
 
-PER_THREAD = 2
-"""DLPack's number for the calling thread's own default stream."""
-IS_IDLE, IS_BUSY, IS_CAPTURING = range(3)
-"""What `StreamRef.state` can say."""
-
 
 class StreamRef(ext.StreamRef):
     """A stream, with the device that it belongs to and the object that keeps it alive.
@@ -30,10 +25,10 @@ class StreamRef(ext.StreamRef):
     context: Context
 
     def idle(self) -> bool:
-        return self.state() == IS_IDLE
+        return self.state() == ext.IS_IDLE
 
     def check_not_capturing(self, doing: str) -> None:
-        if self.state() == IS_CAPTURING:
+        if self.state() == ext.IS_CAPTURING:
             raise ValueError(f"cannot {doing} on a stream that is being captured into a graph")
 
     def synchronize(self, deadline: Deadline = FOREVER) -> None:
@@ -122,7 +117,7 @@ class StreamMarker:
     def wait_on(self, stream: StreamRef, deadline: Deadline) -> None:
         ours = self._context
         # The event's driver would take another device's default stream for its own.
-        ambiguous = stream.context is not ours and stream.handle <= PER_THREAD
+        ambiguous = stream.context is not ours and stream.handle <= ext.PER_THREAD
         if ambiguous or stream.context.backend != ours.backend or stream.inline:
             self.wait(deadline)
         elif stream.key != self.key:

@@ -26,8 +26,7 @@ if TYPE_CHECKING:
 Blocker: TypeAlias = tuple[ext.Cell, int, int]
 """What a wait is for: a cell, a value, and which number is to reach that value.
 
-That is 0 for the cell's word, 1 for its promise, and 2 for a word that only the host writes. A
-value of 0 waits for an interrupt.
+C makes them, and _native/core/cell.h lists those numbers. A value of 0 waits for an interrupt.
 """
 
 
@@ -55,7 +54,7 @@ class Bell:
         with suppress(OSError):
             os.eventfd_read(self._fd)
 
-    def watch(self, cell: ext.Cell, value: int = 0, of: int = 0) -> ext.Watch:
+    def watch(self, cell: ext.Cell, value: int = 0, of: int = ext.STREAM_WORD) -> ext.Watch:
         """Ring once when `cell` reaches `value` (see `Blocker`), if the result is still held."""
         try:
             return ext.Watch(self, cell, value, of)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import ClassVar, TypeVar
 
+from xipc._native import ext
 from xipc.memory.buffer import host_buffer
 from xipc.runtime.context import Context
 from xipc.runtime.waking import Bell
@@ -12,7 +13,7 @@ from xipc.sharing.protocol.stats import PeerStats
 from xipc.sync.counter import Counter
 from xipc.sync.timeline import Timeline
 
-READY = 0
+READY = ext.ROW_READY
 """The first word of a `TicketHolder`'s row. It is 0 until the member has finished joining."""
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import xipc
 from xipc import Device
+from xipc._native import ext
 from xipc.contract.peer import DEADLINE, Peer
 from xipc.contract.probes import eventually
 from xipc.contract.queues import is_accounted_for, is_empty
-from xipc.queue.pages import UNIT
 
 _NO_ARRAYS = b"\x93\x90\x90\xc0"
 
@@ -22,7 +22,7 @@ def churn(q: xipc.Queue) -> None:
     board = q._checked()
     stream = board.items.default_stream
     for units in itertools.cycle((1, 3, 2, 5)):
-        entry = board.entry(units * UNIT, stream, None)
+        entry = board.entry(units * ext.UNIT, stream, None)
         if entry.place(False) is True:
             entry.publish(_NO_ARRAYS, b"", False, False)
         if not isinstance(taken := board.take(stream), list):
@@ -30,7 +30,7 @@ def churn(q: xipc.Queue) -> None:
 
 
 def _use(q: xipc.Queue) -> None:
-    with q.reserve(UNIT, "uint8", timeout=DEADLINE):
+    with q.reserve(ext.UNIT, "uint8", timeout=DEADLINE):
         pass
     with suppress(xipc.WaitTimeoutError):
         q.get(timeout=0).release()

@@ -7,7 +7,8 @@ from xipc.backend.errors import PeerLostError
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import IS_BUSY, IS_CAPTURING, StreamRef
+from xipc._native import ext
+from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import IDLE, Job
 from xipc.sync.timeline import Timeline
 
@@ -93,6 +94,6 @@ _timelines = fork.per_process(_Timelines)
 def fence_after(stream: StreamRef) -> Fence | None:
     """A fence that is reached when `stream` has done its present work; `None` if it is idle."""
     state = stream.state()
-    if state == IS_CAPTURING:
+    if state == ext.IS_CAPTURING:
         raise ValueError("cannot export from a stream that is being captured into a graph")
-    return _timelines(stream.context).raise_on(stream) if state == IS_BUSY else None
+    return _timelines(stream.context).raise_on(stream) if state == ext.IS_BUSY else None

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn, Self
 
+from xipc._native import ext
 from xipc.backend.errors import ClosedError
 from xipc.runtime import fork
 from xipc.runtime.context import Context, context_of
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Foreign
-from xipc.runtime.lifetime import PER_THREAD, StreamKeeper, StreamRef
+from xipc.runtime.lifetime import StreamKeeper, StreamRef
 
 _LOWEST_HANDLE = 4096
 
@@ -147,7 +148,7 @@ def any_stream(context: Context, stream: object) -> StreamRef:
             context = context_of(context.backend, index)
     if not handle or (alias := context.conventions.aliases.get(handle)) == 0:
         return StreamRef(context)
-    if alias == PER_THREAD and not context.driver.inline_default_stream:
+    if alias == ext.PER_THREAD and not context.driver.inline_default_stream:
         return StreamRef(context, alias)
     if not _LOWEST_HANDLE <= handle < 1 << 64:
         raise ValueError(f"{handle} is not a stream's handle")

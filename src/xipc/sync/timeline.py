@@ -4,7 +4,6 @@ import atexit
 import threading
 import time
 import weakref
-from enum import IntEnum
 
 from xipc._native import ext
 from xipc.backend import SIGNAL, Kind
@@ -17,20 +16,14 @@ from xipc.runtime.exiting import Stage, at_exit
 from xipc.runtime.reaper import GRACE, Job
 from xipc.sync.signal_pages import new_cell
 
-VALUE_LIMIT = 1 << 62
+VALUE_LIMIT = ext.POISON
 _EXIT_PATIENCE = 1.0
 
 
-class Cause(IntEnum):
-    EXPORTER_LOST = 1
-    WRITER_LOST = 2
-    OWNER_CLOSED = 3
-
-
 _EXPLANATIONS: dict[int, str] = {
-    Cause.EXPORTER_LOST: "its exporter has gone",
-    Cause.WRITER_LOST: "an importer that could write it raised, or ended without closing it",
-    Cause.OWNER_CLOSED: "its owner closed it",
+    ext.Cause.EXPORTER_LOST: "its exporter has gone",
+    ext.Cause.WRITER_LOST: "an importer that could write it raised, or ended without closing it",
+    ext.Cause.OWNER_CLOSED: "its owner closed it",
 }
 
 
@@ -77,9 +70,9 @@ class Timeline(ext.Timeline):
 
     def fail_with(self, fd: int, until: int = 0) -> None:
         """Fail if the exporter at the other end of `fd` goes."""
-        self._guards.append(self.guard(cause=Cause.EXPORTER_LOST, fd=fd, until=until))
+        self._guards.append(self.guard(cause=ext.Cause.EXPORTER_LOST, fd=fd, until=until))
 
-    def fail(self, cause: Cause) -> None:
+    def fail(self, cause: ext.Cause) -> None:
         self._guards.append(self.guard(cause=cause))
 
     def not_capturable(self) -> XipcError:
@@ -128,7 +121,7 @@ class Timeline(ext.Timeline):
         """
         writer_id, self.writer_id = self.writer_id, None
         if writer_id is not None:
-            self.context.reaper.start(self._fail_after_work(Cause.WRITER_LOST, waits_too=False))
+            self.context.reaper.start(self._fail_after_work(ext.Cause.WRITER_LOST, waits_too=False))
 
     def clear_writer(self) -> None:
         writer_id, self.writer_id = self.writer_id, None
@@ -142,7 +135,7 @@ class Timeline(ext.Timeline):
         """
         if not shared and (not self.waits_pending() or self.cell.promised() >= self.awaited):
             return
-        yield from self._fail_after_work(Cause.OWNER_CLOSED, waits_too=shared)
+        yield from self._fail_after_work(ext.Cause.OWNER_CLOSED, waits_too=shared)
 
     def retire(self) -> None:
         """Drop the writer's flag, guards and relay, now that no stream here uses the word."""
@@ -162,7 +155,7 @@ class Timeline(ext.Timeline):
             self._relay = self.guard(until=self._relay_until, mirror=memory.host_ptr or 0)
         return memory.ptr
 
-    def _fail_after_work(self, cause: Cause, waits_too: bool) -> Job:
+    def _fail_after_work(self, cause: ext.Cause, waits_too: bool) -> Job:
         seen, since = -1, 0.0
         while self.writes_pending() or (waits_too and self.waits_pending()):
             # Give up after GRACE without progress, but only while a wait that was enqueued before

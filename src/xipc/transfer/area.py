@@ -53,8 +53,8 @@ def rejoin(stream: StreamRef, others: list[StreamRef], lifetime: Lifetime) -> No
 class Area:
     """The part of an area that is in Python. C calls `resolve`, `track` and `arrays`."""
 
-    def set_up_area(self, data: Buffer, written: Iterable[Lifetime]) -> tuple[object, ...]:
-        """Returns the fields of C's `Area`.
+    def set_up_area(self, data: Buffer, written: Iterable[Lifetime]) -> "ext.MemoryFields":
+        """Returns the fields of C's `MessageMemory`.
 
         `written` has the lifetimes of other memory that the area's streams write or wait on.
         """
@@ -65,12 +65,15 @@ class Area:
         self.on_host = storage.host_ptr is not None
         self.default_stream = StreamRef(self.context)
         self._lifetimes = [storage.lifetime, *written]
-        device = CPU if self.on_host else self.context.dlpack_device
-        return storage, self.ptr, storage.host_ptr or self.ptr, device, self.on_host
+        return {
+            "storage": storage,
+            "ptr": self.ptr,
+            "tensor_ptr": storage.host_ptr or self.ptr,
+            "device": CPU if self.on_host else self.context.dlpack_device,
+            "on_host": self.on_host,
+        }
 
-    def resolve(
-        self, framework: str | None, stream: object
-    ) -> tuple[Framework | None, ext.Exchange | None, StreamRef, bool]:
+    def resolve(self, framework: str | None, stream: object) -> ext.Route:
         """A call's framework, exchange API and stream, and whether C may cache that answer.
 
         C may do so if it can tell by itself when the current stream has changed.
@@ -80,13 +83,13 @@ class Area:
         if framework is not None:
             self.context.admit(framework)
         if stream is not None:
-            return maker, exchange, stream_of(self.context, stream), False
+            return ext.Route(maker, exchange, stream_of(self.context, stream), False)
         if maker is None:
-            return None, None, self.default_stream, True
+            return ext.Route(None, None, self.default_stream, True)
         ref = maker.current_stream(self.context)
         exchanges = exchange is not None and self.context.conventions.cuda_protocols
         askable = exchanges and not self.on_host and not (ref.owner or ref.thread)
-        return maker, exchange, ref, askable or self.context.dlpack_device == CPU
+        return ext.Route(maker, exchange, ref, askable or self.context.dlpack_device == CPU)
 
     def track(self, stream: StreamRef) -> None:
         for lifetime in self._lifetimes:

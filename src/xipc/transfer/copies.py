@@ -16,7 +16,7 @@ from xipc.memory.views import View, streams_of
 from xipc.runtime.block import addresses
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.entry_points import row_of
+from xipc.runtime.entry_points import set_launch
 from xipc.runtime.lifetime import StreamRef, follow, others_among
 
 
@@ -62,7 +62,7 @@ class Packer:
             self._batches = driver.load_batch_copy()
             self._context.trim_later()  # whatever it has left over
             if self._batches and (launch := driver.launch_few_copies()):
-                self._context.calls.set_launch(row_of(launch))
+                set_launch(self._context.calls, launch)
 
         ext.unless_streams_wait(load)
 

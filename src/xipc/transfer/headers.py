@@ -10,9 +10,6 @@ from xipc._native import ext
 from xipc.memory.layout import Layout, layout_of, parse_layout
 from xipc.sharing.protocol import messages
 
-HEADER_BYTES = 256 * 1024
-HEADER_ROOM = HEADER_BYTES - 12  # after the form, and the sizes of the body and of the metadata
-
 DType: TypeAlias = tuple[messages.Byte, messages.Byte, messages.Lanes]
 
 

@@ -1,9 +1,10 @@
 """What a trainer hands over: arrays that exist, a generator's, and DTensors to be gathered."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 from xipc._native import ext
 from xipc.backend.errors import XipcError
@@ -20,6 +21,18 @@ from xipc.transfer.copies import Packer, check_packable
 from xipc.transfer.plan import Reading, Recall, Sharded, read_one, sources_in
 
 
+class Room(NamedTuple):
+    """Where C may pack a generator's arrays."""
+
+    base: int
+    used: int
+    capacity: int
+    arrays: int = sys.maxsize
+    """How many more can be announced."""
+    header_bytes: int = sys.maxsize
+    """What is left for their names and shapes."""
+
+
 class Sink(Protocol):
     """Where a generator's arrays are copied to, on `stream`."""
 
@@ -30,8 +43,7 @@ class Sink(Protocol):
     def add(self, name: str, view: View, layout: Layout) -> None:
         """Enqueue the copy of `view` now, into an array of that layout."""
 
-    def room(self) -> tuple[int, int, int, int, int]:
-        """Where C may pack: address, bytes used, capacity, and the arrays and name bytes left."""
+    def room(self) -> Room: ...
 
     def note(self, names: list[str], layouts: list[Layout], offsets: list[int]) -> None:
         """Record arrays that C has copied into the `room`."""

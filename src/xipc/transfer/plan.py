@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
+from xipc._native import ext
 from xipc.memory import dtypes, frameworks, modules
 from xipc.memory.copying import note_writes
 from xipc.memory.layout import layout_of
@@ -15,7 +16,6 @@ from xipc.transfer.copies import Packer, check_packable
 
 _Plan = TypeVar("_Plan")
 
-MAX_NAME_CHARS = 1024
 _COMPLEX = 5  # DLPack's code
 
 
@@ -26,8 +26,8 @@ class Sharded(View):
 
 
 def read_one(reader: Reader, name: object, array: AnyArray, sending: bool) -> View:
-    if type(name) is not str or len(name) > MAX_NAME_CHARS:
-        raise TypeError(f"an array's name is a str of at most {MAX_NAME_CHARS} characters")
+    if type(name) is not str or len(name) > ext.MAX_NAME_CHARS:
+        raise TypeError(f"an array's name is a str of at most {ext.MAX_NAME_CHARS} characters")
     try:
         if sending and (torch := frameworks.torch()) and torch.is_sharded(array):
             stream = reader.read(array.detach().to_local()).stream

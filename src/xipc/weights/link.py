@@ -3,6 +3,7 @@
 import threading
 from typing import NamedTuple
 
+from xipc._native import ext
 from xipc.backend.errors import (
     EndOfStreamError,
     InvalidHandleError,
@@ -105,7 +106,7 @@ class Link:
                 hold.version, hold.snapshot = newest
                 hold.link = self
                 self._holds.add(hold)
-                self._row.store(pages.ticket_word(hold.snapshot), pages.HELD)
+                self._row.store(pages.ticket_word(hold.snapshot), ext.HELD)
                 if self._control.version(hold.snapshot) != hold.version:
                     self.release(hold)
                     continue

@@ -14,18 +14,16 @@ from typing import Annotated
 
 import msgspec
 
+from xipc._native import ext
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout
 from xipc.service.joining import TicketWelcome
 from xipc.service.words import HostWords
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import MAX_CHARS
-from xipc.sync.timeline import VALUE_LIMIT
 from xipc.transfer import headers
 
 MAX_SNAPSHOTS = 64
-HELD = VALUE_LIMIT
-"""The ticket for a snapshot that is being read: one that `done` never reaches."""
 
 _HANDLE_ROOM = MAX_CHARS + 1
 _HEAD = struct.Struct(f"<{_HANDLE_ROOM}sI")
@@ -39,7 +37,7 @@ class PublisherWelcome(TicketWelcome):
 
 def control_bytes(snapshots: int) -> int:
     """The versions' words, and then a header for each snapshot."""
-    return headers.HEADER_BYTES * (1 + snapshots)
+    return ext.HEADER_BYTES * (1 + snapshots)
 
 
 def row_bytes(snapshots: int) -> int:
@@ -93,12 +91,12 @@ class Control(HostWords):
     def meta(self, snapshot: int) -> object:
         at = self._header(snapshot)
         size, start = _HEAD.unpack_from(self.bytes, at)[1], at + _HEAD.size
-        if size > headers.HEADER_BYTES - _HEAD.size:
+        if size > ext.HEADER_BYTES - _HEAD.size:
             raise messages.malformed(f"a version's metadata claims {size} bytes")
         return headers.decode_meta(bytes(self.bytes[start : start + size]))
 
     def _header(self, snapshot: int) -> int:
-        return headers.HEADER_BYTES * (1 + snapshot)
+        return ext.HEADER_BYTES * (1 + snapshot)
 
 
 class _Catalog(msgspec.Struct, array_like=True):

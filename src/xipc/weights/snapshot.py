@@ -1,7 +1,5 @@
 """One of a publisher's copies of the weights: its memory, and filling that."""
 
-import sys
-
 from xipc.memory.layout import Layout
 from xipc.memory.storage import Storage
 from xipc.memory.views import View
@@ -9,6 +7,7 @@ from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.transfer.copies import Packer, Run
+from xipc.transfer.intake import Room
 from xipc.transfer.placement import place
 from xipc.weights.pages import encode_catalog
 
@@ -76,9 +75,9 @@ class Filling:
             moves.enqueue(self.stream, base, self._deadline)
         self.note([name], [layout], [offset])
 
-    def room(self) -> tuple[int, int, int, int, int]:
+    def room(self) -> Room:
         base = self._memory.reserve(self.stream, self.used)
-        return base, self.used, self._memory.nbytes, sys.maxsize, sys.maxsize
+        return Room(base, self.used, self._memory.nbytes)
 
     def note(self, names: list[str], layouts: list[Layout], offsets: list[int]) -> None:
         self._names += names

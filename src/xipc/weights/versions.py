@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from xipc._native import ext
 from xipc.backend.errors import ClosedError, WaitTimeoutError
 from xipc.memory.buffer import Buffer, host_buffer
 from xipc.runtime import fork
@@ -21,7 +22,7 @@ from xipc.sharing.protocol.messages import Hello
 from xipc.sharing.protocol.stats import Stats
 from xipc.sync.counter import Counter
 from xipc.sync.signal import Signal
-from xipc.sync.timeline import Cause, Timeline
+from xipc.sync.timeline import Timeline
 from xipc.weights import pages
 from xipc.weights.snapshot import SnapshotMemory
 
@@ -202,7 +203,7 @@ class Versions(Service[Subscription]):
                 Deadline(0 if self.replaced else GRACE).poll(self._all_have_the_last, "subscribers")
         finally:
             self._control.store(0, cleanly)
-            self.filled.fail(Cause.OWNER_CLOSED)
+            self.filled.fail(ext.Cause.OWNER_CLOSED)
             self._ring_bells()
             snapshots, self.snapshots = self.snapshots, []
             for snapshot in snapshots:

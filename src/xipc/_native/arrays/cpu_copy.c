@@ -1,10 +1,10 @@
 /* See cpu_copy.h. */
 #include "arrays/cpu_copy.h"
+#include "arrays/layout.h"
 
 #define CAST_FUNCTION static inline
 #include "../../backend/casts.cuh"
 
-#define MAX_DIMENSIONS 64
 #define AT_ONCE 512
 
 typedef struct {

@@ -35,6 +35,13 @@ static void destroy_capsule(PyObject *capsule) {
         delete_managed(PyCapsule_GetPointer(capsule, name));
 }
 
+int as_place(PyObject *tuple, void *out) {
+    int64_t pair[2];
+    if (!read_sizes(tuple, 2, pair)) return 0;
+    *(Place *)out = (Place){(int)pair[0], (int)pair[1]};
+    return 1;
+}
+
 static Managed *make_managed(PyObject *owner, uint64_t ptr, Place place, PyObject *layout,
                              int versioned, uint64_t flags) {
     int64_t dtype[3];

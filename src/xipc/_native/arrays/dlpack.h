@@ -9,6 +9,7 @@ typedef struct {
     int type, id;
 } Place; /* a DLPack device */
 
+int as_place(PyObject *pair, void *out); /* an "O&" converter */
 /* It holds `owner` until its deleter is called. */
 DLManagedTensorVersioned *managed_tensor(PyObject *owner, uint64_t ptr, Place place,
                                          PyObject *layout);

@@ -69,13 +69,6 @@ int exchange_note_written(PyObject *self, PyObject *tensors) {
     return discard(PyObject_CallFunctionObjArgs(((Exchange *)self)->written, tensors, NULL));
 }
 
-static int as_place(PyObject *tuple, Place *place) {
-    int64_t pair[2];
-    if (!read_sizes(tuple, 2, pair)) return 0;
-    *place = (Place){(int)pair[0], (int)pair[1]};
-    return 1;
-}
-
 /* (owner, ptr, device, layout) */
 static PyObject *py_make(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     uint64_t ptr;

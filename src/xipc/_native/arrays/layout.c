@@ -2,7 +2,6 @@
  * every item miss that cache, so this is in C. */
 #include "arrays/layout.h"
 
-#define MAX_DIMENSIONS 64
 #define LIMIT ((__int128)1 << 62)
 
 int read_sizes(PyObject *tuple, Py_ssize_t count, int64_t *sizes) {

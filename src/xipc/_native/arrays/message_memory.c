@@ -6,12 +6,41 @@
 #include "sync/retirer.h"
 #include "sync/timeline.h"
 
+static PyObject *route_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *maker, *exchange, *stream, *reusable;
+    if (!PyArg_UnpackTuple(args, "Route", 4, 4, &maker, &exchange, &stream, &reusable) ||
+        !expect_type(stream, stream_type))
+        return NULL;
+    Route *self = (Route *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->maker = Py_NewRef(maker);
+    self->exchange = Py_NewRef(exchange);
+    self->stream = (Stream *)Py_NewRef(stream);
+    self->reusable = reusable == Py_True;
+    return OBJECT(self);
+}
+
+static void route_dealloc(Route *self) {
+    RELEASE(self->maker, self->exchange, self->stream);
+    free_instance(OBJECT(self));
+}
+
+static PyMemberDef route_members[] = {FIELD(Route, maker, T_OBJECT_EX),
+                                      FIELD(Route, exchange, T_OBJECT_EX),
+                                      FIELD(Route, stream, T_OBJECT_EX),
+                                      {0}};
+
+DEFINE_TYPE(route, Route, .name = IN_EXT("Route"), .new = route_new, .dealloc = route_dealloc,
+            .members = route_members);
+
 int memory_init(MessageMemory *memory, PyObject *fields) {
     PyObject *storage;
     int on_host;
     if (memory->storage) return fail(PyExc_TypeError, "it is set up already");
-    if (!PyArg_ParseTuple(fields, "OO&O&(ii)p", &storage, as_u64, &memory->ptr, as_u64,
-                          &memory->tensor_ptr, &memory->place.type, &memory->place.id, &on_host))
+    if (!parse_fields(fields, "OO&O&O&p",
+                      KEYWORDS("storage", "ptr", "tensor_ptr", "device", "on_host"), &storage,
+                      as_u64, &memory->ptr, as_u64, &memory->tensor_ptr, as_place, &memory->place,
+                      &on_host))
         return -1;
     memory->storage = Py_NewRef(storage);
     memory->on_host = (char)on_host;
@@ -22,41 +51,25 @@ void memory_clear(MessageMemory *memory) {
     RELEASE(memory->storage, memory->framework, memory->resolved, memory->tracked);
 }
 
-/* `resolve` answers (maker, exchange, stream, reusable). A reusable answer holds for the same
- * framework and no named stream, for as long as that framework's current stream stays the same. */
-int memory_route(MessageMemory *memory, PyObject *framework, PyObject *stream, Route *route) {
-    PyObject *held = NULL;
+Route *memory_route(MessageMemory *memory, PyObject *framework, PyObject *stream) {
     if (stream == Py_None && framework == memory->framework) {
-        PyObject *exchange = PyTuple_GetItem(memory->resolved, 1);
-        uint64_t known = ((Stream *)PyTuple_GetItem(memory->resolved, 2))->given, current = known;
-        held = Py_NewRef(memory->resolved);
-        if (exchange != Py_None && !memory->on_host &&
-            exchange_stream(exchange, memory->place, &current) < 0) {
-            Py_DECREF(held);
-            return -1;
-        }
-        if (current != known) Py_CLEAR(held);
+        Route *last = (Route *)Py_NewRef(OBJECT(memory->resolved));
+        uint64_t current = last->stream->given;
+        const int failed = last->exchange != Py_None && !memory->on_host &&
+                           exchange_stream(last->exchange, memory->place, &current) < 0;
+        if (!failed && current == last->stream->given) return last;
+        Py_DECREF(OBJECT(last));
+        if (failed) return NULL;
     }
-    if (!held) {
-        PyObject *ignored;
-        int reusable;
-        held = ASK(memory, "resolve", "OO", framework, stream);
-        if (!held || !PyArg_ParseTuple(held, "OOO!p", &ignored, &ignored, stream_type, &ignored,
-                                       &reusable)) {
-            Py_XDECREF(held);
-            return -1;
-        }
-        if (reusable) {
-            PyObject *before[] = {memory->framework, memory->resolved};
-            memory->framework = Py_NewRef(framework);
-            memory->resolved = Py_NewRef(held);
-            Py_XDECREF(before[0]);
-            Py_XDECREF(before[1]);
-        }
+    Route *route = (Route *)ASK(memory, "resolve", "OO", framework, stream);
+    if (route && !expect_type(OBJECT(route), route_type)) Py_CLEAR(route);
+    if (route && route->reusable) {
+        void *before[] = {memory->framework, memory->resolved};
+        memory->framework = Py_NewRef(framework);
+        memory->resolved = (Route *)Py_NewRef(OBJECT(route));
+        release_all(before, 2);
     }
-    *route = (Route){held, PyTuple_GetItem(held, 0), PyTuple_GetItem(held, 1),
-                     (Stream *)PyTuple_GetItem(held, 2)};
-    return 0;
+    return route;
 }
 
 int memory_track(MessageMemory *memory, Stream *stream) {
@@ -128,11 +141,11 @@ int tensors_read(MessageMemory *memory, PyObject *skeleton, PyObject *leaves, Py
     PyObject *found =
         count ? exchange_read_all(exchange, leaves, memory->place) : Py_BuildValue("[][][]");
     if (!found || found == Py_None) return discard(found);
-    tensors->body = tensors->route.held = NULL;
+    tensors->body = NULL;
     tensors->nbytes = tensors->count = 0;
     tensors->keepers = Py_NewRef(PyTuple_GetItem(found, 2));
-    if (!memory_route(memory, count ? torch : Py_None, Py_None, &tensors->route) &&
-        (!memory->on_host || tensors->route.stream->is_inline))
+    tensors->route = memory_route(memory, count ? torch : Py_None, Py_None);
+    if (tensors->route && (!memory->on_host || tensors->route->stream->is_inline))
         lay_out(skeleton, PyTuple_GetItem(found, 0), PyTuple_GetItem(found, 1), tensors);
     Py_DECREF(found);
     if (tensors->body) return 1;
@@ -141,7 +154,7 @@ int tensors_read(MessageMemory *memory, PyObject *skeleton, PyObject *leaves, Py
 }
 
 int tensors_copy(const Tensors *tensors, uint64_t to, PyObject *retirer) {
-    Stream *stream = tensors->route.stream;
+    Stream *stream = tensors->route->stream;
     Copy copies[MOST_COPIES];
     int result = 0, capturing = 0;
     if (!tensors->count) return 0;
@@ -158,6 +171,4 @@ int tensors_copy(const Tensors *tensors, uint64_t to, PyObject *retirer) {
     return retire_after(retirer, stream, tensors->keepers) < 0 ? -1 : result;
 }
 
-void tensors_clear(Tensors *tensors) {
-    RELEASE(tensors->body, tensors->keepers, tensors->route.held);
-}
+void tensors_clear(Tensors *tensors) { RELEASE(tensors->body, tensors->keepers, tensors->route); }

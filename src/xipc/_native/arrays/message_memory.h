@@ -7,34 +7,40 @@
 #include "arrays/dlpack.h"
 #include "sync/stream.h"
 
+/* A call's framework and stream, as `resolve` gives them. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *maker, *exchange; /* each may be None */
+    Stream *stream;
+    /* It holds for the same framework and no named stream, until the current stream changes. */
+    int reusable;
+} Route;
+
+extern PyTypeObject *route_type;
+
 typedef struct {
     PyObject_HEAD
     PyObject *storage;
     uint64_t ptr, tensor_ptr; /* its start, for streams and for tensors */
     Place place;
     char on_host;
-    PyObject *framework, *resolved; /* the last answer of `resolve` */
-    Stream *tracked;                /* the last stream that was passed to `track` */
+    PyObject *framework; /* for which `resolved` holds */
+    Route *resolved;
+    Stream *tracked; /* the last stream that was passed to `track` */
 } MessageMemory;
-
-/* A call's stream and framework. The other fields are borrowed from the tuple `held`. */
-typedef struct {
-    PyObject *held, *maker, *exchange;
-    Stream *stream;
-} Route;
 
 /* The usual message, before it is copied in: a few contiguous tensors on the memory's device. */
 typedef struct {
     PyObject *body, *keepers;
-    Route route;
+    Route *route;
     uint64_t nbytes;
     size_t count;
     Copy copies[MOST_COPIES]; /* as if the message were at address 0 */
 } Tensors;
 
-int memory_init(MessageMemory *memory, PyObject *fields);
+int memory_init(MessageMemory *memory, PyObject *fields); /* a dict */
 void memory_clear(MessageMemory *memory);
-int memory_route(MessageMemory *memory, PyObject *framework, PyObject *stream, Route *route);
+Route *memory_route(MessageMemory *memory, PyObject *framework, PyObject *stream);
 int memory_track(MessageMemory *memory, Stream *stream);
 int memory_makes_tensors(const MessageMemory *memory,
                          const Route *route); /* with no help from Python */

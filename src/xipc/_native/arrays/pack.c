@@ -7,7 +7,6 @@
 #include "core/header.h"
 #include "sync/retirer.h"
 
-#define MOST_NAME_CHARS 1024
 /* A tensor must outlast its copy. The host can run far ahead of the GPU, so the retirer would hold
  * many at once. Above this size PyTorch's allocator is asked to delay its reuse instead. */
 #define LARGE (2 << 20)
@@ -17,7 +16,7 @@ typedef struct {
     Stream *stream;
     Place place;
     uint64_t base, used, capacity;
-    Py_ssize_t arrays, chars; /* the room that is left in the announcement */
+    uint64_t arrays, header_bytes; /* the room that is left in the announcement */
     PyObject *names, *layouts, *offsets;
     /* What `convert` made of the last layout. */
     PyObject *layout, *sent;
@@ -55,10 +54,11 @@ static int place(Packing *self, PyObject *name, PyObject *tensor, PyObject *stor
     if (current != self->stream->given || PyTuple_GetItem(layout, CONTIGUOUS) != Py_True) return 0;
     if (convert(self, layout) < 0) return -1;
     const uint64_t offset = self->used + -self->used % ALIGNMENT;
-    const Py_ssize_t chars =
-        22 + 4 * PyUnicode_GetLength(name) + 9 * PyTuple_Size(PyTuple_GetItem(layout, SHAPE));
+    /* The most that MessagePack takes for its name and its shape. */
+    const uint64_t header_bytes = (uint64_t)(22 + 4 * PyUnicode_GetLength(name) +
+                                             9 * PyTuple_Size(PyTuple_GetItem(layout, SHAPE)));
     if (!self->nbytes || offset + self->nbytes > self->capacity || !self->arrays ||
-        chars > self->chars)
+        header_bytes > self->header_bytes)
         return 0;
     const Copy copy = {self->base + offset, ptr, self->nbytes};
     int done = 1;
@@ -69,7 +69,7 @@ static int place(Packing *self, PyObject *name, PyObject *tensor, PyObject *stor
     if (done <= 0) return done;
     self->used = offset + self->nbytes;
     self->arrays--;
-    self->chars -= chars;
+    self->header_bytes -= header_bytes;
     PyObject *number = keep(self, tensor, storage) < 0 ? NULL : PyLong_FromUnsignedLongLong(offset);
     const int noted = number && !PyList_Append(self->names, name) &&
                       !PyList_Append(self->layouts, self->sent) &&
@@ -81,7 +81,7 @@ static int place(Packing *self, PyObject *name, PyObject *tensor, PyObject *stor
 static int pack_one(Packing *self, PyObject *pair) {
     if (!PyTuple_CheckExact(pair) || PyTuple_Size(pair) != 2) return 0;
     PyObject *name = PyTuple_GetItem(pair, 0), *tensor = PyTuple_GetItem(pair, 1);
-    if (!PyUnicode_CheckExact(name) || PyUnicode_GetLength(name) > MOST_NAME_CHARS) return 0;
+    if (!PyUnicode_CheckExact(name) || PyUnicode_GetLength(name) > MAX_NAME_CHARS) return 0;
     uint64_t ptr;
     PyObject *layout, *storage = exchange_read(self->exchange, tensor, self->place, &ptr, &layout);
     if (!storage) return discard(none_unless_interrupted());
@@ -94,11 +94,14 @@ static int pack_one(Packing *self, PyObject *pair) {
  * offsets of what it has copied, and a list of the item that it stopped at, if there was one. */
 static PyObject *pack(PyObject *module, PyObject *args) {
     Packing self = {0};
-    PyObject *pairs, *pair = NULL, *result = NULL;
-    if (!PyArg_ParseTuple(args, "OO!O!(ii)(KKKnn)O!OO", &pairs, exchange_type, &self.exchange,
-                          stream_type, &self.stream, &self.place.type, &self.place.id, &self.base,
-                          &self.used, &self.capacity, &self.arrays, &self.chars, retirer_type,
-                          &self.retirer, &self.convert, &self.spare))
+    PyObject *pairs, *room, *pair = NULL, *result = NULL;
+    if (!PyArg_ParseTuple(args, "OO!O!O&OO!OO", &pairs, exchange_type, &self.exchange, stream_type,
+                          &self.stream, as_place, &self.place, &room, retirer_type, &self.retirer,
+                          &self.convert, &self.spare) ||
+        !u64_attribute(room, "base", &self.base) || !u64_attribute(room, "used", &self.used) ||
+        !u64_attribute(room, "capacity", &self.capacity) ||
+        !u64_attribute(room, "arrays", &self.arrays) ||
+        !u64_attribute(room, "header_bytes", &self.header_bytes))
         return NULL;
     if (!PyIter_Check(pairs)) return PyErr_Format(PyExc_TypeError, "not an iterator");
     self.names = PyList_New(0);

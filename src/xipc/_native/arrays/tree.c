@@ -1,15 +1,6 @@
 /* See tree.h. */
 #include "arrays/tree.h"
 
-#define MAX_DEPTH 64
-#define MAX_NODES (1 << 22)
-#define MAX_TEXT (250 << 20)
-
-enum { LEAF, LIST, TUPLE, DICT, ORDERED, BIG_INT, COMPLEX, SCALAR, DTYPE_OF };
-/* These are not part of the format. TEXT is for a class that arrives as a plain str. Python turns a
- * SPECIAL into a SCALAR or a DTYPE_OF, and an OTHER into a container; or else each is a leaf. */
-enum { TEXT = DTYPE_OF + 1, SPECIAL, OTHER };
-
 typedef struct {
     PyObject *leaves;
     /* By id: a leaf's node; or a container with its node and cost, or None while it is walked. */

@@ -64,8 +64,7 @@ static int message_clear(Message *self) {
     return 0;
 }
 
-/* Ctrl-C can land just as `recv` returns. The message then goes, unseen, while the stack unwinds.
- */
+/* Ctrl-C can land just as `recv` returns. The unwinding then drops the message unseen. */
 static void message_dealloc(Message *self) {
     PyObject_GC_UnTrack(self);
     if (!self->seen && PyErr_Occurred()) put_back_slot(self->receiving, self->slot, self->seq);
@@ -85,7 +84,7 @@ static PyMethodDef message_methods[] = {
      "Examples:\n"
      "    >>> seq = tx.send(torch.ones(2))\n"
      "    >>> rx.recv().release()"},
-    {"confirm", (PyCFunction)(void (*)(void))message_confirm, METH_VARARGS | METH_KEYWORDS,
+    {"confirm", WITH_KEYWORDS(message_confirm),
      "confirm($self, /, timeout=None)\n--\n\n"
      "Wait until the sender has finished writing it. Call it before you trust a result.\n"
      "\n"

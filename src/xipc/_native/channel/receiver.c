@@ -1,7 +1,6 @@
 /* A receiver's end of a ring: waiting for a slot, and taking it. See core/ring.h.
  *
- * A thread has the turn only while it takes a slot, or for a whole transfer; it sleeps without it.
- */
+ * A thread has the turn only while it takes a slot, or for a transfer; it sleeps without it. */
 #include "arrays/tree.h"
 #include "channel/message.h"
 #include "channel/turn.h"
@@ -96,7 +95,7 @@ static int claim_newest(Receiving *self, Next *next) {
     Ring *ring = &self->ring;
     for (uint64_t tried = UINT64_MAX, newest;
          (newest = atomic_load(&ring->control[NEWEST])) != tried; tried = newest) {
-        const uint64_t seq = newest >> SLOT_BITS, slot = newest & ((1 << SLOT_BITS) - 1);
+        const uint64_t seq = newest >> SLOT_BITS, slot = newest & (MAX_SLOTS - 1);
         if (slot >= (uint64_t)ring->slots || seq < self->next_seq || self->slot[slot].state != FREE)
             break;
         if (row_claim(self->row, ring->control, (int)slot, seq))
@@ -259,15 +258,15 @@ static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t coun
     Ring *ring = &self->ring;
     PyObject *answer = NULL;
     Deadline deadline;
-    Route route;
+    Route *route;
     uint64_t task;
     if (!expect_arguments(count, 4) || !as_u64(args[3], &task) || check_connected(self) < 0 ||
         deadline_from(args[1], &deadline) < 0 ||
-        memory_route(&ring->memory, args[0], args[2], &route) < 0)
+        !(route = memory_route(&ring->memory, args[0], args[2])))
         return NULL;
     const int on_the_cpu =
         ring->filled->host_waits ||
-        (ring->memory.on_host && (route.maker != Py_None || route.stream->is_inline));
+        (ring->memory.on_host && (route->maker != Py_None || route->stream->is_inline));
     for (double start = 0;;) {
         Next next;
         if (task && ring->turn) {
@@ -275,28 +274,28 @@ static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t coun
             break;
         }
         if (take_turn(ring, &deadline, check_connected) < 0) break;
-        int result = find_message(self, &next, route.stream, task);
+        int result = find_message(self, &next, route->stream, task);
         Cell *filled = ring->filled->cell;
         if (result > 0 && task && on_the_cpu && cell_value(filled) < next.seq &&
             !cell_failure(filled)) {
             /* The slot is kept during the wait. Under `latest`, each retry would else turn to a
              * newer message, which is unfinished too. */
-            hold(self, &next, route.stream, task);
+            hold(self, &next, route->stream, task);
             set_slot_state(self, next.slot, RETURNED);
             result = await(&next, ring->filled, next.seq, 0);
         }
-        if (result > 0) answer = deliver(self, &next, &route, &deadline, task);
+        if (result > 0) answer = deliver(self, &next, route, &deadline, task);
         end_turn(ring);
         if (!result && self->last.repeated) {
             PyObject *contents = Py_NewRef(self->last.contents);
-            ring_make_ahead(ring, (self->last_slot + 1) % ring->slots, &route,
+            ring_make_ahead(ring, (self->last_slot + 1) % ring->slots, route,
                             PyTuple_GetItem(contents, 0), PyTuple_GetItem(contents, 1));
             Py_DECREF(contents);
         }
         if (!result && task) answer = blocker(next.timeline, next.value, next.promise);
         if (result || task || sleep_on(self, &next, &deadline, &start) < 0) break;
     }
-    Py_DECREF(route.held);
+    Py_DECREF(OBJECT(route));
     return answer;
 }
 

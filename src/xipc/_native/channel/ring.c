@@ -4,9 +4,11 @@
 
 int ring_init(Ring *ring, PyObject *fields) {
     PyObject *memory, *filled, *kept;
-    if (!PyArg_ParseTuple(fields, "O!O!OO&O&O&ii", &PyTuple_Type, &memory, timeline_type, &filled,
-                          &kept, as_address, &ring->control, as_u64, &ring->slot_bytes, as_u64,
-                          &ring->stride, &ring->slots, &ring->max_held) ||
+    if (!parse_fields(fields, "OO!OO&O&O&ii",
+                      KEYWORDS("memory", "filled", "kept", "control", "slot_bytes", "stride",
+                               "slots", "max_held"),
+                      &memory, timeline_type, &filled, &kept, as_address, &ring->control, as_u64,
+                      &ring->slot_bytes, as_u64, &ring->stride, &ring->slots, &ring->max_held) ||
         memory_init(&ring->memory, memory) < 0)
         return -1;
     ring->filled = (Timeline *)Py_NewRef(filled);
@@ -100,3 +102,31 @@ PyObject *ring_arrays(Ring *ring, int slot, const Route *route, PyObject *layout
     Py_XDECREF(pair);
     return arrays;
 }
+
+/* Where things are in a receiver's row, for Python's steps on it. */
+
+static PyObject *slice_of(size_t start, size_t next, size_t stop) {
+    return PyObject_CallFunction(OBJECT(&PySlice_Type), "nnn", start, stop, next - start);
+}
+
+static PyObject *py_released_words(PyObject *module, PyObject *argument) {
+    uint64_t slots;
+    return as_u64(argument, &slots) ? slice_of(RELEASED(0), RELEASED(1), RELEASED(slots)) : NULL;
+}
+
+static PyObject *py_ticket_words(PyObject *module, PyObject *argument) {
+    uint64_t slots;
+    return as_u64(argument, &slots) ? slice_of(TICKET(0), TICKET(1), TICKET(slots)) : NULL;
+}
+
+static PyObject *py_row_bytes(PyObject *module, PyObject *argument) {
+    uint64_t slots;
+    return as_u64(argument, &slots) ? PyLong_FromSize_t(sizeof slots * ROW_WORDS(slots)) : NULL;
+}
+
+PyMethodDef ring_functions[] = {
+    {"released_words", py_released_words, METH_O, NULL},
+    {"ticket_words", py_ticket_words, METH_O, NULL},
+    {"row_bytes", py_row_bytes, METH_O, NULL},
+    {0},
+};

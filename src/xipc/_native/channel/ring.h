@@ -29,7 +29,7 @@ typedef struct {
     } ahead;
 } Ring;
 
-int ring_init(Ring *ring, PyObject *fields);
+int ring_init(Ring *ring, PyObject *fields); /* a dict */
 void ring_clear(Ring *ring);
 int ring_check_fork(const Ring *ring);
 int ring_check_slot(const Ring *ring, int slot);

@@ -342,7 +342,7 @@ static PyObject *py_publish(PyObject *self, PyObject *args) {
 static PyObject *copy_and_publish(Sending *self, const Tensors *tensors, PyObject *meta,
                                   const Deadline *deadline) {
     Ring *ring = &self->ring;
-    Stream *stream = tensors->route.stream;
+    Stream *stream = tensors->route->stream;
     const int slot = acquire(self, stream, deadline);
     if (slot < 0 ||
         tensors_copy(tensors, ring->memory.ptr + (uint64_t)slot * ring->stride, self->retirer) < 0)
@@ -365,7 +365,7 @@ static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given)
     if (usual <= 0) return usual ? NULL : Py_NewRef(Py_None);
     if (tensors.nbytes > ring->slot_bytes) seq = Py_NewRef(Py_None);
     else meta = encode_meta(args[2], PyBytes_Size(tensors.body), HEADER_ROOM);
-    const int on_the_cpu = tensors.route.stream->is_inline;
+    const int on_the_cpu = tensors.route->stream->is_inline;
     const int blocked =
         meta ? begin_unless_blocked(self, &deadline, args[5] == Py_True, on_the_cpu) : -1;
     if (blocked > 0) seq = Py_NewRef(Py_False);
@@ -419,23 +419,19 @@ typedef struct {
     Sending *sending;
     PyObject *plan; /* ((layout,), (0,), body) */
     PyObject *meta, *timeout, *use;
-    Route route;
+    Route *route;
     int slot; /* -1 outside the block */
 } Reservation;
 
 /* (plan, meta, framework, stream, timeout) */
 static PyObject *py_reserve(Sending *self, PyObject *const *args, Py_ssize_t count) {
-    Route route;
     PyObject *body =
         expect_arguments(count, 5) && !alert(self) ? PyTuple_GetItem(args[0], 2) : NULL;
     PyObject *meta = body ? encode_meta(args[1], PyBytes_Size(body), HEADER_ROOM) : NULL;
-    if (!meta || memory_route(&self->ring.memory, args[2], args[3], &route) < 0) {
-        Py_XDECREF(meta);
-        return NULL;
-    }
-    Reservation *made = (Reservation *)PyType_GenericAlloc(reservation_type, 0);
+    Route *route = meta ? memory_route(&self->ring.memory, args[2], args[3]) : NULL;
+    Reservation *made = route ? (Reservation *)PyType_GenericAlloc(reservation_type, 0) : NULL;
     if (!made) {
-        RELEASE(route.held, meta);
+        RELEASE(route, meta);
         return NULL;
     }
     made->sending = (Sending *)Py_NewRef(OBJECT(self));
@@ -453,9 +449,9 @@ static PyObject *reservation_enter(PyObject *object, PyObject *unused) {
     PyObject *arrays = NULL;
     Deadline deadline;
     if (deadline_from(self->timeout, &deadline) < 0 || begin(sending, &deadline) < 0) return NULL;
-    int slot = acquire(sending, self->route.stream, &deadline);
+    int slot = acquire(sending, self->route->stream, &deadline);
     if (slot >= 0)
-        arrays = ring_arrays(&sending->ring, slot, &self->route, PyTuple_GetItem(self->plan, 0),
+        arrays = ring_arrays(&sending->ring, slot, self->route, PyTuple_GetItem(self->plan, 0),
                              PyTuple_GetItem(self->plan, 1), &deadline, &self->use);
     if (arrays) REPLACE(arrays, Py_XNewRef(PyList_GetItem(arrays, 0)));
     if (arrays) self->slot = slot;
@@ -470,7 +466,7 @@ static PyObject *reservation_exit(Reservation *self, PyObject *const *args, Py_s
     self->slot = -1;
     int result = self->use ? CALL(self->use, "rejoin", "") : 0;
     if (!result && args[0] == Py_None)
-        result = discard(publish(self->sending, slot, self->route.stream, MESSAGE,
+        result = discard(publish(self->sending, slot, self->route->stream, MESSAGE,
                                  PyTuple_GetItem(self->plan, 2), self->meta, MAYBE_IDLE));
     Sending *sending = self->sending;
     end_turn(&sending->ring);
@@ -479,7 +475,7 @@ static PyObject *reservation_exit(Reservation *self, PyObject *const *args, Py_s
     if (args[0] == Py_None)
         sending->sent_bytes += PyLong_AsSize_t(PyTuple_GetItem(layout, NBYTES_OF));
     if (sending->last_plan == self->plan && args[0] == Py_None)
-        ring_make_ahead(&sending->ring, (slot + 1) % sending->ring.slots, &self->route,
+        ring_make_ahead(&sending->ring, (slot + 1) % sending->ring.slots, self->route,
                         PyTuple_GetItem(self->plan, 0), PyTuple_GetItem(self->plan, 1));
     REPLACE(sending->last_plan, Py_NewRef(self->plan));
     Py_RETURN_NONE;
@@ -487,7 +483,7 @@ static PyObject *reservation_exit(Reservation *self, PyObject *const *args, Py_s
 
 static void reservation_dealloc(Reservation *self) {
     if (self->slot >= 0) end_turn(&self->sending->ring);
-    RELEASE(self->plan, self->meta, self->timeout, self->use, self->route.held, self->sending);
+    RELEASE(self->plan, self->meta, self->timeout, self->use, self->route, self->sending);
     free_instance(OBJECT(self));
 }
 

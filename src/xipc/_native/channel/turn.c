@@ -29,8 +29,7 @@ int take_turn(Ring *ring, const Deadline *deadline, Check check) {
             end_turn(ring);
             return -1;
         }
-        /* A signal handler may use this end too, so it must not find its own thread in the queue.
-         */
+        /* Leave the queue before signal handlers run, since they may use this end too. */
         for (link = &ring->waiters; *link != &me;) link = &(*link)->next;
         behind = *link = me.next;
         if (PyErr_CheckSignals() < 0 || check(ring) < 0) return -1;

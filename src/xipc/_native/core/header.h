@@ -1,6 +1,5 @@
 /* A message is contiguous arrays in shared memory, and a header in host memory. The header is a
- * Head, then a body, which gives the arrays' shapes and the tree around them, then the user's meta.
- */
+ * Head, then a body, which gives the arrays' shapes and the tree around them, then the meta. */
 #pragma once
 
 #include <stdint.h>

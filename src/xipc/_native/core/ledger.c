@@ -1,10 +1,6 @@
 /* Taking steps in a ledger. See ledger.h. */
 #include "core/ledger.h"
 
-#define UNDONE(head) ((uint32_t)((head) & 0xff))
-#define WRITER(head) ((head) >> 8 & 0xff)
-#define INDEX(change) ((uint32_t)((change) >> 32))
-
 static Change *change_of(Step *step, uint32_t index) {
     for (uint32_t i = 0; i < step->count; i++)
         if (INDEX(step->changes[i].change) == index) return &step->changes[i];

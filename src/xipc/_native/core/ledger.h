@@ -22,6 +22,10 @@
 #define MOST_WRITERS 256
 #define BROKEN (-1)
 
+#define UNDONE(head) ((uint32_t)((head) & 0xff))
+#define WRITER(head) ((head) >> 8 & 0xff)
+#define INDEX(change) ((uint32_t)((change) >> 32))
+
 typedef struct {
     _Atomic uint64_t change; /* index << 32 | value */
     _Atomic uint64_t before; /* the word that it replaces */

@@ -21,6 +21,7 @@
 #define UNIT ALIGNMENT
 #define ITEM_HEADER_BYTES (64 * 1024)
 #define MOST_ITEMS 16384
+#define MOST_MEMBERS (MOST_WRITERS - 1)
 #define MOST_AWAITED MOST_WRITERS
 
 enum { ITEMS, REPLIES };          /* the arenas */
@@ -99,15 +100,16 @@ typedef struct {
 
 /* Each member writes its own, for `stats` alone. */
 typedef struct {
-    _Atomic uint64_t put, got, consumes, left, id, pid;
+    _Atomic uint64_t put, got, consumes, left, id, pid; /* `id` is 0 while the number is free */
     char program[80];
 } MemberRow;
 
 typedef struct {
     _Atomic uint64_t head;
     char reserved[504];
-    SharedCell arrivals, room; /* consumers and producers sleep on these cells' promises */
-    char more_reserved[2560];
+    SharedCell arrivals, room;    /* consumers and producers sleep on these cells' promises */
+    SharedCell invited, accepted; /* how many pickles of the queue were made, and loaded */
+    char more_reserved[1536];
     MemberRow rows[MOST_WRITERS];
     SharedCell answers[MOST_WRITERS]; /* where each member's askers sleep */
     Logged logs[MOST_WRITERS][LOG_LENGTH];

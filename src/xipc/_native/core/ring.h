@@ -15,16 +15,22 @@
 #define HEADER_BYTES (256 * 1024) /* of the control words, and then of each slot's header */
 #define HEADER_ROOM (HEADER_BYTES - sizeof(Head))
 #define SLOT_BITS 10
+#define MAX_SLOTS (1 << SLOT_BITS)
 #define HELD POISON       /* the ticket of a slot in use: one that `done` never reaches */
 #define LEFT (POISON - 1) /* what a receiver promises when it closes */
 
-enum { NEWEST, END, ABORTED, SLOT_SEQ }; /* the words of `control` */
-enum { MESSAGE = 1, BEGIN, PART };       /* the forms of a slot */
+/* The words of `control`. NEWEST, which is seq << SLOT_BITS | slot, and each slot's number are for
+ * `latest`. END is the number after the last. ABORTED is the last of an abandoned transfer. */
+enum { NEWEST, END, ABORTED, SLOT_SEQ };
+enum { MESSAGE = 1, BEGIN, PART }; /* the forms of a slot */
 
-/* A receiver's row: its READY word, RELEASED and TICKET for each slot, and ARMED for its bell. */
+/* The words of a receiver's row: ROW_READY, which is 0 until it has joined, RELEASED and TICKET for
+ * each slot, and ARMED for its bell. */
+#define ROW_READY 0
 #define RELEASED(slot) (1 + 2 * (size_t)(slot))
 #define TICKET(slot) (2 + 2 * (size_t)(slot))
 #define ARMED(slots) (1 + 2 * (size_t)(slots))
+#define ROW_WORDS(slots) (ARMED(slots) + 1)
 
 typedef struct {
     uint64_t value; /* of `done`; 0 to wait for the receiver's process to exit */

@@ -97,8 +97,7 @@ static double look(Futex *futexes, int *count) {
     return span;
 }
 
-/* A futex's page may be unmapped by now. The kernel then says EFAULT, and the thread looks again.
- */
+/* A futex's page may be unmapped by now. The kernel then says EFAULT, and the loop goes on. */
 static void *run(void *unused) {
     for (;;) {
         Futex futexes[MOST_FUTEXES];

@@ -2,6 +2,15 @@
 #include "queue/board.h"
 #include "sync/cell.h"
 
+int as_item_count(PyObject *object, void *out) {
+    uint64_t items;
+    if (!as_u64(object, &items)) return 0;
+    *(uint32_t *)out = (uint32_t)items;
+    if (items && items <= MOST_ITEMS) return 1;
+    PyErr_Format(PyExc_ValueError, "a queue has 1 to %d items", MOST_ITEMS);
+    return 0;
+}
+
 int board_check(Board *self) {
     if (self->born != forks) return raise_made(PyObject_CallNoArgs(linked.inherited));
     return self->closed ? RAISE(self, "closed_error", "") : 0;

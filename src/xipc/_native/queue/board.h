@@ -24,6 +24,7 @@ typedef struct {
     LastBody last;
 } Board;
 
+int as_item_count(PyObject *object, void *out); /* an "O&" converter to uint32_t */
 int board_check(Board *board);
 int board_move(Board *board, Move *move); /* raises for the results from SHUT on */
 int board_orphaned(const Board *board);

@@ -1,5 +1,6 @@
-/* The methods of Board: making entries, and what the owner and the statistics need. */
+/* The methods of Board: making entries, and what the owner needs. */
 #include "queue/entry.h"
+#include "queue/pages.h"
 #include "sync/retirer.h"
 
 /* (nbytes, stream, request) gives an entry that has yet to be placed. */
@@ -66,60 +67,12 @@ static PyObject *py_check_owner(PyObject *self, PyObject *unused) {
     return board_check_owner((Board *)self, 0) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-/* The rest is for joining, leaving, deaths and statistics, and need not be fast. */
+/* The rest is for joining, leaving and deaths, and need not be fast. */
 
 static PyObject *py_entries(PyObject *self, PyObject *unused) {
     PyObject *list = PyList_New(0);
     for (Entry *entry = ((Board *)self)->entries; list && entry; entry = entry->next)
         if (PyList_Append(list, OBJECT(entry)) < 0) Py_CLEAR(list);
-    return list;
-}
-
-typedef struct {
-    Move move;
-    uint32_t words[RECORDS];
-} Reading;
-
-static int read_totals(Step *step, Move *move) {
-    for (uint32_t i = 0; i < RECORDS; i++) ((Reading *)move)->words[i] = ledger_get(step, i);
-    return MADE;
-}
-
-/* The ledger's words before its records, as they were at one moment. */
-static PyObject *py_totals(PyObject *object, PyObject *unused) {
-    Board *self = (Board *)object;
-    Move sweeping = {.make = sweep_drained};
-    Reading reading = {.move = {.make = read_totals}};
-    int result = self->born == forks ? NOT_YET : board_check(self);
-    while (result == NOT_YET) result = board_move(self, &sweeping);
-    if (result < 0 || board_move(self, &reading.move) < 0) return NULL;
-    return PyBytes_FromStringAndSize((char *)reading.words, sizeof reading.words);
-}
-
-/* The fields of pages.py's Record, for each record in use, or for one item's. This is no snapshot:
- * other members may change the records meanwhile. */
-static PyObject *py_records(PyObject *object, PyObject *args) {
-    Board *self = (Board *)object;
-    uint32_t only = 0;
-    if (!PyArg_ParseTuple(args, "|I", &only)) return NULL;
-    const uint32_t items = self->queue.items, fresh = only ? only : queue_peek(&self->queue, FRESH);
-    PyObject *list = discard(py_totals(object, NULL)) < 0 ? NULL : PyList_New(0);
-    for (uint32_t item = only ? only : 1; list && item <= items && item <= fresh; item++) {
-        for (uint32_t record = item; list && record <= item + items; record += items) {
-            const uint32_t status = queue_peek(&self->queue, OF(record, STATUS));
-            const Mark *mark = &self->queue.marks[record - 1];
-            const int settled =
-                !MARKED(status) || atomic_load(&mark->reached) >= atomic_load(&mark->wanted);
-            if (STATE(status) == FREE) continue;
-            PyObject *row = Py_BuildValue(
-                "IiIIIiII", item, record != item, STATE(status), HOLDER(status),
-                queue_peek(&self->queue, OF(item, ASKER)) % MOST_WRITERS, settled,
-                queue_peek(&self->queue, OF(record, UNITS)),
-                queue_peek(&self->queue, PUT) - queue_peek(&self->queue, OF(item, NUMBER)));
-            if (!row || PyList_Append(list, row) < 0) Py_CLEAR(list);
-            Py_XDECREF(row);
-        }
-    }
     return list;
 }
 
@@ -148,22 +101,19 @@ static PyObject *py_wake_all(PyObject *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-static int check_items(uint32_t items) {
-    if (items && items <= MOST_ITEMS) return 0;
-    return fail(PyExc_ValueError, "a queue has 1 to %d items", MOST_ITEMS);
-}
-
 static int board_init(Board *self, PyObject *args, PyObject *kwargs) {
     Queue *queue = &self->queue;
     PyObject *kept, *retirer;
     unsigned char member;
     int lasting;
     if (self->kept) return fail(PyExc_TypeError, "it is set up already");
-    if (!PyArg_ParseTuple(args, "OO!O&O&O&I(II)bp", &kept, retirer_type, &retirer, as_address,
-                          &queue->control, as_address, &queue->marks, as_u64, &self->marks_ptr,
-                          &queue->items, &queue->capacity[ITEMS], &queue->capacity[REPLIES],
-                          &member, &lasting) ||
-        check_items(queue->items) < 0)
+    if (!PyArg_ParseTupleAndKeywords(
+            args, kwargs, "OO!O&O&O&O&IIbp",
+            KEYWORDS("kept", "retirer", "control", "marks", "marks_ptr", "max_items", "item_units",
+                     "reply_units", "member", "lasting"),
+            &kept, retirer_type, &retirer, as_address, &queue->control, as_address, &queue->marks,
+            as_u64, &self->marks_ptr, as_item_count, &queue->items, &queue->capacity[ITEMS],
+            &queue->capacity[REPLIES], &member, &lasting))
         return -1;
     queue_open(queue, member);
     self->kept = Py_NewRef(kept);
@@ -185,8 +135,8 @@ static PyMethodDef board_methods[] = {
     {"take", py_take, METH_O, NULL},
     {"check_owner", py_check_owner, METH_NOARGS, NULL},
     {"entries", py_entries, METH_NOARGS, NULL},
-    {"totals", py_totals, METH_NOARGS, NULL},
-    {"raw_records", py_records, METH_VARARGS, NULL},
+    {"counts", board_counts, METH_NOARGS, NULL},
+    {"records", board_records, METH_VARARGS, NULL},
     {"dismiss", py_dismiss, METH_VARARGS, NULL},
     {"set_phase", py_set_phase, METH_VARARGS, NULL},
     {"wake_all", py_wake_all, METH_NOARGS, NULL},
@@ -197,13 +147,3 @@ static PyMemberDef board_members[] = {{"closed", T_BOOL, offsetof(Board, closed)
 
 DEFINE_TYPE(board, Board, .name = IN_EXT("Board"), .init = board_init, .dealloc = board_dealloc,
             .methods = board_methods, .members = board_members);
-
-/* The bytes of the control pages, and of the marks. */
-static PyObject *queue_bytes(PyObject *module, PyObject *args) {
-    uint32_t items;
-    if (!PyArg_ParseTuple(args, "I", &items) || check_items(items) < 0) return NULL;
-    return Py_BuildValue("nn", queue_headers_at(items) + 2 * (size_t)items * ITEM_HEADER_BYTES,
-                         2 * items * sizeof(Mark));
-}
-
-PyMethodDef queue_functions[] = {{"queue_bytes", queue_bytes, METH_VARARGS, NULL}, {0}};

@@ -1,8 +1,7 @@
 /* Entry: one record of a queue, for as long as this process has it. See core/queue.h.
  *
  * Whatever becomes of the Python code around it, the record is given up when its entry is dropped.
- * That may happen in a finaliser, which calls no driver, so the retirer follows the streams first.
- */
+ * That may happen in a finaliser, which calls no driver, so the retirer awaits the streams. */
 #pragma once
 
 #include "queue/board.h"

@@ -6,6 +6,7 @@
 typedef struct {
     PyObject_HEAD
     Tensors tensors;
+    Stream *stream; /* borrowed from the tensors' route */
     PyObject *retirer;
 } Usual;
 
@@ -20,7 +21,7 @@ static PyObject *usual_copy_to(Usual *self, PyObject *const *args, Py_ssize_t co
 }
 
 static PyObject *usual_holds_the_caller(PyObject *self, void *unused) {
-    return PyBool_FromLong(((Usual *)self)->tensors.route.stream->is_inline);
+    return PyBool_FromLong(((Usual *)self)->stream->is_inline);
 }
 
 static void usual_dealloc(Usual *self) {
@@ -36,7 +37,7 @@ static PyGetSetDef usual_properties[] = {
 static PyMemberDef usual_members[] = {
     {"body", T_OBJECT_EX, offsetof(Usual, tensors.body), READONLY, NULL},
     {"nbytes", T_ULONGLONG, offsetof(Usual, tensors.nbytes), READONLY, NULL},
-    {"stream", T_OBJECT_EX, offsetof(Usual, tensors.route.stream), READONLY, NULL},
+    {"stream", T_OBJECT_EX, offsetof(Usual, stream), READONLY, NULL},
     {0},
 };
 
@@ -49,7 +50,7 @@ static PyObject *py_read(MessageMemory *self, PyObject *const *args, Py_ssize_t 
     if (!expect_arguments(count, 4) || !expect_type(args[3], retirer_type)) return NULL;
     const int usual = tensors_read(self, args[0], args[1], args[2], &tensors);
     if (usual <= 0) return usual ? NULL : Py_NewRef(Py_None);
-    Usual *made = memory_track(self, tensors.route.stream) < 0
+    Usual *made = memory_track(self, tensors.route->stream) < 0
                       ? NULL
                       : (Usual *)PyType_GenericAlloc(usual_type, 0);
     if (!made) {
@@ -57,35 +58,32 @@ static PyObject *py_read(MessageMemory *self, PyObject *const *args, Py_ssize_t 
         return NULL;
     }
     made->tensors = tensors;
+    made->stream = tensors.route->stream;
     made->retirer = Py_NewRef(args[3]);
     return OBJECT(made);
 }
 
-/* (framework, stream) gives the answer of `resolve`. */
+/* (framework, stream) */
 static PyObject *py_route(MessageMemory *self, PyObject *const *args, Py_ssize_t count) {
-    Route route;
-    if (!expect_arguments(count, 2) || memory_route(self, args[0], args[1], &route) < 0)
-        return NULL;
-    if (memory_track(self, route.stream) < 0) Py_CLEAR(route.held);
-    return route.held;
+    Route *route = expect_arguments(count, 2) ? memory_route(self, args[0], args[1]) : NULL;
+    if (route && memory_track(self, route->stream) < 0) Py_CLEAR(route);
+    return OBJECT(route);
 }
 
 /* (route, owner, start, layouts, offsets) gives None if Python is to make the arrays. */
 static PyObject *py_tensors(MessageMemory *self, PyObject *const *args, Py_ssize_t count) {
-    Route route;
-    PyObject *reusable;
     uint64_t start;
-    if (!expect_arguments(count, 5) || !expect_type(args[0], &PyTuple_Type) ||
-        !as_u64(args[2], &start) ||
-        !PyArg_ParseTuple(args[0], "OOO!O", &route.maker, &route.exchange, stream_type,
-                          &route.stream, &reusable))
+    if (!expect_arguments(count, 5) || !expect_type(args[0], route_type) ||
+        !as_u64(args[2], &start))
         return NULL;
-    if (!memory_makes_tensors(self, &route)) Py_RETURN_NONE;
-    return memory_tensors(self, args[1], start, route.exchange, args[3], args[4]);
+    const Route *route = (Route *)args[0];
+    if (!memory_makes_tensors(self, route)) Py_RETURN_NONE;
+    return memory_tensors(self, args[1], start, route->exchange, args[3], args[4]);
 }
 
-static int item_memory_init(MessageMemory *self, PyObject *fields, PyObject *kwargs) {
-    return memory_init(self, fields);
+static int item_memory_init(MessageMemory *self, PyObject *args, PyObject *kwargs) {
+    PyObject *fields;
+    return PyArg_ParseTuple(args, "O", &fields) ? memory_init(self, fields) : -1;
 }
 
 static void item_memory_dealloc(MessageMemory *self) {

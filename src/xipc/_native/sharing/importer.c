@@ -19,12 +19,51 @@
 typedef struct {
     PyObject_HEAD
     PyObject *table, *context, *exchange, *retirer;
-    PyObject *mappings; /* by region id: a list with these fields */
+    PyObject *mappings; /* a dict of MappedRegions, by their regions' ids */
     Place place;
     unsigned born;
 } Importer;
 
-enum { BLOCK, ADDRESS, SIZE, ON_HOST, USED, ROW };
+/* One of the exporter's allocations, as it is mapped here. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *region, *block;
+    uint64_t address;
+    long long nbytes;
+    char on_host;
+    char used; /* each import sets it, and Python clears it to find idle mappings */
+} MappedRegion;
+
+static PyObject *mapped_region_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    MappedRegion *self = (MappedRegion *)PyType_GenericAlloc(type, 0);
+    PyObject *region, *block;
+    if (!self ||
+        !PyArg_ParseTupleAndKeywords(
+            args, kwargs, "OOO&Lb", KEYWORDS("region", "block", "address", "nbytes", "on_host"),
+            &region, &block, as_u64, &self->address, &self->nbytes, &self->on_host)) {
+        Py_XDECREF(OBJECT(self));
+        return NULL;
+    }
+    self->region = Py_NewRef(region);
+    self->block = Py_NewRef(block);
+    self->used = 1;
+    return OBJECT(self);
+}
+
+static void mapped_region_dealloc(MappedRegion *self) {
+    RELEASE(self->region, self->block);
+    free_instance(OBJECT(self));
+}
+
+static PyMemberDef mapped_region_members[] = {
+    FIELD(MappedRegion, address, T_ULONGLONG),
+    FIELD(MappedRegion, on_host, T_BOOL),
+    {"used", T_BOOL, offsetof(MappedRegion, used), 0, NULL},
+    {0},
+};
+
+DEFINE_TYPE(mapped_region, MappedRegion, .name = IN_EXT("MappedRegion"), .new = mapped_region_new,
+            .dealloc = mapped_region_dealloc, .members = mapped_region_members);
 
 typedef struct BareLease {
     PyObject_HEAD
@@ -85,34 +124,33 @@ static long long number(PyObject *tuple, Py_ssize_t index) {
 
 /* A region's mapping, which `lease` then keeps. NULL if there is none. The grant must describe
  * the region exactly as when it was mapped. Booking checks that too, but too late to refuse. */
-static PyObject *mapping_of(BareLease *lease, PyObject *region) {
+static MappedRegion *mapping_of(BareLease *lease, PyObject *region) {
     enum { ID };
-    PyObject *fields = fields_of(region, linked.region), *mapping = NULL;
-    if (fields)
-        mapping =
-            Py_XNewRef(PyDict_GetItem(lease->importer->mappings, PyTuple_GetItem(fields, ID)));
-    if (mapping && (PyObject_RichCompareBool(region, PyList_GetItem(mapping, ROW), Py_EQ) < 1 ||
-                    PyList_Append(lease->kept, PyList_GetItem(mapping, BLOCK)) < 0))
+    PyObject *fields = fields_of(region, linked.region);
+    PyObject *found =
+        fields ? PyDict_GetItem(lease->importer->mappings, PyTuple_GetItem(fields, ID)) : NULL;
+    MappedRegion *mapping =
+        found && expect_type(found, mapped_region_type) ? (MappedRegion *)Py_NewRef(found) : NULL;
+    if (mapping && (PyObject_RichCompareBool(region, mapping->region, Py_EQ) < 1 ||
+                    PyList_Append(lease->kept, mapping->block) < 0))
         Py_CLEAR(mapping);
-    if (mapping) PyList_SetItem(mapping, USED, Py_NewRef(Py_True));
+    if (mapping) mapping->used = 1;
     Py_XDECREF(fields);
     return mapping;
 }
 
 /* 1 if the exporter's work has finished, 0 if not, and -1 if that cannot be seen from here. */
 static int is_reached(BareLease *lease, PyObject *fence) {
+    enum { PAGE, OFFSET, VALUE };
     PyObject *fields = PyObject_CallFunctionObjArgs(linked.astuple, fence, NULL);
-    PyObject *page = fields ? mapping_of(lease, PyTuple_GetItem(fields, 0)) : NULL;
+    MappedRegion *page = fields ? mapping_of(lease, PyTuple_GetItem(fields, PAGE)) : NULL;
     int reached = -1;
-    if (page && PyList_GetItem(page, ON_HOST) == Py_True) {
-        const long long offset = number(fields, 1),
-                        size = PyLong_AsLongLong(PyList_GetItem(page, SIZE));
-        if (offset > 0 && offset <= size - (long long)sizeof(SharedCell) &&
-            offset % sizeof(SharedCell) == 0) {
-            SharedCell *shared =
-                (SharedCell *)((char *)PyLong_AsVoidPtr(PyList_GetItem(page, ADDRESS)) + offset);
+    if (page && page->on_host) {
+        const long long offset = number(fields, OFFSET), size = sizeof(SharedCell);
+        if (offset > 0 && offset <= page->nbytes - size && offset % size == 0) {
+            SharedCell *shared = (SharedCell *)(uintptr_t)(page->address + (uint64_t)offset);
             const Cell cell = {.shared = shared, .word = &shared->value};
-            reached = cell_value(&cell) >= (uint64_t)number(fields, 2);
+            reached = cell_value(&cell) >= (uint64_t)number(fields, VALUE);
         }
     }
     RELEASE(fields, page);
@@ -124,20 +162,18 @@ static PyObject *tensor_of(BareLease *lease, PyObject *leaf, PyObject *mappings,
     enum { REGION, OFFSET, LAYOUT };
     Importer *self = lease->importer;
     PyObject *fields = fields_of(leaf, linked.array_leaf), *tensor = NULL;
-    PyObject *mapping = fields ? PyList_GetItem(mappings, number(fields, REGION)) : NULL;
+    const MappedRegion *mapping =
+        fields ? (MappedRegion *)PyList_GetItem(mappings, number(fields, REGION)) : NULL;
     PyObject *layout = mapping ? PyList_GetItem(layouts, number(fields, LAYOUT)) : NULL;
     if (layout) {
-        const long long offset = number(fields, OFFSET),
-                        size = PyLong_AsLongLong(PyList_GetItem(mapping, SIZE));
-        const int on_host = PyList_GetItem(mapping, ON_HOST) == Py_True;
-        if (!on_host && !lease->stream)
+        const long long offset = number(fields, OFFSET);
+        if (!mapping->on_host && !lease->stream)
             lease->stream = exchange_current(self->exchange, self->context, self->place);
-        if ((on_host || lease->stream) && number(layout, LOW) >= -offset &&
-            number(layout, HIGH) <= size - offset)
-            tensor = exchange_make(self->exchange, OBJECT(lease),
-                                   (uintptr_t)PyLong_AsVoidPtr(PyList_GetItem(mapping, ADDRESS)) +
-                                       (uint64_t)offset,
-                                   on_host ? (Place){kDLCPU, 0} : self->place, layout);
+        if ((mapping->on_host || lease->stream) && number(layout, LOW) >= -offset &&
+            number(layout, HIGH) <= mapping->nbytes - offset)
+            tensor =
+                exchange_make(self->exchange, OBJECT(lease), mapping->address + (uint64_t)offset,
+                              mapping->on_host ? (Place){kDLCPU, 0} : self->place, layout);
     }
     Py_XDECREF(fields);
     if (tensor == Py_None) Py_CLEAR(tensor);
@@ -175,7 +211,7 @@ static PyObject *rebuild(BareLease *lease) {
         PyObject *fences = PyTuple_GetItem(parts, 1);
         for (Py_ssize_t i = 0; ok && i < PyList_Size(fences); i++)
             ok = is_reached(lease, PyList_GetItem(fences, i)) > 0;
-        CONVERT(regions, ok, mapping_of(lease, item))
+        CONVERT(regions, ok, OBJECT(mapping_of(lease, item)))
         CONVERT(layouts, ok, layout_from(item))
         CONVERT(leaves, ok, tensor_of(lease, item, regions, layouts))
     }
@@ -217,9 +253,11 @@ static PyObject *py_import(Importer *self, PyObject *const *args, Py_ssize_t cou
 
 static int importer_init(Importer *self, PyObject *args, PyObject *kwargs) {
     PyObject *table, *context, *exchange, *retirer, *mappings;
-    if (!PyArg_ParseTuple(args, "O!O(ii)O!O!O!", table_type, &table, &context, &self->place.type,
-                          &self->place.id, exchange_type, &exchange, retirer_type, &retirer,
-                          &PyDict_Type, &mappings))
+    if (!PyArg_ParseTupleAndKeywords(
+            args, kwargs, "O!OO&O!O!O!",
+            KEYWORDS("table", "context", "device", "exchange", "retirer", "mappings"), table_type,
+            &table, &context, as_place, &self->place, exchange_type, &exchange, retirer_type,
+            &retirer, &PyDict_Type, &mappings))
         return -1;
     self->table = Py_NewRef(table);
     self->context = Py_NewRef(context);

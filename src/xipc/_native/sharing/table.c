@@ -263,8 +263,7 @@ static PyObject *py_stop(PyObject *self, PyObject *unused) {
     Py_RETURN_TRUE;
 }
 
-/* (owner, address) makes a table, and (owner, address, column, epoch, socket) opens an exporter's.
- */
+/* (owner, address) makes a table, and (owner, address, column, epoch, socket) opens a peer's. */
 static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *owner;
     SharedTable *shared;

@@ -5,31 +5,26 @@
 #include "../../backend/casts.cuh"
 
 #define MOST_ARGUMENTS 11
-#define THREADS 256
-#define TILE (16 * 1024)
+#define TABLE_WORDS (1 + 4 * MOST_COPIES)
 #define SPARE_EVENTS 64
 #define UNAVAILABLE (-1)
 
-/* These two lists are in the order of ENTRIES and OPERANDS in runtime/entry_points.py. LAUNCH
- * comes later, once its kernel is loaded. */
-enum {
-    GET_CURRENT,
-    SET_CURRENT,
-    CLEAR_ERROR,
-    SWAP_CAPTURE_MODE,
-    CAPTURING,
-    INDEPENDENT,
-    QUERY,
-    WRITE,
-    WAIT,
-    COPY,
-    RECORD,
-    QUERY_EVENT,
-    IDENTITY,
-    LAUNCH,
-    ENTRY_POINTS
-};
+/* The fields of the backend's EntryPoints. LAUNCH is set later, once its kernel is loaded. */
+#define FUNCTIONS(each)                                                                            \
+    each(GET_CURRENT, get_current) each(SET_CURRENT, set_current) each(CLEAR_ERROR, clear_error)   \
+        each(SWAP_CAPTURE_MODE, swap_capture_mode) each(CAPTURING, capturing)                      \
+            each(INDEPENDENT, independent) each(QUERY, query) each(WRITE, write) each(WAIT, wait)  \
+                each(COPY, copy) each(RECORD, record) each(QUERY_EVENT, query_event)               \
+                    each(IDENTITY, identity)
+#define AS_NUMBER(number, name) number,
+#define AS_NAME(number, name) #name,
+enum { FUNCTIONS(AS_NUMBER) LAUNCH, ENTRY_POINTS };
+static const char *const FUNCTION_NAMES[] = {FUNCTIONS(AS_NAME)};
+
 enum { STREAM, PTR, VALUE, DST, SRC, NBYTES, EVENT, OUT, OPERANDS };
+static const char *const OPERAND_NAMES[] = {[STREAM] = "stream", [PTR] = "ptr", [VALUE] = "value",
+                                            [DST] = "dst",       [SRC] = "src", [NBYTES] = "nbytes",
+                                            [EVENT] = "event",   [OUT] = "out"};
 
 /* Every entry point is called as this one type. That works since the ABI passes integers and
  * pointers alike, in 8 bytes each, and a callee ignores arguments beyond its own. */
@@ -50,43 +45,70 @@ struct Calls {
     _Atomic int launches;
     EntryPoint entries[ENTRY_POINTS];
     uint64_t current, relaxed;
+    uint64_t tile, threads; /* the bytes and the threads in each of the kernel's blocks */
     int not_ready, inline_default;
     /* The retirer's thread alone uses the rest. */
     int in_background, spares;
     Event spare[SPARE_EVENTS];
 };
 
-static int parse_entry(PyObject *row, EntryPoint *entry) {
-    PyObject *arguments;
-    if (!PyArg_ParseTuple(row, "O&O!", as_address, &entry->function, &PyList_Type, &arguments))
-        return 0;
-    if (PyList_Size(arguments) > MOST_ARGUMENTS) {
-        PyErr_Format(PyExc_ValueError, "an entry point has at most %d arguments", MOST_ARGUMENTS);
-        return 0;
+static int read_argument(PyObject *argument, int *operand, uint64_t *constant) {
+    if (!PyUnicode_Check(argument)) {
+        *operand = -1;
+        *constant = PyLong_AsUnsignedLongLongMask(argument);
+        return PyErr_Occurred() ? -1 : 0;
     }
-    entry->count = (int)PyList_Size(arguments);
-    for (int i = 0; i < entry->count; i++)
-        if (!PyArg_ParseTuple(PyList_GetItem(arguments, i), "iK", &entry->operand[i],
-                              &entry->constant[i]))
-            return 0;
-    return 1;
+    for (*operand = 0; *operand < OPERANDS; ++*operand)
+        if (!PyUnicode_CompareWithASCIIString(argument, OPERAND_NAMES[*operand])) return 0;
+    return fail(PyExc_ValueError, "an entry point has no operand %R", argument);
+}
+
+/* `call` is a NativeCall. */
+static int read_entry_point(PyObject *call, EntryPoint *entry) {
+    uint64_t address;
+    PyObject *arguments =
+        u64_attribute(call, "address", &address) ? attribute(call, "arguments") : NULL;
+    if (arguments) REPLACE(arguments, PySequence_Tuple(arguments));
+    if (!arguments) return -1;
+    EntryPoint read = {.function = (Function)(uintptr_t)address,
+                       .count = (int)PyTuple_Size(arguments)};
+    int result = 0;
+    if (read.count > MOST_ARGUMENTS)
+        result = fail(PyExc_ValueError, "an entry point has at most %d arguments", MOST_ARGUMENTS);
+    for (int i = 0; !result && i < read.count; i++)
+        result = read_argument(PyTuple_GetItem(arguments, i), &read.operand[i], &read.constant[i]);
+    if (!result) *entry = read;
+    Py_DECREF(arguments);
+    return result;
+}
+
+static int read_entry_points(Calls *calls, PyObject *points) {
+    PyObject *not_ready = attribute(points, "not_ready");
+    const int ok = not_ready && PyArg_Parse(not_ready, "i", &calls->not_ready) &&
+                   u64_attribute(points, "current", &calls->current) &&
+                   u64_attribute(points, "relaxed", &calls->relaxed);
+    int result = ok - 1;
+    for (int i = 0; !result && i < LAUNCH; i++) {
+        PyObject *call = attribute(points, FUNCTION_NAMES[i]);
+        if (call != Py_None) result = call ? read_entry_point(call, &calls->entries[i]) : -1;
+        Py_XDECREF(call);
+    }
+    Py_XDECREF(not_ready);
+    return result;
 }
 
 static int load(Calls *calls) {
     if (atomic_load(&calls->loaded)) return 0;
     PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject *rows, *table = PyObject_CallNoArgs(calls->load);
-    int ok = table != NULL;
-    if (ok && !atomic_load(&calls->loaded)) {
-        ok = PyArg_ParseTuple(table, "O&O&iO!", as_u64, &calls->current, as_u64, &calls->relaxed,
-                              &calls->not_ready, &PyList_Type, &rows);
-        for (int i = 0; ok && i < LAUNCH && i < PyList_Size(rows); i++)
-            ok = parse_entry(PyList_GetItem(rows, i), &calls->entries[i]);
-        atomic_store(&calls->loaded, ok);
+    PyObject *points = PyObject_CallNoArgs(calls->load);
+    int result = points ? 0 : -1;
+    if (points && !atomic_load(&calls->loaded)) {
+        result = read_entry_points(calls, points);
+        atomic_store(&calls->loaded, !result);
     }
-    Py_XDECREF(table);
+    Py_XDECREF(points);
     PyGILState_Release(gil);
-    return ok - 1;
+    return result;
 }
 
 /* The driver's own result, where 0 is success. */
@@ -95,7 +117,7 @@ static int invoke(Calls *calls, int name, const uint64_t *operands) {
     if (!entry->function) return UNAVAILABLE;
     uint64_t a[MOST_ARGUMENTS] = {0};
     for (int i = 0; i < entry->count; i++)
-        a[i] = entry->operand[i] < 0 ? entry->constant[i] : operands[entry->operand[i] % OPERANDS];
+        a[i] = entry->operand[i] < 0 ? entry->constant[i] : operands[entry->operand[i]];
     int result = entry->function(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
     if (result && name != CLEAR_ERROR) invoke(calls, CLEAR_ERROR, operands);
     return result;
@@ -198,9 +220,9 @@ int driver_wait(Calls *calls, uint64_t stream, uint64_t ptr, uint64_t value, int
 
 /* Makes all the copies in one kernel launch, which is faster than even two driver copies. */
 static int launch_copies(Calls *calls, uint64_t stream, const Copy *copies, size_t count) {
-    uint64_t table[1 + 4 * MOST_COPIES] = {count}, tiles = 0, *arguments[] = {table};
+    uint64_t table[TABLE_WORDS] = {count}, tiles = 0, *arguments[] = {table};
     for (size_t i = 0; i < count; i++) {
-        tiles += (copies[i].nbytes + TILE - 1) / TILE;
+        tiles += (copies[i].nbytes + calls->tile - 1) / calls->tile;
         memcpy(&table[1 + 4 * i],
                (uint64_t[]){copies[i].dst, copies[i].src, copies[i].nbytes, tiles},
                4 * sizeof *table);
@@ -232,9 +254,10 @@ int driver_copy_or_cast(Calls *calls, uint64_t stream, const Copy *copy, unsigne
     if (load(calls) < 0) return -1;
     const int wide = !((copy->dst | copy->src | copy->nbytes) % 16) && !(count % 8);
     const uint64_t width = !wide ? 1 : casts ? 8 : 16, units = count / width;
-    const uint64_t tiles = (units + THREADS - 1) / THREADS;
-    if (atomic_load(&calls->launches) && (casts ? !(copy->src % from) : wide) && tiles < 1u << 31) {
-        uint64_t table[1 + 4 * MOST_COPIES] = {1, copy->dst, copy->src, units, tiles | 5ull << 32};
+    const int launches = atomic_load(&calls->launches);
+    const uint64_t tiles = launches ? (units + calls->threads - 1) / calls->threads : 0;
+    if (launches && (casts ? !(copy->src % from) : wide) && tiles < 1u << 31) {
+        uint64_t table[TABLE_WORDS] = {1, copy->dst, copy->src, units, tiles | 5ull << 32};
         const uint64_t recipe[] = {casts, width, 0, 1, 0, width * to, width * from};
         uint64_t *arguments[] = {table};
         memcpy(table + 5, recipe, sizeof recipe);
@@ -344,15 +367,24 @@ PyObject *driver_identities(Calls *self, PyObject *pointers) {
     return identities;
 }
 
-static PyObject *calls_set_launch(PyObject *object, PyObject *row) {
+static PyObject *calls_set_launch(PyObject *object, PyObject *args, PyObject *kwargs) {
     Calls *self = (Calls *)object;
-    if (!atomic_load(&self->launches) && !parse_entry(row, &self->entries[LAUNCH])) return NULL;
+    PyObject *call;
+    int words;
+    if (atomic_load(&self->launches)) Py_RETURN_NONE;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO&O&i",
+                                     KEYWORDS("call", "tile", "threads", "words"), &call, as_u64,
+                                     &self->tile, as_u64, &self->threads, &words) ||
+        read_entry_point(call, &self->entries[LAUNCH]) < 0)
+        return NULL;
+    if (words != TABLE_WORDS)
+        return PyErr_Format(PyExc_ValueError, "the kernel's table must have %d words", TABLE_WORDS);
     atomic_store(&self->launches, 1);
     Py_RETURN_NONE;
 }
 
 static PyMethodDef calls_methods[] = {
-    {"set_launch", calls_set_launch, METH_O, NULL},
+    {"set_launch", WITH_KEYWORDS(calls_set_launch), NULL},
     {"identities", (PyCFunction)(void (*)(void))driver_identities, METH_O, NULL},
     {0}};
 

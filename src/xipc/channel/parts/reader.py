@@ -4,8 +4,8 @@ from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from xipc._native import ext
 from xipc.backend.errors import EndOfStreamError, PeerLostError, XipcError
-from xipc.channel import ring as r
 from xipc.channel.loans import Source
 from xipc.channel.parts.part import PART, Part
 from xipc.channel.receiver_ring import ReceiverRing
@@ -73,13 +73,13 @@ class TransferReader:
             yield 0, 0, self._arrive(self._backlog.pop(0))
         while not self._ended:
             try:
-                taken = end.take_part(r.Form.PART, self.stream, self.deadline)
+                taken = end.take_part(ext.Form.PART, self.stream, self.deadline)
             except EndOfStreamError:
                 taken = None
             if taken is None:
                 raise _aborted()
             slot, seq, body, self._notice = taken
-            if self._notice and end.control.load(r.ABORTED) >= seq:
+            if self._notice and end.control.load(ext.ABORTED) >= seq:
                 raise _aborted()  # the sender has stopped waiting, and may be changing its arrays
             if self._notice and not body:
                 end.answer_loan(self._notice, self.deadline.at_least(GRACE))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from xipc.channel import ring as r
+from xipc._native import ext
 from xipc.channel.loans import Loan
 from xipc.channel.parts.part import Part
 from xipc.channel.sender_ring import SenderRing
@@ -14,13 +14,13 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 from xipc.sharing.protocol import messages
 from xipc.transfer.copies import Moves, Packer, Run
-from xipc.transfer.headers import HEADER_ROOM, Shape
-from xipc.transfer.intake import Intake
+from xipc.transfer.headers import Shape
+from xipc.transfer.intake import Intake, Room
 from xipc.transfer.placement import place
 from xipc.transfer.plan import Reading, Sharded
 
 _MAX_PIECES = 512  # in one slot, so that one kernel launch takes them all
-_ANNOUNCE_ROOM = HEADER_ROOM - 32 * 1024
+_ANNOUNCE_ROOM = ext.HEADER_ROOM - 32 * 1024
 
 
 class _Step(NamedTuple):
@@ -125,7 +125,7 @@ class TransferWriter:
         try:
             ring.in_transfer = True
             slot = ring.acquire(self.stream, self._deadline)
-            ring.publish(slot, self.stream, r.Form.BEGIN, b"", meta)
+            ring.publish(slot, self.stream, ext.Form.BEGIN, b"", meta)
             if reading is None:
                 self._intake.copy_into(self, self._packer)
                 self._take(self._cutter.end_slot(last=True))
@@ -133,7 +133,7 @@ class TransferWriter:
                 self._send_known(reading, direct)
             ring.sent_bytes += self._nbytes
         except BaseException:
-            ring.control.store(r.ABORTED, ring.published)
+            ring.control.store(ext.ABORTED, ring.published)
             raise
         finally:
             ring.in_transfer = False
@@ -148,14 +148,11 @@ class TransferWriter:
         self._copy_now(view, layout)
         self._nbytes += layout.nbytes
 
-    def room(self) -> tuple[int, int, int, int, int]:
+    def room(self) -> Room:
         ring, cutter = self._ring, self._cutter
-        return (
-            ring.slot_ptr(self._acquire()),
-            cutter.used,
-            ring.slot_bytes,
-            *cutter.room_to_announce(),
-        )
+        base = ring.slot_ptr(self._acquire())
+        arrays, header_bytes = cutter.room_to_announce()
+        return Room(base, cutter.used, ring.slot_bytes, arrays, header_bytes)
 
     def note(self, names: list[str], layouts: list[Layout], offsets: list[int]) -> None:
         self._cutter.note(names, layouts, offsets)
@@ -232,13 +229,13 @@ class TransferWriter:
         if step.lends and step.body is not None and self._loan is not None:
             self._publish_and_wait(step.body, self._loan)
         elif step.body is not None:
-            self._ring.publish(slot, self.stream, r.Form.PART, step.body, b"")
+            self._ring.publish(slot, self.stream, ext.Form.PART, step.body, b"")
             self._slot = None
 
     def _publish_and_wait(self, body: bytes, loan: Loan) -> None:
         """Publish a part, and make the stream wait until every receiver has released it."""
         slot, self._slot = self._acquire(), None
-        seq = self._ring.publish(slot, self.stream, r.Form.PART, body, loan.notice)
+        seq = self._ring.publish(slot, self.stream, ext.Form.PART, body, loan.notice)
         assert self._intake.reading is not None
         self._intake.reading.hold()  # slow, so done while the receivers work
         self._ring.await_release(slot, seq, self.stream, self._deadline)

@@ -18,7 +18,8 @@ from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
 from xipc.runtime.hints import Foreign
-from xipc.runtime.lifetime import IS_BUSY, StreamMarker, StreamRef, follow
+from xipc._native import ext
+from xipc.runtime.lifetime import StreamMarker, StreamRef, follow
 from xipc.sync.stream import Stream, ref_of
 
 _POOL_CALLS = "apply_async map map_async starmap starmap_async imap imap_unordered"
@@ -87,7 +88,7 @@ def callers_stream() -> StreamRef | None:
     current = framework.module.accelerator.current_stream()
     context = gpu_of(current.device) if current.stream_id else None
     stream = None if context is None else framework.current_stream(context)
-    return stream if stream is not None and stream.state() == IS_BUSY else None
+    return stream if stream is not None and stream.state() == ext.IS_BUSY else None
 
 
 def follow_callers_streams(undo: ExitStack) -> None:

@@ -28,7 +28,6 @@ from xipc.sharing.exporting import ties
 from xipc.sharing.exporting.adopted import Offered, adopted, offered
 from xipc.sharing.exporting.spots import Spot, home_of, pack, spots_of
 from xipc.sharing.protocol import messages, tree
-from xipc.sharing.protocol.table import GRANT_ROOM
 from xipc.sharing.protocol.transport import MAX_FDS
 from xipc.sync.counter import Counter, Shareable, counter_of
 from xipc.sync.event import Event, export_refusal
@@ -87,11 +86,11 @@ class Offer:
 
     def table_grant(self, once: bool) -> bytes | None:
         """The grant for the export table; `None` if too large, or if imports need the exporter."""
-        if self.writable or self.forwards or len(self.manifest) > GRANT_ROOM:
+        if self.writable or self.forwards or len(self.manifest) > ext.GRANT_ROOM:
             return None
         fences = [fence_row(*pair) for pair in self.fences] if self.fences else []
         grant = messages.encode(messages.Grant(Raw(self.manifest), fences, [], once, None, False))
-        return grant if len(grant) <= GRANT_ROOM else None
+        return grant if len(grant) <= ext.GRANT_ROOM else None
 
     def withdraw(self) -> None:
         """Give back the blocks' descriptors, because the export has failed."""
@@ -101,7 +100,7 @@ class Offer:
     def seal(self, manifest: object, producers: Iterable[StreamRef]) -> None:
         """Encode the manifest, and add fences so that importers wait for `producers`' work."""
         self.manifest = messages.encode(manifest)
-        if len(self.manifest) + 32 * len(self.writable) > tree.MAX_METADATA_BYTES:
+        if len(self.manifest) + 32 * len(self.writable) > ext.MAX_TEXT:
             raise tree.too_much_metadata()
         if len(self.fds) > MAX_FDS - 256:
             raise ValueError(

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol
 
+from xipc._native import ext
 from xipc.backend.errors import XipcError
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.waking import Bell
@@ -281,7 +282,7 @@ class Registry:
             name = 0 if export.name is None else names.digest(export.name)
             if secret := table.pages.enter(export, grant, export.once, name, export.expires or 0):
                 export.secret, export.table = secret, table
-        export.secret = export.secret or NO_ENTRY + os.urandom(14)
+        export.secret = export.secret or NO_ENTRY + os.urandom(ext.SECRET_BYTES - len(NO_ENTRY))
         self._by_secret[export.secret] = export
         if export.expires is not None:
             self._expiry.add(export.secret, export.expires)

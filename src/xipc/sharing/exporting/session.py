@@ -25,7 +25,6 @@ from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.socket_dir import peer_uid
 from xipc.sharing.protocol.transport import MAX_REQUEST_BYTES, Transport, close_all
 from xipc.sync.counter import Counter
-from xipc.sync.timeline import Cause
 
 _HELLO_TIMEOUT = 30.0
 
@@ -197,7 +196,7 @@ class Session:
                 )
             try:
                 fd = self._transport.socket.fileno()
-                guard = counter.timeline.guard(cause=Cause.WRITER_LOST, fd=fd, writer_id=number)
+                guard = counter.timeline.guard(cause=ext.Cause.WRITER_LOST, fd=fd, writer_id=number)
             except DriverError as error:
                 raise Refused("limit", str(error)) from None
             counter.lent_writer_ids.add(number)
@@ -215,7 +214,7 @@ class Session:
         while writer_ids:
             counter, number = writer_ids[-1][:2]
             if counter.timeline.cell.set_writer(number, False):
-                counter.timeline.fail(Cause.WRITER_LOST)
+                counter.timeline.fail(ext.Cause.WRITER_LOST)
             writer_ids.pop()  # the guard goes before the number is lent again
             counter.lent_writer_ids.discard(number)
 

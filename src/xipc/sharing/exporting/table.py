@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from xipc._native import ext
 from xipc.runtime import greenlets
 from xipc.sharing.protocol import table
 from xipc.sharing.protocol.messages import Hello
@@ -20,7 +21,7 @@ class ExportTable:
         self.id = next(_ids)
         self.importers: dict[int, Hello] = {}
         """The importer that has each column."""
-        self._free_columns = deque(range(table.COLUMNS))
+        self._free_columns = deque(range(ext.TABLE_COLUMNS))
         threading.Thread(target=self._run, args=[collect], name="xipc-table", daemon=True).start()
 
     def admit(self, importer: Hello) -> tuple[int, int] | None:

@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from xipc._native import ext
 from xipc.backend.errors import DriverError, PeerLostError, StaleHandleError, XipcError, os_error
@@ -67,7 +66,7 @@ class Connection:
         self.mapping = threading.RLock()
         """Held to add to `mapped`, or to `warm_mappings` and what is in it."""
         self.idle = IdleCache[Block]()
-        self.warm_mappings: dict[int, dict[int, Any]] = {}
+        self.warm_mappings: dict[int, dict[int, ext.MappedRegion]] = {}
         """The mappings that C may use, by the `id` of their `WarmImports` and then by region id."""
         self.kept: dict[int, list[Block]] = {}
         """Loans' mappings, by loan number. They have no lease, and last until they are evicted."""

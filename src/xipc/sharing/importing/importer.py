@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from xipc._native import ext
 from xipc.backend.errors import StaleHandleError
 from xipc.memory import frameworks
 from xipc.memory.buffer import Buffer
@@ -24,7 +25,6 @@ from xipc.sharing.importing.ordering import Ordering
 from xipc.sharing.importing.rebuild import Rebuilder
 from xipc.sharing.protocol import messages, tree
 from xipc.sharing.protocol.handle import Address, meant_as_handle, open_handle, stem_of, trimmed
-from xipc.sharing.protocol.table import GRANT_ROOM
 from xipc.sync.counter import Shareable
 
 
@@ -82,7 +82,7 @@ def import_tree(
     if on_lost is not None:
         loss.watch(mappings, on_lost)
     exchange = maker and maker.exchange
-    if by_handle and exchange and not peer and len(lease.grant.manifest) <= GRANT_ROOM:
+    if by_handle and exchange and not peer and len(lease.grant.manifest) <= ext.GRANT_ROOM:
         mapped = [(m.region, m.block) for m in mappings.regions if m.lease is lease]
         stem = stem_of(trimmed(target))
         warm.remember(home, lease.connection, stem, exchange, mapped + mappings.fence_pages)

@@ -21,12 +21,6 @@ from xipc.sharing.importing.client import Connection
 from xipc.sharing.importing.ties import ties_of
 from xipc.sharing.protocol import messages
 
-_ADDRESS, _ON_HOST, _USED = (
-    1,
-    3,
-    4,
-)  # fields of a mapping; C sets the last at each use
-
 
 class WarmImports(ext.Importer):
     """A device's imports in C from one exporter. They keep the connection open until all end."""
@@ -40,11 +34,15 @@ class WarmImports(ext.Importer):
     ) -> None:
         self.home, self.connection, self.table = home, connection, table
         self._exchange = exchange
-        self.mappings: dict[int, list[Any]] = {}
+        self.mappings: dict[int, ext.MappedRegion] = {}
         retirer = home.reaper.retirer
         super().__init__(
-            *(table, home, home.dlpack_device),
-            *(exchange, retirer.queue, self.mappings),
+            table=table,
+            context=home,
+            device=home.dlpack_device,
+            exchange=exchange,
+            retirer=retirer.queue,
+            mappings=self.mappings,
         )
         connection.use()
         retirer.when_dropped(self, {}, connection.done)
@@ -52,13 +50,15 @@ class WarmImports(ext.Importer):
     def book(self, claimed: ext.Claim, stream: StreamRef | None) -> object:
         return book(self.home, self.connection, claimed, stream)
 
-    def tie(self, owner: object, grant: bytes, mappings: list[Any], tensors: list[Any]) -> None:
+    def tie(
+        self, owner: object, grant: bytes, mappings: list[ext.MappedRegion], tensors: list[Any]
+    ) -> None:
         """`mappings` are those of the grant's regions, and `tensors` its leaves."""
         manifest = messages.MANIFEST.decode(messages.GRANT.decode(grant).manifest)
         for tie in ties_of(manifest):
             mapping = mappings[tie.region]
-            device = CPU if mapping[_ON_HOST] else self.home.dlpack_device
-            whole = self._exchange.make(owner, mapping[_ADDRESS] + tie.low, device, tie.whole)
+            device = CPU if mapping.on_host else self.home.dlpack_device
+            whole = self._exchange.make(owner, mapping.address + tie.low, device, tie.whole)
             views = [(tensors[leaf], offset) for leaf, offset in tie.offsets.items()]
             frameworks.named("torch").tie(views, whole)
 
@@ -93,7 +93,13 @@ def remember(
             pinned = block.kind.name == PINNED.name and block.context.dlpack_device != CPU
             if not (region.readonly or pinned) and (host_ptr or block.context is home):
                 ptr = host_ptr or block.memory.ptr
-                warm.mappings[region.id] = [block, ptr, region.nbytes, bool(host_ptr), True, region]
+                warm.mappings[region.id] = ext.MappedRegion(
+                    region=region,
+                    block=block,
+                    address=ptr,
+                    nbytes=region.nbytes,
+                    on_host=bool(host_ptr),
+                )
 
 
 def _cool(importers: dict[str, WarmImports], stem: str, warm: WarmImports) -> Job:
@@ -111,10 +117,10 @@ def _cool(importers: dict[str, WarmImports], stem: str, warm: WarmImports) -> Jo
                 del importers[stem]
 
 
-def _drop_unused(mappings: dict[int, list[Any]]) -> None:
+def _drop_unused(mappings: dict[int, ext.MappedRegion]) -> None:
     """Let go of those that no import has used since the last call."""
     for region, mapping in mappings.copy().items():
-        if not mapping[_USED]:
+        if not mapping.used:
             book_imports()  # a booked lease leaves its mapping in the idle cache when it ends
             mappings.pop(region, None)
-        mapping[_USED] = False
+        mapping.used = False

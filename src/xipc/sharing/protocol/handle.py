@@ -10,6 +10,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Generic, NamedTuple, Self
 
+from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError, os_error
 from xipc.runtime.hints import Data
 from xipc.sharing.protocol.version import PROTOCOL, RELEASE, other_protocol
@@ -19,7 +20,7 @@ MAX_CHARS = 511
 _MAX_FOLDER = 300
 _ADDRESS = struct.Struct("16s8s")  # the machine and the socket; the folder follows
 _CHECKSUM_CHARS = 8
-_TAIL_CHARS = 32 + _CHECKSUM_CHARS
+_TAIL_CHARS = 2 * ext.SECRET_BYTES + _CHECKSUM_CHARS
 """The secret and the checksum, in hex."""
 _MARK = re.compile(r"xipc:[0-9]+:")
 _ORIGIN = re.compile(r"xipc:([0-9]{1,9}):([\w.+!-]{0,24})", re.ASCII)

@@ -15,7 +15,7 @@ Count: TypeAlias = Annotated[int, Meta(ge=0, le=1 << 62)]
 Stride: TypeAlias = Annotated[int, Meta(ge=-(1 << 62), le=1 << 62)]
 Byte: TypeAlias = Annotated[int, Meta(ge=0, le=255)]
 Lanes: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
-Token: TypeAlias = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Token: TypeAlias = Annotated[bytes, Meta(min_length=ext.SECRET_BYTES, max_length=ext.SECRET_BYTES)]
 SocketName: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 Skeleton: TypeAlias = Any
 """A tree as plain data, with its leaves numbered; see tree.py. `tree.rebuild` checks a peer's."""

@@ -9,9 +9,10 @@ import sys
 from contextlib import suppress
 from functools import lru_cache
 
+from xipc._native import ext
 from xipc.runtime.hints import Foreign, Tree
 
-_SCALAR, _DTYPE = 7, 8
+_SCALAR, _DTYPE = ext.TreeForm.SCALAR.value, ext.TreeForm.DTYPE_OF.value
 _BUILT_IN = re.compile(r"[<>|][biufcmMSU]\d{1,9}(\[\w{1,12}\])?")
 _MAX_ITEMSIZE = 32
 

@@ -19,13 +19,8 @@ from xipc.sharing.protocol import classes, scalars
 from xipc.sharing.protocol.handle import Handle
 from xipc.sharing.protocol.messages import Skeleton
 
-MAX_DEPTH = 64
-MAX_NODES = 1 << 22
-"""Containers, keys, plain values and arrays, all counted."""
-MAX_METADATA_BYTES = 250 << 20
-
-_LEAF, _LIST, _TUPLE, _DICT, _ORDERED, _BIG_INT, _COMPLEX = range(7)
-_TEXT, _SPECIAL, _OTHER = 9, 10, 11
+TreeForm = ext.TreeForm
+_KEYED = TreeForm.DICT, TreeForm.ORDERED
 
 Flat: TypeAlias = tuple[Skeleton, list[AnyArray]]
 """What `flatten` gives."""
@@ -35,7 +30,7 @@ flatten, rebuild = ext.flatten, ext.rebuild
 
 def too_much_metadata() -> ValueError:
     return ValueError(
-        f"the export's keys, layouts and plain values take more than {MAX_METADATA_BYTES >> 20} "
+        f"the export's keys, layouts and plain values take more than {ext.MAX_TEXT >> 20} "
         "MiB; put bulk data in a Buffer"
     )
 
@@ -50,7 +45,7 @@ class Noted(dict[str, Tree]):
 
 def note_in(skeleton: Skeleton, subject: str) -> Tree:
     """The note of a tree whose root was `Noted` on that subject, or `None`."""
-    if type(skeleton) is not list or len(skeleton) < 4 or skeleton[0] != _DICT:
+    if type(skeleton) is not list or len(skeleton) < 4 or skeleton[0] != TreeForm.DICT:
         return None
     with suppress(InvalidHandleError):  # another kind of tag may have arrays
         kind, about, note = rebuild(skeleton[3], ())
@@ -60,36 +55,41 @@ def note_in(skeleton: Skeleton, subject: str) -> Tree:
 
 @lru_cache(256)
 def _plain_form_of(cls: type) -> int:
-    for base, form in ((OrderedDict, _ORDERED), (Mapping, _DICT), (list, _LIST), (tuple, _TUPLE)):
+    for base, form in (
+        (OrderedDict, TreeForm.ORDERED),
+        (Mapping, TreeForm.DICT),
+        (list, TreeForm.LIST),
+        (tuple, TreeForm.TUPLE),
+    ):
         if issubclass(cls, base):
             return form
-    return _LEAF
+    return TreeForm.LEAF
 
 
 @lru_cache(256)
 def _form_of(cls: type) -> int:
-    """`_OTHER` has C ask `_take_apart` about each value, as its class may be registered later."""
+    """`OTHER` has C ask `_take_apart` about each value, as its class may be registered later."""
     if cls is OrderedDict:
-        return _ORDERED
-    if _plain_form_of(cls) != _LEAF:
-        return _OTHER
+        return TreeForm.ORDERED
+    if _plain_form_of(cls) != TreeForm.LEAF:
+        return TreeForm.OTHER
     if scalars.may_encode(cls):
-        return _SPECIAL
+        return TreeForm.SPECIAL
     if hasattr(cls, "__dlpack__") or issubclass(cls, Exportable | Block):
-        return _LEAF
-    return {complex: _COMPLEX, Handle: _TEXT}.get(cls, _OTHER)
+        return TreeForm.LEAF
+    return {complex: TreeForm.COMPLEX, Handle: TreeForm.TEXT}.get(cls, TreeForm.OTHER)
 
 
 def _can_send(value: object, with_arrays: bool) -> bool:
     with suppress(TypeError, ValueError):
         kinds = set(map(type, flatten(value)[1]))
-        return all(with_arrays and _form_of(kind) == _LEAF for kind in kinds)
+        return all(with_arrays and _form_of(kind) == TreeForm.LEAF for kind in kinds)
     return False
 
 
 def _take_apart(value: Tree) -> tuple[int, Tree, classes.Tag | None]:
     if type(value) is Noted:
-        return _DICT, value, value.tag
+        return TreeForm.DICT, value, value.tag
     plain, tag = classes.take_apart(value, _can_send) or (value, None)
     cls: type = type(plain)
     return _plain_form_of(cls), plain, tag
@@ -103,8 +103,8 @@ ext.link(take_apart=_take_apart, restore=classes.restore)
 def _search(node: Skeleton, wanted: list[int]) -> str | None:
     if type(node) in (list, tuple) and len(node) == 2 and list(node) == wanted:
         return ""
-    if type(node) is list and node[0] in (_LIST, _TUPLE, _DICT, _ORDERED):
-        keyed = node[0] in (_DICT, _ORDERED)
+    if type(node) is list and node[0] in (TreeForm.LIST, TreeForm.TUPLE, *_KEYED):
+        keyed = node[0] in _KEYED
         for index, child in enumerate(node[2] if keyed else node[1]):
             if (rest := _search(child, wanted)) is not None:
                 return f"[{rebuild(node[1][index], ()) if keyed else index!r}]{rest}"
@@ -113,6 +113,6 @@ def _search(node: Skeleton, wanted: list[int]) -> str | None:
 
 def blame(error: Exception, doing: str, skeleton: Skeleton, leaf: int) -> Exception:
     """The same kind of error, saying where in the tree its leaf is."""
-    path = _search(skeleton, [_LEAF, leaf])
+    path = _search(skeleton, [TreeForm.LEAF, leaf])
     cls = next((c for c in (TypeError, ValueError) if isinstance(error, c)), type(error))
     return cls(f"cannot {doing} the value{f' at {path}' if path else ''}: {error}")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from enum import IntEnum
-from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypedDict, overload
+from typing import Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypedDict, overload
 
 from xipc.backend import EntryPoints, NativeCall, Walk
 from xipc.memory.dtypes import DType
@@ -11,7 +11,13 @@ from xipc.memory.frameworks import Framework
 from xipc.memory.layout import Layout
 from xipc.runtime import lifetime
 from xipc.runtime.context import Context
-from xipc.runtime.hints import Data
+from xipc.runtime.hints import AnyArray, Data, Tree
+from xipc.runtime.retirer import Retirement
+from xipc.sharing.exporting.adopted import Located, Offered
+from xipc.sharing.exporting.registry import Export
+from xipc.sharing.protocol.handle import Handle
+from xipc.sharing.protocol.messages import Skeleton
+from xipc.sync.fence import Fence
 from xipc.transfer.intake import Room
 
 class _Deadline(Protocol):
@@ -221,9 +227,9 @@ class Timeline:
 
 class Retirer:
     held: int
-    def put(self, retirement: object, /) -> None: ...
+    def put(self, retirement: Retirement, /) -> None: ...
     def keep(self, stream: StreamRef, kept: object, /) -> None: ...
-    def follow(self, back: Callable[[Any], object], /) -> None:
+    def follow(self, back: Callable[[Retirement], object], /) -> None:
         """Wait until some items are through, and pass those that were `put` to `back`."""
     def stop(self, within: float, /) -> None: ...
 
@@ -235,6 +241,12 @@ def driver_may_stall() -> bool:
     """Whether another thread is inside such a call."""
 
 # sharing/
+
+_Keepers: TypeAlias = list[object]
+_BareRecord: TypeAlias = tuple[
+    object, bool, bytes, list[Offered], _Keepers, Sequence[tuple[Fence, Offered]]
+]
+"""An export's owner, `once`, grant, allocations, what keeps its tensors' memory, and its fences."""
 
 class Claim:
     grant: bytes
@@ -254,7 +266,7 @@ class Table:
         """Open an entry, and give its secret. `None` if there is no room."""
     def set_record(self, secret: bytes, export: object, /) -> bool:
         """`None` frees the entry. The result is whether that secret still had it."""
-    def bare_records(self) -> list[tuple[bytes, tuple[Any, ...]]]: ...
+    def bare_records(self) -> list[tuple[bytes, _BareRecord]]: ...
     def close(self, secret: bytes, /) -> None: ...
     def reserve(self, secret: bytes, /) -> bool:
         """Claim a `once` export for a lease that goes over the socket."""
@@ -265,7 +277,7 @@ class Table:
     def has_leases(self, column: int, /) -> bool: ...
     def open_column(self, column: int, /) -> int: ...
     def clear(self, column: int, /) -> None: ...
-    def changes(self) -> list[Any]: ...
+    def changes(self) -> list[Export]: ...
     def await_changes(self) -> bool:
         """False once it has been stopped."""
     def stop(self) -> bool:
@@ -277,22 +289,25 @@ class Exporter:
         context: object,
         device: _Device,
         exchange: Exchange,
-        known: dict[int, Any],
-        locate: Callable[[int, int], object],
+        known: dict[int, Located],
+        locate: Callable[[int, int], Located | None],
         fences: Callable[[lifetime.StreamRef], object],
         /,
     ) -> None: ...
-    def describe(self, skeleton: object, leaves: list[object], /) -> tuple[Any, ...] | None: ...
+    def describe(
+        self, skeleton: object, leaves: list[object], /
+    ) -> tuple[object, list[Offered], _Keepers, lifetime.StreamRef] | None:
+        """The manifest, its allocations, their keepers, and the tensors' stream."""
     def export(
         self,
         table: Table,
-        make_handle: Callable[[bytes], object],
+        make_handle: Callable[[bytes], Handle],
         owner: object,
         skeleton: object,
         leaves: list[object],
         once: bool,
         /,
-    ) -> Any: ...
+    ) -> Handle | None: ...
 
 class MappedRegion:
     address: int
@@ -313,7 +328,7 @@ class Importer:
         retirer: Retirer,
         mappings: dict[int, MappedRegion],
     ) -> None: ...
-    def import_(self, secret: bytes, timeout: _Timeout, /) -> Any:
+    def import_(self, secret: bytes, timeout: _Timeout, /) -> Tree:
         """The exported tree; or `None`, with nothing taken, if Python must import it."""
 
 def book_imports() -> None: ...
@@ -324,8 +339,8 @@ def any_unbooked() -> bool: ...
 def measure(
     dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None, /
 ) -> tuple[object, ...]: ...
-def flatten(root: object, /) -> tuple[Any, list[Any]]: ...
-def rebuild(skeleton: Any, leaves: Sequence[object], /) -> Any: ...
+def flatten(root: Tree, /) -> tuple[Skeleton, list[AnyArray]]: ...
+def rebuild(skeleton: Skeleton, leaves: Sequence[object], /) -> Tree: ...
 def copy_on_cpu(dst: int, src: int, nbytes: int, walk: Walk, /) -> None: ...
 def make_capsule(
     versioned: bool, owner: object, ptr: int, device: _Device, layout: Layout, flags: int, /
@@ -342,14 +357,14 @@ class Exchange:
         streams: dict[tuple[Context, int], lifetime.StreamRef],
         current_stream: Callable[[Context], StreamRef],
         in_inference_mode: Callable[[], bool],
-        note_written: Callable[[list[Any]], object],
+        note_written: Callable[[list[AnyArray]], object],
         /,
     ) -> None: ...
-    def make(self, owner: object, ptr: int, device: _Device, layout: Layout, /) -> Any:
+    def make(self, owner: object, ptr: int, device: _Device, layout: Layout, /) -> AnyArray:
         """`None` if the framework cannot take that layout as it is."""
     def stream(self, device: _Device, /) -> int: ...
     def read(self, tensor: object, /) -> _Tensor: ...
-    def note_written(self, tensors: list[Any], /) -> None: ...
+    def note_written(self, tensors: list[AnyArray], /) -> None: ...
     def scan(self, tensors: tuple[object, ...], /) -> bytes | None:
         """Equal exactly when the tensors have the same addresses and layouts, if all are plain."""
 
@@ -361,11 +376,11 @@ def pack(
     room: Room,
     retirer: Retirer,
     convert: Callable[[Layout], tuple[Layout, int]],
-    spare: Callable[[Any, lifetime.StreamRef], bool],
+    spare: Callable[[AnyArray, lifetime.StreamRef], bool],
     /,
 ) -> tuple[list[str], list[Layout], list[int], list[object]]: ...
 def encode_meta(meta: object, body_bytes: int, room: int = ..., /) -> bytes: ...
-def decode_meta(encoded: bytes, /) -> Any: ...
+def decode_meta(encoded: bytes, /) -> Tree: ...
 
 class Route:
     maker: Framework | None
@@ -463,14 +478,14 @@ class Sending:
         stream: object,
         timeout: _Timeout,
         /,
-    ) -> AbstractContextManager[Any]: ...
+    ) -> AbstractContextManager[AnyArray]: ...
     def set_members(self, members: tuple[ReceiverRow, ...], /) -> bool: ...
     def ring_bells(self) -> None: ...
     def end(self, cleanly: bool, /) -> None: ...
 
 class Message(Generic[Data]):
     data: Data
-    meta: Any
+    meta: Tree
     @property
     def seq(self) -> int: ...
     def __enter__(self) -> Self: ...
@@ -527,7 +542,7 @@ class ItemMemory:
         layouts: Sequence[Layout],
         offsets: Sequence[int],
         /,
-    ) -> list[Any] | None: ...
+    ) -> list[AnyArray] | None: ...
 
 class _Counts:
     phase: int

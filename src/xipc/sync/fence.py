@@ -3,11 +3,11 @@
 import threading
 from collections import deque
 
+from xipc._native import ext
 from xipc.backend.errors import PeerLostError
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
-from xipc._native import ext
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import IDLE, Job
 from xipc.sync.timeline import Timeline

@@ -13,12 +13,12 @@ from functools import cache, wraps
 from multiprocessing.pool import Pool
 from multiprocessing.queues import JoinableQueue, Queue
 
+from xipc._native import ext
 from xipc.integrations.torch.places import gpu_of, supported_torch
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
 from xipc.runtime.hints import Foreign
-from xipc._native import ext
 from xipc.runtime.lifetime import StreamMarker, StreamRef, follow
 from xipc.sync.stream import Stream, ref_of
 

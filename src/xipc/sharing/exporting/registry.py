@@ -294,10 +294,10 @@ class Registry:
     def _book(self) -> None:
         with self.lock:
             table = self.table
-            for secret, (owner, once, *parts) in table.pages.bare_records() if table else ():
-                export = Export(
-                    Offer.of_record(*parts), owner, None, once, None, None, secret, table
-                )
+            for secret, record in table.pages.bare_records() if table else ():
+                owner, once, grant, allocations, keepers, fences = record
+                offer = Offer.of_record(grant, allocations, keepers, fences)
+                export = Export(offer, owner, None, once, None, None, secret, table)
                 self._by_secret[secret] = export
                 if not (table and table.pages.set_record(secret, export)):  # it has just ended
                     del self._by_secret[secret]

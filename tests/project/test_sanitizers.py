@@ -150,7 +150,7 @@ threads = [threading.Thread(target=copy) for _ in range(2)]
 def test_the_thread_sanitizer_is_watching(race_checked):
     found, _ = race_checked("-c", PLANTED_RACE)
     assert "data race" in found
-    assert "move_row" in found
+    assert "copy_row" in found
 
 
 def test_the_c_module_has_no_data_race(race_checked):

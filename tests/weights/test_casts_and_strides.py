@@ -20,21 +20,14 @@ FLOATS = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 def set_abilities(dev, engine):
     driver = dev._context.driver
-    if engine == "a released kernel":
+    if engine == "no batch_move":
         driver.batch_moves, driver.batch_move = False, None
-        driver.batch_copy = lambda pieces: type(driver).batch_move(driver, moves_of(pieces))
     if engine == "no kernel":
         driver.load_batch_copy = lambda: False
-    assert Packer(dev._context)._batches == (engine in ("the kernel", "a released kernel"))
+    assert Packer(dev._context)._batches == (engine == "the kernel")
 
 
-def moves_of(pieces):
-    from xipc.backend.walks import as_move
-
-    return list(map(as_move, pieces))
-
-
-@pytest.fixture(scope="module", params=["the kernel", "a released kernel", "no kernel", "host"])
+@pytest.fixture(scope="module", params=["the kernel", "no batch_move", "no kernel", "host"])
 def mover(request):
     peer = Peer("host") if request.param == "host" else Peer("cuda", standins.cuda())
     peer.run(set_abilities, peer.dev, request.param)

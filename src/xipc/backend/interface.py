@@ -92,7 +92,7 @@ class Strided(NamedTuple):
 
 
 Piece: TypeAlias = tuple[int, int, int, Strided | None]
-"""One copy of a batch: `dst`, `src`, `nbytes`, and the strides if a side is not contiguous."""
+"""`dst`, `src`, `nbytes`, and any strides. It is public, but xipc passes only `Move`s."""
 
 
 class Walk(NamedTuple):
@@ -243,7 +243,7 @@ class Driver(ABC):
     destroy_stalls: bool = False
     """`destroy_stream` waits for other streams, so the core puts it off as it does such frees."""
     batch_moves: bool = False
-    """The driver has `batch_move` too, whenever it has `batch_copy`."""
+    """The driver has `batch_move`, once `load_batch_copy` has succeeded."""
     why_no_batch_copy: str | None = None
     """For `xipc doctor`, once `load_batch_copy` has failed."""
 
@@ -343,15 +343,11 @@ class Driver(ABC):
         """Do the slow part of `load_batch_copy`, which holds up new stream waits while it runs."""
 
     def load_batch_copy(self) -> bool:
-        """Get `batch_copy` ready, and say whether there is one. Called with no stream waiting."""
+        """Get `batch_move` ready, and say whether it is. Called with no stream waiting."""
         return False
 
-    def batch_copy(self, pieces: Sequence[Piece]) -> Batch:
-        """Prepare copies within this device, none of them empty, to be enqueued as one, often."""
-        raise NotImplementedError
-
     def batch_move(self, moves: Sequence[Move]) -> Batch:
-        """Like `batch_copy`, for copies that may cast, and may have strides on both sides."""
+        """Prepare copies within this device, none of them empty, to be enqueued as one, often."""
         raise NotImplementedError
 
     def launch_few_copies(self) -> NativeCall | None:

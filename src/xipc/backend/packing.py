@@ -13,9 +13,8 @@ from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 from xipc.backend.errors import XipcError
-from xipc.backend.interface import Batch, Driver, Move, NativeCall, Piece, Walk
+from xipc.backend.interface import Batch, Driver, Move, NativeCall, Walk
 from xipc.backend.packing_check import Later, check_against_the_cpu
-from xipc.backend.walks import as_move
 
 _KERNEL = Path(__file__).with_name("packing.cu")
 
@@ -100,9 +99,6 @@ class PackingDriver(Driver):
 
     def load_batch_copy(self) -> bool:
         return self._kernel is not None
-
-    def batch_copy(self, pieces: Sequence[Piece]) -> Batch:
-        return self.batch_move(list(map(as_move, pieces)))
 
     def batch_move(self, moves: Sequence[Move]) -> Batch:
         assert self._kernel is not None

@@ -42,12 +42,10 @@ def _casts() -> list[Move]:
     return moves
 
 
-def check_against_the_cpu(
-    driver: Driver, prepare: Prepare, most: int, later: Later, casts: bool = True
-) -> None:
+def check_against_the_cpu(driver: Driver, prepare: Prepare, most: int, later: Later) -> None:
     """`most` pieces more than fill a table, so that its last words are tried too."""
     small: list[Move] = [(_SMALL_AT + 3 * i, 3 * i, 3, None) for i in range(most)]
-    many = [*_PLAIN, *_STRIDED, *small, *(_casts() if casts else ())]
+    many = [*_PLAIN, *_STRIDED, *small, *_casts()]
     held = ctypes.create_string_buffer(hashlib.shake_128().digest(_AREA) + bytes(2 * _AREA))
     host = ctypes.addressof(held)
     stream = driver.create_stream()

@@ -2,11 +2,12 @@
 
 import ctypes
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
 from xipc._native import ext
 from xipc.backend import Move, Walk
-from xipc.backend.walks import batch_of, can_batch, dense_strides
 from xipc.memory import casts
 from xipc.memory.dtypes import DType
 from xipc.memory.layout import Layout
@@ -59,7 +60,7 @@ class Packer:
     def _load(self) -> None:
         def load() -> None:
             driver = self._context.driver
-            self._batches = driver.load_batch_copy()
+            self._batches = driver.load_batch_copy() and driver.batch_moves
             self._context.trim_later()  # whatever it has left over
             if self._batches and (launch := driver.launch_few_copies()):
                 set_launch(self._context.calls, launch)
@@ -101,17 +102,17 @@ class Moves:
     def __init__(self, context: Context, runs: Sequence[Run], inward: bool, batches: bool) -> None:
         self._inward, self.holds_the_caller = inward, False
         self._singles: list[tuple[bool, Move]] = []
-        moves, driver = [], context.driver
+        moves = []
         for run in runs:
             move, view = _move_of(run, inward), run.view
             if batches and view.context is context:
                 walk = move[3]
-                if (_is_aligned(move, walk) and can_batch(driver, move)) if walk else len(runs) > 1:
+                if _is_aligned(move, walk) if walk else len(runs) > 1:
                     moves.append(move)
                     continue
             self._singles.append((view.context.dlpack_device == CPU, move))
             self.holds_the_caller |= bool(move[3]) or _holds_the_caller(view, context, batches)
-        self._batch = batch_of(driver, moves) if moves else None
+        self._batch = context.driver.batch_move(moves) if moves else None
 
     def enqueue(self, stream: StreamRef, base: int, deadline: Deadline) -> None:
         must_finish = self.holds_the_caller and not stream.inline
@@ -155,6 +156,10 @@ def _is_aligned(move: Move, walk: Walk) -> bool:
     return not (walk.casts and (move[0] % walk.itemsize or move[1] % walk.src_itemsize))
 
 
+def _dense_strides(itemsize: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(accumulate(shape[:0:-1], mul, initial=itemsize))[::-1]
+
+
 def _through_the_host(
     stream: StreamRef, dst: int, src: int, nbytes: int, walk: Walk, to_cpu: bool, from_cpu: bool
 ) -> None:
@@ -169,7 +174,7 @@ def _through_the_host(
         ptr: int, strides: tuple[int, ...], itemsize: int, read: bool
     ) -> tuple[int, int, int]:
         """Stage one side on the host. Returns the staged address, the real one, and the size."""
-        if strides == dense_strides(itemsize, walk.shape):
+        if strides == _dense_strides(itemsize, walk.shape):
             low, size = walk.first * itemsize, nbytes // walk.itemsize * itemsize
         else:
             ends = [(n - 1) * stride for n, stride in zip(walk.shape, strides, strict=True)]

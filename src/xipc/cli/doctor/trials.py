@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 import xipc
 from xipc.backend import Driver
 from xipc.backend.packing_check import check_against_the_cpu
-from xipc.backend.walks import batch_of
 from xipc.contract.peer import Peer, PeerDiedError
 from xipc.contract.probes import driver_exports, filled, pattern, streams_can_wait
 from xipc.device import context_in
@@ -161,9 +160,8 @@ def _in_a_peer(pair: _Pair, trial: Callable[[xipc.Device], _Outcome]) -> _Outcom
 
 def _try_the_kernel(dev: xipc.Device) -> _Outcome:
     driver = context_in(dev).driver
-    if driver.load_batch_copy():
-        prepare = partial(batch_of, driver)
-        check_against_the_cpu(driver, prepare, 1000, operator.call, driver.batch_moves)
+    if driver.load_batch_copy() and driver.batch_moves:
+        check_against_the_cpu(driver, driver.batch_move, 1000, operator.call)
         return PASSED, None
     return (PLAIN_COPIES, driver.why_no_batch_copy) if driver.why_no_batch_copy else ("", None)
 

@@ -1,4 +1,4 @@
-"""What `multiprocessing` pickles in place of a tensor or a storage. See docs/formats.md."""
+"""What `multiprocessing` pickles in place of a tensor or a storage."""
 
 import io
 from collections.abc import Callable

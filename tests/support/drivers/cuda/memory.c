@@ -23,8 +23,9 @@ Range *range_at(const void *ptr) {
 Range *add_range(char *base, size_t size, RangeKind kind, int ordinal) {
     Range *range = malloc(sizeof *range);
     unsigned access = kind == MAPPED ? 0 : kind == LEGACY || kind == POOLED ? 1u << ordinal : ~0u;
-    *range = (Range){ranges, base, size, kind, ordinal, -1, .readers = access, .writers = access,
-                     .id = ++last_id};
+    *range =
+        (Range){ranges,         base, size, kind, ordinal, -1, .readers = access, .writers = access,
+                .id = ++last_id};
     return ranges = range;
 }
 
@@ -92,8 +93,8 @@ int open_handle(const Handle *handle, int *fd) {
 }
 
 static Range *map_file(int fd, size_t size, RangeKind kind, int ordinal) {
-    Range *range = add_range(mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0), size, kind,
-                             ordinal);
+    Range *range =
+        add_range(mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0), size, kind, ordinal);
     range->fd = fd, range->inode = inode_of(fd);
     return range;
 }
@@ -113,7 +114,8 @@ static int import(char **out, const Handle *handle, RangeKind kind, Pool *pool) 
     int fd;
     TRY(open_handle(handle, &fd));
     for (Range *range = ranges; range && !pool; range = range->next)
-        if (range->imported && range->inode == handle->inode && range->readers == 1u << context->ordinal)
+        if (range->imported && range->inode == handle->inode &&
+            range->readers == 1u << context->ordinal)
             return close(fd), range->opens++, *out = range->base, OK;
     Range *range = map_file(fd, handle->size, kind, ordinal_of(handle->physical));
     close(fd);
@@ -135,10 +137,14 @@ static int release(char *ptr, int imported) {
 }
 
 int cuMemAlloc(char **out, size_t size) { return allocate(out, size, LEGACY, NULL); }
-int cuMemAllocManaged(char **out, size_t size, int flags) { return allocate(out, size, MANAGED, NULL); }
+int cuMemAllocManaged(char **out, size_t size, int flags) {
+    return allocate(out, size, MANAGED, NULL);
+}
 int cuMemFree(char *ptr) { return release(ptr, 0); }
 int cuIpcCloseMemHandle(char *ptr) { return release(ptr, 1); }
-int cuIpcOpenMemHandle(char **out, Handle handle, int flags) { return import(out, &handle, LEGACY, NULL); }
+int cuIpcOpenMemHandle(char **out, Handle handle, int flags) {
+    return import(out, &handle, LEGACY, NULL);
+}
 
 int cuIpcGetMemHandle(Handle *handle, char *ptr) {
     ENTER_CONTEXT;
@@ -253,7 +259,18 @@ int cuMemGetAddressRange(char **base, size_t *size, char *ptr) {
 }
 
 int cuPointerGetAttribute(void *out, int attribute, char *ptr) {
-    enum { TYPE = 2, ID = 7, IS_MANAGED, ORDINAL, LEGACY_IPC, START, SIZE, HANDLE_TYPES = 14, RDMA, POOL = 17 };
+    enum {
+        TYPE = 2,
+        ID = 7,
+        IS_MANAGED,
+        ORDINAL,
+        LEGACY_IPC,
+        START,
+        SIZE,
+        HANDLE_TYPES = 14,
+        RDMA,
+        POOL = 17
+    };
     ENTER;
     Range *range = range_at(ptr);
     if (!range) return INVALID_VALUE;

@@ -109,20 +109,20 @@ int enqueue_unmap(Stream *stream, void *base, size_t size);
 
 static inline void unlock_on_exit(int *unused) { pthread_mutex_unlock(&lock); }
 
-#define TRY(call) \
-    do { \
-        int error_ = (call); \
-        if (error_) return error_; \
+#define TRY(call)                                                                                  \
+    do {                                                                                           \
+        int error_ = (call);                                                                       \
+        if (error_) return error_;                                                                 \
     } while (0)
 
 /* Holds the lock to the end of the function. */
-#define ENTER \
-    TRY(ready()); \
+#define ENTER                                                                                      \
+    TRY(ready());                                                                                  \
     __attribute__((cleanup(unlock_on_exit))) int held_ = pthread_mutex_lock(&lock)
 
-#define ENTER_CONTEXT \
-    ENTER; \
-    Context *context = current(); \
+#define ENTER_CONTEXT                                                                              \
+    ENTER;                                                                                         \
+    Context *context = current();                                                                  \
     if (!context) return INVALID_CONTEXT
 
 #endif

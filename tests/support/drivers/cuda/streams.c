@@ -155,7 +155,8 @@ static int one_queue(void) {
 static int ordered_with(const Stream *one, const Stream *other) {
     const Stream *legacy = one->context->default_stream;
     return one != other && one->context == other->context &&
-           (one_queue() || (one == legacy && other->blocking) || (other == legacy && one->blocking));
+           (one_queue() || (one == legacy && other->blocking) ||
+            (other == legacy && one->blocking));
 }
 
 static int enqueue(Stream *stream, Work work) {
@@ -206,7 +207,8 @@ static int follow(Stream *stream, int wait) {
     TRY(unsafe_in_capture());
     /* The default stream answers for the streams that are ordered with it, but not the reverse. */
     for (Stream *other = streams; other; other = other->next) {
-        int covered = stream == stream->context->default_stream && other->context == stream->context && other->blocking;
+        int covered = stream == stream->context->default_stream &&
+                      other->context == stream->context && other->blocking;
         if (other != stream && !covered) continue;
         if (wait) drain(other);
         else if (other->first) return NOT_READY;
@@ -216,7 +218,8 @@ static int follow(Stream *stream, int wait) {
 
 int cuStreamGetFlags(Stream *stream, unsigned *flags) {
     ENTER;
-    if (!is_default(stream) && stream->capturing) return stream->invalidated = 1, CAPTURE_UNSUPPORTED;
+    if (!is_default(stream) && stream->capturing)
+        return stream->invalidated = 1, CAPTURE_UNSUPPORTED;
     return *flags = !is_default(stream) && !stream->blocking, OK;
 }
 
@@ -257,11 +260,13 @@ int cuModuleGetFunction(size_t *out, const char *ptx, const char *name) {
     return found ? (*out = (size_t)atoi(strchr(found, '[') + 1), OK) : NOT_FOUND;
 }
 
-int cuLaunchKernel(void *kernel, unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned ty,
-                   unsigned tz, unsigned shared, Stream *stream, void **arguments, void **extra) {
+int cuLaunchKernel(void *kernel, unsigned blocks, unsigned y, unsigned z, unsigned threads,
+                   unsigned ty, unsigned tz, unsigned shared, Stream *stream, void **arguments,
+                   void **extra) {
     ENTER_CONTEXT;
     void *table = memcpy(malloc((size_t)kernel), arguments[0], (size_t)kernel);
-    return blocks ? enqueue(stream, (Work){.type = KERNEL, .value = blocks, .staging = table}) : INVALID_VALUE;
+    return blocks ? enqueue(stream, (Work){.type = KERNEL, .value = blocks, .staging = table})
+                  : INVALID_VALUE;
 }
 
 static int word_operation(Stream *stream, Work work) {
@@ -281,8 +286,9 @@ int cuStreamWaitValue64(Stream *stream, char *ptr, uint64_t value, unsigned flag
 }
 
 static int new_event(Event **out, int fd, int ordinal) {
-    Progress *progress = fd < 0 ? calloc(1, sizeof *progress)
-                                : mmap(NULL, sizeof *progress, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    Progress *progress =
+        fd < 0 ? calloc(1, sizeof *progress)
+               : mmap(NULL, sizeof *progress, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     *out = malloc(sizeof **out);
     return **out = (Event){progress, fd, 1, fd >= 0, ordinal}, OK;
 }
@@ -307,7 +313,8 @@ int cuEventRecord(Event *event, Stream *stream) {
     if (stream->context->ordinal != event->ordinal) return INVALID_HANDLE;
     if ((event->captured = stream->capturing)) return event->stream = stream, OK;
     uint64_t number = atomic_fetch_add(&event->progress->recorded, 1) + 1;
-    TRY(enqueue(stream, (Work){NULL, RECORD, &event->progress->reached, .value = number, .event = event}));
+    TRY(enqueue(stream,
+                (Work){NULL, RECORD, &event->progress->reached, .value = number, .event = event}));
     return event->stream = stream, event->position = stream->submitted, OK;
 }
 
@@ -321,9 +328,11 @@ int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
     ENTER;
     if (event->captured) return ruin_capture(event); /* stricter: the real one joins the capture */
     if (!event->shared && event->stream)
-        return enqueue(stream, (Work){NULL, AWAIT, &event->stream->finished, .value = event->position});
+        return enqueue(stream,
+                       (Work){NULL, AWAIT, &event->stream->finished, .value = event->position});
     uint64_t number = atomic_load(&event->progress->recorded);
-    return enqueue(stream, (Work){NULL, AWAIT, &event->progress->reached, .value = number, .event = event});
+    return enqueue(stream,
+                   (Work){NULL, AWAIT, &event->progress->reached, .value = number, .event = event});
 }
 
 int cuEventQuery(Event *event) {
@@ -357,7 +366,7 @@ static int is_capturing(Stream *stream, int *status) {
     return *status = stream->capturing + stream->invalidated, OK;
 }
 
-/* A test's way to hold back a relaxed thread on either side of this call, as the scheduler might. */
+/* Lets a test hold back a relaxed thread on either side of this call, as the scheduler might. */
 void (*standin_around_capture_query)(Stream *stream, int answered);
 
 int cuStreamIsCapturing(Stream *stream, int *status) {
@@ -384,7 +393,9 @@ int cuStreamEndCapture(Stream *stream, Work **graph) {
     return (*graph = calloc(1, sizeof **graph))->next = stream->captured, OK;
 }
 
-int cuGraphInstantiateWithFlags(Work **out, Work *graph, uint64_t flags) { return *out = graph, OK; }
+int cuGraphInstantiateWithFlags(Work **out, Work *graph, uint64_t flags) {
+    return *out = graph, OK;
+}
 
 int cuGraphLaunch(Work *graph, Stream *stream) {
     ENTER;

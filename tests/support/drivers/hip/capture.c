@@ -1,4 +1,5 @@
-/* Graph capture, and events, which ROCm ties to it. There are no IPC events: ROCm's are defective. */
+/* Graph capture, and events, which ROCm ties to it.
+ * There are no IPC events: ROCm's are defective. */
 #include "forward.h"
 
 enum { GLOBAL, THREAD_LOCAL, RELAXED };
@@ -35,7 +36,9 @@ int is_capturing(void *stream) {
     return *capture_of(stream) != NULL;
 }
 
-HIP(hipStreamIsCapturing, (void *stream, int *status), stream, status) { return CUDA(cuStreamIsCapturing, stream, status); }
+HIP(hipStreamIsCapturing, (void *stream, int *status), stream, status) {
+    return CUDA(cuStreamIsCapturing, stream, status);
+}
 
 HIP(hipStreamBeginCapture, (void *stream, int mode), stream, mode) {
     LOCK;
@@ -54,7 +57,8 @@ HIP(hipStreamEndCapture, (void *stream, void **graph), stream, graph) {
 }
 
 int hipThreadExchangeStreamCaptureMode(int *mode) {
-    return *mode < 0 || *mode > RELAXED ? INVALID_VALUE : CUDA(cuThreadExchangeStreamCaptureMode, mode);
+    return *mode < 0 || *mode > RELAXED ? INVALID_VALUE
+                                        : CUDA(cuThreadExchangeStreamCaptureMode, mode);
 }
 
 /* Before 7.15 a write ignores a capture, and follows the work that the stream really has. */

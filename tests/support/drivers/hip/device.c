@@ -66,7 +66,8 @@ int enter(void) {
 
 /* hip-python raises on a code that HIP does not have. */
 static int translate(int error) {
-    static const int shared[] = {0, 1, 2, 17, 100, 101, 200, 201, 304, 400, 500, 600, 700, 704, 712, 713, 801, 900, 901, 905, 906, 907};
+    static const int shared[] = {0,   1,   2,   17,  100, 101, 200, 201, 304, 400, 500,
+                                 600, 700, 704, 712, 713, 801, 900, 901, 905, 906, 907};
     for (size_t i = 0; i < sizeof shared / sizeof *shared; i++)
         if (shared[i] == error) return error;
     return 999;

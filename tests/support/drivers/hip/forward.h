@@ -76,26 +76,26 @@ int is_capturing(void *stream);
 int write_beside_capture(void *stream, char *ptr, uint64_t value);
 
 /* Calls CUDA through a pointer with no prototype, so every argument must have its exact type. */
-#define CUDA(name, ...) \
-    ({ \
-        static int (*function_)(); \
-        if (!function_) function_ = cuda_function(#name); \
-        function_(__VA_ARGS__); \
+#define CUDA(name, ...)                                                                            \
+    ({                                                                                             \
+        static int (*function_)();                                                                 \
+        if (!function_) function_ = cuda_function(#name);                                          \
+        function_(__VA_ARGS__);                                                                    \
     })
 
 /* Defines a HIP call. Its body runs in the current device's context, and returns an error. */
-#define HIP(name, parameters, ...) \
-    static int name##_body parameters; \
-    int name parameters { \
-        int error = enter(); \
-        return error ? error : leave(name##_body(__VA_ARGS__)); \
-    } \
+#define HIP(name, parameters, ...)                                                                 \
+    static int name##_body parameters;                                                             \
+    int name parameters {                                                                          \
+        int error = enter();                                                                       \
+        return error ? error : leave(name##_body(__VA_ARGS__));                                    \
+    }                                                                                              \
     static int name##_body parameters
 
-#define TRY(call) \
-    do { \
-        int error_ = (call); \
-        if (error_) return error_; \
+#define TRY(call)                                                                                  \
+    do {                                                                                           \
+        int error_ = (call);                                                                       \
+        if (error_) return error_;                                                                 \
     } while (0)
 
 #define GRANULARITY 4096

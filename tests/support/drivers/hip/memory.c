@@ -66,13 +66,15 @@ static int release(Object *object, const char *call) {
 HIP(hipFree, (char *ptr), ptr) {
     Object *object = object_at(ptr);
     if (!object || object->base != ptr) return INVALID_VALUE;
-    if (object->type != DEVICE && object->type != MANAGED && object->type != SIGNAL) return INVALID_VALUE;
+    if (object->type != DEVICE && object->type != MANAGED && object->type != SIGNAL)
+        return INVALID_VALUE;
     return release(object, "hang in hipFree");
 }
 
 HIP(hipIpcGetMemHandle, (Handle *handle, char *ptr), handle, ptr) {
     Object *object = object_at(ptr);
-    if (object && object->type == MAPPED) crash("crash the kernel's driver: hipIpcGetMemHandle on VMM");
+    if (object && object->type == MAPPED)
+        crash("crash the kernel's driver: hipIpcGetMemHandle on VMM");
     if (!object || object->type != DEVICE) return INVALID_VALUE;
     return CUDA(cuIpcGetMemHandle, handle, object->base) ? INVALID_VALUE : OK;
 }
@@ -115,7 +117,8 @@ static Object *take_cached(void *pool, size_t size) {
     return object;
 }
 
-HIP(hipMallocFromPoolAsync, (char **out, size_t size, void *pool, void *stream), out, size, pool, stream) {
+HIP(hipMallocFromPoolAsync, (char **out, size_t size, void *pool, void *stream), out, size, pool,
+    stream) {
     Object *object = take_cached(pool, size);
     if (object) return *out = object->base, OK;
     TRY(allocate(out, size, 0));
@@ -129,7 +132,8 @@ HIP(hipFreeAsync, (char *ptr, void *stream), ptr, stream) {
 }
 
 HIP(hipMemPoolTrimTo, (void *pool, size_t keep), pool, keep) {
-    for (Object *object; (object = take_cached(pool, 0));) TRY(release(object, "hang in hipMemPoolTrimTo"));
+    for (Object *object; (object = take_cached(pool, 0));)
+        TRY(release(object, "hang in hipMemPoolTrimTo"));
     return OK;
 }
 

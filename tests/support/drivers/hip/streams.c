@@ -7,7 +7,8 @@ static int any_wait_pending(int blocking_only) {
     for (Object *object = objects; object; object = object->next)
         for (struct Wait *wait = object->waits; wait; wait = wait->next)
             pending |= (!blocking_only || wait->blocking) &&
-                       __atomic_load_n((uint64_t *)(object->base + wait->offset), __ATOMIC_SEQ_CST) < wait->value;
+                       __atomic_load_n((uint64_t *)(object->base + wait->offset),
+                                       __ATOMIC_SEQ_CST) < wait->value;
     pthread_mutex_unlock(&lock);
     return pending;
 }
@@ -36,26 +37,33 @@ static void note_wait(Object *object, size_t offset, uint64_t value, void *strea
     pthread_mutex_unlock(&lock);
 }
 
-HIP(hipStreamWaitValue64, (void *stream, char *ptr, uint64_t value, unsigned flags, uint64_t mask), stream, ptr, value, flags, mask) {
+HIP(hipStreamWaitValue64, (void *stream, char *ptr, uint64_t value, unsigned flags, uint64_t mask),
+    stream, ptr, value, flags, mask) {
     const char *packets = getenv("GPU_STREAMOPS_CP_WAIT");
     Object *object = object_at(ptr);
     if (!object || (packets && *packets == '1' && object->type != SIGNAL)) return INVALID_VALUE;
     if (flags) return NOT_SUPPORTED;
     if ((value & mask) != value) crash("hang: the mask hides the value");
     if (value >> 63) crash("compare unsigned, where CUDA compares signed");
-    if (version < VERSION(7, 15) && is_capturing(stream)) crash("wait now, instead of capturing the wait");
-    /* A captured wait holds up nothing yet, and asking CUDA for its stream's flags ruins the capture. */
-    if (object->host && !is_capturing(stream)) note_wait(object, (size_t)(ptr - object->base), value, stream);
+    if (version < VERSION(7, 15) && is_capturing(stream))
+        crash("wait now, instead of capturing the wait");
+    /* A captured wait holds up nothing yet, and asking CUDA for its stream's flags ruins the
+     * capture. */
+    if (object->host && !is_capturing(stream))
+        note_wait(object, (size_t)(ptr - object->base), value, stream);
     return CUDA(cuStreamWaitValue64, stream, ptr, value, 0u);
 }
 
-HIP(hipStreamWriteValue64, (void *stream, char *ptr, uint64_t value, unsigned flags), stream, ptr, value, flags) {
+HIP(hipStreamWriteValue64, (void *stream, char *ptr, uint64_t value, unsigned flags), stream, ptr,
+    value, flags) {
     if (!object_at(ptr)) return INVALID_VALUE;
     if (version < VERSION(7, 15)) return write_beside_capture(stream, ptr, value);
     return CUDA(cuStreamWriteValue64, stream, ptr, value, 0u);
 }
 
-HIP(hipStreamCreateWithFlags, (void **out, unsigned flags), out, flags) { return CUDA(cuStreamCreate, out, flags); }
+HIP(hipStreamCreateWithFlags, (void **out, unsigned flags), out, flags) {
+    return CUDA(cuStreamCreate, out, flags);
+}
 
 HIP(hipStreamGetFlags, (void *stream, unsigned *flags), stream, flags) {
     return stream ? CUDA(cuStreamGetFlags, stream, flags) : INVALID_VALUE;
@@ -80,17 +88,23 @@ HIP(hipStreamQuery, (void *stream), stream) {
 
 HIP(hipStreamSynchronize, (void *stream), stream) { return CUDA(cuStreamSynchronize, stream); }
 
-HIP(hipMemcpyAsync, (char *dst, char *src, size_t size, int kind, void *stream), dst, src, size, kind, stream) {
+HIP(hipMemcpyAsync, (char *dst, char *src, size_t size, int kind, void *stream), dst, src, size,
+    kind, stream) {
     return kind == 4 ? CUDA(cuMemcpyAsync, dst, src, size, stream) : NOT_SUPPORTED;
 }
 
 /* Its code objects are PTX, from the libhiprtc beside it. */
-HIP(hipModuleLoadData, (void **out, const char *image), out, image) { return CUDA(cuModuleLoadData, out, image); }
+HIP(hipModuleLoadData, (void **out, const char *image), out, image) {
+    return CUDA(cuModuleLoadData, out, image);
+}
 HIP(hipModuleGetFunction, (void **out, void *module, const char *name), out, module, name) {
     return CUDA(cuModuleGetFunction, out, module, name);
 }
 
-HIP(hipModuleLaunchKernel, (void *kernel, unsigned x, unsigned y, unsigned z, unsigned tx, unsigned ty, unsigned tz, unsigned shared, void *stream, void **arguments, void **extra), kernel, x, y, z, tx, ty, tz, shared, stream, arguments, extra) {
+HIP(hipModuleLaunchKernel,
+    (void *kernel, unsigned x, unsigned y, unsigned z, unsigned tx, unsigned ty, unsigned tz,
+     unsigned shared, void *stream, void **arguments, void **extra),
+    kernel, x, y, z, tx, ty, tz, shared, stream, arguments, extra) {
     if (getenv("FORWARD_HIP_IDLE_KERNELS")) return OK;
     return CUDA(cuLaunchKernel, kernel, x, y, z, tx, ty, tz, shared, stream, arguments, extra);
 }

@@ -25,25 +25,31 @@ static Reservation **reservation_at(const char *ptr) {
     return link;
 }
 
-static int wrap(Chunk **out, void *chunk) { return *(*out = malloc(sizeof **out)) = (Chunk){chunk, -1}, OK; }
+static int wrap(Chunk **out, void *chunk) {
+    return *(*out = malloc(sizeof **out)) = (Chunk){chunk, -1}, OK;
+}
 
-HIP(hipMemGetAllocationGranularity, (size_t *out, void *properties, int option), out, properties, option) {
+HIP(hipMemGetAllocationGranularity, (size_t *out, void *properties, int option), out, properties,
+    option) {
     return *out = GRANULARITY, OK;
 }
 
-HIP(hipMemCreate, (Chunk **out, size_t size, void *properties, uint64_t flags), out, size, properties, flags) {
+HIP(hipMemCreate, (Chunk **out, size_t size, void *properties, uint64_t flags), out, size,
+    properties, flags) {
     void *chunk;
     TRY(CUDA(cuMemCreate, &chunk, size, properties, flags));
     return wrap(out, chunk);
 }
 
 HIP(hipMemRelease, (Chunk *chunk), chunk) {
-    if (chunk->own_fd >= 0 && close(chunk->own_fd)) crash("close an fd that its caller has closed already");
+    if (chunk->own_fd >= 0 && close(chunk->own_fd))
+        crash("close an fd that its caller has closed already");
     TRY(CUDA(cuMemRelease, chunk->chunk));
     return free(chunk), OK;
 }
 
-HIP(hipMemExportToShareableHandle, (int *fd, Chunk *chunk, int type, uint64_t flags), fd, chunk, type, flags) {
+HIP(hipMemExportToShareableHandle, (int *fd, Chunk *chunk, int type, uint64_t flags), fd, chunk,
+    type, flags) {
     if (version < VERSION(6, 2)) return NOT_SUPPORTED;
     if (chunk->own_fd >= 0) return *fd = chunk->own_fd, OK;
     if (CUDA(cuMemExportToShareableHandle, fd, chunk->chunk, type, flags)) return INVALID_VALUE;
@@ -58,7 +64,8 @@ HIP(hipMemImportFromShareableHandle, (Chunk **out, intptr_t handle, int type), o
     if (version >= VERSION(7, 1) && !is_fd) return INVALID_VALUE;
     intptr_t fd = is_fd ? handle : *(int *)handle;
     void *chunk;
-    return CUDA(cuMemImportFromShareableHandle, &chunk, fd, type) ? INVALID_VALUE : wrap(out, chunk);
+    return CUDA(cuMemImportFromShareableHandle, &chunk, fd, type) ? INVALID_VALUE
+                                                                  : wrap(out, chunk);
 }
 
 HIP(hipMemRetainAllocationHandle, (Chunk **out, char *ptr), out, ptr) {
@@ -71,7 +78,8 @@ HIP(hipMemRetainAllocationHandle, (Chunk **out, char *ptr), out, ptr) {
     return wrap(out, chunk);
 }
 
-HIP(hipMemAddressReserve, (char **out, size_t size, size_t alignment, char *hint, uint64_t flags), out, size, alignment, hint, flags) {
+HIP(hipMemAddressReserve, (char **out, size_t size, size_t alignment, char *hint, uint64_t flags),
+    out, size, alignment, hint, flags) {
     TRY(CUDA(cuMemAddressReserve, out, size, alignment, hint, flags));
     Reservation *made = malloc(sizeof *made);
     pthread_mutex_lock(&lock);
@@ -91,13 +99,18 @@ HIP(hipMemAddressFree, (char *ptr, size_t size), ptr, size) {
     return CUDA(cuMemAddressFree, ptr, size);
 }
 
-/* Mapping runs on the null stream, needs an fd for a moment, and reports success even if it failed. */
-HIP(hipMemMap, (char *ptr, size_t size, size_t offset, Chunk *chunk, uint64_t flags), ptr, size, offset, chunk, flags) {
+/* Mapping runs on the null stream, needs an fd for a moment, and reports success even if it failed.
+ */
+HIP(hipMemMap, (char *ptr, size_t size, size_t offset, Chunk *chunk, uint64_t flags), ptr, size,
+    offset, chunk, flags) {
     if (!ptr || !chunk || !size || offset || flags) return INVALID_VALUE;
     await_waits("hang in hipMemMap", 1);
     pthread_mutex_lock(&lock);
     Reservation *range = *reservation_at(ptr);
-    if (range) (range->sizes = realloc(range->sizes, (range->parts + 1) * sizeof size))[range->parts] = size, range->parts++;
+    if (range)
+        (range->sizes = realloc(range->sizes, (range->parts + 1) * sizeof size))[range->parts] =
+            size,
+                                                                          range->parts++;
     pthread_mutex_unlock(&lock);
     const int spare = open("/", O_PATH | O_CLOEXEC);
     if (spare >= 0 && !close(spare) && !CUDA(cuMemMap, ptr, size, offset, chunk->chunk, flags))
@@ -125,13 +138,15 @@ static int size_passes(const char *ptr, size_t size) {
     if (version < VERSION(7, 0) || version >= VERSION(7, 11)) return 1;
     pthread_mutex_lock(&lock);
     const Reservation *range = *reservation_at(ptr);
-    for (size_t part = 0; range && part < range->parts && sum < size; part++) sum += range->sizes[part];
+    for (size_t part = 0; range && part < range->parts && sum < size; part++)
+        sum += range->sizes[part];
     pthread_mutex_unlock(&lock);
     return sum == size;
 }
 
 /* A chunk that has this access already is left alone. Any other is unmapped and mapped again. */
-HIP(hipMemSetAccess, (char *ptr, size_t size, const int *access, size_t count), ptr, size, access, count) {
+HIP(hipMemSetAccess, (char *ptr, size_t size, const int *access, size_t count), ptr, size, access,
+    count) {
     if (!size_passes(ptr, size)) return INVALID_VALUE;
     for (char *at = ptr; at < ptr + size;) {
         Object *object = object_at(at);
@@ -144,7 +159,8 @@ HIP(hipMemSetAccess, (char *ptr, size_t size, const int *access, size_t count), 
     return OK;
 }
 
-/* It asks about the allocation's first byte, and the one just past a mapping passes for part of it. */
+/* It asks about the allocation's first byte, and the one just past a mapping passes for part of it.
+ */
 HIP(hipMemGetAccess, (uint64_t *flags, void *location, char *ptr), flags, location, ptr) {
     Object *object = object_at(ptr);
     if (object && object->type != MAPPED) object = object_at(object->base - 1);

@@ -339,6 +339,7 @@ def test_a_repeated_transfer_follows_every_change_to_its_tensors(spawn, backend)
     assert transfer()
 
 
+@pytest.mark.asan
 def test_a_repeated_transfer_reads_no_tensor_again_and_keeps_none(dev, monkeypatch):
     import torch
 

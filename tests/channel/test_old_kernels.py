@@ -29,8 +29,9 @@ sys.exit(pytest.main(sys.argv[2:]))
 
 @pytest.mark.parametrize("error", [errno.ENOSYS, errno.EPERM], ids=["old", "forbidden"])
 def test_sleepers_are_woken_without_futex_waitv(python, error):
-    tests = ["-q", "--pyargs", "xipc.contract.test_waking", "--xipc-backend=host"]
+    cases = "xipc.contract.test_waking"
     if error == errno.EPERM:
-        tests += ["-k", "signals"]
+        cases += "::test_more_signals_than_one_system_call_can_watch_each_wake_their_own_task"
+    tests = ["-q", "--pyargs", cases, "--xipc-backend=host"]
     result = python("-c", WITHOUT_FUTEX_WAITV, str(error), *tests)
     assert result.returncode == 0, result.stdout + result.stderr

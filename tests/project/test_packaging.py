@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import standins
+from xipc.cli.doctor.suites import contract_files
 
 ROOT = Path(__file__).resolve().parents[2]
 BACKENDS = sorted(path.parent.name for path in ROOT.glob("src/xipc_*/pyproject.toml"))
@@ -94,9 +95,12 @@ def test_wheels_from_a_git_url_add_and_remove_backends(tmp_path, source, pytestc
     demo = venv.python("-m", "xipc", "demo", "--turns", "20", **standins.cuda())
     assert "Backend cuda" in demo
     left_out = [] if pytestconfig.getoption("--xipc-long") else MOSTLY_THE_CORES
-    rules = " and ".join(f"not test_{name}.py" for name in left_out)
-    options = ["-q", "-n3", "--xipc-backend=toy", "-k", rules]
-    contract = venv.python("-m", "pytest", *options, "--pyargs", "xipc.contract")
+    files = [path.stem.removeprefix("test_") for path in contract_files()]
+    assert set(left_out) < set(files)
+    cases = [f"xipc.contract.test_{name}" for name in files if name not in left_out]
+    options = ["-q", "-n3", "--dist=worksteal", "--xipc-backend=toy", "--pyargs"]
+    forked = {"PYTHONPATH": str(standins.SUPPORT / "plugins"), "PYTEST_PLUGINS": "forked_peers"}
+    contract = venv.python("-m", "pytest", *options, *cases, **forked)
     assert " passed" in contract
     venv.pip("uninstall", "-y", *built)
     assert venv.backends() == {"host"}

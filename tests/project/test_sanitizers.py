@@ -1,4 +1,7 @@
-"""The C module, under AddressSanitizer, UndefinedBehaviorSanitizer and ThreadSanitizer."""
+"""The C module, under AddressSanitizer, UndefinedBehaviorSanitizer and ThreadSanitizer.
+
+The markers in xipc.contract.plugin choose the cases.
+"""
 
 import importlib.util
 import os
@@ -14,6 +17,7 @@ from filelock import FileLock
 import standins
 
 TESTS = Path(__file__).resolve().parents[1]
+CONTRACT = TESTS.parent / "src/xipc/contract"
 NATIVE = TESTS.parent / "src/xipc/_native"
 SOURCES = sorted(NATIVE.rglob("*.c"))
 # Every interpreter that the tests start takes this build in place of the installed one.
@@ -84,34 +88,40 @@ def test_the_sanitizers_are_watching(python, sanitized, fault, finding):
     assert finding in reports(sanitized) + result.stderr
 
 
-CONTRACT = ["--pyargs", "xipc.contract"]
-TABLE = [TESTS / f"sharing/test_{name}.py" for name in ("export_table", "fuzz")]
-QUEUES = [TESTS / "queue/test_queue_pages.py", TESTS / "queue/test_queue_model.py", "--pyargs"]
-QUEUES += ["xipc.contract.test_queues", "xipc.contract.test_requests"]
-IN_C = "imitation and (crosses or once_and or outlasts or busy or passed_on or altered)"
-MOVES = "(refill_it and publish) or (any_run and host)"
-FILES = [TESTS / f"sharing/test_{name}.py" for name in ("dlpack", "fuzz", "frameworks")]
-FILES += [TESTS / "channel/test_channels.py"]
-FILES += [TESTS / "weights/test_weights.py", TESTS / "weights/test_casts_and_strides.py"]
+def files_with(marker, *folders):
+    """Finding them as text spares a sanitized pytest the import of every other file."""
+    files = [path for folder in folders for path in sorted(folder.rglob("test_*.py"))]
+    marked = [path for path in files if f"pytest.mark.{marker}" in path.read_text()]
+    assert marked, f"no test has the marker {marker}"
+    return marked
+
+
+def assert_clean(found, result):
+    assert (found, result.returncode) == ("", 0), result.stdout + result.stderr
+    assert " passed" in result.stdout.splitlines()[-1], f"it skipped all:\n{result.stdout}"
+
+
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+FOLDERS = sorted({path.parent for path in files_with("asan", CONTRACT, TESTS)})
 
 
 @pytest.mark.parametrize(
-    ("backend", "suite", "short"),
+    ("backend", "marker", "folder"),
     [
-        ("host", CONTRACT, "thousand or death_releases or rescue or forked_child or gaps or late"),
-        ("hip", CONTRACT, "thousand or death_releases"),  # for the rescue thread's relay
-        ("host", FILES, "test_dlpack.py or keeps_none or any_grant or " + MOVES),
-        ("host", TABLE, f"({IN_C}) or by_name or any_skeleton or (any_entry and torch)"),
-        ("host", QUEUES, "test_requests or test_queue_pages or dropped or closing_wakes"),
+        *(pytest.param("host", "asan", folder, id=folder.name) for folder in FOLDERS),
+        pytest.param("hip", "relay", CONTRACT, id="relay"),
     ],
-    ids=["signals", "relay", "arrays", "table", "queues"],
 )
-def test_the_c_module_is_clean(python, sanitized, pytestconfig, backend, suite, short):
+def test_the_c_module_is_clean(python, sanitized, pytestconfig, backend, marker, folder):
+    """The long form runs the whole contract, and the whole of each other file with a marker."""
     env = {**sanitized, **standins.hip("7.2", standins.standin_cuda), "GPU_STREAMOPS_CP_WAIT": "1"}
-    rules = "" if pytestconfig.getoption("--xipc-long") else short
-    options = ["-q", "-p", "no:cacheprovider", f"--xipc-backend={backend}", "-k", rules]
-    result = python("-m", "pytest", *options, *suite, timeout=3000, **env)
-    assert (reports(sanitized), result.returncode) == ("", 0), result.stdout + result.stderr
+    cases = files_with(marker, folder)
+    if not pytestconfig.getoption("--xipc-long"):
+        cases += ["-m", f"{marker} and not long_only"]
+    elif folder == CONTRACT:
+        cases = [CONTRACT]
+    result = python(*PYTEST, f"--xipc-backend={backend}", *cases, timeout=3000, **env)
+    assert_clean(reports(sanitized), result)
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +131,7 @@ def race_checked(tmp_path_factory):
     env = build(site, "thread", "libtsan.so")
     env["TSAN_OPTIONS"] = f"halt_on_error=1:die_after_fork=0:log_path={site}/report"
     env["PYTEST_PLUGINS"] = ""  # this sanitizer does not follow a forked peer
+    env["OMP_NUM_THREADS"] = "1"  # nor does it see how PyTorch's OpenMP threads synchronise
     settings = [f"{name}={value}" for name, value in env.items()]
 
     def run(*args):
@@ -154,8 +165,5 @@ def test_the_thread_sanitizer_is_watching(race_checked):
 
 
 def test_the_c_module_has_no_data_race(race_checked):
-    rules = "threads_that_race or (imitation and outlasts) or races_with_claims"
-    options = ["-q", "-p", "no:cacheprovider", "--xipc-backend=host", "-k", rules]
-    warm = ["--pyargs", "xipc.contract.test_warm_imports"]
-    found, result = race_checked("-m", "pytest", *options, TABLE[0], *warm)
-    assert (found, result.returncode) == ("", 0), result.stdout + result.stderr
+    cases = [*files_with("tsan", CONTRACT, TESTS), "-m", "tsan and not long_only"]
+    assert_clean(*race_checked(*PYTEST, "--xipc-backend=host", *cases))

@@ -266,6 +266,8 @@ class Arena(RuleBasedStateMachine):
         assert sum(not record.is_reply for record in records) == len(self.records_in_use())
 
 
+@pytest.mark.asan
+@pytest.mark.long_only
 def test_the_arenas_follow_the_model(dev, caplog):
     caplog.set_level(logging.ERROR, "xipc")
     seen = Counter()

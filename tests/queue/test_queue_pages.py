@@ -12,6 +12,8 @@ import xipc
 from xipc.contract.peer import Peer
 from xipc.contract.probes import contents, filled
 
+pytestmark = pytest.mark.asan
+
 LOGS, WORDS, HEADER = 167936, 430080, 65536
 DEPTH, READY, PUT = 3, 6, 10
 

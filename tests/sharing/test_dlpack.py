@@ -10,6 +10,8 @@ import torch
 
 from xipc.contract.probes import MOMENT, eventually, filled, held_stream, is_allocated
 
+pytestmark = pytest.mark.asan
+
 
 class Unversioned:
     """Shows an array as producers did before DLPack 1.0."""

@@ -168,7 +168,10 @@ def connected(env):
             peer.close()
 
 
-@pytest.fixture(scope="module", params=["imitation", pytest.param("pytorch", marks=ON_THE_GPU)])
+PYTORCH = pytest.param("pytorch", marks=[ON_THE_GPU, pytest.mark.long_only])
+
+
+@pytest.fixture(scope="module", params=["imitation", PYTORCH])
 def pair(request, tmp_path_factory):
     """Shared, since PyTorch is slow to start."""
     env = imitation() if request.param == "imitation" else {"PYTHONWARNINGS": "ignore"}
@@ -180,6 +183,7 @@ def fresh(folder):
     yield from connected(imitation())
 
 
+@pytest.mark.asan
 def test_a_tree_of_tensors_crosses_in_c_while_its_exporter_is_stopped(pair):
     part = pair.tensor[8:24]
     handle = pair.export({"a": part, "rest": (pair.tensor[4000:], part, 1 << 70, "text")})
@@ -199,6 +203,7 @@ def test_a_tree_of_tensors_crosses_in_c_while_its_exporter_is_stopped(pair):
     pair.assert_released(handle)
 
 
+@pytest.mark.asan
 def test_once_and_revoke_hold_in_c(pair):
     once, revoked = pair.export(pair.tensor[:8], once=True), pair.export(pair.tensor[8:16])
     held = [pair.take(once), pair.take(revoked)]
@@ -224,6 +229,8 @@ def test_what_c_cannot_import_is_left_whole_for_python(pair):
 
 
 @pytest.mark.parametrize("named_by", ["current stream", "record_stream", "copy"])
+@pytest.mark.asan
+@pytest.mark.tsan
 def test_a_lease_that_c_took_outlasts_the_work_on_its_streams(pair, named_by):
     user, handle = pair.user, pair.export(pair.tensor[:64], once=True)
     landed = user.run(filled, user.dev, bytes(64))
@@ -246,6 +253,7 @@ def test_a_lease_that_c_took_outlasts_the_work_on_its_streams(pair, named_by):
     assert landed.read() == DATA[:64]
 
 
+@pytest.mark.asan
 def test_an_export_in_c_is_ordered_behind_its_busy_stream(pair):
     owner, user, held = pair.owner, pair.user, []
     landed, ours = user.run(filled, user.dev, bytes(8)), user.dev.stream()
@@ -272,6 +280,7 @@ def test_an_export_in_c_is_ordered_behind_its_busy_stream(pair):
     assert pair.read(user.run(import_in_c, user.dev, handle, handle)) == pair.read(anchor)
 
 
+@pytest.mark.asan
 def test_a_tensor_that_c_imported_can_be_passed_on(pair):
     handle = pair.export(pair.tensor[16:48], once=True)
     onward = pair.user.dev.export(pair.take(handle)[8:], once=True)
@@ -310,6 +319,7 @@ def refusals(dev, primer, texts):
     return sorted(found)
 
 
+@pytest.mark.asan
 def test_an_altered_handle_is_refused_and_uses_nothing_up(pair):
     user, handle = pair.user, pair.export(pair.tensor[:8], once=True)
     assert user.run(refusals, user.dev, pair.primer, [*altered(handle)]) == ["InvalidHandleError"]
@@ -533,6 +543,7 @@ def churn(dev, primer, handles):
         return sorted(n for won in pool.map(run, range(3)) for n in won)
 
 
+@pytest.mark.tsan
 def test_threads_that_race_for_once_exports_win_each_once(fresh):
     handles = fresh.owner.run(export_many, fresh.owner.dev, fresh.tensor, 300)
     assert fresh.user.run(churn, fresh.user.dev, fresh.primer, handles) == list(range(300))

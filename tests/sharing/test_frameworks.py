@@ -16,6 +16,7 @@ def shared(dev, source):
 
 
 @pytest.mark.parametrize("copy", [False, True])
+@pytest.mark.asan
 def test_every_layout_and_dtype_arrives_as_it_was(dev, peer, copy):
     tree = layouts_of(torch, lambda source: shared(dev, source))
     assert set(tree) == {*LAYOUTS, *TORCH_DTYPES}

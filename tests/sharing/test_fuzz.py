@@ -294,6 +294,7 @@ class Liar(threading.Thread):
                             sock.send(request)
 
 
+@pytest.mark.asan
 def test_an_importer_survives_any_grant(dev, subject, folder):
     buffer, (stream, gate) = filled(dev, bytes(4096)), held_stream(dev)
     tree = {
@@ -559,6 +560,7 @@ def import_and_use(dev, handle, framework, only_in_c=False):
 
 
 @FRAMEWORKS
+@pytest.mark.asan
 def test_an_importer_survives_any_entry(reader, liar, framework):
     liar.meet(reader, framework)
     seen = set()
@@ -630,6 +632,7 @@ def test_an_importer_survives_any_table(reader, liar, framework):
     assert {"accepted", "StaleHandleError"} <= seen
 
 
+@pytest.mark.asan
 def test_a_search_by_name_stays_inside_the_table(subject, liar, folder):
     liar.meet(subject, None)
     claim = names.Lock(str(folder), "listed", liar.exporter.hex())
@@ -720,6 +723,7 @@ def rebuild_skeleton(raw):
     return result
 
 
+@pytest.mark.asan
 def test_any_skeleton_is_a_tree_or_is_refused(subject):
     ordered = [4, ["a", [2, [1, None]]], [[0, 0], [5, "0x7"]], [3, [""], [[6, 1.0, 2.0]]]]
     skeleton, seen = [1, [ordered, [2, [[0, 1], b"x"]], [3, [], []]]], set()

@@ -27,7 +27,11 @@ def set_abilities(dev, engine):
     assert Packer(dev._context)._batches == (engine == "the kernel")
 
 
-@pytest.fixture(scope="module", params=["the kernel", "no batch_move", "no kernel", "host"])
+ON_A_GPU = ["the kernel", "no batch_move", "no kernel"]
+MOVERS = [*(pytest.param(name, marks=pytest.mark.long_only) for name in ON_A_GPU), "host"]
+
+
+@pytest.fixture(scope="module", params=MOVERS)
 def mover(request):
     peer = Peer("host") if request.param == "host" else Peer("cuda", standins.cuda())
     peer.run(set_abilities, peer.dev, request.param)
@@ -115,6 +119,7 @@ def any_view(chance, shape, dtype):
     return whole, view, (whole.tobytes(), shape, dtype, offset, view.strides)
 
 
+@pytest.mark.asan
 def test_any_run_between_any_two_views_is_what_numpy_makes_of_it(mover, pytestconfig):
     chance, cases, expected = random.Random(0), [], []
     for _ in range(3000 if pytestconfig.getoption("--xipc-long") else 300):

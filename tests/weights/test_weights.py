@@ -30,7 +30,7 @@ from xipc.memory.views import Reader
 
 WAIT = DEADLINE / 4
 ON_THE_GPU = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
-PLACES = ["host", pytest.param("cuda", marks=ON_THE_GPU)]
+PLACES = ["host", pytest.param("cuda", marks=[ON_THE_GPU, pytest.mark.long_only])]
 WAYS = ["ring", "direct", "publish"]
 
 
@@ -206,6 +206,7 @@ def odd_ones_among_the_usual(dev, way):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.asan
 def test_a_generator_may_yield_anything_and_refill_it(run, way):
     run(odd_ones_among_the_usual, way)
 

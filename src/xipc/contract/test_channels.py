@@ -168,6 +168,7 @@ def test_receivers_join_and_leave_at_any_time(dev: Device, peer: Peer) -> None:
         assert tx.receivers == []
 
 
+@pytest.mark.asan
 def test_latest_never_waits_and_counts_what_it_drops(dev: Device, peer: Peer) -> None:
     tx, pictures = dev.sender("frames", FRAME, policy="latest", max_receivers=1), frames(dev, 50)
     assert tx.slots == 3
@@ -190,6 +191,7 @@ def test_latest_never_waits_and_counts_what_it_drops(dev: Device, peer: Peer) ->
     assert peer.run(contents, peer.dev, message.data) == bytes([49]) * FRAME
 
 
+@pytest.mark.asan
 def test_latest_never_shows_a_torn_frame(dev: Device, peer: Peer, third: Peer) -> None:
     pictures, stream = frames(dev, 250), dev.stream()
     with dev.sender("frames", FRAME, policy="latest", max_receivers=2) as tx:
@@ -244,6 +246,7 @@ def test_only_a_clean_close_ends_the_iteration(dev: Device, peer: Peer, cleanly:
 
 
 @pytest.mark.parametrize("policy", ["block", "latest"])
+@pytest.mark.asan
 def test_a_dead_receiver_frees_its_slots(
     dev: Device, peer: Peer, third: Peer, policy: Policy
 ) -> None:

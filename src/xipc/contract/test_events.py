@@ -54,6 +54,7 @@ def test_an_event_can_be_recorded_again_and_again(dev: Device, peer: Peer) -> No
         their_stream.synchronize(DEADLINE / 2)
 
 
+@pytest.mark.asan
 def test_a_late_earlier_record_does_not_undo_a_later_one(dev: Device) -> None:
     event, other = dev.event(), dev.stream()
     stream, gate = held_stream(dev)
@@ -86,6 +87,8 @@ def test_an_event_imports_into_its_own_process(dev: Device) -> None:
 
 
 @pytest.mark.usefixtures("stream_waits")
+@pytest.mark.asan
+@pytest.mark.relay
 def test_a_recorders_death_releases_the_streams_that_wait(dev: Device, peer: Peer) -> None:
     theirs = peer.dev.event()
     event, stream = dev.import_(peer.dev.export(theirs)), dev.stream()

@@ -181,5 +181,6 @@ def open_in_a_child(dev: Device, kind: str) -> tuple[int, int]:
     return len(fds), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
+@pytest.mark.asan
 def test_a_forked_child_keeps_no_fd_of_exported_memory(peer: Peer, lasting_kind: str) -> None:
     assert peer.run(open_in_a_child, peer.dev, lasting_kind) == (1, 0)

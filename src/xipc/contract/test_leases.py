@@ -231,6 +231,7 @@ def fork_and_touch(dev: Device, things: list[Any]) -> str:
         return answers.read()
 
 
+@pytest.mark.asan
 def test_a_forked_child_gets_errors_and_harms_nothing(dev: Device, peer: Peer) -> None:
     signal = dev.signal()
     things = peer.dev.import_(dev.export([filled(dev, b"payload"), signal]))

@@ -198,6 +198,7 @@ def test_an_unfinished_item_holds_back_only_its_own_producers(dev: Device, peer:
     assert (take(dev, q), q.get(timeout=WAIT).meta) == (1, 2)
 
 
+@pytest.mark.asan
 def test_a_dropped_item_lasts_as_long_as_its_arrays(dev: Device) -> None:
     q = dev.queue("q", create=True, nbytes=KIB)
     put(dev, q, 1)
@@ -274,6 +275,7 @@ def test_async_calls_wait_without_blocking_and_can_be_cancelled(dev: Device, pee
     asyncio.run(main())
 
 
+@pytest.mark.asan
 def test_closing_wakes_its_other_threads(dev: Device) -> None:
     owner = dev.queue("q", create=True, nbytes=KIB)
     put(dev, owner, 1)

@@ -24,6 +24,7 @@ from xipc.contract.queues import (
 )
 from xipc.contract.reuse import reused_peer
 
+pytestmark = pytest.mark.asan
 peer = pytest.fixture(reused_peer)
 
 

@@ -102,6 +102,8 @@ def take_turns(dev: Device, shared: list[Any], first: int, turns: int) -> bytes:
     return seen.read(stream=stream)
 
 
+@pytest.mark.asan
+@pytest.mark.relay
 def test_two_streams_take_a_thousand_turns(dev: Device, peer: Peer) -> None:
     shared = [filled(dev, bytes(4)), dev.signal()]
     peer.begin(take_turns, peer.dev, peer.dev.import_(dev.export(shared)), 2, 1000)
@@ -151,6 +153,8 @@ def test_closing_ends_another_threads_wait(dev: Device) -> None:
 
 @pytest.mark.parametrize("victim", ["exporter", "importer"])
 @pytest.mark.usefixtures("stream_waits")
+@pytest.mark.asan
+@pytest.mark.relay
 def test_a_death_releases_streams_and_is_detected(dev: Device, peer: Peer, victim: str) -> None:
     if victim == "exporter":
         theirs = peer.dev.signal()
@@ -181,6 +185,7 @@ def hold_the_gil() -> None:
 
 
 @pytest.mark.usefixtures("stream_waits")
+@pytest.mark.asan
 def test_the_rescue_needs_no_gil(dev: Device, peer: Peer, third: Peer) -> None:
     handle = peer.dev.export(peer.dev.signal())
     doomed = third.dev.import_(handle)
@@ -308,6 +313,7 @@ def fork_a_sleeper() -> int:
     return pid
 
 
+@pytest.mark.asan
 def test_a_forked_child_does_not_hide_its_parents_death(dev: Device, peer: Peer) -> None:
     signal = dev.import_(peer.dev.export(peer.dev.signal()))
     child = peer.run(fork_a_sleeper)

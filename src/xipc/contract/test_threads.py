@@ -104,6 +104,7 @@ def streams_for_threads(dev: Device) -> list[Any]:
     [{"slots": 2}, {"slots": 8}, {"policy": "latest"}, {"policy": "latest", "max_held": 3}],
     ids=["block-2", "block-8", "latest-1", "latest-3"],
 )
+@pytest.mark.asan
 def test_each_message_goes_whole_to_one_thread(
     dev: Device, peer: Peer, pool: ThreadPoolExecutor, options: dict[str, Any]
 ) -> None:
@@ -129,6 +130,7 @@ def test_threads_share_out_transfers_and_messages(
 
 
 @pytest.mark.parametrize("policy", ["block", "latest"])
+@pytest.mark.asan
 def test_threads_take_turns_to_send(
     dev: Device, peer: Peer, pool: ThreadPoolExecutor, policy: Policy
 ) -> None:
@@ -225,6 +227,7 @@ def read_late_and_release_elsewhere(
 
 
 @pytest.mark.parametrize("policy", ["block", "latest"])
+@pytest.mark.asan
 def test_a_release_follows_the_receiving_threads_own_default_stream(
     dev: Device, peer: Peer, policy: Policy
 ) -> None:

@@ -22,15 +22,15 @@ SLOT = 4 << 20
 LAYERS = [5, 1000, 600_000, 33, 600_000, 7]
 """In elements. C leaves the two large ones to PyTorch's allocator, and they overflow a slot."""
 
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("torch") is None, reason="PyTorch is not installed"
-)
+pytestmark = [pytest.mark.asan, pytest.mark.tsan]
 peer = pytest.fixture(reused_peer)
 third = pytest.fixture(reused_peer)
 
 
 @pytest.fixture(autouse=True)
 def _torch_reaches_the_device(peer: Peer) -> None:
+    if importlib.util.find_spec("torch") is None:
+        pytest.skip("PyTorch is not installed")
     peer.patience = 3 * DEADLINE  # PyTorch can take a minute to load from a cold disk
     if peer.run(torch_device, peer.dev) is None:
         pytest.skip(f"this PyTorch cannot use the devices of the backend {peer.backend!r}")

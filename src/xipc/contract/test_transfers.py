@@ -54,6 +54,7 @@ def test_every_receiver_gets_every_array(
             assert side.run(snapshot, side.dev, targets) == snapshot(dev, arrays)
 
 
+@pytest.mark.asan
 def test_arrays_with_gaps_are_gathered_and_scattered(dev: Device, peer: Peer) -> None:
     rows, columns = 203, 150  # more than a slot
     data, backdrop = pattern(4 * rows * columns), pattern(8 * rows * columns, 1)

@@ -53,6 +53,7 @@ def run(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 
 @pytest.mark.parametrize("policy", ["block", "latest"])
+@pytest.mark.asan
 def test_the_fd_is_readable_from_a_message_until_all_are_taken(
     dev: Device, peer: Peer, policy: str
 ) -> None:

@@ -72,6 +72,7 @@ def test_mapped_memory_is_imported_while_its_exporter_is_stopped(dev: Device, pe
                 assert found["part"].read() == DATA[8:16]
 
 
+@pytest.mark.asan
 def test_a_name_gives_its_latest_export(dev: Device, peer: Peer, theirs: Any) -> None:
     held = []
     for start in range(3):
@@ -249,6 +250,7 @@ def import_until_stale(dev: Device, handles: list[str], go: Any, leads: bool) ->
     return wins
 
 
+@pytest.mark.tsan
 def test_a_revoke_that_races_with_claims_has_one_winner(
     dev: Device, peer: Peer, third: Peer, theirs: Any
 ) -> None:

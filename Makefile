@@ -2,48 +2,53 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 BACKENDS := $(wildcard src/xipc_*/pyproject.toml)
-PYTEST := $(BIN)/python -m pytest -q -n 4 --dist worksteal
+PYTEST := $(BIN)/python -m pytest -q -ra -n 4 --dist worksteal
 CONTRACT := $(PYTEST) --pyargs xipc.contract
 STRESS := $(BIN)/python -m pytest -q --pyargs xipc.stress
 # A real GPU's free memory is counted for all processes together.
 SIDE_BY_SIDE := $(if $(wildcard /dev/nvidiactl),,-n 4 --dist worksteal)
+# It puts test drivers under the real bindings: a libamdhip64 that forwards to libcuda, and, where
+# there is no NVIDIA GPU, a stand-in libcuda.
+ON := $(BIN)/python tests/support/standins.py
+C_FILES := $(shell find src tests -name '*.[ch]' -o -name '*.cc')
 BACKEND ?= auto
 SEED ?= 0
 # The tests start thousands of interpreters, and each would compile xipc again.
 unexport PYTHONDONTWRITEBYTECODE
 # Most of them are forked from one that has done the imports. The tests' own runs of pytest follow.
-test: export PYTEST_PLUGINS := forked_peers
-test: export PYTHONPATH := $(CURDIR)/tests/support/plugins
+test other-rocms: export PYTEST_PLUGINS := forked_peers
+test other-rocms: export PYTHONPATH := $(CURDIR)/tests/support/plugins
 
-.PHONY: test lint docs contract rocm stress demo bench
+.PHONY: test lint docs contract other-rocms rocm stress demo bench
 
 test: $(READY)
 	$(MAKE) -j2 --output-sync lint docs contract
 	$(PYTEST) --pyargs xipc.stress --xipc-backend=host
-	CUDA_DEVICE_MAX_CONNECTIONS=1 $(BIN)/python tests/support/standins.py cuda $(STRESS) --xipc-backend=cuda \
-		$(SIDE_BY_SIDE)
+	CUDA_DEVICE_MAX_CONNECTIONS=1 $(ON) cuda $(STRESS) --xipc-backend=cuda $(SIDE_BY_SIDE)
 	$(PYTEST) tests
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 docs: $(READY)
 	$(BIN)/sphinx-build -q --fail-on-warning -c docs -d build/doctrees . build/site
 
-# standins.py puts test drivers under the real bindings: a libamdhip64 that forwards to libcuda,
-# and, where there is no NVIDIA GPU, a stand-in libcuda.
 contract: $(READY)
 	$(CONTRACT) --xipc-backend=host
-	$(BIN)/python tests/support/standins.py cuda $(CONTRACT) --xipc-backend=cuda
-	$(BIN)/python tests/support/standins.py hip-6.4 $(CONTRACT) --xipc-backend=hip
-	$(BIN)/python tests/support/standins.py hip-7.2 $(CONTRACT) --xipc-backend=hip
-	GPU_STREAMOPS_CP_WAIT=1 $(BIN)/python tests/support/standins.py hip-7.2 $(CONTRACT) --xipc-backend=hip \
-		-k "signals or events or ordering"
-	$(BIN)/python tests/support/standins.py hip-7.15 $(CONTRACT) --xipc-backend=hip
-	$(BIN)/python tests/support/standins.py third $(CONTRACT) --xipc-backend=third
+	$(ON) cuda $(CONTRACT) --xipc-backend=cuda
+	$(ON) hip-7.2 $(CONTRACT) --xipc-backend=hip
+	$(ON) third $(CONTRACT) --xipc-backend=third
+
+# The other imitated versions, and 7.2 with the setting that changes how its streams wait.
+other-rocms: $(READY)
+	$(ON) hip-6.4 $(CONTRACT) --xipc-backend=hip
+	$(ON) hip-7.15 $(CONTRACT) --xipc-backend=hip
+	GPU_STREAMOPS_CP_WAIT=1 $(ON) hip-7.2 $(PYTEST) --xipc-backend=hip \
+		--pyargs $(addprefix xipc.contract.test_,signals events ordering kinds waking)
 
 # ROCm's own runtime and compiler, from conda-forge. It needs micromamba, but no GPU.
 rocm: $(READY) build/rocm/bin/patchelf
@@ -63,7 +68,7 @@ bench: $(READY)
 	$(BIN)/xipc bench
 
 # pip compiles every file, on one core. A file that this Python cannot compile is no error.
-$(READY): pyproject.toml CMakeLists.txt $(BACKENDS) $(wildcard src/xipc/_native/*.[ch] src/xipc/backend/*.cuh)
+$(READY): pyproject.toml CMakeLists.txt $(BACKENDS) $(filter src/%,$(C_FILES)) $(wildcard src/xipc/backend/*.cuh)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q "pip>=25.1"
 	$(BIN)/pip install -q --no-compile --group dev -e . $(addprefix -e ,$(dir $(BACKENDS)))

@@ -8,6 +8,7 @@ import pytest
 
 import standins
 import xipc
+from xipc.contract.needs import lacking
 from xipc.contract.peer import DEADLINE, Peer
 
 
@@ -86,6 +87,20 @@ def install(tmp_path):
         return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
     return register
+
+
+@pytest.fixture
+def need_model():
+    """Skips the test if a model is neither in the hub's cache nor to be had from the hub."""
+    from huggingface_hub import errors, hf_hub_download
+
+    def need(hub_id):
+        try:
+            hf_hub_download(hub_id, "config.json")
+        except errors.LocalEntryNotFoundError:
+            lacking(f"{hub_id} has not been downloaded, and the hub cannot be reached")
+
+    return need
 
 
 @pytest.fixture

@@ -125,9 +125,12 @@ def shares_of_the_weights(pids):
     return total
 
 
-def test_three_workers_share_one_distilgpt2_and_outlive_its_server(serve, spawn, python):
+def test_three_workers_share_one_distilgpt2_and_outlive_its_server(
+    serve, spawn, python, need_model
+):
     from huggingface_hub import snapshot_download
 
+    need_model("distilbert/distilgpt2")
     wanted = ["config.json", "model.safetensors", "tokenizer*", "vocab.json", "merges.txt"]
     path = snapshot_download("distilbert/distilgpt2", allow_patterns=wanted)
     server, workers = serve(path), [spawn(OMP_NUM_THREADS="1") for _ in range(3)]

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import standins
+from xipc.contract.needs import need_to_run
 
 CLUSTER = Path(__file__).with_name("cluster.py")
 # When the script ends, so does every process that it started, since it is pid 1.
@@ -16,6 +17,7 @@ QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo", "XIPC_BACKE
 
 
 def run_cluster(*arguments):
+    need_to_run("unshare", *ISOLATED, "true")
     backend = {"XIPC_BACKEND": "auto"} if arguments[0] in ("ray", "bench") else {}
     with tempfile.TemporaryDirectory() as folder:  # pytest's is too long for Ray's sockets
         result = subprocess.run(

@@ -65,7 +65,8 @@ def shared(class_name, **options):
         return from_pretrained(getattr(transformers, class_name), "model", DEADLINE, **options)
 
 
-def test_a_hub_model_gives_the_outputs_of_a_normal_load(serve, spawn, tmp_path, hub_id):
+def test_a_hub_model_gives_the_outputs_of_a_normal_load(serve, spawn, tmp_path, need_model, hub_id):
+    need_model(hub_id)
     server, class_name = serve(hub_id), MODELS[hub_id][0]
     assert server.announcement.startswith("Serving"), server.communicate(timeout=DEADLINE)
     worker = spawn(XIPC_BACKEND="host", HF_HOME=str(tmp_path / "none"), HF_HUB_OFFLINE="1")

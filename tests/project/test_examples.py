@@ -25,7 +25,8 @@ def test_an_example_runs(python, example, printed):
     assert re.fullmatch(printed, result.stdout)
 
 
-def test_every_request_is_answered_although_a_worker_is_killed(python):
+def test_every_request_is_answered_although_a_worker_is_killed(python, need_model):
+    need_model("sentence-transformers/all-MiniLM-L6-v2")
     result = python(EXAMPLES / "model_server.py", timeout=400, HF_HUB_DISABLE_PROGRESS_BARS="1")
     assert result.returncode == 0, result.stderr
     assert re.fullmatch(

@@ -15,6 +15,7 @@ import pytest
 from filelock import FileLock
 
 import standins
+from xipc.contract.needs import lacking, need_to_run
 
 TESTS = Path(__file__).resolve().parents[1]
 CONTRACT = TESTS.parent / "src/xipc/contract"
@@ -31,6 +32,13 @@ sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 
 def build(site, sanitizers, *libraries):
     """The environment in which Python loads that build, and those runtimes before all else."""
+    need_to_run("gcc", "--version")
+    runtimes = [
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True, timeout=60).strip()
+        for name in libraries
+    ]
+    if missing := set(runtimes) & set(libraries):  # gcc repeats a name that it does not find
+        lacking(f"gcc has no {' or '.join(missing)}")
     flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-g", "-O1", "-pthread"]
     dlpack = Path(*importlib.util.find_spec("tvm_ffi").submodule_search_locations, "include")
     includes = [f"-I{sysconfig.get_path('include')}", f"-I{dlpack}", f"-I{NATIVE}"]
@@ -42,10 +50,6 @@ def build(site, sanitizers, *libraries):
             subprocess.run(command, check=True, timeout=300)
     shutil.copy(built, site / "ext.so")
     (site / "sitecustomize.py").write_text(SITE)
-    runtimes = [
-        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True, timeout=60).strip()
-        for name in libraries
-    ]
     return {
         "LD_PRELOAD": " ".join(runtimes),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),

@@ -9,11 +9,13 @@ import time
 import pytest
 
 import xipc
+from xipc.contract.needs import need_to_run
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import eventually, open_files
 
 
 def test_systemd_tmpfiles_spares_a_live_exporters_files(dev, peer, folder, tmp_path):
+    need_to_run("systemd-tmpfiles", "--version")
     handle = peer.dev.export({"n": 1}, name="resident")
     ours = set(os.listdir(folder))
     (folder / "litter").touch()

@@ -8,6 +8,7 @@ import pytest
 
 import xipc
 from xipc import Device
+from xipc.contract.needs import need_to_run
 from xipc.contract.peer import DEADLINE, Peer
 from xipc.contract.probes import Inbox, contents, eventually, filled
 
@@ -20,6 +21,7 @@ mount --bind "$0" "$XIPC_DIR"; mount -t tmpfs none "$0"; exec "$@"
 
 @pytest.fixture
 def containers(spawn: Callable[..., Peer], folder: Path, tmp_path: Path) -> list[Peer]:
+    need_to_run(*_UNSHARE, "true")
     paths = [tmp_path / "one", tmp_path / "other"]
     for path in (folder, *paths):
         path.mkdir(0o700)

@@ -99,8 +99,8 @@ HIP(hipMemAddressFree, (char *ptr, size_t size), ptr, size) {
     return CUDA(cuMemAddressFree, ptr, size);
 }
 
-/* Mapping runs on the null stream, needs an fd for a moment, and reports success even if it failed.
- */
+/* Mapping runs on the null stream, needs an fd for a moment, and reports success even if it
+ * failed. */
 HIP(hipMemMap, (char *ptr, size_t size, size_t offset, Chunk *chunk, uint64_t flags), ptr, size,
     offset, chunk, flags) {
     if (!ptr || !chunk || !size || offset || flags) return INVALID_VALUE;
@@ -159,8 +159,8 @@ HIP(hipMemSetAccess, (char *ptr, size_t size, const int *access, size_t count), 
     return OK;
 }
 
-/* It asks about the allocation's first byte, and the one just past a mapping passes for part of it.
- */
+/* It asks about the allocation's first byte, and the one just past a mapping passes for part of
+ * it. */
 HIP(hipMemGetAccess, (uint64_t *flags, void *location, char *ptr), flags, location, ptr) {
     Object *object = object_at(ptr);
     if (object && object->type != MAPPED) object = object_at(object->base - 1);

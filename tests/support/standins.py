@@ -22,7 +22,7 @@ HAS_GPU = os.path.exists("/dev/nvidiactl")
 def build(**libraries):
     """The folder that holds these libraries, each compiled from the folder of its keyword."""
     sources = [path for name in libraries for path in sorted((SOURCES / name).iterdir())]
-    sources += KERNEL
+    sources += [SOURCES / "common.h", *KERNEL]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     folder = BUILD / f"{next(iter(libraries))}-{digest[:12]}" / "lib"
     folder.mkdir(parents=True, exist_ok=True)

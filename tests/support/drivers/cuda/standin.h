@@ -4,39 +4,7 @@
 #ifndef STANDIN_H
 #define STANDIN_H
 
-#define _GNU_SOURCE
-#include <pthread.h>
-#include <stdatomic.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-enum {
-    OK = 0,
-    INVALID_VALUE = 1,
-    OUT_OF_MEMORY = 2,
-    NOT_INITIALIZED = 3,
-    NO_DEVICE = 100,
-    INVALID_DEVICE = 101,
-    INVALID_IMAGE = 200,
-    INVALID_CONTEXT = 201,
-    OPERATING_SYSTEM = 304,
-    INVALID_HANDLE = 400,
-    NOT_FOUND = 500,
-    NOT_READY = 600,
-    PEER_ACCESS_ALREADY_ENABLED = 704,
-    ALREADY_REGISTERED = 712,
-    NOT_REGISTERED = 713,
-    NOT_SUPPORTED = 801,
-    CAPTURE_UNSUPPORTED = 900,
-    CAPTURE_INVALIDATED = 901,
-    CAPTURE_IMPLICIT = 906,
-    CAPTURED_EVENT = 907,
-    UNKNOWN = 999,
-};
+#include "../common.h"
 
 #define DEVICES 2
 #define GRANULARITY (2u << 20)
@@ -107,18 +75,10 @@ int unsafe_in_capture(void);
 void drain_all_streams(void);
 int enqueue_unmap(Stream *stream, void *base, size_t size);
 
-static inline void unlock_on_exit(int *unused) { pthread_mutex_unlock(&lock); }
-
-#define TRY(call)                                                                                  \
-    do {                                                                                           \
-        int error_ = (call);                                                                       \
-        if (error_) return error_;                                                                 \
-    } while (0)
-
 /* Holds the lock to the end of the function. */
 #define ENTER                                                                                      \
     TRY(ready());                                                                                  \
-    __attribute__((cleanup(unlock_on_exit))) int held_ = pthread_mutex_lock(&lock)
+    LOCK(lock)
 
 #define ENTER_CONTEXT                                                                              \
     ENTER;                                                                                         \

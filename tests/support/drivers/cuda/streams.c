@@ -36,8 +36,6 @@ struct Stream {
     int blocking, destroyed, capturing, capture_mode, invalidated;
 };
 
-enum { GLOBAL, THREAD_LOCAL, RELAXED };
-
 static Stream *streams;
 static __thread int capture_mode;
 

@@ -2,8 +2,6 @@
  * There are no IPC events: ROCm's are defective. */
 #include "forward.h"
 
-enum { GLOBAL, THREAD_LOCAL, RELAXED };
-
 typedef struct Capture {
     struct Capture *next;
     void *stream, *begun; /* an event behind the work that the stream had by then */
@@ -18,11 +16,6 @@ typedef struct {
 static pthread_mutex_t capture_lock = PTHREAD_MUTEX_INITIALIZER;
 static Capture *captures;
 
-static void unlock(int *unused) { pthread_mutex_unlock(&capture_lock); }
-
-/* Holds the lock to the end of the function. */
-#define LOCK __attribute__((cleanup(unlock))) int held_ = pthread_mutex_lock(&capture_lock)
-
 static Capture **capture_of(void *stream) {
     Capture **link = &captures;
     while (*link && (*link)->stream != stream) link = &(*link)->next;
@@ -32,7 +25,7 @@ static Capture **capture_of(void *stream) {
 static void invalidate(Capture *capture) { CUDA(cuStreamQuery, capture->stream); }
 
 int is_capturing(void *stream) {
-    LOCK;
+    LOCK(capture_lock);
     return *capture_of(stream) != NULL;
 }
 
@@ -41,7 +34,7 @@ HIP(hipStreamIsCapturing, (void *stream, int *status), stream, status) {
 }
 
 HIP(hipStreamBeginCapture, (void *stream, int mode), stream, mode) {
-    LOCK;
+    LOCK(capture_lock);
     Capture capture = {captures, stream, NULL, mode};
     TRY(CUDA(cuEventCreate, &capture.begun, 2u));
     TRY(CUDA(cuEventRecord, capture.begun, stream));
@@ -50,7 +43,7 @@ HIP(hipStreamBeginCapture, (void *stream, int mode), stream, mode) {
 }
 
 HIP(hipStreamEndCapture, (void *stream, void **graph), stream, graph) {
-    LOCK;
+    LOCK(capture_lock);
     Capture **link = capture_of(stream);
     if (*link) *link = (*link)->next;
     return CUDA(cuStreamEndCapture, stream, graph);
@@ -63,7 +56,7 @@ int hipThreadExchangeStreamCaptureMode(int *mode) {
 
 /* Before 7.15 a write ignores a capture, and follows the work that the stream really has. */
 int write_beside_capture(void *stream, char *ptr, uint64_t value) {
-    LOCK;
+    LOCK(capture_lock);
     Capture *capture = *capture_of(stream);
     if (!capture) return CUDA(cuStreamWriteValue64, stream, ptr, value, 0u);
     TRY(CUDA(cuStreamCreate, &stream, 1u));
@@ -84,7 +77,7 @@ HIP(hipEventDestroy, (Event *event), event) {
 }
 
 HIP(hipEventRecord, (Event *event, void *stream), event, stream) {
-    LOCK;
+    LOCK(capture_lock);
     event->stream = stream, event->captured = *capture_of(stream) != NULL;
     return CUDA(cuEventRecord, event->event, stream);
 }
@@ -92,7 +85,7 @@ HIP(hipEventRecord, (Event *event, void *stream), event, stream) {
 /* 6.x ruins a capture on the event's stream, however old the record. 7.0 to 7.2 also ruin every
  * global capture, in whatever mode the calling thread is. */
 HIP(hipEventQuery, (Event *event), event) {
-    LOCK;
+    LOCK(capture_lock);
     Capture *own = *capture_of(event->stream);
     if (version >= VERSION(7, 11)) return CUDA(cuEventQuery, event->event);
     if (own) return invalidate(own), CAPTURED_EVENT;

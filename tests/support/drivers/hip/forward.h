@@ -6,31 +6,7 @@
 #ifndef FORWARD_H
 #define FORWARD_H
 
-#define _GNU_SOURCE
-#include <pthread.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-enum {
-    OK = 0,
-    INVALID_VALUE = 1,
-    OUT_OF_MEMORY = 2,
-    INVALID_DEVICE_POINTER = 17,
-    NO_DEVICE = 100,
-    INVALID_DEVICE = 101,
-    INVALID_CONTEXT = 201,
-    NOT_FOUND = 500,
-    NOT_READY = 600,
-    NOT_REGISTERED = 713,
-    NOT_SUPPORTED = 801,
-    CAPTURE_UNSUPPORTED = 900,
-    CAPTURE_ISOLATION = 905,
-    CAPTURED_EVENT = 907,
-};
+#include "../common.h"
 
 typedef enum { DEVICE, OPENED, MAPPED, MANAGED, REGISTERED, SIGNAL } Type;
 
@@ -91,12 +67,6 @@ int write_beside_capture(void *stream, char *ptr, uint64_t value);
         return error ? error : leave(name##_body(__VA_ARGS__));                                    \
     }                                                                                              \
     static int name##_body parameters
-
-#define TRY(call)                                                                                  \
-    do {                                                                                           \
-        int error_ = (call);                                                                       \
-        if (error_) return error_;                                                                 \
-    } while (0)
 
 #define GRANULARITY 4096
 #define VERSION(major, minor) ((major) * 10000000 + (minor) * 100000)

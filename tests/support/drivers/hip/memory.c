@@ -5,29 +5,26 @@ Object *objects;
 static uint32_t last_id;
 
 Object *object_at(const void *ptr) {
-    pthread_mutex_lock(&lock);
+    LOCK(lock);
     Object *object = objects;
     while (object && (size_t)((char *)ptr - object->base) >= object->size) object = object->next;
-    pthread_mutex_unlock(&lock);
     return object;
 }
 
 Object *add_object(char *base, size_t size, Type type, int flags) {
     Object *object = malloc(sizeof *object);
-    pthread_mutex_lock(&lock);
+    LOCK(lock);
     *object = (Object){objects, base, NULL, size, type, device, flags, 1, ++last_id};
     objects = object;
-    pthread_mutex_unlock(&lock);
     return object;
 }
 
 /* The Object stays allocated, as another thread may be looking at it. */
 void remove_object(Object *object) {
-    pthread_mutex_lock(&lock);
+    LOCK(lock);
     Object **link = &objects;
     while (*link != object) link = &(*link)->next;
     *link = object->next;
-    pthread_mutex_unlock(&lock);
 }
 
 static int allocate(char **out, size_t size, int flags) {
@@ -108,12 +105,11 @@ HIP(hipMemPoolCreate, (void **out, const int *properties), out, properties) {
 }
 
 static Object *take_cached(void *pool, size_t size) {
-    pthread_mutex_lock(&lock);
+    LOCK(lock);
     Object *object = objects;
     while (object && !(object->pool == pool && object->cached && (!size || object->size == size)))
         object = object->next;
     if (object) object->cached = 0;
-    pthread_mutex_unlock(&lock);
     return object;
 }
 
@@ -155,10 +151,9 @@ HIP(hipHostRegister, (char *host, size_t size, unsigned flags), host, size, flag
 }
 
 static Object *registered(const char *host) {
-    pthread_mutex_lock(&lock);
+    LOCK(lock);
     Object *object = objects;
     while (object && !(object->type == REGISTERED && object->host == host)) object = object->next;
-    pthread_mutex_unlock(&lock);
     return object;
 }
 

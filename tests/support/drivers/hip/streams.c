@@ -3,13 +3,12 @@
 
 static int any_wait_pending(int blocking_only) {
     int pending = 0;
-    pthread_mutex_lock(&lock);
+    LOCK(lock);
     for (Object *object = objects; object; object = object->next)
         for (struct Wait *wait = object->waits; wait; wait = wait->next)
             pending |= (!blocking_only || wait->blocking) &&
                        __atomic_load_n((uint64_t *)(object->base + wait->offset),
                                        __ATOMIC_SEQ_CST) < wait->value;
-    pthread_mutex_unlock(&lock);
     return pending;
 }
 
@@ -25,7 +24,7 @@ void await_waits(const char *hang, int blocking_only) {
 static void note_wait(Object *object, size_t offset, uint64_t value, void *stream) {
     unsigned non_blocking = 0;
     if ((uintptr_t)stream > 2) CUDA(cuStreamGetFlags, stream, &non_blocking);
-    pthread_mutex_lock(&lock);
+    LOCK(lock);
     struct Wait *wait = object->waits;
     while (wait && (wait->offset != offset || wait->stream != stream)) wait = wait->next;
     if (!wait) {
@@ -34,7 +33,6 @@ static void note_wait(Object *object, size_t offset, uint64_t value, void *strea
     }
     wait->blocking = !non_blocking;
     if (wait->value < value) wait->value = value;
-    pthread_mutex_unlock(&lock);
 }
 
 HIP(hipStreamWaitValue64, (void *stream, char *ptr, uint64_t value, unsigned flags, uint64_t mask),

@@ -82,9 +82,8 @@ HIP(hipMemAddressReserve, (char **out, size_t size, size_t alignment, char *hint
     out, size, alignment, hint, flags) {
     TRY(CUDA(cuMemAddressReserve, out, size, alignment, hint, flags));
     Reservation *made = malloc(sizeof *made);
-    pthread_mutex_lock(&lock);
+    LOCK(lock);
     *made = (Reservation){reservations, *out, size}, reservations = made;
-    pthread_mutex_unlock(&lock);
     return OK;
 }
 
@@ -136,11 +135,10 @@ HIP(hipMemUnmap, (char *ptr, size_t size), ptr, size) {
 static int size_passes(const char *ptr, size_t size) {
     size_t sum = 0;
     if (version < VERSION(7, 0) || version >= VERSION(7, 11)) return 1;
-    pthread_mutex_lock(&lock);
+    LOCK(lock);
     const Reservation *range = *reservation_at(ptr);
     for (size_t part = 0; range && part < range->parts && sum < size; part++)
         sum += range->sizes[part];
-    pthread_mutex_unlock(&lock);
     return sum == size;
 }
 

@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
@@ -74,32 +73,6 @@ def alive_in(session):
     return found
 
 
-@pytest.fixture
-def start(tmp_path):
-    """Starts Python in a session of its own, with its output in the files `out` and `err`."""
-    started = []
-
-    def run(*arguments):
-        with open(tmp_path / "out", "w") as out, open(tmp_path / "err", "w") as err:
-            process = subprocess.Popen(
-                [sys.executable, *arguments],
-                cwd=tmp_path,
-                env={**os.environ, "COLUMNS": "200"},
-                stdout=out,
-                stderr=err,
-                start_new_session=True,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            )
-        started.append(process)
-        return process
-
-    yield run
-    for process in started:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait(DEADLINE)
-
-
 WITH_AN_ENDLESS_CASE = """
 import pathlib, xipc.cli
 from xipc.cli import bench, partner
@@ -140,7 +113,9 @@ def test_a_run_that_is_cut_short_keeps_its_results_and_leaves_no_process(
     start, tmp_path, end, status, as_json
 ):
     options = ["--backend=host", "--quick", "--only=hop", "--only=endless", "--svg=chart.svg"]
-    bench = start("-c", WITH_AN_ENDLESS_CASE, "bench", *options, *["--json"] * as_json)
+    options += ["--json"] * as_json
+    with open(tmp_path / "out", "w") as out, open(tmp_path / "err", "w") as err:
+        bench = start("-c", WITH_AN_ENDLESS_CASE, "bench", *options, stdout=out, stderr=err)
     eventually((tmp_path / "waiting").exists, "the second case runs", DEADLINE)
     assert "pipe alone" in (tmp_path / ("err" if as_json else "out")).read_text()
     drawn = words_in_chart(tmp_path)

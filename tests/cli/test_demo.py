@@ -1,8 +1,7 @@
 import os
 import select
 import signal
-import subprocess
-import sys
+from subprocess import PIPE
 
 import pytest
 
@@ -31,25 +30,16 @@ def test_errors_have_no_traceback(python):
 
 
 @pytest.mark.parametrize(("end", "status"), [("ctrl-c", 130), ("terminate", -15), ("head", 1)])
-def test_a_demo_that_is_cut_short_ends_quietly(end, status):
-    command = [sys.executable, "-um", "xipc", "demo", "--backend=host", "--turns=1000000"]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as demo:
-        try:
-            for _ in range(2 if end == "head" else 3):
-                assert select.select([demo.stdout.raw], [], [], 120)[0]
-                demo.stdout.raw.readline()
-            if end == "head":
-                demo.stdout.close()
-            elif end == "terminate":
-                demo.terminate()
-            else:
-                os.killpg(demo.pid, signal.SIGINT)
-            assert (demo.wait(60), demo.stderr.read().strip()) == (status, b"")
-        finally:
-            demo.kill()
+def test_a_demo_that_is_cut_short_ends_quietly(start, end, status):
+    command = "-um", "xipc", "demo", "--backend=host", "--turns=1000000"
+    demo = start(*command, stdout=PIPE, stderr=PIPE)
+    for _ in range(2 if end == "head" else 3):
+        assert select.select([demo.stdout.raw], [], [], 120)[0]
+        demo.stdout.raw.readline()
+    if end == "head":
+        demo.stdout.close()
+    elif end == "terminate":
+        demo.terminate()
+    else:
+        os.killpg(demo.pid, signal.SIGINT)
+    assert (demo.wait(60), demo.stderr.read().strip()) == (status, b"")

@@ -2,11 +2,8 @@
 
 import getpass
 import json
-import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 
 import pytest
@@ -83,20 +80,12 @@ def test_a_benchmark_that_is_stopped_still_gives_its_finished_cases(monkeypatch)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGHUP], ids=["ctrl-c", "hang-up"])
-def test_an_interruption_leaves_what_is_known_and_nothing_else(tmp_path, ending):
+def test_an_interruption_leaves_what_is_known_and_nothing_else(start, tmp_path, ending):
     (scratch := tmp_path / "scratch").mkdir()
-    with subprocess.Popen(
-        [sys.executable, *command("test_waking", "--backend=host")],
-        cwd=tmp_path,
-        env={**os.environ, "TMPDIR": str(scratch)},
-        preexec_fn=lambda: signal.signal(ending, signal.SIG_DFL),
-    ) as doctor:
-        try:
-            eventually(lambda: list(scratch.glob("*/record")), "the contract runs", DEADLINE)
-            doctor.send_signal(ending)
-            assert doctor.wait(DEADLINE) == 130
-        finally:
-            doctor.kill()
+    doctor = start(*command("test_waking", "--backend=host"), TMPDIR=str(scratch))
+    eventually(lambda: list(scratch.glob("*/record")), "the contract runs", DEADLINE)
+    doctor.send_signal(ending)
+    assert doctor.wait(DEADLINE) == 130
     report = json.loads((tmp_path / "out.json").read_text())
     assert (report["complete"], report["ok"], report["doctor"]["ok"]) == (False, False, True)
     time.sleep(0.5)

@@ -78,7 +78,7 @@ import pathlib, xipc.cli
 from xipc.cli import bench, partner
 
 def endless(dev, quick):
-    with partner.partner(partner.receive) as pipe:
+    with partner.partner(dev, bench.sharing._importer) as pipe:
         pathlib.Path("waiting").touch()
         yield partner.receive(pipe)
 

@@ -137,7 +137,7 @@ def _demo(
 ) -> None:
     """Let two processes take turns on one tensor, ordered only by a signal."""
     with xipc.open(backend) as dev:
-        if not demo.run(dev, turns, print):
+        if not demo.run(dev, turns):
             raise typer.Exit(1)
 
 

@@ -3,7 +3,6 @@
 import array
 import os
 import time
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 from types import ModuleType
 
@@ -81,28 +80,27 @@ def _play(player: _Kernels | _Copies, signal: xipc.Signal, first: int, turns: in
     return player.wrong_values()
 
 
-def _second_process(pipe: Connection, backend: str, text: str, turns: int) -> None:
-    with xipc.open(backend) as dev:
-        shared, signal = dev.import_(text)
-        player = _player(dev, shared, turns)
-        pipe.send(os.getpid())
-        pipe.send(_play(player, signal, 1, turns))
+def _second_process(pipe: Connection, dev: xipc.Device, text: str, turns: int) -> None:
+    shared, signal = dev.import_(text)
+    player = _player(dev, shared, turns)
+    pipe.send(os.getpid())
+    pipe.send(_play(player, signal, 1, turns))
 
 
-def run(dev: xipc.Device, turns: int, say: Callable[[str], object]) -> bool:
+def run(dev: xipc.Device, turns: int) -> bool:
     """Run the demo, and return whether every value was right."""
     shared, signal = dev.empty(ELEMENTS if torch_on(dev) else 1, "int32"), dev.signal()
     player = _player(dev, shared, turns)
     player.fill()
     handle = dev.export((shared, signal), once=True)
-    say(f"Backend {dev.backend} ({dev.name}), with {player.description}.")
-    say(f"Process {os.getpid()} exported {shared.nbytes:,} bytes and a signal.")
-    with partner(_second_process, dev.backend, str(handle), turns) as pipe:
-        say(f"Process {receive(pipe)} imported them from {len(handle)} characters of text.")
+    print(f"Backend {dev.backend} ({dev.name}), with {player.description}.")
+    print(f"Process {os.getpid()} exported {shared.nbytes:,} bytes and a signal.")
+    with partner(dev, _second_process, str(handle), turns) as pipe:
+        print(f"Process {receive(pipe)} imported them from {len(handle)} characters of text.")
         start = time.perf_counter()
         wrong = _play(player, signal, 0, turns)
         seconds = time.perf_counter() - start
         wrong += receive(pipe)
     verdict = f"{wrong:,} values were WRONG" if wrong else "every value was right"
-    say(f"Each took {turns:,} turn{'s' * (turns > 1)}, in {seconds:.2f} s, and {verdict}.")
+    print(f"Each took {turns:,} turn{'s' * (turns > 1)}, in {seconds:.2f} s, and {verdict}.")
     return not wrong

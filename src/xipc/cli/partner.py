@@ -3,11 +3,12 @@
 import importlib
 import multiprocessing
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any
 
+import xipc
 from xipc.contract.probes import torch_device
 from xipc.device import Device, context_in
 from xipc.memory.storage import CPU
@@ -20,10 +21,11 @@ class PartnerError(Exception):
     """The other process died, stalled, or found wrong data."""
 
 
-def _be_partner(work: Callable[..., None], *args: object) -> None:
+def _be_partner(backend: str, work: Callable[..., None], pipe: Connection, *args: object) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process ends this one
     try:
-        work(*args)
+        with xipc.open(backend) as dev:
+            work(pipe, dev, *args)
     except Exception:
         first = multiprocessing.parent_process()
         assert first is not None
@@ -33,11 +35,12 @@ def _be_partner(work: Callable[..., None], *args: object) -> None:
 
 
 @contextmanager
-def partner(work: Callable[..., None], *args: object) -> Iterator[Connection]:
-    """Run `work(pipe, *args)` in a fresh interpreter, which inherits no GPU state."""
+def partner(dev: Device, work: Callable[..., None], *args: object) -> Iterator[Connection]:
+    """Run `work(pipe, its_device, *args)` in a fresh interpreter, which inherits no GPU state."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_be_partner, args=(work, theirs, *args), daemon=True)
+    arguments = dev.backend, work, theirs, *args
+    process = context.Process(target=_be_partner, args=arguments, daemon=True)
     process.start()
     theirs.close()
     try:
@@ -58,6 +61,28 @@ def receive(pipe: Connection) -> Any:
     if not pipe.poll(PATIENCE):
         raise PartnerError(f"the other process said nothing for {PATIENCE:g} s")
     return pipe.recv()
+
+
+def orders(pipe: Connection) -> Iterator[Any]:
+    """What the first process sends, until it sends `None`."""
+    return iter(lambda: receive(pipe), None)
+
+
+def check(right: bool, method: str) -> None:
+    if not right:
+        raise PartnerError(f"{method} delivered wrong values")
+
+
+@contextmanager
+def checked_order(pipes: Sequence[Connection], method: str, *details: object) -> Iterator[None]:
+    """Enter once the partners are ready for `method`. Afterwards, they check what it gave them."""
+    for pipe in pipes:
+        pipe.send((method, *details))
+        receive(pipe)
+    yield
+    for pipe in pipes:
+        pipe.send_bytes(b"check")
+        check(receive(pipe), method)
 
 
 def torch_on(dev: Device) -> Foreign:

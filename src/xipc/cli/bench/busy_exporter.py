@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from functools import partial
 
 import xipc
-from xipc.cli.bench.channels import Side
 from xipc.cli.bench.sharing import MIB
-from xipc.cli.bench.timing import Timing, summarise
-from xipc.cli.bench.turns import Outcome, Turn, holds, take_turns
+from xipc.cli.bench.timing import Timing, rows
+from xipc.cli.bench.turns import Outcome, Side, Turn, holds, take_turns
 from xipc.cli.partner import receive
 
 _PAUSE = 0.003  # lets a busy exporter's main thread take its interpreter back
@@ -53,5 +52,5 @@ def _methods(side: Side) -> dict[str, Turn]:
 
 def busy(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     rounds, repeats = (3, 1) if quick else (30, 5)
-    for method, times in take_turns(dev, _methods, 4 * MIB, rounds, repeats).items():
-        yield summarise("An import while the exporter runs Python", method, times)
+    samples = take_turns(dev, _methods, _methods, 4 * MIB, rounds, repeats)
+    return rows("An import while the exporter runs Python", samples)

@@ -12,10 +12,9 @@ from functools import partial
 from typing import Any
 
 import xipc
-from xipc.cli.bench.channels import WARM_UP, Side, Step, needs_a_gpu, timed
-from xipc.cli.bench.sharing import MIB, torch_and_place
-from xipc.cli.bench.timing import Timing, summarise
-from xipc.cli.bench.turns import Outcome, Turn, holds, receiver, sender, take_turns
+from xipc.cli.bench.sharing import MIB, needs_a_gpu, torch_and_place
+from xipc.cli.bench.timing import Timing, rows
+from xipc.cli.bench.turns import WARM_UP, Outcome, Side, Step, Turn, holds, take_turns, timed
 from xipc.cli.partner import PATIENCE
 
 _PART = MIB // 16  # 256 KiB of int32: a much smaller copy could end before its call returns
@@ -30,7 +29,7 @@ def _pinned(torch: Any, value: int) -> Any:
 def _producer(side: Side) -> dict[str, Turn]:
     sources = itertools.cycle([_pinned(side.torch, value) for value in _VALUES])
     reply, numbers = side.shared(side.dev.signal), itertools.count(1)
-    tx, frame = sender(side, "frames", slots=2), side.frame()
+    tx, frame = side.sender("frames", slots=2), side.frame()
     part = frame[:_PART]
 
     def through_the_channel() -> None:
@@ -55,7 +54,7 @@ def _producer(side: Side) -> dict[str, Turn]:
 
 def _consumer(side: Side) -> dict[str, Turn]:
     landed, values = _pinned(side.torch, 0), itertools.cycle(_VALUES)
-    reply, rx = side.shared(side.dev.signal), receiver(side, "frames")
+    reply, rx = side.shared(side.dev.signal), side.receiver("frames")
 
     def from_the_channel() -> None:
         with rx.recv("torch", PATIENCE) as message:
@@ -84,10 +83,6 @@ def _consumer(side: Side) -> dict[str, Turn]:
     }
 
 
-def _methods(side: Side) -> dict[str, Turn]:
-    return _producer(side) if side.producer else _consumer(side)
-
-
 def _busy_share(dev: xipc.Device) -> float:
     """How often an idle stream is still busy just after one of these copies: the lower of two."""
     torch, place = torch_and_place(dev)
@@ -109,6 +104,6 @@ def slot_busy(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     needs_a_gpu(dev)
     rounds, repeats = (10, 1) if quick else (400, 5)
     share = _busy_share(dev)
-    for method, times in take_turns(dev, _methods, 24 * MIB, rounds, repeats).items():
-        timing = summarise("A 24 MiB slot and a reply, with busy streams", method, times)
+    samples = take_turns(dev, _producer, _consumer, 24 * MIB, rounds, repeats)
+    for timing in rows("A 24 MiB slot and a reply, with busy streams", samples):
         yield dataclasses.replace(timing, busy_share=share)

@@ -6,68 +6,19 @@ before it touches the frame until it has the reply. Then the consumer checks wha
 
 import importlib.util
 import multiprocessing
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 import xipc
-from xipc.cli.bench.sharing import MIB, torch_and_place
-from xipc.cli.bench.timing import Skipped, Timing, summarise
+from xipc.cli.bench.sharing import MIB, needs_a_gpu, torch_and_place
+from xipc.cli.bench.timing import Timing, rows, summarise
+from xipc.cli.bench.turns import WARM_UP, Outcome, Side, Step, Turn, take_turns, timed
 from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
 from xipc.device import context_in
 from xipc.sync.counter import counter_of
-
-Step = Callable[[], Any]
-WARM_UP = 20
-
-
-class Side:
-    """What one process needs for any method. Every frame holds ones, so a sum counts frames."""
-
-    def __init__(self, dev: xipc.Device, pipe: Connection, producer: bool, nbytes: int) -> None:
-        self.dev, self.pipe, self.producer = dev, pipe, producer
-        self.torch, self.place = torch_and_place(dev)
-        self.on_gpu = self.place != "cpu"
-        self.shape, self.dtype = (nbytes // 4,), self.torch.int32
-        self.total = self.frame().zero_()
-        self.total.add_(self.frame()).zero_()  # a kernel must be loaded before any stream waits
-        self.drain()
-
-    def frame(self) -> Any:
-        return self.torch.ones(self.shape, dtype=self.dtype, device=self.place)
-
-    def drain(self) -> None:
-        if self.on_gpu:
-            self.torch.cuda.current_stream().synchronize()
-
-    def from_producer(self, make: Callable[[], Any]) -> Any:
-        if not self.producer:
-            return receive(self.pipe)
-        self.pipe.send(made := make())
-        return made
-
-    def shared(self, make: Callable[[], Any]) -> Any:
-        if not self.producer:
-            return self.dev.import_(receive(self.pipe), framework="torch")
-        self.pipe.send(self.dev.export(made := make(), once=True))
-        return made
-
-    def call_and_answer(self, produce: Step, consume: Step) -> Step:
-        """Steps that speak over the pipe. `produce` sends, and `consume` receives."""
-        pipe = self.pipe
-
-        def ask() -> None:
-            produce()
-            pipe.recv_bytes()
-
-        def answer() -> Any:
-            frame = consume()
-            pipe.send_bytes(b".")
-            return frame
-
-        return ask if self.producer else answer
 
 
 def _channel(side: Side, fill: Callable[[Any], Any] | None, kernel: bool) -> Step:
@@ -244,56 +195,32 @@ def _kernels(side: Side) -> dict[str, Step]:
     }
 
 
-def _consumer(pipe: Connection, backend: str, methods: Any, nbytes: int) -> None:
-    with xipc.open(backend) as dev:
-        side = Side(dev, pipe, False, nbytes)
-        steps = methods(side)
-        while order := receive(pipe):
-            step, rounds = steps[order[0]], order[1]
-            side.total.zero_()
-            side.drain()
-            pipe.send("ready")
-            for _ in range(rounds):
-                frame = step()
-            expected = 0 if methods is _hand_over else rounds
-            pipe.send(bool((frame == 1).all() and (side.total == expected).all()))
-            del frame
+def _turns(methods: Callable[[Side], dict[str, Step]], side: Side) -> dict[str, Turn]:
+    def lead(step: Step, rounds: int, filled: bool) -> Outcome:
+        receive(side.pipe)
+        return Outcome(timed(step, rounds))
+
+    def follow(step: Step, rounds: int, filled: bool) -> Outcome:
+        side.total.zero_()
+        side.drain()
+        side.pipe.send("zeroed")
+        for _ in range(WARM_UP + rounds):
+            frame = step()
+        expected = 0 if methods is _hand_over else WARM_UP + rounds
+        return Outcome([], bool((frame == 1).all() and (side.total == expected).all()))
+
+    role = lead if side.producer else follow
+    return {method: partial(role, step) for method, step in methods(side).items()}
 
 
 def _duel(dev: xipc.Device, quick: bool, work: str, methods: Any, nbytes: int) -> Iterator[Timing]:
-    torch_and_place(dev)
     rounds, repeats = (10, 1) if quick else (400, 5)
-    with partner(_consumer, dev.backend, methods, nbytes) as pipe, xipc.open(dev.backend) as own:
-        steps = methods(Side(own, pipe, True, nbytes))
-        samples: dict[str, list[float]] = {method: [] for method in steps}
-        for _ in range(repeats):
-            for method, step in steps.items():
-                pipe.send((method, WARM_UP + rounds))
-                receive(pipe)
-                samples[method] += timed(step, rounds)
-                if not receive(pipe):
-                    raise PartnerError(f"{method} delivered wrong values")
-        pipe.send(None)
-    for method, times in samples.items():
-        yield summarise(work, method, times)
-
-
-def timed(step: Step, rounds: int) -> list[float]:
-    times = []
-    for _ in range(WARM_UP + rounds):
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    return times[WARM_UP:]
+    both = partial(_turns, methods)
+    return rows(work, take_turns(dev, both, both, nbytes, rounds, repeats, filled_turn=False))
 
 
 def slot(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     return _duel(dev, quick, "A 24 MiB slot and a reply, no kernels", _hand_over, 24 * MIB)
-
-
-def needs_a_gpu(dev: xipc.Device) -> None:
-    if torch_and_place(dev)[1] == "cpu":
-        raise Skipped("it needs a GPU")
 
 
 def upload(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
@@ -306,23 +233,22 @@ def kernels(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     return _duel(dev, quick, "A kernel on each side and a reply", _kernels, 24 * MIB)
 
 
-def _listener(pipe: Connection, backend: str) -> None:
-    with xipc.open(backend) as dev:
-        torch_and_place(dev)
-        reply = dev.import_(receive(pipe))
-        pipe.send("ready")
-        receive(pipe)
-        for message in dev.receiver("fan").messages("torch", PATIENCE):
-            frame = message.data
-            reply.set_on(None, message.seq)
-        pipe.send(bool((frame == 1).all()))
+def _listener(pipe: Connection, dev: xipc.Device) -> None:
+    torch_and_place(dev)
+    reply = dev.import_(receive(pipe))
+    pipe.send("ready")
+    receive(pipe)
+    for message in dev.receiver("fan").messages("torch", PATIENCE):
+        frame = message.data
+        reply.set_on(None, message.seq)
+    pipe.send(bool((frame == 1).all()))
 
 
 def fan_out(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     torch, shape, seq = torch_and_place(dev)[0], (6 * MIB,), 2
     counts = (1, 2) if quick else (1, 4, 8)
     with ExitStack() as stack:
-        pipes = [stack.enter_context(partner(_listener, dev.backend)) for _ in range(counts[-1])]
+        pipes = [stack.enter_context(partner(dev, _listener)) for _ in range(counts[-1])]
         replies = [dev.signal() for _ in pipes]
         for pipe, reply in zip(pipes, replies, strict=True):
             pipe.send(dev.export(reply, once=True))

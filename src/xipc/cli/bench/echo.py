@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import xipc
-from xipc.cli.bench.channels import WARM_UP, Side, timed
-from xipc.cli.bench.timing import Skipped, Timing, summarise
-from xipc.cli.bench.turns import Outcome, Turn, holds, receiver, sender, take_turns
+from xipc.cli.bench.timing import Skipped, Timing, rows
+from xipc.cli.bench.turns import WARM_UP, Outcome, Side, Turn, holds, take_turns, timed
 from xipc.cli.partner import receive
 
 _NBYTES = 64
@@ -31,9 +30,9 @@ _Get = Callable[[int], bool]
 def _channels(side: Side) -> tuple[_Put, _Get]:
     shape, dtype = side.shape, side.dtype
     if side.producer:
-        tx, rx = sender(side, "there", slots=2), receiver(side, "back")
+        tx, rx = side.sender("there", slots=2), side.receiver("back")
     else:
-        rx, tx = receiver(side, "there"), sender(side, "back", slots=2)
+        rx, tx = side.receiver("there"), side.sender("back", slots=2)
 
     def put(number: int) -> None:
         with tx.reserve(shape, dtype, framework="torch") as out:
@@ -137,11 +136,10 @@ def echo(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
         raise Skipped("it is for the host backend")
     rounds, repeats = (10, 1) if quick else (2000, 5)
     with tempfile.TemporaryDirectory(prefix="xipc-bench-") as name:
-        folder = Path(name)
+        both = partial(_methods, folder := Path(name))
         try:
-            samples = take_turns(dev, partial(_methods, folder), _NBYTES, rounds, repeats)
+            samples = take_turns(dev, both, both, _NBYTES, rounds, repeats)
         finally:  # iceoryx2 keeps one segment for good, and the rest if a process is killed
             for segment in Path("/dev/shm").glob(f"{folder.name}*"):
                 segment.unlink(missing_ok=True)
-    for method, times in samples.items():
-        yield summarise(f"A slot of {_NBYTES} bytes there, and one back", method, times)
+    return rows(f"A slot of {_NBYTES} bytes there, and one back", samples)

@@ -13,10 +13,9 @@ from functools import partial
 from typing import Any
 
 import xipc
-from xipc.cli.bench.channels import Side
 from xipc.cli.bench.sharing import MIB, is_small
 from xipc.cli.bench.timing import Timing, summarise
-from xipc.cli.bench.turns import Outcome, Turn, holds, receiver, sender, take_turns
+from xipc.cli.bench.turns import Outcome, Side, Turn, holds, take_turns
 from xipc.cli.partner import PATIENCE, receive
 
 _DEPTH = 8  # of the ring, and of the queues
@@ -37,7 +36,7 @@ def _is_item(item: dict[str, Any], number: int, filled: bool) -> bool:
 def _producer(queue: Any, side: Side) -> dict[str, Turn]:
     torch, dev, numbers = side.torch, side.dev, itertools.count(1)
     q = dev.queue("queued", create=True, nbytes=_DEPTH * MIB, max_items=_DEPTH)
-    place, tx = torch.device(side.place), sender(side, "items", _DEPTH)
+    place, tx = torch.device(side.place), side.sender("items", _DEPTH)
     copy = False if side.on_gpu else None  # torch.multiprocessing copies CPU tensors too
 
     def turn(send: Callable[[Any], object], rounds: int, filled: bool) -> Outcome:
@@ -65,7 +64,7 @@ def _producer(queue: Any, side: Side) -> dict[str, Turn]:
 
 
 def _consumer(queue: Any, side: Side) -> dict[str, Turn]:
-    rx, numbers = receiver(side, "items"), itertools.count(1)
+    rx, numbers = side.receiver("items"), itertools.count(1)
     q = side.dev.queue("queued")
 
     def from_the_channel(rounds: int) -> Iterator[Any]:
@@ -99,14 +98,11 @@ def _consumer(queue: Any, side: Side) -> dict[str, Turn]:
     }
 
 
-def _methods(queue: Any, side: Side) -> dict[str, Turn]:
-    return (_producer if side.producer else _consumer)(queue, side)
-
-
 def fresh(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     rounds, repeats = (10, 1) if quick else (100 if is_small(dev, quick) else 1000, 5)
     queue = multiprocessing.get_context("spawn").Queue(_DEPTH)
-    samples = take_turns(dev, partial(_methods, queue), MIB, rounds, repeats)
+    sides = partial(_producer, queue), partial(_consumer, queue)
+    samples = take_turns(dev, *sides, MIB, rounds, repeats)
     ways = {_SEND: "through a channel", _PUT: "through a queue", _EXPORT: "by export"}
     for method, how in ways.items():
         work = f"A dict of two new tensors, {how}"

@@ -6,23 +6,22 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import xipc
-from xipc.cli.bench.channels import timed
 from xipc.cli.bench.timing import Skipped, Timing, summarise
+from xipc.cli.bench.turns import timed
 from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
 
 _FRAME = bytes(range(256)) * 4096
 
 
-def _consumer(pipe: Connection, frames: Any, replies: Any) -> None:
-    with xipc.open("host") as dev:
-        reply, landed = dev.import_(receive(pipe)), dev.alloc(len(_FRAME))
-        for message in dev.receiver("queue").messages(timeout=PATIENCE):
-            dev.copy(landed, message.data)
-            reply.set(message.seq)
-        while frame := frames.get(timeout=PATIENCE):
-            last = frame
-            replies.put(None)
-        pipe.send(landed.read() == last == _FRAME)
+def _consumer(pipe: Connection, dev: xipc.Device, frames: Any, replies: Any) -> None:
+    reply, landed = dev.import_(receive(pipe)), dev.alloc(len(_FRAME))
+    for message in dev.receiver("queue").messages(timeout=PATIENCE):
+        dev.copy(landed, message.data)
+        reply.set(message.seq)
+    while frame := frames.get(timeout=PATIENCE):
+        last = frame
+        replies.put(None)
+    pipe.send(landed.read() == last == _FRAME)
 
 
 def queue(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
@@ -38,13 +37,12 @@ def queue(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
         frames.put(_FRAME)
         replies.get(timeout=PATIENCE)
 
-    with partner(_consumer, frames, replies) as pipe:
+    with partner(dev, _consumer, frames, replies) as pipe:
         pipe.send(dev.export(reply, once=True))
         with dev.sender("queue", len(_FRAME)) as tx:
             tx.wait_for_receivers(1, PATIENCE)
-            yield summarise(
-                work, "xipc", timed(lambda: reply.wait(tx.send(source), PATIENCE), rounds)
-            )
+            times = timed(lambda: reply.wait(tx.send(source), PATIENCE), rounds)
+        yield summarise(work, "xipc", times)
         yield summarise(work, "multiprocessing.Queue", timed(through_the_queue, rounds))
         frames.put(None)
         if not receive(pipe):

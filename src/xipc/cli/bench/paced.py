@@ -15,10 +15,9 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 import xipc
-from xipc.cli.bench.channels import Side
 from xipc.cli.bench.sharing import MIB
 from xipc.cli.bench.timing import Timing, summarise
-from xipc.cli.bench.turns import Outcome, Turn, holds, receiver, sender, take_turns
+from xipc.cli.bench.turns import Outcome, Side, Turn, holds, take_turns
 from xipc.cli.partner import receive
 
 _PERIOD = 1 / 30
@@ -33,7 +32,7 @@ def _producer(side: Side) -> dict[str, Turn]:
     reader, writer = multiprocessing.Pipe(duplex=False)
     with reader:
         side.pipe.send(reader)
-    tx, numbers = sender(side, "paced", slots=3), itertools.count(1)
+    tx, numbers = side.sender("paced", slots=3), itertools.count(1)
 
     def into_the_channel(filled: bool) -> None:
         number = next(numbers)
@@ -79,7 +78,7 @@ async def _read_in_the_loop(fd: int, rounds: int) -> list[_Arrival]:
 
 def _consumer(side: Side) -> dict[str, Turn]:
     reader: Connection = receive(side.pipe)
-    rx, numbers = receiver(side, "paced"), itertools.count(1)
+    rx, numbers = side.receiver("paced"), itertools.count(1)
 
     def arrived(message: xipc.Message, filled: bool) -> _Arrival:
         with message:
@@ -109,13 +108,9 @@ def _consumer(side: Side) -> dict[str, Turn]:
     }
 
 
-def _methods(side: Side) -> dict[str, Turn]:
-    return _producer(side) if side.producer else _consumer(side)
-
-
 def paced(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     rounds, repeats = (2, 1) if quick else (6, 15)
-    samples = take_turns(dev, _methods, 8 * MIB, rounds, repeats)
+    samples = take_turns(dev, _producer, _consumer, 8 * MIB, rounds, repeats)
     for call, peer in _PEERS.items():
         work = f"Latency at 30 Hz, {call}"
         yield summarise(work, "xipc", samples[call])

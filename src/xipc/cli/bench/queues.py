@@ -10,11 +10,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import xipc
-from xipc.cli.bench.channels import Side
 from xipc.cli.bench.sharing import MIB, is_small, torch_and_place
-from xipc.cli.bench.timing import Timing, summarise
-from xipc.cli.bench.turns import Outcome, Turn, holds, take_turns
-from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
+from xipc.cli.bench.timing import Timing, rows
+from xipc.cli.bench.turns import Outcome, Side, Turn, holds, take_turns
+from xipc.cli.partner import PATIENCE, check, orders, partner, receive
 
 _TORCH = "torch.multiprocessing.Queue"
 _IN_PLACE, _COPIED = "xipc", "xipc, with the reply copied in"
@@ -52,11 +51,8 @@ def _requester(there: Any, back: Any, side: Side) -> dict[str, Turn]:
 
 def _worker(there: Any, back: Any, side: Side) -> dict[str, Turn]:
     receive(side.pipe)
-    q, logits, kept = (
-        side.dev.queue("requests"),
-        side.torch.empty(_ANSWERED, device=side.place),
-        [None],
-    )
+    q = side.dev.queue("requests")
+    logits, kept = side.torch.empty(_ANSWERED, device=side.place), [None]
 
     def answer(pixels: Any, number: int, out: Any, filled: bool) -> bool:
         if filled:
@@ -94,35 +90,27 @@ def _is(tensor: Any, shape: tuple[int, ...], value: int, filled: bool) -> bool:
     return tensor.shape == shape and (not filled or holds(tensor, value))
 
 
-def _methods(there: Any, back: Any, side: Side) -> dict[str, Turn]:
-    return (_requester if side.producer else _worker)(there, back, side)
-
-
 def request(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     rounds, repeats = (10, 1) if quick else (400, 5)
     there, back = [multiprocessing.get_context("spawn").Queue() for _ in range(2)]
-    for method, samples in take_turns(
-        dev, partial(_methods, there, back), MIB, rounds, repeats
-    ).items():
-        yield summarise("A request and its reply, no kernels", method, samples)
+    sides = partial(_requester, there, back), partial(_worker, there, back)
+    samples = take_turns(dev, *sides, MIB, rounds, repeats)
+    return rows("A request and its reply, no kernels", samples)
 
 
-def _member(pipe: Connection, backend: str, queue: Any, produces: bool) -> None:
+def _member(pipe: Connection, dev: xipc.Device, queue: Any, produces: bool) -> None:
     """A producer fills each item with a kernel, and a consumer adds it up with one."""
-    with xipc.open(backend) as dev, dev.queue("pool") as q:
+    with dev.queue("pool") as q:
         torch, place = torch_and_place(dev)
-        torch.set_num_threads(1)
         total = torch.zeros(_ASKED, dtype=torch.int32, device=place)
         pipe.send("ready")
-        for method, count in iter(lambda: receive(pipe), None):
+        for method, count in orders(pipe):
             for number in range(count):
                 if produces:
                     pixels = torch.full(_ASKED, number, dtype=torch.int32, device=place)
                     (queue if method == _TORCH else q).put(pixels, timeout=PATIENCE)
                 elif method == _TORCH:
-                    total += (
-                        pixels := queue.get(timeout=PATIENCE)
-                    )  # kept, so that it stays mapped
+                    total += (pixels := queue.get(timeout=PATIENCE))  # kept, so it stays mapped
                 else:
                     with q.get("torch", PATIENCE) as item:
                         total += item.data
@@ -142,7 +130,7 @@ def pool(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
         ExitStack() as stack,
     ):
         roles = [number < producers for number in range(len(counts))]
-        pipes = [stack.enter_context(partner(_member, dev.backend, queue, role)) for role in roles]
+        pipes = [stack.enter_context(partner(dev, _member, queue, role)) for role in roles]
         for pipe in pipes:
             receive(pipe)
         for method in list(samples) * (1 + repeats):
@@ -151,13 +139,9 @@ def pool(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
                 pipe.send((method, count))
             sums = [sum(ends) for ends in zip(*map(receive, pipes), strict=True)]
             samples[method].append((time.perf_counter() - start) / (each * producers))
-            if sums != [producers * sum(range(each))] * 2:
-                raise PartnerError(f"{method} delivered wrong values")
+            check(sums == [producers * sum(range(each))] * 2, method)
         for pipe in pipes:
             pipe.send(None)
-    who = (
-        "1 producer and 1 consumer" if quick else f"{producers} producers and {consumers} consumers"
-    )
-    work = f"{who}, a kernel on each item"
-    for method, times in samples.items():
-        yield summarise(work, method, times[1:])
+    plural = "" if quick else "s"
+    work = f"{producers} producer{plural} and {consumers} consumer{plural}, a kernel on each item"
+    return rows(work, samples, warm_up=1)

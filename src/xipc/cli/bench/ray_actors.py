@@ -8,7 +8,7 @@ from typing import Any
 
 import xipc
 from xipc.cli.bench.sharing import MIB, torch_and_place
-from xipc.cli.bench.timing import Skipped, Timing, summarise
+from xipc.cli.bench.timing import Skipped, Timing, rows
 from xipc.cli.partner import PATIENCE, PartnerError, on_cpu
 from xipc.integrations.ray import register
 
@@ -48,5 +48,4 @@ def actors(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
                 raise PartnerError(f"{method} delivered wrong values")
             samples[method].append(time.perf_counter() - start)
             del tensor
-    for method, times in samples.items():  # the first warms up
-        yield summarise(f"A new {nbytes // MIB} MiB tensor between Ray actors", method, times[1:])
+    return rows(f"A new {nbytes // MIB} MiB tensor between Ray actors", samples, warm_up=1)

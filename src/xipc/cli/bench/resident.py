@@ -6,7 +6,7 @@ A worker has its GPU context and its module, on the meta device, before either c
 import importlib.util
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import xipc
 from xipc.cli import checkpoint, serve
 from xipc.cli.bench.sharing import (
     SETTLE,
+    Shapes,
     drain,
     give_memory_back,
     is_small,
@@ -22,13 +23,13 @@ from xipc.cli.bench.sharing import (
     size_of,
     torch_and_place,
 )
-from xipc.cli.bench.timing import Skipped, Timing, summarise
-from xipc.cli.partner import PartnerError, partner, receive
+from xipc.cli.bench.timing import Skipped, Timing, rows
+from xipc.cli.partner import check, orders, partner, receive
 
 METHODS = ("xipc", "safetensors, from the page cache")
 
 
-def _skeleton(torch: Any, shapes: Sequence[tuple[int, ...]]) -> Any:
+def _skeleton(torch: Any, shapes: Shapes) -> Any:
     return torch.nn.ParameterList(
         torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes
     )
@@ -38,23 +39,22 @@ def _checksums(torch: Any, tensors: Any) -> list[int]:
     return [int(tensor.detach().view(torch.int16).sum()) for tensor in tensors]
 
 
-def _worker(pipe: Connection, backend: str, path: Path, shapes: Sequence[tuple[int, ...]]) -> None:
+def _worker(pipe: Connection, dev: xipc.Device, path: Path, shapes: Shapes) -> None:
     from safetensors.torch import load_file
 
-    with xipc.open(backend) as dev:
-        torch, place = torch_and_place(dev)
-        _checksums(torch, [torch.ones(1, dtype=torch.bfloat16, device=place)])  # the context
-        while method := receive(pipe):
-            module, start = _skeleton(torch, shapes), time.perf_counter()
-            if method == "xipc":
-                dev.attach(module, "resident")
-            else:
-                module.load_state_dict(load_file(path, device=place), assign=True)
-            drain(torch, place)
-            result = time.perf_counter() - start, _checksums(torch, module)
-            del module
-            give_memory_back()
-            pipe.send(result)
+    torch, place = torch_and_place(dev)
+    _checksums(torch, [torch.ones(1, dtype=torch.bfloat16, device=place)])  # the context
+    for method in orders(pipe):
+        module, start = _skeleton(torch, shapes), time.perf_counter()
+        if method == "xipc":
+            dev.attach(module, "resident")
+        else:
+            module.load_state_dict(load_file(path, device=place), assign=True)
+        drain(torch, place)
+        result = time.perf_counter() - start, _checksums(torch, module)
+        del module
+        give_memory_back()
+        pipe.send(result)
 
 
 def attach(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
@@ -72,15 +72,13 @@ def attach(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
         expected = _checksums(torch, tensors)
         del tensors
         handle = dev.export(serve.load(dev, checkpoint.read(path), int), "resident", readonly=True)
-        with partner(_worker, dev.backend, path, shapes) as pipe:
+        with partner(dev, _worker, path, shapes) as pipe:
             for method in METHODS * (2 if quick else 4):
                 time.sleep(0 if quick else SETTLE)  # so that nothing is still mapped
                 pipe.send(method)
                 seconds, found = receive(pipe)
-                if found != expected:
-                    raise PartnerError(f"{method} delivered wrong values")
+                check(found == expected, method)
                 samples[method].append(seconds)
             pipe.send(None)
         dev.revoke(handle)
-    for method, times in samples.items():  # the first warms up
-        yield summarise(f"Give a module {size_of(shapes)}", method, times[1:])
+    return rows(f"Give a module {size_of(shapes)}", samples, warm_up=1)

@@ -16,8 +16,9 @@ from typing import Any
 
 import xipc
 from xipc.cli.bench.timing import Skipped, Timing, summarise
-from xipc.cli.partner import PartnerError, on_cpu, partner, receive, torch_on
+from xipc.cli.partner import PartnerError, checked_order, on_cpu, orders, partner, receive, torch_on
 
+Shapes = Sequence[tuple[int, ...]]
 METHODS = ("xipc", "torch.multiprocessing")
 MIB = 1 << 20
 SETTLE = 1.6  # for the clean-up of one sample, and xipc's caches, to end before the next
@@ -31,7 +32,7 @@ def model_shapes(scale: int = 1, layers: int = 32) -> list[tuple[int, ...]]:
     return [(words, width), *layer * layers, (width,), (words, width)]
 
 
-def size_of(shapes: Sequence[tuple[int, ...]]) -> str:
+def size_of(shapes: Shapes) -> str:
     return f"{len(shapes)} tensors, {2 * sum(map(math.prod, shapes)) / (1 << 30):.3g} GiB"
 
 
@@ -44,9 +45,12 @@ def torch_and_place(dev: xipc.Device) -> tuple[Any, str]:
     return torch, "cpu" if on_cpu(dev) else f"cuda:{dev.index}"
 
 
-def numbered(
-    torch: Any, place: str, shapes: Sequence[tuple[int, ...]], seed: int
-) -> dict[str, Any]:
+def needs_a_gpu(dev: xipc.Device) -> None:
+    if torch_and_place(dev)[1] == "cpu":
+        raise Skipped("it needs a GPU")
+
+
+def numbered(torch: Any, place: str, shapes: Shapes, seed: int) -> dict[str, Any]:
     return {
         f"layer.{i}.weight": torch.full(shape, (i + seed) % 251, dtype=torch.bfloat16, device=place)
         for i, shape in enumerate(shapes)
@@ -74,26 +78,24 @@ def free_bytes(torch: Any, place: str) -> int:
     return 0 if place == "cpu" else int(torch.cuda.mem_get_info(place)[0])
 
 
-def _consumer(pipe: Connection, backend: str) -> None:
-    with xipc.open(backend) as dev:
-        torch, place = torch_and_place(dev)
-        is_numbered(torch, numbered(torch, place, [(1,)], 0), 0)  # the context, and the kernels
-        while order := receive(pipe):
-            method, count, seed, keep = order
-            pipe.send_bytes(b"ready")
-            for left in range(count, 0, -1):
-                if method == "xipc":
-                    held = dev.import_(pipe.recv_bytes(), framework="torch")
-                else:
-                    held = pipe.recv()
-                pipe.send_bytes(b"held")
-                if left > 1 and not keep:
-                    held = None
-            pipe.recv_bytes()
-            right = is_numbered(torch, held if isinstance(held, dict) else {"": held}, seed)
-            del held
-            gc.collect()
-            pipe.send(right)
+def _consumer(pipe: Connection, dev: xipc.Device) -> None:
+    torch, place = torch_and_place(dev)
+    is_numbered(torch, numbered(torch, place, [(1,)], 0), 0)  # the context, and the kernels
+    for method, count, seed, keep in orders(pipe):
+        pipe.send("ready")
+        for left in range(count, 0, -1):
+            if method == "xipc":
+                held = dev.import_(pipe.recv_bytes(), framework="torch")
+            else:
+                held = pipe.recv()
+            pipe.send_bytes(b"held")
+            if left > 1 and not keep:
+                held = None
+        pipe.recv_bytes()
+        right = is_numbered(torch, held if isinstance(held, dict) else {"": held}, seed)
+        del held
+        gc.collect()
+        pipe.send(right)
 
 
 def _hand_over(
@@ -109,21 +111,17 @@ def _hand_over(
     torch, place = torch_and_place(dev)
     copy = None if place == "cpu" else False  # torch.multiprocessing copies CPU tensors too
     drain(torch, place)
-    pipe.send((method, count, seed, keep))
-    pipe.recv_bytes()
-    free, times = free_bytes(torch, place), []
-    for _ in range(count):
-        start = time.perf_counter()
-        if method == "xipc":
-            pipe.send_bytes(dev.export(payload, once=True, copy=copy).encode())
-        else:
-            pipe.send(payload)
-        pipe.recv_bytes()
-        times.append(time.perf_counter() - start)
-    taken = free - free_bytes(torch, place)
-    pipe.send_bytes(b"check")
-    if not receive(pipe):
-        raise PartnerError(f"{method} delivered wrong values")
+    with checked_order([pipe], method, count, seed, keep):
+        free, times = free_bytes(torch, place), []
+        for _ in range(count):
+            start = time.perf_counter()
+            if method == "xipc":
+                pipe.send_bytes(dev.export(payload, once=True, copy=copy).encode())
+            else:
+                pipe.send(payload)
+            pipe.recv_bytes()
+            times.append(time.perf_counter() - start)
+        taken = free - free_bytes(torch, place)
     return times, taken
 
 
@@ -139,11 +137,10 @@ def tensor(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
         True: "One 24 MiB tensor, kept until the next",
     }
     samples: dict[tuple[bool, str], list[float]] = {key: [] for key in product(works, METHODS)}
-    with partner(_consumer, dev.backend) as pipe:
-        for _, (keep, method) in product(range(1 if quick else 5), samples):
-            times, _ = _hand_over(
-                dev, pipe, method, payloads[method], 30 if quick else 420, 7, keep
-            )
+    count, repeats = (30, 1) if quick else (420, 5)
+    with partner(dev, _consumer) as pipe:
+        for keep, method in list(samples) * repeats:
+            times, _ = _hand_over(dev, pipe, method, payloads[method], count, 7, keep)
             samples[keep, method] += times[20:]  # the first ones warm up
         pipe.send(None)
     for (keep, method), times in samples.items():
@@ -151,12 +148,12 @@ def tensor(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
 
 
 def _first_time(
-    dev: xipc.Device, quick: bool, work: str, shapes: Sequence[tuple[int, ...]], repeats: int
+    dev: xipc.Device, quick: bool, work: str, shapes: Shapes, repeats: int
 ) -> Iterator[Timing]:
     torch, place = torch_and_place(dev)
     samples: dict[str, list[float]] = {method: [] for method in METHODS}
     taken = dict.fromkeys(METHODS, 0)
-    with partner(_consumer, dev.backend) as pipe:
+    with partner(dev, _consumer) as pipe:
         for method in METHODS:  # imports and first calls, on other memory
             _hand_over(dev, pipe, method, numbered(torch, place, [(1,)], 0), 1, 0)
         for seed in range(1 if quick else repeats):
@@ -188,20 +185,19 @@ def many(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     return _first_time(dev, quick, f"{count:,} tensors of 1 MiB, first time", shapes, 3)
 
 
-def _importer(pipe: Connection, backend: str) -> None:
-    with xipc.open(backend) as dev:
-        while handle := receive(pipe):
-            held = dev.import_(handle)
-            pipe.send(len(held))
-            del held
-            pipe.send("dropped")
+def _importer(pipe: Connection, dev: xipc.Device) -> None:
+    for handle in orders(pipe):
+        held = dev.import_(handle)
+        pipe.send(len(held))
+        del held
+        pipe.send("dropped")
 
 
 def leaves(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     """How the cost of a tree grows. The leaves are views of one buffer."""
     counts = (100, 1000) if quick else (10_000, 100_000)
     buffer = dev.alloc(counts[-1])
-    with partner(_importer, dev.backend) as pipe:
+    with partner(dev, _importer) as pipe:
         for count in counts:
             tree, times = {f"key.{i}": buffer.view(1, "uint8", i) for i in range(count)}, []
             for _ in range(4):

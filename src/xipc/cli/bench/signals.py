@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 import xipc
-from xipc.cli.bench.timing import Timing, summarise
-from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
+from xipc.cli.bench.timing import Timing, rows
+from xipc.cli.partner import PATIENCE, PartnerError, orders, partner, receive
 from xipc.device import context_in
 from xipc.sync.counter import counter_of
 
@@ -88,18 +88,17 @@ def _rallies(dev: xipc.Device, pipe: Connection, side: int) -> dict[str, Rally]:
     return {**rallies, "an IPC event and a pipe": with_events}
 
 
-def _returner(pipe: Connection, backend: str) -> None:
-    with xipc.open(backend) as dev:
-        rallies = _rallies(dev, pipe, side=1)
-        while order := receive(pipe):
-            pipe.send("ready")
-            rallies[order[0]](order[1])
-            pipe.send("done")
+def _returner(pipe: Connection, dev: xipc.Device) -> None:
+    rallies = _rallies(dev, pipe, side=1)
+    for method, rounds in orders(pipe):
+        pipe.send("ready")
+        rallies[method](rounds)
+        pipe.send("done")
 
 
 def hop(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     rounds, repeats = (50, 3) if quick else (1000, 11)
-    with partner(_returner, dev.backend) as pipe:
+    with partner(dev, _returner) as pipe:
         rallies = _rallies(dev, pipe, side=0)
         samples: dict[str, list[float]] = {method: [] for method in rallies}
         for _ in range(1 + repeats):
@@ -111,5 +110,4 @@ def hop(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
                 samples[method].append((time.perf_counter() - start) / (2 * rounds))
                 receive(pipe)
         pipe.send(None)
-    for method, times in samples.items():
-        yield summarise("Stream-to-stream hop", method, times[1:])  # the first warms up
+    return rows("Stream-to-stream hop", samples, warm_up=1)

@@ -1,7 +1,7 @@
 """One row of the report."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -27,6 +27,11 @@ def summarise(
 ) -> Timing:
     p99 = statistics.quantiles(samples, n=100)[-1] if len(samples) >= 1000 else None
     return Timing(work, method, statistics.median(samples), p99, len(samples), extra_gpu_bytes)
+
+
+def rows(work: str, samples: Mapping[str, Sequence[float]], warm_up: int = 0) -> Iterator[Timing]:
+    """A row for each method, less its first `warm_up` samples."""
+    return (summarise(work, method, times[warm_up:]) for method, times in samples.items())
 
 
 def spelled(seconds: float | None) -> str:

@@ -5,7 +5,7 @@ a new `state_dict` for every push, before the clock starts, and the engines chec
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
@@ -14,6 +14,7 @@ from typing import Any
 import xipc
 from xipc.cli.bench.sharing import (
     MIB,
+    Shapes,
     drain,
     free_bytes,
     give_memory_back,
@@ -26,9 +27,8 @@ from xipc.cli.bench.sharing import (
 )
 from xipc.cli.bench.timing import Timing, summarise
 from xipc.cli.bench.weights import SLOT_BYTES, SLOTS, plain_copies
-from xipc.cli.partner import PATIENCE, PartnerError, on_cpu, partner, receive
+from xipc.cli.partner import PATIENCE, PartnerError, checked_order, on_cpu, orders, partner, receive
 
-Shapes = Sequence[tuple[int, ...]]
 _BUCKET = "copy_ each into a bucket"
 
 
@@ -36,33 +36,32 @@ def _state_dict(tensors: dict[str, Any]) -> dict[str, Any]:
     return {name[:1] + name[1:]: tensor.detach() for name, tensor in tensors.items()}
 
 
-def _engine(pipe: Connection, backend: str, shapes: Shapes) -> None:
-    with xipc.open(backend) as dev:
-        torch, place = torch_and_place(dev)
-        own = numbered(torch, place, shapes, 0)
-        is_numbered(torch, own, 0)
-        pipe.send("started")
-        publishes, bucket = receive(pipe)
-        end: Any = (dev.subscriber if publishes else dev.receiver)("weights", PATIENCE)
-        pipe.send("joined")
-        while method := receive(pipe):
-            torch._foreach_zero_(list(own.values()))
-            drain(torch, place)
-            state = _state_dict(own)
-            pipe.send("ready")
-            if method == _BUCKET:
-                while names := receive(pipe):
-                    flats = [state[name].view(-1) for name in names]
-                    sizes = [flat.numel() for flat in flats]
-                    torch._foreach_copy_(flats, bucket[: sum(sizes)].split(sizes))
-                    drain(torch, place)
-                    pipe.send_bytes(b".")
-            else:
-                (end.update if publishes else end.recv_into)(state, timeout=PATIENCE)
+def _engine(pipe: Connection, dev: xipc.Device, shapes: Shapes) -> None:
+    torch, place = torch_and_place(dev)
+    own = numbered(torch, place, shapes, 0)
+    is_numbered(torch, own, 0)
+    pipe.send("started")
+    publishes, bucket = receive(pipe)
+    end: Any = (dev.subscriber if publishes else dev.receiver)("weights", PATIENCE)
+    pipe.send("joined")
+    for (method,) in orders(pipe):
+        torch._foreach_zero_(list(own.values()))
+        drain(torch, place)
+        state = _state_dict(own)
+        pipe.send("ready")
+        if method == _BUCKET:
+            while names := receive(pipe):
+                flats = [state[name].view(-1) for name in names]
+                sizes = [flat.numel() for flat in flats]
+                torch._foreach_copy_(flats, bucket[: sum(sizes)].split(sizes))
                 drain(torch, place)
                 pipe.send_bytes(b".")
-            pipe.recv_bytes()
-            pipe.send(is_numbered(torch, own, 1))
+        else:
+            (end.update if publishes else end.recv_into)(state, timeout=PATIENCE)
+            drain(torch, place)
+            pipe.send_bytes(b".")
+        pipe.recv_bytes()
+        pipe.send(is_numbered(torch, own, 1))
 
 
 class _Job:
@@ -89,19 +88,13 @@ class _Job:
         times = []
         for _ in range(self._rounds):
             state = _state_dict(self.tensors)
-            for pipe in self.pipes:
-                pipe.send(method)
-                receive(pipe)
-            time.sleep(0.05)  # for the engines to be waiting
-            start = time.perf_counter()
-            push(state)
-            for pipe in self.pipes if method != _BUCKET else ():
-                pipe.recv_bytes()
-            times.append(time.perf_counter() - start)
-            for pipe in self.pipes:
-                pipe.send_bytes(b"check")
-                if not receive(pipe):
-                    raise PartnerError(f"{method} delivered wrong values")
+            with checked_order(self.pipes, method):
+                time.sleep(0.05)  # for the engines to be waiting
+                start = time.perf_counter()
+                push(state)
+                for pipe in self.pipes if method != _BUCKET else ():
+                    pipe.recv_bytes()
+                times.append(time.perf_counter() - start)
         return times
 
     def ours(
@@ -123,7 +116,7 @@ def _job(
         if on_cpu(dev):  # ordinary host memory cannot be lent
             tensors[name] = torch.from_dlpack(dev.empty(tensor.shape, dtype)).copy_(tensor)
     with ExitStack() as stack:
-        pipes = [stack.enter_context(partner(_engine, dev.backend, shapes)) for _ in range(engines)]
+        pipes = [stack.enter_context(partner(dev, _engine, shapes)) for _ in range(engines)]
         yield _Job(dev, quick, pipes, tensors)
         for pipe in pipes:
             pipe.send(None)

@@ -5,13 +5,14 @@ the peer's bucket have the same size. The receiver checks every tensor afterward
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
 import xipc
 from xipc.cli.bench.sharing import (
     MIB,
+    Shapes,
     drain,
     free_bytes,
     is_numbered,
@@ -22,7 +23,7 @@ from xipc.cli.bench.sharing import (
     torch_and_place,
 )
 from xipc.cli.bench.timing import Timing, summarise
-from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
+from xipc.cli.partner import PATIENCE, checked_order, orders, partner, receive
 
 SLOTS, SLOT_BYTES = 4, 256 * MIB
 _BUCKET = "one bucket, cat + _foreach_copy_"
@@ -42,46 +43,43 @@ def _loads(torch: Any, tensors: dict[str, Any], bucket: Any) -> Iterator[tuple[l
     yield flats, bucket[:used]
 
 
-def _receiver(pipe: Connection, backend: str, shapes: Sequence[tuple[int, ...]]) -> None:
-    with xipc.open(backend) as dev:
-        torch, place = torch_and_place(dev)
-        own = numbered(torch, place, shapes, 0)
-        is_numbered(torch, own, 0)
+def _receiver(pipe: Connection, dev: xipc.Device, shapes: Shapes) -> None:
+    torch, place = torch_and_place(dev)
+    own = numbered(torch, place, shapes, 0)
+    is_numbered(torch, own, 0)
+    pipe.send("ready")
+    rx = dev.receiver("weights", PATIENCE)
+    pipe.send("joined")
+    bucket = receive(pipe)
+
+    def split() -> Iterator[tuple[list[Any], Any]]:
+        for flats, part in _loads(torch, own, bucket):
+            yield flats, part.split([flat.numel() for flat in flats])
+
+    kept = list(split())
+    for (method,) in orders(pipe):
+        torch._foreach_zero_(list(own.values()))
+        drain(torch, place)
         pipe.send("ready")
-        rx = dev.receiver("weights", PATIENCE)
-        pipe.send("joined")
-        bucket = receive(pipe)
-
-        def split() -> Iterator[tuple[list[Any], Any]]:
-            for flats, part in _loads(torch, own, bucket):
-                yield flats, part.split([flat.numel() for flat in flats])
-
-        kept = list(split())
-        while method := receive(pipe):
-            torch._foreach_zero_(list(own.values()))
+        if method == "xipc":
+            rx.recv_into(own, timeout=PATIENCE)
             drain(torch, place)
-            pipe.send("ready")
-            if method == "xipc":
-                rx.recv_into(own, timeout=PATIENCE)
+            pipe.send_bytes(b".")
+        else:
+            for flats, views in kept if method == _CACHED else split():
+                pipe.recv_bytes()
+                torch._foreach_copy_(flats, views)
                 drain(torch, place)
                 pipe.send_bytes(b".")
-            else:
-                for flats, views in kept if method == _CACHED else split():
-                    pipe.recv_bytes()
-                    torch._foreach_copy_(flats, views)
-                    drain(torch, place)
-                    pipe.send_bytes(b".")
-            pipe.recv_bytes()
-            pipe.send(is_numbered(torch, own, 1))
+        pipe.recv_bytes()
+        pipe.send(is_numbered(torch, own, 1))
 
 
-def _copy(
-    dev: xipc.Device, quick: bool, work: str, shapes: Sequence[tuple[int, ...]]
-) -> Iterator[Timing]:
+def _copy(dev: xipc.Device, quick: bool, work: str, shapes: Shapes) -> Iterator[Timing]:
     torch, place = torch_and_place(dev)
     slot_bytes = SLOT_BYTES // 64 if is_small(dev, quick) else SLOT_BYTES
     tensors = numbered(torch, place, shapes, 1)
-    with partner(_receiver, dev.backend, shapes) as pipe:
+    with partner(dev, _receiver, shapes) as pipe:
         receive(pipe)
         free = free_bytes(torch, place)
         with dev.sender("weights", slot_bytes, SLOTS) as tx:
@@ -110,14 +108,10 @@ def _copy(
             samples: dict[str, list[float]] = {method: [] for method in methods}
             for _ in range(2 if quick else 6):
                 for method, send in methods.items():
-                    pipe.send(method)
-                    receive(pipe)
-                    start = time.perf_counter()
-                    send()
-                    samples[method].append(time.perf_counter() - start)
-                    pipe.send_bytes(b"check")
-                    if not receive(pipe):
-                        raise PartnerError(f"{method} delivered wrong values")
+                    with checked_order([pipe], method):
+                        start = time.perf_counter()
+                        send()
+                        samples[method].append(time.perf_counter() - start)
             pipe.send(None)
     for method, times in samples.items():  # the first warms up
         yield summarise(work, method, times[1:], taken if method == "xipc" else None)

@@ -12,39 +12,17 @@
 
 #define OWN(name) {#name, name}
 
-static const Named NUMBERS[] = {OWN(POISON),
-                                OWN(MAX_WRITERS),
-                                {"CELL_BYTES", sizeof(SharedCell)},
-                                OWN(STREAM_WORD),
-                                OWN(PER_THREAD),
-                                OWN(IS_IDLE),
-                                OWN(IS_BUSY),
-                                OWN(IS_CAPTURING),
-                                OWN(ALIGNMENT),
-                                OWN(MAX_NAME_CHARS),
-                                OWN(FLOAT32),
-                                OWN(BFLOAT16),
-                                OWN(FLOAT16),
-                                OWN(MAX_DEPTH),
-                                OWN(MAX_NODES),
-                                OWN(MAX_TEXT),
-                                OWN(SECRET_BYTES),
-                                OWN(TABLE_ENTRIES),
-                                OWN(TABLE_COLUMNS),
-                                OWN(GRANT_ROOM),
-                                {"TABLE_BYTES", sizeof(SharedTable)},
-                                OWN(HEADER_BYTES),
-                                OWN(HEADER_ROOM),
-                                OWN(MAX_SLOTS),
-                                OWN(HELD),
-                                OWN(LEFT),
-                                OWN(ABORTED),
-                                OWN(ROW_READY),
-                                OWN(MOST_ITEMS),
-                                OWN(MOST_MEMBERS),
-                                OWN(UNIT),
-                                OWN(ITEM_HEADER_ROOM),
-                                {0}};
+/* clang-format off */
+static const Named NUMBERS[] = {
+    OWN(POISON), OWN(MAX_WRITERS), {"CELL_BYTES", sizeof(SharedCell)}, OWN(STREAM_WORD),
+    OWN(PER_THREAD), OWN(IS_IDLE), OWN(IS_BUSY), OWN(IS_CAPTURING),
+    OWN(ALIGNMENT), OWN(MAX_NAME_CHARS), OWN(FLOAT32), OWN(BFLOAT16), OWN(FLOAT16),
+    OWN(MAX_DEPTH), OWN(MAX_NODES), OWN(MAX_TEXT),
+    OWN(SECRET_BYTES), OWN(TABLE_ENTRIES), OWN(TABLE_COLUMNS), OWN(GRANT_ROOM),
+    {"TABLE_BYTES", sizeof(SharedTable)},
+    OWN(HEADER_BYTES), OWN(HEADER_ROOM), OWN(MAX_SLOTS), OWN(HELD), OWN(LEFT), OWN(ABORTED),
+    OWN(ROW_READY), OWN(MOST_ITEMS), OWN(MOST_MEMBERS), OWN(UNIT), OWN(ITEM_HEADER_ROOM), {0}};
+/* clang-format on */
 
 /* Adds `library.maker(name, members)`, and takes over the reference to `members`. */
 static int add_class(PyObject *module, const char *library, const char *maker, const char *name,

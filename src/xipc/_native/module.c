@@ -42,10 +42,7 @@ static PyObject *link_python(PyObject *module, PyObject *args, PyObject *kwargs)
 
 static void count_fork(void) { forks++; }
 
-static PyMethodDef module_functions[] = {
-    {"link", WITH_KEYWORDS(link_python), NULL},
-    {0},
-};
+static PyMethodDef module_functions[] = {{"link", WITH_KEYWORDS(link_python), NULL}, {0}};
 
 static int add_type(PyObject *module, const TypeDefinition *given) {
     const PyType_Slot offered[] = {

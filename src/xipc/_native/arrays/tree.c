@@ -185,9 +185,7 @@ PyObject *tree_flatten(PyObject *root) {
     Walk walk = {PyList_New(0), PyDict_New(), 1, 0, 0, 0};
     PyObject *skeleton = walk.leaves && walk.seen ? encode(&walk, root) : NULL, *result = NULL;
     if (skeleton && !charge(&walk, 0, 0, 0)) result = PyTuple_Pack(2, skeleton, walk.leaves);
-    Py_XDECREF(skeleton);
-    Py_XDECREF(walk.leaves);
-    Py_XDECREF(walk.seen);
+    RELEASE(skeleton, walk.leaves, walk.seen);
     return result;
 }
 
@@ -224,8 +222,7 @@ static PyObject *decode_mapping(PyObject *node, long form, PyObject *leaves, int
     for (Py_ssize_t i = 0; mapping && i < PyList_Size(keys); i++)
         if (PyObject_SetItem(mapping, PyList_GetItem(keys, i), PyList_GetItem(values, i)) < 0)
             Py_CLEAR(mapping);
-    Py_XDECREF(keys);
-    Py_XDECREF(values);
+    RELEASE(keys, values);
     if (!mapping || form == DICT || item(node, 3) == Py_None) return mapping;
     PyObject *metadata = PyErr_Occurred() ? NULL : decode(item(node, 3), leaves, depth + 1);
     if (!metadata || PyObject_SetAttrString(mapping, "_metadata", metadata) < 0) Py_CLEAR(mapping);

@@ -192,8 +192,7 @@ static int fill_in(Message *message, const Next *next, const Route *route,
         REPLACE(slot->tensors, Py_NewRef(arrays));
     }
     if (arrays) message->data = tree_rebuild(PyTuple_GetItem(contents, 2), arrays);
-    Py_XDECREF(arrays);
-    Py_XDECREF(contents);
+    RELEASE(arrays, contents);
     if (!message->data) return -1;
     message->meta = decode_meta(body_of(self, next) + next->head.body, next->head.meta);
     return !message->meta ? -1 : self->ring.closed ? check_connected(self) : 0;

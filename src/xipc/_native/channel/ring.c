@@ -18,7 +18,7 @@ int ring_init(Ring *ring, PyObject *fields) {
 }
 
 void ring_clear(Ring *ring) {
-    RELEASE(ring->ahead.tensors, ring->ahead.layouts, ring->filled, ring->kept, ring->latest);
+    RELEASE(ring->ahead.tensors, ring->ahead.layouts, ring->filled, ring->kept, ring->last_stream);
     memory_clear(&ring->memory);
 }
 
@@ -34,12 +34,12 @@ int ring_check_slot(const Ring *ring, int slot) {
 /* Orders `stream` after the end's last one, since both write the same signal and its values must
  * rise. That is needed only while the last stream has work of this end `pending`. */
 int ring_switch(Ring *ring, Stream *stream, int pending, const Deadline *deadline) {
-    if (same_stream(ring->latest, stream)) return 0;
-    if (pending && ring->latest && !ring->latest->is_inline) {
+    if (same_stream(ring->last_stream, stream)) return 0;
+    if (pending && ring->last_stream && !ring->last_stream->is_inline) {
         PyObject *limit = deadline_object(deadline);
-        if (!limit || CALL(ring, "follow", "OON", ring->latest, stream, limit) < 0) return -1;
+        if (!limit || CALL(ring, "follow", "OON", ring->last_stream, stream, limit) < 0) return -1;
     }
-    REPLACE(ring->latest, Py_NewRef(OBJECT(stream)));
+    REPLACE(ring->last_stream, Py_NewRef(OBJECT(stream)));
     return 0;
 }
 

@@ -21,7 +21,7 @@ typedef struct {
     char turn_wanted; /* a task waits for it, and is woken by interrupting `filled` */
     uint64_t turn;    /* the thread that has it, or 0 */
     struct Waiter *waiters;
-    Stream *latest; /* the last stream that was given work */
+    Stream *last_stream; /* the last that was given work */
     /* Tensors that were made ahead, for the slot and layouts that are likely to come next. */
     struct {
         PyObject *tensors, *layouts;

@@ -37,7 +37,7 @@ typedef struct {
     uint64_t attempts;         /* messages begun, whether or not they were published */
     int newest_slot;
     char in_transfer, requires_receiver;
-    char unpublished; /* a slot was acquired and not published, and `latest` may be writing it */
+    char unpublished; /* a slot was acquired and not published, so `last_stream` may write it */
 } Sending;
 
 extern PyTypeObject *receiver_row_type, *reservation_type;
@@ -172,7 +172,7 @@ static int switch_to(Sending *self, Stream *stream, const Deadline *deadline) {
 
 /* The stream of a message that was given up, if it may still be writing the slot. */
 static Stream *abandoned(const Sending *self) {
-    Stream *stream = self->ring.latest;
+    Stream *stream = self->ring.last_stream;
     return self->unpublished && !self->ring.turn && !stream->is_inline ? stream : NULL;
 }
 
@@ -553,9 +553,7 @@ static int receiver_row_init(ReceiverRow *self, PyObject *args, PyObject *kwargs
 }
 
 static void receiver_row_dealloc(ReceiverRow *self) {
-    Py_XDECREF(OBJECT(self->done));
-    Py_XDECREF(OBJECT(self->tracked));
-    Py_XDECREF(self->kept);
+    RELEASE(self->done, self->tracked, self->kept);
     free_instance(OBJECT(self));
 }
 

@@ -43,8 +43,9 @@ static int submit_ticket(Receiving *self, int index) {
         const int pending = cell_value(done) < self->tickets;
         /* The CPU has finished with a slot that it read itself. If earlier tickets are pending,
          * this one goes behind them on the latest stream, so that the caller need not wait. */
-        Stream *stream = pending && slot->stream->is_inline && self->ring.latest ? self->ring.latest
-                                                                                 : slot->stream;
+        Stream *stream = pending && slot->stream->is_inline && self->ring.last_stream
+                             ? self->ring.last_stream
+                             : slot->stream;
         if (ring_switch(&self->ring, stream, pending, &forever) < 0 ||
             timeline_submit(self->done, stream, self->tickets + 1, MAYBE_IDLE) < 0)
             return -1;

@@ -42,7 +42,6 @@ PyObject *deadline_object(const Deadline *deadline) {
 int timed_out(const Deadline *deadline, PyObject *awaited) {
     PyObject *object = awaited ? deadline_object(deadline) : NULL;
     if (object) RAISE(object, "error", "O", awaited);
-    Py_XDECREF(object);
-    Py_XDECREF(awaited);
+    RELEASE(object, awaited);
     return -1;
 }

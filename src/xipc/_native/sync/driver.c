@@ -10,21 +10,20 @@
 #define UNAVAILABLE (-1)
 
 /* The fields of the backend's EntryPoints. LAUNCH is set later, once its kernel is loaded. */
-#define FUNCTIONS(each)                                                                            \
-    each(GET_CURRENT, get_current) each(SET_CURRENT, set_current) each(CLEAR_ERROR, clear_error)   \
-        each(SWAP_CAPTURE_MODE, swap_capture_mode) each(CAPTURING, capturing)                      \
-            each(INDEPENDENT, independent) each(QUERY, query) each(WRITE, write) each(WAIT, wait)  \
-                each(COPY, copy) each(RECORD, record) each(QUERY_EVENT, query_event)               \
-                    each(IDENTITY, identity)
-#define AS_NUMBER(number, name) number,
-#define AS_NAME(number, name) #name,
-enum { FUNCTIONS(AS_NUMBER) LAUNCH, ENTRY_POINTS };
-static const char *const FUNCTION_NAMES[] = {FUNCTIONS(AS_NAME)};
+/* clang-format off */
+enum { GET_CURRENT, SET_CURRENT, CLEAR_ERROR, SWAP_CAPTURE_MODE, CAPTURING, INDEPENDENT, QUERY,
+       WRITE, WAIT, COPY, RECORD, QUERY_EVENT, IDENTITY, LAUNCH, ENTRY_POINTS };
+static const char *const FUNCTION_NAMES[LAUNCH] = {
+    [GET_CURRENT] = "get_current", [SET_CURRENT] = "set_current", [CLEAR_ERROR] = "clear_error",
+    [SWAP_CAPTURE_MODE] = "swap_capture_mode", [CAPTURING] = "capturing", [QUERY] = "query",
+    [INDEPENDENT] = "independent", [WRITE] = "write", [WAIT] = "wait", [COPY] = "copy",
+    [RECORD] = "record", [QUERY_EVENT] = "query_event", [IDENTITY] = "identity"};
 
 enum { STREAM, PTR, VALUE, DST, SRC, NBYTES, EVENT, OUT, OPERANDS };
-static const char *const OPERAND_NAMES[] = {[STREAM] = "stream", [PTR] = "ptr", [VALUE] = "value",
-                                            [DST] = "dst",       [SRC] = "src", [NBYTES] = "nbytes",
-                                            [EVENT] = "event",   [OUT] = "out"};
+static const char *const OPERAND_NAMES[OPERANDS] = {
+    [STREAM] = "stream", [PTR] = "ptr", [VALUE] = "value", [DST] = "dst", [SRC] = "src",
+    [NBYTES] = "nbytes", [EVENT] = "event", [OUT] = "out"};
+/* clang-format on */
 
 /* Every entry point is called as this one type. That works since the ABI passes integers and
  * pointers alike, in 8 bytes each, and a callee ignores arguments beyond its own. */

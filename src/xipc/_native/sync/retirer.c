@@ -173,9 +173,7 @@ static void report_broken(Stream *stream) {
     PyErr_NormalizeException(&type, &error, &traceback);
     if (discard(PyObject_CallFunctionObjArgs(linked.stream_broke, stream, error, NULL)) < 0)
         PyErr_Clear();
-    Py_XDECREF(type);
-    Py_XDECREF(error);
-    Py_XDECREF(traceback);
+    RELEASE(type, error, traceback);
     PyGILState_Release(gil);
 }
 
@@ -298,8 +296,7 @@ static PyObject *retirer_put(PyObject *object, PyObject *retiree) {
         item->wanted_back = 1;
         push((Retirer *)object, item);
     }
-    Py_XDECREF(streams);
-    Py_XDECREF(claim);
+    RELEASE(streams, claim);
     return item ? Py_NewRef(Py_None) : NULL;
 }
 

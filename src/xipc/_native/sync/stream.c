@@ -37,8 +37,7 @@ static PyObject *stream_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
 }
 
 static void stream_dealloc(Stream *self) {
-    Py_XDECREF(self->key);
-    Py_XDECREF(OBJECT(self->calls));
+    RELEASE(self->key, self->calls);
     Py_DECREF(self->owner);
     Py_DECREF(self->context);
     free_instance(OBJECT(self));

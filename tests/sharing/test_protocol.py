@@ -15,8 +15,9 @@ import pytest
 import xipc
 from xipc._native import ext
 from xipc.sharing.protocol import handle, transport, tree, version
+from xipc.weights import pages
 
-DIGESTS = {2: "f62162336a1104a5"}
+DIGESTS = {2: "4c42d996afc1bf03"}
 """Add a line for each new protocol. Change one only while no release has that protocol."""
 SHARING_LAYERS = tuple(
     f"xipc.{name}." for name in ("sharing", "transfer", "service", "channel", "queue", "weights")
@@ -53,6 +54,11 @@ def test_a_change_to_what_is_shared_raises_the_protocol(monkeypatch):
         str(handle.make_handle(handle.Address("ab" * 8, "/digest"), b"s" * 16)),
         transport.WHOLE_MESSAGE.replace(version.RELEASE.encode(), b"").rstrip(b"\0"),
         tree.flatten([(1 << 70, 2j), {"a": bytearray()}, OrderedDict(b=None)])[0],
+        # A publisher's pages are laid out in Python.
+        [
+            at(3)
+            for at in (pages.control_bytes, pages.mapped_word, pages.ticket_word, pages.seen_word)
+        ],
     ]
     digest = hashlib.sha256(repr([fields, samples, ext.SHARED_LAYOUTS]).encode()).hexdigest()[:16]
     assert len(fields) > 25

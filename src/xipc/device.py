@@ -819,7 +819,8 @@ class Device:
             made.close()
 
     def _end_services(self, cleanly: bool) -> None:
-        for service in list(self._services):
+        """Channels end first: a publisher may wait for seconds for a slow subscriber."""
+        for service in sorted(self._services.copy(), key=lambda each: each.what != "channel"):
             service.end(cleanly)
 
     def _site(self) -> Site:

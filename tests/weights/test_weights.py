@@ -211,6 +211,17 @@ def test_a_generator_may_yield_anything_and_refill_it(run, way):
     run(odd_ones_among_the_usual, way)
 
 
+@pytest.mark.parametrize("size", [0, 2])
+def test_a_generators_names_may_fill_a_slots_header(dev, size):
+    import torch
+
+    names = [str(n).ljust(460, "n") for n in range(1000)]
+    tx, rx = dev.sender("weights", 1 << 20, slots=8), dev.receiver("weights")
+    tx.send_all(((name, torch.ones(size)) for name in names), timeout=30)
+    got = [(name, array.sum().item()) for name, array in rx.recv_all("torch", timeout=30)]
+    assert got == [(name, size) for name in names]
+
+
 @pytest.mark.parametrize("way", ["ring", "publish"])
 def test_a_generators_usual_tensors_are_neither_read_in_python_nor_kept(dev, way, monkeypatch):
     import torch

@@ -64,6 +64,8 @@ class Service(ABC, Generic[_M]):
         self.ended = False
         self.replaced = False
         """Whether this process has exported its name again, so that nobody can join any more."""
+        self.may_wait = True
+        """Whether its end may wait for members. On the reaper's thread it must not."""
         self.signal: Signal | None = None
         """One that members may wait for, but not raise."""
         self._joining = threading.RLock()
@@ -155,4 +157,5 @@ def _end_once_unneeded(ref: "weakref.ref[Service[Any]]") -> Job:
         del service
         yield IDLE / 4
     if service is not None:
+        service.may_wait = False
         service.end(cleanly=True)

@@ -126,6 +126,7 @@ class Versions(Service[Subscription]):
 
     def note_replacement(self) -> None:
         super().note_replacement()
+        self.may_wait = False
         self.context.reaper.soon(partial(self.end, cleanly=True))
 
     def stats(self) -> Stats:
@@ -196,11 +197,11 @@ class Versions(Service[Subscription]):
             member.bell.ring()
 
     def _end(self, cleanly: bool) -> None:
-        """First let subscribers map the last version, to take it later, unless one succeeds it."""
+        """First let subscribers map the last version, so that they can take it later."""
         try:
             self.site.revoke(self.handle)
             with suppress(WaitTimeoutError):
-                Deadline(0 if self.replaced else GRACE).poll(self._all_have_the_last, "subscribers")
+                Deadline(GRACE if self.may_wait else 0).poll(self._all_have_the_last, "subscribers")
         finally:
             self._control.store(0, cleanly)
             self.filled.fail(ext.Cause.OWNER_CLOSED)

@@ -43,7 +43,8 @@ class _Cutter:
         self.used = self._announced_bytes = 0
 
     def room_to_announce(self) -> tuple[int, int]:
-        return _MAX_PIECES - len(self.part.pieces), _ANNOUNCE_ROOM - self._announced_bytes
+        """The arrays and header bytes that are left. The last name may have gone over the room."""
+        return _MAX_PIECES - len(self.part.pieces), max(0, _ANNOUNCE_ROOM - self._announced_bytes)
 
     def announce(self, name: str, layout: Layout, same_as: int | None = None) -> Iterator[_Step]:
         if self._announced_bytes > _ANNOUNCE_ROOM:

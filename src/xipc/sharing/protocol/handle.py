@@ -43,6 +43,7 @@ class Handle(str, Generic[Data]):
     """
 
     __slots__ = ()
+    __module__ = "xipc"  # so that any release unpickles it, and can then refuse it by name
 
     def __repr__(self) -> str:
         return f"<xipc.Handle {zlib.crc32(self.encode(errors='replace')):08x}>"

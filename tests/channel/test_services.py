@@ -1,4 +1,4 @@
-"""A channel, a publisher and a queue are joined in one way, and their welcomes are checked."""
+"""A channel, a publisher and a queue are joined and ended in one way."""
 
 import gc
 import weakref
@@ -57,3 +57,11 @@ def test_an_object_that_is_closed_and_kept_does_not_keep_its_service(dev, what):
         eventually(lambda: service() is None, "it has gone, with no help from the collector")
     finally:
         gc.enable()
+
+
+def test_a_device_ends_its_channels_before_a_publisher_waits_for_its_subscribers(dev):
+    pub, _senders = dev.publisher("weights"), [dev.sender(f"c{n}", 8) for n in range(30)]
+    still_open = []
+    pub._versions._all_have_the_last = lambda: still_open.append(len(dev._services)) or True
+    dev.close()
+    assert still_open == [0]

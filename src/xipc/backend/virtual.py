@@ -4,10 +4,10 @@ import os
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Self
 
-from xipc.backend.errors import InvalidHandleError
+from xipc.backend.errors import InvalidHandleError, XipcError
 from xipc.backend.interface import Descriptor, Memory
 
 _ADDRESS_SPACE = 1 << 47
@@ -165,7 +165,13 @@ class VirtualMemory(Memory):
     def _map(
         self, undo: ExitStack, start: int, ptr: int, nbytes: int, chunk: int, readonly: bool
     ) -> None:
-        self._calls.map(ptr, nbytes, chunk)
+        try:
+            self._calls.map(ptr, nbytes, chunk)
+        except KeyboardInterrupt:
+            # It may be mapped. Freeing its addresses would then fail, and hide the interrupt.
+            with suppress(XipcError):
+                self._calls.unmap(ptr, nbytes)
+            raise
         undo.callback(self._calls.unmap, ptr, nbytes)
         first = start if self._calls.allows_from_start else ptr
         self._calls.allow(first, ptr + nbytes - first, readonly)

@@ -6,13 +6,12 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from typing import Any
 
 import xipc
 from xipc.contract.probes import torch_device
 from xipc.device import Device, context_in
 from xipc.memory.storage import CPU
-from xipc.runtime.hints import Foreign
+from xipc.runtime.hints import Foreign, Tree
 
 PATIENCE = 120.0
 
@@ -57,13 +56,13 @@ def partner(dev: Device, work: Callable[..., None], *args: object) -> Iterator[C
         ours.close()
 
 
-def receive(pipe: Connection) -> Any:
+def receive(pipe: Connection) -> Tree:
     if not pipe.poll(PATIENCE):
         raise PartnerError(f"the other process said nothing for {PATIENCE:g} s")
     return pipe.recv()
 
 
-def orders(pipe: Connection) -> Iterator[Any]:
+def orders(pipe: Connection) -> Iterator[Tree]:
     """What the first process sends, until it sends `None`."""
     return iter(lambda: receive(pipe), None)
 

@@ -84,6 +84,11 @@ class ImportLease(Protocol):
 
     @property
     def connection(self) -> _Connection: ...
+    @property
+    def id(self) -> bytes: ...
+    @property
+    def address(self) -> tuple[str, str]:
+        """The exporter's socket and folder."""
 
 
 class Prerequisite(Protocol):

@@ -9,20 +9,20 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import xipc
 from xipc.cli.bench.sharing import MIB, needs_a_gpu, torch_and_place
 from xipc.cli.bench.timing import Timing, rows
 from xipc.cli.bench.turns import WARM_UP, Outcome, Side, Step, Turn, holds, take_turns, timed
 from xipc.cli.partner import PATIENCE
+from xipc.runtime.hints import AnyArray, Foreign
 
 _PART = MIB // 16  # 256 KiB of int32: a much smaller copy could end before its call returns
 _VALUES = (1, 2, 3)  # one more than the slots, so that a slot's last contents are always wrong
 _PROBES = 200
 
 
-def _pinned(torch: Any, value: int) -> Any:
+def _pinned(torch: Foreign, value: int) -> AnyArray:
     return torch.full((_PART,), value, dtype=torch.int32).pin_memory()
 
 
@@ -61,7 +61,7 @@ def _consumer(side: Side) -> dict[str, Turn]:
             landed.copy_(message.data[:_PART], non_blocking=True)
             reply.set_on(None, message.seq)
 
-    def from_the_pipe() -> Any:
+    def from_the_pipe() -> AnyArray:
         frame = side.pipe.recv()
         landed.copy_(frame[:_PART], non_blocking=True)
         side.drain()
@@ -89,7 +89,7 @@ def _busy_share(dev: xipc.Device) -> float:
     host, stream = _pinned(torch, 0), torch.cuda.current_stream()
     device = host.to(place)
 
-    def is_busy_after(target: Any, source: Any) -> bool:
+    def is_busy_after(target: AnyArray, source: AnyArray) -> bool:
         stream.synchronize()
         target.copy_(source, non_blocking=True)
         return not stream.query()

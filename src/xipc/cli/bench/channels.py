@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
 
 import xipc
 from xipc.cli.bench.sharing import MIB, needs_a_gpu, torch_and_place
@@ -18,10 +17,11 @@ from xipc.cli.bench.timing import Timing, rows, summarise
 from xipc.cli.bench.turns import WARM_UP, Outcome, Side, Step, Turn, take_turns, timed
 from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
 from xipc.device import context_in
+from xipc.runtime.hints import AnyArray
 from xipc.sync.counter import counter_of
 
 
-def _channel(side: Side, fill: Callable[[Any], Any] | None, kernel: bool) -> Step:
+def _channel(side: Side, fill: Callable[[AnyArray], AnyArray] | None, kernel: bool) -> Step:
     dev, shape, dtype, total = side.dev, side.shape, side.dtype, side.total
     reply = side.shared(dev.signal)
     if side.producer:
@@ -40,7 +40,7 @@ def _channel(side: Side, fill: Callable[[Any], Any] | None, kernel: bool) -> Ste
         seq += 1
         reply.wait(seq, PATIENCE)
 
-    def consume() -> Any:
+    def consume() -> AnyArray:
         with rx.recv("torch", PATIENCE) as message:
             frame = message.data
             if kernel:
@@ -61,7 +61,7 @@ def _torch_multiprocessing(side: Side, kernels: bool) -> Step:
     def produce() -> None:
         pipe.send(frame.fill_(1) if kernels else frame)
 
-    def consume() -> Any:
+    def consume() -> AnyArray:
         received = pipe.recv()
         if kernels:
             side.total.add_(received)
@@ -81,7 +81,7 @@ def _pinned_staging(side: Side) -> Step:
         stage.copy_(own)
         side.pipe.send_bytes(b".")
 
-    def consume() -> Any:
+    def consume() -> AnyArray:
         side.pipe.recv_bytes()
         return own.copy_(stage)
 
@@ -101,9 +101,9 @@ def _cuda_core(side: Side) -> Step:
         torch.from_dlpack(buffer).view(side.dtype).fill_(1)
         side.drain()
 
-    imported: list[Any] = []
+    imported: list[AnyArray] = []
 
-    def consume() -> Any:
+    def consume() -> AnyArray:
         descriptor = side.pipe.recv()
         if imported:
             imported.pop().close()  # it is the same pointer, so it must go before it comes again
@@ -113,7 +113,7 @@ def _cuda_core(side: Side) -> Step:
     return side.call_and_answer(lambda: side.pipe.send(buffer.ipc_descriptor), consume)
 
 
-def _events_and_pipe(side: Side, source: Any) -> Step:
+def _events_and_pipe(side: Side, source: AnyArray) -> Step:
     cuda, pipe = side.torch.cuda, side.pipe
     frame = side.from_producer(lambda: side.frame().zero_())
     ours = cuda.Event(interprocess=True)
@@ -128,7 +128,7 @@ def _events_and_pipe(side: Side, source: Any) -> Step:
         pipe.recv_bytes()
         theirs.synchronize()
 
-    def consume() -> Any:
+    def consume() -> AnyArray:
         pipe.recv_bytes()
         theirs.wait()
         side.total.add_(frame)
@@ -150,7 +150,7 @@ def _bare_calls(side: Side) -> Step:
     )
     sent_ptr, reply_ptr, promises = sent.ptr, reply.ptr, counter_of(reply).timeline.cell
 
-    def step() -> Any:
+    def step() -> AnyArray:
         nonlocal count
         count += 1
         if side.producer:
@@ -213,7 +213,13 @@ def _turns(methods: Callable[[Side], dict[str, Step]], side: Side) -> dict[str, 
     return {method: partial(role, step) for method, step in methods(side).items()}
 
 
-def _duel(dev: xipc.Device, quick: bool, work: str, methods: Any, nbytes: int) -> Iterator[Timing]:
+def _duel(
+    dev: xipc.Device,
+    quick: bool,
+    work: str,
+    methods: Callable[[Side], dict[str, Step]],
+    nbytes: int,
+) -> Iterator[Timing]:
     rounds, repeats = (10, 1) if quick else (400, 5)
     both = partial(_turns, methods)
     return rows(work, take_turns(dev, both, both, nbytes, rounds, repeats, filled_turn=False))

@@ -11,12 +11,12 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import xipc
 from xipc.cli.bench.timing import Skipped, Timing, rows
 from xipc.cli.bench.turns import WARM_UP, Outcome, Side, Turn, holds, take_turns, timed
 from xipc.cli.partner import receive
+from xipc.runtime.hints import AnyArray, Foreign
 
 _NBYTES = 64
 _SPINS = range(100_000)  # between looks at whether the other process has gone
@@ -47,18 +47,18 @@ def _channels(side: Side) -> tuple[_Put, _Get]:
     return put, get
 
 
-class _Tensors(dict[int, Any]):
+class _Tensors(dict[int, AnyArray]):
     """A tensor for each of iceoryx2's slots, by its address, made once."""
 
     def __init__(self, side: Side) -> None:
         self._side = side
 
-    def __missing__(self, address: int) -> Any:
+    def __missing__(self, address: int) -> AnyArray:
         memory = (ctypes.c_uint8 * _NBYTES).from_address(address)
         return self.setdefault(address, self._side.torch.frombuffer(memory, dtype=self._side.dtype))
 
 
-def _iceoryx2_ports(side: Side, folder: Path) -> tuple[Any, Any]:
+def _iceoryx2_ports(side: Side, folder: Path) -> tuple[Foreign, Foreign]:
     iox2 = importlib.import_module("iceoryx2")
     iox2.set_log_level(iox2.LogLevel.Fatal)
     config = iox2.config.default()

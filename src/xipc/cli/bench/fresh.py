@@ -10,13 +10,13 @@ import multiprocessing
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import xipc
 from xipc.cli.bench.sharing import MIB, is_small
 from xipc.cli.bench.timing import Timing, summarise
 from xipc.cli.bench.turns import Outcome, Side, Turn, holds, take_turns
 from xipc.cli.partner import PATIENCE, receive
+from xipc.runtime.hints import AnyArray, Foreign, Tree
 
 _DEPTH = 8  # of the ring, and of the queues
 _SEND, _PUT, _EXPORT, _QUEUE = "tx.send", "q.put", "dev.export", "torch.multiprocessing.Queue"
@@ -26,20 +26,20 @@ def _shapes(number: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (3, 224, 224 + number % 97), (1 + number % 500,)
 
 
-def _is_item(item: dict[str, Any], number: int, filled: bool) -> bool:
+def _is_item(item: dict[str, AnyArray], number: int, filled: bool) -> bool:
     pixels, ids = item["pixels"], item["ids"]
     if item["n"] != number or (pixels.shape, ids.shape) != _shapes(number):
         return False
     return not filled or (holds(pixels, number) and holds(ids, number))
 
 
-def _producer(queue: Any, side: Side) -> dict[str, Turn]:
+def _producer(queue: Foreign, side: Side) -> dict[str, Turn]:
     torch, dev, numbers = side.torch, side.dev, itertools.count(1)
     q = dev.queue("queued", create=True, nbytes=_DEPTH * MIB, max_items=_DEPTH)
     place, tx = torch.device(side.place), side.sender("items", _DEPTH)
     copy = False if side.on_gpu else None  # torch.multiprocessing copies CPU tensors too
 
-    def turn(send: Callable[[Any], object], rounds: int, filled: bool) -> Outcome:
+    def turn(send: Callable[[Tree], object], rounds: int, filled: bool) -> Outcome:
         start = time.perf_counter()
         for number in itertools.islice(numbers, rounds):
             pixels_shape, ids_shape = _shapes(number)
@@ -52,7 +52,7 @@ def _producer(queue: Any, side: Side) -> dict[str, Turn]:
         receive(side.pipe)
         return Outcome([(time.perf_counter() - start) / rounds])
 
-    def export(item: Any) -> None:
+    def export(item: Tree) -> None:
         queue.put(dev.export(item, once=True, copy=copy), timeout=PATIENCE)
 
     return {
@@ -63,27 +63,27 @@ def _producer(queue: Any, side: Side) -> dict[str, Turn]:
     }
 
 
-def _consumer(queue: Any, side: Side) -> dict[str, Turn]:
+def _consumer(queue: Foreign, side: Side) -> dict[str, Turn]:
     rx, numbers = side.receiver("items"), itertools.count(1)
     q = side.dev.queue("queued")
 
-    def from_the_channel(rounds: int) -> Iterator[Any]:
+    def from_the_channel(rounds: int) -> Iterator[Tree]:
         for _ in range(rounds):
             with rx.recv("torch", PATIENCE) as message:
                 yield message.data
 
-    def got(rounds: int) -> Iterator[Any]:
+    def got(rounds: int) -> Iterator[Tree]:
         for _ in range(rounds):
             with q.get("torch", PATIENCE) as item:
                 yield item.data
 
-    def from_the_queue(rounds: int) -> Iterator[Any]:
+    def from_the_queue(rounds: int) -> Iterator[Tree]:
         return (queue.get(timeout=PATIENCE) for _ in range(rounds))
 
-    def imported(rounds: int) -> Iterator[Any]:
+    def imported(rounds: int) -> Iterator[Tree]:
         return (side.dev.import_(handle, framework="torch") for handle in from_the_queue(rounds))
 
-    def turn(items: Callable[[int], Iterator[Any]], rounds: int, filled: bool) -> Outcome:
+    def turn(items: Callable[[int], Iterator[Tree]], rounds: int, filled: bool) -> Outcome:
         # Each item is kept until the next has come, which lets PyTorch keep its memory mapped.
         verdicts = [_is_item(item, next(numbers), filled) for item in items(rounds)]
         side.drain()

@@ -3,17 +3,17 @@
 import multiprocessing
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import Any
 
 import xipc
 from xipc.cli.bench.timing import Skipped, Timing, summarise
 from xipc.cli.bench.turns import timed
 from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
+from xipc.runtime.hints import Foreign
 
 _FRAME = bytes(range(256)) * 4096
 
 
-def _consumer(pipe: Connection, dev: xipc.Device, frames: Any, replies: Any) -> None:
+def _consumer(pipe: Connection, dev: xipc.Device, frames: Foreign, replies: Foreign) -> None:
     reply, landed = dev.import_(receive(pipe)), dev.alloc(len(_FRAME))
     for message in dev.receiver("queue").messages(timeout=PATIENCE):
         dev.copy(landed, message.data)

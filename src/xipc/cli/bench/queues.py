@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
 
 import xipc
 from xipc.cli.bench.sharing import MIB, is_small, torch_and_place
 from xipc.cli.bench.timing import Timing, rows
 from xipc.cli.bench.turns import Outcome, Side, Turn, holds, take_turns
 from xipc.cli.partner import PATIENCE, check, orders, partner, receive
+from xipc.runtime.hints import AnyArray, Foreign
 
 _TORCH = "torch.multiprocessing.Queue"
 _IN_PLACE, _COPIED = "xipc", "xipc, with the reply copied in"
@@ -21,7 +21,7 @@ _ASKED, _ANSWERED = (3, 224, 224), (1000,)
 _DEPTH = 32
 
 
-def _requester(there: Any, back: Any, side: Side) -> dict[str, Turn]:
+def _requester(there: Foreign, back: Foreign, side: Side) -> dict[str, Turn]:
     q, numbers = side.dev.queue("requests", create=True, nbytes=8 * MIB), itertools.count(1)
     side.pipe.send("opened")
     pixels, kept = side.torch.empty(_ASKED, device=side.place), [None]
@@ -49,12 +49,12 @@ def _requester(there: Any, back: Any, side: Side) -> dict[str, Turn]:
     return {method: partial(turn, call) for method, call in calls.items()}
 
 
-def _worker(there: Any, back: Any, side: Side) -> dict[str, Turn]:
+def _worker(there: Foreign, back: Foreign, side: Side) -> dict[str, Turn]:
     receive(side.pipe)
     q = side.dev.queue("requests")
     logits, kept = side.torch.empty(_ANSWERED, device=side.place), [None]
 
-    def answer(pixels: Any, number: int, out: Any, filled: bool) -> bool:
+    def answer(pixels: AnyArray, number: int, out: AnyArray, filled: bool) -> bool:
         if filled:
             out.fill_(-number)
         return _is(pixels, _ASKED, number, filled)
@@ -86,7 +86,7 @@ def _worker(there: Any, back: Any, side: Side) -> dict[str, Turn]:
     return {method: partial(turn, serve) for method, serve in ways.items()}
 
 
-def _is(tensor: Any, shape: tuple[int, ...], value: int, filled: bool) -> bool:
+def _is(tensor: AnyArray, shape: tuple[int, ...], value: int, filled: bool) -> bool:
     return tensor.shape == shape and (not filled or holds(tensor, value))
 
 
@@ -98,7 +98,7 @@ def request(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     return rows("A request and its reply, no kernels", samples)
 
 
-def _member(pipe: Connection, dev: xipc.Device, queue: Any, produces: bool) -> None:
+def _member(pipe: Connection, dev: xipc.Device, queue: Foreign, produces: bool) -> None:
     """A producer fills each item with a kernel, and a consumer adds it up with one."""
     with dev.queue("pool") as q:
         torch, place = torch_and_place(dev)

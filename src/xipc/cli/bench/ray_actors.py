@@ -4,24 +4,24 @@ import importlib.util
 import os
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import xipc
 from xipc.cli.bench.sharing import MIB, torch_and_place
 from xipc.cli.bench.timing import Skipped, Timing, rows
 from xipc.cli.partner import PATIENCE, PartnerError, on_cpu
 from xipc.integrations.ray import register
+from xipc.runtime.hints import AnyArray
 
 _TRANSPORTS = {"xipc": "xipc", "Ray's object store": None, "Ray's CUDA IPC": "cuda_ipc"}
 
 
 class _Actor:
-    def make(self, place: str, nbytes: int, value: int) -> Any:
+    def make(self, place: str, nbytes: int, value: int) -> AnyArray:
         import torch
 
         return torch.full([nbytes // 4], value, dtype=torch.int32, device=place)
 
-    def last(self, tensor: Any) -> int:
+    def last(self, tensor: AnyArray) -> int:
         return int(tensor[-1])
 
 

@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import xipc
 from xipc.cli import checkpoint, serve
@@ -25,17 +24,18 @@ from xipc.cli.bench.sharing import (
 )
 from xipc.cli.bench.timing import Skipped, Timing, rows
 from xipc.cli.partner import check, orders, partner, receive
+from xipc.runtime.hints import Foreign, Tree
 
 METHODS = ("xipc", "safetensors, from the page cache")
 
 
-def _skeleton(torch: Any, shapes: Shapes) -> Any:
+def _skeleton(torch: Foreign, shapes: Shapes) -> Foreign:
     return torch.nn.ParameterList(
         torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes
     )
 
 
-def _checksums(torch: Any, tensors: Any) -> list[int]:
+def _checksums(torch: Foreign, tensors: Tree) -> list[int]:
     return [int(tensor.detach().view(torch.int16).sum()) for tensor in tensors]
 
 

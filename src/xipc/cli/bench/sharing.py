@@ -12,11 +12,11 @@ import time
 from collections.abc import Iterator, Sequence
 from itertools import product
 from multiprocessing.connection import Connection
-from typing import Any
 
 import xipc
 from xipc.cli.bench.timing import Skipped, Timing, summarise
 from xipc.cli.partner import PartnerError, checked_order, on_cpu, orders, partner, receive, torch_on
+from xipc.runtime.hints import AnyArray, Foreign, Tree
 
 Shapes = Sequence[tuple[int, ...]]
 METHODS = ("xipc", "torch.multiprocessing")
@@ -36,7 +36,7 @@ def size_of(shapes: Shapes) -> str:
     return f"{len(shapes)} tensors, {2 * sum(map(math.prod, shapes)) / (1 << 30):.3g} GiB"
 
 
-def torch_and_place(dev: xipc.Device) -> tuple[Any, str]:
+def torch_and_place(dev: xipc.Device) -> tuple[Foreign, str]:
     torch = torch_on(dev)
     if torch is None:
         raise Skipped("it needs a PyTorch that can use this device")
@@ -50,14 +50,14 @@ def needs_a_gpu(dev: xipc.Device) -> None:
         raise Skipped("it needs a GPU")
 
 
-def numbered(torch: Any, place: str, shapes: Shapes, seed: int) -> dict[str, Any]:
+def numbered(torch: Foreign, place: str, shapes: Shapes, seed: int) -> dict[str, AnyArray]:
     return {
         f"layer.{i}.weight": torch.full(shape, (i + seed) % 251, dtype=torch.bfloat16, device=place)
         for i, shape in enumerate(shapes)
     }
 
 
-def is_numbered(torch: Any, tensors: dict[str, Any], seed: int) -> bool:
+def is_numbered(torch: Foreign, tensors: dict[str, AnyArray], seed: int) -> bool:
     found = torch.stack([torch.stack(tensor.aminmax()) for tensor in tensors.values()]).tolist()
     return bool(found == [[(i + seed) % 251] * 2 for i in range(len(tensors))])
 
@@ -69,12 +69,12 @@ def give_memory_back() -> None:
         torch.cuda.empty_cache()
 
 
-def drain(torch: Any, place: str) -> None:
+def drain(torch: Foreign, place: str) -> None:
     if place != "cpu":
         torch.cuda.synchronize()
 
 
-def free_bytes(torch: Any, place: str) -> int:
+def free_bytes(torch: Foreign, place: str) -> int:
     return 0 if place == "cpu" else int(torch.cuda.mem_get_info(place)[0])
 
 
@@ -102,7 +102,7 @@ def _hand_over(
     dev: xipc.Device,
     pipe: Connection,
     method: str,
-    payload: Any,
+    payload: Tree,
     count: int,
     seed: int,
     keep: bool = True,

@@ -8,13 +8,14 @@ value, which a timed turn may be unable to do without changing what it measures.
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import xipc
 from xipc.cli.bench.sharing import torch_and_place
 from xipc.cli.partner import PATIENCE, check, orders, partner, receive
+from xipc.runtime.hints import AnyArray, Tree
 
-Step = Callable[[], Any]
+Step = Callable[[], AnyArray]
 WARM_UP = 20
 _MOST_FILLED = 100
 
@@ -31,20 +32,20 @@ class Side:
         self.total.add_(self.frame()).zero_()  # a kernel must be loaded before any stream waits
         self.drain()
 
-    def frame(self) -> Any:
+    def frame(self) -> AnyArray:
         return self.torch.ones(self.shape, dtype=self.dtype, device=self.place)
 
     def drain(self) -> None:
         if self.on_gpu:
             self.torch.cuda.current_stream().synchronize()
 
-    def from_producer(self, make: Callable[[], Any]) -> Any:
+    def from_producer(self, make: Callable[[], Tree]) -> Tree:
         if not self.producer:
             return receive(self.pipe)
         self.pipe.send(made := make())
         return made
 
-    def shared(self, make: Callable[[], Any]) -> Any:
+    def shared(self, make: Callable[[], Tree]) -> Tree:
         if not self.producer:
             return self.dev.import_(receive(self.pipe), framework="torch")
         self.pipe.send(self.dev.export(made := make(), once=True))
@@ -69,7 +70,7 @@ class Side:
             produce()
             pipe.recv_bytes()
 
-        def answer() -> Any:
+        def answer() -> AnyArray:
             frame = consume()
             pipe.send_bytes(b".")
             return frame
@@ -136,5 +137,5 @@ def timed(step: Step, rounds: int) -> list[float]:
     return times[WARM_UP:]
 
 
-def holds(tensor: Any, value: int) -> bool:
+def holds(tensor: AnyArray, value: int) -> bool:
     return bool((tensor == value).all())

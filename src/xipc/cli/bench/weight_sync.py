@@ -28,11 +28,12 @@ from xipc.cli.bench.sharing import (
 from xipc.cli.bench.timing import Timing, summarise
 from xipc.cli.bench.weights import SLOT_BYTES, SLOTS, plain_copies
 from xipc.cli.partner import PATIENCE, PartnerError, checked_order, on_cpu, orders, partner, receive
+from xipc.runtime.hints import AnyArray, Tree
 
 _BUCKET = "copy_ each into a bucket"
 
 
-def _state_dict(tensors: dict[str, Any]) -> dict[str, Any]:
+def _state_dict(tensors: dict[str, AnyArray]) -> dict[str, AnyArray]:
     return {name[:1] + name[1:]: tensor.detach() for name, tensor in tensors.items()}
 
 
@@ -68,7 +69,7 @@ class _Job:
     """A trainer's tensors, and its engines."""
 
     def __init__(
-        self, dev: xipc.Device, quick: bool, pipes: list[Connection], tensors: Any
+        self, dev: xipc.Device, quick: bool, pipes: list[Connection], tensors: Tree
     ) -> None:
         self.torch, self.place = torch_and_place(dev)
         self.pipes, self.tensors, self._rounds = pipes, tensors, 2 if quick else 6
@@ -79,12 +80,12 @@ class _Job:
     def free(self) -> int:
         return free_bytes(self.torch, self.place)
 
-    def join(self, publishes: bool, bucket: Any = None) -> None:
+    def join(self, publishes: bool, bucket: AnyArray = None) -> None:
         for pipe in self.pipes:
             pipe.send((publishes, bucket))
             receive(pipe)
 
-    def time(self, method: str, push: Callable[[dict[str, Any]], object]) -> list[float]:
+    def time(self, method: str, push: Callable[[dict[str, AnyArray]], object]) -> list[float]:
         times = []
         for _ in range(self._rounds):
             state = _state_dict(self.tensors)
@@ -98,7 +99,7 @@ class _Job:
         return times
 
     def ours(
-        self, work: str, free: int, push: Callable[[dict[str, Any]], object]
+        self, work: str, free: int, push: Callable[[dict[str, AnyArray]], object]
     ) -> Iterator[Timing]:
         first, *later = self.time("xipc", push)
         yield summarise(work, "xipc", later, None if self.place == "cpu" else free - self.free())
@@ -141,7 +142,7 @@ def direct(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
         give_memory_back()
 
 
-def _through_a_bucket(job: _Job, bucket: Any, state: dict[str, Any]) -> None:
+def _through_a_bucket(job: _Job, bucket: AnyArray, state: dict[str, AnyArray]) -> None:
     (pipe,), names, used = job.pipes, list[str](), 0
 
     def flush() -> None:
@@ -161,7 +162,7 @@ def _through_a_bucket(job: _Job, bucket: Any, state: dict[str, Any]) -> None:
     pipe.send(None)
 
 
-def _from_a_generator(tx: xipc.Sender, state: dict[str, Any]) -> None:
+def _from_a_generator(tx: xipc.Sender, state: dict[str, AnyArray]) -> None:
     tx.send_all((pair for pair in state.items()), dtype="bfloat16", timeout=PATIENCE)
 
 

@@ -7,7 +7,6 @@ the peer's bucket have the same size. The receiver checks every tensor afterward
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from typing import Any
 
 import xipc
 from xipc.cli.bench.sharing import (
@@ -24,15 +23,18 @@ from xipc.cli.bench.sharing import (
 )
 from xipc.cli.bench.timing import Timing, summarise
 from xipc.cli.partner import PATIENCE, checked_order, orders, partner, receive
+from xipc.runtime.hints import AnyArray, Foreign, Tree
 
 SLOTS, SLOT_BYTES = 4, 256 * MIB
 _BUCKET = "one bucket, cat + _foreach_copy_"
 _CACHED = "the same, with its views kept"
 
 
-def _loads(torch: Any, tensors: dict[str, Any], bucket: Any) -> Iterator[tuple[list[Any], Any]]:
+def _loads(
+    torch: Foreign, tensors: dict[str, AnyArray], bucket: AnyArray
+) -> Iterator[tuple[list[AnyArray], AnyArray]]:
     """The flattened tensors of each bucketful, and the part of the bucket that they fill."""
-    flats: list[Any] = []
+    flats: list[AnyArray] = []
     used, capacity = 0, bucket.numel()
     for tensor in tensors.values():
         if used + tensor.numel() > capacity:
@@ -52,7 +54,7 @@ def _receiver(pipe: Connection, dev: xipc.Device, shapes: Shapes) -> None:
     pipe.send("joined")
     bucket = receive(pipe)
 
-    def split() -> Iterator[tuple[list[Any], Any]]:
+    def split() -> Iterator[tuple[list[AnyArray], AnyArray]]:
         for flats, part in _loads(torch, own, bucket):
             yield flats, part.split([flat.numel() for flat in flats])
 
@@ -93,7 +95,7 @@ def _copy(dev: xipc.Device, quick: bool, work: str, shapes: Shapes) -> Iterator[
                 tx.send_all(tensors, timeout=PATIENCE)
                 pipe.recv_bytes()
 
-            def through_the_bucket(loads: Any) -> None:
+            def through_the_bucket(loads: Tree) -> None:
                 for flats, part in loads:
                     torch.cat(flats, out=part)
                     drain(torch, place)
@@ -120,7 +122,9 @@ def _copy(dev: xipc.Device, quick: bool, work: str, shapes: Shapes) -> Iterator[
     yield plain_copies(work, 2, torch, place, tensors)
 
 
-def plain_copies(work: str, count: int, torch: Any, place: str, tensors: dict[str, Any]) -> Timing:
+def plain_copies(
+    work: str, count: int, torch: Foreign, place: str, tensors: dict[str, AnyArray]
+) -> Timing:
     """The floor: as many bytes in one piece, copied `count` times."""
     elements = sum(tensor.numel() for tensor in tensors.values())
     sides = [torch.ones(elements, dtype=torch.bfloat16, device=place) for _ in range(2)]

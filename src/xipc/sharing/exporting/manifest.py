@@ -7,7 +7,7 @@ that is stalled behind a stream wait cannot keep out the importer that would rel
 import os
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from msgspec import Raw
 
@@ -23,7 +23,7 @@ from xipc.runtime import collector, fork
 from xipc.runtime.block import Block, addresses, check_room_for
 from xipc.runtime.context import Context
 from xipc.runtime.hints import AnyArray
-from xipc.runtime.lifetime import StreamRef, Streams
+from xipc.runtime.lifetime import ImportLease, StreamRef, Streams
 from xipc.sharing.exporting import ties
 from xipc.sharing.exporting.adopted import Offered, adopted, offered
 from xipc.sharing.exporting.spots import Spot, home_of, pack, spots_of
@@ -195,7 +195,7 @@ class _Builder:
         self.offer, self._readonly, self._watched = Offer(), readonly, watched
         self._rows: list[messages.Region | messages.Forwarded] = []
         self._row_of: dict[tuple[int, object], int] = {}
-        self._origins: dict[Any, int] = {}
+        self._origins: dict[ImportLease, int] = {}
         self._layouts: dict[Layout, int] = {}
 
     def build(
@@ -224,7 +224,7 @@ class _Builder:
             for leaf, view in zip(objects, views, strict=True)
         ]
         origins = [
-            messages.Origin(lease.address.socket, os.fsencode(lease.address.folder), lease.id)
+            messages.Origin(lease.address[0], os.fsencode(lease.address[1]), lease.id)
             for lease in self._origins
         ]
         layouts = [messages.Layout(*layout[:3]) for layout in self._layouts]
@@ -293,7 +293,7 @@ class _Builder:
     def _layout(self, view: View) -> int:
         return self._layouts.setdefault(view.layout, len(self._layouts))
 
-    def _row(self, block: Block, lease: Any, readonly: bool) -> int:
+    def _row(self, block: Block, lease: ImportLease | None, readonly: bool) -> int:
         row = self._row_of.setdefault((block.id, lease), len(self._rows))
         if row < len(self._rows):
             return row

@@ -4,7 +4,6 @@ _native/sharing/importer.c does the importing.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 from xipc._native import ext
 from xipc.backend import PINNED
@@ -14,6 +13,7 @@ from xipc.memory.storage import CPU
 from xipc.runtime import fork
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context
+from xipc.runtime.hints import AnyArray
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import IDLE, Job
 from xipc.sharing.importing.booking import book
@@ -51,7 +51,7 @@ class WarmImports(ext.Importer):
         return book(self.home, self.connection, claimed, stream)
 
     def tie(
-        self, owner: object, grant: bytes, mappings: list[ext.MappedRegion], tensors: list[Any]
+        self, owner: object, grant: bytes, mappings: list[ext.MappedRegion], tensors: list[AnyArray]
     ) -> None:
         """`mappings` are those of the grant's regions, and `tensors` its leaves."""
         manifest = messages.MANIFEST.decode(messages.GRANT.decode(grant).manifest)

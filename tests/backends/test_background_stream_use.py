@@ -15,6 +15,7 @@ import test_hip
 import xipc
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, filled
+from xipc.contract.waits import assert_held
 
 WAIT = DEADLINE / 8
 HOOKS = []  # a thread may still be inside one
@@ -72,8 +73,7 @@ def drop_while_a_blocking_stream_captures(dev):
     imports = [dev.import_(handle)]
     gate.wait_on(None, 1)
     capture(dev, stream, lambda: (imports.clear(), time.sleep(MOMENT)))
-    with pytest.raises(xipc.WaitTimeoutError):
-        dev.wait_released(handle, MOMENT / 3)
+    assert_held(dev, handle, MOMENT / 3)
     gate.set(1)
     dev.wait_released(handle, WAIT)
 

@@ -7,7 +7,6 @@ import ctypes
 import os
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cuda.bindings import driver as cu
@@ -24,6 +23,7 @@ from xipc.contract.probes import (
     is_allocated,
     open_files,
 )
+from xipc.contract.waits import on_a_fresh_thread
 
 GPU_KINDS = ["virtual", "device", "pool"]
 MIB = 1 << 20
@@ -105,8 +105,7 @@ def context_around_everything(dev, theirs, enter):
         everything(dev, theirs)
         return before, int(call("cuCtxGetCurrent"))
 
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(work).result()
+    return on_a_fresh_thread(work)
 
 
 def export_each_kind(owner, dev):
@@ -246,8 +245,7 @@ def drop_during_capture(dev, handle, blocking):
     signal = dev.signal()
     call("cuStreamBeginCapture", stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
     signal.wait_on(stream, 1)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(imports.clear).result()
+    on_a_fresh_thread(imports.clear)
     time.sleep(1.6)  # long enough for idle mappings to go too
     signal.set_on(stream, 2)
     graph = call("cuGraphInstantiate", call("cuStreamEndCapture", stream), 0)

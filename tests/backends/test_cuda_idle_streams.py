@@ -8,10 +8,9 @@ from cuda.bindings import driver as cu
 
 import standins
 from test_cuda import call, enter_context
-from xipc.contract.peer import DEADLINE
+from xipc.contract.peer import WAIT
 from xipc.contract.probes import MOMENT, held_stream
 
-WAIT = DEADLINE / 4
 DEFAULT, PER_THREAD = 0, 2
 
 

@@ -4,7 +4,6 @@ import os
 import re
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import ModuleType, SimpleNamespace
 
@@ -25,6 +24,7 @@ from xipc.contract.probes import (
     pattern,
     with_fewest_fds,
 )
+from xipc.contract.waits import on_a_fresh_thread
 
 GPU_KINDS = ["device", "finegrained", "uncached", "pool", "virtual"]
 ALL_BITS = (1 << 64) - 1
@@ -249,8 +249,7 @@ def use_gpu_1_from_a_fresh_thread():
         owners = {hip.hipPointerGetAttributes(buffer.ptr)[1].device for buffer in buffers}
         return list(owners), [peer.read() for peer in peers], call("hipGetDevice")
 
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(work).result()
+    return on_a_fresh_thread(work)
 
 
 def test_a_thread_keeps_its_current_device(two_gpus):

@@ -14,10 +14,9 @@ import pytest
 import standins
 import xipc
 from test_hip import Foreign
-from xipc.contract.peer import DEADLINE
+from xipc.contract.peer import WAIT
 from xipc.contract.probes import MOMENT, contents, filled, held_stream, then_open
-
-WAIT = DEADLINE / 4
+from xipc.contract.waits import still_waiting
 
 
 @pytest.fixture
@@ -155,9 +154,7 @@ def test_the_caller_waits_for_a_busy_peer_until_its_time_out_or_the_peers_death(
 def close_an_event_whose_record_waits(dev):
     event, (slow, gate) = dev.event(), held_stream(dev)
     event.record(slow)
-    with ThreadPoolExecutor(1) as pool:
-        recording = pool.submit(event.record, dev.stream())
-        time.sleep(MOMENT)
+    with still_waiting(event.record, dev.stream()) as recording:
         event.close()
         try:
             recording.result(WAIT / 3)

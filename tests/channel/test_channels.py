@@ -15,7 +15,8 @@ import xipc
 from tensors import describe, layouts_of
 from xipc._native import ext
 from xipc.contract.peer import DEADLINE
-from xipc.contract.probes import MOMENT, contents, filled, held_stream, pattern
+from xipc.contract.probes import contents, filled, held_stream, pattern
+from xipc.contract.waits import still_waiting
 from xipc.memory.views import Reader
 
 ON_THE_GPU = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
@@ -371,9 +372,7 @@ def test_a_transfer_holds_tensors_that_their_owner_lets_go_of(dev):
         tx.send_all(source)
         rx.recv_into(target)
         assert all(target[name].equal(source[name]) for name in source)
-    with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(rx.recv_into, target, timeout=DEADLINE / 2)
-        time.sleep(MOMENT)
+    with still_waiting(rx.recv_into, target, timeout=DEADLINE / 2) as waiting:
         storage = weakref.ref(target["a"].untyped_storage())
         target["a"].data = torch.zeros(1)
         assert storage() is not None

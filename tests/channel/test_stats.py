@@ -9,8 +9,9 @@ import threading
 import pytest
 
 import xipc
+from xipc.contract.peer import WAIT
 from xipc.contract.probes import eventually, filled
-from xipc.contract.queues import KIB, WAIT, put
+from xipc.contract.queues import KIB, put
 
 
 def lags(stats):

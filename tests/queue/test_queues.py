@@ -18,19 +18,9 @@ import pytest
 import standins
 import xipc
 from test_interrupts import at_step, ctrl_c
-from xipc.contract.peer import DEADLINE
+from xipc.contract.peer import DEADLINE, WAIT
 from xipc.contract.probes import MOMENT, eventually, footprint, footprint_within, held_stream
-from xipc.contract.queues import (
-    KIB,
-    WAIT,
-    ask,
-    is_accounted_for,
-    is_empty,
-    payload,
-    put,
-    take,
-    waiters,
-)
+from xipc.contract.queues import KIB, ask, is_accounted_for, is_empty, payload, put, take, waiters
 
 GPU = pytest.param(
     "cuda", marks=pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")

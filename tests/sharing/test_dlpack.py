@@ -2,13 +2,13 @@
 
 import gc
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
 from xipc.contract.probes import MOMENT, eventually, filled, held_stream, is_allocated
+from xipc.contract.waits import still_waiting
 
 pytestmark = pytest.mark.asan
 
@@ -78,9 +78,7 @@ def test_a_readonly_import_is_flagged(dev, peer):
 def test_a_cpu_consumer_waits_for_a_pending_copy(dev):
     array, (stream, gate) = filled(dev, b"old").view(3, "uint8"), held_stream(dev)
     dev.copy(array, np.frombuffer(b"new", np.uint8), stream)
-    with ThreadPoolExecutor(1) as pool:
-        seen = pool.submit(lambda: np.from_dlpack(array).tobytes())
-        time.sleep(MOMENT)
+    with still_waiting(lambda: np.from_dlpack(array).tobytes()) as seen:
         gate.set(1)
         assert seen.result(30) == b"new"
 

@@ -25,7 +25,7 @@ import xipc
 from by_hand import read_handle, write_handle
 from table_by_hand import COLUMNS, ENTRIES, NBYTES, seated
 from xipc._native import ext
-from xipc.contract.peer import DEADLINE, Peer
+from xipc.contract.peer import DEADLINE, WAIT, Peer
 from xipc.contract.probes import (
     MOMENT,
     eventually,
@@ -35,17 +35,13 @@ from xipc.contract.probes import (
     is_allocated,
     pattern,
 )
-from xipc.contract.test_warm_imports import (
-    assert_held,
-    deaths_noticed_late,
-    import_unasked,
-    stopped,
-)
+from xipc.contract.test_warm_imports import deaths_noticed_late, import_unasked
+from xipc.contract.waits import assert_held
 from xipc.sharing.importing import warm
 from xipc.stress.census import heap
 
 ON_THE_GPU = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
-DATA, WAIT = pattern(4096), DEADLINE / 4
+DATA = pattern(4096)
 
 
 def imitation():
@@ -187,7 +183,7 @@ def fresh(folder):
 def test_a_tree_of_tensors_crosses_in_c_while_its_exporter_is_stopped(pair):
     part = pair.tensor[8:24]
     handle = pair.export({"a": part, "rest": (pair.tensor[4000:], part, 1 << 70, "text")})
-    with stopped(pair.owner):
+    with pair.owner.stopped():
         found = pair.take(handle)
     tail, again, *plain = found["rest"]
     assert [pair.read(t) for t in (found["a"], tail, again)] == [
@@ -514,7 +510,7 @@ def test_an_importer_without_a_column_goes_by_the_socket_until_one_is_free(dev, 
         assert columns == [*range(COLUMNS), None]
         anchor = dev.import_(handle)
         assert anchor.read() == dev.import_(handle).read() == DATA
-        with stopped(peer), pytest.raises(xipc.WaitTimeoutError):
+        with peer.stopped(), pytest.raises(xipc.WaitTimeoutError):
             dev.import_(handle, timeout=0)
     eventually(lambda: dev.import_(handle)._storage.lease.claimed, "it has a column")
     assert import_unasked(dev, peer, handle).read() == DATA

@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import xipc
 from tensors import LAYOUTS, TORCH_DTYPES, describe, describe_import, layouts_of
 from xipc.contract.probes import MOMENT, held_stream
+from xipc.contract.waits import assert_held
 from xipc.memory import dtypes, frameworks
 
 
@@ -131,8 +132,7 @@ def test_a_forwarded_tensor_holds_the_export_that_it_came_from(dev, spawn):
     imported = far.dev.import_(middle.run(pass_on, middle.dev, handles), framework="numpy")
     middle.kill()
     dev.wait_released(handles[0], 30)
-    with pytest.raises(xipc.WaitTimeoutError):
-        dev.wait_released(handles[1], MOMENT)
+    assert_held(dev, handles[1])
     imported.fill(9)
     assert whole.tolist() == [0, 0, 0, 9]
 

@@ -11,6 +11,7 @@ import pytest
 
 import xipc
 from xipc.contract.probes import MOMENT, Inbox, eventually, filled, held_stream
+from xipc.contract.waits import assert_held
 from xipc.runtime.block import addresses
 from xipc.runtime.reaper import the_reaper
 from xipc.sync import timeline
@@ -60,8 +61,7 @@ def test_waiting_by_name_covers_exports_that_have_lost_the_name(dev, peer, end):
         dev.revoke("w")
     elif end == "replace":
         dev.export(dev.alloc(8), name="w")
-    with pytest.raises(xipc.WaitTimeoutError):
-        dev.wait_released("w", MOMENT)
+    assert_held(dev, "w")
     imported.close()
     dev.wait_released("w", 30)
 
@@ -74,8 +74,7 @@ def test_record_stream_holds_each_import_that_the_array_may_be(dev, peer):
     dev.record_stream(arrays, stream)
     del arrays
     for handle in handles:
-        with pytest.raises(xipc.WaitTimeoutError):
-            peer.dev.wait_released(handle, MOMENT)
+        assert_held(peer.dev, handle)
     gate.set(1)
     peer.dev.wait_released(handles[0], 30)
 

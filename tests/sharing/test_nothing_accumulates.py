@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import xipc
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, eventually, filled, held_stream, open_files
+from xipc.contract.waits import assert_held
 from xipc.memory.window import storage_of
 
 
@@ -74,8 +74,7 @@ def test_record_stream_holds_every_import_that_an_array_could_be_from(dev, peer)
     arrays.clear()
     peer.dev.wait_released(handles[3], DEADLINE / 2)
     for handle in handles[:3]:
-        with pytest.raises(xipc.WaitTimeoutError):
-            peer.dev.wait_released(handle, MOMENT / 3)
+        assert_held(peer.dev, handle, MOMENT / 3)
     gate.set(1)
     for handle in handles:
         peer.dev.wait_released(handle, DEADLINE / 2)

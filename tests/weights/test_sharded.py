@@ -5,9 +5,7 @@ import weakref
 import pytest
 
 import xipc
-from xipc.contract.peer import DEADLINE
-
-WAIT = DEADLINE / 4
+from xipc.contract.peer import WAIT
 
 
 def make_model():

@@ -16,7 +16,7 @@ import pytest
 
 import standins
 import xipc
-from xipc.contract.peer import DEADLINE
+from xipc.contract.peer import DEADLINE, WAIT
 from xipc.contract.probes import (
     MOMENT,
     eventually,
@@ -28,7 +28,6 @@ from xipc.contract.probes import (
 )
 from xipc.memory.views import Reader
 
-WAIT = DEADLINE / 4
 ON_THE_GPU = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
 PLACES = ["host", pytest.param("cuda", marks=[ON_THE_GPU, pytest.mark.long_only])]
 WAYS = ["ring", "direct", "publish"]

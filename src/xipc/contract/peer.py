@@ -13,7 +13,8 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from operator import getitem
 from typing import Any
@@ -21,6 +22,8 @@ from typing import Any
 import xipc
 
 DEADLINE = 60.0
+WAIT = DEADLINE / 4
+"""For a call in a peer, which then times out by itself, and says why, before its deadline."""
 _BY_VALUE = (type(None), int, float, complex, str, bytes, xipc.Inspection, xipc.Kind)
 
 
@@ -121,6 +124,14 @@ class Peer:
 
     def resume(self) -> None:
         self.process.send_signal(signal.SIGCONT)
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        self.stop()
+        try:
+            yield
+        finally:
+            self.resume()
 
     def close(self) -> None:
         self.kill()

@@ -4,10 +4,9 @@ from typing import Any
 
 import xipc
 from xipc._native import ext
-from xipc.contract.peer import DEADLINE
+from xipc.contract.peer import WAIT
 from xipc.contract.probes import contents, filled
 
-WAIT = DEADLINE / 4
 KIB = 1024
 
 

@@ -1,9 +1,7 @@
 """Channels: messages through a ring, in stream order, to receivers that come and go."""
 
 import asyncio
-import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
@@ -14,7 +12,6 @@ import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
 from xipc.contract.probes import (
-    MOMENT,
     contents,
     eventually,
     filled,
@@ -25,6 +22,7 @@ from xipc.contract.probes import (
     streams_can_wait,
     then_open,
 )
+from xipc.contract.waits import still_waiting
 from xipc.runtime.hints import Policy
 from xipc.sharing.protocol.transport import Transport
 
@@ -273,10 +271,7 @@ def test_disconnect_ends_the_back_pressure_of_a_stopped_receiver(dev: Device, pe
     tx.send(frame)
     message = rx.recv()
     peer.stop()
-    with ThreadPoolExecutor(1) as pool:
-        blocked = pool.submit(tx.send, frame, timeout=DEADLINE)
-        time.sleep(MOMENT)
-        assert not blocked.done()
+    with still_waiting(tx.send, frame, timeout=DEADLINE) as blocked:
         tx.disconnect(*tx.receivers)
         assert blocked.result() == 2
     peer.resume()

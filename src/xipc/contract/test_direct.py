@@ -1,25 +1,31 @@
 """Direct transfers: receivers copy straight from the sender's arrays."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pytest
 
 import xipc
 from xipc import Device
-from xipc.contract.peer import DEADLINE, Peer
+from xipc.contract.peer import WAIT, Peer
 from xipc.contract.probes import MOMENT, contents, eventually, filled, held_stream, pattern
 from xipc.contract.reuse import reused_peer
+from xipc.contract.waits import still_waiting
 from xipc.sharing.importing.client import open_connections
 
-WAIT, SLOT = DEADLINE / 4, 256
+SLOT = 256
 
 peer = pytest.fixture(reused_peer)
 
 
 def slots_used(tx: xipc.Sender) -> int:
     return tx._checked().published
+
+
+def transfer(tx: xipc.Sender, source: Any, peer: Peer, rx: Any, target: Any) -> None:
+    peer.begin(rx.recv_into, {"w": target}, timeout=WAIT)
+    tx.send_all({"w": source}, direct=True, timeout=WAIT)
+    peer.result()
 
 
 def mappings_kept() -> list[int]:
@@ -54,9 +60,7 @@ def test_release_mappings_lets_the_memory_go(dev: Device, peer: Peer) -> None:
     for data, let_go in ((b"once", tx.release_mappings), (b"more", tx.close)):
         source = filled(dev, data)
         ptr = source.ptr
-        peer.begin(rx.recv_into, {"w": target}, timeout=WAIT)
-        tx.send_all({"w": source}, direct=True, timeout=WAIT)
-        peer.result()
+        transfer(tx, source, peer, rx, target)
         assert (target.read(), len(peer.run(mappings_kept))) == (data, 1)
         source.close()
         let_go()
@@ -70,9 +74,7 @@ def test_a_receiver_that_has_emptied_its_cache_maps_again(dev: Device, peer: Pee
     source, target = dev.alloc(3), peer.dev.alloc(3)
     for data in (b"one", b"two"):
         source.write(data)
-        peer.begin(rx.recv_into, {"w": target}, timeout=WAIT)
-        tx.send_all({"w": source}, direct=True, timeout=WAIT)
-        peer.result()
+        transfer(tx, source, peer, rx, target)
         peer.dev.empty_cache()
         assert (target.read(), peer.run(mappings_kept)) == (data, [])
 
@@ -110,9 +112,7 @@ def test_the_senders_stream_goes_on_only_when_receivers_have_finished(
 def test_receivers_read_only_after_the_senders_stream(dev: Device, peer: Peer) -> None:
     tx, rx = dev.sender("weights", SLOT, slots=8), peer.dev.receiver("weights")
     source, newer, target = filled(dev, b"old"), filled(dev, b"new"), peer.dev.alloc(3)
-    peer.begin(rx.recv_into, {"w": target}, timeout=WAIT)
-    tx.send_all({"w": source}, direct=True, timeout=WAIT)
-    peer.result()
+    transfer(tx, source, peer, rx, target)
     theirs, (stream, gate) = peer.dev.stream(), held_stream(dev)
     dev.copy(source, newer, stream)
     peer.begin(rx.recv_into, {"w": target}, stream=theirs, timeout=WAIT)
@@ -125,16 +125,14 @@ def test_receivers_read_only_after_the_senders_stream(dev: Device, peer: Peer) -
 
 def test_a_receiver_that_comes_after_a_time_out_writes_nothing(dev: Device, peer: Peer) -> None:
     tx, rx = dev.sender("weights", SLOT, slots=8), peer.dev.receiver("weights")
-    source, targets = filled(dev, b"one"), {"w": peer.dev.alloc(3)}
-    peer.begin(rx.recv_into, targets, timeout=WAIT)
-    tx.send_all({"w": source}, direct=True, timeout=WAIT)
-    peer.result()
+    source, target = filled(dev, b"one"), peer.dev.alloc(3)
+    transfer(tx, source, peer, rx, target)
     with pytest.raises(xipc.WaitTimeoutError, match=f"receiver {rx.id} to release"):
         tx.send_all({"w": source}, direct=True, timeout=MOMENT)
     source.write(b"bad")
     with pytest.raises(xipc.PeerLostError, match="gave up") as caught:
-        rx.recv_into(targets, timeout=WAIT)
-    assert (vars(caught.value), targets["w"].read()) == ({"written": [], "damaged": []}, b"one")
+        rx.recv_into({"w": target}, timeout=WAIT)
+    assert (vars(caught.value), target.read()) == ({"written": [], "damaged": []}, b"one")
 
 
 def refuse_imports(dev: Device, refuse: bool) -> None:
@@ -153,9 +151,7 @@ def test_a_receiver_that_cannot_map_gets_it_through_the_ring(dev: Device, peer: 
     try:
         for step in range(2):
             source.write(pattern(10 * SLOT, step))
-            peer.begin(rx.recv_into, {"w": target}, timeout=WAIT)
-            tx.send_all({"w": source}, direct=True, timeout=WAIT)
-            peer.result()
+            transfer(tx, source, peer, rx, target)
             assert target.read() == pattern(10 * SLOT, step)
     finally:
         peer.run(refuse_imports, peer.dev, False)
@@ -164,10 +160,7 @@ def test_a_receiver_that_cannot_map_gets_it_through_the_ring(dev: Device, peer: 
 
 def test_a_receivers_death_frees_the_sender(dev: Device, third: Peer) -> None:
     tx, _rx = dev.sender("weights", SLOT), third.dev.receiver("weights")
-    with ThreadPoolExecutor(1) as pool:
-        sending = pool.submit(tx.send_all, {"w": dev.alloc(8)}, direct=True, timeout=WAIT)
-        time.sleep(MOMENT)
-        assert not sending.done()
+    with still_waiting(tx.send_all, {"w": dev.alloc(8)}, direct=True, timeout=WAIT) as sending:
         third.kill()
         sending.result()
 

@@ -3,7 +3,6 @@
 import json
 import pickle
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
 from xipc.contract.probes import eventually, filled, pattern
+from xipc.contract.waits import on_a_fresh_thread
 
 
 def test_a_handle_travels_as_text_json_or_pickle(dev: Device, peer: Peer) -> None:
@@ -143,10 +143,6 @@ def test_any_device_imports_host_memory(dev: Device, peer: Peer) -> None:
 
 
 def test_every_call_works_on_a_fresh_thread(dev: Device, peer: Peer, shared_kind: str) -> None:
-    def on_a_fresh_thread(call: Callable[..., object], *args: object) -> object:
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(call, *args).result(DEADLINE)
-
     buffer = on_a_fresh_thread(filled, dev, pattern(64), shared_kind)
     assert on_a_fresh_thread(dev.inspect, buffer) == dev.inspect(buffer)
     imported = peer.dev.import_(on_a_fresh_thread(dev.export, buffer))

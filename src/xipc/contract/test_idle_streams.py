@@ -12,7 +12,7 @@ import pytest
 
 import xipc
 from xipc import Device
-from xipc.contract.peer import DEADLINE, Peer
+from xipc.contract.peer import WAIT, Peer
 from xipc.contract.probes import (
     MOMENT,
     contents,
@@ -25,10 +25,9 @@ from xipc.contract.probes import (
 )
 from xipc.contract.reuse import reused_peer
 
-SIZE, WAIT, GLANCE = 256, DEADLINE / 4, MOMENT / 3
+SIZE, GLANCE = 256, MOMENT / 3
 BUSY = [False, True, False, False, True, True, False]
 ROUNDS = range(1, len(BUSY) + 1)
-on_both_streams = pytest.mark.parametrize("own_stream", [True, False], ids=["stream", "default"])
 peer = pytest.fixture(reused_peer)
 
 
@@ -69,11 +68,13 @@ class Producer:
             self.copy(n, self.buffer, message.data)
 
 
-@pytest.fixture
-def producer(dev: Device, peer: Peer, own_stream: bool) -> tuple[Peer, Any]:
+@pytest.fixture(params=["stream", "default"])
+def theirs(request: pytest.FixtureRequest, dev: Device, peer: Peer) -> Any:
+    """The peer's `Producer`, on a stream of its own or on the default one."""
+    own_stream = request.param == "stream"
     if not own_stream and dev._context.driver.inline_default_stream:
         pytest.skip("the backend's default stream is the caller, which is never busy")
-    return peer, peer.run(Producer, peer.dev, own_stream)
+    return peer.run(Producer, peer.dev, own_stream)
 
 
 def await_round(theirs: Any, n: int, wait: Callable[[float], object]) -> None:
@@ -89,9 +90,7 @@ def before_round(dev: Device, theirs: Any, n: int) -> AbstractContextManager[obj
     return nullcontext() if streams_can_wait(dev) else then_open(dev, theirs.gate, n, GLANCE)
 
 
-@on_both_streams
-def test_a_signal_follows_its_stream(dev: Device, producer: tuple[Peer, Any]) -> None:
-    peer, theirs = producer
+def test_a_signal_follows_its_stream(dev: Device, peer: Peer, theirs: Any) -> None:
     written = peer.dev.signal()
     buffer, signal = dev.import_(peer.dev.export([theirs.buffer, written]))
     for n in ROUNDS:
@@ -100,9 +99,7 @@ def test_a_signal_follows_its_stream(dev: Device, producer: tuple[Peer, Any]) ->
         assert (signal.value, buffer.read()) == (n, pattern(SIZE, n))
 
 
-@on_both_streams
-def test_an_event_follows_its_stream(dev: Device, producer: tuple[Peer, Any]) -> None:
-    peer, theirs = producer
+def test_an_event_follows_its_stream(dev: Device, peer: Peer, theirs: Any) -> None:
     recorded = peer.dev.event()
     buffer, event = dev.import_(peer.dev.export([theirs.buffer, recorded]))
     for n in ROUNDS:
@@ -111,9 +108,7 @@ def test_an_event_follows_its_stream(dev: Device, producer: tuple[Peer, Any]) ->
         assert buffer.read() == pattern(SIZE, n)
 
 
-@on_both_streams
-def test_an_export_follows_its_stream(dev: Device, producer: tuple[Peer, Any]) -> None:
-    peer, theirs = producer
+def test_an_export_follows_its_stream(dev: Device, peer: Peer, theirs: Any) -> None:
     stream, landed = dev.stream(), dev.alloc(SIZE)
     mapped = dev.import_(peer.dev.export(theirs.buffer))  # mapping may wait for streams
     for n in ROUNDS:
@@ -124,9 +119,7 @@ def test_an_export_follows_its_stream(dev: Device, producer: tuple[Peer, Any]) -
         assert landed.read() == mapped.read() == pattern(SIZE, n)
 
 
-@on_both_streams
-def test_a_message_follows_its_stream(dev: Device, producer: tuple[Peer, Any]) -> None:
-    peer, theirs = producer
+def test_a_message_follows_its_stream(dev: Device, peer: Peer, theirs: Any) -> None:
     tx, rx, stream = peer.dev.sender("ring", SIZE, slots=2), dev.receiver("ring"), dev.stream()
     for n in ROUNDS:
         theirs.publish(n, tx)
@@ -137,9 +130,7 @@ def test_a_message_follows_its_stream(dev: Device, producer: tuple[Peer, Any]) -
             assert contents(dev, message.data) == pattern(SIZE, n)
 
 
-@on_both_streams
-def test_a_release_follows_its_stream(dev: Device, producer: tuple[Peer, Any]) -> None:
-    peer, theirs = producer
+def test_a_release_follows_its_stream(dev: Device, peer: Peer, theirs: Any) -> None:
     tx, rx, stream = dev.sender("ring", SIZE, slots=1), peer.dev.receiver("ring"), dev.stream()
     sources = [filled(dev, pattern(SIZE, n)) for n in range(len(BUSY) + 2)]
     tx.send(sources[1], stream=stream)

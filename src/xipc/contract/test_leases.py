@@ -23,6 +23,7 @@ from xipc.contract.probes import (
     is_allocated,
     pattern,
 )
+from xipc.contract.waits import assert_held
 
 
 def test_an_export_keeps_its_source_until_the_last_lease_ends(
@@ -32,8 +33,7 @@ def test_an_export_keeps_its_source_until_the_last_lease_ends(
         handle, ptr = dev.export(buffer), buffer.ptr
     imported = peer.dev.import_(handle)
     dev.revoke(handle)
-    with pytest.raises(xipc.WaitTimeoutError):
-        dev.wait_released(handle, MOMENT)
+    assert_held(dev, handle)
     assert is_allocated(dev, ptr)
     assert imported.read() == pattern(4096)
     their_ptr = imported.ptr
@@ -126,8 +126,7 @@ def test_a_lease_outlasts_the_work_on_its_streams(dev: Device, peer: Peer, named
             dev.copy(landed, imported, stream)
         else:
             dev._context.driver.copy(landed.ptr, imported.ptr, 9, stream.handle)  # as a kernel does
-    with pytest.raises(xipc.WaitTimeoutError):
-        peer.dev.wait_released(handle, MOMENT)
+    assert_held(peer.dev, handle)
     gate.set(1)
     peer.dev.wait_released(handle, DEADLINE / 2)
     assert landed.read() == b"read late"
@@ -141,8 +140,7 @@ def test_release_waits_for_the_slowest_reader(dev: Device, peer: Peer, third: Pe
     landed, (stream, gate) = peer.dev.alloc(7), peer.run(held_stream, peer.dev)
     peer.dev.copy(landed, peer.dev.import_(handle, stream=stream), stream)
     peer.collect()
-    with pytest.raises(xipc.WaitTimeoutError):
-        dev.wait_released(handle, MOMENT)
+    assert_held(dev, handle)
     gate.set(1)
     dev.wait_released(handle, DEADLINE)
     slot.write(b"frame 2")
@@ -156,8 +154,7 @@ def test_a_forwarded_import_has_its_own_lease(
     handle = dev.export(buffer[2:], once=True)
     forwarded = third.dev.import_(peer.dev.export(peer.dev.import_(handle)[3:]))
     peer.kill()
-    with pytest.raises(xipc.WaitTimeoutError):
-        dev.wait_released(handle, 2 * MOMENT)
+    assert_held(dev, handle, 2 * MOMENT)
     forwarded.write(b"xy")
     assert buffer.read() == b"01234xy789"
     forwarded.close()

@@ -12,11 +12,9 @@ import pytest
 
 import xipc
 from xipc import Device
-from xipc.contract.peer import DEADLINE, Peer
+from xipc.contract.peer import DEADLINE, WAIT, Peer
 from xipc.contract.probes import MOMENT, contents, eventually, filled, held_stream, hold, pattern
 from xipc.contract.reuse import reused_peer
-
-WAIT = DEADLINE / 4
 
 peer = pytest.fixture(reused_peer)
 

@@ -12,9 +12,9 @@ import pytest
 
 import xipc
 from xipc import Device
-from xipc.contract.peer import Peer
+from xipc.contract.peer import WAIT, Peer
 from xipc.contract.probes import MOMENT, contents, eventually, filled, held_stream, pattern
-from xipc.contract.queues import KIB, WAIT, is_empty, number_in, payload, put, take, waiters
+from xipc.contract.queues import KIB, is_empty, number_in, payload, put, take, waiters
 from xipc.contract.reuse import reused_peer
 
 peer = pytest.fixture(reused_peer)

@@ -7,11 +7,10 @@ import pytest
 
 import xipc
 from xipc import Device
-from xipc.contract.peer import Peer
+from xipc.contract.peer import WAIT, Peer
 from xipc.contract.probes import MOMENT, eventually, held_stream
 from xipc.contract.queues import (
     KIB,
-    WAIT,
     answer,
     ask,
     is_accounted_for,

@@ -15,6 +15,7 @@ import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
 from xipc.contract.probes import MOMENT, filled, held_stream, hold, streams_can_wait
+from xipc.contract.waits import still_waiting
 
 HIGHEST = (1 << 62) - 1
 
@@ -80,10 +81,7 @@ def test_a_sleeper_sees_a_write_that_xipc_was_not_told_of(dev: Device) -> None:
     signal, one = dev.signal(), filled(dev, (1).to_bytes(8, "little"))
     stream, gate = held_stream(dev)
     dev._context.driver.copy(signal.ptr, one.ptr, 8, stream.handle)  # as a kernel would
-    with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(signal.wait, 1, DEADLINE)
-        time.sleep(MOMENT)
-        assert not waiting.done()
+    with still_waiting(signal.wait, 1, DEADLINE) as waiting:
         gate.set(1)
         waiting.result()
 
@@ -143,9 +141,7 @@ def set_then_wait(signal: xipc.Signal) -> None:
 
 def test_closing_ends_another_threads_wait(dev: Device) -> None:
     signal = dev.signal()
-    with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(signal.wait, 1, DEADLINE)
-        time.sleep(MOMENT)
+    with still_waiting(signal.wait, 1, DEADLINE) as waiting:
         signal.close()
         with pytest.raises(xipc.ClosedError):
             waiting.result()

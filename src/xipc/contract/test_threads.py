@@ -12,12 +12,12 @@ import pytest
 
 import xipc
 from xipc import Device
-from xipc.contract.peer import DEADLINE, Peer
+from xipc.contract.peer import DEADLINE, WAIT, Peer
 from xipc.contract.probes import MOMENT, filled, pattern
 from xipc.contract.reuse import reused_peer
 from xipc.runtime.hints import Policy
 
-SLOT, THREADS, WAIT = 1024, 4, DEADLINE / 4
+SLOT, THREADS = 1024, 4
 PER_THREAD = 2
 WAYS = ["send", "reserve", "send_all"]
 peer = pytest.fixture(reused_peer)

@@ -12,11 +12,10 @@ import pytest
 
 import xipc
 from xipc import Device
-from xipc.contract.peer import DEADLINE, Peer
+from xipc.contract.peer import DEADLINE, WAIT, Peer
 from xipc.contract.probes import torch_device
-from xipc.contract.queues import WAIT
 from xipc.contract.reuse import reused_peer
-from xipc.contract.test_warm_imports import assert_held, stopped
+from xipc.contract.waits import assert_held
 
 SLOT = 4 << 20
 LAYERS = [5, 1000, 600_000, 33, 600_000, 7]
@@ -87,7 +86,7 @@ def test_mapped_tensors_are_imported_without_their_exporter_and_hold_the_export(
 ) -> None:
     handle = peer.dev.export(peer.run(batch, peer.dev, 1, True), copy=None)
     cold = third.dev.import_(handle, "torch")
-    with stopped(peer):
+    with peer.stopped():
         warm = third.run(import_twice, third.dev, handle)
     assert warm["grid"].data_ptr() == cold["grid"].data_ptr()
     del cold

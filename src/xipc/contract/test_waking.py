@@ -14,7 +14,7 @@ import pytest
 
 import xipc
 from xipc import Device
-from xipc.contract.peer import DEADLINE, Peer
+from xipc.contract.peer import DEADLINE, WAIT, Peer
 from xipc.contract.probes import (
     MOMENT,
     contents,
@@ -26,7 +26,7 @@ from xipc.contract.probes import (
 )
 from xipc.contract.reuse import reused_peer
 
-SLOT, WAIT = 256, DEADLINE / 4
+SLOT = 256
 PROMPTLY = 0.7
 """A blocking wait looks again each second, so one that takes less was woken."""
 for_each_call = pytest.mark.parametrize("call", ["recv_async", "send_async", "wait_async"])

@@ -26,21 +26,13 @@ from xipc.contract.probes import (
     streams_can_wait,
     then_open,
 )
+from xipc.contract.waits import assert_held
 from xipc.sharing.importing.client import Connection
 from xipc.sharing.protocol import tree
 
 DATA = pattern(4096)
 PATIENCE = 5.0
 """For an import that would wait in vain if it asked the exporter."""
-
-
-@contextmanager
-def stopped(peer: Peer) -> Iterator[None]:
-    peer.stop()
-    try:
-        yield
-    finally:
-        peer.resume()
 
 
 @pytest.fixture
@@ -52,13 +44,8 @@ def theirs(dev: Device, peer: Peer) -> Iterator[Any]:
 
 
 def import_unasked(dev: Device, exporter: Peer, handle: str, **options: Any) -> Any:
-    with stopped(exporter):
+    with exporter.stopped():
         return dev.import_(handle, timeout=PATIENCE, **options)
-
-
-def assert_held(exporter: Any, handle: str) -> None:
-    with pytest.raises(xipc.WaitTimeoutError):
-        exporter.wait_released(handle, MOMENT)
 
 
 def test_mapped_memory_is_imported_while_its_exporter_is_stopped(dev: Device, peer: Peer) -> None:
@@ -118,7 +105,7 @@ def test_revoke_ends_new_imports_and_spares_the_old(dev: Device, peer: Peer, the
 
 def test_a_ttl_runs_out_while_the_exporter_is_stopped(dev: Device, peer: Peer, theirs: Any) -> None:
     lasting, brief = peer.dev.export(theirs, ttl=DEADLINE), peer.dev.export(theirs, ttl=MOMENT)
-    with stopped(peer):
+    with peer.stopped():
         time.sleep(MOMENT)
         imported = dev.import_(lasting, timeout=PATIENCE)
         with pytest.raises((xipc.StaleHandleError, xipc.WaitTimeoutError)):

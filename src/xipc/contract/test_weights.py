@@ -9,13 +9,13 @@ import pytest
 
 import xipc
 from xipc import Device
-from xipc.contract.peer import DEADLINE, Peer
+from xipc.contract.peer import WAIT, Peer
 from xipc.contract.probes import filled, pattern
 from xipc.contract.reuse import reused_peer
 from xipc.memory.layout import parse_layout
 from xipc.memory.window import storage_of
 
-WAIT, SLOT = DEADLINE / 4, 4096
+SLOT = 4096
 SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
 VALUES = [0.0, -0.0, math.inf, 65504.0, 65520.0, -1e30, 2**-24, 2**-25, 1.5 * 2**-24, 1e-40]
 VALUES += [1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8 + 2**-20, -math.pi]

@@ -11,6 +11,7 @@ from xipc import Device
 from xipc.contract.needs import need_to_run
 from xipc.contract.peer import DEADLINE, Peer
 from xipc.contract.probes import Inbox, contents, eventually, filled
+from xipc.contract.waits import assert_held
 
 _UNSHARE = ["unshare", "--map-root-user", "--pid", "--mount-proc", "--ipc", "--net", "--kill-child"]
 # The folder moves to a path of the container's own, and is hidden at the one that both know.
@@ -76,8 +77,7 @@ def test_a_killed_importers_lease_ends(containers: list[Peer]) -> None:
     handle = owner.dev.export(owner.dev.alloc(8, "pinned"), once=True)
     held = user.dev.import_(handle)
     assert held.nbytes == 8
-    with pytest.raises(xipc.WaitTimeoutError):
-        owner.dev.wait_released(handle, 0)
+    assert_held(owner.dev, handle, 0)
     user.kill()
     owner.dev.wait_released(handle, DEADLINE / 2)
 

@@ -4,6 +4,7 @@ import random
 import statistics
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -45,14 +46,10 @@ def test_a_kill_is_survived(
     before, delays = census.at_rest(dev), []
     hits: Counter[str] = Counter()
     for number in range(kills):
-        victim = Victim(
-            Peer(dev.backend), moments[number % len(moments)], chance, tmp_path / "note"
-        )
-        try:
+        planned = moments[number % len(moments)]
+        with closing(Victim(Peer(dev.backend), planned, chance, tmp_path / "note")) as victim:
             noticed = outlive(dev, victim, chance)
             killed, moment = victim.death()
-        finally:
-            victim.close()
         hits[moment] += 1
         if noticed is not None:
             delays.append(noticed - killed)

@@ -11,6 +11,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -79,14 +80,11 @@ def test_an_importer_is_killed_among_its_claims(
             plain = dev.export(buffer)
             handles = [dev.export(buffer, once=True) for _ in range(_ONCE)]
         note.write_bytes(bytes(2))
-        victim = Peer(dev.backend)
-        try:
+        with closing(Peer(dev.backend)) as victim:
             victim.begin(claim_until_killed, victim.dev, plain, handles, note)
             eventually(lambda: note.read_bytes()[0], "it has begun", DEADLINE)
             time.sleep(chance.uniform(0, 0.01))
             _kill(victim)
-        finally:
-            victim.close()
         dev.wait_released(plain, DEADLINE / 4)
         (begun, committed), left = note.read_bytes(), [_is_left(dev, handle) for handle in handles]
         assert not any(left[: begun - 1]), "a commit was undone"
@@ -144,13 +142,9 @@ def test_an_exporter_is_killed_among_its_entries(
     before, claims = census.at_rest(dev), 0
     kinds = [kind for kind in dev.kinds.values() if kind.exportable]
     for _ in range(_kills(dev, long)):
-        victim = Peer(dev.backend)
-        try:
-            claims += _outlive_exporter(
-                dev, victim, chance.choice(kinds), chance.uniform(0.02, 0.1)
-            )
-        finally:
-            victim.close()
+        with closing(Peer(dev.backend)) as victim:
+            kind, delay = chance.choice(kinds), chance.uniform(0.02, 0.1)
+            claims += _outlive_exporter(dev, victim, kind, delay)
     assert claims, "no import was made in the table"
     census.returns_to(dev, before)
     report(f"{_kills(dev, long)} kills, after {claims} imports in the table")

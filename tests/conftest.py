@@ -23,6 +23,12 @@ def pytest_configure(config):
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     hypothesis.settings.load_profile("xipc")
+    config.addinivalue_line("markers", "gpu: it needs a real NVIDIA GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not standins.HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -38,12 +44,12 @@ def dev(folder):
         yield device
 
 
-@pytest.fixture
-def spawn():
+def spawning(**common):
     peers = []
 
     def start(backend="host", **env):
-        peers.append(Peer(backend, env))
+        driver = standins.cuda() if backend == "cuda" else {}
+        peers.append(Peer(backend, driver | common | env))
         return peers[-1]
 
     yield start
@@ -52,8 +58,25 @@ def spawn():
 
 
 @pytest.fixture
+def spawn():
+    """Starts a peer. One on `cuda` has the GPU if there is one, and else the stand-in."""
+    yield from spawning()
+
+
+@pytest.fixture(scope="module")
+def spawn_for_module(tmp_path_factory):
+    """The same, for a peer that is slow to start and serves all of a file's tests."""
+    yield from spawning(XIPC_DIR=str(tmp_path_factory.mktemp("module") / "xipc"))
+
+
+@pytest.fixture
 def peer(spawn):
     return spawn()
+
+
+@pytest.fixture
+def cuda_peer(spawn):
+    return spawn("cuda")
 
 
 @pytest.fixture

@@ -4,15 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import msgspec
 import pytest
 
 import rocm_layouts
+from standins import ROOT
 from test_hip_libraries import ORDERS
 
-ROCM = Path(__file__).resolve().parents[2] / "build" / "rocm"
+ROCM = ROOT / "build" / "rocm"
 BUNDLED = {"amdhip64": 6, "hiprtc": 6, "hsa-runtime64": 1, "amd_comgr": 2}
 
 

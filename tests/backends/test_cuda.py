@@ -31,7 +31,7 @@ MIB = 1 << 20
 
 @pytest.fixture
 def pair(spawn):
-    return spawn("cuda", **standins.cuda()), spawn("cuda", **standins.cuda())
+    return spawn("cuda"), spawn("cuda")
 
 
 @pytest.fixture
@@ -332,18 +332,13 @@ def test_a_wait_is_for_the_record_before_it_so_events_can_be_recycled(pair):
     assert pair[0].run(wait_outlasts_a_new_record, pair[0].dev)
 
 
-class OnStream:
+class OnStream(Foreign):
     """A framework's array, whose current stream is `stream`."""
 
     def __init__(self, buffer, stream):
+        super().__init__(buffer.ptr, buffer.nbytes)
         self.buffer = buffer
-        self.__cuda_array_interface__ = {
-            "version": 3,
-            "shape": (buffer.nbytes,),
-            "typestr": "|u1",
-            "data": (buffer.ptr, False),
-            "stream": stream.handle,
-        }
+        self.__cuda_array_interface__["stream"] = stream.handle
 
 
 def use_on_its_own_stream_after(dev, call):
@@ -495,7 +490,7 @@ def rdma_capable(dev):
 
 
 def test_virtual_memory_is_made_for_rdma_where_the_gpu_can_do_that(spawn):
-    owner = spawn("cuda", **standins.cuda())
+    owner = spawn("cuda")
     capable, offered = owner.run(rdma_capable, owner.dev)
     assert capable == offered
 

@@ -16,7 +16,7 @@ DEFAULT, PER_THREAD = 0, 2
 
 @pytest.fixture
 def gpu(spawn):
-    return spawn("cuda", **standins.cuda())
+    return spawn("cuda")
 
 
 def write_beside_work(dev):

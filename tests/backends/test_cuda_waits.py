@@ -17,7 +17,7 @@ from xipc.contract.probes import MOMENT, held_stream
 
 @pytest.fixture
 def peer(spawn):
-    return spawn("cuda", **standins.cuda())
+    return spawn("cuda")
 
 
 def delay_next(dev, method):

@@ -1,8 +1,6 @@
 """Channels with frameworks' arrays, on the host and, where there is one, on the GPU."""
 
 import asyncio
-import os
-import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,22 +10,22 @@ import pytest
 
 import standins
 import xipc
+from gpu_tensors import upload
 from tensors import describe, layouts_of
 from xipc._native import ext
 from xipc.contract.peer import DEADLINE
-from xipc.contract.probes import contents, filled, held_stream, pattern
+from xipc.contract.probes import contents, filled, held_stream, pattern, torch_device
 from xipc.contract.waits import still_waiting
 from xipc.memory.views import Reader
 
-ON_THE_GPU = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
-PLACES = ["host", pytest.param("cuda", marks=ON_THE_GPU)]
+PLACES = ["host", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def awkward(dev, seed):
     import torch
 
     torch.manual_seed(seed)
-    place = "cpu" if dev.backend == "host" else "cuda"
+    place = torch_device(dev)
     tree = layouts_of(torch, lambda source: source.to(place, copy=True))
     large = torch.rand(70, 50, 30).to(place)
     tree = {name: tensor.detach().clone() for name, tensor in tree.items()}
@@ -91,7 +89,7 @@ def consume(rx, framework):
     return [(message.seq, int(message.data.sum())) for message in rx.messages(framework)]
 
 
-@ON_THE_GPU
+@pytest.mark.gpu
 @pytest.mark.parametrize("policy", ["block", "latest"])
 def test_kernels_on_both_sides_see_whole_frames(spawn, policy):
     sender = spawn("cuda")
@@ -123,7 +121,7 @@ def count_driver_copies(dev, tx):
 
 
 def test_cuda_packs_a_slot_with_one_launch(spawn):
-    peer = spawn("cuda", **standins.cuda())
+    peer = spawn("cuda")
     tx = peer.dev.sender("weights", 100 * 1024)
     assert peer.run(count_driver_copies, peer.dev, tx) == ["batch_move"] * 3
 
@@ -283,7 +281,7 @@ class Model:
     def __init__(self, dev):
         import torch
 
-        self.torch, self.place = torch, "cpu" if dev.backend == "host" else "cuda"
+        self.torch, self.place = torch, torch_device(dev)
         self.tensors = {name: self.fresh() for name in "abcdefg"}
 
     def fresh(self, rows=40):
@@ -405,22 +403,15 @@ def test_a_forked_child_does_not_release_its_parents_slot(python):
 
 
 def send_few(dev, tx, sizes):
-    import torch
-
     data = [pattern(size, size) for size in sizes]
-    if hasattr(torch, "use_stream"):  # the imitation
-        tensors = [torch.empty(len(each) + 1)[1:].write(each) for each in data]
-    else:
-        tensors = [torch.tensor([0, *each], dtype=torch.uint8, device="cuda")[1:] for each in data]
+    tensors = [upload(b"\0" + each)[1:] for each in data]
     Reader.read = None  # so that C sends them
     tx.send(tensors)
     return data
 
 
 def test_a_few_tensors_of_any_size_and_alignment_arrive(spawn):
-    imitation = {"PYTHONPATH": os.pathsep.join([str(standins.SUPPORT / "imitation"), *sys.path])}
-    sender = spawn("cuda", **standins.cuda(), **({} if standins.HAS_GPU else imitation))
-    receiver = spawn("cuda", **standins.cuda())
+    sender, receiver = spawn("cuda", **standins.gpu_pytorch()), spawn("cuda")
     tx, rx = sender.dev.sender("few", 1 << 20), receiver.dev.receiver("few")
     for sizes in ([7], [1, 65_536, 65_537, 200_001], list(range(1, 17))):
         sent, message = sender.run(send_few, sender.dev, tx, sizes), rx.recv(timeout=DEADLINE)

@@ -55,7 +55,7 @@ def share_of_a_core(backend, kind):
 
 @pytest.mark.parametrize("backend", ["host", "cuda", "hip"])
 def test_an_idle_waiter_uses_under_one_percent_of_a_core(spawn, backend):
-    env = {"host": {}, "cuda": standins.cuda(), "hip": standins.hip("7.2")}[backend]
+    env = standins.hip("7.2") if backend == "hip" else {}
     kinds = ["recv", "recv_async", "send_async", "wait_async", "get"]
     kinds = [*WAITS, *QUEUE_WAITS] if backend == "host" else kinds
     peers = {kind: spawn(backend, **env) for kind in kinds}

@@ -12,6 +12,7 @@ import time
 import weakref
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from multiprocessing.reduction import ForkingPickler
 from unittest import mock
 
@@ -19,17 +20,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-import standins
 import xipc
 from tensors import describe, layouts_of
-from xipc.contract.peer import DEADLINE, Peer
+from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, eventually, held_stream, open_files
 from xipc.integrations.parcels import parcels
 from xipc.integrations.torch import install, ordering, share_, uninstall
 from xipc.integrations.torch.places import block_under
 from xipc.sync.stream import ref_of
 
-needs_a_gpu = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
 context = multiprocessing.get_context("forkserver")
 
 
@@ -39,23 +38,20 @@ def set_up():
 
 
 @pytest.fixture(scope="module")
-def programs(tmp_path_factory):
+def programs(spawn_for_module):
     """By place."""
-    peers, env = {}, {"XIPC_DIR": str(tmp_path_factory.mktemp("route") / "xipc")}
 
+    @cache
     def program(place):
-        if place not in peers:
-            peers[place] = Peer("host" if place == "cpu" else "cuda", env)
-            peers[place].run(set_up)
-        return peers[place]
+        peer = spawn_for_module("host" if place == "cpu" else "cuda")
+        peer.run(set_up)
+        return peer
 
-    yield program
-    for peer in peers.values():
-        peer.close()
+    return program
 
 
 def scenario(body):
-    @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=needs_a_gpu)])
+    @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
     def test(programs, place):
         programs(place).run(body, place)
 
@@ -526,7 +522,7 @@ def reuse_memory_early():
         assert worker(total_kept) == 1 << 22
 
 
-@needs_a_gpu
+@pytest.mark.gpu
 def test_memory_outlasts_the_stream_on_which_its_receiver_drops_it(programs):
     programs("cuda").run(reuse_memory_early)
 
@@ -542,7 +538,7 @@ def share_from_this_allocator():
         assert worker(add_one_to, tensor) == 12 << 20 == total(tensor)
 
 
-@needs_a_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
 def test_other_allocators_are_shared(spawn, setting):
     spawn("cuda", PYTORCH_CUDA_ALLOC_CONF=setting).run(share_from_this_allocator)

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-from test_torch_route import Worker, context, keep, needs_a_gpu, set_up, settled, total
+from test_torch_route import Worker, context, keep, set_up, settled, total
 from xipc.contract.peer import DEADLINE
 
-pytestmark = needs_a_gpu
+pytestmark = pytest.mark.gpu
 HALF_A_SECOND = 1_000_000_000  # in the GPU's cycles
 
 

@@ -9,15 +9,10 @@ from multiprocessing.reduction import ForkingPickler
 import pytest
 
 import xipc
-from test_export_table import imitation, new_tensor, read
+from gpu_tensors import is_gone, new_tensor, read, use_stream
+from standins import imitation
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, eventually, held_stream
-
-
-def use(stream):
-    import torch
-
-    torch.use_stream(stream.handle if stream else 0)
 
 
 def put(tensor):
@@ -25,16 +20,12 @@ def put(tensor):
     queue = multiprocessing.get_context("spawn").Queue()
     queue._start_thread = lambda: None
     queue.put(tensor)
-    use(None)
+    use_stream(None)
     return bytes(ForkingPickler.dumps(queue._buffer.popleft()))
 
 
 def watch(tensor):
     return weakref.ref(tensor.untyped_storage())
-
-
-def is_freed(ref):
-    return ref() is None
 
 
 @pytest.fixture
@@ -49,7 +40,7 @@ def test_a_receiver_follows_the_stream_that_was_current_at_put(ends):
     tensor, fresh = sender.run(new_tensor, b"old"), sender.run(new_tensor, b"new")
     stream, gate = sender.run(held_stream, sender.dev)
     sender.dev.copy(tensor, fresh, stream)
-    sender.run(use, stream)
+    sender.run(use_stream, stream)
     received = receiver.run(pickle.loads, sender.run(put, tensor))
     receiver.begin(read, received)
     time.sleep(MOMENT)
@@ -80,15 +71,15 @@ def test_a_storage_outlasts_another_stream(ends, meeting):
     del tensor
     stream, gate = receiver.run(held_stream, receiver.dev)
     held = [receiver.run(pickle.loads, first)]
-    receiver.run(use, stream if meeting == "received again there" else None)
+    receiver.run(use_stream, stream if meeting == "received again there" else None)
     held.append(receiver.run(pickle.loads, second))
     assert receiver.run(one_storage, *held)
-    receiver.run(use, stream if meeting == "dropped there" else None)
+    receiver.run(use_stream, stream if meeting == "dropped there" else None)
     held.clear()
     receiver.run(time.sleep, 3 * MOMENT)
-    assert not sender.run(is_freed, ref)
+    assert not sender.run(is_gone, ref)
     gate.set(1)
-    eventually(lambda: sender.run(is_freed, ref), "the storage to be freed", DEADLINE)
+    eventually(lambda: sender.run(is_gone, ref), "the storage to be freed", DEADLINE)
 
 
 def one_storage(one, other):

@@ -99,7 +99,7 @@ def extra_memory_and_outputs(class_name):
     return share, outputs(model)
 
 
-@pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("like", MODELS)
 def test_on_a_gpu_a_worker_takes_almost_no_memory(serve, spawn, tmp_path, like):
     maker, worker = spawn("cuda"), spawn("cuda")

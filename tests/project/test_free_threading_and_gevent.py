@@ -9,7 +9,8 @@ from pathlib import Path
 import cmake
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+from standins import ROOT
+
 CMAKE = Path(cmake.CMAKE_BIN_DIR) / "cmake"
 
 

@@ -6,14 +6,13 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
 import standins
+from standins import ROOT
 from xipc.cli.doctor.suites import contract_files
 
-ROOT = Path(__file__).resolve().parents[2]
 BACKENDS = sorted(path.parent.name for path in ROOT.glob("src/xipc_*/pyproject.toml"))
 NAMES = [package.removeprefix("xipc_") for package in BACKENDS]
 THE_TESTS_OWN = ("PYTHONPATH", "PYTEST_PLUGINS")

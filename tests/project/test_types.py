@@ -1,11 +1,12 @@
 """mypy accepts a user's right program, and finds the mistakes in a wrong one."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-SOURCE = Path(__file__).resolve().parents[2] / "src"
+from standins import ROOT
+
+SOURCE = ROOT / "src"
 PROGRAM = """
 from typing import Any, assert_type
 

@@ -9,21 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import xipc
-from xipc.contract.peer import Peer
 from xipc.contract.probes import contents, filled
 
 pytestmark = pytest.mark.asan
 
 LOGS, WORDS, HEADER = 167936, 430080, 65536
-DEPTH, READY, PUT = 3, 6, 10
+PUT = 10
 
 
 def pages_of(q):
     return q._checked().control
-
-
-def value(q, index):
-    return pages_of(q).words[WORDS // 8 + index] & 0xFFFFFFFF
 
 
 def half_done_put(dev, q, carried_out):
@@ -116,11 +111,10 @@ VALUES |= st.sampled_from([(1 << 32) - 1, 1 << 31, (1 << 64) - 1, 255])
 
 
 @pytest.fixture(scope="module")
-def victim(tmp_path_factory):
-    peer = Peer("host", {"XIPC_DIR": str(tmp_path_factory.mktemp("victim") / "xipc")})
+def victim(spawn_for_module):
+    peer = spawn_for_module()
     peer.patience = 20
-    yield peer
-    peer.close()
+    return peer
 
 
 @given(st.lists(st.tuples(st.one_of(HOT), VALUES), min_size=1, max_size=12), st.integers(0, 99))

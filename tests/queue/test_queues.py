@@ -15,16 +15,18 @@ from functools import partial
 import numpy
 import pytest
 
-import standins
 import xipc
 from test_interrupts import at_step, ctrl_c
 from xipc.contract.peer import DEADLINE, WAIT
-from xipc.contract.probes import MOMENT, eventually, footprint, footprint_within, held_stream
-from xipc.contract.queues import KIB, ask, is_accounted_for, is_empty, payload, put, take, waiters
-
-GPU = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
+from xipc.contract.probes import (
+    MOMENT,
+    eventually,
+    footprint,
+    footprint_within,
+    held_stream,
+    torch_device,
 )
+from xipc.contract.queues import KIB, ask, is_accounted_for, is_empty, payload, put, take, waiters
 
 
 def double(dev, count):
@@ -38,7 +40,7 @@ def double(dev, count):
 def ask_in_torch(dev):
     import torch
 
-    place = "cpu" if dev.backend == "host" else "cuda"
+    place = torch_device(dev)
     with dev.queue("q", create=True, nbytes=1 << 20) as q:
         for rows in range(20):
             plain = torch.arange(rows * 7.0, device=place).reshape(rows, 7)
@@ -47,7 +49,7 @@ def ask_in_torch(dev):
                 assert all(torch.equal(reply.data[key], 2 * sent[key].T) for key in sent)
 
 
-@pytest.mark.parametrize("backend", ["host", GPU])
+@pytest.mark.parametrize("backend", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_tensors_of_any_layout_go_there_and_back(spawn, backend):
     front, worker = spawn(backend), spawn(backend)
     worker.begin(double, worker.dev, 20)
@@ -106,9 +108,9 @@ def use_side_streams_and_a_capture(dev):
     eventually(lambda: is_empty(q), "all the room is free")
 
 
-@pytest.mark.parametrize("backend", [GPU])
-def test_pytorchs_streams_are_followed_and_a_capture_is_refused(spawn, backend):
-    (peer := spawn(backend)).run(use_side_streams_and_a_capture, peer.dev)
+@pytest.mark.gpu
+def test_pytorchs_streams_are_followed_and_a_capture_is_refused(cuda_peer):
+    cuda_peer.run(use_side_streams_and_a_capture, cuda_peer.dev)
 
 
 def test_what_the_framework_refuses_stays_the_next_or_fails_its_request(dev):
@@ -210,7 +212,7 @@ def take_from_a_child(dev, method):
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_childs_exit_waits_for_what_its_last_thread_has_put(spawn, method):
-    owner = spawn("cuda", **standins.cuda())
+    owner = spawn("cuda")
     assert owner.run(take_from_a_child, owner.dev, method) == 1
 
 
@@ -332,7 +334,7 @@ def interrupt_every_step(dev, name):
 @pytest.mark.parametrize("backend", ["host", "cuda"])
 @pytest.mark.parametrize("name", ["put", "reserve", "request", "get", "serve", "result"])
 def test_ctrl_c_at_any_step_loses_and_leaks_nothing(spawn, backend, name):
-    peer = spawn(backend, **(standins.cuda() if backend == "cuda" else {}))
+    peer = spawn(backend)
     assert peer.run(interrupt_every_step, peer.dev, name) > 10
 
 

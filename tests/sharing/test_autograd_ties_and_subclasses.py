@@ -11,13 +11,10 @@ import numpy as np
 import pytest
 import torch
 
+from tensors import shared
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import eventually
 from xipc.memory import frameworks
-
-
-def shared(dev, source):
-    return torch.from_dlpack(dev.empty(source.shape, source.dtype)).copy_(source)
 
 
 @pytest.fixture

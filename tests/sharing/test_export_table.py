@@ -15,17 +15,19 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-import standins
 import xipc
 from by_hand import read_handle, write_handle
+from gpu_tensors import address, is_gone, new_tensor, read, use_stream
+from standins import imitation
 from table_by_hand import COLUMNS, ENTRIES, NBYTES, seated
 from xipc._native import ext
-from xipc.contract.peer import DEADLINE, WAIT, Peer
+from xipc.contract.peer import DEADLINE, WAIT
 from xipc.contract.probes import (
     MOMENT,
     eventually,
@@ -40,47 +42,7 @@ from xipc.contract.waits import assert_held
 from xipc.sharing.importing import warm
 from xipc.stress.census import heap
 
-ON_THE_GPU = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
 DATA = pattern(4096)
-
-
-def imitation():
-    paths = [str(standins.SUPPORT / "imitation"), *sys.path]
-    return {**standins.standin_cuda(), "PYTHONPATH": os.pathsep.join(paths)}
-
-
-# These run in the peers, with either PyTorch. None launches a kernel, as loading one would wait
-# for a stream that a test holds.
-
-
-def new_tensor(data):
-    import torch
-
-    if hasattr(torch, "use_stream"):
-        tensor = torch.empty(len(data)).write(data)
-    else:
-        tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8).cuda()
-    assert read(tensor) == data  # and the stream is idle
-    return tensor
-
-
-def read(tensor):
-    return tensor.read() if hasattr(tensor, "read") else bytes(tensor.cpu().tolist())
-
-
-def address(tensor):
-    return tensor.ptr if hasattr(tensor, "ptr") else tensor.data_ptr()
-
-
-def use_stream(stream):
-    import torch
-
-    if hasattr(torch, "use_stream"):
-        torch.use_stream(stream.handle if stream else 0)
-    elif stream:
-        torch.cuda.set_stream(torch.cuda.ExternalStream(stream.handle))
-    else:
-        torch.cuda.set_stream(torch.cuda.default_stream())
 
 
 def copy_unseen(dev, dst, src, nbytes, stream):
@@ -120,11 +82,9 @@ def import_in_c(dev, primer, handle):
 class Pair:
     """An exporter with a tensor, and an importer that has its allocation mapped."""
 
-    def __init__(self, env):
-        self.env, self.peers = env, []
+    def __init__(self, spawn, env):
+        self._start, self.peers = partial(spawn, "cuda", **env), []
         self.owner, self.user = self.spawn(), self.spawn()
-
-    def connect(self):
         self.user.begin(new_tensor, b"both start at once")
         self.tensor = self.owner.run(new_tensor, DATA)
         self.user.result()
@@ -132,7 +92,7 @@ class Pair:
         self.anchor = self.user.dev.import_(self.primer, "torch")
 
     def spawn(self):
-        self.peers.append(Peer("cuda", self.env))
+        self.peers.append(self._start())
         return self.peers[-1]
 
     def export(self, tree, once=False):
@@ -153,30 +113,24 @@ class Pair:
         self.owner.dev.wait_released(handle, WAIT)
 
 
-def connected(env):
-    pair = Pair(env)
-    try:
-        pair.connect()
-        yield pair
-        assert [peer.output() for peer in pair.peers] == [""] * len(pair.peers)
-    finally:
-        for peer in pair.peers:
-            peer.close()
+def connected(spawn, env):
+    yield (pair := Pair(spawn, env))
+    assert [peer.output() for peer in pair.peers] == [""] * len(pair.peers)
 
 
-PYTORCH = pytest.param("pytorch", marks=[ON_THE_GPU, pytest.mark.long_only])
+PYTORCH = pytest.param("pytorch", marks=[pytest.mark.gpu, pytest.mark.long_only])
 
 
 @pytest.fixture(scope="module", params=["imitation", PYTORCH])
-def pair(request, tmp_path_factory):
+def pair(request, spawn_for_module):
     """Shared, since PyTorch is slow to start."""
     env = imitation() if request.param == "imitation" else {"PYTHONWARNINGS": "ignore"}
-    yield from connected({**env, "XIPC_DIR": str(tmp_path_factory.mktemp("pair") / "xipc")})
+    yield from connected(spawn_for_module, env)
 
 
 @pytest.fixture
-def fresh(folder):
-    yield from connected(imitation())
+def fresh(spawn):
+    yield from connected(spawn, imitation())
 
 
 @pytest.mark.asan
@@ -349,10 +303,6 @@ def export_and_drop(dev, tensor):
 
     storage = torch.Storage(tensor.ptr, lambda: None)
     return export_in_c(dev, torch.Tensor(storage, tensor.ptr, [8]), True), weakref.ref(storage)
-
-
-def is_gone(ref):
-    return ref() is None
 
 
 def test_an_export_in_c_keeps_its_storage_until_the_lease_ends(fresh):

@@ -6,14 +6,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import xipc
-from tensors import LAYOUTS, TORCH_DTYPES, describe, describe_import, layouts_of
+from tensors import LAYOUTS, TORCH_DTYPES, describe, describe_import, layouts_of, shared
 from xipc.contract.probes import MOMENT, held_stream
 from xipc.contract.waits import assert_held
 from xipc.memory import dtypes, frameworks
-
-
-def shared(dev, source):
-    return torch.from_dlpack(dev.empty(source.shape, source.dtype)).copy_(source)
 
 
 @pytest.mark.parametrize("copy", [False, True])

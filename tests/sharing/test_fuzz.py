@@ -27,7 +27,6 @@ import table_by_hand as table
 import xipc
 from by_hand import HEADER, LEASE, importing, new_socket, receive, send, visit, write_handle
 from xipc._native import ext
-from xipc.contract.peer import Peer
 from xipc.contract.probes import eventually, filled, footprint, footprint_within, held_stream
 from xipc.runtime.lifetime import StreamRef
 from xipc.sharing.importing import warm
@@ -108,13 +107,12 @@ def subject(peer):
 
 
 @pytest.fixture(scope="module")
-def with_torch(tmp_path_factory):
+def with_torch(spawn_for_module):
     """One process for all of these tests, since PyTorch is slow to start."""
-    peer = Peer("host", {"XIPC_DIR": str(tmp_path_factory.mktemp("torch") / "xipc")})
+    peer = spawn_for_module()
     peer.run(start_torch)
     peer.patience = SECONDS
-    yield peer
-    peer.close()
+    return peer
 
 
 def start_torch():

@@ -4,11 +4,10 @@ import time
 
 import pytest
 
-import standins
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, filled, held_stream
 
-pytestmark = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
+pytestmark = pytest.mark.gpu
 
 
 def consume(dev, handle, route, ready):

@@ -8,14 +8,13 @@ import weakref
 
 import pytest
 
-import standins
 import xipc
 from tensors import describe, describe_import, layouts_of
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, filled
 from xipc.memory.window import storage_of
 
-pytestmark = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
+pytestmark = pytest.mark.gpu
 
 SMALL_JAX = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.01"}
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}

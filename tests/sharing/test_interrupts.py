@@ -20,7 +20,6 @@ from functools import partial
 
 import pytest
 
-import standins
 import xipc
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import filled, pattern
@@ -36,7 +35,7 @@ RESUME = dis.opmap["RESUME"]
 
 @pytest.fixture(params=["host", "cuda"])
 def start(request, spawn):
-    return lambda: spawn(request.param, **(standins.cuda() if request.param == "cuda" else {}))
+    return lambda: spawn(request.param)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import itertools
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 from hypothesis import settings
@@ -20,8 +21,10 @@ from hypothesis.stateful import (
 )
 
 import xipc
-from test_export_table import imitation, import_in_c, is_gone, new_tensor, read
-from xipc.contract.peer import DEADLINE, Peer
+from gpu_tensors import is_gone, new_tensor, read
+from standins import imitation
+from test_export_table import import_in_c
+from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import eventually, filled
 
 NAMES = st.sampled_from(["a", "b"])
@@ -55,15 +58,13 @@ class Leases(RuleBasedStateMachine):
 
     exports, imports = Bundle("exports"), Bundle("imports")
 
-    def __init__(self, sides, routes):
+    def __init__(self, spawn, sides, routes):
         super().__init__()
+        self.spawn = spawn
         self.dev, self.sides, self.routes, self.all = self.open(), sides, routes, []
 
     def open(self):
         return xipc.open("host")
-
-    def spawn(self):
-        return Peer("host")
 
     def offer(self, data, name, once, mapped_by):
         """The handle, and a function that gives `None` once the memory is let go."""
@@ -188,17 +189,14 @@ class Leases(RuleBasedStateMachine):
 class TensorLeases(Leases):
     """The same with GPU tensors, which C exports and imports. The exporter is a peer too."""
 
-    def __init__(self, owner, sides, routes):
+    def __init__(self, owner, spawn, sides, routes):
         self.owner = owner
-        super().__init__(sides, routes)
+        super().__init__(spawn, sides, routes)
         self.pool = owner.run(new_tensor, bytes(4096))
         self.primer, self.handles = self.dev.export(self.pool), set()
 
     def open(self):
         return self.owner.run(xipc.open, "cuda")
-
-    def spawn(self):
-        return Peer("cuda", imitation())
 
     def offer(self, data, name, once, mapped_by):
         part = self.pool[16 * len(self.all) :]
@@ -242,26 +240,18 @@ def outcome_of(call, *args):
         return type(error)
 
 
-def test_leases_follow_the_model():
-    sides, routes = [Peer("host"), Peer("host")], Counter()
+def test_leases_follow_the_model(spawn):
+    sides, routes = [spawn(), spawn()], Counter()
     sized = settings(max_examples=settings().max_examples // 5, stateful_step_count=30)
-    try:
-        run_state_machine_as_test(lambda: Leases(sides, routes), settings=sized)
-    finally:
-        for side in sides:
-            side.close()
+    run_state_machine_as_test(lambda: Leases(spawn, sides, routes), settings=sized)
     assert routes["table"]
     assert routes["socket"]
 
 
 def test_leases_that_c_takes_follow_the_model(spawn):
-    owner, routes = spawn("cuda", **imitation()), Counter()
-    sides = [Peer("cuda", imitation()), Peer("cuda", imitation())]
+    start = partial(spawn, "cuda", **imitation())
+    owner, sides, routes = start(), [start(), start()], Counter()
     sized = settings(max_examples=settings().max_examples // 10, stateful_step_count=30)
-    try:
-        run_state_machine_as_test(lambda: TensorLeases(owner, sides, routes), settings=sized)
-    finally:
-        for side in sides:
-            side.close()
+    run_state_machine_as_test(lambda: TensorLeases(owner, start, sides, routes), settings=sized)
     assert routes["C"]
     assert routes["Python"]

@@ -11,6 +11,7 @@ import pytest
 
 import standins
 import xipc
+from by_hand import new_socket
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import eventually, filled, held_stream
 
@@ -28,12 +29,6 @@ def receive(sock):
     kind = kind.rstrip(b"\0").decode()
     data = data[: 8 * len(fds)] if kind in ("virtual", "pinned") else data
     return xipc.NativeHandle(kind, data, tuple(fds), offset, nbytes)
-
-
-def new_socket():
-    sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    sock.settimeout(DEADLINE / 2)
-    return sock
 
 
 def send_to(path, handle):
@@ -98,12 +93,12 @@ def host_memory_through_a_gpu(dev):
 
 
 def test_a_gpus_device_takes_the_handle_that_it_gave_for_host_memory(spawn):
-    peer = spawn("cuda", **standins.cuda())
+    peer = spawn("cuda")
     assert peer.run(host_memory_through_a_gpu, peer.dev) == b"host"
 
 
 def test_an_event_goes_by_the_drivers_handle(spawn, hand_over):
-    owner, user = (spawn("cuda", **standins.cuda()) for _ in "12")
+    owner, user = (spawn("cuda") for _ in "12")
     event, (stream, gate) = owner.dev.event(), owner.run(held_stream, owner.dev)
     event.record(stream)
     imported, their_stream = (
@@ -163,7 +158,7 @@ def borrow_from_cpp(dev, program):
     return process.wait(DEADLINE / 2), seen
 
 
-@pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
+@pytest.mark.gpu
 def test_a_cuda_program_imports_and_exports(spawn, tmp_path):
     peer, program = spawn("cuda"), str(tmp_path / "interop")
     source = standins.SUPPORT / "programs" / "interop.cu"

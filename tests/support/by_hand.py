@@ -29,12 +29,12 @@ def new_socket():
 
 
 @contextmanager
-def visit(handle, header=HEADER, pidfd=()):
+def visit(handle, pidfd=()):
     path, secret = read_handle(handle)
     notices, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with new_socket() as sock, notices, theirs:
         sock.connect(path)
-        hello = header + msgpack.encode(["hello", 0, ""])
+        hello = HEADER + msgpack.encode(["hello", 0, ""])
         socket.send_fds(sock, [hello], [theirs.fileno(), *pidfd])
         yield sock, secret
 

@@ -52,6 +52,17 @@ def cuda():
     return {} if HAS_GPU else standin_cuda()
 
 
+def imitation():
+    """The environment in which `torch` is the imitation, with its tensors on the stand-in."""
+    paths = [str(SUPPORT / "imitation"), *sys.path]
+    return {**standin_cuda(), "PYTHONPATH": os.pathsep.join(paths)}
+
+
+def gpu_pytorch():
+    """PyTorch itself where there is a GPU, else the imitation."""
+    return {} if HAS_GPU else imitation()
+
+
 def hip(version, under=cuda):
     """The environment in which hip-python loads the library that forwards to libcuda."""
     rocm, below = build(hip="libamdhip64.so", hiprtc="libhiprtc.so").parent, under()

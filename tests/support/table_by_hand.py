@@ -15,7 +15,8 @@ USED, ASLEEP, EPOCHS, CHANGED = 8, 12, 64, 320
 """Offsets in the first page."""
 STATE, NAME, EXPIRES, SIZE, ONCE, LEASES, GRANT = 0, 8, 16, 24, 28, 64, 128
 """Offsets in an entry."""
-CLOSED, OPEN, CLAIMED = range(3)
+OPEN = 1
+"""An entry's state, below its tag."""
 
 
 def index_of(secret):
@@ -35,11 +36,6 @@ def word(pages, offset, form="<Q"):
     return struct.unpack_from(form, pages, offset)[0]
 
 
-def report_change(pages, secret):
-    """Without the futex's wake, so the exporter may take a second to notice."""
-    pages[CHANGED + index_of(secret) // 8] |= 1 << index_of(secret) % 8
-
-
 def new_table():
     fd = os.memfd_create("table", os.MFD_ALLOW_SEALING)
     os.ftruncate(fd, NBYTES)
@@ -49,10 +45,10 @@ def new_table():
     return fd, pages
 
 
-def enter(pages, secret, grant, once=False, name=0):
+def enter(pages, secret, grant, name=0):
     at = entry_of(secret)
     pages[at + GRANT : at + GRANT + len(grant)] = grant
-    struct.pack_into("<QQII", pages, at + NAME, name, 0, len(grant), once)
+    struct.pack_into("<QQII", pages, at + NAME, name, 0, len(grant), 0)
     struct.pack_into("<I", pages, USED, max(word(pages, USED, "<I"), index_of(secret) + 1))
     struct.pack_into("<Q", pages, at + STATE, tag_of(secret) | OPEN)
 

@@ -28,6 +28,13 @@ def layouts_of(torch, place):
     }
 
 
+def shared(dev, source):
+    """A copy of a CPU tensor in xipc's memory."""
+    import torch
+
+    return torch.from_dlpack(dev.empty(source.shape, source.dtype)).copy_(source)
+
+
 def describe(tree):
     import torch
 

@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import os
 import sys
 import threading
 import time
@@ -16,6 +15,7 @@ import pytest
 
 import standins
 import xipc
+from gpu_tensors import upload
 from xipc.contract.peer import DEADLINE, WAIT
 from xipc.contract.probes import (
     MOMENT,
@@ -25,11 +25,11 @@ from xipc.contract.probes import (
     footprint_within,
     held_stream,
     pattern,
+    torch_device,
 )
 from xipc.memory.views import Reader
 
-ON_THE_GPU = pytest.mark.skipif(not standins.HAS_GPU, reason="needs an NVIDIA GPU")
-PLACES = ["host", pytest.param("cuda", marks=[ON_THE_GPU, pytest.mark.long_only])]
+PLACES = ["host", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.long_only])]
 WAYS = ["ring", "direct", "publish"]
 
 
@@ -64,10 +64,6 @@ def run(request, dev, spawn):
     return lambda function, *args: peer.run(function, peer.dev, *args)
 
 
-def tie_key(dev):
-    return "cpu" if dev.backend == "host" else "cuda"
-
-
 def language_model(dev, seed, dtype="float32"):
     import torch
     from torch import nn
@@ -77,7 +73,7 @@ def language_model(dev, seed, dtype="float32"):
     model[2].weight = model[0].weight
     model[1].num_batches_tracked += seed
     model[1].running_mean.uniform_()
-    return model.to(tie_key(dev), getattr(torch, dtype))
+    return model.to(torch_device(dev), getattr(torch, dtype))
 
 
 def sync_modules(dev, way):
@@ -107,7 +103,7 @@ def test_an_fp32_module_updates_a_bf16_one_in_place(run, way):
 def shard_and_fuse(dev, way):
     import torch
 
-    place = tie_key(dev)
+    place = torch_device(dev)
     weights = {name: torch.from_dlpack(dev.empty((64, 48), "float32")) for name in "qko"}
     ends, fused, out = Ends(dev, way), torch.zeros(64, 48).to(place), torch.zeros(64, 24).to(place)
     targets = {"attn.q": fused[:32], "attn.k": fused[32:], "attn.o": out.T}
@@ -173,7 +169,7 @@ def odd_ones_among_the_usual(dev, way):
     """Yields one tensor again and again, with whatever C must hand back in between."""
     import torch
 
-    place, expected = tie_key(dev), {}
+    place, expected = torch_device(dev), {}
     scratch = torch.empty(40, 24, device=place)
     makers = [
         lambda: scratch,
@@ -460,7 +456,7 @@ def test_a_subscriber_on_another_gpu_reads_through_peer_access(spawn):
 
 
 def test_a_subscriber_of_another_backend_is_told_so(dev, spawn):
-    _pub = (trainer := spawn("cuda", **standins.cuda())).dev.publisher("w")
+    _pub = (trainer := spawn("cuda")).dev.publisher("w")
     with pytest.raises(xipc.InvalidHandleError, match="backend 'cuda', and this Device 'host'"):
         dev.subscriber("w")
     assert trainer.output() == ""
@@ -499,13 +495,6 @@ def test_ls_shows_a_publisher(dev, python):
 # PyTorch's GPU tensors: where there is no GPU, an imitation's on the stand-in driver.
 
 
-def gpu_peer(spawn, **env):
-    paths = os.pathsep.join([str(standins.SUPPORT / "imitation"), *sys.path])
-    return spawn(
-        "cuda", **standins.cuda(), **({} if standins.HAS_GPU else {"PYTHONPATH": paths}), **env
-    )
-
-
 class Trainer:
     SIZES = (4096, 3 << 20, 33, 3 << 20)
 
@@ -523,12 +512,7 @@ class Trainer:
         for tensor in () if standins.HAS_GPU else self.tensors.values():
             torch.free(tensor)
         for number, size in enumerate(self.SIZES):
-            data = pattern(size, step + number)
-            self.tensors[str(number)] = (
-                torch.frombuffer(bytearray(data), dtype=torch.uint8).cuda()
-                if standins.HAS_GPU
-                else torch.empty(size).write(data)
-            )
+            self.tensors[str(number)] = upload(pattern(size, step + number))
 
     def send(self, tx, lazily):
         before = tx._checked().published
@@ -538,11 +522,11 @@ class Trainer:
 
 
 @pytest.mark.parametrize(
-    "allocator", ["", pytest.param("expandable_segments:True", marks=ON_THE_GPU)]
+    "allocator", ["", pytest.param("expandable_segments:True", marks=pytest.mark.gpu)]
 )
 def test_a_frameworks_memory_is_lent_and_followed_when_it_is_replaced(spawn, allocator):
-    sender = gpu_peer(spawn, PYTORCH_CUDA_ALLOC_CONF=allocator)
-    receiver, trainer = spawn("cuda", **standins.cuda()), sender.run(Trainer)
+    sender = spawn("cuda", **standins.gpu_pytorch(), PYTORCH_CUDA_ALLOC_CONF=allocator)
+    receiver, trainer = spawn("cuda"), sender.run(Trainer)
     tx, rx = sender.dev.sender("w", 4 << 20), receiver.dev.receiver("w")
     targets = {str(n): receiver.dev.alloc(size) for n, size in enumerate(Trainer.SIZES)}
     slots = []
@@ -570,7 +554,7 @@ def measure_memory(dev):
     return (torch.cuda.max_memory_allocated() - before) / one
 
 
-@ON_THE_GPU
+@pytest.mark.gpu
 def test_a_generator_that_is_ahead_of_the_gpu_takes_about_one_tensor(spawn):
     peer = spawn("cuda")
     assert peer.run(measure_memory, peer.dev) <= 2
@@ -590,7 +574,7 @@ def replay_after_updates(dev):
         assert answer.allclose(trainer(probe))
 
 
-@ON_THE_GPU
+@pytest.mark.gpu
 def test_a_graph_stays_valid_across_updates(spawn):
     peer = spawn("cuda")
     peer.run(replay_after_updates, peer.dev)
@@ -608,7 +592,7 @@ def lend_and_take_back(dev, tx):
     return free - torch.cuda.mem_get_info()[0]
 
 
-@ON_THE_GPU
+@pytest.mark.gpu
 @pytest.mark.parametrize("allocator", ["", "expandable_segments:True"])
 def test_after_release_mappings_pytorch_gives_the_memory_back(spawn, allocator):
     """It counts the whole GPU's memory, so it needs the GPU to itself."""

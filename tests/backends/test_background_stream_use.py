@@ -13,6 +13,7 @@ import standins
 import test_cuda
 import test_hip
 import xipc
+from in_peer import runs_in
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, filled
 from xipc.contract.waits import assert_held
@@ -29,6 +30,16 @@ def start(request, spawn):
         return spawn(backend, **(standins.hip(version, under) if version else under()), **env)
 
     return process
+
+
+@pytest.fixture
+def process(start):
+    return start()
+
+
+@pytest.fixture
+def standin(start):
+    return start(standins.standin_cuda)
 
 
 def users_stream(dev, blocking):
@@ -66,7 +77,8 @@ def lease_on(dev, stream):
     return ends
 
 
-def drop_while_a_blocking_stream_captures(dev):
+@runs_in("process", silent=True)
+def test_the_default_streams_leases_outlast_a_blocking_streams_capture(dev):
     """Nothing may be asked of the default stream meanwhile."""
     stream, gate = users_stream(dev, True), dev.signal()
     handle = dev.export(dev.alloc(8), once=True)
@@ -76,12 +88,6 @@ def drop_while_a_blocking_stream_captures(dev):
     assert_held(dev, handle, MOMENT / 3)
     gate.set(1)
     dev.wait_released(handle, WAIT)
-
-
-def test_the_default_streams_leases_outlast_a_blocking_streams_capture(start):
-    process = start()
-    process.run(drop_while_a_blocking_stream_captures, process.dev)
-    assert not process.output()
 
 
 def capture_while_a_stream_is_followed(dev, the_same_stream):
@@ -95,8 +101,7 @@ def capture_while_a_stream_is_followed(dev, the_same_stream):
     return early, ends(WAIT)
 
 
-def test_following_a_stream_ruins_no_capture_and_ends_no_lease_early(start):
-    process = start()
+def test_following_a_stream_ruins_no_capture_and_ends_no_lease_early(process):
     for the_same_stream in (True, False):
         outcome = process.run(capture_while_a_stream_is_followed, process.dev, the_same_stream)
         assert outcome == (False, True)
@@ -148,7 +153,8 @@ def test_a_capture_that_begins_just_after_the_background_has_looked_is_spared(st
     assert not process.output()
 
 
-def write_beside_a_waiting_blocking_stream(dev):
+@runs_in("standin")
+def test_nothing_is_put_on_the_default_stream_behind_a_waiting_stream(dev):
     """Work on the default stream would come between the two, and so they would deadlock."""
     waiter, writer, signal = users_stream(dev, True), users_stream(dev, True), dev.signal()
     source, target = filled(dev, b"data", "pinned"), dev.alloc(4, "pinned")
@@ -161,16 +167,12 @@ def write_beside_a_waiting_blocking_stream(dev):
         signal.wait(1, WAIT)
     finally:
         signal.set(1)
-    return ends(WAIT)
+    assert ends(WAIT)
 
 
-def test_nothing_is_put_on_the_default_stream_behind_a_waiting_stream(start):
-    process = start(standins.standin_cuda)
-    assert process.run(write_beside_a_waiting_blocking_stream, process.dev)
-
-
-def wait_as_the_background_reaches_for_the_default_stream(dev):
-    """Whether the wait was enqueued before the background's call was over."""
+@runs_in("standin")
+def test_a_wait_does_not_slip_in_ahead_of_the_backgrounds_marker(dev):
+    """The wait must not be enqueued before the background's call is over."""
     driver, entered, over = dev._context.driver, threading.Event(), threading.Event()
     real = driver.create_event
 
@@ -190,15 +192,11 @@ def wait_as_the_background_reaches_for_the_default_stream(dev):
     overtook = not over.is_set()
     signal.set(1)
     gate.set(1)
-    return overtook
+    assert not overtook
 
 
-def test_a_wait_does_not_slip_in_ahead_of_the_backgrounds_marker(start):
-    process = start(standins.standin_cuda)
-    assert not process.run(wait_as_the_background_reaches_for_the_default_stream, process.dev)
-
-
-def clean_up_beside_a_waiting_stream(dev):
+@runs_in("standin")
+def test_a_stream_that_waits_on_its_own_holds_up_no_lease_and_no_clean_up(dev):
     waiter, gate, spare = users_stream(dev, False), dev.signal(), dev.stream()
     gate.wait_on(waiter, 1)
     spare.close()
@@ -206,15 +204,11 @@ def clean_up_beside_a_waiting_stream(dev):
     dev._context.reaper.soon((gone_on := threading.Event()).set)
     outcome = gone_on.wait(WAIT), lease_on(dev, None)(WAIT)
     gate.set(1)
-    return outcome
+    assert outcome == (True, True)
 
 
-def test_a_stream_that_waits_on_its_own_holds_up_no_lease_and_no_clean_up(start):
-    process = start(standins.standin_cuda)
-    assert process.run(clean_up_beside_a_waiting_stream, process.dev) == (True, True)
-
-
-def use_memory_that_a_capturing_stream_has_filled(dev):
+@runs_in("process")
+def test_a_copy_can_be_waited_for_while_its_stream_has_begun_to_capture(dev):
     filler, user = users_stream(dev, False), dev.stream()
     source, target = filled(dev, b"data"), dev.alloc(4, "pinned").view(4, "uint8")
     gate = dev.signal()
@@ -226,9 +220,4 @@ def use_memory_that_a_capturing_stream_has_filled(dev):
     capture(dev, filler, lambda: dev.record_stream(target, user))
     gate.set(1)
     user.synchronize(WAIT)
-    return bytes(target.__array__())
-
-
-def test_a_copy_can_be_waited_for_while_its_stream_has_begun_to_capture(start):
-    process = start()
-    assert process.run(use_memory_that_a_capturing_stream_has_filled, process.dev) == b"data"
+    assert bytes(target.__array__()) == b"data"

@@ -13,6 +13,7 @@ from cuda.bindings import driver as cu
 
 import standins
 import xipc
+from in_peer import runs_in
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import (
     MOMENT,
@@ -40,6 +41,11 @@ def two_gpus(spawn):
         return spawn("cuda", **standins.standin_cuda(), CUDA_VISIBLE_DEVICES=visible, **env)
 
     return start
+
+
+@pytest.fixture
+def both_gpus(two_gpus):
+    return two_gpus()
 
 
 def call(name, *args):
@@ -266,7 +272,8 @@ def test_dropping_imports_does_not_disturb_a_capture(pair, blocking):
     assert not user.output()
 
 
-def drop_between_a_wait_and_its_write(dev):
+@runs_in("cuda_peer")
+def test_clean_up_puts_no_barrier_between_blocking_streams(dev):
     enter_context()
     waiter, writer = (int(call("cuStreamCreate", 0)) for _ in "12")
     signal, buffer = dev.signal(), dev.alloc(8)
@@ -275,11 +282,7 @@ def drop_between_a_wait_and_its_write(dev):
     time.sleep(MOMENT)
     signal.set_on(writer, 1)
     signal.wait(1, DEADLINE / 4)
-    return signal.value
-
-
-def test_clean_up_puts_no_barrier_between_blocking_streams(pair):
-    assert pair[0].run(drop_between_a_wait_and_its_write, pair[0].dev) == 1
+    assert signal.value == 1
 
 
 def native_event_is_done(event):
@@ -314,7 +317,8 @@ def test_a_fork_after_the_gpu_was_used_is_told_to_spawn(pair, backend):
     assert buffer.read() == b"parent"
 
 
-def wait_outlasts_a_new_record(dev):
+@runs_in("cuda_peer")
+def test_a_wait_is_for_the_record_before_it_so_events_can_be_recycled(dev):
     enter_context()
     (slow, gate), waiting, idle = held_stream(dev), dev.stream(), dev.stream()
     event = call("cuEventCreate", 0)
@@ -325,11 +329,7 @@ def wait_outlasts_a_new_record(dev):
     held = not waiting.done
     gate.set(1)
     waiting.synchronize(DEADLINE / 2)
-    return held
-
-
-def test_a_wait_is_for_the_record_before_it_so_events_can_be_recycled(pair):
-    assert pair[0].run(wait_outlasts_a_new_record, pair[0].dev)
+    assert held
 
 
 class OnStream(Foreign):
@@ -341,7 +341,9 @@ class OnStream(Foreign):
         self.__cuda_array_interface__["stream"] = stream.handle
 
 
-def use_on_its_own_stream_after(dev, call):
+@pytest.mark.parametrize("call", ["send", "send_all", "recv_into", "copy", "export"])
+@runs_in("cuda_peer")
+def test_a_copy_of_arrays_on_several_streams_is_in_the_order_of_each(dev, call):
     """The call takes its stream from a first array, on a slow one. What becomes of the second?"""
     tx, rx = dev.sender("weights", 4096, slots=8), dev.receiver("weights")
     first, second, next_step, landed = (filled(dev, t) for t in (b"1st", b"2nd", b"new", b"..."))
@@ -366,16 +368,11 @@ def use_on_its_own_stream_after(dev, call):
         rx.recv_into(targets)
     if call in ("send", "export"):
         dev.copy(landed, (rx.recv().data if call == "send" else dev.import_(handle))["b"])
-    return landed.read()
+    assert landed.read() == (b"new" if call == "recv_into" else b"2nd")
 
 
-@pytest.mark.parametrize("call", ["send", "send_all", "recv_into", "copy", "export"])
-def test_a_copy_of_arrays_on_several_streams_is_in_the_order_of_each(pair, call):
-    expected = b"new" if call == "recv_into" else b"2nd"
-    assert pair[0].run(use_on_its_own_stream_after, pair[0].dev, call) == expected
-
-
-def consumer_waits_for_another_gpus_copy():
+@runs_in("both_gpus")
+def test_a_default_stream_waits_for_a_copy_on_another_gpu():
     here, there = xipc.open("cuda", 0), xipc.open("cuda", 1)
     target, source, (slow, gate) = (
         filled(here, b"old", "pinned"),
@@ -385,14 +382,12 @@ def consumer_waits_for_another_gpus_copy():
     there.copy(target, source, slow)
     threading.Timer(MOMENT, gate.set, [1]).start()
     here.record_stream(target, None)
-    return target.read()
+    assert target.read() == b"new"
 
 
-def test_a_default_stream_waits_for_a_copy_on_another_gpu(two_gpus):
-    assert two_gpus().run(consumer_waits_for_another_gpus_copy) == b"new"
-
-
-def copy_between_a_side_stream_and_the_default(dev, slow_one):
+@pytest.mark.parametrize("slow_one", ["side", "default"])
+@runs_in("cuda_peer")
+def test_a_copy_is_in_the_default_streams_order_too(dev, slow_one):
     """A Buffer's own stream is the default one, whichever stream the copy takes."""
     buffer, other, late = (filled(dev, text) for text in (b"old", b"old", b"new"))
     side, gate = dev.stream(), dev.signal()
@@ -401,17 +396,15 @@ def copy_between_a_side_stream_and_the_default(dev, slow_one):
     threading.Timer(MOMENT, gate.set, [1]).start()
     if slow_one == "side":
         dev.copy(buffer, OnStream(other, side))
-        return buffer.read()
-    dev.copy(OnStream(other, side), buffer)
-    return other.read(stream=side)
+        assert buffer.read() == b"new"
+    else:
+        dev.copy(OnStream(other, side), buffer)
+        assert other.read(stream=side) == b"new"
 
 
-@pytest.mark.parametrize("slow_one", ["side", "default"])
-def test_a_copy_is_in_the_default_streams_order_too(pair, slow_one):
-    assert pair[0].run(copy_between_a_side_stream_and_the_default, pair[0].dev, slow_one) == b"new"
-
-
-def copy_from_a_busy_gpu(stream_is_named):
+@pytest.mark.parametrize("stream_is_named", [False, True])
+@runs_in("both_gpus")
+def test_a_copy_follows_the_other_gpus_stream(stream_is_named):
     here, there = xipc.open("cuda", 0), xipc.open("cuda", 1)
     target, source, late = filled(here, b"old"), filled(there, b"old"), filled(there, b"new")
     stream, gate = here.stream() if stream_is_named else None, there.signal()
@@ -419,12 +412,7 @@ def copy_from_a_busy_gpu(stream_is_named):
     there.copy(source, late)
     threading.Timer(MOMENT, gate.set, [1]).start()
     here.copy(target, source, stream)
-    return target.read(stream=stream)
-
-
-@pytest.mark.parametrize("stream_is_named", [False, True])
-def test_a_copy_follows_the_other_gpus_stream(two_gpus, stream_is_named):
-    assert two_gpus().run(copy_from_a_busy_gpu, stream_is_named) == b"new"
+    assert target.read(stream=stream) == b"new"
 
 
 def copy_between_gpus(kind):
@@ -442,7 +430,8 @@ def test_a_copy_between_gpus_needs_no_peer_access(two_gpus, kind):
     assert two_gpus(STANDIN_NO_PEER_ACCESS="1").run(copy_between_gpus, kind) == (b"new", b"new")
 
 
-def write_again_after_a_snapshot(dev):
+@runs_in("cuda_peer")
+def test_a_snapshot_is_ahead_of_every_stream_that_was_handed_the_buffer(dev):
     buffer, next_step = filled(dev, b"old"), filled(dev, b"new")
     quick, gate = dev.stream(), dev.signal()
     dev.record_stream(buffer, quick)
@@ -451,11 +440,7 @@ def write_again_after_a_snapshot(dev):
     dev.copy(OnStream(buffer, quick), OnStream(next_step, quick))
     time.sleep(MOMENT)
     gate.set(1)
-    return dev.import_(handle).read()
-
-
-def test_a_snapshot_is_ahead_of_every_stream_that_was_handed_the_buffer(pair):
-    assert pair[0].run(write_again_after_a_snapshot, pair[0].dev) == b"old"
+    assert dev.import_(handle).read() == b"old"
 
 
 def test_an_empty_pinned_array_arrives_on_the_host(pair):
@@ -481,18 +466,13 @@ def test_events_work_on_a_gpu_that_cannot_share_the_drivers_own(two_gpus):
         dev.export_native(event)
 
 
-def rdma_capable(dev):
+@runs_in("cuda_peer")
+def test_virtual_memory_is_made_for_rdma_where_the_gpu_can_do_that(dev):
     attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE
     offered = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
     with dev.alloc(8, "virtual") as buffer:
         capable = call("cuPointerGetAttribute", attribute, buffer.ptr)
-    return bool(capable), bool(call("cuDeviceGetAttribute", offered, 0))
-
-
-def test_virtual_memory_is_made_for_rdma_where_the_gpu_can_do_that(spawn):
-    owner = spawn("cuda")
-    capable, offered = owner.run(rdma_capable, owner.dev)
-    assert capable == offered
+    assert bool(capable) == bool(call("cuDeviceGetAttribute", offered, 0))
 
 
 def fabric_only():

@@ -7,6 +7,7 @@ import pytest
 from cuda.bindings import driver as cu
 
 import standins
+from in_peer import runs_in
 from test_cuda import call, enter_context
 from xipc.contract.peer import WAIT
 from xipc.contract.probes import MOMENT, held_stream
@@ -14,12 +15,8 @@ from xipc.contract.probes import MOMENT, held_stream
 DEFAULT, PER_THREAD = 0, 2
 
 
-@pytest.fixture
-def gpu(spawn):
-    return spawn("cuda")
-
-
-def write_beside_work(dev):
+@runs_in("cuda_peer")
+def test_a_write_follows_the_work_that_its_stream_is_implicitly_ordered_with(dev):
     """For each pair of a busy stream and an idle one: the value before the work ends, and after."""
     enter_context()
     streams = {"default": DEFAULT, "blocking": int(call("cuStreamCreate", 0)), "own": PER_THREAD}
@@ -42,11 +39,6 @@ def write_beside_work(dev):
         signal.wait(2, WAIT)
         call("cuStreamSynchronize", streams[busy])
         seen[f"a write on {idle} after work on {busy}"] = early, signal.value
-    return seen
-
-
-def test_a_write_follows_the_work_that_its_stream_is_implicitly_ordered_with(gpu):
-    seen = gpu.run(write_beside_work, gpu.dev)
     assert seen == dict.fromkeys(seen, (1, 2))
 
 
@@ -68,7 +60,9 @@ def test_the_host_stores_nothing_while_a_streams_write_is_pending(spawn):
     assert peer.run(write_behind_a_pending_write, peer.dev) == (0, 2)
 
 
-def signal_during_another_threads_capture(dev, blocking):
+@pytest.mark.parametrize("blocking", [False, True])
+@runs_in("cuda_peer", silent=True)
+def test_asking_whether_a_stream_is_idle_spares_another_threads_capture(dev, blocking):
     enter_context()
     captured, own = int(call("cuStreamCreate", 0 if blocking else 1)), dev.stream()
     signal, event, in_graph = dev.signal(), dev.event(), dev.signal()
@@ -94,10 +88,4 @@ def signal_during_another_threads_capture(dev, blocking):
     early = in_graph.value
     call("cuGraphLaunch", graph, captured)
     in_graph.wait(1, WAIT)
-    return early
-
-
-@pytest.mark.parametrize("blocking", [False, True])
-def test_asking_whether_a_stream_is_idle_spares_another_threads_capture(gpu, blocking):
-    assert gpu.run(signal_during_another_threads_capture, gpu.dev, blocking) == 0
-    assert not gpu.output()
+    assert early == 0

@@ -10,14 +10,10 @@ import pytest
 
 import standins
 import xipc
+from in_peer import runs_in
 from xipc._native import ext
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, held_stream
-
-
-@pytest.fixture
-def peer(spawn):
-    return spawn("cuda")
 
 
 def delay_next(dev, method):
@@ -38,8 +34,13 @@ def delay_next(dev, method):
     return entered, returned
 
 
-def wait_as_a_stalling_call_begins(dev, method):
-    """Whether the call returns while the stream that began to wait just then is still waiting."""
+@pytest.mark.parametrize("method", ["unregister_host", "load_batch_copy"])
+@runs_in("cuda_peer")
+def test_a_new_stream_wait_does_not_catch_a_call_that_it_would_stall(dev, method):
+    """The call returns while the stream that began to wait just then is still waiting.
+
+    A stalled call would hold the driver's lock against whoever was to end the wait.
+    """
     stream, gate = dev.stream(), dev.signal()
     entered, returned = delay_next(dev, method)
     with ThreadPoolExecutor() as pool:
@@ -51,13 +52,7 @@ def wait_as_a_stalling_call_begins(dev, method):
         gate.wait_on(stream, 1)
         outcome = returned.wait(DEADLINE / 8), stream.done
         gate.set(1)
-    return outcome
-
-
-@pytest.mark.parametrize("method", ["unregister_host", "load_batch_copy"])
-def test_a_new_stream_wait_does_not_catch_a_call_that_it_would_stall(peer, method):
-    """The stalled call would hold the driver's lock against whoever was to end the wait."""
-    assert peer.run(wait_as_a_stalling_call_begins, peer.dev, method) == (True, False)
+    assert outcome == (True, False)
 
 
 def a_free_begins(dev, within):
@@ -66,7 +61,8 @@ def a_free_begins(dev, within):
     return entered.wait(within)
 
 
-def free_after_a_lower_wait_was_overtaken(dev):
+@runs_in("cuda_peer")
+def test_frees_are_put_off_for_the_highest_of_two_threads_waits(dev):
     dev._context.driver.entry_points = lambda: None  # so that its Python methods are called
     gate, streams = dev.signal(), [dev.stream(), dev.stream()]
     entered, _ = delay_next(dev, "stream_capturing")
@@ -77,14 +73,11 @@ def free_after_a_lower_wait_was_overtaken(dev):
     gate.set(1)
     begun = a_free_begins(dev, MOMENT)
     gate.set(2)
-    return begun
+    assert not begun
 
 
-def test_frees_are_put_off_for_the_highest_of_two_threads_waits(peer):
-    assert not peer.run(free_after_a_lower_wait_was_overtaken, peer.dev)
-
-
-def free_after_an_interrupted_wait(dev):
+@runs_in("cuda_peer")
+def test_a_wait_that_was_never_enqueued_puts_off_no_free(dev):
     gate, stream = dev.signal(), dev.stream()
 
     def interrupt_the_wait():
@@ -99,14 +92,11 @@ def free_after_an_interrupted_wait(dev):
     with pytest.raises(KeyboardInterrupt):
         gate.wait_on(stream, 1)
     over.set()
-    return a_free_begins(dev, DEADLINE / 8)
+    assert a_free_begins(dev, DEADLINE / 8)
 
 
-def test_a_wait_that_was_never_enqueued_puts_off_no_free(peer):
-    assert peer.run(free_after_an_interrupted_wait, peer.dev)
-
-
-def wait_after_an_interrupted_call(dev):
+@runs_in("cuda_peer")
+def test_a_call_that_was_interrupted_holds_up_no_wait(dev):
     """Ctrl-C lands inside this thread's call, and another then waits."""
     gate, stream = dev.signal(), dev.stream()
 
@@ -119,11 +109,7 @@ def wait_after_an_interrupted_call(dev):
     waiter.join(DEADLINE / 8)
     enqueued = not stream.done
     gate.set(1)
-    return enqueued
-
-
-def test_a_call_that_was_interrupted_holds_up_no_wait(peer):
-    assert peer.run(wait_after_an_interrupted_call, peer.dev)
+    assert enqueued
 
 
 WAIT_AT_EXIT = """
@@ -152,7 +138,9 @@ def test_a_wait_at_exit_does_not_wait_for_a_thread_that_will_never_return(python
     assert (result.returncode, result.stdout, result.stderr) == (0, "enqueued\n", "")
 
 
-def trims_to_make_room(dev, a_stream_waits):
+@pytest.mark.parametrize("a_stream_waits", [False, True])
+@runs_in("cuda_peer")
+def test_running_out_of_memory_trims_the_pools_unless_a_stream_waits(dev, a_stream_waits):
     stream, gate = held_stream(dev)
     if not a_stream_waits:
         gate.set(1)
@@ -162,9 +150,4 @@ def trims_to_make_room(dev, a_stream_waits):
         dev.alloc(1 << 44, "device")
     gate.set(1)
     stream.synchronize(DEADLINE)
-    return threading.current_thread() in trims
-
-
-@pytest.mark.parametrize("a_stream_waits", [False, True])
-def test_running_out_of_memory_trims_the_pools_unless_a_stream_waits(peer, a_stream_waits):
-    assert peer.run(trims_to_make_room, peer.dev, a_stream_waits) != a_stream_waits
+    assert (threading.current_thread() in trims) != a_stream_waits

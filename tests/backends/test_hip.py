@@ -12,6 +12,7 @@ from hip import hip
 
 import standins
 import xipc
+from in_peer import runs_in
 from xipc._native import ext
 from xipc.contract.peer import DEADLINE, PeerDiedError
 from xipc.contract.probes import (
@@ -43,6 +44,11 @@ def two_gpus(start):
     return lambda visible, **env: start(
         under=standins.standin_cuda, HIP_VISIBLE_DEVICES=visible, **env
     )
+
+
+@pytest.fixture
+def hip_peer(start):
+    return start()
 
 
 def status(name, *args):
@@ -174,17 +180,14 @@ def test_chunks_of_unequal_numbers_of_pages_grow_and_import(start, version):
         assert imported.read() == pattern(13 * 4096)
 
 
-def grow_with_few_fds(dev):
+@runs_in("hip_peer")
+def test_a_map_that_lacks_an_fd_says_so_and_spoils_nothing(dev):
     buffer = dev.alloc(8, "virtual", max_nbytes=64 << 20)
     ptr, (_, refusals) = buffer.ptr, with_fewest_fds(lambda: buffer.grow(5 << 20))
     buffer.grow(12 << 20)
     buffer.write(b"end", buffer.nbytes - 3)
-    return refusals > 0, buffer.ptr == ptr
-
-
-def test_a_map_that_lacks_an_fd_says_so_and_spoils_nothing(start):
-    owner = start()
-    assert owner.run(grow_with_few_fds, owner.dev) == (True, True)
+    assert refusals > 0
+    assert buffer.ptr == ptr
 
 
 def export_and_free(dev):
@@ -204,7 +207,8 @@ def test_arrays_are_rocm_to_dlpack(start):
     assert owner.run(xipc.Array.__dlpack_device__, owner.dev.empty(1, "int8")) == (10, 0)
 
 
-def pinned_for_an_older_cupy(dev):
+@runs_in("hip_peer")
+def test_pinned_memory_reaches_cupy_by_dlpack_at_the_gpus_address(dev):
     """Such a CuPy takes nothing by the CUDA array interface, so it needs no `asarray` here."""
 
     def from_dlpack(array):
@@ -213,13 +217,7 @@ def pinned_for_an_older_cupy(dev):
     cuda = SimpleNamespace(Device=nullcontext, get_current_stream=lambda index=0: 0)
     sys.modules["cupy"] = SimpleNamespace(ndarray=Foreign, cuda=cuda, from_dlpack=from_dlpack)
     pinned = dev.empty(4, "uint8", "pinned")
-    return dev.import_(dev.export(pinned), "cupy"), pinned.ptr
-
-
-def test_pinned_memory_reaches_cupy_by_dlpack_at_the_gpus_address(start):
-    owner = start()
-    taken, ptr = owner.run(pinned_for_an_older_cupy, owner.dev)
-    assert taken == ((10, 0), (ptr, (10, 0)))
+    assert dev.import_(dev.export(pinned), "cupy") == ((10, 0), (pinned.ptr, (10, 0)))
 
 
 @pytest.mark.parametrize("env", [{}, {"FORWARD_HIP_NO_UUID": "1"}], ids=["uuid", "pci"])
@@ -316,13 +314,10 @@ def test_an_interrupted_record_does_not_complete_the_next(start):
     assert not process.run(mark_after_an_interrupted_record, process.dev)
 
 
-def open_with_a_stub_for_pytorch():
+@runs_in("hip_peer")
+def test_a_stub_in_pytorchs_place_is_no_obstacle():
     sys.modules["torch"] = ModuleType("torch")
-    return xipc.open("hip").backend
-
-
-def test_a_stub_in_pytorchs_place_is_no_obstacle(start):
-    assert start().run(open_with_a_stub_for_pytorch) == "hip"
+    assert xipc.open("hip").backend == "hip"
 
 
 def misuse(dev, how):

@@ -13,6 +13,7 @@ import pytest
 
 import standins
 import xipc
+from in_peer import runs_in
 from test_hip import Foreign
 from xipc.contract.peer import WAIT
 from xipc.contract.probes import MOMENT, contents, filled, held_stream, then_open
@@ -24,6 +25,11 @@ def start(spawn, monkeypatch):
     for folder in standins.third()["PYTHONPATH"].split(":"):
         monkeypatch.syspath_prepend(folder)
     return lambda: spawn("third")
+
+
+@pytest.fixture
+def peer(start):
+    return start()
 
 
 class TorchThird:
@@ -42,7 +48,8 @@ class TorchThird:
         return SimpleNamespace(device=self._device("third", index), native_handle=self.handle)
 
 
-def follow_pytorchs_current_stream(dev):
+@runs_in("peer")
+def test_pytorchs_tensors_and_streams_are_taken_and_kept_in_order(dev):
     module = TorchThird()
     import torch
 
@@ -70,12 +77,7 @@ def follow_pytorchs_current_stream(dev):
     time.sleep(MOMENT)
     assert not consumer.done
     gate.set(1)
-    return landed.read(stream=consumer), stream.done
-
-
-def test_pytorchs_tensors_and_streams_are_taken_and_kept_in_order(start):
-    peer = start()
-    assert peer.run(follow_pytorchs_current_stream, peer.dev) == (b"last", True)
+    assert (landed.read(stream=consumer), stream.done) == (b"last", True)
 
 
 class Produced:
@@ -92,7 +94,8 @@ class Produced:
         return self._array.__dlpack__(**options)
 
 
-def copy_a_producers_array(dev):
+@runs_in("peer")
+def test_a_dlpack_producer_is_given_no_cuda_number_and_is_still_followed(dev):
     source, landed, stream = filled(dev, b"old"), dev.alloc(3), dev.stream()
     array, new, gate = Produced(source.view(3, "uint8")), filled(dev, b"new"), dev.signal()
     driver = dev._context.driver
@@ -101,15 +104,11 @@ def copy_a_producers_array(dev):
     dev.copy(landed, array, stream)
     time.sleep(MOMENT)
     gate.set(1)
-    return landed.read(stream=stream), array.streams
+    assert (landed.read(stream=stream), array.streams) == (b"new", [None])
 
 
-def test_a_dlpack_producer_is_given_no_cuda_number_and_is_still_followed(start):
-    peer = start()
-    assert peer.run(copy_a_producers_array, peer.dev) == (b"new", [None])
-
-
-def refuse_cudas_ways(dev):
+@runs_in("peer")
+def test_nothing_of_it_passes_for_cudas(dev):
     array, stream = dev.empty(4, "uint8"), dev.stream()
     assert array.__dlpack_device__() == (12, 0)
     assert not hasattr(array, "__cuda_array_interface__")
@@ -121,11 +120,6 @@ def refuse_cudas_ways(dev):
     for number in (1, 2):
         with pytest.raises(ValueError, match="not a stream's handle"):
             dev.export(array, stream=number)
-
-
-def test_nothing_of_it_passes_for_cudas(start):
-    peer = start()
-    peer.run(refuse_cudas_ways, peer.dev)
 
 
 def test_the_caller_waits_for_a_busy_peer_until_its_time_out_or_the_peers_death(start):
@@ -162,13 +156,13 @@ def close_an_event_whose_record_waits(dev):
             gate.set(1)
 
 
-def test_closing_ends_a_record_that_waits_for_the_one_before(start):
-    peer = start()
+def test_closing_ends_a_record_that_waits_for_the_one_before(peer):
     with pytest.raises(xipc.ClosedError):
         peer.run(close_an_event_whose_record_waits, peer.dev)
 
 
-def await_a_busy_peer(dev):
+@runs_in("peer")
+def test_async_calls_leave_their_loop_free_while_they_wait_on_the_host(dev):
     """The loop itself opens the gate, so a call that blocked it would time out."""
     tx, rx, own = dev.sender("ring", 4, slots=1), dev.receiver("ring"), dev.stream()
     first, second = filled(dev, b"late"), filled(dev, b"next")
@@ -184,12 +178,8 @@ def await_a_busy_peer(dev):
     dev.copy(landed, message.data, slow)
     message.release()
     asyncio.run(meanwhile(tx.send_async(second, stream=dev.stream(), timeout=WAIT / 3), gate))
-    return landed.read(stream=slow), contents(dev, rx.recv(timeout=WAIT).data)
-
-
-def test_async_calls_leave_their_loop_free_while_they_wait_on_the_host(start):
-    peer = start()
-    assert peer.run(await_a_busy_peer, peer.dev) == (b"late", b"next")
+    assert landed.read(stream=slow) == b"late"
+    assert contents(dev, rx.recv(timeout=WAIT).data) == b"next"
 
 
 def test_the_demo_runs(python):

@@ -21,6 +21,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import xipc
+from in_peer import runs_in
 from tensors import describe, layouts_of
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, eventually, held_stream, open_files
@@ -50,13 +51,14 @@ def programs(spawn_for_module):
     return program
 
 
-def scenario(body):
-    @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-    def test(programs, place):
-        programs(place).run(body, place)
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    return request.param
 
-    globals()[f"test_{body.__name__}"] = test
-    return body
+
+@pytest.fixture
+def program(programs, place):
+    return programs(place)
 
 
 def put_on(place, tensor):
@@ -129,8 +131,8 @@ def watch(tensor):
     return lambda: ref() is None
 
 
-@scenario
-def a_tensor_keeps_its_class_layout_and_storage(place):
+@runs_in("program")
+def test_a_tensor_keeps_its_class_layout_and_storage(place):
     tree = layouts_of(torch, lambda tensor: put_on(place, tensor))
     tree["needs-grad"] = tree["whole"].detach().requires_grad_()
     tree["integer"] = torch.nn.Parameter(put_on(place, torch.tensor(3)), requires_grad=False)
@@ -144,8 +146,8 @@ def resolve(kept, tensors):
     return [tensor.resolve_conj().resolve_neg().tolist() for tensor in tensors]
 
 
-@scenario
-def lazy_signs_are_kept(place):
+@runs_in("program")
+def test_lazy_signs_are_kept(place):
     conjugate = put_on(place, torch.tensor([1 + 2j])).conj()
     with Worker() as worker:
         assert worker(resolve, [conjugate, conjugate.imag]) == [[1 - 2j], [-2]]
@@ -155,8 +157,8 @@ def storages(kept):
     return len({tensor.untyped_storage()._cdata for tensor in kept.values()})
 
 
-@scenario
-def views_have_one_storage_across_messages_and_come_back_to_it(place):
+@runs_in("program")
+def test_views_have_one_storage_across_messages_and_come_back_to_it(place):
     grid = put_on(place, torch.zeros(4, 4))
     with Worker() as worker:
         for name, view in enumerate([grid[1], grid, grid[:, 2], grid, grid[:0]]):
@@ -171,8 +173,8 @@ def with_a_pipe(connection):
     connection.send(add_one(connection.recv()))
 
 
-@scenario
-def every_road_shares_the_memory(place):
+@runs_in("program")
+def test_every_road_shares_the_memory(place):
     tensor = put_on(place, torch.zeros(2))
     ours, theirs = context.Pipe()
     ours.send(tensor)
@@ -194,8 +196,8 @@ def train(kept, model):
     return model[0].weight.tolist()
 
 
-@scenario
-def a_module_is_trained_in_place_with_its_ties_and_private_gradients(place):
+@runs_in("program")
+def test_a_module_is_trained_in_place_with_its_ties_and_private_gradients(place):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)).to(place)
     model[1].weight = weight = model[0].weight
     weight.grad, before = torch.zeros_like(weight), weight.tolist()
@@ -204,8 +206,8 @@ def a_module_is_trained_in_place_with_its_ties_and_private_gradients(place):
     assert not weight.grad.any()
 
 
-@scenario
-def what_is_no_leaf_is_refused_and_hooks_are_warned_of(place):
+@runs_in("program")
+def test_what_is_no_leaf_is_refused_and_hooks_are_warned_of(place):
     leaf, (ours, theirs) = put_on(place, torch.ones(2)).requires_grad_(), context.Pipe()
     with pytest.raises(RuntimeError, match="non-leaf"):
         ours.send(leaf[:1])
@@ -219,8 +221,8 @@ def densely(kept, tensors):
     return [t.shape if t.is_meta else t.to_dense().tolist() for t in tensors]
 
 
-@scenario
-def what_xipc_does_not_share_goes_by_pytorchs_route(place):
+@runs_in("program")
+def test_what_xipc_does_not_share_goes_by_pytorchs_route(place):
     plain = torch.ones(2)
     others = [torch.eye(2, device=place).to_sparse(), torch.ones(0, device=place)]
     others += [torch.ones(3, device="meta"), plain]
@@ -229,8 +231,8 @@ def what_xipc_does_not_share_goes_by_pytorchs_route(place):
     assert plain.is_shared()
 
 
-@scenario
-def a_sent_tensor_lasts_until_its_receiver_drops_it(place):
+@runs_in("program")
+def test_a_sent_tensor_lasts_until_its_receiver_drops_it(place):
     tensor = put_on(place, torch.ones(3))
     freed = watch(tensor)
     with Worker() as worker:
@@ -242,8 +244,8 @@ def a_sent_tensor_lasts_until_its_receiver_drops_it(place):
         eventually(freed, "the tensor to be freed")
 
 
-@scenario
-def a_dead_consumer_leaks_neither_what_it_held_nor_what_it_left_unread(place):
+@runs_in("program")
+def test_a_dead_consumer_leaks_neither_what_it_held_nor_what_it_left_unread(place):
     held, unread = put_on(place, torch.ones(3)), put_on(place, torch.ones(3))
     checks, worker = [watch(held), watch(unread)], Worker()
     worker(keep, "it", held)
@@ -266,8 +268,8 @@ def short_ttl():
         yield
 
 
-@scenario
-def a_pickle_expires_only_once_it_has_left_its_pipe(place):
+@runs_in("program")
+def test_a_pickle_expires_only_once_it_has_left_its_pipe(place):
     ours, theirs = context.Pipe(duplex=False)[::-1]
     tensors = [put_on(place, torch.full([2], n)) for n in range(3)]
     checks = list(map(watch, tensors))
@@ -290,8 +292,8 @@ class Fatal:
         return os._exit, (1,)
 
 
-@scenario
-def arguments_of_a_child_that_dies_and_pickles_that_fail_are_freed(place):
+@runs_in("program")
+def test_arguments_of_a_child_that_dies_and_pickles_that_fail_are_freed(place):
     argument, spoilt = put_on(place, torch.ones(3)), put_on(place, torch.ones(3))
     checks, (ours, theirs) = [watch(argument), watch(spoilt)], context.Pipe()
     with short_ttl():
@@ -310,8 +312,8 @@ def produce_and_exit(queue, place):
     queue.put(put_on(place, torch.ones(2)))
 
 
-@scenario
-def a_sender_that_has_exited_is_an_error_and_its_exit_was_not_held_up(place):
+@runs_in("program")
+def test_a_sender_that_has_exited_is_an_error_and_its_exit_was_not_held_up(place):
     queue = context.Queue()
     (child := context.Process(target=produce_and_exit, args=(queue, place))).start()
     eventually(lambda: not queue.empty(), "the item", DEADLINE)
@@ -326,8 +328,8 @@ def produce_and_wait(queue, place, taken):
     taken.wait(DEADLINE)
 
 
-@scenario
-def a_sender_exits_cleanly_while_its_tensor_is_held(place):
+@runs_in("program")
+def test_a_sender_exits_cleanly_while_its_tensor_is_held(place):
     queue, taken = context.Queue(), context.Event()
     (child := context.Process(target=produce_and_wait, args=(queue, place, taken))).start()
     held = queue.get(timeout=DEADLINE)
@@ -337,8 +339,8 @@ def a_sender_exits_cleanly_while_its_tensor_is_held(place):
     assert child.exitcode == 0
 
 
-@scenario
-def a_process_takes_its_own_tensors_back_empty_ones_too(place):
+@runs_in("program")
+def test_a_process_takes_its_own_tensors_back_empty_ones_too(place):
     queue = context.Queue()
     for dtype in (torch.float32, torch.int64):
         for sent in (
@@ -355,8 +357,8 @@ def add_up(inbox, outbox, count):
     outbox.put(sum(total(inbox.get(timeout=DEADLINE)) for _ in range(count)))
 
 
-@scenario
-def a_queue_of_one_keeps_moving_while_its_sender_collects_garbage(place):
+@runs_in("program")
+def test_a_queue_of_one_keeps_moving_while_its_sender_collects_garbage(place):
     count, inbox, outbox = 100, context.Queue(1), context.Queue()
     (child := context.Process(target=add_up, args=(inbox, outbox, count))).start()
     for n in range(count):
@@ -380,8 +382,8 @@ def try_the_place(place, inbox, outbox):
     outbox.put((made, outcome(lambda: inbox.get(timeout=DEADLINE))))
 
 
-@scenario
-def a_forked_child_is_refused_the_gpu_and_still_uses_queues(place):
+@runs_in("program")
+def test_a_forked_child_is_refused_the_gpu_and_still_uses_queues(place):
     tensor, fork = put_on(place, torch.ones(1)), multiprocessing.get_context("fork")
     inbox, outbox = fork.Queue(), fork.Queue()
     (child := fork.Process(target=try_the_place, args=(place, inbox, outbox))).start()
@@ -399,8 +401,8 @@ def relay(inbox, outbox, count, done):
     done.wait(DEADLINE)
 
 
-@scenario
-def many_tensors_pass_through_a_middle_process_and_leave_nothing(place):
+@runs_in("program")
+def test_many_tensors_pass_through_a_middle_process_and_leave_nothing(place):
     count, first, second, done = 300, context.Queue(), context.Queue(), context.Event()
     (child := context.Process(target=relay, args=(first, second, 1 + count, done))).start()
     first.put(put_on(place, torch.ones(1)))  # so that the driver has opened its own files
@@ -430,8 +432,8 @@ class Numbers(Dataset):
         return tensor, sum(not freed() for freed in self.made)
 
 
-@scenario
-def a_data_loader_that_is_abandoned_ends_its_workers_at_once(place):
+@runs_in("program")
+def test_a_data_loader_that_is_abandoned_ends_its_workers_at_once(place):
     batches = iter(DataLoader(Numbers(place), None, num_workers=2, multiprocessing_context=context))
     for index in range(3):
         tensor, _ = next(batches)
@@ -442,8 +444,8 @@ def a_data_loader_that_is_abandoned_ends_its_workers_at_once(place):
     assert [worker.exitcode for worker in workers] == [0, 0]
 
 
-@scenario
-def persistent_workers_do_not_pile_up_undelivered_batches(place):
+@runs_in("program")
+def test_persistent_workers_do_not_pile_up_undelivered_batches(place):
     options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": context}
     loader = DataLoader(Numbers(place), None, prefetch_factor=4, **options)
     for _ in range(8):
@@ -484,8 +486,8 @@ def total_of(kept, tensor):
     return total(tensor)
 
 
-@scenario
-def the_callers_stream_comes_first_though_another_thread_pickles(place):
+@runs_in("program")
+def test_the_callers_stream_comes_first_though_another_thread_pickles(place):
     with Worker() as worker, context.Pool(1) as pool, ProcessPoolExecutor(1, context) as executor:
         warm = put_on(place, torch.zeros(2))
         worker(total_of, warm), pool.apply(total, [warm]), executor.submit(total, warm).result()
@@ -565,7 +567,8 @@ def test_children_inherit_install_and_uninstall_undoes_it(programs):
     programs("cpu").run(install_and_uninstall)
 
 
-def queue_without_install(dev):
+@runs_in("peer")
+def test_a_cpu_tensor_stays_in_xipcs_memory_even_without_install(dev):
     array = dev.empty(4, "float32")
     tensor, (ours, theirs) = torch.from_dlpack(array).zero_(), context.Pipe()
     ours.send(tensor[1:])
@@ -573,37 +576,31 @@ def queue_without_install(dev):
     child.start()
     child.join(DEADLINE)
     assert tensor.data_ptr() == array.ptr
-    return torch.from_dlpack(array).tolist()
+    assert torch.from_dlpack(array).tolist() == [0, 1, 1, 1]
 
 
-def test_a_cpu_tensor_stays_in_xipcs_memory_even_without_install(peer):
-    assert peer.run(queue_without_install, peer.dev) == [0, 1, 1, 1]
-
-
-def queue_a_read_only_import(dev):
+@runs_in("peer")
+def test_without_install_a_read_only_tensor_is_queued_as_a_writable_copy(dev):
     tensor = dev.import_(dev.export(torch.ones(2), readonly=True, copy=True), "torch")
     address, (ours, theirs) = tensor.data_ptr(), context.Pipe()
     ours.send(tensor)
-    return theirs.recv().add_(1).tolist(), tensor.tolist(), tensor.data_ptr() == address
-
-
-def test_without_install_a_read_only_tensor_is_queued_as_a_writable_copy(peer):
-    assert peer.run(queue_a_read_only_import, peer.dev) == ([2, 2], [1, 1], True)
+    assert theirs.recv().add_(1).tolist() == [2, 2]
+    assert (tensor.tolist(), tensor.data_ptr()) == ([1, 1], address)
 
 
 def share_again(kept, tensor):
     return tensor.is_shared(), tensor.share_memory_().add_(1).tolist()
 
 
-@scenario
-def a_second_share_memory_leaves_it_shared(place):
+@runs_in("program")
+def test_a_second_share_memory_leaves_it_shared(place):
     tensor = put_on(place, torch.zeros(1)).share_memory_()
     with Worker() as worker:
         assert worker(share_again, tensor) == (True, [1]) == (tensor.is_shared(), tensor.tolist())
 
 
-@scenario
-def a_closed_end_with_an_unread_tensor_still_breaks_the_pipe(place):
+@runs_in("program")
+def test_a_closed_end_with_an_unread_tensor_still_breaks_the_pipe(place):
     ours, theirs = context.Pipe()
     ours.send(put_on(place, torch.zeros(1)))
     ours.close()
@@ -612,8 +609,8 @@ def a_closed_end_with_an_unread_tensor_still_breaks_the_pipe(place):
     assert theirs.recv().tolist() == [0]
 
 
-@scenario
-def a_messages_tensor_is_queued_as_a_copy_since_its_slot_is_reused(place):
+@runs_in("program")
+def test_a_messages_tensor_is_queued_as_a_copy_since_its_slot_is_reused(place):
     ours, theirs = context.Pipe()
     with xipc.open("host" if place == "cpu" else "cuda") as dev:
         tx, rx = dev.sender("slots", 256, slots=2), dev.receiver("slots")
@@ -642,15 +639,12 @@ def test_share_moves_a_module_in_place_with_its_views(dev, peer):
         assert row.eq(5).all()
 
 
-def write_in_a_forked_child():
+@runs_in("peer")
+def test_a_forked_child_shares_what_was_moved():
     tensor = share_(torch.zeros(2))
     (child := multiprocessing.get_context("fork").Process(target=tensor.add_, args=[3])).start()
     child.join(DEADLINE)
-    return tensor.tolist()
-
-
-def test_a_forked_child_shares_what_was_moved(peer):
-    assert peer.run(write_in_a_forked_child) == [3, 3]
+    assert tensor.tolist() == [3, 3]
 
 
 @pytest.mark.parametrize("wrong", [[torch.ones(1)], torch.eye(2).to_sparse()])

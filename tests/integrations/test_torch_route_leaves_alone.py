@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
+from in_peer import runs_in
 from test_torch_route import Worker, context, keep, set_up, settled, total
 from xipc.contract.peer import DEADLINE
 
@@ -28,7 +29,8 @@ def double_after(kept, event, tensor):
     tensor.mul_(2)
 
 
-def pass_an_event_with_its_tensor():
+@runs_in("program")
+def test_an_event_orders_the_tensor_that_it_comes_with():
     tensor, event = torch.zeros(2, device="cuda"), torch.cuda.Event(interprocess=True)
     with Worker() as worker:
         worker(keep, "it", tensor.add_(0))
@@ -38,10 +40,6 @@ def pass_an_event_with_its_tensor():
             event.record()
         worker(double_after, event, tensor)  # only the event knows of that stream
     assert settled(tensor).tolist() == [2, 2]
-
-
-def test_an_event_orders_the_tensor_that_it_comes_with(program):
-    program.run(pass_an_event_with_its_tensor)
 
 
 def take_turns(event, pipe, records):
@@ -65,7 +63,11 @@ def take_turns(event, pipe, records):
     assert pipe.poll(DEADLINE) and pipe.recv() == "done"
 
 
-def share_an_event(by_handle, parent_records):
+@pytest.mark.parametrize(
+    ("by_handle", "parent_records"), [(False, True), (True, True), (True, False)]
+)
+@runs_in("program")
+def test_an_event_is_one_in_both_processes(by_handle, parent_records):
     event, (ours, theirs) = torch.cuda.Event(interprocess=True), context.Pipe()
     args = event.ipc_handle() if by_handle else event, theirs, not parent_records
     (child := context.Process(target=take_turns, args=args, daemon=True)).start()
@@ -74,22 +76,12 @@ def share_an_event(by_handle, parent_records):
     assert child.exitcode == 0
 
 
-@pytest.mark.parametrize(
-    ("by_handle", "parent_records"), [(False, True), (True, True), (True, False)]
-)
-def test_an_event_is_one_in_both_processes(program, by_handle, parent_records):
-    program.run(share_an_event, by_handle, parent_records)
-
-
 def rebuild_and_add_one(kept, rebuild, args):
     return total(rebuild(*args).add_(1))
 
 
-def reduce_by_hand():
+@runs_in("program")
+def test_a_tensor_that_is_reduced_by_hand_is_rebuilt_by_hand():
     tensor = settled(torch.ones(2, device="cuda"))
     with Worker() as worker:
         assert worker(rebuild_and_add_one, *reduce_tensor(tensor)) == 4 == total(tensor)
-
-
-def test_a_tensor_that_is_reduced_by_hand_is_rebuilt_by_hand(program):
-    program.run(reduce_by_hand)

@@ -16,6 +16,7 @@ import numpy
 import pytest
 
 import xipc
+from in_peer import runs_in
 from test_interrupts import at_step, ctrl_c
 from xipc.contract.peer import DEADLINE, WAIT
 from xipc.contract.probes import (
@@ -87,7 +88,9 @@ def test_pytorch_never_sees_an_items_tensor_change_in_silence(peer):
     peer.run(keep_a_dropped_items_tensor, peer.dev)
 
 
-def use_side_streams_and_a_capture(dev):
+@pytest.mark.gpu
+@runs_in("cuda_peer")
+def test_pytorchs_streams_are_followed_and_a_capture_is_refused(dev):
     import torch
 
     q, side = dev.queue("q", create=True, nbytes=1 << 20), torch.cuda.Stream()
@@ -106,11 +109,6 @@ def use_side_streams_and_a_capture(dev):
             with pytest.raises(ValueError, match="being captured"):
                 call()
     eventually(lambda: is_empty(q), "all the room is free")
-
-
-@pytest.mark.gpu
-def test_pytorchs_streams_are_followed_and_a_capture_is_refused(cuda_peer):
-    cuda_peer.run(use_side_streams_and_a_capture, cuda_peer.dev)
 
 
 def test_what_the_framework_refuses_stays_the_next_or_fails_its_request(dev):
@@ -203,17 +201,13 @@ def put_from_a_thread_on_a_slow_stream(q):
     threading.Thread(target=work).start()
 
 
-def take_from_a_child(dev, method):
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@runs_in("cuda_peer")
+def test_a_childs_exit_waits_for_what_its_last_thread_has_put(dev, method):
     q = dev.queue("q", create=True, nbytes=KIB)
     context = multiprocessing.get_context(method)
     context.Process(target=put_from_a_thread_on_a_slow_stream, args=(q,)).start()
-    return take(dev, q)
-
-
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_a_childs_exit_waits_for_what_its_last_thread_has_put(spawn, method):
-    owner = spawn("cuda")
-    assert owner.run(take_from_a_child, owner.dev, method) == 1
+    assert take(dev, q) == 1
 
 
 def drain(q, results):
@@ -259,7 +253,8 @@ def test_a_program_that_closes_and_joins_nothing_loses_nothing_and_is_silent(pyt
     assert (result.returncode, result.stdout, result.stderr) == (0, "[0, 1, 2]\n", "")
 
 
-def fork_and_drop(dev):
+@runs_in("peer")
+def test_a_forked_child_disturbs_nothing(dev):
     q = dev.queue("q", create=True, nbytes=8 * KIB)
     put(dev, q, 1)
     item, request = q.get(), ask(dev, q, 2)
@@ -274,11 +269,8 @@ def fork_and_drop(dev):
         q.close()
         del item, request, q, calls, call
         os._exit(5 - refused)
-    return os.waitpid(pid, 0)[1], q.stats().held, q.stats().depth, item.meta, request.done()
-
-
-def test_a_forked_child_disturbs_nothing(peer):
-    assert peer.run(fork_and_drop, peer.dev) == (0, 1, 1, 1, False)
+    assert os.waitpid(pid, 0)[1] == 0
+    assert (q.stats().held, q.stats().depth, item.meta, request.done()) == (1, 1, 1, False)
 
 
 def interrupt_every_step(dev, name):

@@ -9,6 +9,7 @@ import weakref
 import pytest
 
 import xipc
+from in_peer import runs_in
 from tensors import describe, describe_import, layouts_of
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, filled
@@ -359,7 +360,8 @@ def test_reversed_cupy_arrays_arrive(spawn):
     assert sent == imported == [[[11, 9], [7, 5], [3, 1]]] * 4
 
 
-def cupy_streams_that_stay(dev):
+@runs_in("cuda_peer")
+def test_resident_memory_lets_go_of_cupy_streams_that_were_dropped(dev):
     import cupy
 
     resident, source, streams = dev.empty(4, "int8"), dev.empty(4, "int8"), []
@@ -371,14 +373,8 @@ def cupy_streams_that_stay(dev):
         streams.append(weakref.ref(stream))
     time.sleep(MOMENT)
     tracked = [stream.handle for stream in storage_of(resident).streams().values()]
-    return sum(ref() is not None for ref in streams), in_use.ptr in tracked
-
-
-def test_resident_memory_lets_go_of_cupy_streams_that_were_dropped(spawn):
-    owner = spawn("cuda")
-    alive, still_follows = owner.run(cupy_streams_that_stay, owner.dev)
-    assert alive <= 3
-    assert still_follows
+    assert sum(ref() is not None for ref in streams) <= 3
+    assert in_use.ptr in tracked
 
 
 def tied_views(dev):

@@ -12,6 +12,7 @@ import pytest
 import standins
 import xipc
 from by_hand import new_socket
+from in_peer import runs_in
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import eventually, filled, held_stream
 
@@ -88,13 +89,10 @@ def test_memory_goes_by_the_drivers_handle(spawn, hand_over, backend, kind):
         imported.grow(1 << 22)
 
 
-def host_memory_through_a_gpu(dev):
-    return dev.import_native(dev.export_native(filled(xipc.open("host"), b"host"))).read()
-
-
-def test_a_gpus_device_takes_the_handle_that_it_gave_for_host_memory(spawn):
-    peer = spawn("cuda")
-    assert peer.run(host_memory_through_a_gpu, peer.dev) == b"host"
+@runs_in("cuda_peer")
+def test_a_gpus_device_takes_the_handle_that_it_gave_for_host_memory(dev):
+    handle = dev.export_native(filled(xipc.open("host"), b"host"))
+    assert dev.import_native(handle).read() == b"host"
 
 
 def test_an_event_goes_by_the_drivers_handle(spawn, hand_over):

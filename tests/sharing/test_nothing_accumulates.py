@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from in_peer import runs_in
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, eventually, filled, held_stream, open_files
 from xipc.contract.waits import assert_held
@@ -117,7 +118,8 @@ def inode_of(thing):
     return os.fstat(storage_of(thing).block.descriptor()[1].fds[0]).st_ino
 
 
-def fork_a_worker(dev):
+@runs_in("peer")
+def test_a_forked_worker_keeps_only_the_host_memory_that_it_can_reach(dev):
     names = "exported", "once lent", "pinned", "lent", "by address", "native"
     kinds = {"pinned": "pinned"}
     buffers = {name: filled(dev, b"8 bytes!", kinds.get(name, "auto")) for name in names}
@@ -134,12 +136,9 @@ def fork_a_worker(dev):
         os._exit(0)
     os.close(theirs)
     try:
-        seen = os.read(ours, 24)
-        return seen, [name for name, inode in inodes.items() if inode in memfds_of(child)]
+        assert os.read(ours, 24) == b"8 bytes!" * 3
+        kept = [name for name, inode in inodes.items() if inode in memfds_of(child)]
+        assert kept == ["lent", "by address", "native"]
     finally:
         os.kill(child, 9)
         os.waitpid(child, 0)
-
-
-def test_a_forked_worker_keeps_only_the_host_memory_that_it_can_reach(peer):
-    assert peer.run(fork_a_worker, peer.dev) == (b"8 bytes!" * 3, ["lent", "by address", "native"])

@@ -16,6 +16,7 @@ import pytest
 import standins
 import xipc
 from gpu_tensors import upload
+from in_peer import runs_in
 from xipc.contract.peer import DEADLINE, WAIT
 from xipc.contract.probes import (
     MOMENT,
@@ -423,7 +424,8 @@ def test_an_idle_subscriber_keeps_only_a_dead_publishers_last_version(dev, peer)
         sub.poll()
 
 
-def come_and_go(dev):
+@runs_in("peer")
+def test_dropped_ends_leave_nothing_behind(dev):
     def use():
         pub, sub = dev.publisher("w"), dev.subscriber("w")
         pub.publish({"w": np.ones(4)})
@@ -439,10 +441,6 @@ def come_and_go(dev):
     before = footprint()
     use()
     eventually(lambda: at_rest() and footprint_within(before), "the second pair has left nothing")
-
-
-def test_dropped_ends_leave_nothing_behind(peer):
-    peer.run(come_and_go, peer.dev)
 
 
 def test_a_subscriber_on_another_gpu_reads_through_peer_access(spawn):
@@ -540,7 +538,9 @@ def test_a_frameworks_memory_is_lent_and_followed_when_it_is_replaced(spawn, all
     assert slots == [4, 3, 4, 3]  # one more each time that there is something to map
 
 
-def measure_memory(dev):
+@pytest.mark.gpu
+@runs_in("cuda_peer")
+def test_a_generator_that_is_ahead_of_the_gpu_takes_about_one_tensor(dev):
     import torch
 
     pub, one = dev.publisher("p", dtype="bfloat16"), 64 << 20
@@ -551,16 +551,12 @@ def measure_memory(dev):
     before = torch.cuda.memory_allocated()
     torch.cuda._sleep(1 << 28)
     pub.publish((str(n), master + n) for n in range(16))
-    return (torch.cuda.max_memory_allocated() - before) / one
+    assert (torch.cuda.max_memory_allocated() - before) / one <= 2
 
 
 @pytest.mark.gpu
-def test_a_generator_that_is_ahead_of_the_gpu_takes_about_one_tensor(spawn):
-    peer = spawn("cuda")
-    assert peer.run(measure_memory, peer.dev) <= 2
-
-
-def replay_after_updates(dev):
+@runs_in("cuda_peer")
+def test_a_graph_stays_valid_across_updates(dev):
     import torch
 
     ends, engine = Ends(dev, "publish"), torch.nn.Linear(8, 8).cuda().requires_grad_(False)
@@ -572,12 +568,6 @@ def replay_after_updates(dev):
         ends.carry(trainer := torch.nn.Linear(8, 8).cuda(), engine)
         graph.replay()
         assert answer.allclose(trainer(probe))
-
-
-@pytest.mark.gpu
-def test_a_graph_stays_valid_across_updates(spawn):
-    peer = spawn("cuda")
-    peer.run(replay_after_updates, peer.dev)
 
 
 def lend_and_take_back(dev, tx):

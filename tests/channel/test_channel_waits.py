@@ -92,37 +92,34 @@ def test_close_ends_a_wait_for_the_other_sides_stream(dev, held, end):
     assert not held[0].done
 
 
+def await_until_opened(call, open_gate):
+    """The loop itself ends the wait, which it could not do if the call had blocked it."""
+
+    async def main():
+        task = asyncio.ensure_future(call)
+        await asyncio.sleep(MOMENT)
+        assert not task.done()
+        open_gate()
+        return await asyncio.wait_for(task, 30)
+
+    return asyncio.run(main())
+
+
 @pytest.mark.parametrize("end", ["sender", "receiver"])
 def test_an_async_call_leaves_the_loop_free_while_a_stream_works(dev, held, end):
     tx, rx = release_on(dev, held[0])
     if end == "receiver":
         tx.send(None, stream=dev.stream())
-
-    async def main():
-        call = asyncio.ensure_future(
-            tx.send_async(np.ones(1)) if end == "sender" else rx.recv_async()
-        )
-        await asyncio.sleep(MOMENT)
-        assert not call.done()
-        held[1].set(1)
-        return await asyncio.wait_for(call, 30)
-
-    result = asyncio.run(main())
+    call = tx.send_async(np.ones(1)) if end == "sender" else rx.recv_async()
+    result = await_until_opened(call, lambda: held[1].set(1))
     assert (result if end == "sender" else result.seq) == 2
 
 
 def test_an_async_receive_leaves_the_loop_free_while_its_own_stream_works(dev, held):
     tx, rx = dev.sender("frames", 64), dev.receiver("frames")
     tx.send(np.ones(1))
-
-    async def main():
-        call = asyncio.ensure_future(rx.recv_async("numpy", stream=held[0]))
-        await asyncio.sleep(MOMENT)
-        assert not call.done()
-        held[1].set(1)
-        return await asyncio.wait_for(call, 30)
-
-    assert asyncio.run(main()).data[0] == 1
+    message = await_until_opened(rx.recv_async("numpy", stream=held[0]), lambda: held[1].set(1))
+    assert message.data[0] == 1
 
 
 def test_an_async_send_leaves_the_loop_free_while_an_abandoned_slot_is_written(dev, held):
@@ -131,16 +128,12 @@ def test_an_async_send_leaves_the_loop_free_while_an_abandoned_slot_is_written(d
         dev.copy(out, filled(dev, b"given up"), slow)
         raise InterruptedError
 
-    async def main():
-        call = asyncio.ensure_future(tx.send_async(filled(dev, b"the next")))
-        await asyncio.sleep(MOMENT)
-        assert not call.done()
+    def open_gate():
         later.wait_on(slow, 1)  # work that came after the call is not waited for
         gate.set(1)
-        return await asyncio.wait_for(call, 30)
 
     later = dev.signal()
-    assert asyncio.run(main()) == 1
+    assert await_until_opened(tx.send_async(filled(dev, b"the next")), open_gate) == 1
     later.set(1)
     slow.synchronize()
     assert contents(dev, rx.recv(timeout=30).data) == b"the next"

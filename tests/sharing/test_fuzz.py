@@ -15,6 +15,7 @@ import sys
 import threading
 from collections import OrderedDict
 from contextlib import suppress
+from functools import partial
 from unittest import mock
 
 import msgspec
@@ -90,6 +91,18 @@ def outcome(call, *args):
         assert str(error).isprintable()
         return type(error).__name__
     return "accepted"
+
+
+def outcomes_of(attempt, *strategies):
+    """All that `attempt` returns, over the arguments that Hypothesis draws."""
+    seen = set()
+
+    @given(st.tuples(*strategies))
+    def check(arguments):
+        seen.add(attempt(*arguments))
+
+    check()
+    return seen
 
 
 def peak_kib():
@@ -291,6 +304,12 @@ class Liar(threading.Thread):
                         elif tag == "ping":
                             sock.send(request)
 
+    def close(self):
+        self.listener.shutdown(socket.SHUT_RDWR)
+        self.listener.close()
+        for fd in self.fds:
+            os.close(fd)
+
 
 @pytest.mark.asan
 def test_an_importer_survives_any_grant(dev, subject, folder):
@@ -304,23 +323,18 @@ def test_an_importer_survives_any_grant(dev, subject, folder):
         grant, fds = receive(sock)
         gate.set(1)
         liar, handle = Liar(folder / f"{'ab' * 8}.sock", fds), write_handle(b"\xab" * 8, secret)
-        liar.answer = msgpack.encode(grant)
-        assert subject.run(outcome, import_and_touch, subject.dev, handle, SECONDS) == "accepted"
-        limit, seen = subject.run(footprint), set()
 
-        @given(damaged(grant) | nudged(grant) | damaged(["refusal", "limit", "\x1b[2J"]))
-        def check(answer):
+        def take(answer, *timeout):
             liar.answer = answer
-            seen.add(subject.run(outcome, import_and_touch, subject.dev, handle))
+            return subject.run(outcome, import_and_touch, subject.dev, handle, *timeout)
 
-        check()
+        assert take(msgpack.encode(grant), SECONDS) == "accepted"
+        limit, refusal = subject.run(footprint), ["refusal", "limit", "\x1b[2J"]
+        seen = outcomes_of(take, damaged(grant) | nudged(grant) | damaged(refusal))
         assert {"accepted", "InvalidHandleError"} <= seen
         assert "ValueError" not in seen
         eventually(lambda: subject.run(footprint_within, limit), "the importer has leaked nothing")
-        liar.listener.shutdown(socket.SHUT_RDWR)
-    liar.listener.close()
-    for fd in fds:
-        os.close(fd)
+        liar.close()
 
 
 def scribble(words, changes):
@@ -364,21 +378,13 @@ def test_a_receiver_survives_any_header(reader, how, framework):
     def header(body, meta=b""):
         return struct.pack("<III", form, len(body), len(meta)) + body + meta
 
-    def receive(*damage):
+    def receive(damage):
         return reader.run(outcome, receive_from_a_damaged_ring, reader.dev, how, framework, *damage)
 
-    good, seen = header(msgpack.encode(body)), set()
-    assert receive(good, []) == "accepted"
-
-    @given(
-        st.tuples(st.builds(header, damaged(body), metas), st.just([]))
-        | st.tuples(st.binary(max_size=16), scribbles)
-    )
-    def check(damage):
-        seen.add(receive(*damage))
-
-    check()
-    assert "InvalidHandleError" in seen
+    assert receive((header(msgpack.encode(body)), [])) == "accepted"
+    in_the_body = st.tuples(st.builds(header, damaged(body), metas), st.just([]))
+    in_the_words = st.tuples(st.binary(max_size=16), scribbles)
+    assert "InvalidHandleError" in outcomes_of(receive, in_the_body | in_the_words)
 
 
 def update_from_a_damaged_publisher(dev, catalog, changes):
@@ -394,19 +400,14 @@ def update_from_a_damaged_publisher(dev, catalog, changes):
 
 
 def test_a_subscriber_survives_any_catalog(subject):
-    catalog, seen = [["a", "b"], SHAPES, [0, 1], [0, 256]], set()
+    catalog = [["a", "b"], SHAPES, [0, 1], [0, 256]]
 
     def update(*damage):
         return subject.run(outcome, update_from_a_damaged_publisher, subject.dev, *damage)
 
     assert update(msgpack.encode(catalog), []) == "accepted"
-
-    @given(damaged(catalog), st.lists(st.tuples(st.integers(0, 1), numbers), max_size=1))
-    def check(encoded, changes):
-        seen.add(update(encoded, changes))
-
-    check()
-    assert "InvalidHandleError" in seen
+    changes = st.lists(st.tuples(st.integers(0, 1), numbers), max_size=1)
+    assert "InvalidHandleError" in outcomes_of(update, damaged(catalog), changes)
 
 
 def send_past_a_damaged_receiver(dev, policy, changes):
@@ -526,12 +527,6 @@ class TableLiar(Liar):
     def leases(self):
         return self.pages[table.entry_of(self.SECRET) + table.LEASES]
 
-    def close(self):
-        self.listener.shutdown(socket.SHUT_RDWR)
-        self.listener.close()
-        for fd in self.fds:
-            os.close(fd)
-
 
 @pytest.fixture
 def liar(dev, folder):
@@ -561,18 +556,12 @@ def import_and_use(dev, handle, framework, only_in_c=False):
 @pytest.mark.asan
 def test_an_importer_survives_any_entry(reader, liar, framework):
     liar.meet(reader, framework)
-    seen = set()
 
     def take(grant, *args):
         return reader.run(outcome, import_and_use, reader.dev, liar.offer(grant), framework, *args)
 
     assert take(msgpack.encode(liar.grant), bool(framework)) == "accepted"
-
-    @given(damaged(liar.grant))
-    def check(grant):
-        seen.add(take(grant))
-
-    check()
+    seen = outcomes_of(take, damaged(liar.grant))
     assert {"accepted", "InvalidHandleError"} <= seen
     assert "ValueError" not in seen or framework  # PyTorch lacks some dtypes and strides
     eventually(lambda: not liar.leases(), "every lease has ended")
@@ -618,16 +607,13 @@ def test_an_entry_that_is_just_wrong_is_refused(reader, liar, framework, damage)
 @FRAMEWORKS
 def test_an_importer_survives_any_table(reader, liar, framework):
     liar.meet(reader, framework)
-    seen = set()
 
-    @given(table_scribbles)
-    def check(changes):
+    def take(changes):
         handle = liar.offer(msgpack.encode(liar.grant))
         scribble_on_table(liar.pages, changes)
-        seen.add(reader.run(outcome, import_and_use, reader.dev, handle, framework))
+        return reader.run(outcome, import_and_use, reader.dev, handle, framework)
 
-    check()
-    assert {"accepted", "StaleHandleError"} <= seen
+    assert {"accepted", "StaleHandleError"} <= outcomes_of(take, table_scribbles)
 
 
 @pytest.mark.asan
@@ -666,16 +652,9 @@ def test_an_importer_survives_any_seat(subject, liar):
     for last in ([], *([fd] for fd in others)):
         assert take(good, last) == "InvalidHandleError"
     assert take(msgpack.encode([1, ext.TABLE_COLUMNS, 0]), [whole]) == "InvalidHandleError"
-
-    @given(
-        st.just(good) | damaged([1, 0, 0]),
-        st.lists(st.sampled_from([whole, *others]), max_size=3),
-        st.booleans() | values,
-    )
-    def check(seat, last, has_bell):
-        seen.add(take(seat, last, has_bell))
-
-    check()
+    seats = st.just(good) | damaged([1, 0, 0])
+    lasts = st.lists(st.sampled_from([whole, *others]), max_size=3)
+    seen.update(outcomes_of(take, seats, lasts, st.booleans() | values))
     assert seen == {"accepted", "InvalidHandleError"}
     eventually(lambda: subject.run(footprint_within, limit), "the importer has leaked nothing")
     liar.fds = [*fds, blank, short, bell]
@@ -724,14 +703,10 @@ def rebuild_skeleton(raw):
 @pytest.mark.asan
 def test_any_skeleton_is_a_tree_or_is_refused(subject):
     ordered = [4, ["a", [2, [1, None]]], [[0, 0], [5, "0x7"]], [3, [""], [[6, 1.0, 2.0]]]]
-    skeleton, seen = [1, [ordered, [2, [[0, 1], b"x"]], [3, [], []]]], set()
-    assert subject.run(rebuild_skeleton, msgpack.encode(skeleton)) == "accepted"
+    skeleton = [1, [ordered, [2, [[0, 1], b"x"]], [3, [], []]]]
+    rebuild = partial(subject.run, rebuild_skeleton)
+    assert rebuild(msgpack.encode(skeleton)) == "accepted"
     for nested in (b"\x92\1\x91", b"\x94\4\x90\x90"):  # lists, and metadata in metadata
-        assert subject.run(rebuild_skeleton, nested * 65 + b"\0") == "InvalidHandleError"
-
-    @given(damaged(skeleton) | values.map(msgpack.encode))
-    def check(raw):
-        seen.add(subject.run(rebuild_skeleton, raw))
-
-    check()
+        assert rebuild(nested * 65 + b"\0") == "InvalidHandleError"
+    seen = outcomes_of(rebuild, damaged(skeleton) | values.map(msgpack.encode))
     assert seen - {"undecodable"} == {"accepted", "InvalidHandleError"}

@@ -28,10 +28,6 @@ def test_systemd_tmpfiles_spares_a_live_exporters_files(dev, peer, folder, tmp_p
     assert dev.import_("resident") == dev.import_(handle) == {"n": 1}
 
 
-def remove_the_folder(folder):
-    shutil.rmtree(folder)
-
-
 def remove_the_socket(folder):
     next(folder.glob("*.sock")).unlink()
 
@@ -41,7 +37,7 @@ def remove_the_names(folder):
         path.unlink()
 
 
-@pytest.mark.parametrize("remove", [remove_the_folder, remove_the_socket, remove_the_names])
+@pytest.mark.parametrize("remove", [shutil.rmtree, remove_the_socket, remove_the_names])
 def test_an_idle_exporter_puts_back_what_was_removed(dev, peer, folder, remove):
     handle, tx = peer.dev.export({"n": 1}, name="resident"), peer.dev.sender("frames", 8)
     before = set(os.listdir(folder))

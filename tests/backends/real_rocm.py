@@ -36,9 +36,8 @@ def bundle(tmp_path_factory):
 
 @pytest.fixture
 def env(bundle):
-    newer = {
-        "LD_PRELOAD": str(ROCM / "lib" / "libstdc++.so.6")
-    }  # than the system's, as conda needs
+    # Newer than the system's, as conda needs.
+    newer = {"LD_PRELOAD": str(ROCM / "lib" / "libstdc++.so.6")}
     return {**os.environ, **newer, "ROCM_PATH": str(ROCM), "PYTHONPATH": str(bundle.parent.parent)}
 
 

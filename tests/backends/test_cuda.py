@@ -374,11 +374,9 @@ def test_a_copy_of_arrays_on_several_streams_is_in_the_order_of_each(dev, call):
 @runs_in("both_gpus")
 def test_a_default_stream_waits_for_a_copy_on_another_gpu():
     here, there = xipc.open("cuda", 0), xipc.open("cuda", 1)
-    target, source, (slow, gate) = (
-        filled(here, b"old", "pinned"),
-        filled(there, b"new"),
-        held_stream(there),
-    )
+    target = filled(here, b"old", "pinned")
+    source = filled(there, b"new")
+    slow, gate = held_stream(there)
     there.copy(target, source, slow)
     threading.Timer(MOMENT, gate.set, [1]).start()
     here.record_stream(target, None)

@@ -224,9 +224,8 @@ def test_pinned_memory_reaches_cupy_by_dlpack_at_the_gpus_address(dev):
 def test_an_import_finds_its_gpu_or_names_it(two_gpus, env):
     owner, user, blind = two_gpus("1", **env), two_gpus("0,1", **env), two_gpus("0", **env)
     handle = export_each_kind(owner, owner.dev)
-    assert {(buffer.device, buffer.read()) for buffer in user.dev.import_(handle)} == {
-        (1, b"theirs")
-    }
+    found = {(buffer.device, buffer.read()) for buffer in user.dev.import_(handle)}
+    assert found == {(1, b"theirs")}
     assert {buffer.read() for buffer in user.dev.import_(handle, device=0)} == {b"theirs"}
     with pytest.raises(xipc.BackendUnavailableError, match=re.escape(owner.dev.uuid)):
         blind.dev.import_(handle)

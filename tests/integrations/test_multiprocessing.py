@@ -108,10 +108,8 @@ def test_order_and_read_only_travel_with_the_pickle(dev, peer):
 def test_a_pickle_that_is_never_loaded_pins_memory_only_for_a_while(dev, monkeypatch):
     monkeypatch.setenv("XIPC_PICKLE_TTL", "0.05")
     buffer = filled(dev, b"kept")
-    block, pickles = (
-        weakref.ref(buffer._storage.block),
-        [ForkingPickler.dumps(buffer) for _ in "12"],
-    )
+    block = weakref.ref(buffer._storage.block)
+    pickles = [ForkingPickler.dumps(buffer) for _ in "12"]
     time.sleep(4 * MOMENT)
     assert pickle.loads(pickles[0]).read() == b"kept"  # its sender still has it
     buffer.close()

@@ -84,10 +84,8 @@ def outputs_of_shared(class_name):
 
 
 def save_and_run(class_name, kind, settings, folder):
-    cls, config = (
-        getattr(transformers, class_name),
-        transformers.AutoConfig.for_model(kind, **settings),
-    )
+    cls = getattr(transformers, class_name)
+    config = transformers.AutoConfig.for_model(kind, **settings)
     getattr(cls, "from_config", cls)(config).save_pretrained(folder)
     return outputs(cls.from_pretrained(folder).cuda())
 
@@ -225,7 +223,5 @@ def test_only_the_served_files_of_one_commit_are_downloaded(tmp_path, monkeypatc
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert checkpoint.resolve("some/model", "v2") == snapshot
     assert asked[0] == "v2" and set(asked[1:]) == {"abc123"}
-    assert set(files) - {path.name for path in snapshot.iterdir()} == {
-        "consolidated.safetensors",
-        "x.bin",
-    }
+    left_out = set(files) - {path.name for path in snapshot.iterdir()}
+    assert left_out == {"consolidated.safetensors", "x.bin"}

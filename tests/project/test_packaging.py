@@ -51,16 +51,8 @@ def source(tmp_path):
     shutil.copytree(ROOT, copy, ignore=litter)
     run("git", "init", "-q", cwd=copy)
     run("git", "add", ".", cwd=copy)
-    run(
-        "git",
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@test.invalid",
-        "commit",
-        "-qmx",
-        cwd=copy,
-    )
+    author = ["-c", "user.name=test", "-c", "user.email=test@test.invalid"]
+    run("git", *author, "commit", "-qmx", cwd=copy)
     return copy
 
 
@@ -82,9 +74,8 @@ def test_wheels_from_a_git_url_add_and_remove_backends(tmp_path, source, pytestc
             metadata = archive.read(next(name for name in files if name.endswith("/METADATA")))
         assert {name.split("/")[0].split("-")[0].removesuffix(".py") for name in files} == {package}
         assert not [name for name in files if re.search(r"\.c$|/lib.*\.so", name)]
-        assert package != "xipc" or {"xipc/backend/packing.cu", "xipc/backend/casts.cuh"} <= set(
-            files
-        )
+        if package == "xipc":
+            assert {"xipc/backend/packing.cu", "xipc/backend/casts.cuh"} <= set(files)
         assert str(tmp_path).encode() not in metadata
 
     venv.pip("install", f"{built.pop('xipc')}[contract]", "pytest-xdist")

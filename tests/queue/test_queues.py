@@ -292,10 +292,8 @@ def interrupt_every_step(dev, name):
 
     gc.disable()
     for step in itertools.count():
-        got, request = (
-            [],
-            q.request(source, 7, **on) if name in ("get", "serve", "result") else None,
-        )
+        got = []
+        request = q.request(source, 7, **on) if name in ("get", "serve", "result") else None
         if name == "result":
             serve()
         eventually(lambda: stream.done, "all is written")

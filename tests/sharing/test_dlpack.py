@@ -26,20 +26,15 @@ def test_both_kinds_of_capsule_are_given(dev):
     assert '"dltensor"' in repr(array.__dlpack__())
     assert '"dltensor_versioned"' in repr(array.__dlpack__(max_version=(1, 0)))
     for source in (array, Unversioned(array)):
-        assert (
-            np.from_dlpack(source).ctypes.data == torch.from_dlpack(source).data_ptr() == array.ptr
-        )
+        assert np.from_dlpack(source).ctypes.data == array.ptr
+        assert torch.from_dlpack(source).data_ptr() == array.ptr
 
 
 def test_a_view_has_numpys_meaning(dev):
     data = bytes(range(96))
     array = filled(dev, data).view((3, 2), np.int16, offset=40, strides=(-16, 6))
-    assert (array.shape, array.dtype, array.strides, array.nbytes) == (
-        (3, 2),
-        "int16",
-        (-16, 6),
-        12,
-    )
+    assert (array.shape, array.strides) == ((3, 2), (-16, 6))
+    assert (array.dtype, array.nbytes) == ("int16", 12)
     assert (np.asarray(array) == np.ndarray((3, 2), np.int16, data, 40, (-16, 6))).all()
 
 

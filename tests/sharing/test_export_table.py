@@ -140,11 +140,8 @@ def test_a_tree_of_tensors_crosses_in_c_while_its_exporter_is_stopped(pair):
     with pair.owner.stopped():
         found = pair.take(handle)
     tail, again, *plain = found["rest"]
-    assert [pair.read(t) for t in (found["a"], tail, again)] == [
-        DATA[8:24],
-        DATA[4000:],
-        DATA[8:24],
-    ]
+    assert pair.read(found["a"]) == pair.read(again) == DATA[8:24]
+    assert pair.read(tail) == DATA[4000:]
     assert plain == [1 << 70, "text"]
     assert pair.user.run(address, again) == pair.user.run(address, pair.anchor) + 8
     del found, again

@@ -18,10 +18,8 @@ def consume(dev, handle, route, ready):
         take = {"torch-dlpack": torch.from_dlpack}.get(
             route, lambda a: torch.as_tensor(a, device="cuda")
         )
-        stream, warm = (
-            torch.cuda.stream(torch.cuda.Stream()),
-            torch.zeros(7, dtype=torch.uint8).cuda(),
-        )
+        stream = torch.cuda.stream(torch.cuda.Stream())
+        warm = torch.zeros(7, dtype=torch.uint8).cuda()
     else:
         import cupy
 

@@ -386,11 +386,9 @@ def test_real_sigints_in_a_send_loop_repeat_and_damage_nothing(start, interrupts
 def test_real_sigints_in_a_receive_loop_repeat_and_damage_nothing(start, interrupts):
     victim, other = start(), start()
     for way, own_stream in itertools.product(RECEIVES, (False, True)):
-        tx, rx, stop = (
-            other.dev.sender("ring", SLOT),
-            victim.dev.receiver("ring"),
-            other.dev.signal(),
-        )
+        tx = other.dev.sender("ring", SLOT)
+        rx = victim.dev.receiver("ring")
+        stop = other.dev.signal()
         ours, theirs = victim.run(Ends, victim.dev, own_stream), other.run(Ends, other.dev, False)
         our_stop = victim.dev.import_(other.dev.export(stop))
         other.begin(send_until, theirs, tx, counterpart(way), stop)

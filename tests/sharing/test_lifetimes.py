@@ -222,9 +222,8 @@ def test_imports_that_time_out_on_a_stopped_exporter_leave_one_thread(dev, peer)
     for _ in range(4):
         with pytest.raises(xipc.WaitTimeoutError):
             dev.import_(handle, timeout=0)
-    assert [thread.name for thread in set(threading.enumerate()) - before].count(
-        "xipc-discard"
-    ) == 1
+    started = [thread.name for thread in set(threading.enumerate()) - before]
+    assert started.count("xipc-discard") == 1
     peer.resume()
     assert dev.import_(handle) == 1
 

@@ -72,12 +72,8 @@ def test_memory_goes_by_the_drivers_handle(spawn, hand_over, backend, kind):
     owner, user = (spawn(backend, **standins.hip("7.2")) for _ in "12")
     buffer = owner.run(filled, owner.dev, b"0123456789", kind)
     handle = owner.dev.export_native(buffer[3:7])
-    assert (handle.kind, handle.offset, handle.nbytes, handle.device) == (
-        kind,
-        3,
-        4,
-        owner.dev.uuid,
-    )
+    assert (handle.kind, handle.device) == (kind, owner.dev.uuid)
+    assert (handle.offset, handle.nbytes) == (3, 4)
     with pytest.raises(xipc.InvalidHandleError, match="claims"):
         hand_over(owner, user, handle, nbytes=1 << 30)
     imported = hand_over(owner, user, handle)
@@ -99,10 +95,8 @@ def test_an_event_goes_by_the_drivers_handle(spawn, hand_over):
     owner, user = (spawn("cuda") for _ in "12")
     event, (stream, gate) = owner.dev.event(), owner.run(held_stream, owner.dev)
     event.record(stream)
-    imported, their_stream = (
-        hand_over(owner, user, owner.dev.export_native(event)),
-        user.dev.stream(),
-    )
+    imported = hand_over(owner, user, owner.dev.export_native(event))
+    their_stream = user.dev.stream()
     imported.wait_on(their_stream)
     with pytest.raises(xipc.WaitTimeoutError):
         imported.wait(0.1)

@@ -147,10 +147,8 @@ def test_threads_may_give_back_slots_at_once(dev, pool, monkeypatch, other):
     tx, rx = dev.sender("frames", 8, slots=2), dev.receiver("frames")
     assert [tx.send(None), tx.send(None)] == [1, 2]
     first, second = rx.recv(stream=(stream := dev.stream())), rx.recv(stream=stream)
-    entered, rx_done = (
-        slow_once(monkeypatch, dev._context.driver, "write_value"),
-        rx._ring_end._done,
-    )
+    entered = slow_once(monkeypatch, dev._context.driver, "write_value")
+    rx_done = rx._ring_end._done
     releasing = pool.submit(first.release if other == "release" else rx.close)
     assert entered.wait(30)
     second.release()

@@ -134,11 +134,9 @@ def test_a_slot_is_reused_only_after_the_slowest_receivers_work(
 
 
 def test_messages_may_be_released_in_any_order(dev: Device, peer: Peer) -> None:
-    tx, rx, (frame,) = (
-        dev.sender("frames", FRAME, slots=2),
-        peer.dev.receiver("frames"),
-        frames(dev, 1),
-    )
+    tx = dev.sender("frames", FRAME, slots=2)
+    rx = peer.dev.receiver("frames")
+    (frame,) = frames(dev, 1)
     tx.send(frame)
     tx.send(frame)
     first, second = rx.recv(), rx.recv()
@@ -263,11 +261,9 @@ def test_a_dead_receiver_frees_its_slots(
 
 
 def test_disconnect_ends_the_back_pressure_of_a_stopped_receiver(dev: Device, peer: Peer) -> None:
-    tx, rx, (frame,) = (
-        dev.sender("frames", FRAME, slots=1),
-        peer.dev.receiver("frames"),
-        frames(dev, 1),
-    )
+    tx = dev.sender("frames", FRAME, slots=1)
+    rx = peer.dev.receiver("frames")
+    (frame,) = frames(dev, 1)
     tx.send(frame)
     message = rx.recv()
     peer.stop()

@@ -93,12 +93,10 @@ def test_the_senders_stream_goes_on_only_when_receivers_have_finished(
     dev: Device, peer: Peer
 ) -> None:
     tx, rx = dev.sender("weights", SLOT), peer.dev.receiver("weights")
-    source, newer, stream, gate = (
-        filled(dev, b"old"),
-        filled(dev, b"new"),
-        dev.stream(),
-        dev.signal(),
-    )
+    source = filled(dev, b"old")
+    newer = filled(dev, b"new")
+    stream = dev.stream()
+    gate = dev.signal()
     peer.begin(slowly, peer.dev, rx, peer.dev.import_(dev.export(gate, readonly=False)))
     tx.send_all({"w": source}, direct=True, stream=stream, timeout=WAIT)
     dev.copy(source, newer, stream)

@@ -188,10 +188,8 @@ def test_views_last_for_their_block_and_only_their_reader_is_waited_for(
         publish(dev, pub, 9, timeout=MOMENT)
     for number, (_, snapshot) in zip((1, 7), lent, strict=True):
         assert (snapshot.version, snapshot.meta) == (number, {"n": number})
-        assert (peer.run(number_lent, peer.dev, snapshot), snapshot.weights["a"].readonly) == (
-            number,
-            True,
-        )
+        assert peer.run(number_lent, peer.dev, snapshot) == number
+        assert snapshot.weights["a"].readonly is True
     sub.close()
     peer.run(give_back, lent[0][0])
     assert (publish(dev, pub, 9, timeout=WAIT), pub.subscribers) == (9, [])

@@ -114,11 +114,9 @@ def load(dev: Device, rx: xipc.Receiver, at_most: int) -> tuple[Any, list[tuple[
 
 
 def test_a_loader_iterates_over_the_named_views_and_may_stop_early(dev: Device, peer: Peer) -> None:
-    tx, rx, arrays = (
-        dev.sender("weights", SLOT, slots=2),
-        peer.dev.receiver("weights"),
-        model(dev, 1),
-    )
+    tx = dev.sender("weights", SLOT, slots=2)
+    rx = peer.dev.receiver("weights")
+    arrays = model(dev, 1)
     with ThreadPoolExecutor(1) as pool:
         sending = [pool.submit(tx.send_all, arrays, n, timeout=DEADLINE) for n in (1, 2)]
         expected = list(snapshot(dev, arrays).items())

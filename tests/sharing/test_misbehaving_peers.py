@@ -62,3 +62,14 @@ def test_a_malformed_manifest_is_a_typed_error_and_ends_its_lease(dev, peer, dam
         peer.dev.import_(handle)
     dev.wait_released(handle, timeout=30)
     signal.set(1)
+
+
+@pytest.mark.parametrize("skeleton", [[], [1, 7], [3, [], [[0, 0]]]])
+def test_a_leaf_that_a_framework_refuses_is_reported_although_its_tree_is_damaged(
+    dev, peer, skeleton
+):
+    handle = dev.export(dev.empty(2, "float4_e2m1fn_x2"))
+    with rewrite_export(handle) as (manifest, _):
+        manifest.tree = skeleton
+    with pytest.raises(ValueError, match="cannot import the value: numpy cannot take"):
+        peer.dev.import_(handle, "numpy")

@@ -113,6 +113,9 @@ def _search(node: Skeleton, wanted: list[int]) -> str | None:
 
 def blame(error: Exception, doing: str, skeleton: Skeleton, leaf: int) -> Exception:
     """The same kind of error, saying where in the tree its leaf is."""
-    path = _search(skeleton, [TreeForm.LEAF, leaf])
+    try:
+        path = _search(skeleton, [TreeForm.LEAF, leaf])
+    except (LookupError, TypeError):  # a peer's skeleton is checked only after its leaves
+        path = None
     cls = next((c for c in (TypeError, ValueError) if isinstance(error, c)), type(error))
     return cls(f"cannot {doing} the value{f' at {path}' if path else ''}: {error}")

@@ -31,8 +31,13 @@ MIB = 1 << 20
 
 
 @pytest.fixture
-def pair(spawn):
-    return spawn("cuda"), spawn("cuda")
+def owner(spawn):
+    return spawn("cuda")
+
+
+@pytest.fixture
+def user(spawn):
+    return spawn("cuda")
 
 
 @pytest.fixture
@@ -81,8 +86,7 @@ def foreign(allocator, nbytes, *args):
     return Foreign(call(allocator, nbytes, *args), nbytes)
 
 
-def test_opening_makes_no_context(pair):
-    owner, _ = pair
+def test_opening_makes_no_context(owner):
     assert set(owner.run(list, owner.dev.kinds)) == {*GPU_KINDS, "pinned", "signal", "managed"}
     assert not any(owner.run(contexts))
     assert owner.dev.alloc(8).kind == "virtual"
@@ -118,8 +122,7 @@ def export_each_kind(owner, dev):
     return dev.export([owner.run(filled, dev, b"theirs", kind) for kind in GPU_KINDS])
 
 
-def test_a_fresh_thread_is_left_without_a_context(pair):
-    owner, user = pair
+def test_a_fresh_thread_is_left_without_a_context(owner, user):
     theirs = export_each_kind(owner, owner.dev)
     assert user.run(context_around_everything, user.dev, theirs, False) == (0, 0)
 
@@ -180,8 +183,7 @@ def test_the_host_waits_for_a_hand_off_between_gpus(two_gpus):
     assert user.dev.import_(handle, device=1).device == 1
 
 
-def test_legacy_memory_is_shared_from_an_interior_pointer(pair):
-    owner, user = pair
+def test_legacy_memory_is_shared_from_an_interior_pointer(owner, user):
     whole = owner.run(foreign, "cuMemAlloc", 4096)
     parts = [owner.run(Foreign, whole.ptr + offset, 5) for offset in (512, 1001)]
     for part, data in zip(parts, (b"first", b"other"), strict=True):
@@ -197,8 +199,9 @@ def test_legacy_memory_is_shared_from_an_interior_pointer(pair):
     ("allocator", "argument", "named"),
     [("cuMemAllocAsync", 0, "cudaMallocAsync"), ("cuMemAllocManaged", 1, "managed")],
 )
-def test_unshareable_allocators_are_named_and_can_be_copied(pair, allocator, argument, named):
-    owner, user = pair
+def test_unshareable_allocators_are_named_and_can_be_copied(
+    owner, user, allocator, argument, named
+):
     array = owner.run(foreign, allocator, 4, argument)
     owner.dev.copy(array, owner.run(filled, owner.dev, b"data"))
     assert not owner.dev.inspect(array).exportable
@@ -212,8 +215,7 @@ def imported_pools(dev):
     return len(dev._context.driver._pools._pools)
 
 
-def test_a_pool_is_imported_once_and_goes_when_it_is_empty(pair):
-    owner, user = pair
+def test_a_pool_is_imported_once_and_goes_when_it_is_empty(owner, user):
     handles = [owner.dev.export(owner.dev.alloc(MIB, "pool"), once=True) for _ in range(5)]
     imported = [user.dev.import_(handle) for handle in handles]
     assert user.run(imported_pools, user.dev) == 1
@@ -222,16 +224,14 @@ def test_a_pool_is_imported_once_and_goes_when_it_is_empty(pair):
         eventually(lambda side=side: not side.run(imported_pools, side.dev), "the pool has gone")
 
 
-def test_the_largest_pool_allocation_imports_wherever_it_starts(pair):
-    owner, user = pair
+def test_the_largest_pool_allocation_imports_wherever_it_starts(owner, user):
     limit = owner.dev.kinds["pool"].max_nbytes
     buffers = [owner.dev.alloc(nbytes, "pool") for nbytes in (31 * MIB + 512, limit)]
     buffers[1].write(b"end", limit - 3)
     assert user.dev.import_(owner.dev.export(buffers))[1].read(limit - 3) == b"end"
 
 
-def test_frees_are_put_off_while_a_stream_waits_and_hold_up_no_lease(pair):
-    owner, user = pair
+def test_frees_are_put_off_while_a_stream_waits_and_hold_up_no_lease(owner, user):
     handle = owner.dev.export(owner.dev.alloc(8, "device"), once=True)
     imported, own = user.dev.import_(handle), user.dev.alloc(8, "device")
     ptr, (_stream, gate) = own.ptr, user.run(held_stream, user.dev)
@@ -264,8 +264,7 @@ def drop_during_capture(dev, handle, blocking):
 
 
 @pytest.mark.parametrize("blocking", [False, True])
-def test_dropping_imports_does_not_disturb_a_capture(pair, blocking):
-    owner, user = pair
+def test_dropping_imports_does_not_disturb_a_capture(owner, user, blocking):
     handle = export_each_kind(owner, owner.dev)
     assert user.run(drop_during_capture, user.dev, handle, blocking) == 0
     owner.dev.wait_released(handle, DEADLINE / 2)
@@ -289,8 +288,7 @@ def native_event_is_done(event):
     return event._counter.native.event.done()
 
 
-def test_an_event_carries_the_drivers_ipc_event(pair):
-    owner, user = pair
+def test_an_event_carries_the_drivers_ipc_event(owner, user):
     event, (stream, gate) = owner.dev.event(), owner.run(held_stream, owner.dev)
     theirs = user.dev.import_(owner.dev.export(event))
     event.record(stream)
@@ -310,8 +308,7 @@ def open_in_a_fork(backend):
 
 
 @pytest.mark.parametrize("backend", ["cuda", "auto"])
-def test_a_fork_after_the_gpu_was_used_is_told_to_spawn(pair, backend):
-    owner, _ = pair
+def test_a_fork_after_the_gpu_was_used_is_told_to_spawn(owner, backend):
     buffer = owner.run(filled, owner.dev, b"parent")
     assert owner.run(open_in_a_fork, backend) == 7
     assert buffer.read() == b"parent"
@@ -441,8 +438,7 @@ def test_a_snapshot_is_ahead_of_every_stream_that_was_handed_the_buffer(dev):
     assert dev.import_(handle).read() == b"old"
 
 
-def test_an_empty_pinned_array_arrives_on_the_host(pair):
-    owner, user = pair
+def test_an_empty_pinned_array_arrives_on_the_host(owner, user):
     arrays = [owner.dev.alloc(8, "pinned").view(length, "uint8") for length in (0, 8)]
     imported = user.dev.import_(owner.dev.export(arrays), framework="numpy")
     assert [array.shape for array in imported] == [(0,), (8,)]
@@ -502,8 +498,7 @@ def open_gate(gate):
     ctypes.c_uint64.from_address(gate._host_ptr).value = 1
 
 
-def test_pool_memory_is_freed_only_after_its_importers_free_has_run(pair):
-    owner, user = pair
+def test_pool_memory_is_freed_only_after_its_importers_free_has_run(owner, user):
     buffer = owner.run(filled, owner.dev, b"pooled", "pool")
     imported = user.dev.import_(handle := owner.dev.export(buffer, once=True))
     assert imported.read() == b"pooled"
@@ -526,8 +521,7 @@ def fds_after_a_refused_name(dev):
     return open_files() - before, handle, dev.export(buffers)
 
 
-def test_a_refused_export_closes_the_fds_that_no_other_export_needs(pair):
-    owner, user = pair
+def test_a_refused_export_closes_the_fds_that_no_other_export_needs(owner, user):
     user.dev.export(None, name="taken")
     kept, earlier, later = owner.run(fds_after_a_refused_name, owner.dev)
     assert kept <= 0

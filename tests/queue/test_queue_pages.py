@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import xipc
 from xipc.contract.probes import contents, filled
+from xipc.contract.queues import create_and_join
 
 pytestmark = pytest.mark.asan
 
@@ -36,8 +37,7 @@ def half_done_put(dev, q, carried_out):
 
 @pytest.mark.parametrize("carried_out", range(7))
 def test_a_step_that_its_maker_left_half_done_is_finished_by_the_next(dev, peer, carried_out):
-    q = dev.queue("q", create=True, nbytes=1024)
-    theirs = peer.dev.queue("q")
+    q, theirs = create_and_join(dev, peer.dev, 1024)
     assert len(half_done_put(dev, q, carried_out)) == 6
     item = theirs.get(timeout=0)
     assert (item.meta, peer.run(contents, peer.dev, item.data)) == ("m", b"whole")

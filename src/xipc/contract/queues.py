@@ -10,6 +10,11 @@ from xipc.contract.probes import contents, filled
 KIB = 1024
 
 
+def create_and_join(owner: Any, member: Any, nbytes: int, **options: Any) -> tuple[Any, Any]:
+    """The queue "q", as each of two Devices has it."""
+    return owner.queue("q", create=True, nbytes=nbytes, **options), member.queue("q")
+
+
 def payload(dev: Any, number: int, nbytes: int = KIB) -> Any:
     return filled(dev, bytes([number]) * nbytes)
 

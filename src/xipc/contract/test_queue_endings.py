@@ -13,6 +13,7 @@ from xipc.contract.queues import (
     KIB,
     answer,
     ask,
+    create_and_join,
     is_accounted_for,
     is_empty,
     number_in,
@@ -28,8 +29,7 @@ def test_a_dead_consumers_items_go_to_another_in_order(
     dev: Device, peer: Peer, caplog: pytest.LogCaptureFixture
 ) -> None:
     caplog.set_level(logging.INFO, "xipc")
-    q = dev.queue("q", create=True, nbytes=8 * KIB)
-    theirs = peer.dev.queue("q")
+    q, theirs = create_and_join(dev, peer.dev, 8 * KIB)
     for number in range(5):
         put(dev, q, number)
     held = [theirs.get(timeout=WAIT) for _ in range(3)]
@@ -97,8 +97,7 @@ def test_a_request_is_redone_only_if_its_reply_was_not_finished(dev: Device, pee
 
 
 def test_a_dead_requester_leaves_nothing_behind(dev: Device, peer: Peer) -> None:
-    q = dev.queue("q", create=True, nbytes=4 * KIB, max_items=4)
-    theirs = peer.dev.queue("q")
+    q, theirs = create_and_join(dev, peer.dev, 4 * KIB, max_items=4)
     requests = [ask(peer.dev, theirs, number) for number in range(4)]
     answer(dev, q), answer(dev, q)
     reply, item = requests[0].result(timeout=WAIT), q.get(timeout=WAIT)
@@ -116,8 +115,7 @@ def test_a_dead_requester_leaves_nothing_behind(dev: Device, peer: Peer) -> None
 def test_a_producer_that_was_waiting_for_room_holds_up_nobody(
     dev: Device, peer: Peer, fate: str
 ) -> None:
-    q = dev.queue("q", create=True, nbytes=4 * KIB)
-    theirs = peer.dev.queue("q")
+    q, theirs = create_and_join(dev, peer.dev, 4 * KIB)
     put(dev, q, 1)
     peer.begin(put, peer.dev, theirs, 2, 4 * KIB)
     eventually(lambda: waiters(q), "it waits")
@@ -187,8 +185,7 @@ def test_an_owner_that_has_closed_may_exit_at_once(dev: Device, peer: Peer) -> N
 
 
 def test_a_request_ends_when_its_only_worker_closes_the_queue(dev: Device, peer: Peer) -> None:
-    owned = peer.dev.queue("q", create=True, nbytes=4 * KIB)
-    q = dev.queue("q")
+    owned, q = create_and_join(peer.dev, dev, 4 * KIB)
     taken, waiting = ask(dev, q, 1), ask(dev, q, 2)
     item = owned.get(timeout=WAIT)
     owned.close()

@@ -14,7 +14,16 @@ import xipc
 from xipc import Device
 from xipc.contract.peer import WAIT, Peer
 from xipc.contract.probes import MOMENT, contents, eventually, filled, held_stream, pattern
-from xipc.contract.queues import KIB, is_empty, number_in, payload, put, take, waiters
+from xipc.contract.queues import (
+    KIB,
+    create_and_join,
+    is_empty,
+    number_in,
+    payload,
+    put,
+    take,
+    waiters,
+)
 from xipc.contract.reuse import reused_peer
 
 peer = pytest.fixture(reused_peer)
@@ -43,8 +52,7 @@ def put_trees(dev: Device, sizes: list[int]) -> None:
 
 
 def test_a_reservation_is_put_unless_its_block_raises(dev: Device, peer: Peer) -> None:
-    q = dev.queue("q", create=True, nbytes=KIB)
-    theirs = peer.dev.queue("q")
+    q, theirs = create_and_join(dev, peer.dev, KIB)
     with pytest.raises(KeyError), q.reserve(KIB, "uint8", 1):
         raise KeyError
     with q.reserve((KIB,), "uint8", 2, timeout=WAIT) as out:
@@ -97,8 +105,7 @@ def test_the_owner_takes_no_part(dev: Device, spawn: Any) -> None:
 def test_a_full_queue_makes_put_wait_and_items_are_released_in_any_order(
     dev: Device, peer: Peer
 ) -> None:
-    q = dev.queue("q", create=True, nbytes=3 * KIB)
-    theirs = peer.dev.queue("q")
+    q, theirs = create_and_join(dev, peer.dev, 3 * KIB)
     for number in range(3):
         put(dev, q, number)
     items = [theirs.get(timeout=WAIT) for _ in range(3)]
@@ -151,8 +158,7 @@ def test_small_items_do_not_starve_a_large_one(dev: Device, peer: Peer) -> None:
 
 
 def test_a_large_item_that_waits_holds_up_no_small_ones(dev: Device, peer: Peer) -> None:
-    q = dev.queue("q", create=True, nbytes=8 * KIB)
-    theirs = peer.dev.queue("q")
+    q, theirs = create_and_join(dev, peer.dev, 8 * KIB)
     put(dev, q, 1, 4 * KIB)
     with q.get(timeout=WAIT) as kept:
         put(dev, q, 2, KIB)
@@ -213,8 +219,7 @@ def test_a_dropped_item_lasts_as_long_as_its_arrays(dev: Device) -> None:
 
 
 def test_get_many_waits_for_one_and_takes_what_is_there(dev: Device, peer: Peer) -> None:
-    q = dev.queue("q", create=True, nbytes=8 * KIB)
-    theirs = peer.dev.queue("q")
+    q, theirs = create_and_join(dev, peer.dev, 8 * KIB)
     with pytest.raises(xipc.WaitTimeoutError):
         q.get_many(4, timeout=0)
     for number in range(6):
@@ -248,8 +253,7 @@ def close_soon(q: xipc.Queue) -> None:
 
 
 def test_async_calls_wait_without_blocking_and_can_be_cancelled(dev: Device, peer: Peer) -> None:
-    q = dev.queue("q", create=True, nbytes=KIB)
-    theirs = peer.dev.queue("q")
+    q, theirs = create_and_join(dev, peer.dev, KIB)
 
     async def main() -> None:
         with pytest.raises(TimeoutError):
@@ -290,8 +294,7 @@ def test_closing_wakes_its_other_threads(dev: Device) -> None:
 
 
 def test_stats_count_items_and_name_members(dev: Device, peer: Peer) -> None:
-    q = dev.queue("q", create=True, nbytes=8 * KIB)
-    theirs = peer.dev.queue("q")
+    q, theirs = create_and_join(dev, peer.dev, 8 * KIB)
     for number in range(4):
         put(dev, q, number, 1000)
     peer.run(take, peer.dev, theirs)

@@ -13,6 +13,7 @@ from xipc.contract.queues import (
     KIB,
     answer,
     ask,
+    create_and_join,
     is_accounted_for,
     is_empty,
     number_in,
@@ -28,8 +29,7 @@ peer = pytest.fixture(reused_peer)
 
 
 def test_a_queue_that_is_full_of_requests_still_takes_replies(dev: Device, peer: Peer) -> None:
-    theirs = peer.dev.queue("q", create=True, nbytes=4 * KIB, max_items=4)
-    q = dev.queue("q")
+    theirs, q = create_and_join(peer.dev, dev, 4 * KIB, max_items=4)
     requests = [ask(dev, q, number) for number in range(4)]
     items = [theirs.get(timeout=WAIT) for _ in requests]
     assert not any(request.done() for request in requests)
@@ -50,8 +50,7 @@ def reply_in_place(dev: Device, q: xipc.Queue) -> None:
 
 
 def test_a_reply_can_be_written_in_place(dev: Device, peer: Peer) -> None:
-    q = dev.queue("q", create=True, nbytes=KIB)
-    theirs = peer.dev.queue("q")
+    q, theirs = create_and_join(dev, peer.dev, KIB)
     for number in range(5):
         peer.begin(reply_in_place, peer.dev, theirs)
         assert result(dev, ask(dev, q, number)) == number
@@ -65,8 +64,7 @@ def fail(q: xipc.Queue, error: Exception | None) -> None:
 
 
 def test_a_worker_that_raises_or_gives_no_reply_fails_the_request(dev: Device, peer: Peer) -> None:
-    q = dev.queue("q", create=True, nbytes=4 * KIB)
-    theirs = peer.dev.queue("q")
+    q, theirs = create_and_join(dev, peer.dev, 4 * KIB)
     requests = [ask(dev, q, number) for number in range(4)]
     with pytest.raises(ZeroDivisionError):
         peer.run(fail, theirs, ZeroDivisionError("bad \x1b[2J\nbatch"))
@@ -111,8 +109,7 @@ def time_out(request: xipc.Request) -> None:
 
 @pytest.mark.parametrize("end", [time_out, xipc.Request.cancel, id], ids=["late", "cancel", "drop"])
 def test_a_request_that_is_given_up_frees_its_room(dev: Device, peer: Peer, end: Any) -> None:
-    q = dev.queue("q", create=True, nbytes=KIB, max_items=1)
-    theirs = peer.dev.queue("q")
+    q, theirs = create_and_join(dev, peer.dev, KIB, max_items=1)
     end(ask(dev, q, 1))
     request = ask(dev, q, 2)
     item = theirs.get(timeout=WAIT)
@@ -140,8 +137,7 @@ def test_a_time_out_names_the_worker(dev: Device, peer: Peer) -> None:
 
 
 def test_replies_that_nobody_takes_make_workers_wait(dev: Device, peer: Peer) -> None:
-    q = dev.queue("q", create=True, nbytes=4 * KIB, reply_nbytes=KIB)
-    theirs = peer.dev.queue("q")
+    q, theirs = create_and_join(dev, peer.dev, 4 * KIB, reply_nbytes=KIB)
     requests = [ask(dev, q, number) for number in range(3)]
     peer.run(answer, peer.dev, theirs)
     for number, make_room in ((1, lambda: requests[1].cancel()), (2, lambda: requests[0].cancel())):

@@ -6,6 +6,7 @@ import pytest
 
 import xipc
 from xipc.contract.peer import WAIT
+from xipc.contract.probes import eventually
 
 
 def make_model():
@@ -49,6 +50,8 @@ class Rank:
         alive, gather = weakref.WeakSet(), DTensor.full_tensor
 
         def counted(sharded):
+            # gloo's own thread lets go of a result a moment after the gather has returned.
+            eventually(lambda: not alive, "the last whole tensor is dropped")
             alive.add((whole := gather(sharded)).untyped_storage())
             self.gathers, self.most_alive = self.gathers + 1, max(self.most_alive, len(alive))
             return whole

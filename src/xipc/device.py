@@ -464,8 +464,8 @@ class Device:
             raise TypeError(f"expected a handle or a name, not {type(handle).__name__}")
         usual = framework == "torch" and device is None and stream is None and on_lost is None
         importer = self._importers.get(stem_of(handle)) if usual else None
-        secret = importer and secret_in(handle)
-        if importer and secret and (result := importer.import_(secret, timeout)) is not None:
+        secret = None if importer is None else secret_in(handle)
+        if secret and importer and (result := importer.import_(secret, timeout)) is not None:
             return result
         if on_lost is not None and not callable(on_lost):
             raise TypeError(f"on_lost must be callable, not {type(on_lost).__name__}")

@@ -1,6 +1,7 @@
 """A handle's text: `xipc:PROTOCOL:RELEASE:ADDRESS:`, which is its stem, a secret and a checksum."""
 
 import base64
+import binascii
 import os
 import re
 import struct
@@ -108,7 +109,7 @@ def stem_of(text: str) -> str:
 
 def with_secret(stem: str, secret: bytes) -> Handle:
     text = stem + secret.hex()
-    return Handle(f"{text}{zlib.crc32(text.encode()):08x}")
+    return Handle(text + zlib.crc32(text.encode()).to_bytes(4).hex())
 
 
 def make_handle(address: Address, secret: bytes) -> Handle:
@@ -116,12 +117,16 @@ def make_handle(address: Address, secret: bytes) -> Handle:
 
 
 def secret_in(text: str) -> bytes | None:
-    """`None` unless the text is exactly what `with_secret` gave."""
+    """`None` unless the text ends as `with_secret` ends it. This runs for every import."""
     try:
-        secret = bytes.fromhex(text[-_TAIL_CHARS:-_CHECKSUM_CHARS])
+        if (
+            zlib.crc32(text[:-_CHECKSUM_CHARS].encode()).to_bytes(4).hex()
+            == text[-_CHECKSUM_CHARS:]
+        ):
+            return binascii.a2b_hex(text[-_TAIL_CHARS:-_CHECKSUM_CHARS])
     except ValueError:
-        return None
-    return secret if with_secret(text[:-_TAIL_CHARS], secret) == text else None
+        pass
+    return None
 
 
 def open_handle(text: str) -> tuple[Address, bytes]:

@@ -115,7 +115,7 @@ static void lay_out(PyObject *skeleton, PyObject *ptrs, PyObject *layouts, Tenso
             !as_u64(PyTuple_GetItem(layout, NBYTES_OF), &copy.nbytes))
             break;
         if (copy.nbytes) {
-            copy.dst = tensors->nbytes + -tensors->nbytes % ALIGNMENT;
+            copy.dst = place_after(tensors->nbytes);
             tensors->nbytes = copy.dst + copy.nbytes;
             tensors->copies[tensors->count++] = copy;
         }

@@ -53,7 +53,7 @@ static int place(Packing *self, PyObject *name, PyObject *tensor, PyObject *stor
         return -1;
     if (current != self->stream->given || PyTuple_GetItem(layout, CONTIGUOUS) != Py_True) return 0;
     if (convert(self, layout) < 0) return -1;
-    const uint64_t offset = self->used + -self->used % ALIGNMENT;
+    const uint64_t offset = place_after(self->used);
     /* The most that MessagePack takes for its name and its shape. */
     const uint64_t header_bytes = (uint64_t)(22 + 4 * PyUnicode_GetLength(name) +
                                              9 * PyTuple_Size(PyTuple_GetItem(layout, SHAPE)));

@@ -6,6 +6,9 @@
 
 #define ALIGNMENT 256 /* of each array; every framework takes that as it is */
 
+/* Where an array goes after `used` bytes, as by Python's `place`. */
+static inline uint64_t place_after(uint64_t used) { return used + -used % ALIGNMENT; }
+
 typedef struct {
     uint32_t form;
     uint32_t body, meta; /* their sizes */

@@ -2,7 +2,8 @@
 
 import dataclasses
 import hashlib
-import sys
+import importlib
+import pkgutil
 import tomllib
 import types
 import typing
@@ -17,11 +18,9 @@ from xipc._native import ext
 from xipc.sharing.protocol import handle, transport, tree, version
 from xipc.weights import pages
 
-DIGESTS = {2: "4c42d996afc1bf03"}
+DIGESTS = {2: "ed6933bc44220b89"}
 """Add a line for each new protocol. Change one only while no release has that protocol."""
-SHARING_LAYERS = tuple(
-    f"xipc.{name}." for name in ("sharing", "transfer", "service", "channel", "queue", "weights")
-)
+SHARING_LAYERS = ("sharing", "transfer", "service", "channel", "queue", "weights")
 
 
 def spelled(hint):
@@ -34,9 +33,13 @@ def spelled(hint):
 
 
 def every_message():
-    for name, module in list(sys.modules.items()):
-        for cls in vars(module).values() if name.startswith(SHARING_LAYERS) else ():
-            if isinstance(cls, type) and cls.__module__ == name:
+    for layer in SHARING_LAYERS:
+        for _, name, _ in pkgutil.walk_packages(
+            [str(Path(xipc.__file__).with_name(layer))], f"xipc.{layer}."
+        ):
+            for cls in vars(importlib.import_module(name)).values():
+                if not (isinstance(cls, type) and cls.__module__ == name):
+                    continue
                 if issubclass(cls, msgspec.Struct):
                     yield cls, cls.__struct_config__.tag
                 elif dataclasses.is_dataclass(cls) and name.endswith(".stats"):

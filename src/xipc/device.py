@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overload
 
@@ -808,10 +809,14 @@ class Device:
 
     def _close_all(self) -> None:
         self._shortcut = None
-        for made in still_alive(self._made):
-            if isinstance(made, Queue):  # before its owner, which takes nothing more once closed
-                made.close()
-        self._end_services(cleanly=True)
+        with ExitStack() as last_first:  # one that reports a loss leaves nothing else open
+            last_first.callback(self._close_the_rest)
+            last_first.callback(self._end_services, cleanly=True)
+            for made in still_alive(self._made):
+                if isinstance(made, Queue):  # before its owner, which then takes nothing more
+                    last_first.callback(made.close)
+
+    def _close_the_rest(self) -> None:
         for counter in still_alive(self._shared_counters):
             self._context.reaper.start(counter.abandon())
         server.server_in(self._folder).retire(self)
@@ -820,8 +825,9 @@ class Device:
 
     def _end_services(self, cleanly: bool) -> None:
         """Channels end first: a publisher may wait for seconds for a slow subscriber."""
-        for service in sorted(self._services.copy(), key=lambda each: each.what != "channel"):
-            service.end(cleanly)
+        with ExitStack() as last_first:
+            for service in sorted(self._services.copy(), key=lambda each: each.what == "channel"):
+                last_first.callback(service.end, cleanly)
 
     def _site(self) -> Site:
         return Site(self._folder, self, self._services)

@@ -3,12 +3,23 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from enum import IntEnum
-from typing import Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypedDict, overload
+from typing import (
+    Generic,
+    Literal,
+    NamedTuple,
+    Protocol,
+    Self,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    overload,
+)
 
 from xipc.backend import EntryPoints, NativeCall, Walk
 from xipc.memory.dtypes import DType
 from xipc.memory.frameworks import Framework
 from xipc.memory.layout import Layout
+from xipc.memory.storage import Storage
 from xipc.runtime import lifetime
 from xipc.runtime.context import Context
 from xipc.runtime.hints import AnyArray, Data, Tree
@@ -27,6 +38,7 @@ class _Deadline(Protocol):
 class _File(Protocol):
     def fileno(self) -> int: ...
 
+_T = TypeVar("_T")
 _Timeout: TypeAlias = float | _Deadline | None
 _Check: TypeAlias = Callable[[], object] | None
 _Device: TypeAlias = tuple[int, int]
@@ -36,6 +48,9 @@ _Blocker: TypeAlias = tuple[Cell, int, int]
 def link(**objects: object) -> None:
     """Hand over the Python objects that C calls, as listed in binding.h."""
 
+def spoil_exit_status() -> None:
+    """Have this process exit with status 1 where it would have with 0."""
+
 # constants.c. The header that defines each of these says what it is.
 
 SHARED_LAYOUTS: tuple[int, ...]
@@ -44,6 +59,8 @@ POISON: int
 MAX_WRITERS: int
 CELL_BYTES: int
 STREAM_WORD: int
+PROMISE: int
+HOST_WORD: int
 PER_THREAD: int
 IS_IDLE: int
 IS_BUSY: int
@@ -181,7 +198,12 @@ class Watch:
 
 def store_word(address: int, value: int, /) -> None: ...
 def load_word(address: int, /) -> int: ...
-def sleep_for_any(blockers: list[_Blocker], seconds: float, /) -> None: ...
+def until(
+    step: Callable[[], _T | list[_Blocker]], timeout: _Timeout, awaited: Callable[[], str], /
+) -> _T:
+    """Take the step until it returns something other than blockers."""
+
+def any_met(blockers: list[_Blocker], /) -> bool: ...
 def await_word(address: int, value: int, /) -> None: ...
 
 class Calls:
@@ -394,6 +416,54 @@ class Route:
         reusable: bool,
         /,
     ) -> None: ...
+
+class Lendable:
+    storage: Storage
+    ptr: int
+    nbytes: int
+    def __init__(
+        self,
+        *,
+        storage: Storage,
+        ptr: int,
+        tensor_ptr: int,
+        nbytes: int,
+        device: _Device,
+        on_host: bool,
+    ) -> None: ...
+
+class Holding:
+    memory: Lendable
+    offset: int
+    nbytes: int
+    stream: lifetime.StreamRef
+    others: tuple[lifetime.StreamRef, ...]
+    tokens: int
+    def __init__(
+        self,
+        memory: Lendable,
+        offset: int,
+        nbytes: int,
+        stream: StreamRef,
+        kept: object,
+        in_order: bool = False,
+        /,
+    ) -> None: ...
+    def token(self) -> object: ...
+    def arrays(
+        self,
+        route: Route,
+        layouts: tuple[Layout, ...],
+        offsets: tuple[int, ...],
+        timeout: _Timeout,
+        /,
+    ) -> list[AnyArray]: ...
+    def copy_from(self, ptr: int, nbytes: int, /) -> None: ...
+    def add_stream(self, stream: StreamRef, /) -> None: ...
+    def rejoin(self) -> None: ...
+    def settle(self) -> None: ...
+
+def holdings_at(address: int, /) -> list[Holding]: ...
 
 class MemoryFields(TypedDict):
     """This and `RingFields` exist only for type checkers."""

@@ -17,19 +17,21 @@
 #include "sync/stalls.h"
 
 #include <pthread.h>
+#include <stdio.h>
+#include <unistd.h>
 
 #define TYPES(each)                                                                                \
     each(calls) each(stream) each(cell) each(guard) each(watch) each(timeline) each(retirer)       \
         each(exchange) each(table) each(claim) each(exporter) each(importer) each(bare_lease)      \
             each(turn) each(receiver_row) each(sending) each(reservation) each(receiving)          \
                 each(message) each(item_memory) each(route) each(mapped_region) each(usual)        \
-                    each(board) each(entry)
+                    each(board) each(entry) each(lendable) each(holding) each(token)
 #define DECLARE_TYPE(name) extern TypeDefinition name##_definition;
 TYPES(DECLARE_TYPE)
 
 extern PyMethodDef word_functions[], dlpack_functions[], cpu_copy_functions[], layout_functions[],
     tree_functions[], stall_functions[], host_functions[], import_functions[], meta_functions[],
-    pack_functions[], ring_functions[], queue_functions[];
+    pack_functions[], ring_functions[], queue_functions[], holding_functions[], waiting_functions[];
 
 static PyObject *link_python(PyObject *module, PyObject *args, PyObject *kwargs) {
     PyObject *value;
@@ -42,7 +44,22 @@ static PyObject *link_python(PyObject *module, PyObject *args, PyObject *kwargs)
 
 static void count_fork(void) { forks++; }
 
-static PyMethodDef module_functions[] = {{"link", WITH_KEYWORDS(link_python), NULL}, {0}};
+static void fail_at_exit(int status, void *pid) {
+    if (status || (uintptr_t)pid != (uintptr_t)getpid()) return;
+    fflush(NULL);
+    _exit(1);
+}
+
+/* Python's own handlers cannot change the exit status, and ending there would skip the rest. */
+static PyObject *spoil_exit_status(PyObject *module, PyObject *unused) {
+    return on_exit(fail_at_exit, (void *)(uintptr_t)getpid()) ? PyErr_NoMemory()
+                                                              : Py_NewRef(Py_None);
+}
+
+static PyMethodDef module_functions[] = {
+    {"link", WITH_KEYWORDS(link_python), NULL},
+    {"spoil_exit_status", spoil_exit_status, METH_NOARGS, NULL},
+    {0}};
 
 static int add_type(PyObject *module, const TypeDefinition *given) {
     const PyType_Slot offered[] = {
@@ -71,7 +88,7 @@ static int fill(PyObject *module) {
     PyMethodDef *functions[] = {
         module_functions, word_functions,  dlpack_functions, cpu_copy_functions, layout_functions,
         tree_functions,   stall_functions, host_functions,   import_functions,   meta_functions,
-        pack_functions,   ring_functions,  queue_functions};
+        pack_functions,   ring_functions,  queue_functions,  holding_functions,  waiting_functions};
 #define ADD_TYPE(name)                                                                             \
     if (add_type(module, &name##_definition) < 0) return -1;
     TYPES(ADD_TYPE)

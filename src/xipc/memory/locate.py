@@ -1,13 +1,15 @@
 """Finding the allocation under an array."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xipc._native import ext
 from xipc.backend import Allocation, Kind
 from xipc.memory import dtypes, twins
+from xipc.memory.held import Held
 from xipc.memory.layout import layout_of
-from xipc.memory.storage import CPU
+from xipc.memory.storage import CPU, Storage
 from xipc.memory.views import Reader, View
 from xipc.runtime import fork
 from xipc.runtime.arguments import integer
@@ -55,13 +57,23 @@ def find_storage(view: View, known: Addresses) -> None:
     start, blocks = known.find(low)
     if not blocks:
         return
+    if any(block.recycled for block in blocks) and (holdings := ext.holdings_at(low)):
+        storage, *others = map(Held, holdings)
+        _place(view, storage, start, others)
+        return
     book_imports()
     blocks = [block for block in blocks if high - start <= block.memory.nbytes]
-    storage, view.twins = twins.candidates(blocks, low - start)
-    if storage is not None:
-        view.storage = storage
-        view.offset, view.context = view.ptr - start, storage.context
-        view.readonly = view.readonly or storage.readonly
+    found, candidates = twins.candidates(blocks, low - start)
+    if found is not None:
+        _place(view, found, start, candidates)
+
+
+def _place(
+    view: View, storage: Storage, start: int, others: Sequence[Storage | twins.Twins]
+) -> None:
+    view.storage, view.twins = storage, others
+    view.offset, view.context = view.ptr - start, storage.context
+    view.readonly = view.readonly or storage.readonly
 
 
 def allocation_under(view: View) -> Allocation | None:

@@ -48,7 +48,7 @@ class View:
         self.context, self.stream, self.ptr = stream.context, stream, ptr
         self.layout, self.keeper, self.readonly = layout, keeper, readonly
         self.storage: Storage | None = None
-        self.twins: Sequence[Twins] = ()
+        self.twins: Sequence[Storage | Twins] = ()
         self.offset = 0
         self.pinned_for: Sequence[StreamRef] | None = None
         """If it is pinned, the GPU streams on which a framework may be copying to or from it."""

@@ -1,7 +1,5 @@
 """One member's side of a queue: its memory, and its errors. See _native/core/moves.c."""
 
-import atexit
-import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,9 +21,8 @@ from xipc.queue import pages
 from xipc.queue.arena import Arena
 from xipc.queue.line import Line
 from xipc.queue.welcome import QueueWelcome
-from xipc.runtime import fork
+from xipc.runtime import exiting
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.exiting import Stage, at_exit
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE
 from xipc.sharing.protocol.messages import malformed, printable
@@ -71,7 +68,7 @@ class Board(ext.Board):
             member=self.number,
             lasting=self.lasting,
         )
-        _boards().add(self)
+        exiting.call_before_exit(self)
 
     def reply_arena(self, deadline: Deadline) -> Arena:
         if self.replies is None:
@@ -146,8 +143,9 @@ class Board(ext.Board):
         with suppress(XipcError):
             deadline.poll(finished, "")
 
-    def prepare_for_exit(self, deadline: Deadline) -> None:
+    def prepare_for_exit(self) -> None:
         """Wait for pending writes and dropped items, so that only held items are redelivered."""
+        deadline = Deadline(GRACE)
         if not self.closed:
             self.finish_writing(deadline)
         with suppress(XipcError):
@@ -199,33 +197,3 @@ class Board(ext.Board):
         return RequestFailedError(
             f"{attempts} worker(s) died holding the request, the last of them process {pid}"
         )
-
-
-@fork.per_process
-def _boards() -> weakref.WeakSet[Board]:
-    boards, born = weakref.WeakSet[Board](), fork.generation
-
-    def leave() -> None:
-        deadline = Deadline(GRACE)
-        while born == fork.generation and boards:
-            boards.pop().prepare_for_exit(deadline)
-
-    def at_work() -> list[threading.Thread]:
-        ours = threading.current_thread(), threading.main_thread()
-        return [t for t in threading.enumerate() if not t.daemon and t not in ours]
-
-    def leave_last() -> None:
-        while threads := at_work():
-            threads[0].join()
-        leave()
-
-    def leave_a_child() -> None:
-        """multiprocessing runs this before it joins the child's threads, and may skip atexit."""
-        if at_work() and boards:
-            threading.Thread(target=leave_last, name="xipc-exit", daemon=False).start()
-        else:
-            leave()
-
-    atexit.register(leave)
-    at_exit(leave_a_child, Stage.FINISH_WRITES)
-    return boards

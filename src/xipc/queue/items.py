@@ -14,6 +14,7 @@ from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
 from xipc.runtime.hints import AnyArray, Data, FrameworkName, Tree
+from xipc.service.waiting import until, until_async
 from xipc.sharing.protocol import tree
 
 if TYPE_CHECKING:
@@ -357,7 +358,7 @@ class Request:
         entry, arena, route, deadline = self._begin(framework, timeout, stream)
         try:
             self._awaiting = True
-            waiting.until(partial(entry.collect, route.stream), deadline, self._awaited)
+            until(partial(entry.collect, route.stream), deadline, self._awaited)
             return self._let_go(opened(Reply, self._board, arena, entry, route, deadline))
         except BaseException as error:
             self._undo(entry, isinstance(error, WaitTimeoutError))
@@ -384,7 +385,7 @@ class Request:
         try:
             self._awaiting = True
             await waking.until_callable(route.stream, arena.on_host and bool(framework), deadline)
-            await waiting.until_async(partial(entry.collect, route.stream), deadline, self._awaited)
+            await until_async(partial(entry.collect, route.stream), deadline, self._awaited)
             return self._let_go(opened(Reply, self._board, arena, entry, route, deadline))
         except BaseException as error:
             self._undo(entry, isinstance(error, WaitTimeoutError | CancelledError))

@@ -16,7 +16,7 @@ from xipc.runtime.arguments import integer
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, FrameworkName
 from xipc.service.iteration import Messages
-from xipc.service.waiting import Waitable
+from xipc.service.waiting import Doorbell, Waitable, until, until_async
 from xipc.sharing.protocol.stats import Stats
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Queue(Waitable, Generic[Data]):
         self._board: Board | None = board
         self._owner, self._born = owner, fork.generation
         self._id, self._nbytes, self._max_items = board.id, board.capacities[0], board.max_items
-        self._doorbell: waiting.Doorbell | None = None
+        self._doorbell: Doorbell | None = None
         if owner is not None:
             owner.open_for(self)
 
@@ -243,7 +243,7 @@ class Queue(Waitable, Generic[Data]):
             while item is None:
                 if isinstance(entry := board.take(route.stream), list):
                     awaited = partial(waiting.for_an_item, board)
-                    entry = waiting.until(lambda: board.take(route.stream), deadline, awaited)
+                    entry = until(lambda: board.take(route.stream), deadline, awaited)
                 item = self._open(board, entry, route, deadline)
         except BaseException:
             put_back(entry)
@@ -269,9 +269,7 @@ class Queue(Waitable, Generic[Data]):
         await waking.until_callable(route.stream, board.items.on_host and bool(framework), deadline)
         try:
             while item is None:
-                entry = await waiting.until_async(
-                    lambda: board.take(route.stream), deadline, awaited
-                )
+                entry = await until_async(lambda: board.take(route.stream), deadline, awaited)
                 item = self._open(board, entry, route, deadline)
         except BaseException:
             put_back(entry)
@@ -384,7 +382,7 @@ class Queue(Waitable, Generic[Data]):
         """
         board = self._checked()
         try:
-            waiting.until(partial(board.take, None), Deadline(timeout), str)
+            until(partial(board.take, None), Deadline(timeout), str)
         except WaitTimeoutError:
             return None
         finally:
@@ -447,13 +445,13 @@ class Queue(Waitable, Generic[Data]):
             raise ClosedError("this Queue is closed")
         return board
 
-    def _ringer(self) -> waiting.Doorbell | None:
+    def _ringer(self) -> Doorbell | None:
         fork.check(self._born)
         return None if (board := self._board) is None else self._doorbell_of(board)
 
-    def _doorbell_of(self, board: Board) -> waiting.Doorbell:
+    def _doorbell_of(self, board: Board) -> Doorbell:
         if (doorbell := self._doorbell) is None:
-            made = waiting.Doorbell(board)
+            made = Doorbell(partial(board.take, None))
             doorbell = self._doorbell = self._doorbell or made  # another thread may have come by
         return doorbell
 

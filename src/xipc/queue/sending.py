@@ -11,6 +11,7 @@ from xipc.queue.board import Board
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, Tree
+from xipc.service.waiting import until
 from xipc.transfer import headers
 
 
@@ -30,7 +31,7 @@ def send(
     try:
         if isinstance(wanted := entry.place(False), list):
             awaited = partial(waiting.for_room, board, request is not None)
-            wanted = waiting.until(partial(entry.place, False), deadline, awaited)
+            wanted = until(partial(entry.place, False), deadline, awaited)
         if wanted:
             message.copy_to(arena.ptr + entry.start, deadline)
             entry.publish(message.body, encoded, message.nbytes > 0, asks)
@@ -107,7 +108,7 @@ class Reservation(Generic[Data]):
         entry, deadline = self._begin()
         try:
             if isinstance(entry.place(True), list):
-                waiting.until(partial(entry.place, True), deadline, self._awaited)
+                until(partial(entry.place, True), deadline, self._awaited)
             return self._array_of(entry, deadline)
         except BaseException:
             self._entry = None

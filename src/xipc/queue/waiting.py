@@ -1,43 +1,18 @@
 """Taking a queue's steps until they succeed, and saying whom a time-out waited for."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
-from typing import TypeVar
 
 from xipc._native import ext
-from xipc.backend.errors import XipcError
 from xipc.queue.board import Board
 from xipc.queue.line import Line
 from xipc.queue.pages import OWNER
-from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.waking import Bell, Blocker
 from xipc.runtime.wording import some_of
+from xipc.service.waiting import until_async
 
-_T = TypeVar("_T")
 _MOST_NAMED = 4
-_GLANCE = 0.5  # a peer that is stopped in the middle of a step wakes nobody
-
-
-def until(
-    step: Callable[[], _T | list[Blocker]], deadline: Deadline, awaited: Callable[[], str]
-) -> _T:
-    while isinstance(got := step(), list):
-        if not (left := deadline.left()):
-            raise deadline.error(awaited())
-        ext.sleep_for_any(got, left)
-    return got
-
-
-async def until_async(
-    step: Callable[[], _T | list[Blocker]], deadline: Deadline, awaited: Callable[[], str]
-) -> _T:
-    while isinstance(got := step(), list):
-        if not (left := deadline.left(_GLANCE)):
-            raise deadline.error(awaited())
-        await waking.sleep_for_any(got, left)
-    return got
 
 
 async def until_placed(
@@ -62,29 +37,6 @@ async def until_placed(
         return await until_async(place, deadline, partial(line.words, awaited))
     finally:
         line.turn.release()
-
-
-class Doorbell:
-    """The bell behind a member's file descriptor."""
-
-    def __init__(self, board: Board) -> None:
-        self._board, self.bell = board, Bell()
-        self._watches: list[ext.Watch] = []
-
-    def set_bell(self) -> bool:
-        """Leave the bell readable only if a get has a result or an error; return whether so."""
-        news = True
-        try:
-            self._watches = []
-            self.bell.silence()
-            if isinstance(blockers := self._board.take(None), list):
-                self._watches, news = [self.bell.watch(*blocker) for blocker in blockers], False
-        except XipcError:
-            pass  # the next get raises it
-        finally:
-            if news:
-                self.bell.ring()
-        return news
 
 
 def _named(board: Board, numbers: Iterable[int]) -> str:

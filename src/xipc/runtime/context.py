@@ -58,6 +58,13 @@ class Context:
         return kinds[name]
 
     @cached_property
+    def lasting_kind(self) -> Kind:
+        """For memory that others may hold after this process has gone, or map read-only."""
+        kinds = self.driver.kinds.values()
+        fit = (k for k in kinds if k.exportable and k.outlives_exporter and k.enforces_readonly)
+        return next(fit, self.kind("auto"))
+
+    @cached_property
     def waiting_kind(self) -> Kind | None:
         """A kind of memory that streams can wait on. With none, the caller waits instead."""
         return next((kind for kind in self.driver.kinds.values() if kind.stream_waits), None)

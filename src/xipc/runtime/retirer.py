@@ -32,6 +32,7 @@ class Retirement(weakref.ref[object]):
 class Retirer:
     def __init__(self) -> None:
         self.queue = ext.Retirer()
+        ext.link(retirer=self.queue)
         self.start = self.queue.put
         self._pending: dict[int, Retirement] = {}
         threading.Thread(target=self._run, name="xipc-retirer", daemon=True).start()

@@ -1,11 +1,95 @@
-"""Waiting for any of several receivers, subscribers and queues."""
+"""Taking a step until it succeeds: in a thread, in an event loop, or for several ends at once.
+
+A step never waits. It returns its result, or a list of blockers: see _native/sync/waiting.h.
+"""
 
 import select
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Protocol, TypeVar
 
+from xipc._native import ext
+from xipc.backend.errors import XipcError
+from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.waking import Bell
+from xipc.runtime.waking import Bell, Blocker
+
+_T = TypeVar("_T")
+_GLANCE = 0.5  # a peer that is stopped in the middle of a step wakes nobody
+
+until = ext.until
+
+
+async def until_async(
+    step: Callable[[], _T | list[Blocker]],
+    deadline: Deadline,
+    awaited: Callable[[], str],
+    sleep: Callable[[list[Blocker], float], Awaitable[None]] = waking.sleep_for_any,
+) -> _T:
+    """`sleep` may be a `Doorbell`'s."""
+    while isinstance(got := step(), list):
+        if not (left := deadline.left(_GLANCE)):
+            raise deadline.error(awaited())
+        await sleep(got, left)
+    return got
+
+
+class Doorbell:
+    """The bell behind a file descriptor. `look` is a step that takes nothing.
+
+    An owner that rings the bell itself wakes a loop sooner than the thread for watches does. It
+    does so when it promises a value on the cell `rung_for`, if `ask` has been called since it last
+    did.
+    """
+
+    def __init__(
+        self,
+        look: Callable[[], object],
+        bell: Bell | None = None,
+        rung_for: ext.Cell | None = None,
+        ask: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._look, self._rung_for, self._ask = look, rung_for, ask
+        self.bell = bell or Bell()
+        self._watches: list[ext.Watch] = []
+
+    def set_bell(self) -> bool:
+        """Leave the bell readable only if a step has a result or an error; return whether so."""
+        news = True
+        try:
+            self._watches = []
+            self.bell.silence()
+            watches = self._watch_for_interrupts()
+            self._ask()  # before the look, so that what comes after it rings the bell
+            if isinstance(blockers := self._look(), list):
+                self._watches, news = watches + self._watch(blockers), False
+        except XipcError:
+            pass  # the next step raises it
+        finally:
+            if news:
+                self.bell.ring()
+        return news
+
+    async def sleep(self, blockers: list[Blocker], seconds: float) -> None:
+        """Others share the bell, so it is rung again unless this goes on to sleep."""
+        watches, slept = [], False
+        try:
+            self.bell.silence()
+            watches = self._watch_for_interrupts() + self._watch(blockers)
+            self._ask()
+            if not ext.any_met(blockers):
+                await waking.sleep_on(self.bell, Deadline(seconds))
+                slept = True
+        finally:
+            del watches
+            if not slept:
+                self.bell.ring()
+
+    def _watch_for_interrupts(self) -> list[ext.Watch]:
+        return [self.bell.watch(self._rung_for)] if self._rung_for else []
+
+    def _watch(self, blockers: list[Blocker]) -> list[ext.Watch]:
+        others = (b for b in blockers if b[0] is not self._rung_for or b[2] != ext.PROMISE)
+        return [self.bell.watch(*blocker) for blocker in others]
 
 
 class Ringer(Protocol):

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 
 from xipc._native import ext
+from xipc.memory import private
 from xipc.runtime.block import being_freed
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Awaited, Deadline
@@ -27,6 +28,7 @@ def empty(context: Context, deadline: Deadline) -> None:
     unmapped = [(session.program, session.evict_all()) for session in open_sessions()]
     after_the_retirer()  # imports that were dropped have ended, and their mappings are idle
     adopted().clear()
+    private.give_back_unused()
     for connection in open_connections():
         connection.drop_idle_mappings()
     for program, done in unmapped:

@@ -156,18 +156,12 @@ int tensors_read(MessageMemory *memory, PyObject *skeleton, PyObject *leaves, Py
 int tensors_copy(const Tensors *tensors, uint64_t to, PyObject *retirer) {
     Stream *stream = tensors->route->stream;
     Copy copies[MOST_COPIES];
-    int result = 0, capturing = 0;
     if (!tensors->count) return 0;
     for (size_t i = 0; i < tensors->count; i++) {
         copies[i] = tensors->copies[i];
         copies[i].dst += to;
     }
-    Py_BEGIN_ALLOW_THREADS
-    if (!stream->is_inline) capturing = driver_capturing(stream->calls, stream_handle(stream));
-    if (!capturing)
-        result = driver_copy(stream->calls, stream_handle(stream), copies, tensors->count);
-    Py_END_ALLOW_THREADS
-    if (capturing) return capturing < 0 ? -1 : refuse_capture();
+    const int result = stream_copy(stream, copies, tensors->count);
     return retire_after(retirer, stream, tensors->keepers) < 0 ? -1 : result;
 }
 

@@ -8,6 +8,9 @@
  * been promised; otherwise the polling is only there for kernels and graph replays. */
 #define SPIN 60e-6
 #define SPIN_PROMISED 400e-6
+#define SPIN_WRITTEN                                                                               \
+    2e-3 /* for a stream that has a hand-off to finish: naps would slow each one                   \
+          */
 #define SPIN_ALERTED 250e-6
 #define NAP_SHORTEST 30e-6
 #define NAP_LONGEST 10e-3
@@ -97,28 +100,33 @@ void cell_sleep(Cell *cell, _Atomic uint64_t *word, uint64_t value, double budge
     }
 }
 
-static int any_reached(const AwaitedWord *awaited, size_t count) {
+int any_reached(const AwaitedWord *awaited, size_t count) {
     while (count--)
         if (atomic_load(awaited[count].word) >= awaited[count].value) return 1;
     return 0;
 }
 
 void cell_sleep_for_any(Cell *cell, const AwaitedWord *awaited, size_t count, int polled,
-                        double budget) {
+                        double budget, double waited) {
     SharedCell *shared = cell->shared;
-    for (const double start = now();;) {
+    const double start = now();
+    for (double since = start - waited, spin = polled ? SPIN_WRITTEN : SPIN;;) {
         const uint32_t wakes = atomic_load(&shared->wakes);
-        const double waited = now() - start, left = budget - waited;
+        const double time = now(), left = start + budget - time;
         if (any_reached(awaited, count) || cell_failure(cell) || left <= 0) return;
-        if (waited < (polled ? SPIN_PROMISED : SPIN)) {
+        if (time - since < spin) {
             for (size_t look = 0; look < LOOKS_PER_YIELD; look += count, relax())
                 if (any_reached(awaited, count)) return;
             sched_yield();
             continue;
         }
-        const double span = polled ? cell_nap(waited, 1) : left;
+        const double span = polled ? cell_nap(time - since, 1) : left;
         atomic_fetch_add(&shared->sleepers, 1);
         futex_sleep(&shared->wakes, wakes, span < left ? span : left);
         atomic_fetch_sub(&shared->sleepers, 1);
+        if (!polled && atomic_load(&shared->wakes) != wakes && awaited->word == &shared->promised) {
+            since = now(); /* it was alerted, so the promise is about to come */
+            spin = SPIN_ALERTED;
+        }
     }
 }

@@ -1,6 +1,6 @@
 /* See board.h. */
 #include "queue/board.h"
-#include "sync/cell.h"
+#include "sync/waiting.h"
 
 int as_item_count(PyObject *object, void *out) {
     uint64_t items;
@@ -35,24 +35,14 @@ int board_check_owner(Board *self, int would_wait) {
     return RAISE(self, "refusal", "i", ORPHANED);
 }
 
-static int add_blocker(PyObject *list, Board *self, SharedCell *shared, _Atomic uint64_t *word,
-                       uint64_t value, int written_by) {
-    PyObject *cell = cell_object(self->kept, shared, word);
-    PyObject *triple = cell ? Py_BuildValue("NKi", cell, value, written_by) : NULL;
-    const int result = triple ? PyList_Append(list, triple) : -1;
-    Py_XDECREF(triple);
-    return result;
-}
-
 PyObject *board_blockers(Board *self, SharedCell *cell, _Atomic uint64_t *word, uint64_t seen,
                          const Move *move) {
-    PyObject *list = board_check_owner(self, 1) < 0 ? NULL : PyList_New(0);
-    int result =
-        list ? add_blocker(list, self, cell, word, seen + (seen < UINT64_MAX), HOST_WORD) : -1;
-    for (uint32_t i = 0; !result && i < move->found.awaited; i++)
-        result =
-            add_blocker(list, self, cell, &self->queue.marks[move->awaited[i].record - 1].reached,
-                        move->awaited[i].value, STREAM_WORD);
-    if (result) Py_CLEAR(list);
+    if (board_check_owner(self, 1) < 0) return NULL;
+    PyObject *list =
+        add_blocker(Py_None, self->kept, cell, word, seen + (seen < UINT64_MAX), HOST_WORD);
+    for (uint32_t i = 0; i < move->found.awaited; i++)
+        list = add_blocker(list, self->kept, cell,
+                           &self->queue.marks[move->awaited[i].record - 1].reached,
+                           move->awaited[i].value, STREAM_WORD);
     return list;
 }

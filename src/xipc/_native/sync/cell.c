@@ -147,36 +147,7 @@ static PyObject *await_word(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-/* Sleeping for any of several words. */
-
-#define MOST_WORDS 512
-
-/* (blockers, seconds). The blockers' cells must share one futex. Returns within a SLICE. */
-static PyObject *py_sleep_for_any(PyObject *module, PyObject *args) {
-    AwaitedWord awaited[MOST_WORDS];
-    PyObject *list, *object;
-    Cell *cell = NULL;
-    double seconds;
-    int polled = 0, of;
-    if (!PyArg_ParseTuple(args, "O!d", &PyList_Type, &list, &seconds)) return NULL;
-    const Py_ssize_t count = PyList_Size(list) < MOST_WORDS ? PyList_Size(list) : MOST_WORDS;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        if (!PyArg_ParseTuple(PyList_GetItem(list, i), "O!Ki", cell_type, &object,
-                              &awaited[i].value, &of))
-            return NULL;
-        cell = cell_in(object);
-        awaited[i].word = cell->word;
-        polled |= of == STREAM_WORD;
-    }
-    Py_BEGIN_ALLOW_THREADS
-    if (cell)
-        cell_sleep_for_any(cell, awaited, (size_t)count, polled, seconds < SLICE ? seconds : SLICE);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
-}
-
 PyMethodDef word_functions[] = {
-    {"sleep_for_any", py_sleep_for_any, METH_VARARGS, NULL},
     {"store_word", store_word, METH_VARARGS, NULL},
     {"load_word", load_word, METH_O, NULL},
     {"await_word", await_word, METH_VARARGS, NULL},

@@ -75,6 +75,15 @@ int refuse_capture(void) {
         "channels and queues cannot be used on a stream that is being captured into a graph");
 }
 
+int stream_copy(Stream *stream, const Copy *copies, size_t count) {
+    int result = 0, capturing = 0;
+    Py_BEGIN_ALLOW_THREADS
+    if (!stream->is_inline) capturing = driver_capturing(stream->calls, stream_handle(stream));
+    if (!capturing) result = driver_copy(stream->calls, stream_handle(stream), copies, count);
+    Py_END_ALLOW_THREADS
+    return capturing > 0 ? refuse_capture() : capturing | result;
+}
+
 int write_unless_idle(Stream *stream, uint64_t ptr, uint64_t value, int state) {
     state = write_or_skip(stream, ptr, value, state == MAYBE_IDLE, REFUSE);
     return state == IS_CAPTURING ? refuse_capture() : state;

@@ -63,6 +63,12 @@ class Framework:
         except (RuntimeError, BufferError, TypeError) as error:
             raise self._refusal(array, str(error)) from error
 
+    def take_back(self, array: AnyArray) -> None:
+        """Make a reservation's array let go of its memory, if the framework has a way to.
+
+        Its name stays bound after the `with`. Whatever still reaches the memory then costs a copy.
+        """
+
     def note_written(self, arrays: Sequence[AnyArray]) -> None:
         """Tell the framework that xipc has written `arrays`, not all of which need be its own."""
 

@@ -28,6 +28,7 @@ class Torch(Framework):
         self.plain = module.Tensor, module.nn.Parameter
         self._streams: dict[tuple[Context, int], StreamRef] = {}
         self._latest_stream: tuple[object, Foreign] = None, None
+        self._meta_like: tuple[object, AnyArray] | None = None
         with suppress(TypeError):  # an older PyTorch has no exchange API
             self.exchange = ext.Exchange(
                 getattr(module.Tensor, "__dlpack_c_exchange_api__", None),
@@ -127,6 +128,15 @@ class Torch(Framework):
             raise self._refusal(array, "it has no negative strides")
         if not _has_dtype(layout_in(array).dtype):
             raise self._refusal(array, "it has no such dtype")
+
+    def take_back(self, array: AnyArray) -> None:
+        """It becomes a meta tensor, which ignores writes and refuses reads."""
+        like = self._meta_like
+        if like is None or like[0] != (array.shape, array.dtype):
+            key = array.shape, array.dtype
+            like = self._meta_like = key, self.module.empty(key[0], dtype=key[1], device="meta")
+        with suppress(RuntimeError):  # C++ has a weak reference to it
+            self.module._C._swap_tensor_impl(array, like[1].detach())  # noqa: SLF001
 
     def note_written(self, arrays: Sequence[AnyArray], all_tensors: bool = False) -> None:
         """As after `copy_`, autograd then refuses a backward pass that needs the old values."""

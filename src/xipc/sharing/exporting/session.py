@@ -83,6 +83,10 @@ class Session:
             self._notices.post(messages.encode(messages.Evict(block_id, everything)))
         return lambda: self._gone or block_id not in self._evicting
 
+    def nudge(self) -> None:
+        if self._notices is not None:
+            self._notices.post(messages.encode(messages.Nudge()))
+
     def evict_all(self) -> Callable[[], bool]:
         return self.evict(new_id(), everything=True)
 

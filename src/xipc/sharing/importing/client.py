@@ -77,6 +77,8 @@ class Connection:
         self.table_id = 0
         self.on_lost: dict[object, OnLost] = {}
         """Callbacks by lease. Whoever pops one calls it, so each runs at most once."""
+        self.nudged: set[weakref.WeakMethod[Callable[[], object]]] = set()
+        """What is called, each on a thread of its own, when the exporter sends a `Nudge`."""
         self._asking = threading.RLock()  # knows its owner, so release is safe after Ctrl-C
         self._in_step, self._discarding = True, False
         self._last_used = 0.0
@@ -192,6 +194,13 @@ class Connection:
             if isinstance(notice, messages.Evict):
                 # Go through the retirer: a table lease has ended, but may still hold its mappings.
                 the_reaper().retirer.after({}, partial(self._evict, notice))
+            elif isinstance(notice, messages.Nudge):
+                for ref in self.nudged.copy():
+                    if (call := ref()) is None:
+                        self.nudged.discard(ref)
+                    else:
+                        _in_background("xipc-nudged", call)  # it may import, and so wait
+                    del call
         self._note_loss()
         self.drop_idle_mappings()
         if not self._retired.is_set():

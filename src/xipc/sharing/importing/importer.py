@@ -51,13 +51,17 @@ def import_tree(
     device: int | None = None,
     stream: object = None,
     on_lost: OnLost | None = None,
+    only_to_read: bool = False,
 ) -> Imported:
-    """`target` is a handle or a name of a `what`. `check_open` raises to end a wait for a name."""
+    """`target` is a handle or a name of a `what`. `check_open` raises to end a wait for a name.
+
+    With `only_to_read`, the first region is mapped read-only if its kind can enforce that.
+    """
     maker = None if framework is None else frameworks.named(framework)
     peer = None if device is None else context_of(home.backend, device)
     ordering = Ordering(Reader(home, stream), maker, deadline)
     leases = Leases(home, folder, deadline)
-    mappings = Mappings(leases, peer, what)
+    mappings = Mappings(leases, peer, what, only_to_read)
     rebuilder = Rebuilder(mappings, maker, ordering)
     try:
         if by_handle := meant_as_handle(target):

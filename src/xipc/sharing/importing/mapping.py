@@ -29,8 +29,11 @@ class MappedRegion(NamedTuple):
 class Mappings:
     """`peer` is the device that the user asked for. By default, memory lands on its owner."""
 
-    def __init__(self, leases: Leases, peer: Context | None, what: messages.What) -> None:
+    def __init__(
+        self, leases: Leases, peer: Context | None, what: messages.What, only_to_read: bool = False
+    ) -> None:
         self.leases, self.peer, self._what = leases, peer, what
+        self._only_to_read = only_to_read
         self.regions: list[MappedRegion] = []
         """In the manifest's order."""
         self.fence_pages: list[tuple[messages.Region, Block]] = []
@@ -106,6 +109,9 @@ class Mappings:
             owner = context.info
         else:
             context, owner = self.landing(region.backend, region.device)
+        if self._only_to_read and not self.regions:
+            kind = context.driver.kinds.get(region.kind)
+            readonly = readonly or bool(kind and kind.enforces_readonly)
         return MappedRegion(region, lease.map(region, context, owner, readonly), lease, readonly)
 
     def _borrow(self, manifest: messages.Manifest) -> dict[int, MappedRegion]:

@@ -165,6 +165,10 @@ class Ping(_Row, tag="ping"):
     token: Token
 
 
+class Nudge(_Row, tag="nudge"):
+    """A notice that the pages of a service, of which this process may be a member, have changed."""
+
+
 class Evict(_Row, tag="evict"):
     """As a notice: unmap this region. As a request: it has been unmapped."""
 
@@ -246,7 +250,7 @@ class Listing(_Row, tag="listing"):
 
 
 Request: TypeAlias = Hello | Import | Borrow | Commit | Release | Ping | Evict | List
-Reply: TypeAlias = Grant | Refusal | Ping | Evict | Listing
+Reply: TypeAlias = Grant | Refusal | Ping | Evict | Nudge | Listing
 
 encode = msgspec.msgpack.Encoder().encode
 REQUEST: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)

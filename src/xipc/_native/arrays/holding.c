@@ -1,0 +1,249 @@
+/* See holding.h. */
+#include "arrays/holding.h"
+#include "arrays/exchange.h"
+#include "core/list.h"
+#include "sync/retirer.h"
+#include "sync/timeline.h"
+
+static Holding *reached; /* those that have tokens */
+
+static PyObject *lendable_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    Lendable *self = (Lendable *)PyType_GenericAlloc(type, 0);
+    PyObject *storage;
+    int on_host;
+    if (!self) return NULL;
+    if (!PyArg_ParseTupleAndKeywords(
+            args, kwargs, "OO&O&O&O&p",
+            KEYWORDS("storage", "ptr", "tensor_ptr", "nbytes", "device", "on_host"), &storage,
+            as_u64, &self->ptr, as_u64, &self->tensor_ptr, as_u64, &self->nbytes, as_place,
+            &self->place, &on_host)) {
+        Py_DECREF(OBJECT(self));
+        return NULL;
+    }
+    self->storage = Py_NewRef(storage);
+    self->on_host = (char)on_host;
+    return OBJECT(self);
+}
+
+static void lendable_dealloc(Lendable *self) {
+    Py_XDECREF(self->storage);
+    free_instance(OBJECT(self));
+}
+
+static PyMemberDef lendable_members[] = {FIELD(Lendable, storage, T_OBJECT_EX),
+                                         FIELD(Lendable, ptr, T_ULONGLONG),
+                                         FIELD(Lendable, nbytes, T_ULONGLONG),
+                                         {0}};
+
+DEFINE_TYPE(lendable, Lendable, .name = IN_EXT("Lendable"), .new = lendable_new,
+            .dealloc = lendable_dealloc, .members = lendable_members);
+
+typedef struct {
+    PyObject_HEAD
+    Holding *holding;
+} Token;
+
+static void token_dealloc(Token *self) {
+    Holding *holding = self->holding;
+    if (!--holding->tokens) {
+        LINK_OUT(holding);
+        if (holding->unreached && holding->born == forks) holding->unreached(holding);
+    }
+    Py_DECREF(OBJECT(holding));
+    free_instance(OBJECT(self));
+}
+
+DEFINE_TYPE(token, Token, .name = IN_EXT("Token"), .dealloc = token_dealloc);
+
+static PyObject *py_token(PyObject *object, PyObject *unused) {
+    Holding *self = (Holding *)object;
+    Token *token = (Token *)PyType_GenericAlloc(token_type, 0);
+    if (!token) return NULL;
+    token->holding = (Holding *)Py_NewRef(object);
+    if (!self->tokens++) LINK_IN(&reached, self);
+    return OBJECT(token);
+}
+
+Holding *holding_new(Lendable *memory, uint64_t offset, uint64_t nbytes, Stream *stream,
+                     PyObject *kept) {
+    if (offset > memory->nbytes || nbytes > memory->nbytes - offset) {
+        MALFORMED("a message that lies outside its memory");
+        return NULL;
+    }
+    Holding *self = (Holding *)PyType_GenericAlloc(holding_type, 0);
+    if (!self) return NULL;
+    self->memory = (Lendable *)Py_NewRef(OBJECT(memory));
+    self->offset = offset;
+    self->nbytes = nbytes;
+    self->stream = (Stream *)Py_NewRef(OBJECT(stream));
+    self->kept = Py_XNewRef(kept);
+    self->born = forks;
+    return self;
+}
+
+void holding_settle(Holding *self) { Py_CLEAR(self->kept); }
+
+/* Each stream's item holds both `kept` and the mapping, so the last to be through drops them. */
+static void retire(Holding *self) {
+    const int own = !self->in_order && !self->stream->is_inline;
+    if (!own && !self->others) return;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyObject *both = PyTuple_Pack(2, self->kept, self->memory);
+    if (!both) Py_INCREF(self->kept); /* a leak is safer than reusing what a stream still reads */
+    if (both && own) retire_after(linked.retirer, self->stream, both);
+    for (Py_ssize_t i = 0; both && self->others && i < PyList_Size(self->others); i++)
+        retire_after(linked.retirer, (Stream *)PyList_GetItem(self->others, i), both);
+    Py_XDECREF(both);
+    PyErr_Restore(type, error, traceback);
+}
+
+static void holding_dealloc(Holding *self) {
+    if (self->kept && self->born == forks) retire(self);
+    RELEASE(self->kept, self->others, self->stream, self->memory);
+    free_instance(OBJECT(self));
+}
+
+PyObject *holding_tensors(Holding *self, const Route *route, PyObject *layouts, PyObject *offsets) {
+    const Lendable *memory = self->memory;
+    if (route->exchange == Py_None || (memory->on_host && !route->stream->is_inline))
+        Py_RETURN_NONE;
+    const Py_ssize_t count = PyTuple_Size(layouts);
+    PyObject *token = count < 0 ? NULL : py_token(OBJECT(self), NULL);
+    PyObject *tensors = token ? PyList_New(count) : NULL;
+    for (Py_ssize_t i = 0; tensors && tensors != Py_None && i < count; i++) {
+        PyObject *offset = PyTuple_GetItem(offsets, i), *tensor = NULL;
+        uint64_t within;
+        if (offset && as_u64(offset, &within))
+            tensor =
+                exchange_make(route->exchange, token, memory->tensor_ptr + self->offset + within,
+                              memory->place, PyTuple_GetItem(layouts, i));
+        if (tensor && tensor != Py_None) PyList_SetItem(tensors, i, tensor);
+        else REPLACE(tensors, tensor);
+    }
+    Py_XDECREF(token);
+    return tensors;
+}
+
+PyObject *holding_arrays(Holding *self, const Route *route, PyObject *layouts, PyObject *offsets,
+                         const Deadline *deadline) {
+    PyObject *arrays = holding_tensors(self, route, layouts, offsets);
+    if (arrays != Py_None) return arrays;
+    Py_DECREF(arrays);
+    PyObject *limit = deadline_object(deadline);
+    arrays = limit ? PyObject_CallFunctionObjArgs(linked.held_arrays, self, route->maker, layouts,
+                                                  offsets, limit, NULL)
+                   : NULL;
+    Py_XDECREF(limit);
+    if (arrays && !expect_type(arrays, &PyList_Type)) Py_CLEAR(arrays);
+    return arrays;
+}
+
+int holding_copy_from(Holding *self, uint64_t ptr, uint64_t nbytes) {
+    const Copy copy = {self->memory->ptr + self->offset, ptr, nbytes};
+    if (nbytes > self->nbytes) return fail(PyExc_ValueError, "the copy does not fit");
+    return nbytes ? stream_copy(self->stream, &copy, 1) : 0;
+}
+
+int holding_rejoin(Holding *self) {
+    while (self->others && PyList_Size(self->others)) {
+        PyObject *first = PyList_GetSlice(self->others, 0, 1);
+        const int result = discard(
+            first ? PyObject_CallFunctionObjArgs(linked.follow, self->stream, first, NULL) : NULL);
+        Py_XDECREF(first);
+        /* It is forgotten only now, so that an interrupted call can be made again. */
+        if (result < 0 || PyList_SetSlice(self->others, 0, 1, NULL) < 0) return -1;
+    }
+    return 0;
+}
+
+/* (memory, offset, nbytes, stream, kept, in_order=False) */
+static PyObject *py_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *memory, *stream, *kept;
+    uint64_t offset, nbytes;
+    int in_order = 0;
+    if (!PyArg_ParseTuple(args, "O!O&O&O!O|p", lendable_type, &memory, as_u64, &offset, as_u64,
+                          &nbytes, stream_type, &stream, &kept, &in_order))
+        return NULL;
+    Holding *self = holding_new((Lendable *)memory, offset, nbytes, (Stream *)stream, kept);
+    if (self) self->in_order = (char)in_order;
+    return OBJECT(self);
+}
+
+/* (route, layouts, offsets, timeout) */
+static PyObject *py_arrays(Holding *self, PyObject *const *args, Py_ssize_t count) {
+    Deadline deadline;
+    if (!expect_arguments(count, 4) || !expect_type(args[0], route_type) ||
+        deadline_from(args[3], &deadline) < 0)
+        return NULL;
+    return holding_arrays(self, (Route *)args[0], args[1], args[2], &deadline);
+}
+
+/* (ptr, nbytes) */
+static PyObject *py_copy_from(Holding *self, PyObject *const *args, Py_ssize_t count) {
+    uint64_t ptr, nbytes;
+    if (!expect_arguments(count, 2) || !as_u64(args[0], &ptr) || !as_u64(args[1], &nbytes) ||
+        holding_copy_from(self, ptr, nbytes) < 0)
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_add_stream(PyObject *object, PyObject *stream) {
+    Holding *self = (Holding *)object;
+    if (!expect_type(stream, stream_type)) return NULL;
+    int known = ((Stream *)stream)->is_inline || same_stream(self->stream, (Stream *)stream);
+    for (Py_ssize_t i = 0; !known && self->others && i < PyList_Size(self->others); i++)
+        known = same_stream((Stream *)PyList_GetItem(self->others, i), (Stream *)stream);
+    if (!known && !self->others && !(self->others = PyList_New(0))) return NULL;
+    return !known && PyList_Append(self->others, stream) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *py_others(PyObject *self, void *unused) {
+    PyObject *others = ((Holding *)self)->others;
+    return others ? PyList_AsTuple(others) : PyTuple_New(0);
+}
+
+static PyObject *py_rejoin(PyObject *self, PyObject *unused) {
+    return holding_rejoin((Holding *)self) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *py_settle(PyObject *self, PyObject *unused) {
+    holding_settle((Holding *)self);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef holding_methods[] = {
+    {"token", py_token, METH_NOARGS, NULL},
+    {"arrays", FAST(py_arrays), NULL},
+    {"copy_from", FAST(py_copy_from), NULL},
+    {"add_stream", py_add_stream, METH_O, NULL},
+    {"rejoin", py_rejoin, METH_NOARGS, NULL},
+    {"settle", py_settle, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyMemberDef holding_members[] = {
+    FIELD(Holding, memory, T_OBJECT_EX), FIELD(Holding, offset, T_ULONGLONG),
+    FIELD(Holding, nbytes, T_ULONGLONG), FIELD(Holding, stream, T_OBJECT_EX),
+    FIELD(Holding, tokens, T_PYSSIZET),  {0},
+};
+
+static PyGetSetDef holding_properties[] = {{"others", py_others, NULL, NULL, NULL}, {0}};
+
+DEFINE_TYPE(holding, Holding, .name = IN_EXT("Holding"), .new = py_new, .dealloc = holding_dealloc,
+            .methods = holding_methods, .members = holding_members,
+            .properties = holding_properties);
+
+/* The holdings whose arrays can reach an address. Two readers of one message may each have one. */
+static PyObject *holdings_at(PyObject *module, PyObject *argument) {
+    uint64_t address;
+    PyObject *found = as_u64(argument, &address) ? PyList_New(0) : NULL;
+    for (Holding *each = reached; found && each; each = each->next)
+        if (each->born == forks &&
+            address - (each->memory->tensor_ptr + each->offset) < each->nbytes &&
+            PyList_Append(found, OBJECT(each)) < 0)
+            Py_CLEAR(found);
+    return found;
+}
+
+PyMethodDef holding_functions[] = {{"holdings_at", holdings_at, METH_O, NULL}, {0}};

@@ -40,6 +40,7 @@ class View:
         "storage",
         "stream",
         "twins",
+        "within",
     )
 
     def __init__(
@@ -52,6 +53,8 @@ class View:
         self.offset = 0
         self.pinned_for: Sequence[StreamRef] | None = None
         """If it is pinned, the GPU streams on which a framework may be copying to or from it."""
+        self.within: int | None = None
+        """For a CPU tensor, its offset in bytes in `keeper`, a storage that PyTorch may move."""
 
     @property
     def in_host_memory(self) -> bool:
@@ -157,7 +160,11 @@ class Reader:
         ptr, device, layout, keeper, readonly = framework.describe(array, self.home)
         stream = self._streams.get((framework, device)) or self._stream_at(device, framework)
         view = View(stream, ptr, layout, keeper, readonly)
-        return self._follow_if_pinned(view, array) if device[0] in dlpack.HOST_TYPES else view
+        if device[0] not in dlpack.HOST_TYPES:
+            return view
+        if framework.has_storages:
+            view.within = array.storage_offset() * array.element_size()
+        return self._follow_if_pinned(view, array)
 
     def _dlpack(self, array: AnyArray, framework: None) -> View:
         ref = self._stream_at(dlpack.device_of(array))

@@ -1,7 +1,7 @@
 """Moving runs of arrays' bytes into and out of shared memory, whatever their strides and types."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.entry_points import set_launch
 from xipc.runtime.lifetime import StreamRef, follow, others_among
+from xipc.transfer.movable import Movable, Storages
 
 
 class Run(NamedTuple):
@@ -100,7 +101,10 @@ class Moves:
     """The copies for some runs, planned once and reusable at any base aligned to 256 bytes."""
 
     def __init__(self, context: Context, runs: Sequence[Run], inward: bool, batches: bool) -> None:
-        self._inward, self.holds_the_caller = inward, False
+        self._inward, self._batches, self.holds_the_caller = inward, batches, False
+        movable = [run.view for run in runs if run.view.within is not None]
+        self._movable = Movable(movable) if movable else None
+        self._runs = runs if movable else ()
         self._singles: list[tuple[bool, Move]] = []
         moves = []
         for run in runs:
@@ -114,10 +118,23 @@ class Moves:
             self.holds_the_caller |= bool(move[3]) or _holds_the_caller(view, context, batches)
         self._batch = context.driver.batch_move(moves) if moves else None
 
-    def enqueue(self, stream: StreamRef, base: int, deadline: Deadline) -> None:
+    def enqueue(
+        self,
+        stream: StreamRef,
+        base: int,
+        deadline: Deadline,
+        storages: Callable[[], Storages] = dict,
+    ) -> None:
+        """For the views of a `Reading`, pass its `storages`."""
         must_finish = self.holds_the_caller and not stream.inline
         if must_finish:  # first, since these copies can be neither interrupted nor left running
             stream.synchronize(deadline)
+        if self._movable is not None and (moved := self._movable.moved(storages)):
+            runs = [run._replace(view=moved.get(run.view, run.view)) for run in self._runs]
+            Moves(stream.context, runs, self._inward, self._batches).enqueue(
+                stream, base, deadline, storages
+            )
+            return
         to, of = (base, 0) if self._inward else (0, base)
         shared_on_cpu = stream.context.dlpack_device == CPU
         for on_cpu, (dst, src, nbytes, walk) in self._singles:

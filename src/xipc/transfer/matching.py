@@ -55,14 +55,14 @@ class Matcher:
             raise TypeError(f"select must be callable, not {type(select).__name__}")
         if targets.named.readonly is not None:
             raise ValueError(f"cannot receive into {targets.named.readonly!r}: it is read-only")
-        self._targets, self.select, self._theirs = targets, select, theirs
+        self.targets, self.select, self._theirs = targets, select, theirs
         self._cast, self._strict = cast, strict
         self.options = object() if select else (cast, strict)
         """The key for cached plans. With `select` it equals no other, as that may choose anew."""
 
     def match(self, coming: Sequence[Coming]) -> Matches:
         """Of targets that are tied, the last to come is written, as by `load_state_dict`."""
-        views, takes, written = self._targets.named.views, list[Take](), dict[Hashable, int]()
+        views, takes, written = self.targets.named.views, list[Take](), dict[Hashable, int]()
         for each in coming:
             if (view := views.get(each.name)) is None:
                 continue
@@ -85,7 +85,7 @@ class Matcher:
 
     def left(self, matches: Sequence[Matches]) -> tuple[list[str], list[str]]:
         """Once all has been matched: the targets that get nothing, and what has no target."""
-        named = self._targets.named
+        named = self.targets.named
         got = {take.coming.name for some in matches for take in some.takes}
         unexpected, missing = [name for some in matches for name in some.unexpected], []
         if len(got) < len(named.views):
@@ -107,7 +107,7 @@ class Matcher:
     ) -> dict[str, AnyArray]:
         """What `select` makes of those arrays."""
         assert self.select is not None
-        own = self._targets.arrays
+        own = self.targets.arrays
         framework = frameworks.owning(type(own[0])) if own else None
         arrays = arrays_in(storage, offsets, layouts, framework)
         chosen = self.select(dict(zip(names, arrays, strict=True)))

@@ -13,6 +13,7 @@ from xipc.runtime import collector
 from xipc.runtime.hints import AnyArray, Weights
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 from xipc.transfer.copies import Packer, check_packable
+from xipc.transfer.movable import Storages
 
 _Plan = TypeVar("_Plan")
 
@@ -92,6 +93,10 @@ class NamedArrays:
         """Views that stand for the rest: a stream ordered after these is ordered after all."""
         self.readonly = next((name for name, view in views.items() if view.readonly), None)
         self.sharded = [view for view in self.leaders if type(view) is Sharded]
+        self.movable = {view: n for n, view in enumerate(self.leaders) if view.within is not None}
+        """The views of CPU tensors, and their indexes."""
+        self.storage_offsets: list[int] = []
+        """Of those tensors. The `key` has only their addresses."""
         if key is not None:
             self.leaders = list({view.context: view for view in self.leaders}.values())
             for view in views.values():
@@ -122,6 +127,7 @@ class Reading:
     def __init__(self, named: NamedArrays, arrays: tuple[AnyArray, ...]) -> None:
         self.named, self.arrays = named, arrays
         self._keepers: list[object] | None = None
+        self._storages: Storages | None = None
 
     def hold(self) -> list[object]:
         """What keeps the arrays' memory. Call before any wait: a tensor can get other memory."""
@@ -131,6 +137,13 @@ class Reading:
             else:
                 self._keepers = [v.keeper for v in self.named.leaders if type(v) is not Sharded]
         return self._keepers
+
+    def storages(self) -> Storages:
+        """The CPU tensors' storages, for views that are remembered and so have no `keeper`."""
+        if self._storages is None:
+            held = self.hold()
+            self._storages = {view: held[n] for view, n in self.named.movable.items()}
+        return self._storages
 
     def note_copies_into(self, stream: StreamRef, others: Sequence[StreamRef]) -> None:
         """After copies into the arrays on `stream`, keep their memory and make their users wait."""
@@ -157,7 +170,8 @@ class Recall:
             key = scan, names, len(frameworks.on_a_gpu(reader.home))
             if latest is not None and latest.key == key:
                 streams = [view.stream for view in latest.leaders]
-                if all(reader.stream(old.context, torch).key == old.key for old in streams):
+                same = all(reader.stream(old.context, torch).key == old.key for old in streams)
+                if same and _storage_offsets(latest, arrays) == latest.storage_offsets:
                     return Reading(latest, arrays)
         with collector.paused_for(len(arrays)):
             pairs = zip(names, arrays, strict=True)
@@ -166,5 +180,10 @@ class Recall:
         if any(v.layout.dtype[0] == _COMPLEX or v.pinned_for is not None for v in views.values()):
             key = None
         named = NamedArrays(views, key)
+        named.storage_offsets = _storage_offsets(named, arrays)
         self._latest = None if key is None else named
         return Reading(named, arrays)
+
+
+def _storage_offsets(named: NamedArrays, arrays: tuple[AnyArray, ...]) -> list[int]:
+    return [arrays[n].storage_offset() for n in named.movable.values()]

@@ -206,7 +206,7 @@ class Publisher:
         base = memory.reserve(stream, plan.nbytes)
         try:
             others = self._packer.order(stream, named.leaders, stream_was_named)
-            plan.moves.enqueue(stream, base, deadline)
+            plan.moves.enqueue(stream, base, deadline, reading.storages)
             for run in plan.gathers:
                 with intake.whole(run.view, stream) as view:
                     if run.nbytes:

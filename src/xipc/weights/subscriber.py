@@ -395,7 +395,7 @@ class Subscriber(Waitable):
         named, arrays = targets.named, targets.arrays
         others = self._packer.order(stream, named.leaders, stream_was_named)
         try:
-            despite_ctrl_c(partial(plan.moves.enqueue, stream, base, FOREVER))
+            despite_ctrl_c(partial(plan.moves.enqueue, stream, base, FOREVER, targets.storages))
         finally:
             written = arrays if plan.written is None else [arrays[n] for n in plan.written]
             frameworks.note_written(written, bool(named.key))

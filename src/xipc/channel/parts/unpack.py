@@ -139,14 +139,15 @@ class Unpacker:
     def _enqueue(self, work: _Work, base: int) -> None:
         stream, deadline = self._reader.stream, self._reader.deadline
         assert work.moves is not None
-        work.moves.enqueue(stream, base, deadline)
+        storages = self._matcher.targets.storages
+        work.moves.enqueue(stream, base, deadline, storages)
         for (index, position, nbytes, offset), moves in work.joins:
             joined, size = self._joined, self._reader.layouts[index].nbytes
             if joined is None or not joined.block or joined.block.memory.nbytes < size:
                 joined = self._joined = Storage.allocate(stream, stream.context.kind("auto"), size)
             stream.context.driver.copy(joined.ptr + position, base + offset, nbytes, stream.handle)
             if moves is not None:
-                moves.enqueue(stream, joined.ptr, deadline)
+                moves.enqueue(stream, joined.ptr, deadline, storages)
 
     def _finished(self, progress: list[tuple[int, int]]) -> int:
         """How many arrays will be right. A part is copied although its sender never fills it."""

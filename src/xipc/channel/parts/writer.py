@@ -226,7 +226,8 @@ class TransferWriter:
     def _take(self, step: _Step) -> None:
         slot = self._acquire()
         if step.moves is not None:
-            step.moves.enqueue(self.stream, self._ring.slot_ptr(slot), self._deadline)
+            storages = reading.storages if (reading := self._intake.reading) else dict
+            step.moves.enqueue(self.stream, self._ring.slot_ptr(slot), self._deadline, storages)
         if step.lends and step.body is not None and self._loan is not None:
             self._publish_and_wait(step.body, self._loan)
         elif step.body is not None:

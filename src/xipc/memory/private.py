@@ -31,7 +31,7 @@ class _Chunk:
 
     @property
     def lent(self) -> int:
-        return len(self._lent) - len(self._returned)
+        return sum(piece() is not None for piece in self._lent.copy().values())
 
     def take(self, nbytes: int, stream: StreamRef) -> ext.Holding | None:
         self.used = True
@@ -41,8 +41,11 @@ class _Chunk:
             offset = next(self._fresh, None)
         if offset is None:
             return None
-        piece = self._lent[offset] = _Piece(ticket := _Ticket(), self._returned.append)
+        if stream.owner is not None:  # the driver may have reused a closed stream's handle
+            self.memory.storage.lifetime.track(stream)
+        piece = _Piece(ticket := _Ticket(), self._returned.append)
         piece.offset = offset
+        self._lent[offset] = piece
         return ext.Holding(self.memory, offset, nbytes, stream, ticket, True)
 
 
@@ -77,8 +80,8 @@ class _Pools:
         assert holding is not None
         self._chunks[key] = (*self._chunks.get(key, ()), chunk)
         if not self._trimming:
-            self._trimming = True
             stream.context.reaper.start(self._trim_while_any())
+            self._trimming = True  # only now, in case Ctrl-C came first
         return holding
 
     def trim(self, even_if_used: bool) -> None:
@@ -104,12 +107,14 @@ class _Pools:
         )
 
     def _trim_while_any(self) -> Job:
-        while self._trimming:
+        while True:
             yield IDLE
             self.trim(even_if_used=False)
             if not self._chunks:
                 self._trimming = False
-                self._trimming = bool(self._chunks)  # a `take` may have come in between
+                if not self._chunks:  # else a `take` came in between, and started no job
+                    return
+                self._trimming = True
 
 
 _pools = fork.per_process(_Pools)

@@ -24,6 +24,7 @@ from xipc.channel.receiver import Message, Receiver
 from xipc.channel.sender import Sender
 from xipc.device import Device, backends, open
 from xipc.integrations import multiprocessing as _multiprocessing
+from xipc.memory import side_streams as _side_streams
 from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
 from xipc.memory.locate import Inspection
@@ -45,6 +46,7 @@ from xipc.weights.subscriber import Snapshot, Subscriber, Update
 __version__ = _version.RELEASE
 
 _multiprocessing.register()
+_side_streams.register()
 
 __all__ = [
     "Array",

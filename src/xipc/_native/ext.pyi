@@ -439,6 +439,7 @@ class Holding:
     stream: lifetime.StreamRef
     others: tuple[lifetime.StreamRef, ...]
     tokens: int
+    reserved: bool
     def __init__(
         self,
         memory: Lendable,
@@ -464,6 +465,7 @@ class Holding:
     def settle(self) -> None: ...
 
 def holdings_at(address: int, /) -> list[Holding]: ...
+def reached_holdings() -> list[Holding]: ...
 
 class MemoryFields(TypedDict):
     """This and `RingFields` exist only for type checkers."""

@@ -60,6 +60,7 @@ class Array(TypedWindow):
             if stream is None and context.conventions.dlpack_stream(0) is None:
                 for current in frameworks.current_streams(context):  # DLPack numbers no stream here
                     storage.hand_to(current)
+            _track_unnamed_streams(storage)
         flags = dlpack.READ_ONLY if storage.readonly else 0
         return ext.make_capsule(versioned, storage.token(), ptr, device, layout, flags)
 
@@ -74,6 +75,7 @@ class Array(TypedWindow):
         # The consumer names no stream, and PyTorch ignores the one that is named to it.
         for stream in (StreamRef(context), *frameworks.current_streams(context)):
             storage.hand_to(stream)
+        _track_unnamed_streams(storage)
         return {
             "version": 3,
             "shape": layout.shape,
@@ -103,6 +105,14 @@ class Array(TypedWindow):
 def _admit_the_consumer(context: Context) -> None:
     """Check a DLPack consumer's driver. It has no name, so check again after any import."""
     context.admit(len(sys.modules))
+
+
+def _track_unnamed_streams(storage: Storage) -> None:
+    """Call it straight from a protocol's method, whose own caller is the consumer."""
+    consumer = sys._getframe(1).f_back
+    name = consumer.f_globals.get("__name__", "") if consumer else ""
+    for stream in frameworks.unnamed_streams(storage.context, name):
+        storage.track(stream)
 
 
 def array_in(

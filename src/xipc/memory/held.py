@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from xipc._native import ext
+from xipc.memory import inheritance
 from xipc.memory.array import Array
 from xipc.memory.frameworks import Framework
 from xipc.memory.layout import Layout
@@ -68,6 +69,8 @@ def _held_arrays(
     deadline: Deadline,
 ) -> list[AnyArray]:
     """What `Holding.arrays` calls for the arrays that C cannot make."""
+    if holding.reserved and maker is not None:
+        maker.check_writable()
     held = Held(holding)
     if maker is not None and held.host_ptr is not None and not holding.stream.inline:
         holding.stream.synchronize(deadline)  # the framework would wait too, but with no time-out
@@ -77,11 +80,17 @@ def _held_arrays(
 
 
 def take_back(array: AnyArray, maker: Framework | None) -> None:
-    """End a reservation's array. If its holding still has tokens, the user has kept an alias."""
+    """End a reservation's array. If its holding still has tokens, the user has kept an alias.
+
+    Aliases are found by counting references, so the caller must hold exactly one: pass a field.
+    """
     if maker is None:
         array.close()
     else:
-        maker.take_back(array)
+        passed = [array]
+        del array  # this frame's reference would look like an alias
+        maker.take_back(passed.pop())
 
 
 ext.link(held_arrays=_held_arrays, follow=follow)
+inheritance.register()

@@ -123,7 +123,7 @@ class _Groups:
         self._ended: deque[_Twin] = deque()
 
     def add(self, storage: Storage) -> None:
-        spans = _merged(storage.extents)
+        spans = merged(storage.extents)
         if (group := self.groups.get(spans)) is None:
             group = self.groups[spans] = Twins(spans)
             for low, high in spans:
@@ -186,7 +186,7 @@ def candidates(blocks: list[Block], offset: int) -> tuple[Storage | None, list[T
         return own or next(filter(None, map(Twins.newest, groups)), None), groups
 
 
-def _merged(extents: Iterable[tuple[int, int]]) -> Spans:
+def merged(extents: Iterable[tuple[int, int]]) -> Spans:
     spans: list[tuple[int, int]] = []
     for low, high in sorted(extents):
         if spans and low <= spans[-1][1]:

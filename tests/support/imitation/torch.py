@@ -55,6 +55,7 @@ class Storage:
 
     def __init__(self, ptr, nbytes, free=None):
         self._ptr, self._nbytes, self._free = ptr, nbytes, free
+        self.recorded = []
 
     def __del__(self):
         if self._free:
@@ -103,6 +104,14 @@ class Tensor:
         self._storage, self.ptr = storage, storage.data_ptr() + offset
         return self
 
+    def record_stream(self, stream):
+        self._storage.recorded.append(stream)
+
+    def _use_count(self):
+        return 1
+
+    data = property(None, lambda self, other: self.__init__(other._storage, other.ptr, other.shape))
+
     def is_neg(self):
         return False
 
@@ -126,7 +135,9 @@ class Tensor:
         return out.raw
 
 
-def empty(nbytes):
+def empty(nbytes, device="cuda"):
+    if device == "cpu":
+        return Tensor(None, 0, [nbytes])
     _call(cu.cuCtxSetCurrent, _context)
     ptr = int(_call(cu.cuMemAlloc, nbytes))
     return Tensor(Storage(ptr, nbytes), ptr, [nbytes])  # a caching allocator keeps it

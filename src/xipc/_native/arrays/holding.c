@@ -223,9 +223,13 @@ static PyMethodDef holding_methods[] = {
 };
 
 static PyMemberDef holding_members[] = {
-    FIELD(Holding, memory, T_OBJECT_EX), FIELD(Holding, offset, T_ULONGLONG),
-    FIELD(Holding, nbytes, T_ULONGLONG), FIELD(Holding, stream, T_OBJECT_EX),
-    FIELD(Holding, tokens, T_PYSSIZET),  {0},
+    FIELD(Holding, memory, T_OBJECT_EX),
+    FIELD(Holding, offset, T_ULONGLONG),
+    FIELD(Holding, nbytes, T_ULONGLONG),
+    FIELD(Holding, stream, T_OBJECT_EX),
+    FIELD(Holding, tokens, T_PYSSIZET),
+    {"reserved", T_BOOL, offsetof(Holding, reserved), 0, NULL},
+    {0},
 };
 
 static PyGetSetDef holding_properties[] = {{"others", py_others, NULL, NULL, NULL}, {0}};
@@ -246,4 +250,15 @@ static PyObject *holdings_at(PyObject *module, PyObject *argument) {
     return found;
 }
 
-PyMethodDef holding_functions[] = {{"holdings_at", holdings_at, METH_O, NULL}, {0}};
+static PyObject *reached_holdings(PyObject *module, PyObject *unused) {
+    PyObject *found = PyList_New(0);
+    for (Holding *each = reached; found && each; each = each->next)
+        if (each->born == forks && PyList_Append(found, OBJECT(each)) < 0) Py_CLEAR(found);
+    return found;
+}
+
+PyMethodDef holding_functions[] = {
+    {"holdings_at", holdings_at, METH_O, NULL},
+    {"reached_holdings", reached_holdings, METH_NOARGS, NULL},
+    {0},
+};

@@ -32,6 +32,7 @@ typedef struct Holding {
     Py_ssize_t tokens;
     unsigned born;
     char in_order; /* the bytes' next use follows `stream`, so only `others` are waited for */
+    char reserved; /* a reservation's, still to be filled; set it before its array is made */
     /* If set, it is called as the last token goes. It may call no driver and no Python. */
     void (*unreached)(struct Holding *);
 } Holding;

@@ -3,18 +3,16 @@
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from types import ModuleType
 
 from xipc._native import ext
 from xipc.memory import dlpack
 from xipc.memory.dlpack import Described
+from xipc.memory.frameworks.aliases import PACKAGE
 from xipc.memory.window import TypedWindow
 from xipc.runtime.context import Context
 from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.lifetime import StreamRef
-
-_PACKAGE = f"{Path(__file__).parents[2]}/"
 
 
 class Framework:
@@ -67,7 +65,11 @@ class Framework:
         """Make a reservation's array let go of its memory, if the framework has a way to.
 
         Its name stays bound after the `with`. Whatever still reaches the memory then costs a copy.
+        The caller must hold exactly one reference to `array`: see aliases.py.
         """
+
+    def check_writable(self) -> None:
+        """Refuse a reservation that the framework could not fill."""
 
     def note_written(self, arrays: Sequence[AnyArray]) -> None:
         """Tell the framework that xipc has written `arrays`, not all of which need be its own."""
@@ -101,6 +103,6 @@ def attributes_of(array: AnyArray) -> dict[str, object]:
 def warn(message: str) -> None:
     """Warn at the user's line, however deep in xipc the caller is."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

@@ -1,8 +1,10 @@
 """CuPy."""
 
 import importlib
+import sys
 from types import ModuleType
 
+from xipc.memory.frameworks.aliases import OWN_REFERENCES, is_named
 from xipc.memory.frameworks.base import Framework
 from xipc.memory.frameworks.numpy import NumPy
 from xipc.memory.storage import CPU
@@ -36,6 +38,17 @@ class CuPy(Framework):
             if array.__dlpack_device__() == CPU:
                 return self.module.from_dlpack(_AsTheGpuSeesIt(array))
             return super().convert(array)
+
+    def take_back(self, array: AnyArray) -> None:
+        names = is_named(array)
+        if sys.getrefcount(array) != OWN_REFERENCES + names:
+            return
+        if type(array) not in self.plain:
+            self._on_the_host.empty(array)
+        elif initialise := getattr(array, "_init", None):
+            cuda = self.module.cuda
+            nowhere = cuda.MemoryPointer(cuda.UnownedMemory(0, 0, None, array.data.device_id), 0)
+            initialise((0,), "V1", nowhere)  # no kernel takes that dtype
 
 
 class _AsTheGpuSeesIt:

@@ -1,12 +1,16 @@
 """JAX. It assumes that it owns any memory that it is given, and that the bytes never change."""
 
 import importlib
+import sys
+import threading
 import weakref
 from types import ModuleType
 
 from xipc.memory.frameworks.base import Framework
 from xipc.memory.window import TypedWindow, layout_in, place_of
-from xipc.runtime.hints import AnyArray
+from xipc.runtime.context import Context
+from xipc.runtime.hints import AnyArray, Foreign
+from xipc.runtime.lifetime import StreamRef
 
 
 class Jax(Framework):
@@ -15,6 +19,23 @@ class Jax(Framework):
     def __init__(self, module: ModuleType) -> None:
         self._jax = module
         super().__init__(importlib.import_module("jax.dlpack"))
+        self._compute_streams: dict[Context, StreamRef] = {}
+
+    def compute_stream(self, context: Context) -> StreamRef:
+        """The stream of JAX's kernels on that GPU.
+
+        XLA lets go of an argument as soon as its last kernel has been enqueued there. The stream
+        that it names to DLPack is another, which runs nothing.
+        """
+        if (stream := self._compute_streams.get(context)) is None:
+            stream = self._compute_streams[context] = self._ask_for_stream(context)
+        return stream
+
+    def check_writable(self) -> None:
+        raise ValueError(
+            "JAX cannot write into an array, so it cannot fill a reservation. Compute the array, "
+            "and send that."
+        )
 
     def check(self, array: TypedWindow) -> None:
         layout, (_, ptr, _) = layout_in(array), place_of(array)
@@ -35,6 +56,33 @@ class Jax(Framework):
             raise self._refusal(array, "it made a copy")
         return made if host_ptr else self._undonatable(made)
 
+    def _ask_for_stream(self, context: Context) -> StreamRef:
+        """Only a callback from a computation is told which it is."""
+        try:
+            callbacks = importlib.import_module("jax.experimental.buffer_callback")
+        except ImportError:
+            raise ValueError(
+                f"JAX {self._jax.__version__} does not say when its kernels have read an array. "
+                "Install 0.6.2 or later."
+            ) from None
+        jax, index, handles = self._jax, context.info.index, []
+        device = next(d for d in jax.local_devices(backend="gpu") if d.local_hardware_id == index)
+
+        def note(execution: Foreign, *buffers: object) -> None:
+            handles.append(execution.stream)
+
+        def run() -> None:
+            ask = callbacks.buffer_callback(note, jax.ShapeDtypeStruct((1,), "uint8"))
+            here = jax.sharding.SingleDeviceSharding(device)
+            jax.jit(ask, out_shardings=here)().block_until_ready()
+
+        asking = threading.Thread(target=run)  # the caller's thread may be tracing, or have a mesh
+        asking.start()
+        asking.join()
+        if not handles:
+            raise ValueError(f"JAX could not run a computation on {context}")
+        return StreamRef(context, handles[0], device.client)  # the client owns the stream
+
     def _undonatable(self, made: AnyArray) -> AnyArray:
         """On a GPU, a function's result would overwrite an argument that is donated to it.
 
@@ -42,5 +90,11 @@ class Jax(Framework):
         alive, so the user gets a second array on the same buffer.
         """
         given = self._jax.make_array_from_single_device_arrays(made.shape, made.sharding, [made])
-        weakref.finalize(given, list.clear, [made, made.__dlpack__()]).atexit = False
+        weakref.finalize(given, self._let_go, [made, made.__dlpack__()]).atexit = False
         return given
+
+    def _let_go(self, guard: list[object]) -> None:
+        guard.clear()
+        # JAX would put off dropping the capsule's array until some later call.
+        if collect := getattr(sys.modules.get("jaxlib._jax"), "collect_garbage", None):
+            collect()

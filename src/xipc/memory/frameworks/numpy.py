@@ -1,11 +1,13 @@
 """NumPy. Its DLPack knows none of the types that `ml_dtypes` adds, so those pass as integers."""
 
 import importlib
+import sys
 from contextlib import suppress
 from types import ModuleType
 
 from xipc.memory import dlpack, dtypes
 from xipc.memory.dlpack import Described
+from xipc.memory.frameworks.aliases import OWN_REFERENCES, is_named
 from xipc.memory.frameworks.base import Framework
 from xipc.memory.layout import layout_of
 from xipc.memory.storage import CPU
@@ -23,6 +25,7 @@ class NumPy(Framework):
     def __init__(self, module: ModuleType) -> None:
         super().__init__(module)
         self.plain = module.ndarray, module.memmap
+        self._sent = module.dtype([("already sent", [])])
 
     def describe(self, array: AnyArray, home: Context) -> Described:
         dtype = array.dtype
@@ -49,3 +52,12 @@ class NumPy(Framework):
             raw = layout_of(dtypes.parse(f"uint{bits}"), shape, strides)
             return super().convert(type(array)(storage_of(array), 0, raw, array)).view(added)
         raise self._refusal(array, "it has that dtype only through ml_dtypes; install that")
+
+    def take_back(self, array: AnyArray) -> None:
+        names = is_named(array)
+        if sys.getrefcount(array) == OWN_REFERENCES + names:
+            self.empty(array)
+
+    def empty(self, array: AnyArray) -> None:
+        """Give it a dtype of no bytes, which needs no memory, and on which arithmetic raises."""
+        array.__setstate__((array.shape, self._sent, False, b""))

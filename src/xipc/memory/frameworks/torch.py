@@ -9,13 +9,18 @@ from types import ModuleType
 from xipc._native import ext
 from xipc.memory import dlpack, dtypes
 from xipc.memory.dlpack import Described
+from xipc.memory.frameworks.aliases import OWN_REFERENCES, is_named
 from xipc.memory.frameworks.base import Framework, attributes_of
+from xipc.memory.frameworks.sent_tensor import sent_tensor_class
 from xipc.memory.storage import CPU
 from xipc.memory.window import TypedWindow, layout_in
 from xipc.runtime.context import Context
 from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import stream_of
+
+_TAKE_ADDRESSES = "cupy", "numba.cuda", "warp", "pycuda"
+"""Libraries whose arrays may keep a tensor's address, and only its Python object."""
 
 
 class Torch(Framework):
@@ -28,7 +33,8 @@ class Torch(Framework):
         self.plain = module.Tensor, module.nn.Parameter
         self._streams: dict[tuple[Context, int], StreamRef] = {}
         self._latest_stream: tuple[object, Foreign] = None, None
-        self._meta_like: tuple[object, AnyArray] | None = None
+        self._sent: tuple[AnyArray, type] | None = None
+        self._record_stream = module.Tensor.record_stream  # before side_streams.py wraps it
         with suppress(TypeError):  # an older PyTorch has no exchange API
             self.exchange = ext.Exchange(
                 getattr(module.Tensor, "__dlpack_c_exchange_api__", None),
@@ -99,7 +105,7 @@ class Torch(Framework):
         if (known := self._latest_stream)[0] != current.key:
             known = current.key, self.module.cuda.current_stream(tensor.device)
             self._latest_stream = known
-        tensor.record_stream(known[1])
+        self._record_stream(tensor, known[1])
         return True
 
     def is_sharded(self, array: AnyArray) -> bool:
@@ -130,13 +136,16 @@ class Torch(Framework):
             raise self._refusal(array, "it has no such dtype")
 
     def take_back(self, array: AnyArray) -> None:
-        """It becomes a meta tensor, which ignores writes and refuses reads."""
-        like = self._meta_like
-        if like is None or like[0] != (array.shape, array.dtype):
-            key = array.shape, array.dtype
-            like = self._meta_like = key, self.module.empty(key[0], dtype=key[1], device="meta")
-        with suppress(RuntimeError):  # C++ has a weak reference to it
-            self.module._C._swap_tensor_impl(array, like[1].detach())  # noqa: SLF001
+        """PyTorch's own aliases hold the storage or the C++ tensor, so they cannot be missed.
+
+        Finding the name takes a microsecond, so that is done only if others could have made one.
+        """
+        names = sys.modules.keys().isdisjoint(_TAKE_ADDRESSES) or is_named(array)
+        if sys.getrefcount(array) <= OWN_REFERENCES + names and array._use_count() == 1:
+            if self._sent is None:
+                self._sent = self.module.empty(0, device="cpu"), sent_tensor_class(self.module)
+            array.shape_and_dtype = array.shape, array.dtype
+            array.data, array.__class__ = self._sent
 
     def note_written(self, arrays: Sequence[AnyArray], all_tensors: bool = False) -> None:
         """As after `copy_`, autograd then refuses a backward pass that needs the old values."""

@@ -1,0 +1,34 @@
+"""What a reservation's tensor becomes once its message has been sent.
+
+A meta tensor would not do: PyTorch computes `x @ meta` from uninitialised memory, with no error.
+"""
+
+import math
+from types import ModuleType
+from typing import NoReturn
+
+from xipc.backend.errors import ClosedError
+from xipc.runtime.hints import Foreign
+
+
+def sent_tensor_class(torch: ModuleType) -> type:
+    class SentTensor(torch.Tensor):  # type: ignore[name-defined, misc]
+        """It has no memory, and refuses everything but questions about its former shape."""
+
+        shape_and_dtype: tuple[Foreign, Foreign]
+        shape = property(lambda self: self.shape_and_dtype[0])
+        dtype = property(lambda self: self.shape_and_dtype[1])
+        ndim = property(lambda self: len(self.shape))
+        nbytes = property(lambda self: math.prod(self.shape) * self.dtype.itemsize)
+
+        def __repr__(self) -> str:
+            return f"<{self.dtype} tensor of shape {tuple(self.shape)}, already sent>"
+
+        @classmethod
+        def __torch_function__(cls, *call: object, **options: object) -> NoReturn:
+            raise ClosedError(
+                "this tensor was a reservation, and its `with` has ended, so its memory belongs to "
+                "the receivers. To keep its values, clone it inside the `with`."
+            )
+
+    return SentTensor

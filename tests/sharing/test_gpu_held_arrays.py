@@ -1,0 +1,146 @@
+"""On a real GPU: a framework's pending work and its aliases keep a message's memory."""
+
+import gc
+import time
+
+import pytest
+
+from holdings import array_of, private_array
+from in_peer import runs_in
+from test_gpu_frameworks import SMALL_JAX
+from xipc.contract.peer import DEADLINE
+
+pytestmark = pytest.mark.gpu
+ROUNDS = 6
+
+
+@pytest.fixture(scope="module")
+def gpu(spawn_for_module):
+    return spawn_for_module("cuda", **SMALL_JAX)
+
+
+def numbered(dev, framework, number):
+    time.sleep(0.01)  # for the last one's memory to come back, if nothing holds it
+    holding, tensor = private_array(dev, "torch")
+    tensor.fill_(number)
+    return array_of(holding, framework, 4, "float32")
+
+
+def slow_jax():
+    """Returns a function whose last kernel reads its argument, long after the call."""
+    import jax
+
+    def run(x, matrix):
+        product = matrix
+        for _ in range(40):
+            product = jax.numpy.matmul(product, matrix, precision="highest")
+        return x + product[0, 1]
+
+    matrix, model = jax.numpy.eye(4096), jax.jit(run)
+    model(jax.numpy.zeros(4), matrix).block_until_ready()
+    return lambda x: model(x, matrix)
+
+
+@runs_in("gpu")
+def test_pending_jax_work_keeps_a_message_and_an_import(dev):
+    import jax
+    import torch
+
+    model = slow_jax()
+    for make in (
+        lambda number: numbered(dev, "jax", number),
+        lambda number: jax.numpy.from_dlpack(numbered(dev, None, number)),
+    ):
+        results = [model(make(number)) for number in range(ROUNDS)]
+        assert not results[-1].is_ready()
+        assert [float(x[0]) for x in results] == list(range(ROUNDS))
+
+    source = torch.from_dlpack(dev.empty(4, "float32")).fill_(1)
+    result = model(dev.import_(handle := dev.export(source), "jax"))
+    dev.wait_released(handle, DEADLINE / 2)
+    source.fill_(2)
+    assert result[0] == 1
+
+
+@runs_in("gpu")
+def test_jax_cannot_donate_a_message_and_lets_go_of_it_at_once(dev):
+    import jax
+
+    holding = private_array(dev, None)[0]
+    array = array_of(holding, "jax", 4, "float32")
+    with pytest.raises(Exception, match="Donation requested"):
+        jax.jit(lambda x: x + 1, donate_argnums=0)(array).block_until_ready()
+    gc.collect()
+    holding = private_array(dev, None)[0]
+    array = array_of(holding, "jax", 4, "float32")
+    del array
+    assert not holding.tokens
+
+
+def read_late(tensor, side, record):
+    import torch
+
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(100_000_000)
+        result = tensor + 0
+    record(tensor, side)
+    return result
+
+
+@pytest.mark.parametrize("how", ["plain", "view", "subclass", "torch.Stream", "compiled"])
+@runs_in("gpu")
+def test_record_stream_keeps_a_message(dev, how):
+    import torch
+
+    class Frame(torch.Tensor):
+        pass
+
+    def plain(tensor, stream):
+        tensor.record_stream(stream)
+        return tensor + 1
+
+    record = {
+        "view": lambda tensor, stream: plain(tensor[2:], stream),
+        "subclass": lambda tensor, stream: plain(tensor.as_subclass(Frame), stream),
+        "torch.Stream": lambda tensor, stream: plain(tensor, generic),
+        "compiled": torch.compile(plain, backend="eager"),
+    }.get(how, plain)
+    side = torch.cuda.Stream()
+    generic = torch.Stream(side.stream_id, side.device_index, side.device_type)
+    read_late(numbered(dev, "torch", 0), side, record).tolist(), side.synchronize()
+    results = [read_late(numbered(dev, "torch", n), side, record) for n in range(ROUNDS)]
+    side.synchronize()
+    assert [x[0].item() for x in results] == list(range(ROUNDS))
+
+
+@runs_in("gpu")
+def test_record_stream_keeps_an_import_and_pytorchs_own_tensors(dev):
+    import torch
+
+    side, record = torch.cuda.Stream(), torch.Tensor.record_stream
+    source = torch.from_dlpack(dev.empty(4, "float32")).fill_(1)
+    result = read_late(dev.import_(handle := dev.export(source), "torch"), side, record)
+    dev.wait_released(handle, DEADLINE / 2)
+    source.fill_(2)
+    own = [read_late(torch.full((4,), n, device="cuda"), side, record) for n in range(ROUNDS)]
+    side.synchronize()
+    assert [x[0].item() for x in (result, *own)] == [1, *range(ROUNDS)]
+
+
+@runs_in("gpu")
+def test_cupy_keeps_a_message_for_the_stream_that_took_it(dev):
+    import cupy
+    import torch
+
+    side, results = cupy.cuda.Stream(non_blocking=True), []
+    cupy.zeros(4, "float32") + 0
+    for number in range(ROUNDS):
+        array = numbered(dev, None, number)
+        with side, torch.cuda.stream(torch.cuda.ExternalStream(side.ptr)):
+            array = cupy.from_dlpack(array)
+            torch.cuda._sleep(100_000_000)
+            results.append(array + 0)
+        del array
+    side.synchronize()
+    assert [float(x[0]) for x in results] == list(range(ROUNDS))

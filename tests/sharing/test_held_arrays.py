@@ -1,0 +1,125 @@
+"""Whatever a framework does with a message's array, its holding knows of it."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from holdings import array_of, in_a_child, private_array
+from in_peer import runs_in
+from xipc.contract.peer import DEADLINE
+
+
+def numbered(dev, framework, number, shape=4):
+    """The holding is dropped, so only the array keeps its memory from the next one."""
+    holding, array = private_array(dev, "numpy", shape)
+    array[...] = number
+    return array_of(holding, framework, shape, "float32")
+
+
+def test_backward_reads_the_values_of_a_tensor_that_was_dropped(dev):
+    weight = torch.ones(4, requires_grad=True)
+    losses = [(numbered(dev, "torch", number) * weight).sum() for number in range(5)]
+    assert [torch.autograd.grad(loss, weight)[0][0] for loss in losses] == list(range(5))
+
+
+def slow_jax():
+    """Returns a function that reads its argument only after some work, and returns at once."""
+    import jax
+
+    matrix = jax.numpy.eye(512)
+    model = jax.jit(lambda x, m: x + jax.lax.fori_loop(0, 8, lambda _, a: a @ m, m)[0, 1])
+    model(jax.numpy.zeros(4), matrix).block_until_ready()
+    return lambda x: model(x, matrix)
+
+
+@runs_in("peer")
+def test_jax_keeps_memory_for_its_pending_work_and_for_its_aliases(dev):
+    import jax
+
+    model = slow_jax()
+    results = [model(numbered(dev, "jax", number)) for number in range(6)]
+    assert not results[-1].is_ready()
+    aliases = [np.asarray(numbered(dev, "jax", number)) for number in range(6)]
+    assert [x[0] for x in results] == [x[0] for x in aliases] == list(range(6))
+
+    source = np.from_dlpack(dev.empty(4, "float32"))
+    source[...] = 1
+    result = model(dev.import_(handle := dev.export(source), "jax"))
+    dev.wait_released(handle, DEADLINE / 2)
+    source[...] = 2
+    assert result[0] == 1
+
+    holding, array = private_array(dev, "numpy")
+    array[...] = 1
+    add = jax.jit(lambda x: x + 1, donate_argnums=0)
+    assert (add(array_of(holding, "jax", 4, "float32"))[0], array[0]) == (2, 1)
+
+
+@runs_in("peer")
+def test_jax_is_refused_a_reservation(dev):
+    holding, _ = private_array(dev, None)
+    holding.reserved = True
+    with pytest.raises(ValueError, match="JAX cannot write"):
+        array_of(holding, "jax", 4, "float32")
+
+
+def extremes(arrays):
+    return [(min(values), max(values)) for values in (array.tolist() for array in arrays)]
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@runs_in("peer", silent=True)
+def test_a_forked_child_keeps_the_values_that_it_inherits(dev, framework):
+    sizes = 3, 3, 5000, 1
+    arrays = [numbered(dev, framework, n, size) for n, size in enumerate(sizes)]
+    first = in_a_child(extremes, arrays)
+    arrays[2] += 10
+    second = in_a_child(extremes, arrays)
+    arrays.clear()
+    later = [numbered(dev, framework, -1, size) for size in sizes]
+    assert first() == [(0, 0), (1, 1), (2, 2), (3, 3)]
+    assert second() == [(0, 0), (1, 1), (12, 12), (3, 3)]
+    assert extremes(later) == [(-1, -1)] * 4
+
+
+def add_one(array):
+    array += 1
+    return array[0]
+
+
+def grandchilds_sum(array):
+    if not (pid := os.fork()):
+        os._exit(int(add_one(array)))
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), array[0]
+
+
+@runs_in("peer", silent=True)
+def test_a_forked_childs_writes_are_its_own(dev):
+    array = numbered(dev, "numpy", 1)
+    children = [in_a_child(call, array) for call in (add_one, add_one, grandchilds_sum)]
+    assert [finish() for finish in children] == [2, 2, (2, 1)]
+    assert array[0] == 1
+
+
+@runs_in("peer", silent=True)
+def test_a_forked_child_can_fill_a_reservation(dev):
+    holding, out = private_array(dev, "numpy")
+    holding.reserved, out[...] = True, 1
+    in_a_child(add_one, out)()
+    assert out[0] == 2
+
+
+def test_record_stream_still_reaches_a_subclasss_hook_and_refuses_a_cpu_tensor(dev):
+    class Watching(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    seen, tensor = [], numbered(dev, "torch", 0)
+    for each in (tensor, torch.zeros(1), tensor.as_subclass(Watching)):
+        with pytest.raises(NotImplementedError, match="record_stream"):
+            each.record_stream(torch.Stream(device="cpu"))
+    assert seen == [torch.Tensor.record_stream]

@@ -430,15 +430,16 @@ class Device:
     ) -> Any:
         """Map what another process has exported. The import lasts until its last view is dropped.
 
+        It returns once the exporter's stream has finished the work that it had at the export.
+
         Args:
             handle: A `Handle`, its text, or a name.
             framework: Whose arrays to give. `None` gives `xipc.Array`. Buffers stay Buffers.
-            device: The index of a peer GPU to map it for; the call then waits for the exporter's
-                work. By default it lands on the GPU that owns it, found by UUID. Any Device imports
-                `host` memory, pinned memory and signals.
-            stream: The result is ready in this stream's order. By default, that is the framework's
-                current one.
-            timeout: Seconds to wait for a name to appear, and for the exporter to answer.
+            device: The index of a peer GPU to map it for. By default it lands on the GPU that owns
+                it, found by UUID. Any Device imports `host` memory, pinned memory and signals.
+            stream: The import outlasts the work on this stream, and on the framework's current one.
+            timeout: Seconds to wait for a name to appear, for the exporter to answer, and for its
+                stream.
             on_lost: Called once, with a `PeerLostError` and on a thread of its own, if the memory's
                 owner dies. It is held until the import ends. So one that refers to the import, as a
                 method of its holder does, can keep that alive: close or delete the import yourself.
@@ -450,8 +451,9 @@ class Device:
             StaleHandleError: The export has ended, or its exporter has.
             InvalidHandleError: The handle is damaged, or from another machine.
             BackendUnavailableError: This process cannot see the GPU that owns the memory.
+            PeerLostError: The exporter died before its stream had finished.
             ValueError: The framework would copy or change one of the arrays.
-            WaitTimeoutError: The time-out passed.
+            WaitTimeoutError: The time-out passed. The export can still be imported.
 
         Examples:
             >>> handle = dev.export(torch.arange(3), name="numbers", copy=None)
@@ -710,8 +712,8 @@ class Device:
     def record_stream(self, obj: Any, stream: object) -> None:
         """Say that shared memory is used on another stream too.
 
-        That stream is then ordered after the memory's arrival, and keeps the memory alive until its
-        work has finished.
+        That stream then follows xipc's own copies into the memory, and keeps the memory alive until
+        its work has finished.
 
         Args:
             obj: What xipc allocated or imported, or a tree of such.
@@ -752,17 +754,17 @@ class Device:
         server.revoke(self._folder, handle)
 
     def wait_released(self, handle: str, timeout: float | None = None) -> None:
-        """Wait until no importer holds an export, and their GPU work on it has finished.
+        """Wait until an export has been imported, every import has ended, and their work with it.
 
-        For a `once` export, that includes waiting for its one import. Any other export that nobody
-        has imported yet counts as released, and so does a name that this process does not hold.
+        An export that has been revoked needs no first import.
 
         Args:
             handle: Its handle or its name.
             timeout: Seconds to wait. `None` waits for ever.
 
         Raises:
-            InvalidHandleError: Another process made the handle.
+            InvalidHandleError: Another process made the handle, or this one has exported nothing
+                under that name.
             WaitTimeoutError: The time-out passed.
 
         Examples:
@@ -873,12 +875,8 @@ def export_tensor(dev: Device, tensor: AnyArray, stream: object) -> Handle:
 
 
 def import_tensors(
-    dev: Device,
-    target: str,
-    deadline: Deadline,
-    stream: object = None,
-    on_lost: _OnLost | None = None,
+    dev: Device, target: str, deadline: Deadline, on_lost: _OnLost | None = None
 ) -> Imported:
     """As `dev.import_(target, "torch")`, with all else that is known of the import."""
     place = dev._context, dev._folder, target, deadline, dev._checked
-    return import_tree(*place, framework="torch", stream=stream, on_lost=on_lost)
+    return import_tree(*place, framework="torch", on_lost=on_lost)

@@ -173,16 +173,6 @@ def test_a_peer_gpu_without_access_is_refused(two_gpus):
         user.dev.import_(export_each_kind(owner, owner.dev), device=1)
 
 
-def test_the_host_waits_for_a_hand_off_between_gpus(two_gpus):
-    owner, user = two_gpus(), two_gpus()
-    stream, gate = owner.run(held_stream, owner.dev)
-    handle = owner.dev.export(owner.dev.alloc(8), stream=stream)
-    with pytest.raises(xipc.WaitTimeoutError):
-        user.dev.import_(handle, device=1, timeout=2 * MOMENT)
-    gate.set(1)
-    assert user.dev.import_(handle, device=1).device == 1
-
-
 def test_legacy_memory_is_shared_from_an_interior_pointer(owner, user):
     whole = owner.run(foreign, "cuMemAlloc", 4096)
     parts = [owner.run(Foreign, whole.ptr + offset, 5) for offset in (512, 1001)]

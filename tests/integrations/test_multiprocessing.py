@@ -95,9 +95,10 @@ def test_a_parent_that_ends_at_once_waits_for_its_child_to_unpickle(python, tmp_
 
 def test_order_and_read_only_travel_with_the_pickle(dev, peer):
     buffer, source = filled(dev, b"not yet"), filled(dev, b"written")
+    guarded = dev.import_(dev.export(buffer, readonly=True))
     stream, gate = held_stream(dev)
     dev.copy(buffer, source, stream)
-    guarded = dev.import_(dev.export(buffer, readonly=True), stream=dev.stream())
+    dev.record_stream(guarded, stream)
     peer.begin(pickle.loads, bytes(ForkingPickler.dumps(guarded)))
     time.sleep(MOMENT)
     gate.set(1)

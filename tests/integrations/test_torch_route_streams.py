@@ -41,11 +41,10 @@ def test_a_receiver_follows_the_stream_that_was_current_at_put(ends):
     stream, gate = sender.run(held_stream, sender.dev)
     sender.dev.copy(tensor, fresh, stream)
     sender.run(use_stream, stream)
-    received = receiver.run(pickle.loads, sender.run(put, tensor))
-    receiver.begin(read, received)
+    receiver.begin(pickle.loads, sender.run(put, tensor))
     time.sleep(MOMENT)
     gate.set(1)
-    assert receiver.result() == b"new"
+    assert receiver.run(read, receiver.result()) == b"new"
 
 
 def index_of(tensor):

@@ -201,9 +201,8 @@ def test_a_lease_that_c_took_outlasts_the_work_on_its_streams(pair, named_by):
 
 
 @pytest.mark.asan
-def test_an_export_in_c_is_ordered_behind_its_busy_stream(pair):
+def test_an_export_in_c_is_not_imported_before_its_stream_has_finished(pair):
     owner, user, held = pair.owner, pair.user, []
-    landed, ours = user.run(filled, user.dev, bytes(8)), user.dev.stream()
     slot = owner.run(new_tensor, bytes(8))
     anchor = user.dev.import_(primer := owner.dev.export(slot), "torch")
     stream, gate = owner.dev.stream(), owner.dev.signal()
@@ -214,16 +213,13 @@ def test_an_export_in_c_is_ordered_behind_its_busy_stream(pair):
             owner.run(use_stream, stream)
             handle = pair.export(slot)
             user.run(warm_up, user.dev, primer)
-            user.run(use_stream, ours)
-            held.append(user.dev.import_(handle, "torch"))
-            user.run(copy_unseen, user.dev, landed, held[-1], 8, ours)
-            time.sleep(MOMENT)
-            assert not ours.done
+            with pytest.raises(xipc.WaitTimeoutError, match="unfinished work"):
+                user.dev.import_(handle, "torch", timeout=MOMENT / 10)
         finally:
             gate.set(turn)
             owner.run(use_stream, None)
-            user.run(use_stream, None)
-        assert landed.read(stream=ours) == DATA[8 * turn :][:8]
+        held.append(user.dev.import_(handle, "torch"))
+        assert pair.read(held[-1]) == DATA[8 * turn :][:8]
     assert pair.read(user.run(import_in_c, user.dev, handle, handle)) == pair.read(anchor)
 
 

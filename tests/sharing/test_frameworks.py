@@ -208,6 +208,7 @@ def test_a_consumer_that_would_copy_narrow_or_crash_is_refused(dev, peer, framew
     handle = dev.export({"w": dev.alloc(64).view(*view)})
     with pytest.raises(ValueError, match=rf"\['w'\].*{cause}"):
         peer.dev.import_(handle, framework=framework)
+    dev.revoke(handle)
     dev.wait_released(handle, 30)
 
 

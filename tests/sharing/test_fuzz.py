@@ -238,6 +238,8 @@ def test_an_exporter_survives_any_request(dev, subject):
 
     check()
     os.close(exited)
+    subject.dev.import_(handle)[1].close()
+    subject.collect()
     subject.dev.wait_released(handle, SECONDS)
     buffer, signal = dev.import_(handle)
     signal.set(1)
@@ -430,6 +432,7 @@ def test_a_sender_survives_any_row(subject, policy):
 
 IN_THE_HEAD = [table.USED, table.ASLEEP, table.EPOCHS, table.CHANGED, table.CHANGED + 504]
 IN_AN_ENTRY = [table.STATE, table.NAME, table.EXPIRES, table.SIZE, table.ONCE, table.LEASES]
+IN_AN_ENTRY += [table.IMPORTS]
 IN_A_GRANT = range(table.GRANT, table.GRANT + 96, 3)
 table_scribbles = st.lists(
     st.tuples(
@@ -509,7 +512,7 @@ class TableLiar(Liar):
         table_fd, self.pages = table.new_table()
         self.exporter, self.folder = os.urandom(8), folder
         super().__init__(folder / f"{self.exporter.hex()}.sock", [*fds, table_fd])
-        self.answer = msgpack.encode([*self.grant[:5], [1, 0, 0], False])
+        self.answer = msgpack.encode([*self.grant[:4], [1, 0, 0], False])
 
     def handle(self, secret):
         return write_handle(self.exporter, secret, bytes(self.folder))
@@ -584,13 +587,14 @@ def test_an_importer_survives_any_entry(reader, liar, framework):
         "fences[0][1] += 8",
         "fences[0][1] = 1 << 40",
         "fences[0][1] = fences[0][0][5]",
+        "fences[0][2] += 1",  # its stream never gets there
         "grant[1][4] = [0, 2]",
         # C can make tensors of these, but Python could not look those up later.
         "regions[0][2] = 'no backend'",
         "regions[0][3] = 'no device'",
         "grant[3] = [[1, 512, 0]]",
         "del grant[4]",
-        "grant[5] = [1, 0, 0]",
+        "grant[4] = [1, 0, 0]",
     ],
 )
 def test_an_entry_that_is_just_wrong_is_refused(reader, liar, framework, damage):
@@ -640,7 +644,7 @@ def test_an_importer_survives_any_seat(subject, liar):
     handle, seen = liar.offer(msgpack.encode(liar.grant)), set()
 
     def take(seat, last, has_bell=False):
-        liar.answer = msgpack.encode([*liar.grant[:5], msgspec.Raw(seat), has_bell])
+        liar.answer = msgpack.encode([*liar.grant[:4], msgspec.Raw(seat), has_bell])
         liar.fds = memory + last
         result = subject.run(outcome, import_and_touch, subject.dev, liar.handle(liar.PRIMER))
         seen.add(subject.run(outcome, import_and_touch, subject.dev, handle))

@@ -39,6 +39,7 @@ class Export:
     name: str | None
     once: bool
     revoked: bool = False
+    imported: bool = False
     imports: set = field(default_factory=set)
 
     @property
@@ -106,6 +107,7 @@ class Leases(RuleBasedStateMachine):
 
     def take(self, export, side, target):
         made = self.hold(export, side, target)
+        export.imported = True
         if export.once:
             export.revoked = True
             # The importer's commit is on its way, and a later rule may replace or revoke.
@@ -175,7 +177,7 @@ class Leases(RuleBasedStateMachine):
     @invariant()
     def released_means_that_nobody_holds_it(self):
         for export in self.all:
-            if export.imports or (export.once and not export.revoked):
+            if export.imports or not (export.imported or export.revoked):
                 assert outcome_of(self.dev.wait_released, export.handle, 0) is xipc.WaitTimeoutError
             else:
                 self.dev.wait_released(export.handle, DEADLINE / 4)

@@ -60,7 +60,7 @@ def test_waiting_by_name_covers_exports_that_have_lost_the_name(dev, peer, end):
     if end == "revoke":
         dev.revoke("w")
     elif end == "replace":
-        dev.export(dev.alloc(8), name="w")
+        dev.import_(dev.export(dev.alloc(8), name="w")).close()
     assert_held(dev, "w")
     imported.close()
     dev.wait_released("w", 30)
@@ -119,6 +119,7 @@ def test_an_interrupted_import_leaves_the_connection_usable(dev, peer, monkeypat
     with pytest.raises(KeyboardInterrupt):
         dev.import_(first)
     assert dev.import_(second).read() == b"2"
+    peer.dev.revoke(first)
     peer.dev.wait_released(first, 30)
 
 

@@ -16,6 +16,7 @@ def test_a_lease_is_held_back_while_its_process_may_still_run(dev):
         send(sock, importing(secret))
         os.close(*receive(sock)[1])
     gone = time.monotonic()
+    dev.revoke(handle)
     dev.wait_released(handle, timeout=60)
     assert time.monotonic() - gone > 4.5
 
@@ -60,6 +61,7 @@ def test_a_malformed_manifest_is_a_typed_error_and_ends_its_lease(dev, peer, dam
         exec(damage, {"manifest": manifest, "fds": fds})
     with pytest.raises(xipc.InvalidHandleError):
         peer.dev.import_(handle)
+    dev.revoke(handle)
     dev.wait_released(handle, timeout=30)
     signal.set(1)
 

@@ -13,7 +13,7 @@ NBYTES = PAGE * (1 + ENTRIES)
 START = b"xipctabl"
 USED, ASLEEP, EPOCHS, CHANGED = 8, 12, 64, 320
 """Offsets in the first page."""
-STATE, NAME, EXPIRES, SIZE, ONCE, LEASES, GRANT = 0, 8, 16, 24, 28, 64, 128
+STATE, NAME, EXPIRES, SIZE, ONCE, IMPORTS, LEASES, GRANT = 0, 8, 16, 24, 28, 32, 64, 128
 """Offsets in an entry."""
 OPEN = 1
 """An entry's state, below its tag."""
@@ -64,10 +64,10 @@ def seated(handle):
         os.close(exited)
         send(sock, importing(secret, table_id=0))
         grant, fds = receive(sock)
-        pages = mmap.mmap(fds[-1], NBYTES) if grant[5] else None
+        pages = mmap.mmap(fds[-1], NBYTES) if grant[4] else None
         for fd in fds:
             os.close(fd)
         send(sock, ["release", LEASE])
         send(sock, ["ping", LEASE])
         assert receive(sock)[0] == ["ping", LEASE]
-        yield sock, pages, *(grant[5][1:] if pages else (None, None))
+        yield sock, pages, *(grant[4][1:] if pages else (None, None))

@@ -236,8 +236,6 @@ class Driver(ABC):
     """DLPack's device type: 1 for the CPU, 2 for CUDA, 10 for ROCm."""
     ipc_events: bool = False
     """The driver's own events can be shared."""
-    orders_across_devices: bool = False
-    """A stream wait here makes another device's earlier writes visible."""
     inline_default_stream: bool = False
     """The default stream is the calling thread: its work is done when the call returns."""
     destroy_stalls: bool = False

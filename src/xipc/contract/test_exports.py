@@ -9,9 +9,9 @@ import pytest
 
 import xipc
 from xipc import Device
-from xipc.contract.peer import DEADLINE, Peer
-from xipc.contract.probes import eventually, filled, pattern
-from xipc.contract.waits import on_a_fresh_thread
+from xipc.contract.peer import DEADLINE, WAIT, Peer
+from xipc.contract.probes import MOMENT, eventually, filled, pattern
+from xipc.contract.waits import on_a_fresh_thread, still_waiting
 
 
 def test_a_handle_travels_as_text_json_or_pickle(dev: Device, peer: Peer) -> None:
@@ -158,4 +158,28 @@ def test_a_stopped_exporter_times_out_and_then_recovers(dev: Device, peer: Peer)
         dev.import_(first, timeout=0.1)
     peer.resume()
     assert dev.import_(second).read() == b"2"
+    peer.dev.revoke(first)
     peer.dev.wait_released(first, DEADLINE / 2)
+
+
+@pytest.mark.parametrize("name", [None, "weights"])
+def test_wait_released_waits_for_the_first_import(dev: Device, peer: Peer, name: str) -> None:
+    backwards = filled(dev, b"abcd").view(2, "int8_x2", offset=2, strides=(-2,))
+    handle = dev.export(backwards, name)
+    with pytest.raises((ValueError, ModuleNotFoundError)):
+        peer.dev.import_(handle, framework="numpy")  # one that fails does not count
+    with pytest.raises(xipc.WaitTimeoutError, match="first import"):
+        dev.wait_released(name or handle, MOMENT)
+    with still_waiting(dev.wait_released, name or handle, WAIT) as waiting:
+        peer.dev.import_(handle).close()
+        waiting.result(DEADLINE)
+
+
+def test_wait_released_tells_a_misspelt_name_from_one_that_has_ended(dev: Device) -> None:
+    dev.export(dev.alloc(8), "used up", once=True)
+    dev.import_("used up").close()
+    dev.revoke(dev.export(dev.alloc(8), "revoked"))
+    for name in ("used up", "revoked") * 2:
+        dev.wait_released(name, WAIT)
+    with pytest.raises(xipc.InvalidHandleError, match=r"'rewoked'.*exported nothing"):
+        dev.wait_released("rewoked", WAIT)

@@ -109,14 +109,10 @@ def test_an_event_follows_its_stream(dev: Device, peer: Peer, theirs: Any) -> No
 
 
 def test_an_export_follows_its_stream(dev: Device, peer: Peer, theirs: Any) -> None:
-    stream, landed = dev.stream(), dev.alloc(SIZE)
     mapped = dev.import_(peer.dev.export(theirs.buffer))  # mapping may wait for streams
     for n in ROUNDS:
-        handle = theirs.export(n)
-        with before_round(dev, theirs, n):
-            dev.copy(landed, dev.import_(handle, stream=stream), stream)
-        await_round(theirs, n, stream.synchronize)
-        assert landed.read() == mapped.read() == pattern(SIZE, n)
+        await_round(theirs, n, partial(dev.import_, theirs.export(n), None, None, None))
+        assert mapped.read() == pattern(SIZE, n)
 
 
 def test_a_message_follows_its_stream(dev: Device, peer: Peer, theirs: Any) -> None:

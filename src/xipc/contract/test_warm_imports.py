@@ -7,7 +7,7 @@ import random
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -23,8 +23,6 @@ from xipc.contract.probes import (
     held_stream,
     hold,
     pattern,
-    streams_can_wait,
-    then_open,
 )
 from xipc.contract.waits import assert_held
 from xipc.sharing.importing.client import Connection
@@ -103,6 +101,15 @@ def test_revoke_ends_new_imports_and_spares_the_old(dev: Device, peer: Peer, the
     assert import_unasked(dev, peer, successor).read() == DATA[1:]
 
 
+def test_such_an_import_counts_as_the_first(dev: Device, peer: Peer, theirs: Any) -> None:
+    for _ in range(2):  # the second takes the first one's place in the table
+        handle = peer.dev.export(theirs)
+        assert_held(peer.dev, handle, 0)
+        import_unasked(dev, peer, handle).close()
+        peer.dev.wait_released(handle, DEADLINE / 2)
+        peer.dev.revoke(handle)
+
+
 def test_a_ttl_runs_out_while_the_exporter_is_stopped(dev: Device, peer: Peer, theirs: Any) -> None:
     lasting, brief = peer.dev.export(theirs, ttl=DEADLINE), peer.dev.export(theirs, ttl=MOMENT)
     with peer.stopped():
@@ -167,25 +174,21 @@ def test_such_a_lease_can_be_passed_on(dev: Device, peer: Peer, third: Peer, the
     peer.dev.wait_released(handle, DEADLINE / 2)
 
 
-def test_such_an_import_is_ordered_behind_a_busy_stream(dev: Device, peer: Peer) -> None:
+def test_such_an_import_waits_for_a_busy_stream(dev: Device, peer: Peer) -> None:
     """The exporter's stream turns busy, idle and busy again."""
     slot, *frames = (peer.run(filled, peer.dev, bytes([n]) * 8) for n in range(4))
-    landed, ours, held = dev.alloc(8), dev.stream(), list[Any]()
-    stream, gate = peer.dev.stream(), peer.dev.signal()
+    stream, gate, held = peer.dev.stream(), peer.dev.signal(), list[Any]()
     for turn, frame in enumerate(frames, 1):
         peer.run(hold, peer.dev, stream, gate, turn)
         peer.dev.copy(slot, frame, stream)
-        handle = peer.dev.export(slot, stream=stream)
-        with then_open(dev, gate, turn, after=MOMENT / 3):
-            if held and streams_can_wait(dev):  # else it waits for work that a stop would halt
-                held.append(import_unasked(dev, peer, handle, stream=ours))
-            else:
-                held.append(dev.import_(handle, stream=ours))
-            dev.copy(landed, held[-1], ours)
-            time.sleep(MOMENT / 3)
-            assert not (streams_can_wait(dev) and ours.done)
-        assert landed.read(stream=ours) == bytes([turn]) * 8
-        stream.synchronize(DEADLINE / 2)
+        handle = peer.dev.export(slot, once=True, stream=stream)
+        with peer.stopped() if held else nullcontext():
+            for _ in range(2):
+                with pytest.raises(xipc.WaitTimeoutError, match="unfinished work"):
+                    dev.import_(handle, timeout=MOMENT / 10)
+        gate.set(turn)
+        held.append(dev.import_(handle))
+        assert held[-1].read() == bytes([turn]) * 8
 
 
 def test_such_a_lease_outlasts_its_streams_work(dev: Device, peer: Peer, theirs: Any) -> None:

@@ -21,6 +21,7 @@ def test_a_leaf_beyond_its_memory_is_refused(dev: Device, peer: Peer, shared_kin
         manifest.leaves[0].offset = manifest.regions[0].nbytes - 7
     with pytest.raises(xipc.InvalidHandleError, match="claims bytes"):
         peer.dev.import_(handle)
+    dev.revoke(handle)
     dev.wait_released(handle, DEADLINE)
 
 

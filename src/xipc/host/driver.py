@@ -29,7 +29,6 @@ _DEVICE = Kind(name="device", exportable=True, enforces_readonly=True, outlives_
 
 class HostDriver(Driver):
     dlpack_type = 1
-    orders_across_devices = True
     # NumPy and CPU PyTorch compute on the calling thread, so that thread is their stream.
     inline_default_stream = True
 

@@ -82,7 +82,7 @@ class Array(TypedWindow):
             "typestr": dtypes.to_typestr(layout.dtype),
             "data": (self._ptr if layout.nbytes else 0, storage.readonly),
             "strides": None if layout.contiguous else layout.byte_strides,
-            "stream": 1 if storage.copies or storage.lifetime.prerequisites else None,
+            "stream": 1 if storage.copies or storage.lifetime.allocated else None,
         }
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:

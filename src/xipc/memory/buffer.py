@@ -115,7 +115,6 @@ class Buffer(Window):
 
         Raises:
             ValueError: They lie outside the buffer.
-            PeerLostError: Its exporter died before it had finished writing them.
 
         Examples:
             >>> (buffer := dev.alloc(4)).write(b"xipc")

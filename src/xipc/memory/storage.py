@@ -27,7 +27,7 @@ class _Twins(Protocol):
     """What a storage tells the other imports of the same bytes; see twins.py."""
 
     def note_streams(self, storage: "Storage") -> None: ...
-    def note_unsettled(self, storage: "Storage") -> None: ...
+    def note_copy(self, storage: "Storage") -> None: ...
 
 
 class Storage:
@@ -74,7 +74,7 @@ class Storage:
         lifetime = Lifetime(context.reaper, block)
         lifetime.track(stream)
         if block.memory.stream_ordered:
-            lifetime.prerequisites.append(StreamMarker(stream))
+            lifetime.allocated = StreamMarker(stream)
         return cls(context, block, lifetime)
 
     @property
@@ -122,12 +122,10 @@ class Storage:
             earlier = {key: copy for key, copy in earlier.items() if not copy.done()}
         self.copies = {**earlier, marker.key: marker}
         if self.twins is not None:
-            self.twins.note_unsettled(self)
+            self.twins.note_copy(self)
 
-    def settled(self) -> bool:
-        """Whether `hand_to` has nothing left to wait for."""
-        awaited = (*self.lifetime.prerequisites, *(self.copies or {}).values())
-        return all(work.done() for work in awaited)
+    def awaits_a_copy(self) -> bool:
+        return not all(copy.done() for copy in (self.copies or {}).values())
 
     def hand_to(self, stream: StreamRef | None) -> None:
         """As `use`, and also wait for xipc's copies into it. With `None`, this thread waits."""

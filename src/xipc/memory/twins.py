@@ -41,22 +41,31 @@ class Twins:
         """For each stream, the newest member that has tracked it. All older ones have too."""
         self._users: dict[Hashable, set[int]] = {}
         """For a stream's key, the members that have been used on it."""
-        self._unsettled: set[int] = set()
-        """The members with unfinished work, such as a fence, that a stream may have to wait for."""
+        self._copied_into: set[int] = set()
+        """The members into which xipc has enqueued a copy that may be unfinished."""
 
     def newest(self) -> Storage | None:
         alive = (member() for member in reversed(self.members.values()))
         return next(filter(None, alive), None)
 
     def use(self, stream: StreamRef) -> None:
-        for storage in self._waited_for(stream):
-            storage.use(stream)
-        self._outlast(stream)
+        """Keep every member until `stream` is done with it."""
+        # The driver reuses a closed stream's handle, so tell streams apart by their keeper too.
+        identity = stream.context, stream.handle, getattr(stream.owner, "xipc_number", 0)
+        with _lock():
+            tracked, newest = self._tracked.get(identity, 0), next(reversed(self.members), 0)
+            newer = itertools.takewhile(tracked.__lt__, reversed(self.members))
+            for storage in list(self._alive(newer)):
+                storage.lifetime.track(stream)
+                self.note_streams(storage)
+            if identity not in self._tracked and len(self._tracked) >= _MANY_STREAMS:
+                del self._tracked[next(iter(self._tracked))]
+            self._tracked[identity] = newest
 
     def hand_to(self, stream: StreamRef) -> None:
         for storage in self._waited_for(stream):
             storage.hand_to(stream)
-        self._outlast(stream)
+        self.use(stream)
 
     def streams(self) -> Streams:
         found = {}
@@ -76,38 +85,25 @@ class Twins:
                     self.streams()  # drops those that were closed
                 self._users.setdefault(key, set()).add(storage.twin_number)
 
-    def note_unsettled(self, storage: Storage) -> None:
+    def note_copy(self, storage: Storage) -> None:
         with _lock():
-            self._unsettled.add(storage.twin_number)
+            self._copied_into.add(storage.twin_number)
 
     def remove(self, number: int) -> None:
         del self.members[number]
-        for numbers in (self._unsettled, *self._users.values()):
+        for numbers in (self._copied_into, *self._users.values()):
             numbers.discard(number)
 
     def _alive(self, numbers: Iterable[int]) -> Iterator[Storage]:
         return filter(None, (self.members[number]() for number in numbers))
 
     def _waited_for(self, stream: StreamRef) -> list[Storage]:
-        if not self._unsettled or stream.context.driver.stream_capturing(stream.handle):
+        if not self._copied_into or stream.context.driver.stream_capturing(stream.handle):
             return []
         with _lock():
-            waited_for = [s for s in self._alive(self._unsettled) if not s.settled()]
-            self._unsettled = {storage.twin_number for storage in waited_for}
+            waited_for = [s for s in self._alive(self._copied_into) if s.awaits_a_copy()]
+            self._copied_into = {storage.twin_number for storage in waited_for}
         return waited_for
-
-    def _outlast(self, stream: StreamRef) -> None:
-        # The driver reuses a closed stream's handle, so tell streams apart by their keeper too.
-        identity = stream.context, stream.handle, getattr(stream.owner, "xipc_number", 0)
-        with _lock():
-            tracked, newest = self._tracked.get(identity, 0), next(reversed(self.members), 0)
-            newer = itertools.takewhile(tracked.__lt__, reversed(self.members))
-            for storage in list(self._alive(newer)):
-                storage.lifetime.track(stream)
-                self.note_streams(storage)
-            if identity not in self._tracked and len(self._tracked) >= _MANY_STREAMS:
-                del self._tracked[next(iter(self._tracked))]
-            self._tracked[identity] = newest
 
 
 class _Groups:
@@ -134,7 +130,8 @@ class _Groups:
         group.members[member.number] = member
         storage.twin_number, storage.twins = member.number, group
         group.note_streams(storage)
-        group.note_unsettled(storage)
+        if storage.copies:
+            group.note_copy(storage)
 
     def drop_ended(self) -> None:
         while self._ended:

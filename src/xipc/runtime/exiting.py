@@ -21,6 +21,7 @@ class Stage(IntEnum):
 
     FINISH_WRITES = 0
     DELIVER_PICKLES = -10
+    FINISH_EXPORTS = -15
     STOP_SERVING = -20
     PARK_THREADS = -30
 

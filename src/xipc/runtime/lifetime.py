@@ -91,14 +91,6 @@ class ImportLease(Protocol):
         """The exporter's socket and folder."""
 
 
-class Prerequisite(Protocol):
-    """Work that must finish before some memory is touched."""
-
-    def done(self) -> bool: ...
-    def wait(self, deadline: Deadline) -> None: ...
-    def wait_on(self, stream: StreamRef, deadline: Deadline) -> None: ...
-
-
 class StreamMarker:
     """The work on one of this process's streams, up to now. It does not keep the stream alive."""
 
@@ -132,19 +124,18 @@ class StreamMarker:
 class Lifetime:
     """When this has been dropped and its streams have drained, `kept` goes and `release` runs."""
 
-    __slots__ = ("__weakref__", "_reaper", "on_lost", "prerequisites", "retirement", "streams")
+    __slots__ = ("__weakref__", "_reaper", "allocated", "on_lost", "retirement", "streams")
 
     def __init__(
         self, reaper: Reaper, kept: object = None, release: Callable[[], object] | None = None
     ) -> None:
         self._reaper = reaper
         self.streams: Streams = {}
-        self.prerequisites: list[Prerequisite] = []
+        self.allocated: StreamMarker | None = None
+        """Where stream-ordered memory begins to exist. No stream may touch it before that."""
         self.on_lost: list[Callable[[PeerLostError], object]] = []
         """The user's callbacks. The connection holds them weakly, so cycles can be collected."""
-        self.retirement = reaper.retirer.when_dropped(
-            self, self.streams, release, (kept, self.prerequisites)
-        )
+        self.retirement = reaper.retirer.when_dropped(self, self.streams, release, kept)
 
     def end(self) -> None:
         self._reaper.retirer.start(self.retirement)
@@ -177,19 +168,19 @@ class Lifetime:
     def forget(self, keeper: StreamKeeper) -> None:
         self.streams.pop(keeper.key, None)
 
-    def use(self, stream: StreamRef, deadline: Deadline = FOREVER) -> None:
-        """Order `stream` after the prerequisites, and keep the memory until its work is done."""
+    def use(self, stream: StreamRef) -> None:
+        """Order `stream` after the allocation, and keep the memory until its work is done."""
+        allocated = self.allocated
         # A graph cannot depend on work outside its capture.
-        if self.prerequisites and not stream.context.driver.stream_capturing(stream.handle):
-            for prerequisite in self.prerequisites:
-                if not prerequisite.done():
-                    prerequisite.wait_on(stream, deadline)
+        ordered = allocated and not stream.context.driver.stream_capturing(stream.handle)
+        if allocated and ordered and not allocated.done():
+            allocated.wait_on(stream, FOREVER)
         self.track(stream)
 
-    def wait(self, deadline: Deadline = FOREVER) -> None:
-        """Wait on the host for the prerequisites."""
-        for prerequisite in self.prerequisites:
-            prerequisite.wait(deadline)
+    def wait(self) -> None:
+        """Wait on the host for the allocation."""
+        if self.allocated is not None:
+            self.allocated.wait(FOREVER)
 
 
 def others_among(streams: Iterable[StreamRef], stream: StreamRef) -> list[StreamRef]:

@@ -46,6 +46,9 @@ class Stuck:
     def import_from_a_stopped_exporter(self, timeout: float | None) -> None:
         self.dev.import_(self.stopped, timeout=timeout)
 
+    def import_of_unfinished_work(self, timeout: float | None) -> None:
+        self.dev.import_(self.dev.export(self.bytes, stream=self.slow), timeout=timeout)
+
     def wait_released(self, timeout: float | None) -> None:
         self.dev.wait_released(self.dev.export(self.bytes, once=True), timeout)
 
@@ -132,8 +135,8 @@ def test_importers_stopped_at_any_moment_hold_up_no_other(
         time.sleep(chance.uniform(0, 0.01))
         peer.stop()
         assert third.dev.import_(handle)[0].read() == b"served"
-        dev.wait_released(passing := dev.export(dev.alloc(8)), DEADLINE)
-        dev.revoke(passing)
+        dev.revoke(passing := dev.export(dev.alloc(8)))
+        dev.wait_released(passing, DEADLINE)
         peer.resume()
     assert peer.process.poll() is None
 

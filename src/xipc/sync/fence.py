@@ -1,44 +1,25 @@
-"""Ordering a hand-off: the exporter's stream raises a timeline, and the importer's waits for it."""
+"""How an importer learns that an export is finished: the exporter's stream raises a timeline."""
 
 import threading
 from collections import deque
+from typing import NamedTuple
 
 from xipc._native import ext
-from xipc.backend.errors import PeerLostError
 from xipc.runtime import fork
 from xipc.runtime.context import Context
-from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import IDLE, Job
 from xipc.sync.timeline import Timeline
 
 
-class Fence:
-    """A timeline reaching a value. Unless `ordered`, `wait_on` blocks the calling thread."""
+class Fence(NamedTuple):
+    """A timeline reaching a value."""
 
-    __slots__ = ("_ordered", "timeline", "value")
-
-    def __init__(self, timeline: Timeline, value: int, ordered: bool = True) -> None:
-        self.timeline, self.value, self._ordered = timeline, value, ordered
+    timeline: Timeline
+    value: int
 
     def done(self) -> bool:
         return self.timeline.cell.value() >= self.value
-
-    def wait(self, deadline: Deadline) -> None:
-        try:
-            self.timeline.wait(self.value, deadline, None)
-        except PeerLostError:
-            raise PeerLostError(
-                "the exporter went before the work that fills this memory had finished, so the "
-                "contents are incomplete. Drop this import, and import a new export."
-            ) from None
-
-    def wait_on(self, stream: StreamRef, deadline: Deadline) -> None:
-        on_stream = self._ordered and stream.context is self.timeline.context and not stream.inline
-        if on_stream and not (self.timeline.host_waits or self.timeline.cell.failure()):
-            self.timeline.wait_on(stream, self.value, deadline, None)
-        else:
-            self.wait(deadline)
 
 
 class _Timelines:

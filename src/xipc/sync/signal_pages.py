@@ -49,8 +49,3 @@ def check_cell(block: Block, offset: int) -> None:
         raise InvalidHandleError("the exporter put a signal in a page that holds none")
     if offset % ext.CELL_BYTES or not 0 < offset <= memory.nbytes - ext.CELL_BYTES:
         raise InvalidHandleError(f"the exporter put a signal at {offset}, where no cell is")
-
-
-def value_at(block: Block, offset: int) -> int:
-    """The value of the cell at `offset`, which `check_cell` must have accepted."""
-    return ext.Cell(block, (block.memory.host_ptr or 0) + offset).value()

@@ -68,9 +68,9 @@ class Timeline(ext.Timeline):
         except OSError as error:
             raise os_error("watch a signal's peer", error) from None
 
-    def fail_with(self, fd: int, until: int = 0) -> None:
+    def fail_with(self, fd: int) -> None:
         """Fail if the exporter at the other end of `fd` goes."""
-        self._guards.append(self.guard(cause=ext.Cause.EXPORTER_LOST, fd=fd, until=until))
+        self._guards.append(self.guard(cause=ext.Cause.EXPORTER_LOST, fd=fd))
 
     def fail(self, cause: ext.Cause) -> None:
         self._guards.append(self.guard(cause=cause))

@@ -90,6 +90,8 @@ static void end_claiming(const Claim *self, int gate) {
 }
 
 void claim_commit(Claim *self) {
+    if (!atomic_load(&self->holding) || !has_column(self->table)) return;
+    atomic_fetch_add(&self->table->shared->entries[self->key.index].imports, 1);
     if (!atomic_exchange(&self->claiming, 0)) return;
     end_claiming(self, ENTRY_CLOSED);
     report_change(self->table->shared, self->key.index);
@@ -111,6 +113,7 @@ void table_open_entry(Table *self, EntryKey key, const char *grant, size_t size,
     memcpy(entry->grant, grant, size);
     atomic_store_explicit(&entry->size, (uint32_t)size, memory_order_relaxed);
     atomic_store_explicit(&entry->once, (uint32_t)once, memory_order_relaxed);
+    atomic_store_explicit(&entry->imports, 0, memory_order_relaxed);
     atomic_store_explicit(&entry->name, name, memory_order_relaxed);
     atomic_store_explicit(&entry->expires, expires < 1e10 ? (uint64_t)(expires * 1e9) : 0,
                           memory_order_relaxed);

@@ -37,7 +37,8 @@ typedef struct {
     _Atomic uint64_t name;    /* a digest of the export's name, or 0 */
     _Atomic uint64_t expires; /* nanoseconds of CLOCK_MONOTONIC, or 0 */
     _Atomic uint32_t size, once;
-    uint8_t reserved[32];
+    _Atomic uint64_t imports; /* how many claims have been committed */
+    uint8_t reserved[24];
     _Atomic uint8_t leases[TABLE_COLUMNS];
     char grant[ENTRY_BYTES - 128];
 } TableEntry;
@@ -97,8 +98,8 @@ EntryKey key_of(const char secret[SECRET_BYTES]);
 /* The importer's steps. */
 int table_offers(const Table *table, EntryKey key);
 int table_find(const Table *table, uint64_t name, EntryKey *key);
-int claim_take(Claim *claim); /* the grant's size; or -1, and the claim must still be released */
-void claim_commit(Claim *claim);
+int claim_take(Claim *claim);    /* the grant's size; or -1, and the claim must still be released */
+void claim_commit(Claim *claim); /* the import has succeeded */
 void claim_release(Claim *claim);
 
 /* The exporter's. Its keys' indexes must be in range. */

@@ -115,8 +115,8 @@ static PyObject *enter(Exporter *self, PyObject *table, PyObject *described, PyO
     PyObject *fences = state == IS_IDLE ? Py_BuildValue("()()")
                                         : PyObject_CallFunctionObjArgs(self->fences, stream, NULL);
     PyObject *rows = fences ? PyTuple_GetItem(fences, 1) : NULL;
-    PyObject *grant = rows ? PyObject_CallFunction(linked.encode, "((sOO()OOO))", "grant", manifest,
-                                                   rows, once, Py_None, Py_False)
+    PyObject *grant = rows ? PyObject_CallFunction(linked.encode, "((sOO()OO))", "grant", manifest,
+                                                   rows, Py_None, Py_False)
                            : NULL;
     PyObject *record =
         grant ? PyTuple_Pack(6, owner, once, grant, offered, keepers, PyTuple_GetItem(fences, 0))

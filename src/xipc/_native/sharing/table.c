@@ -78,6 +78,13 @@ static PyObject *py_look(PyObject *self, PyObject *secret) {
                          table_leases(table_in(self), key.index, ALL_COLUMNS));
 }
 
+static PyObject *py_imports(PyObject *self, PyObject *secret) {
+    EntryKey key;
+    if (!as_entry(secret, &key)) return NULL;
+    return PyLong_FromUnsignedLongLong(
+        atomic_load(&table_in(self)->shared->entries[key.index].imports));
+}
+
 static int is_bare(PyObject *pair) { return PyTuple_CheckExact(PyTuple_GetItem(pair, 1)); }
 
 static void free_entry(TableObject *self, unsigned index) {
@@ -310,6 +317,7 @@ static PyMethodDef table_methods[] = {
     {"reserve", py_reserve, METH_O, NULL},
     {"reopen", py_reopen, METH_O, NULL},
     {"look", py_look, METH_O, NULL},
+    {"imports", py_imports, METH_O, NULL},
     {"leases", py_leases, METH_VARARGS, NULL},
     {"leased", py_leased, METH_O, NULL},
     {"has_leases", py_has_leases, METH_O, NULL},

@@ -45,9 +45,7 @@ static void fire(Guard *guard) {
     Cell *cell = guard->cell;
     int closed_in_time =
         guard->writer_id >= 0 && !atomic_load(&cell->shared->writers[guard->writer_id]);
-    int already_reached = guard->until && !atomic_load(&cell->shared->verdict) &&
-                          atomic_load(cell->word) >= guard->until;
-    if (closed_in_time || already_reached) {
+    if (closed_in_time) {
         leave(guard);
         return;
     }

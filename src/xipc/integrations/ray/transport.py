@@ -9,11 +9,10 @@ from ray.experimental import CommunicatorMetadata, TensorTransportManager, Tenso
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from xipc.backend.errors import PeerLostError, XipcError
-from xipc.device import Device, import_tensors
+from xipc.device import Device
 from xipc.integrations.devices import context_with, device_for
 from xipc.integrations.torch.places import gpu_of
 from xipc.runtime.context import host
-from xipc.runtime.deadline import FOREVER
 from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.retirer import log
 
@@ -101,7 +100,6 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         communicator_metadata: object,
         target_buffers: list[AnyArray] | None = None,
     ) -> list[AnyArray]:
-        """This runs on a thread of Ray's, so the tensors are made ready for any stream."""
         shipment = tensor_transport_metadata
         if not shipment.handle:
             return []
@@ -122,13 +120,8 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
 
 
 def _import(handle: str, home: tuple[str, str]) -> list[AnyArray]:
-    context = context_with(*home)
-    dev = device_for("ray", context)
-    # A stream of its own, so that the task which is running does not wait for the source's work.
-    stream = None if context is host() else dev.stream()
-    imported = import_tensors(dev, handle, FOREVER, stream)
-    imported.lifetime.wait()  # for the source's work, so that any stream may use the tensors
-    tensors: list[AnyArray] = imported.root
+    dev = device_for("ray", context_with(*home))
+    tensors: list[AnyArray] = dev.import_(handle, "torch", timeout=None)
     return tensors
 
 

@@ -84,12 +84,12 @@ class Offer:
         offer.manifest, offer.fences = bytes(messages.GRANT.decode(grant).manifest), list(fences)
         return offer
 
-    def table_grant(self, once: bool) -> bytes | None:
+    def table_grant(self) -> bytes | None:
         """The grant for the export table; `None` if too large, or if imports need the exporter."""
         if self.writable or self.forwards or len(self.manifest) > ext.GRANT_ROOM:
             return None
         fences = [fence_row(*pair) for pair in self.fences] if self.fences else []
-        grant = messages.encode(messages.Grant(Raw(self.manifest), fences, [], once, None, False))
+        grant = messages.encode(messages.Grant(Raw(self.manifest), fences, [], None, False))
         return grant if len(grant) <= ext.GRANT_ROOM else None
 
     def withdraw(self) -> None:

@@ -18,6 +18,7 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.waking import Bell
 from xipc.sharing.exporting.expiry import Expiry
 from xipc.sharing.exporting.manifest import Offer
+from xipc.sharing.exporting.past_names import PastNames
 from xipc.sharing.exporting.table import ExportTable
 from xipc.sharing.protocol import names
 from xipc.sharing.protocol.messages import Hello, What
@@ -74,6 +75,11 @@ class Export:
     """The name of the publisher whose snapshot this is."""
     claimant: bytes | None = None
     """The lease whose import of a `once` export is under way."""
+    socket_imports: int = 0
+
+    def imports(self) -> int:
+        """How many have succeeded. For one that has ended, only those over the socket count."""
+        return self.socket_imports + (self.table.pages.imports(self.secret) if self.table else 0)
 
 
 class Column(NamedTuple):
@@ -95,6 +101,7 @@ class Registry:
         self._by_secret: dict[bytes, Export] = {}
         self._by_name: dict[str, tuple[Export, names.Lock]] = {}
         self._by_lease: dict[bytes, Export] = {}
+        self.past_names = PastNames()
         self._expiry = Expiry(self._expire)
         self.table: ExportTable | None = None
 
@@ -194,6 +201,7 @@ class Registry:
         """Give up the export's name. Its handle goes on working."""
         with self.lock:
             if export.name is not None and self.find(None, export.name) is export:
+                self.past_names.add(export.name)
                 self._by_name.pop(export.name)[1].release()
 
     def lease(
@@ -216,6 +224,7 @@ class Registry:
                 ):
                     raise Refused("busy", "another import of this once=True export is under way")
                 export.claimant = lease
+            export.socket_imports += export.door is not None  # a member commits nothing
             self._by_lease[lease], export.leases[lease] = export, holder
             return export
 
@@ -230,8 +239,10 @@ class Registry:
 
     def commit(self, lease: bytes) -> None:
         with self.lock:
-            export = self._by_lease.get(lease)
-            if export is not None and export.claimant == lease:
+            if (export := self._by_lease.get(lease)) is None:
+                return
+            export.socket_imports += 1
+            if export.claimant == lease:
                 self.revoke(export)
 
     def release(self, lease: bytes) -> None:
@@ -246,15 +257,22 @@ class Registry:
 
     def wait_released(self, export: Export, deadline: Deadline) -> None:
         with self.lock:
-            while (count := self._count(export)) or (export.once and not export.revoked):
+            while awaited := self._unreleased(export):
                 if not deadline.left():
-                    raise deadline.error(f"{count} import(s) to end" if count else "its one import")
+                    raise deadline.error(awaited)
                 try:
                     self._waiters += 1
                     self._released.wait(deadline.left(0.25))
                 finally:
                     self._waiters -= 1
             self._settle(export)
+
+    def awaited_work(self) -> bool:
+        """Whether an import is waiting for one of this process's streams."""
+        return any(
+            holders and not all(fence.done() for fence, _ in offer.fences)
+            for _, offer, holders in self.snapshot()
+        )
 
     def open_column(self, importer: Hello) -> Column | None:
         with self.lock:
@@ -275,7 +293,7 @@ class Registry:
 
     def _enter(self, export: Export) -> None:
         assert export.offer is not None
-        grant = None if export.door else export.offer.table_grant(export.once)
+        grant = None if export.door else export.offer.table_grant()
         if grant is not None:
             table = self.table = self.table or ExportTable(self._collect)
             self._collect()
@@ -336,6 +354,15 @@ class Registry:
             pages.close(export.secret)
             shared = pages.look(export.secret)[1]
         return shared + len(export.leases)
+
+    def _unreleased(self, export: Export) -> str | None:
+        """What must still happen before the exporter may overwrite the memory."""
+        imported = export.imports()  # read first: an import is counted while it has its lease
+        if count := self._count(export):
+            return f"{count} import(s) to end"
+        if export.revoked or (imported and not export.once):
+            return None
+        return "its first import. If none is to come, revoke the export."
 
     def _settle(self, export: Export) -> None:
         if self._count(export):

@@ -5,14 +5,15 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeAlias
 
 from xipc.backend.errors import InvalidHandleError, XipcError
 from xipc.runtime import fork
 from xipc.runtime.context import Context
-from xipc.runtime.deadline import Deadline
-from xipc.runtime.exiting import Stage, at_exit
+from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.exiting import Stage, at_exit, ends_by_an_exception
 from xipc.runtime.hints import AnyArray
 from xipc.runtime.reaper import IDLE, Job, the_reaper
 from xipc.runtime.retirer import log
@@ -51,6 +52,7 @@ class Server:
         self._winding_down = False
         self._lock = self.exports.lock  # one for both, as a source's finaliser runs under it
         local_servers()[self.address.socket] = self
+        at_exit(self._finish_awaited_work, Stage.FINISH_EXPORTS)
         at_exit(self._remove_files, Stage.STOP_SERVING)
 
     def export(
@@ -158,6 +160,12 @@ class Server:
             log.warning("this exporter's files were removed, and it will keep trying: %s", trouble)
         self._trouble = trouble
 
+    def _finish_awaited_work(self) -> None:
+        """Exit kills the streams. Wait for them for as long as an import does."""
+        if self._born == fork.generation and not ends_by_an_exception():
+            with suppress(KeyboardInterrupt):  # the importer is told, as of any death
+                FOREVER.poll(lambda: not self.exports.awaited_work(), "", longest=IDLE / 50)
+
     def _remove_files(self) -> None:
         if self._born == fork.generation:
             for owner in list(self._owners):
@@ -204,5 +212,9 @@ def release_name(folder: str, handle: str) -> None:
 
 def wait_released(folder: str, target: str, deadline: Deadline) -> None:
     exports, found = own_exports(folder, target)
+    if not (found or meant_as_handle(target) or target in exports.past_names):
+        raise InvalidHandleError(
+            f"cannot wait for {target!r}: this process has exported nothing under that name"
+        )
     for export in found:
         exports.wait_released(export, deadline)

@@ -138,7 +138,7 @@ class Session:
                 extra_fds = [column.table.fd]
             self._note_sharer(offer.regions.values())
             manifest, words, fds = offer.manifest, offer.writable, offer.fds
-            once = export.once
+            awaited = offer.fences
         else:
             offer = self._start_lease(
                 request.lease, self._exports.sublease(request.lease, self._who, request.parent)
@@ -151,9 +151,9 @@ class Session:
             borrowed = messages.Manifest([offered.region for offered in lent], [], [], [], None, [])
             manifest = messages.encode(borrowed)
             words, fds = request.words, [fd for offered in lent for fd in offered.fds]
-            once = False
+            awaited = []  # the process that passed it on has waited for them
         fences = []
-        for fence, offered in offer.fences:
+        for fence, offered in awaited:
             # An importer with a column is sent finished fences too: to claim later exports by
             # itself, it needs the fence's page mapped.
             if fence.done() and self._column is None:
@@ -165,7 +165,7 @@ class Session:
             (*timeline, self._add_writer(request.lease, offer.counters[timeline]))
             for timeline in words
         ]
-        grant = messages.Grant(Raw(manifest), fences, writer_ids, once, seat, bell is not None)
+        grant = messages.Grant(Raw(manifest), fences, writer_ids, seat, bell is not None)
         self._transport.send(messages.encode(grant), [*fds, *extra_fds])
 
     def _place_in_table(self, request: messages.Import) -> Column | None:

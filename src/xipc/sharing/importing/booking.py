@@ -16,7 +16,6 @@ from xipc.sharing.protocol import messages
 def book(
     home: Context, connection: Connection, claimed: ext.Claim, stream: StreamRef | None
 ) -> list[Storage]:
-    """C imports only what is finished, so there is nothing for `stream` to wait for."""
     leases = Leases(home, connection.address.folder, FOREVER)
     connection.use()
     leases.held.append(lease := Lease(connection))

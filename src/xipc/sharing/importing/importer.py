@@ -15,13 +15,12 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Tree
 from xipc.runtime.lifetime import Lifetime
 from xipc.runtime.waking import Bell
-from xipc.sharing.importing import loss, warm
+from xipc.sharing.importing import arrival, loss, warm
 from xipc.sharing.importing.client import Connection, OnLost
 from xipc.sharing.importing.discovery import holders_of
 from xipc.sharing.importing.lease import Lease, Unmapped
 from xipc.sharing.importing.leasing import Leases
 from xipc.sharing.importing.mapping import Mappings
-from xipc.sharing.importing.ordering import Ordering
 from xipc.sharing.importing.rebuild import Rebuilder
 from xipc.sharing.protocol import messages, tree
 from xipc.sharing.protocol.handle import Address, meant_as_handle, open_handle, stem_of, trimmed
@@ -53,16 +52,16 @@ def import_tree(
     on_lost: OnLost | None = None,
     only_to_read: bool = False,
 ) -> Imported:
-    """`target` is a handle or a name of a `what`. `check_open` raises to end a wait for a name.
+    """`target` is a handle or a name of a `what`. `check_open` raises to end a wait.
 
     With `only_to_read`, the first region is mapped read-only if its kind can enforce that.
     """
     maker = None if framework is None else frameworks.named(framework)
     peer = None if device is None else context_of(home.backend, device)
-    ordering = Ordering(Reader(home, stream), maker, deadline)
+    reader = Reader(home, stream)
     leases = Leases(home, folder, deadline)
     mappings = Mappings(leases, peer, what, only_to_read)
-    rebuilder = Rebuilder(mappings, maker, ordering)
+    rebuilder = Rebuilder(mappings, maker, reader)
     try:
         if by_handle := meant_as_handle(target):
             lease = _claim_or_take(mappings, what, *open_handle(target), None)
@@ -71,17 +70,22 @@ def import_tree(
                 with suppress(StaleHandleError):
                     lease = _claim_or_take(mappings, what, address, None, target)
                     break
-        with collector.paused_for(len(lease.manifest.leaves)):
-            if lease.claimed is None:
+        if lease.claimed is None:
+            with collector.paused_for(len(lease.manifest.regions)):
                 mappings.map_all(lease)
+        if mappings.unfinished:
+            arrival.wait(mappings.unfinished, lease.connection, deadline, check_open)
+        with collector.paused_for(len(lease.manifest.leaves)):
             root = tree.rebuild(lease.manifest.tree, rebuilder.leaves(lease.manifest))
     except BaseException:  # let go at once, since the exception's frames would keep it all alive
+        if not (rebuilder.storages or rebuilder.closables):
+            leases.give_up()
         rebuilder.clear()
         mappings.clear()
         leases.lifetime.end()
         raise
     rebuilder.commit()
-    if lease.grant.once:
+    if what == "export":
         lease.commit()
     if on_lost is not None:
         loss.watch(mappings, on_lost)
@@ -114,5 +118,5 @@ def _claim_or_take(
             return lease
         except Unmapped:
             lease.unclaim()
-            mappings.regions.clear()
+            mappings.clear()
     return leases.take(lease, lambda new: new.request(secret, name, what))

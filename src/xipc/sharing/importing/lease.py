@@ -20,7 +20,6 @@ from xipc.sharing.exporting.server import local_servers
 from xipc.sharing.importing.client import Connection
 from xipc.sharing.protocol import messages, names, table
 from xipc.sharing.protocol.transport import close_all
-from xipc.sync.timeline import Timeline
 
 _ANSWER_TIME = 0.25  # however short the time-out, a live exporter gets to answer
 _REFUSALS: dict[str, type[XipcError]] = {
@@ -46,7 +45,6 @@ class Lease:
         "blocks",
         "claimed",
         "connection",
-        "fence_timelines",
         "grant",
         "manifest",
     )
@@ -57,7 +55,6 @@ class Lease:
         """Its place in the export table, if it was taken there."""
         self.bell: Bell | None = None
         self.blocks: list[Block] = []
-        self.fence_timelines: list[Timeline] = []
         self._id = b""
         self._fds: list[int] = []
         self._fds_taken = 0
@@ -104,7 +101,7 @@ class Lease:
         self.manifest = messages.decode(messages.MANIFEST, self.grant.manifest)
 
     def commit(self) -> None:
-        """The import of a `once` export has succeeded."""
+        """The import has succeeded. That uses up a `once` export."""
         if self.claimed is not None:
             self.claimed.commit()
         else:
@@ -170,8 +167,6 @@ class Lease:
         connection = self.connection
         self.close_fds()
         connection.on_lost.pop(self, None)
-        while self.fence_timelines:
-            self.fence_timelines.pop().retire()
         while self.blocks:
             if self.blocks[-1].origin and not connection.lost:
                 connection.idle.hold(self.blocks[-1].origin, self.blocks[-1])

@@ -31,6 +31,10 @@ class Leases:
         self.held.append(lease := Lease(connect(self.folder, address, self.deadline)))
         return lease
 
+    def give_up(self) -> None:
+        """End them now, so that the next try finds a `once` export free. Nothing may use them."""
+        _end_all(self.held)
+
     def take(
         self,
         lease: Lease,

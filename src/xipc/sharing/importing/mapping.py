@@ -4,19 +4,19 @@ import os
 from functools import partial
 from typing import NamedTuple
 
+from xipc._native import ext
 from xipc.backend import DeviceInfo
 from xipc.backend.errors import InvalidHandleError
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context, context_of, device_with, host
 from xipc.runtime.pages import PAGE_KINDS
+from xipc.runtime.waking import Blocker
 from xipc.sharing.importing.client import exporter_gone
 from xipc.sharing.importing.lease import Lease
 from xipc.sharing.importing.leasing import Leases
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import Address
-from xipc.sync.fence import Fence
-from xipc.sync.signal_pages import check_cell, value_at
-from xipc.sync.timeline import Timeline
+from xipc.sync.signal_pages import check_cell
 
 
 class MappedRegion(NamedTuple):
@@ -37,7 +37,9 @@ class Mappings:
         self.regions: list[MappedRegion] = []
         """In the manifest's order."""
         self.fence_pages: list[tuple[messages.Region, Block]] = []
-        """Those of the first lease, which C needs for later imports."""
+        """C needs them for later imports."""
+        self.unfinished: list[Blocker] = []
+        """The fences that the exporter's streams had yet to reach."""
         self._landings: dict[tuple[str, str], tuple[Context, DeviceInfo]] = {}
 
     def map_all(self, lease: Lease) -> None:
@@ -45,8 +47,7 @@ class Mappings:
         held = self.leases.held
         try:
             self.map_regions(lease)
-            for each in held:
-                self.map_fences(each)
+            self.map_fences(lease)
         except InvalidHandleError as error:
             # A dead exporter's driver handles do not open.
             if any(each.connection.transport.hung_up() for each in held):
@@ -67,25 +68,14 @@ class Mappings:
                 raise messages.malformed("a forwarded region with no origin")
 
     def map_fences(self, lease: Lease) -> None:
-        """Make each unfinished fence a prerequisite of the import."""
-        home = self.leases.home
+        """Only the host looks at a fence, so its page is not registered with any GPU."""
         for fence in lease.grant.fences:
-            region = fence.region
-            context, owner = self._landings.get((region.backend, region.device), (None, None))
-            if context is None or owner is None:
-                same = (region.backend, region.device) == (home.backend, home.info.uuid)
-                context = home if same else host()
-                owner = context.info
-            block = lease.map(region, context, owner, readonly=False)
+            block = lease.map(fence.region, host(), host().info, readonly=False)
             check_cell(block, fence.offset)
-            if lease is self.leases.held[0]:
-                self.fence_pages.append((region, block))
-            if value_at(block, fence.offset) < fence.value:
-                timeline = Timeline(block, fence.offset)
-                lease.fence_timelines.append(timeline)
-                timeline.fail_with(lease.connection.transport.socket.fileno(), until=fence.value)
-                ordered = owner is context.info or context.driver.orders_across_devices
-                self.leases.lifetime.prerequisites.append(Fence(timeline, fence.value, ordered))
+            self.fence_pages.append((fence.region, block))
+            cell = ext.Cell(block, (block.memory.host_ptr or 0) + fence.offset)
+            if cell.value() < fence.value:
+                self.unfinished.append((cell, fence.value, ext.STREAM_WORD))
 
     def landing(self, backend: str, uuid: str) -> tuple[Context, DeviceInfo]:
         """The device to map for, and the one that owns the memory."""
@@ -100,6 +90,7 @@ class Mappings:
     def clear(self) -> None:
         self.regions.clear()
         self.fence_pages.clear()
+        self.unfinished.clear()
 
     def _map(self, lease: Lease, region: messages.Region, readonly: bool) -> MappedRegion:
         # Pages are host memory, so the importing device can map them. Those of a channel or a queue

@@ -2,15 +2,17 @@
 
 from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError
+from xipc.memory import frameworks
 from xipc.memory.array import array_in
 from xipc.memory.buffer import Buffer
 from xipc.memory.frameworks import Framework
 from xipc.memory.layout import Layout, layout_of
 from xipc.memory.storage import Storage
+from xipc.memory.views import Reader
+from xipc.runtime.context import Context
 from xipc.runtime.hints import AnyArray
 from xipc.sharing.importing import ties
 from xipc.sharing.importing.mapping import Mappings
-from xipc.sharing.importing.ordering import Ordering
 from xipc.sharing.protocol import messages, tree
 from xipc.sync.counter import Counter, NativeEvent, Shareable
 from xipc.sync.event import Event
@@ -20,12 +22,16 @@ from xipc.sync.timeline import Timeline
 
 
 class Rebuilder:
-    """Nothing that it makes can be found or written until `commit`."""
+    """Nothing that it makes can be found or written until `commit`.
+
+    `reader` knows the stream that the user named, and each framework's current one.
+    """
 
     def __init__(
-        self, mappings: Mappings, framework: Framework | None, ordering: Ordering | None
+        self, mappings: Mappings, framework: Framework | None, reader: Reader | None
     ) -> None:
-        self._mappings, self._framework, self._ordering = mappings, framework, ordering
+        self._mappings, self._framework, self._reader = mappings, framework, reader
+        self._tracked: set[tuple[Context, bool]] = set()
         self._lifetime = mappings.leases.lifetime
         self.storages: dict[int, Storage] = {}
         """By the index of their region."""
@@ -69,8 +75,7 @@ class Rebuilder:
                 context = peer  # an import of our own export keeps the owner's block
             storage = Storage(context, block, self._lifetime, readonly, lease)
             self.storages[leaf.region] = storage
-            if self._ordering is not None:
-                self._ordering.order(storage)
+            self._track_streams(storage)
         storage.extents.append((low, high))
         return storage
 
@@ -94,6 +99,25 @@ class Rebuilder:
         self.storages.clear()
         self._writers.clear()
 
+    def _track_streams(self, storage: Storage) -> None:
+        """Keep the import alive for the work of the streams that will use it.
+
+        Its storages share one lifetime, so this is needed once for a device's own memory, and once
+        for its host memory.
+        """
+        reader, framework, context = self._reader, self._framework, storage.context
+        if reader is None or (place := (context, storage.host_ptr is None)) in self._tracked:
+            return
+        self._tracked.add(place)
+        if framework is None:
+            streams = [reader.stream(context)]
+        elif storage.host_ptr is not None and framework.name != "cupy":
+            streams = frameworks.current_streams(context)  # for copies to the GPU
+        else:
+            streams = [framework.current_stream(context)]
+        for stream in streams if reader.given is None else (*streams, reader.given):
+            self._lifetime.track(stream)
+
     def _other_leaf(self, leaf: messages.Leaf, layouts: list[Layout]) -> AnyArray:
         if isinstance(leaf, messages.EmptyLeaf):
             layout = messages.pick(layouts, leaf.layout, "layout")
@@ -101,8 +125,7 @@ class Rebuilder:
                 raise messages.malformed("an array with elements and no memory")
             context = self._mappings.landing(leaf.backend, leaf.device)[0]
             storage = Storage(context, None, self._lifetime)
-            if self._ordering is not None:
-                self._ordering.order(storage)
+            self._track_streams(storage)
             return array_in(storage, 0, layout, self._framework)
         if isinstance(leaf, messages.SignalLeaf):
             self.closables.append(self._shareable(leaf))

@@ -105,7 +105,7 @@ class Manifest(_Row):
 
 
 class Fence(_Row):
-    """The exporter's work is finished once this slot reaches `value`."""
+    """The exporter's work is finished once this cell reaches `value`."""
 
     region: Region
     offset: Count
@@ -150,7 +150,7 @@ class Borrow(_Row, tag="borrow"):
 
 
 class Commit(_Row, tag="commit"):
-    """The import of a `once` export has succeeded."""
+    """The import has succeeded."""
 
     lease: Token
 
@@ -191,7 +191,6 @@ class Grant(_Row, tag="grant"):
     manifest: msgspec.Raw
     fences: list[Fence]
     writer_ids: list[tuple[Count, Count, Count]]  # region id, offset, writer id
-    once: bool
     seat: Seat | None
     bell: bool
 
@@ -202,7 +201,6 @@ class TableGrant(_Row, tag="grant"):
     manifest: Manifest
     fences: list[Fence]
     writer_ids: tuple[()]
-    once: bool
     seat: None
     bell: bool
 

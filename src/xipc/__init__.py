@@ -40,8 +40,9 @@ from xipc.sharing.protocol.stats import PeerStats, Stats
 from xipc.sync.event import Event
 from xipc.sync.signal import Signal
 from xipc.sync.stream import Stream
+from xipc.weights.lending import Snapshot
 from xipc.weights.publisher import Publisher
-from xipc.weights.subscriber import Snapshot, Subscriber, Update
+from xipc.weights.subscriber import Subscriber, Update
 
 __version__ = _version.RELEASE
 

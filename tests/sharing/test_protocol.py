@@ -18,7 +18,7 @@ from xipc._native import ext
 from xipc.sharing.protocol import handle, transport, tree, version
 from xipc.weights import pages
 
-DIGESTS = {2: "8b0fefdffe61e72d"}
+DIGESTS = {2: "8d5221803e4c0d81"}
 """Add a line for each new protocol. Change one only while no release has that protocol."""
 SHARING_LAYERS = ("sharing", "transfer", "service", "channel", "queue", "weights")
 
@@ -60,8 +60,9 @@ def test_a_change_to_what_is_shared_raises_the_protocol(monkeypatch):
         # A publisher's pages are laid out in Python.
         [
             at(3)
-            for at in (pages.control_bytes, pages.mapped_word, pages.ticket_word, pages.seen_word)
+            for at in (pages.control_bytes, pages.mapped_word, pages.ticket_word, pages.pin_word)
         ],
+        [pages.SEEN, pages.KEPT_VERSIONS, pages.KEPT_BYTES, pages.CHANGES_AT],
     ]
     digest = hashlib.sha256(repr([fields, samples, ext.SHARED_LAYOUTS]).encode()).hexdigest()[:16]
     assert len(fields) > 25

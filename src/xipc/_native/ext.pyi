@@ -170,8 +170,6 @@ class Cell:
         """Set a writer's flag, and return what it was."""
     def wait(self, value: int, timeout: _Timeout, /) -> bool:
         """Whether `value` came in time."""
-    def sleep_until_promised(self, value: int, seconds: float, /) -> None:
-        """Or until it fails, and never for longer than Ctrl-C may take."""
     def interrupt(self) -> None:
         """Ring this process's watches of it."""
 

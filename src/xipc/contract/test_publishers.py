@@ -271,7 +271,7 @@ def test_the_last_version_can_be_taken_after_a_clean_close(dev: Device, third: P
     assert third.exit() == 0
     if kind.outlives_exporter:
         assert updated(sub, own) == (1, 1)
-    with pytest.raises(xipc.EndOfStreamError):
+    with pytest.raises(xipc.EndOfStreamError if kind.outlives_exporter else xipc.PeerLostError):
         sub.update(own, timeout=WAIT)
     assert sub.update(own) is None
 

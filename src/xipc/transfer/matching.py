@@ -60,6 +60,12 @@ class Matcher:
         self.options = object() if select else (cast, strict)
         """The key for cached plans. With `select` it equals no other, as that may choose anew."""
 
+    @property
+    def framework(self) -> frameworks.Framework | None:
+        """Whose arrays `select` gets."""
+        own = self.targets.arrays
+        return frameworks.owning(type(own[0])) if own else None
+
     def match(self, coming: Sequence[Coming]) -> Matches:
         """Of targets that are tied, the last to come is written, as by `load_state_dict`."""
         views, takes, written = self.targets.named.views, list[Take](), dict[Hashable, int]()
@@ -107,9 +113,7 @@ class Matcher:
     ) -> dict[str, AnyArray]:
         """What `select` makes of those arrays."""
         assert self.select is not None
-        own = self.targets.arrays
-        framework = frameworks.owning(type(own[0])) if own else None
-        arrays = arrays_in(storage, offsets, layouts, framework)
+        arrays = arrays_in(storage, offsets, layouts, self.framework)
         chosen = self.select(dict(zip(names, arrays, strict=True)))
         if not isinstance(chosen, Iterable):
             raise TypeError(f"select must return named arrays, not a {type(chosen).__name__}")

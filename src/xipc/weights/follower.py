@@ -4,18 +4,23 @@ It maps each snapshot when that is first used, lets go of a dead publisher's mem
 next publisher of the name.
 """
 
+import ctypes
 import select
 import threading
 import time
+import weakref
 from collections.abc import Callable
+from functools import partial
 
+from xipc._native import ext
 from xipc.backend.errors import ClosedError, WaitTimeoutError, XipcError
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import IDLE
 from xipc.runtime.retirer import log
-from xipc.runtime.waking import Bell
+from xipc.runtime.waking import Blocker
 from xipc.service.joining import join
+from xipc.service.waiting import Doorbell
 from xipc.weights.link import Link
 from xipc.weights.pages import PublisherWelcome
 
@@ -32,9 +37,11 @@ class Follower:
         check_open: Callable[[], object],
     ) -> None:
         self.context, self._folder, self._name = context, folder, name
-        self.bell = Bell()
-        """The bell behind the user's file descriptor. It is kept up to date once `rings` is set."""
-        self.rings = self.closed = False
+        self.closed = False
+        self._doorbell: Doorbell | None = None
+        page = (ctypes.c_uint64 * (ext.CELL_BYTES // 8))()
+        self._news = ext.Cell(page, ctypes.addressof(page))
+        """It rises with each change that the publisher's own cell does not show."""
         self._lock = threading.RLock()
         self.endings: list[XipcError] = []
         """An error for each publisher that has gone, kept until it is raised to the user."""
@@ -66,26 +73,34 @@ class Follower:
                 del ending  # or its traceback would hold the caller's weights in a cycle
         return link
 
-    def has_news(self) -> bool:
-        link = self.link
-        if self.closed or self.endings:
-            return True
-        return link is not None and bool(link.cell.failure() or link.offers(link.seen + 1))
+    def offer(self, least: Callable[[Link], int], mapped: bool) -> int | list[Blocker]:
+        """A step: the newest version, once it is at least `least(link)`, and maybe `mapped`."""
+        news = self._news, self._news.value() + 1, ext.HOST_WORD
+        if (link := self.current(least)) is None:
+            return [news]
+        cell, filled = link.cell, link.cell.value()
+        if version := link.offers(least(link)):
+            return [news] if mapped and link.mapping_of(link.newest()[1]) is None else version
+        return [
+            news,
+            (cell, filled + 1, ext.STREAM_WORD if cell.promised() > filled else ext.PROMISE),
+        ]
 
-    def set_bell(self) -> bool:
+    def awaited(self, least: Callable[[Link], int]) -> str:
+        link = self.link
+        return link.awaited(least(link)) if link else f"the next publisher of {self._name!r}"
+
+    def doorbell(self) -> Doorbell:
         with self._lock:
-            self.rings, news = True, True
-            try:
-                self.bell.silence()
-                news = self.has_news()
-            finally:
-                if news:
-                    self.bell.ring()
-            return news
+            if self._doorbell is None:
+                self._doorbell = Doorbell(partial(_look, weakref.proxy(self)))
+            return self._doorbell
 
     def refresh(self) -> None:
-        if self.rings:
-            self.set_bell()
+        """Make the user's file descriptor, if there is one, say whether there is news."""
+        if self._doorbell is not None:
+            with self._lock:
+                self._doorbell.set_bell()
 
     def close(self) -> None:
         with self._lock:
@@ -93,6 +108,10 @@ class Follower:
         if link is not None:
             link.leave()
             link.bell.ring()
+        self._tell()
+
+    def _tell(self) -> None:
+        self._news.raise_to(self._news.ticket())
         self.refresh()
 
     def _part_with(self, link: Link) -> None:
@@ -135,14 +154,14 @@ class Follower:
                 break
             promised, again = cell.promised(), link.map_what_is_new()
             filled = cell.value()
-            self.refresh()
+            self._tell()
             if filled < promised:  # a GPU's write rings no bell
                 cell.wait(filled + 1, _GLANCE)
             else:
                 poller.poll(1e3 * _GLANCE if again else None)
             del failure
         link.keep_only_the_last()
-        self.refresh()
+        self._tell()
 
     def _join_the_next(self) -> None:
         self.check_open()
@@ -153,3 +172,12 @@ class Follower:
             self.link, self.id = link, link.id
             if self.closed:
                 self.close()
+        self._tell()
+
+
+def _look(follower: Follower) -> bool | list[Blocker]:
+    """It names no blockers, as the follower's thread sets the bell after every change."""
+    link = follower.link
+    if follower.closed or follower.endings:
+        return True
+    return bool(link and (link.cell.failure() or link.offers(link.seen + 1))) or []

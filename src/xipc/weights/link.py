@@ -1,6 +1,7 @@
 """A subscriber's side of one publisher's shared pages: mapping snapshots, and holding them."""
 
 import threading
+from functools import partial
 from typing import NamedTuple
 
 from xipc._native import ext
@@ -13,6 +14,7 @@ from xipc.backend.errors import (
     XipcError,
 )
 from xipc.memory.buffer import Buffer
+from xipc.memory.held import lendable
 from xipc.memory.layout import Layout
 from xipc.memory.storage import Storage
 from xipc.memory.window import offset_of, storage_of
@@ -39,6 +41,15 @@ class Mapped(NamedTuple):
     names: list[str]
     layouts: list[Layout]
     offsets: list[int]
+    nbytes: int
+    lendable: ext.Lendable | None
+    """Set if the user may have it in place: it is read-only, and outlives its publisher."""
+
+
+class Keeper:
+    """A holding's `kept`. It goes when no array and no stream can reach the snapshot any more."""
+
+    __slots__ = ("__weakref__",)
 
 
 class Hold:
@@ -47,6 +58,9 @@ class Hold:
     link: "Link | None" = None
     stream: StreamRef | None = None
     """Set once work that reads the snapshot may have been enqueued there."""
+    holding: ext.Holding | None = None
+    """Set, with its `keeper`, once the user may have arrays of the snapshot."""
+    keeper: Keeper | None = None
     snapshot: int
     version: int
     mapped: Mapped
@@ -72,6 +86,8 @@ class Link:
         """Each snapshot's handle, and its mapping or error. Only the follower's thread adds any."""
         self._lock = threading.RLock()
         self._holds: set[Hold] = set()
+        self._pins: dict[object, tuple[int, int, int]] = {}
+        """For each hold whose arrays have outlived it: its version, snapshot and bytes."""
         self._tickets = 0
         self._latest_stream: StreamRef | None = None
         self.applied = 0
@@ -118,25 +134,32 @@ class Link:
                     break
                 self._mapped.pop(hold.snapshot, None)
                 self.bell.ring()  # for the follower to try again
-                raise type(mapped)(f"cannot map version {hold.version}: {mapped}")
+                raise type(mapped)(f"cannot map version {hold.version}: {mapped}{self._keeping()}")
         return False
 
     def note_seen(self, version: int) -> None:
         self.seen = max(self.seen, version)
-        self._row.store(pages.seen_word(len(self._control.snapshots)), self.seen)
+        self._row.store(pages.SEEN, self.seen)
 
     def meta(self, hold: Hold) -> Tree:
         return self._control.meta(hold.snapshot)
 
     def release(self, hold: Hold) -> None:
-        """Let the publisher overwrite the snapshot, once the hold's stream has done its work."""
+        """Let the publisher have the snapshot, once the hold's stream has done its work."""
         with self._lock:
             if hold not in self._holds:
                 return
+            if (holding := hold.holding) is not None and holding.tokens:
+                self._pin(hold)
+            elif holding is not None and holding.memory.storage.lifetime.usable:
+                holding.rejoin()
+                holding.settle()
+            hold.holding = hold.keeper = holding = None
             if hold.stream is not None and not self._done.timeline.cell.failure():
                 self._raise_ticket(hold.stream)
             if not any(other.snapshot == hold.snapshot for other in self._holds - {hold}):
                 self._row.store(pages.ticket_word(hold.snapshot), self._tickets)
+            self._control.note_change()
             self._holds.discard(hold)
 
     def map_what_is_new(self) -> bool:
@@ -154,7 +177,9 @@ class Link:
                     continue
                 except XipcError as error:
                     self._mapped[snapshot] = handle, type(error)(str(error))
-            self._row.store(pages.mapped_word(snapshot), version)
+            if self._row.load(pages.mapped_word(snapshot)) != version:
+                self._row.store(pages.mapped_word(snapshot), version)
+                control.note_change()
         return again
 
     def keep_only_the_last(self) -> None:
@@ -170,16 +195,54 @@ class Link:
 
     def leave(self) -> None:
         self._row.store(READY, 0)
+        self._control.note_change()
         self._mapped = {}
 
     def ending(self) -> XipcError:
         following = "This subscriber will follow the next publisher of that name."
-        if self._control.load(0) == 1:
+        version, snapshot = self.newest()
+        if self._control.load(0) != 1:
+            what = f"went without closing, after version {self.cell.value()}"
+        elif version > self.seen and not isinstance(self.mapping_of(snapshot), Mapped):
+            what = f"closed before this subscriber could take its last version, {version}"
+        else:
             return EndOfStreamError(f"the publisher has closed. {following}")
         return PeerLostError(
-            f"the publisher went without closing, after version {self.cell.value()}. The weights "
-            f"here are as they were. {following}"
+            f"the publisher {what}. The weights here are as they were. {following}"
         )
+
+    def awaited(self, least: int) -> str:
+        """What a wait for a version of at least `least` is held up by."""
+        if version := self.offers(least):
+            return f"{self.publisher} to let this process map version {version}"
+        if (promised := self.cell.promised()) > self.cell.value():
+            return f"the stream of {self.publisher} to finish version {promised}"
+        return f"a version from {self.publisher}"
+
+    def _pin(self, hold: Hold) -> None:
+        """Its undoing is arranged first, so that Ctrl-C can leave no pin behind."""
+        block, pin = hold.mapped.storage.block, object()
+        unpin = partial(self._unpin, pin, hold.snapshot)
+        self._context.reaper.retirer.when_dropped(hold.keeper, {}, unpin)
+        self._pins[pin] = hold.version, hold.snapshot, block.memory.nbytes if block else 0
+        self._show_pins(hold.snapshot)
+
+    def _unpin(self, pin: object, snapshot: int) -> None:
+        with self._lock:
+            self._pins.pop(pin, None)
+            self._show_pins(snapshot)
+
+    def _show_pins(self, snapshot: int) -> None:
+        """Of a snapshot's pins, only the newest can be of the memory that it has now."""
+        pins = set(self._pins.values())
+        newest = max((version for version, of, _ in pins if of == snapshot), default=0)
+        self._row.store(pages.pin_word(snapshot), newest)
+        self._row.store(pages.KEPT_VERSIONS, len(pins))
+        self._row.store(pages.KEPT_BYTES, sum(nbytes for _, _, nbytes in pins))
+
+    def _keeping(self) -> str:
+        kept = pages.kept_in(self._row)
+        return f". This subscriber {kept}. {pages.ADVICE}" if kept else ""
 
     def _raise_ticket(self, stream: StreamRef) -> None:
         done, latest = self._done.timeline, self._latest_stream
@@ -198,7 +261,9 @@ class Link:
             raise malformed("a snapshot with no handle")
         context = self._context
         index, deadline = context.info.index, Deadline(IDLE)
-        match import_tree(context, self._folder, handle, deadline, device=index).root:
+        match import_tree(
+            context, self._folder, handle, deadline, device=index, only_to_read=True
+        ).root:
             case [Buffer() as data, bytes(catalog)] if not offset_of(data):
                 storage, nbytes = storage_of(data), data.nbytes
             case _:
@@ -206,6 +271,9 @@ class Link:
         if storage.context is not context:
             raise malformed("a snapshot in another backend's memory")
         storage.readonly = True
-        if storage.block is not None:
-            storage.block.recycled = True
-        return Mapped(storage, catalog, *pages.decode_catalog(catalog, nbytes))
+        names, layouts, offsets = pages.decode_catalog(catalog, nbytes)
+        used = max((at + each.nbytes for at, each in zip(offsets, layouts, strict=True)), default=0)
+        kind = storage.block.kind if storage.block else None
+        safe = kind is not None and kind.enforces_readonly and kind.outlives_exporter
+        memory = lendable(storage, used) if safe else None
+        return Mapped(storage, catalog, names, layouts, offsets, used, memory)

@@ -6,6 +6,10 @@ number after the copy. So a version is whole once `filled` has reached it.
 To overwrite a snapshot, the publisher zeroes its number and then reads every ticket for it. To read
 one, a subscriber stores HELD as its ticket and then reads the number. So they never both get it.
 The subscriber's stream raises its `done` to a new ticket after the read, and that replaces HELD.
+
+If arrays of the snapshot are left then, the subscriber first pins it, by storing their version. The
+publisher never writes pinned memory. When it needs that snapshot it gives it new memory, and the
+old lasts for as long as the subscriber's import of it does.
 """
 
 import struct
@@ -24,6 +28,8 @@ from xipc.sharing.protocol.handle import MAX_CHARS
 from xipc.transfer import headers
 
 MAX_SNAPSHOTS = 64
+CHANGES_AT = 1024
+ADVICE = "A kept array keeps its whole version: drop it, or keep a copy of it instead."
 
 _HANDLE_ROOM = MAX_CHARS + 1
 _HEAD = struct.Struct(f"<{_HANDLE_ROOM}sI")
@@ -36,26 +42,35 @@ class PublisherWelcome(TicketWelcome):
 
 
 def control_bytes(snapshots: int) -> int:
-    """The versions' words, and then a header for each snapshot."""
+    """The versions' words and the cell of changes, and then a header for each snapshot."""
     return ext.HEADER_BYTES * (1 + snapshots)
 
 
+SEEN, KEPT_VERSIONS, KEPT_BYTES = 1, 2, 3
+"""In a subscriber's row: the newest version that it has taken, and all that it has pinned."""
+
+
 def row_bytes(snapshots: int) -> int:
-    return 8 * (1 + seen_word(snapshots))
+    return 8 * mapped_word(snapshots)
 
 
 def mapped_word(snapshot: int) -> int:
     """In a subscriber's row: the latest version for which it has mapped that snapshot."""
-    return 1 + 2 * snapshot
+    return 4 + 3 * snapshot
 
 
 def ticket_word(snapshot: int) -> int:
-    return 2 + 2 * snapshot
+    return 5 + 3 * snapshot
 
 
-def seen_word(snapshots: int) -> int:
-    """The last word of a subscriber's row: the newest version that it has taken."""
-    return 1 + 2 * snapshots
+def pin_word(snapshot: int) -> int:
+    return 6 + 3 * snapshot
+
+
+def kept_in(row: HostWords) -> str:
+    """What a subscriber keeps, as the end of a sentence about it; or "" if that is nothing."""
+    count, nbytes = row.load(KEPT_VERSIONS), row.load(KEPT_BYTES)
+    return f"keeps arrays of {count} version(s), and so {nbytes} bytes" if count else ""
 
 
 def encode_meta(meta: object) -> bytes:
@@ -68,6 +83,11 @@ class Control(HostWords):
     def __init__(self, buffer: Buffer, snapshots: int) -> None:
         super().__init__(buffer, control_bytes(snapshots))
         self.snapshots = range(snapshots)
+        self.changes = ext.Cell(self._storage, self.address + CHANGES_AT)
+        """It wakes the publisher when a subscriber has released or mapped a snapshot, or left."""
+
+    def note_change(self) -> None:
+        self.changes.raise_to(self.changes.ticket())
 
     def version(self, snapshot: int) -> int:
         return self.load(1 + snapshot)

@@ -3,7 +3,7 @@
 import threading
 from typing import Any, NamedTuple, Self
 
-from xipc.backend.errors import ClosedError
+from xipc.backend.errors import ClosedError, DriverError
 from xipc.memory import casts
 from xipc.memory.dtypes import DType
 from xipc.memory.views import stream_for
@@ -102,6 +102,7 @@ class Publisher:
 
         Raises:
             WaitTimeoutError: It names the subscribers that are still reading.
+            DriverError: The memory has run out. It names the subscribers that keep old versions.
             ValueError: An array is on another GPU, or the stream is being captured.
 
         Examples:
@@ -121,7 +122,12 @@ class Publisher:
     def close(self) -> None:
         """End it. Subscribers can still take the last version, and then get `EndOfStreamError`.
 
-        It gives them up to 5 s to map that version.
+        It waits for the stream to finish that version, and up to 5 s for subscribers to map it. A
+        process that exits without closing waits likewise.
+
+        Raises:
+            WaitTimeoutError: A subscriber will not get the last version: it did not answer, or the
+                stream finished no version in 60 s. The Publisher is closed all the same.
 
         Examples:
             >>> pub.close()
@@ -164,6 +170,10 @@ class Publisher:
                     versions, intake, reading, meta, ref, stream is not None, deadline
                 )
             return self._version
+        except DriverError as error:
+            if versions is None or not (keepers := versions.who_keeps()):
+                raise
+            raise DriverError(f"cannot publish: {str(error).rstrip('.')}; {keepers}") from None
         finally:
             self._publishing = False
 
@@ -177,14 +187,13 @@ class Publisher:
                 memory.reserve(stream, self._last_nbytes)
             intake.copy_into(filling, self._packer)
             memory.reserve(filling.stream, filling.used)
+            self._last_nbytes = filling.used
+            return versions.commit(memory, filling.catalog(), meta, filling.stream)
         except BaseException:
-            if not filling.begun:
-                versions.put_back()
+            versions.put_back(memory, filling.begun)
             raise
         finally:
             self._stream = filling.stream
-        self._last_nbytes = filling.used
-        return versions.commit(memory, filling.catalog(), meta, filling.stream)
 
     def _from_arrays(
         self,
@@ -203,8 +212,9 @@ class Publisher:
         plan = known[0]
         may_overtake = not (plan.gathers or plan.moves.holds_the_caller)
         memory = versions.take(may_overtake, deadline, reading.hold)
-        base = memory.reserve(stream, plan.nbytes)
+        base = None
         try:
+            base = memory.reserve(stream, plan.nbytes)
             others = self._packer.order(stream, named.leaders, stream_was_named)
             plan.moves.enqueue(stream, base, deadline, reading.storages)
             for run in plan.gathers:
@@ -213,6 +223,9 @@ class Publisher:
                         moves = self._packer.prepare([run._replace(view=view)], inward=True)
                         moves.enqueue(stream, base, deadline)
             return versions.commit(memory, plan.catalog, meta, stream)
+        except BaseException:
+            versions.put_back(memory, written=base is not None)
+            raise
         finally:
             keep_alive(stream, reading.hold())
             lead(stream, others)

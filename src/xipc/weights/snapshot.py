@@ -21,8 +21,9 @@ class SnapshotMemory:
         self.number = number
         self.storage: Storage | None = None
         self.handle, self.exported = "", object()
-        shared = [kind for kind in context.driver.kinds.values() if kind.exportable]
-        self.kind = next((kind for kind in shared if kind.enforces_readonly), context.kind("auto"))
+        self.kind = context.lasting_kind
+        self.version = self.exported_for = 0
+        """The last version that it was given, and the first that had this `handle`."""
 
     @property
     def nbytes(self) -> int:

@@ -1,36 +1,34 @@
 """The engine's end: taking the newest version, as a copy or as views."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, overload
 
-from xipc.backend.errors import MismatchError
+from xipc._native import ext
+from xipc.backend.errors import MismatchError, WaitTimeoutError
 from xipc.memory import frameworks
-from xipc.memory.array import Array, arrays_in
+from xipc.memory.array import Array
 from xipc.memory.views import Reader, stream_for
 from xipc.runtime import collector, fork, waking
 from xipc.runtime.deadline import FOREVER, Deadline
-from xipc.runtime.hints import AnyArray, Data, FrameworkName
+from xipc.runtime.hints import AnyArray, FrameworkName
 from xipc.runtime.interrupts import despite_ctrl_c
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE
-from xipc.service.waiting import Waitable
+from xipc.service.waiting import Doorbell, Waitable, until, until_async
 from xipc.sync.stream import stream_of
-from xipc.transfer.area import SlotUse
 from xipc.transfer.copies import Moves, Packer, Run
 from xipc.transfer.matching import Coming, Matcher, Select
 from xipc.transfer.plan import Reading, Recall, targets_in
 from xipc.weights.follower import Follower
+from xipc.weights.lending import Loan, Snapshot, lend
 from xipc.weights.link import Hold, Link, Mapped
 
 if TYPE_CHECKING:
     import torch
-
-_GLANCE = 0.02
 
 
 @dataclass(frozen=True)
@@ -43,15 +41,6 @@ class Update:
     """The subscriber's arrays that the version lacks."""
     unexpected: list[str]
     """The version's arrays that were left."""
-
-
-@dataclass(frozen=True)
-class Snapshot(Generic[Data]):
-    """A version, lent by `Subscriber.latest`. `weights` are read-only views, by name."""
-
-    weights: dict[str, Data] = field(repr=False)
-    version: int
-    meta: Any
 
 
 class _Plan(NamedTuple):
@@ -119,8 +108,9 @@ class Subscriber(Waitable):
             True
         """
         follower = self._checked()
-        follower.set_bell()
-        return follower.bell.fileno()
+        doorbell = follower.doorbell()
+        follower.refresh()
+        return doorbell.bell.fileno()
 
     def poll(self, timeout: float | None = 0) -> int | None:
         """Say whether there is a new version, without taking it.
@@ -141,12 +131,7 @@ class Subscriber(Waitable):
             1
         """
         follower, deadline = self._checked(), Deadline(timeout)
-        while True:
-            link = follower.current(_unseen)
-            if link is not None and (version := link.offers(_unseen(link))):
-                return version
-            if not self._sleep(link, deadline):
-                return None
+        return self._until(partial(follower.offer, _unseen, mapped=False), deadline) or None
 
     def update(
         self,
@@ -221,24 +206,18 @@ class Subscriber(Waitable):
             >>> asyncio.run(sub.update_async(engine)).version
             1
         """
-        import asyncio
-
         follower, deadline = self._checked(), Deadline(timeout)
+        step = partial(follower.offer, _unapplied, mapped=True)
         while True:
-            link = follower.current(_unapplied)
-            offered = link is not None and link.offers(_unapplied(link))
-            if link is not None and offered and link.mapping_of(link.newest()[1]) is not None:
-                ref = stream_for(self._context, stream, ())
-                await waking.until_callable(ref, False, deadline.at_least(GRACE))
-                if new := self.update(weights, select, cast, strict, stream=stream):
-                    return new
-            del link  # a dead publisher's pages go with it
-            if not deadline.left():
+            try:
+                await until_async(step, deadline, str)
+            except WaitTimeoutError:
+                follower.refresh()
                 return None
-            if offered or follower.set_bell():
-                await asyncio.sleep(1e-3)
-            else:
-                await waking.sleep_on(follower.bell, deadline)
+            ref = stream_for(self._context, stream, ())
+            await waking.until_callable(ref, False, deadline.at_least(GRACE))
+            if new := self.update(weights, select, cast, strict, stream=stream):
+                return new
 
     @overload
     def latest(
@@ -269,8 +248,7 @@ class Subscriber(Waitable):
     ) -> AbstractContextManager[Snapshot[Any]]:
         """Lend the newest version, with no copy, in a `with`. It waits until there is one.
 
-        Its views are read-only, and valid for all work that is enqueued on the stream within the
-        block.
+        Its arrays are read-only. One that you keep after the block keeps its values.
 
         Args:
             framework: Whose arrays to give. `None` gives `xipc.Array`.
@@ -306,55 +284,49 @@ class Subscriber(Waitable):
         self._follower.check_open()
         return self._follower
 
-    def _ringer(self) -> Follower | None:
+    def _ringer(self) -> Doorbell | None:
         fork.check(self._born)
-        return None if self._follower.closed else self._follower
+        return None if self._follower.closed else self._follower.doorbell()
 
-    def _sleep(self, link: Link | None, deadline: Deadline) -> bool:
-        """Until the publisher may have moved on. `False` if the time is up."""
-        if not (left := deadline.left(_GLANCE)):
-            self._follower.refresh()
-        elif link is None or link.cell.failure():
-            time.sleep(left / 4)
-        elif link.cell.promised() > (filled := link.cell.value()):
-            link.cell.wait(filled + 1, left)
-        elif not link.offers(max(filled, link.seen + 1)):
-            link.cell.sleep_until_promised(filled + 1, left)
-        return bool(left)
+    def _until(self, step: Callable[[], int | list[waking.Blocker]], deadline: Deadline) -> int:
+        """The step's version, or 0 if the time is up."""
+        if not isinstance(version := step(), list):
+            return version
+        if deadline.left():
+            with suppress(WaitTimeoutError):
+                return until(step, deadline, str)
+        self._follower.refresh()
+        return 0
 
     def _await(
         self, least: Callable[[Link], int], deadline: Deadline, meanwhile: Callable[[], object]
-    ) -> bool:
+    ) -> int:
         """Until such a version is whole and mapped. `meanwhile` runs while it is being filled."""
-        while True:
-            link = self._checked().current(least)
-            if link is not None and (version := link.offers(least(link))):
-                if self._await_mapping(link, version, deadline):
-                    return True
-                if not deadline.left():
-                    return False
-                continue
-            if link is not None and deadline.left() and link.cell.promised() > link.cell.value():
+        follower = self._checked()
+
+        def step() -> int | list[waking.Blocker]:
+            offered = follower.offer(least, mapped=True)
+            if isinstance(offered, list) and offered[-1][2] == ext.STREAM_WORD and deadline.left():
                 meanwhile()
-            if not self._sleep(link, deadline):
-                return False
+            return offered
 
-    def _await_mapping(self, link: Link, version: int, deadline: Deadline) -> bool:
-        """Wait for the follower to map the newest version, which needs the publisher to answer.
+        return self._until(step, deadline) or self._await_mapping(least)
 
-        The first wait for a version lasts up to `GRACE` even with `timeout=0`, or an `update` would
-        miss a whole version. Later ones do not, so that a stopped publisher costs that only once.
+    def _await_mapping(self, least: Callable[[Link], int]) -> int:
+        """Give the follower `GRACE` more to map a whole version, or `timeout=0` would miss it.
+
+        That needs the publisher to answer. A stopped one costs this only once for each version.
         """
-        if version > link.waited_for:
-            deadline = deadline.at_least(GRACE)
-        while link.mapping_of((newest := link.newest())[1]) is None:
-            if not newest[0] or link.cell.failure() or self._follower.closed:
-                return False
-            if not deadline.left():
-                link.waited_for = version
-                return False
-            time.sleep(min(2e-4 + deadline.elapsed() / 16, _GLANCE))
-        return True
+        follower, link = self._follower, self._follower.link
+        if link is None or (version := link.offers(least(link))) <= link.waited_for:
+            return 0
+
+        def step() -> int | list[waking.Blocker]:
+            return follower.offer(least, mapped=True) if link.offers(least(link)) else 0
+
+        if not (mapped := self._until(step, Deadline(GRACE))) and link.offers(least(link)):
+            link.waited_for = version
+        return mapped
 
     def _claim(self, hold: Hold, least: Callable[[Link], int], stream: StreamRef) -> Link | None:
         """Follow it with `_release` in two `finally`s: Ctrl-C can cut one short, but not both."""
@@ -377,8 +349,8 @@ class Subscriber(Waitable):
             try:
                 if (link := self._claim(hold, _unapplied, ref)) is None:
                     return None
-                meta, plan = link.meta(hold), self._plan_for(targets, matcher, hold)
-                self._write(plan, targets, hold.mapped.storage.ptr, ref, stream is not None)
+                meta = link.meta(hold)
+                plan = self._copy(hold, targets, matcher, ref, stream is not None)
             finally:
                 self._release(hold)
         finally:
@@ -389,9 +361,16 @@ class Subscriber(Waitable):
         self._follower.refresh()
         return new
 
-    def _write(
-        self, plan: _Plan, targets: Reading, base: int, stream: StreamRef, stream_was_named: bool
-    ) -> None:
+    def _copy(
+        self,
+        hold: Hold,
+        targets: Reading,
+        matcher: Matcher,
+        stream: StreamRef,
+        stream_was_named: bool,
+    ) -> _Plan:
+        source = lend(hold, stream, matcher.framework) if matcher.select else hold.mapped
+        plan, base = self._plan_for(targets, matcher, source, hold.snapshot), source.storage.ptr
         named, arrays = targets.named, targets.arrays
         others = self._packer.order(stream, named.leaders, stream_was_named)
         try:
@@ -400,18 +379,19 @@ class Subscriber(Waitable):
             written = arrays if plan.written is None else [arrays[n] for n in plan.written]
             frameworks.note_written(written, bool(named.key))
             targets.note_copies_into(stream, others)
+        return plan
 
-    def _plan_for(self, targets: Reading, matcher: Matcher, hold: Hold) -> _Plan:
-        storage, catalog, names, layouts, offsets = hold.mapped
+    def _plan_for(self, targets: Reading, matcher: Matcher, source: Mapped, snapshot: int) -> _Plan:
+        storage, catalog, names, layouts, offsets = source[:5]
         if matcher.select is None:
             chosen, known = None, targets.named.plans(_Plan, (catalog, matcher.options))
         else:  # its views are known by their addresses
             chosen = matcher.choose(names, storage, offsets, layouts)
             options = catalog, storage.ptr, matcher.options_for(chosen)
-            known = targets.named.plans(_Plan, options, of=hold.snapshot)
+            known = targets.named.plans(_Plan, options, of=snapshot)
         if not known:
             with collector.paused_for(len(names)):
-                known.append(self._plan(matcher, targets, hold.mapped, chosen))
+                known.append(self._plan(matcher, targets, source, chosen))
         return known[0]
 
     def _plan(
@@ -455,23 +435,16 @@ class Subscriber(Waitable):
                 link = None
                 while link is None:
                     if not self._await(_any, deadline, lambda: None):
-                        known = self._follower.link
-                        whose = known.publisher if known else "the next publisher"
-                        raise deadline.error(f"a version from {whose}")
+                        raise deadline.error(self._follower.awaited(_any))
                     link = self._claim(hold, _any, ref)
-                mapped, use = hold.mapped, SlotUse(hold.mapped.storage, ref)
-                arrays = arrays_in(use, mapped.offsets, mapped.layouts, maker)
-                weights = dict(zip(mapped.names, arrays, strict=True))
-                snapshot = Snapshot(weights, hold.version, link.meta(hold))
-                link.note_seen(hold.version)
-                self._follower.refresh()
+                loan, finished = Loan(hold, ref, maker, link.meta(hold)), False
                 try:
-                    yield snapshot
+                    link.note_seen(hold.version)
+                    self._follower.refresh()
+                    yield loan.snapshot
+                    finished = self._born == fork.generation
                 finally:
-                    if self._born == fork.generation:
-                        use.rejoin()
-                        if maker is not None:
-                            maker.note_written(arrays)  # for autograd: they may be overwritten now
+                    loan.end(move=finished)
             finally:
                 self._release(hold)
         finally:

@@ -1,6 +1,6 @@
 """A publisher's side of the shared pages: its subscribers, and which snapshot it may overwrite."""
 
-import itertools
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -9,12 +9,17 @@ from xipc._native import ext
 from xipc.backend.errors import ClosedError, WaitTimeoutError
 from xipc.memory.buffer import Buffer, host_buffer
 from xipc.runtime import fork
+from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.exiting import call_before_exit, ends_by_an_exception
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE
+from xipc.runtime.waking import Blocker
+from xipc.runtime.weak import note_weakly, still_alive
 from xipc.service.members import READY, TicketHolder, lags
 from xipc.service.service import Service, Site
+from xipc.service.waiting import until
 from xipc.sharing.exporting.manifest import offer_of
 from xipc.sharing.exporting.registry import Refused
 from xipc.sharing.protocol import tree
@@ -25,6 +30,9 @@ from xipc.sync.signal import Signal
 from xipc.sync.timeline import Timeline
 from xipc.weights import pages
 from xipc.weights.snapshot import SnapshotMemory
+
+PATIENCE = 60.0
+"""Seconds that a close waits for its stream to finish one more version."""
 
 
 class Subscription(TicketHolder):
@@ -52,9 +60,12 @@ class Versions(Service[Subscription]):
         self._nbytes = 0
         self._only = 0
         """The version that `take` has withdrawn from a lone snapshot, for `put_back`."""
+        self._given_up: set[weakref.ref[Block]] = set()
+        """Memory that was pinned when its snapshot was needed. Subscribers' imports keep it."""
 
     def open_for(self, publisher: object) -> None:
         self.open(publisher, self.offer([self._pages, self.signal]))
+        call_before_exit(self)
 
     def check_open(self) -> None:
         fork.check(self._born)
@@ -67,52 +78,59 @@ class Versions(Service[Subscription]):
     ) -> SnapshotMemory:
         """Withdraw a snapshot that nobody is reading, and return it to be filled.
 
+        In place of a pinned one it returns new memory, which `commit` makes that snapshot's.
+
         Pass `may_overtake` if the copy is one launch that cannot fail half way. A trainer that is
         far ahead of its GPU then overwrites its own last unfinished version, and need not wait.
         """
-        control, taken = self._control, list[SnapshotMemory]()
+        control = self._control
         for number in control.snapshots:  # Ctrl-C may have cut a commit short
             if control.version(number) > self.filled.cell.promised():
                 control.set_version(number, 0)
         self._only = control.version(0) if len(self.snapshots) == 1 else 0
 
-        def found() -> bool:
+        def free() -> SnapshotMemory | None:
             self.check_open()
-            taken.extend(
-                itertools.islice(filter(self._withdraw, self._candidates(may_overtake)), 1)
-            )
-            return bool(taken)
+            found = next(filter(self._withdraw, self._candidates(may_overtake)), None)
+            if found is not None and self._pinned(found):
+                return SnapshotMemory(found.number, self.context)
+            return found
+
+        def step() -> SnapshotMemory | list[Blocker]:
+            blockers = self._blockers()  # first, so that whatever changes after them ends the sleep
+            return free() or blockers
 
         try:
-            if not found():
+            if (memory := free()) is None:
                 before_waiting()
-                deadline.poll(found, self._what_holds_up)
+                memory = until(step, deadline, self._what_holds_up)
         except BaseException:
-            self.put_back()
+            self._restore()
             raise
-        return taken[0]
+        return memory
 
-    def put_back(self) -> None:
-        """Undo `take`, if nothing was written. Only a lone snapshot has a version to restore."""
-        if self._only:
-            self._control.set_version(0, self._only)
-            self._ring_bells()
+    def put_back(self, memory: SnapshotMemory, written: bool) -> None:
+        """Undo `take`, unless the version that it withdrew has been overwritten."""
+        if not written or memory not in self.snapshots:
+            self._restore()
 
     def commit(self, memory: SnapshotMemory, catalog: bytes, meta: bytes, stream: StreamRef) -> int:
         """The version is whole when `stream` has done the work that it has now."""
         assert memory.storage is not None and memory.storage.block is not None
         contents = memory.storage.block.id, memory.nbytes, catalog
+        version = self.filled.cell.promised() + 1
         if contents != memory.exported:
             data, readonly = Buffer(memory.storage, 0, memory.nbytes), memory.kind.enforces_readonly
             offer = offer_of(self.context, tree.flatten([data, catalog]), readonly, ordered=False)
             old = memory.handle
             memory.handle = self.site.export(offer, snapshot_of=self.name)
-            memory.exported = contents
+            memory.exported, memory.exported_for = contents, version
             self.site.revoke(old)
+        self._adopt(memory)
         if self.ended:
             self.site.revoke(memory.handle)
         self.check_open()
-        version = self.filled.cell.promised() + 1
+        memory.version = version
         self._control.write_header(memory.number, memory.handle, meta)
         self._control.set_version(memory.number, version)
         self._counter.lifetime.track(stream)
@@ -130,11 +148,21 @@ class Versions(Service[Subscription]):
         self.context.reaper.soon(partial(self.end, cleanly=True))
 
     def stats(self) -> Stats:
-        version, seen = self.filled.cell.promised(), pages.seen_word(len(self._control.snapshots))
-        depth, peers = lags(self.subscribers(), lambda m: max(0, version - m.row.load(seen)))
+        version = self.filled.cell.promised()
+        depth, peers = lags(self.subscribers(), lambda m: max(0, version - m.row.load(pages.SEEN)))
         sizes = [snapshot.nbytes for snapshot in self.snapshots if snapshot.storage is not None]
+        kept = sum(block.memory.nbytes for block in still_alive(self._given_up))
         capacity = max(sizes, default=0) * len(self.snapshots)
-        return Stats(version, self._nbytes, depth, peers, sum(sizes), capacity)
+        return Stats(version, self._nbytes, depth, peers, sum(sizes) + kept, capacity + kept)
+
+    def who_keeps(self) -> str:
+        """For an error about memory: the subscribers that keep old versions, or ""."""
+        keepers = [f"{m.title} {kept}" for m in self.members if (kept := pages.kept_in(m.row))]
+        return f"{'; '.join(keepers)}. {pages.ADVICE}" if keepers else ""
+
+    def prepare_for_exit(self) -> None:
+        if not (self.ended or ends_by_an_exception()):
+            self._deliver_the_last(PATIENCE)
 
     def is_needed(self, waited: float) -> bool:
         return bool(self.subscribers())
@@ -151,7 +179,7 @@ class Versions(Service[Subscription]):
         pending = [pair for pair in pending if pair[0] > filled]
         # A trainer that has run this far ahead of its GPU replaces its own last version.
         overtaken = [snapshots[pending[-1][1]]] if may_overtake and len(pending) > 1 else []
-        return sorted(free, key=lambda snapshot: snapshot.storage is None) + overtaken
+        return sorted(free, key=lambda s: (self._pinned(s), s.storage is None)) + overtaken
 
     def _withdraw(self, snapshot: SnapshotMemory) -> bool:
         control, number = self._control, snapshot.number
@@ -167,6 +195,34 @@ class Versions(Service[Subscription]):
         """The members still reading `snapshot`. A dead one counts until its process has exited."""
         word = pages.ticket_word(snapshot)
         return [m for m in self.members if m.row.load(word) > m.cell.value()]
+
+    def _pinned(self, snapshot: SnapshotMemory) -> bool:
+        """Only once it has been withdrawn, and has no readers, can no pin be added."""
+        word, version = pages.pin_word(snapshot.number), snapshot.version
+        return bool(version) and any(m.row.load(word) == version for m in self.members)
+
+    def _blockers(self) -> list[Blocker]:
+        """A release raises `changes`, and may leave a ticket for the reader's stream to reach."""
+        changes, filled = self._control.changes, self.filled.cell
+        changed: Blocker = changes, changes.value() + 1, ext.HOST_WORD
+        streams = [(m.cell, m.cell.value()) for m in self.members if m.present]
+        streams.append((filled, filled.value()))
+        busy = [(cell, at + 1, ext.STREAM_WORD) for cell, at in streams if cell.promised() > at]
+        return [*busy, changed]
+
+    def _restore(self) -> None:
+        """Only a lone snapshot has a version to offer again."""
+        if self._only:
+            self._control.set_version(0, self._only)
+            self._ring_bells()
+
+    def _adopt(self, memory: SnapshotMemory) -> None:
+        snapshots = self.snapshots
+        if snapshots and (old := snapshots[memory.number]) is not memory:
+            if old.storage is not None and old.storage.block is not None:
+                note_weakly(self._given_up, old.storage.block)
+            snapshots[memory.number] = memory
+            self.site.revoke(old.handle)
 
     def _what_holds_up(self) -> str:
         candidates = self._candidates(may_overtake=False)
@@ -192,26 +248,60 @@ class Versions(Service[Subscription]):
             snapshots=len(self._control.snapshots),
         )
 
+    def _remove(self, member: Subscription) -> None:
+        super()._remove(member)
+        self._control.note_change()
+
     def _ring_bells(self) -> None:
         for member in self.members:
             member.bell.ring()
 
     def _end(self, cleanly: bool) -> None:
-        """First let subscribers map the last version, so that they can take it later."""
         try:
             self.site.revoke(self.handle)
-            with suppress(WaitTimeoutError):
-                Deadline(GRACE if self.may_wait else 0).poll(self._all_have_the_last, "subscribers")
+            self._control.note_change()
+            if self.may_wait and cleanly and not ends_by_an_exception():
+                self._deliver_the_last(PATIENCE)
+            elif self.may_wait and not ends_by_an_exception():
+                with suppress(WaitTimeoutError):
+                    self._deliver_the_last(GRACE)
         finally:
-            self._control.store(0, cleanly)
+            cell = self.filled.cell
+            self._control.store(0, cleanly and (cell.value() >= cell.promised() or self.replaced))
             self.filled.fail(ext.Cause.OWNER_CLOSED)
             self._ring_bells()
             snapshots, self.snapshots = self.snapshots, []
             for snapshot in snapshots:
                 self.site.revoke(snapshot.handle)
 
-    def _all_have_the_last(self) -> bool:
-        cell, subscribers = self.filled.cell, self.subscribers()
-        version, snapshot = self._control.newest(cell.promised())
-        mapped = (member.row.load(pages.mapped_word(snapshot)) for member in subscribers)
-        return not subscribers or (cell.value() >= version and min(mapped) >= version)
+    def _deliver_the_last(self, patience: float) -> None:
+        """Wait until the last version is whole, and every subscriber can take it without us."""
+        cell, changes = self.filled.cell, self._control.changes
+
+        def fills(version: int) -> bool | list[Blocker]:
+            gone = changes, changes.value() + 1, ext.HOST_WORD
+            done = cell.value() >= version or not self.subscribers()
+            return done or [(cell, version, ext.STREAM_WORD), gone]
+
+        def is_mapped() -> bool | list[Blocker]:
+            mapped = changes, changes.value() + 1, ext.HOST_WORD
+            return not self._without_the_last() or [mapped]
+
+        def lost(whom: str) -> str:
+            return f"{whom}; version {cell.promised()} of the publisher {self.name!r} is lost"
+
+        def laggards() -> str:
+            who = " and ".join(member.title for member in self._without_the_last())
+            return f"{lost(f'{who} to map the last version')} there"
+
+        while (filled := cell.value()) < cell.promised() and self.subscribers():
+            awaited = partial(lost, "this process's stream to finish a version")
+            until(partial(fills, filled + 1), patience, awaited)
+        until(is_mapped, GRACE, laggards)
+
+    def _without_the_last(self) -> list[Subscription]:
+        version, number = self._control.newest(self.filled.cell.value())
+        if not (version and (snapshots := self.snapshots)):
+            return []
+        word, needed = pages.mapped_word(number), snapshots[number].exported_for
+        return [member for member in self.subscribers() if member.row.load(word) < needed]

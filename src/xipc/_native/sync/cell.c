@@ -87,17 +87,6 @@ static PyObject *py_wait(PyObject *self, PyObject *args) {
     return outcome < 0 ? NULL : PyBool_FromLong(outcome == REACHED);
 }
 
-static PyObject *py_sleep_until_promised(PyObject *object, PyObject *args) {
-    Cell *self = cell_in(object);
-    uint64_t value;
-    double seconds;
-    if (!PyArg_ParseTuple(args, "O&d", as_u64, &value, &seconds)) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    cell_sleep(self, &self->shared->promised, value, seconds < SLICE ? seconds : SLICE, 0);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
-}
-
 static PyObject *py_interrupt(PyObject *self, PyObject *unused) {
     cell_interrupt(cell_in(self));
     Py_RETURN_NONE;
@@ -112,7 +101,6 @@ static PyMethodDef cell_methods[] = {
     {"promise", py_promise, METH_O, NULL},
     {"set_writer", py_set_writer, METH_VARARGS, NULL},
     {"wait", py_wait, METH_VARARGS, NULL},
-    {"sleep_until_promised", py_sleep_until_promised, METH_VARARGS, NULL},
     {"interrupt", py_interrupt, METH_NOARGS, NULL},
     {0},
 };

@@ -1,0 +1,124 @@
+"""A publisher that ends cleanly delivers its last version, or says that it has not."""
+
+import sys
+import threading
+import time
+
+import pytest
+
+import xipc
+from xipc import Device
+from xipc.contract.peer import DEADLINE, WAIT, Peer
+from xipc.contract.probes import MOMENT, filled, held_stream, hold
+from xipc.sync import timeline
+from xipc.weights import versions
+
+
+def be_impatient(patience: float | None) -> None:
+    """Exit gives any signal's writes a second, which would hide a publisher that does not wait."""
+    timeline._EXIT_PATIENCE = 0
+    if patience is not None:
+        versions.PATIENCE = patience
+
+
+def publish_behind(dev: Device, pub: xipc.Publisher, gate: xipc.Signal) -> None:
+    weights, stream = {"w": filled(dev, b"last")}, dev.stream()
+    for _ in range(2):  # so that nothing is allocated or mapped beside the held stream
+        pub.publish(weights, stream=stream)
+        stream.synchronize()
+    weights["w"].write(b"LAST")
+    time.sleep(MOMENT)
+    hold(dev, stream, gate, 1)
+    pub.publish(weights, stream=stream)
+
+
+class Job:
+    """The trainer's stream has yet to copy version 3, and does when `gate` is set."""
+
+    def __init__(self, dev: Device, trainer: Peer, patience: float | None = None) -> None:
+        self.gate, self.own = dev.signal(), {"w": dev.alloc(4)}
+        trainer.run(be_impatient, patience)
+        self.pub = trainer.dev.publisher("w")
+        self.sub = dev.subscriber("w")
+        self.theirs = trainer.dev.import_(dev.export(self.gate, readonly=True))
+        trainer.run(publish_behind, trainer.dev, self.pub, self.theirs)
+        assert (new := self.sub.update(self.own, timeout=WAIT)) and new.version == 2
+
+
+@pytest.mark.parametrize("how", ["close", "exit"])
+def test_an_end_waits_for_the_last_version(dev: Device, peer: Peer, how: str) -> None:
+    if not dev._context.lasting_kind.outlives_exporter:
+        pytest.skip("the backend declares no kind that outlives its exporter")
+    job = Job(dev, peer)
+    threading.Timer(3 * MOMENT, job.gate.set, [1]).start()
+    if how == "close":
+        job.pub.close()
+    assert peer.exit() == 0
+    assert job.sub.update(job.own, timeout=WAIT)
+    assert job.own["w"].read() == b"LAST"
+
+
+@pytest.mark.parametrize("how", ["close", "exit"])
+def test_a_stream_that_never_finishes_is_an_error_on_both_sides(
+    dev: Device, peer: Peer, how: str
+) -> None:
+    job, lost = Job(dev, peer, patience=MOMENT), "version 3 of the publisher 'w' is lost"
+    if how == "close":
+        with pytest.raises(xipc.WaitTimeoutError, match=lost):
+            job.pub.close()
+    else:
+        assert peer.exit() != 0
+        assert lost in peer.output()
+    with pytest.raises(xipc.PeerLostError, match="after version 2"):
+        job.sub.update(job.own, timeout=WAIT)
+    job.gate.set(1)
+
+
+def fail_as_a_program_does() -> None:
+    sys.last_value = ZeroDivisionError()
+
+
+def test_a_program_that_has_failed_does_not_wait(dev: Device, peer: Peer) -> None:
+    _job = Job(dev, peer, patience=DEADLINE)
+    peer.run(fail_as_a_program_does)
+    peer.exit()
+    assert "is lost" not in peer.output()
+
+
+def test_a_subscriber_that_cannot_get_the_last_version_is_named(
+    dev: Device, peer: Peer, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(versions, "GRACE", MOMENT)
+    pub, sub = dev.publisher("w"), peer.dev.subscriber("w")
+    who = rf"subscriber 1 .process {peer.process.pid}\b.* to map the last version"
+    with peer.stopped():
+        pub.publish({"w": dev.alloc(4)})
+        with pytest.raises(xipc.WaitTimeoutError, match=who):
+            pub.close()
+    with pytest.raises(xipc.PeerLostError, match="before this subscriber could take its last"):
+        sub.poll(WAIT)
+
+
+def test_a_stopped_subscriber_that_has_the_memory_holds_up_no_close(
+    dev: Device, peer: Peer
+) -> None:
+    if not dev._context.lasting_kind.outlives_exporter:
+        pytest.skip("the backend declares no kind that outlives its exporter")
+    pub, sub, own = dev.publisher("w", 1), peer.dev.subscriber("w"), {"w": peer.dev.alloc(3)}
+    pub.publish({"w": filled(dev, b"one")})
+    assert sub.update(own, timeout=WAIT) and own["w"].read() == b"one"
+    with peer.stopped():
+        pub.publish({"w": filled(dev, b"two")}, timeout=WAIT)
+        pub.close()
+    assert (sub.update(own, timeout=WAIT).version, own["w"].read()) == (2, b"two")
+
+
+def test_a_time_out_says_that_the_publishers_stream_is_behind(dev: Device, peer: Peer) -> None:
+    pub, sub = peer.dev.publisher("w", 1), dev.subscriber("w")
+    pub.publish(weights := {"w": peer.dev.alloc(4)})
+    stream, gate = peer.run(held_stream, peer.dev)
+    pub.publish(weights, stream=stream)
+    whom = rf"stream of .*process {peer.process.pid}\b.* to finish version 2"
+    with pytest.raises(xipc.WaitTimeoutError, match=whom), sub.latest(timeout=MOMENT):
+        pass
+    gate.set(1)

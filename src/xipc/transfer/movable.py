@@ -21,17 +21,20 @@ class Movable:
     def __init__(self, views: Sequence[View]) -> None:
         self._views = views
         self._starts = [view.ptr - (view.within or 0) for view in views]
+        self._remembered = all(view.keeper is None for view in views)
 
     def moved(self, storages: Callable[[], Storages]) -> dict[View, View]:
         """A new view for each that has moved. `storages` has those of views with no `keeper`."""
-        held: list[Foreign] = [
-            storages()[view] if view.keeper is None else view.keeper for view in self._views
-        ]
-        if [storage.data_ptr() for storage in held] == self._starts:
+        views = self._views
+        if self._remembered:
+            held = list(map(storages().__getitem__, views))
+        else:
+            held = [storages()[view] if view.keeper is None else view.keeper for view in views]
+        if list(map(type(held[0]).data_ptr, held)) == self._starts:
             return {}
         return {
             view: _view_in(storage, view)
-            for view, storage, start in zip(self._views, held, self._starts, strict=True)
+            for view, storage, start in zip(views, held, self._starts, strict=True)
             if storage.data_ptr() != start
         }
 

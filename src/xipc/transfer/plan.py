@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import compress
+from operator import methodcaller
 from typing import Any, TypeVar
 
 from xipc._native import ext
@@ -10,7 +12,7 @@ from xipc.memory.copying import note_writes
 from xipc.memory.layout import layout_of
 from xipc.memory.views import Reader, View
 from xipc.runtime import collector
-from xipc.runtime.hints import AnyArray, Weights
+from xipc.runtime.hints import AnyArray, Foreign, Weights
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
 from xipc.transfer.copies import Packer, check_packable
 from xipc.transfer.movable import Storages
@@ -93,14 +95,19 @@ class NamedArrays:
         """Views that stand for the rest: a stream ordered after these is ordered after all."""
         self.readonly = next((name for name, view in views.items() if view.readonly), None)
         self.sharded = [view for view in self.leaders if type(view) is Sharded]
-        self.movable = {view: n for n, view in enumerate(self.leaders) if view.within is not None}
-        """The views of CPU tensors, and their indexes."""
+        self._on_the_cpu = [view.within is not None for view in self.leaders]
+        self.movable = list(compress(self.leaders, self._on_the_cpu))
+        """The views of CPU tensors."""
         self.storage_offsets: list[int] = []
         """Of those tensors. The `key` has only their addresses."""
         if key is not None:
             self.leaders = list({view.context: view for view in self.leaders}.values())
             for view in views.values():
                 view.keeper = None
+
+    def of_movable(self, each: Sequence[Foreign]) -> Iterable[Foreign]:
+        """Out of one thing for each array, those for `movable`."""
+        return compress(each, self._on_the_cpu) if self.movable else ()
 
     @cached_property
     def ties(self) -> dict[str, str]:
@@ -141,8 +148,8 @@ class Reading:
     def storages(self) -> Storages:
         """The CPU tensors' storages, for views that are remembered and so have no `keeper`."""
         if self._storages is None:
-            held = self.hold()
-            self._storages = {view: held[n] for view, n in self.named.movable.items()}
+            held = self.named.of_movable(self.hold())
+            self._storages = dict(zip(self.named.movable, held, strict=True))
         return self._storages
 
     def note_copies_into(self, stream: StreamRef, others: Sequence[StreamRef]) -> None:
@@ -180,10 +187,10 @@ class Recall:
         if any(v.layout.dtype[0] == _COMPLEX or v.pinned_for is not None for v in views.values()):
             key = None
         named = NamedArrays(views, key)
-        named.storage_offsets = _storage_offsets(named, arrays)
+        named.storage_offsets = [] if key is None else _storage_offsets(named, arrays)
         self._latest = None if key is None else named
         return Reading(named, arrays)
 
 
-def _storage_offsets(named: NamedArrays, arrays: tuple[AnyArray, ...]) -> list[int]:
-    return [arrays[n].storage_offset() for n in named.movable.values()]
+def _storage_offsets(named: NamedArrays, tensors: tuple[AnyArray, ...]) -> list[int]:
+    return list(map(methodcaller("storage_offset"), named.of_movable(tensors)))

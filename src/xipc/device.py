@@ -592,7 +592,8 @@ class Device:
         Args:
             name: What subscribers follow. With `None` it offers nothing, and only takes part in
                 gathering DTensors.
-            snapshots: The most copies of the weights that it may keep. Two are usual.
+            snapshots: The most copies of the weights that take turns. Two are usual. One whose
+                arrays a subscriber keeps does not count.
             dtype: Casts the arrays that are float32, bfloat16 or float16 to this one of the three.
 
         Raises:

@@ -28,11 +28,19 @@ import table_by_hand as table
 import xipc
 from by_hand import HEADER, LEASE, importing, new_socket, receive, send, visit, write_handle
 from xipc._native import ext
-from xipc.contract.probes import eventually, filled, footprint, footprint_within, held_stream
+from xipc.contract.probes import (
+    contents,
+    eventually,
+    filled,
+    footprint,
+    footprint_within,
+    held_stream,
+)
 from xipc.runtime.lifetime import StreamRef
 from xipc.sharing.importing import warm
 from xipc.sharing.protocol import names
 from xipc.sharing.protocol import tree as trees
+from xipc.weights import pages, versions
 
 SECONDS, MOST_KIB = 10, 300 << 10
 """For each case, and for the process's peak memory over all of them."""
@@ -392,12 +400,12 @@ def test_a_receiver_survives_any_header(reader, how, framework):
 def update_from_a_damaged_publisher(dev, catalog, changes):
     with dev.publisher("weights") as pub:
         pub.publish({"a": dev.alloc(512)})
-        versions = pub._versions
-        versions.commit(versions.snapshots[0], catalog, b"", StreamRef(dev._context))
+        service = pub._versions
+        service.commit(service.snapshots[0], catalog, b"", StreamRef(dev._context))
         with dev.subscriber("weights") as sub:
             with sub.latest(timeout=5) as snapshot:
                 touch(snapshot.weights)
-            scribble(versions._control.words, changes)
+            scribble(service._control.words, changes)
             sub.update({"a": dev.empty(4, "int16"), "b": dev.empty((2, 2), "int8")})
 
 
@@ -410,6 +418,33 @@ def test_a_subscriber_survives_any_catalog(subject):
     assert update(msgpack.encode(catalog), []) == "accepted"
     changes = st.lists(st.tuples(st.integers(0, 1), numbers), max_size=1)
     assert "InvalidHandleError" in outcomes_of(update, damaged(catalog), changes)
+
+
+def publish_to_a_damaged_subscriber(dev, in_its_row, in_the_cell):
+    """Another subscriber keeps version 1, which must come to no harm."""
+    with mock.patch.object(versions, "GRACE", 0.01), dev.publisher("weights", 1) as pub:
+        pub.publish({"a": filled(dev, b"one")})
+        with dev.subscriber("weights") as sub, dev.subscriber("weights") as honest:
+            with honest.latest(timeout=5) as snapshot:
+                kept = snapshot.weights
+            sub.update({"a": dev.alloc(3)}, timeout=5)
+            scribble(pub._versions.members[0].row.words, in_its_row)
+            scribble(pub._versions._control.words[pages.CHANGES_AT // 8 :], in_the_cell)
+            try:
+                pub.publish({"a": filled(dev, b"two")}, timeout=0.01)
+            finally:
+                assert pub.stats().count and pub._versions.who_keeps().isprintable()
+                assert contents(dev, kept["a"]) == b"one"
+
+
+def test_a_publisher_survives_whatever_a_subscriber_writes(subject):
+    def publish(*damage):
+        return subject.run(outcome, publish_to_a_damaged_subscriber, subject.dev, *damage)
+
+    assert publish([], []) == "accepted"
+    assert publish([(pages.ticket_word(0), 9)], [(1, 1 << 62)]) == "WaitTimeoutError"
+    changes = st.lists(st.tuples(st.integers(0, pages.pin_word(0)), numbers), max_size=3)
+    assert outcomes_of(publish, changes, changes) <= {"accepted", "WaitTimeoutError"}
 
 
 def send_past_a_damaged_receiver(dev, policy, changes):

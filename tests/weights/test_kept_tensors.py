@@ -1,7 +1,11 @@
 """What each framework can keep of a version, and which of those arrays may be moved."""
 
+import itertools
 import multiprocessing
+import sys
 import threading
+from contextlib import suppress
+from inspect import CO_GENERATOR
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +13,7 @@ import pytest
 
 import xipc
 from xipc.contract.peer import WAIT
+from xipc.contract.probes import eventually
 
 SIZE = 1024
 
@@ -120,6 +125,32 @@ def test_an_exception_ends_a_block_and_what_it_keeps_stays_right(dev):
         raise ZeroDivisionError
     job.publish(2)
     assert holder.w.sum() == SIZE
+
+
+@pytest.mark.parametrize("names", ["a", "abc"], ids=["moved", "pinned"])
+def test_no_ctrl_c_spoils_what_is_kept_or_leaves_it_pinned(dev, names):
+    job, kept = Job(dev), []
+
+    def interrupt(frame, event, argument):
+        nonlocal steps
+        if not (steps := steps - (event == "call" and not frame.f_code.co_flags & CO_GENERATOR)):
+            raise KeyboardInterrupt
+
+    for first in itertools.count(1):
+        steps = first
+        with suppress(KeyboardInterrupt):
+            with job.sub.latest(timeout=WAIT) as snapshot:
+                kept += [snapshot.weights[name] for name in names]
+                sys.setprofile(interrupt)
+            sys.setprofile(None)
+        job.publish(first + 1)
+        assert {np.asarray(array)[0] for array in kept} == {first}
+        kept.clear()
+        if steps > 0:
+            break
+    del snapshot
+    eventually(lambda: job.pub.stats().used_bytes == job.one, "nothing is pinned")
+    assert first > 10
 
 
 def test_a_kept_tensor_may_be_passed_on(dev, peer):

@@ -89,6 +89,15 @@ def test_bound_names_take_no_more_snapshots(dev: Device, peer: Peer, snapshots: 
         snapshot.weights  # noqa: B018
 
 
+def test_a_select_that_keeps_nothing_takes_no_more_snapshots(dev: Device, peer: Peer) -> None:
+    pub, sub, used = peer.dev.publisher("w", 1), dev.subscriber("w"), set()
+    for number in range(3):
+        peer.run(publish, peer.dev, pub, number)
+        used.add(pub.stats().used_bytes)
+        assert sub.update({name: dev.empty(SIZE, "uint8") for name in "abcd"}, dict, timeout=WAIT)
+    assert len(used) == 1
+
+
 def test_most_of_a_model_is_kept_where_it_is(dev: Device) -> None:
     pub, sub = dev.publisher("w"), dev.subscriber("w")
     publish(dev, pub, 1)

@@ -14,6 +14,12 @@ from xipc.sync import timeline
 from xipc.weights import versions
 
 
+@pytest.fixture
+def lasts(dev: Device) -> None:
+    if not dev._context.lasting_kind.outlives_exporter:
+        pytest.skip("the backend declares no kind that outlives its exporter")
+
+
 def be_impatient(patience: float | None) -> None:
     """Exit gives any signal's writes a second, which would hide a publisher that does not wait."""
     timeline._EXIT_PATIENCE = 0
@@ -45,10 +51,9 @@ class Job:
         assert (new := self.sub.update(self.own, timeout=WAIT)) and new.version == 2
 
 
+@pytest.mark.usefixtures("lasts")
 @pytest.mark.parametrize("how", ["close", "exit"])
 def test_an_end_waits_for_the_last_version(dev: Device, peer: Peer, how: str) -> None:
-    if not dev._context.lasting_kind.outlives_exporter:
-        pytest.skip("the backend declares no kind that outlives its exporter")
     job = Job(dev, peer)
     threading.Timer(3 * MOMENT, job.gate.set, [1]).start()
     if how == "close":
@@ -56,6 +61,18 @@ def test_an_end_waits_for_the_last_version(dev: Device, peer: Peer, how: str) ->
     assert peer.exit() == 0
     assert job.sub.update(job.own, timeout=WAIT)
     assert job.own["w"].read() == b"LAST"
+
+
+@pytest.mark.usefixtures("lasts")
+def test_an_exit_waits_for_subscribers_to_map_the_last_version(
+    dev: Device, peer: Peer, third: Peer
+) -> None:
+    pub, sub, own = peer.dev.publisher("w"), third.dev.subscriber("w"), {"w": third.dev.alloc(3)}
+    third.stop()
+    pub.publish({"w": filled(peer.dev, b"one")})
+    threading.Timer(2 * MOMENT, third.resume).start()
+    assert peer.exit() == 0
+    assert (sub.update(own, timeout=WAIT).version, own["w"].read()) == (1, b"one")
 
 
 @pytest.mark.parametrize("how", ["close", "exit"])
@@ -99,11 +116,10 @@ def test_a_subscriber_that_cannot_get_the_last_version_is_named(
         sub.poll(WAIT)
 
 
+@pytest.mark.usefixtures("lasts")
 def test_a_stopped_subscriber_that_has_the_memory_holds_up_no_close(
     dev: Device, peer: Peer
 ) -> None:
-    if not dev._context.lasting_kind.outlives_exporter:
-        pytest.skip("the backend declares no kind that outlives its exporter")
     pub, sub, own = dev.publisher("w", 1), peer.dev.subscriber("w"), {"w": peer.dev.alloc(3)}
     pub.publish({"w": filled(dev, b"one")})
     assert sub.update(own, timeout=WAIT) and own["w"].read() == b"one"

@@ -45,7 +45,8 @@ class Server:
         self.landed, self.loop = dev.alloc(8), asyncio.new_event_loop()
         dev.export({"weights": self.weights, "tick": self.tick}, name)
         self.tx = dev.sender(f"{name} stream", 512, slots=8)
-        self.pub = dev.publisher(f"{name} weights")
+        self.pub = dev.publisher(f"{name} weights", snapshots=2)
+        self.pinned: dict[str, xipc.Array] = {}
         self.inbox = dev.queue(f"{name} jobs", create=True, nbytes=4096)
 
     def meet(self, other: str) -> None:
@@ -130,11 +131,18 @@ class Server:
 
     def _swap_versions(self, number: int) -> None:
         """The transfers that follow keep either side from getting a version ahead."""
-        name, own = f"layer {number // 4}", {f"layer {number // 4}": self.weights[:8]}
+        name = f"layer {number // 4}"
+        own = {name: self.weights[:8], "the rest": self.weights}
         self.pub.publish(own if number % 2 else iter(own.items()), number, timeout=DEADLINE)
-        new = self.sub.update({name: self.landed}, select=dict, timeout=DEADLINE)
+        new = self.sub.update({name: self.landed}, dict, strict=False, timeout=DEADLINE)
         with self.sub.latest(timeout=DEADLINE) as snapshot:
             assert new and new.meta == snapshot.meta == number
+            moved = snapshot.weights[name]
+            if number % 10 == 1:
+                self.pinned = snapshot.weights
+            elif number % 10 == 5:
+                self.pinned = {}
+        assert contents(self.dev, moved) == bytes(range(8))
 
     def _swap_transfers(self, number: int) -> None:
         self.tx.send_all({f"layer {number}": self.weights[:8]}, number, timeout=DEADLINE)

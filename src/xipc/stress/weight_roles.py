@@ -3,12 +3,15 @@
 import itertools
 import random
 import time
+from collections import deque
 from contextlib import suppress
 
 import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE
-from xipc.contract.probes import eventually
+from xipc.contract.probes import contents, eventually
+from xipc.runtime.block import Block
+from xipc.runtime.weak import still_alive
 from xipc.stress.roles import FRAME, GLANCE, KINDS_OF_FRAME, check_frame, filling, new_frames
 from xipc.stress.victim import Victim, holding_a_slot, streams_waiting
 
@@ -22,6 +25,20 @@ def _check_model(own: dict[str, xipc.Buffer], stream: xipc.Stream, version: int)
         check_frame(array.read(stream=stream), version)
 
 
+class _Keeper:
+    """Keeps an array of each of the last few versions, where xipc cannot move it."""
+
+    def __init__(self, dev: Device) -> None:
+        self._dev, self._kept = dev, deque[tuple[int, xipc.Array]](maxlen=3)
+
+    def keep(self, snapshot: xipc.Snapshot[xipc.Array]) -> None:
+        self._kept.append((snapshot.version, next(iter(snapshot.weights.values()))))
+
+    def check(self) -> None:
+        for version, array in self._kept:
+            check_frame(contents(self._dev, array), version)
+
+
 def publisher(dev: Device, snapshots: int) -> None:
     pub, stream, frames = dev.publisher("victim", snapshots), dev.stream(), new_frames(dev)
     eventually(lambda: pub.subscribers, "somebody has subscribed")
@@ -32,7 +49,7 @@ def publisher(dev: Device, snapshots: int) -> None:
 
 
 def outlive_publisher(dev: Device, victim: Victim, chance: random.Random) -> float | None:
-    stream, own, version = dev.stream(), _model(dev), 0
+    stream, own, version, keeper = dev.stream(), _model(dev), 0, _Keeper(dev)
     victim.play(publisher, chance.randint(1, 3))
     if (sub := victim.meet(lambda: dev.subscriber("victim", GLANCE))) is None:
         return None
@@ -42,7 +59,11 @@ def outlive_publisher(dev: Device, victim: Victim, chance: random.Random) -> flo
                 new = sub.update(own, timeout=DEADLINE, stream=stream)
                 assert new and new.meta == new.version > version
                 _check_model(own, stream, version := new.version)
+                if version % 4 == 1:
+                    with sub.latest(timeout=DEADLINE) as snapshot:
+                        keeper.keep(snapshot)
         noticed = time.monotonic()
+        keeper.check()
         if version:
             _check_model(own, stream, version)
         assert sub.update(own) is None, "a death costs one error"
@@ -51,11 +72,17 @@ def outlive_publisher(dev: Device, victim: Victim, chance: random.Random) -> flo
 
 def subscriber(dev: Device) -> None:
     sub, stream, own = dev.subscriber("survivor"), dev.stream(), _model(dev)
-    while True:
+    keeper = _Keeper(dev)
+    for turn in itertools.count():
         with sub.latest(stream=stream) as snapshot:
             dev.copy(list(own.values()), list(snapshot.weights.values()), stream)
+            moved = snapshot.weights["d"]
+            if turn % 2:
+                keeper.keep(snapshot)
             holding_a_slot()
         _check_model(own, stream, snapshot.version)
+        check_frame(contents(dev, moved), snapshot.version)
+        keeper.check()
         new = sub.update(own, timeout=DEADLINE, stream=stream)
         streams_waiting()
         assert new
@@ -64,12 +91,19 @@ def subscriber(dev: Device) -> None:
 
 def outlive_subscriber(dev: Device, victim: Victim, chance: random.Random) -> float | None:
     """With one or two snapshots, a reader that never let go would stop the publisher for good."""
-    stream, frames, own = dev.stream(), new_frames(dev), _model(dev)
-    with dev.publisher("survivor", chance.randint(1, 3)) as pub, dev.subscriber("survivor") as sub:
+    stream, frames, own, snapshots = (
+        dev.stream(),
+        new_frames(dev),
+        _model(dev),
+        chance.randint(1, 3),
+    )
+    with dev.publisher("survivor", snapshots) as pub, dev.subscriber("survivor") as sub:
 
         def relay() -> None:
             weights = dict.fromkeys(own, frames[(pub.version + 1) % KINDS_OF_FRAME])
-            version = pub.publish(weights, stream=stream, timeout=DEADLINE)
+            untied = iter(weights.items())  # so that one array is small enough to be moved
+            given = untied if pub.version % 2 else weights
+            version = pub.publish(given, stream=stream, timeout=DEADLINE)
             new = sub.update(own, timeout=DEADLINE, stream=stream)
             assert new and new.version == version
             _check_model(own, stream, version)
@@ -82,4 +116,11 @@ def outlive_subscriber(dev: Device, victim: Victim, chance: random.Random) -> fl
         for _ in range(4):
             relay()
         eventually(lambda: pub.subscribers == [sub.id], "the publisher has noticed")
-        return time.monotonic()
+        noticed = time.monotonic()
+        eventually(lambda: not _given_up(pub), "what the subscriber kept has been freed")
+        return noticed
+
+
+def _given_up(pub: xipc.Publisher) -> list[Block]:
+    assert pub._versions
+    return still_alive(pub._versions._given_up)

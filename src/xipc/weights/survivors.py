@@ -12,6 +12,7 @@ import traceback
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from inspect import CO_OPTIMIZED
 from itertools import islice
 from pathlib import Path
@@ -28,6 +29,7 @@ from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import AnyArray
+from xipc.runtime.interrupts import despite_ctrl_c
 from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import Stream, ref_of
 from xipc.weights.link import Mapped
@@ -144,7 +146,8 @@ _own_stream = fork.per_process(Stream)
 
 def _exchange_array(array: Array, source: Array, maker: None) -> object:
     old = storage_of(array)
-    Array.__init__(array, storage_of(source), offset_of(source), layout_in(source))
+    place = storage_of(source), offset_of(source), layout_in(source)
+    despite_ctrl_c(partial(Array.__init__, array, *place))
     return old
 
 

@@ -13,6 +13,7 @@ from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import call_before_exit, ends_by_an_exception
+from xipc.runtime.interrupts import despite_ctrl_c
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE
 from xipc.runtime.waking import Blocker
@@ -111,7 +112,9 @@ class Versions(Service[Subscription]):
 
     def put_back(self, memory: SnapshotMemory, written: bool) -> None:
         """Undo `take`, unless the version that it withdrew has been overwritten."""
-        if not written or memory not in self.snapshots:
+        if is_new := memory not in self.snapshots:
+            self.site.revoke(memory.handle)
+        if is_new or not written:
             self._restore()
 
     def commit(self, memory: SnapshotMemory, catalog: bytes, meta: bytes, stream: StreamRef) -> int:
@@ -221,8 +224,12 @@ class Versions(Service[Subscription]):
         if snapshots and (old := snapshots[memory.number]) is not memory:
             if old.storage is not None and old.storage.block is not None:
                 note_weakly(self._given_up, old.storage.block)
-            snapshots[memory.number] = memory
-            self.site.revoke(old.handle)
+
+            def replace() -> None:
+                snapshots[memory.number] = memory
+                self.site.revoke(old.handle)
+
+            despite_ctrl_c(replace)
 
     def _what_holds_up(self) -> str:
         candidates = self._candidates(may_overtake=False)

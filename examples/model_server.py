@@ -84,7 +84,8 @@ async def serve_under_load(q, tokenize, victim):
 def main():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "transformers.modeling_utils"])
-    with xipc.open() as dev, dev.queue("embed", create=True, nbytes=16 << 20) as q:
+    # The workers only read their items, so they need no copies.
+    with xipc.open() as dev, dev.queue("embed", create=True, nbytes=16 << 20, copy=False) as q:
         place = "cpu" if dev.backend == "host" else "cuda"
         workers = [context.Process(target=worker, args=(q, place), daemon=True) for _ in range(2)]
         for process in workers:

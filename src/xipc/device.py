@@ -21,6 +21,7 @@ from xipc.memory.storage import Storage
 from xipc.memory.views import Reader
 from xipc.queue.joining import join_queue
 from xipc.queue.owner import Owner
+from xipc.queue.pages import TOO_MANY_RETRIES
 from xipc.queue.queue import Queue
 from xipc.runtime import fork
 from xipc.runtime.arguments import integer, seconds
@@ -641,6 +642,7 @@ class Device:
         timeout: float | None = 30.0,
         *,
         reply_nbytes: int | None = None,
+        copy: bool | None = None,
     ) -> Queue:
         """Create a queue and own its memory, or join one. Only its creator gives the sizes.
 
@@ -651,10 +653,13 @@ class Device:
                 multiple of 256 bytes.
             max_items: How many can be in it; 1,024 by default. A request counts until its reply is
                 released.
-            retries: How often an item goes to another consumer after one has died holding it.
+            retries: How often an item is delivered again, if its consumer raises, closes or dies.
             timeout: Seconds to wait for it to appear.
             reply_nbytes: A second arena, so that a queue full of requests still takes replies. The
                 first request allocates it. By default it is as large as the first.
+            copy: Whether this member gets its own copy of what it takes. `None` copies an item that
+                may be delivered again. `False` says that it only reads items, and `True` copies
+                replies too.
 
         Raises:
             NameInUseError: Another live process holds the name.
@@ -669,13 +674,15 @@ class Device:
         names.check_name(name)
         if type(create) is not bool:
             raise TypeError("create must be True or False")
-        retries = integer("retries", retries, 1 << 16)
+        if copy is not None and type(copy) is not bool:
+            raise TypeError("copy must be None, True or False")
+        retries = integer("retries", retries, TOO_MANY_RETRIES)
         if not create:
             if not (nbytes is max_items is reply_nbytes is None and retries == 2):
                 raise ValueError("a queue's sizes and retries are for its owner; pass create=True")
-            board = join_queue(context, self._folder, name, deadline, self._checked)
+            board = join_queue(context, self._folder, name, copy, deadline, self._checked)
             return self._own(Queue(board))
-        owner = Owner(context, self._site(), name, nbytes, reply_nbytes, max_items, retries)
+        owner = Owner(context, self._site(), name, nbytes, reply_nbytes, max_items, retries, copy)
         return self._own(Queue(owner.board, owner))
 
     def export_native(self, obj: Any) -> NativeHandle:

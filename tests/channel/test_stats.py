@@ -11,7 +11,7 @@ import pytest
 import xipc
 from xipc.contract.peer import WAIT
 from xipc.contract.probes import eventually, filled
-from xipc.contract.queues import KIB, put
+from xipc.contract.queues import KIB, put, take
 
 
 def lags(stats):
@@ -120,6 +120,7 @@ def test_ls_shows_a_queues_figures_and_members(dev, peer, python):
     table = python("-m", "xipc", "ls", COLUMNS="250").stdout
     assert "queue '[b]jobs': 2 put (2.0 KiB), depth 1, 1 held" in table
     assert f"{peer.process.pid} python (id 2, lag 1)" in table
+    assert take(dev, q) == 2
 
 
 def test_top_shows_rates(dev, python):

@@ -66,7 +66,7 @@ Device.receiver: name timeout
 Device.record_stream: obj stream
 Device.revoke: handle
 Device.sender: name slot_bytes slots policy max_receivers max_held * require_receiver
-Device.queue: name create nbytes max_items retries timeout * reply_nbytes
+Device.queue: name create nbytes max_items retries timeout * reply_nbytes copy
 Queue.put: obj meta * stream timeout
 Queue.reserve: shape dtype meta framework * stream timeout
 Queue.request: obj meta * stream timeout

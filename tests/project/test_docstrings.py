@@ -6,6 +6,7 @@ import doctest
 import inspect
 import re
 import select
+from contextlib import suppress
 
 import pytest
 import torch
@@ -55,6 +56,8 @@ def run_example(dev, path, text):
     names["q"], report = dev.queue("jobs", create=True, nbytes=1 << 16), []
     example = doctest.DocTestParser().get_doctest(text, names, path, None, 0)
     doctest.DocTestRunner(verbose=False).run(example, out=report.append)
+    with suppress(xipc.ClosedError):
+        names["q"].poll()  # or else what an example has only put would be lost
     return "".join(report)
 
 

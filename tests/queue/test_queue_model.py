@@ -1,12 +1,14 @@
 """A queue's arenas and records, against a simple model, with every order that Hypothesis finds.
 
 Each member is a Board of this process, so that a call can be left at any stage, and a death is its
-dismissal. The contract has the cases in which a stream's work is unfinished.
+dismissal. A holding's token stands for an array.
+The contract has the cases in which a stream's work is unfinished.
 """
 
 import itertools
 import logging
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -49,6 +51,14 @@ class Piece:
     request: "Piece | None" = None
     reply: "Piece | None" = None
     outcome: str = ""
+    overflowed: bool = False
+    array: object = None
+    keeper: int = 0
+    """The member whose `array` has outlasted its entry, and so keeps the room."""
+
+
+def size(piece):
+    return piece.nbytes + -piece.nbytes % ext.UNIT
 
 
 class Arena(RuleBasedStateMachine):
@@ -63,20 +73,22 @@ class Arena(RuleBasedStateMachine):
         self.corpses = []
 
     def join(self, number):
-        board = Board(replace(self.owner.welcome, number=number, id=number), lambda _: None)
+        board = Board(replace(self.owner.welcome, number=number, id=number), None, None)
         board.control.enter(number, number, Hello(number, ""))
+        board.overflows = 0b11 * (number != MEMBERS[0])
         return board
 
     def teardown(self):
         for member in MEMBERS:
             self.die(member)
         while self.having(self.items, "ready"):
-            self.take(MEMBERS[0]), self.release(0)
+            self.take(MEMBERS[0], False), self.release(0, False)
         assert not self.q._board.records()
         with self.q.reserve(UNITS * ext.UNIT, "uint8", timeout=0):
             pass
         self.q.get(timeout=0).release()
-        self.q.close()
+        with pytest.raises(xipc.PeerLostError) if self.counts["unheard"] else nullcontext():
+            self.q.close()
 
     def having(self, pieces, *states):
         return [piece for piece in pieces if piece.state in states]
@@ -85,11 +97,13 @@ class Arena(RuleBasedStateMachine):
         found = self.having(self.items + self.replies if among is None else among, *states)
         return found[index % len(found)] if found else None
 
-    def placed(self, pieces):
-        pieces = self.having(pieces, "filling", "ready", "taken")
-        return sorted(
-            (p.start, p.start + p.nbytes + -p.nbytes % ext.UNIT) for p in pieces if p.nbytes
-        )
+    def placed(self, pieces, overflowed=False):
+        there = [p for p in pieces if p.keeper or p.state in ("filling", "ready", "taken")]
+        spans = ((p.start, p.start + size(p)) for p in there if p.overflowed == overflowed)
+        return sorted(span for span in spans if span[0] < span[1])
+
+    def kept(self, pieces):
+        return sum(size(piece) for piece in pieces if piece.keeper and piece.state == "gone")
 
     def records_in_use(self):
         def lingers(item):
@@ -102,15 +116,44 @@ class Arena(RuleBasedStateMachine):
         edges = [0, *itertools.chain(*self.placed(pieces)), UNITS * ext.UNIT]
         widest = max(end - start for start, end in zip(edges[::2], edges[1::2], strict=True))
         others_wait = any(other is not piece for other in self.having(pieces, "waiting"))
-        if piece.entry.place(True) is True:
+        in_use = sum(map(size, self.having(pieces, "filling", "ready", "taken")))
+        fits = in_use + size(piece) <= UNITS * ext.UNIT
+        crowded = fits and self.kept(pieces)
+        piece.entry.patience = 0
+        if (answer := piece.entry.place(True)) is True:
             piece.state, piece.start = "filling", piece.entry.start
-            self.seen["overtook" if others_wait else "placed"] += 1
+            piece.overflowed = piece.entry.arena >= ext.OVERFLOW
+            assert fits
+            assert crowded or not piece.overflowed, "the overflow was used with no need"
+            self.seen[
+                "overflowed" if piece.overflowed else "overtook" if others_wait else "placed"
+            ] += 1
         elif not piece.entry.record:
             assert len(self.records_in_use()) - 1 == MOST, "a record was refused that is free"
             piece.state = "gone"
         else:
-            assert piece.nbytes > widest or others_wait, "room was refused that is free"
+            assert piece.nbytes > widest or others_wait or not fits, "room was refused that is free"
+            if crowded and not others_wait and not self.placed(pieces, True):
+                assert answer is None, "kept arrays hold up a put"
+            assert answer is not None or (crowded and piece.member == MEMBERS[0])
             self.seen["waited"] += 1
+
+    def lend(self, piece):
+        if piece.entry.lendable and piece.nbytes:
+            assert not (piece.keeper or piece.overflowed)
+            piece.array = piece.entry.lend(self.boards[piece.member].items.lendable).token()
+
+    def end(self, piece):
+        piece.state = "gone"
+        if piece.array and not piece.keeper:
+            piece.keeper = piece.member
+            self.seen["kept"] += 1
+
+    @rule(index=PICK)
+    def drop_an_array(self, index):
+        if lent := [piece for piece in self.items + self.replies if piece.array]:
+            piece = lent[index % len(lent)]
+            piece.array, piece.keeper = None, 0
 
     @rule(member=st.sampled_from(MEMBERS), nbytes=SIZES)
     def claim(self, member, nbytes):
@@ -124,11 +167,13 @@ class Arena(RuleBasedStateMachine):
         if piece := self.pick(index, "waiting"):
             self.try_room(piece)
 
-    @rule(index=PICK)
-    def abandon(self, index):
+    @rule(index=PICK, aliased=st.booleans())
+    def abandon(self, index, aliased):
         if piece := self.pick(index, "waiting", "filling"):
+            if aliased and piece.state == "filling":
+                self.lend(piece)
             piece.entry.cancel()
-            piece.state = "gone"
+            self.end(piece)
 
     @rule(index=PICK, asks=st.booleans())
     def publish(self, index, asks):
@@ -140,8 +185,8 @@ class Arena(RuleBasedStateMachine):
         item.asker = Piece(item.member, item.entry, 0) if asks else None
         self.counts["count"] += 1
 
-    @rule(member=st.sampled_from(MEMBERS))
-    def take(self, member):
+    @rule(member=st.sampled_from(MEMBERS), lends=st.booleans())
+    def take(self, member, lends):
         entry, ready = self.boards[member].take(self.stream), self.having(self.items, "ready")
         assert isinstance(entry, list) == (not ready)
         if ready:
@@ -150,6 +195,8 @@ class Arena(RuleBasedStateMachine):
             item.attempt += 1
             found = entry.header()[1], entry.attempt, entry.start, entry.is_request
             assert found == (item.number, item.attempt, item.start, bool(item.outcome))
+            if lends:
+                self.lend(item)
 
     @rule(index=PICK, nbytes=SIZES)
     def begin_reply(self, index, nbytes):
@@ -173,23 +220,30 @@ class Arena(RuleBasedStateMachine):
         for step in (
             lambda: self.claim(members[0], nbytes // 4),
             lambda: self.publish(-1, True),
-            lambda: self.take(members[1]),
+            lambda: self.take(members[1], nbytes % 2),
             lambda: self.begin_reply(-1, nbytes),
             lambda: self.finish_reply(-1),
             lambda: self.collect(-1),
         )[:steps]:
             step()
 
-    @rule(index=PICK)
-    def release(self, index):
+    @rule(member=st.sampled_from(MEMBERS), nbytes=SIZES, raises=st.booleans())
+    def keep_an_item(self, member, nbytes, raises):
+        self.claim(member, nbytes // 2), self.publish(-1, False)
+        self.take(member, True), self.release(-1, raises)
+
+    @rule(index=PICK, raises=st.booleans())
+    def release(self, index, raises):
         if not (piece := self.pick(index, "taken")):
             return
         if piece.reply and piece.reply.state in ("waiting", "filling"):
             piece.reply.entry.cancel()
             piece.reply.state = "gone"
-        piece.entry.release(None)
-        piece.state = "gone"
-        if piece.request is None:
+        piece.entry.release(b"" if raises else None)
+        self.end(piece)
+        if piece.request is None and raises and not piece.outcome:
+            self.decide(piece)
+        elif piece.request is None:
             self.counts["failed" if piece.outcome == "asked" else "done"] += 1
             piece.outcome = "failed" if piece.outcome == "asked" else piece.outcome
 
@@ -206,6 +260,7 @@ class Arena(RuleBasedStateMachine):
             assert item.asker.entry.start == item.reply.start
             item.reply.member, item.reply.entry = item.asker.member, item.asker.entry
             item.reply.state = "taken"
+            self.lend(item.reply)
         else:
             cause = "without a reply" if item.outcome == "failed" else "died"
             with pytest.raises(xipc.RequestFailedError, match=cause):
@@ -232,6 +287,10 @@ class Arena(RuleBasedStateMachine):
         self.corpses += self.boards[member].entries()  # a dead process drops nothing
         self.owner.take_back(member, member)
         self.boards[member] = self.join(member)
+        for piece in self.items + self.replies:
+            if piece.array and (piece.keeper or piece.member) == member:
+                self.corpses.append(piece.array)
+                piece.array, piece.keeper = None, 0
         for item in self.items:
             if item.asker and item.asker.member == member:
                 self.forget_asker(item)
@@ -249,21 +308,25 @@ class Arena(RuleBasedStateMachine):
             self.counts["redelivered"] += 1
         else:
             item.outcome = item.outcome and "lost"
-            self.counts["lost"] += 1
+            self.counts.update(lost=1, unheard=not item.outcome)
         self.seen.update(key for key in ("redelivered", "lost") if self.counts[key])
 
     @invariant()
     def nothing_overlaps_and_the_books_agree(self):
         stats, records = self.q.stats(), self.q._board.records()
         for pieces, used in ((self.items, stats.used_bytes), (self.replies, stats.reply_bytes)):
-            edges = [0, *itertools.chain(*(spans := self.placed(pieces))), UNITS * ext.UNIT]
-            assert edges == sorted(edges)
-            assert used == sum(end - start for start, end in spans)
+            for overflowed in (False, True):
+                spans = self.placed(pieces, overflowed)
+                edges = [0, *itertools.chain(*spans), UNITS * ext.UNIT]
+                assert edges == sorted(edges)
+                used -= sum(end - start for start, end in spans)
+            assert not used
         keys = "count", "done", "failed", "cancelled", "redelivered", "lost"
         assert {key: getattr(stats, key) for key in keys} == {key: self.counts[key] for key in keys}
         assert stats.depth == len(self.having(self.items, "ready"))
         assert is_accounted_for(stats)
-        assert sum(not record.is_reply for record in records) == len(self.records_in_use())
+        assert self.q._board.counts().unheard == self.counts["unheard"]
+        assert sum(r.counted for r in records if not r.is_reply) == len(self.records_in_use())
 
 
 @pytest.mark.asan
@@ -274,3 +337,4 @@ def test_the_arenas_follow_the_model(dev, caplog):
     sized = settings(stateful_step_count=60)
     run_state_machine_as_test(lambda: Arena(dev, seen), settings=sized)
     assert set(seen) >= {"placed", "waited", "overtook", "replied", "failed", "redelivered", "lost"}
+    assert set(seen) >= {"kept", "overflowed"}

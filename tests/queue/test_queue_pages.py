@@ -9,13 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import xipc
+from xipc._native import ext
 from xipc.contract.probes import contents, filled
 from xipc.contract.queues import create_and_join
+from xipc.memory.window import storage_of
 
 pytestmark = pytest.mark.asan
 
 LOGS, WORDS, HEADER = 167936, 430080, 65536
-PUT = 10
+PUT, RECORDS = 10, 96
+MAX_ITEMS = 6
+WITH_RECORDS = 2 * MAX_ITEMS + ext.MOST_KEPT
+USED = [*range(8), *range(WITH_RECORDS, WITH_RECORDS + 8)]
+"""The records that the first few items and their replies get, counted from 0."""
 
 
 def pages_of(q):
@@ -60,27 +66,36 @@ def test_a_waiting_record_that_has_shrunk_is_not_filled(dev):
     q.put(dev.alloc(768))
     entry = q._board.entry(1024, q._board.items.default_stream, None)
     assert entry.place(False) is not True
-    pages_of(q).words[WORDS // 8 + 64 + 16 + 2] = 1
+    pages_of(q).words[WORDS // 8 + RECORDS + 16 + 2] = 1
     with pytest.raises(xipc.InvalidHandleError, match="damaged"):
         entry.place(False)
+    q.get(timeout=0).release()
 
 
 def use_after_damage(dev, damage, seed):
     """Every call ends at once, with a result inside the arenas or with a typed error."""
     chance = random.Random(seed)
-    with dev.queue("q", create=True, nbytes=2048, max_items=6) as q:
+    q = dev.queue("q", create=True, nbytes=2048, max_items=MAX_ITEMS, copy=False)
+    with suppress(xipc.XipcError), q:
         source, pages = filled(dev, bytes(500)), pages_of(q)
+        q.put(source)
+        arrays = [q.get(timeout=0).data]
         requests = [q.request(source, n) for n in range(3)]
         held = [q.get(timeout=0), q.get(timeout=0)]
         held[0].reply(source)
-        arenas = [(arena.ptr, arena.ptr + 2048) for arena in (q._board.items, q._board.replies)]
         for at, word in damage:
             pages.words[at // 8] = word
 
         def keep(got):
             held.append(got)
             if isinstance(data := got.data, xipc.Array) and data.nbytes:
-                assert any(low <= data.ptr <= high - data.nbytes for low, high in arenas)
+                memory = storage_of(data).block.memory
+                assert memory.ptr <= data.ptr <= memory.ptr + memory.nbytes - data.nbytes
+                arrays.append(data)
+
+        def reserve(reservation):
+            with reservation as out:
+                arrays.append(out.__dlpack__())
 
         calls = [
             lambda: q.put(source, timeout=0),
@@ -90,6 +105,10 @@ def use_after_damage(dev, damage, seed):
             lambda: chance.choice(held).release(),
             lambda: held[1].reply(source, timeout=0),
             lambda: q._owner.take_back(chance.randint(2, 3), 0),
+            lambda: chance.choice(held).__exit__(KeyError, KeyError(), None),
+            lambda: reserve(q.reserve(chance.choice([256, 2048]), "uint8", timeout=0)),
+            lambda: reserve(held[1].reserve_reply(1024, "uint8", timeout=0)),
+            lambda: arrays and arrays.pop(chance.randrange(len(arrays))),
             q.stats,
         ]
         for _ in range(30):
@@ -101,12 +120,16 @@ def use_after_damage(dev, damage, seed):
 
 
 HOT = [
-    st.integers(0, 63).map(lambda index: WORDS + 8 * index),
-    st.integers(64, 64 + 16 * 12 - 1).map(lambda index: WORDS + 8 * index),
+    st.integers(0, RECORDS - 1).map(lambda index: WORDS + 8 * index),
+    st.sampled_from([WORDS + 8 * (RECORDS + 16 * n + word) for n in USED for word in range(16)]),
     st.sampled_from([0, 528, 1040, LOGS + 1024, LOGS + 1032]),
-    st.tuples(st.integers(0, 11), st.integers(0, 4)).map(lambda p: (7 + p[0]) * HEADER + 8 * p[1]),
+    st.sampled_from([(7 + n) * HEADER + 8 * word for n in USED for word in range(5)]),
 ]
-VALUES = st.integers(0, 13) | st.integers(0, (1 << 64) - 1) | st.integers(1 << 16, (3 << 16) + 300)
+VALUES = (
+    st.sampled_from([0, *(n + 1 for n in USED)])
+    | st.integers(0, (1 << 64) - 1)
+    | st.integers(1 << 16, (3 << 16) + 300)
+)
 VALUES |= st.sampled_from([(1 << 32) - 1, 1 << 31, (1 << 64) - 1, 255])
 
 

@@ -9,7 +9,7 @@ import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 import numpy
@@ -18,6 +18,7 @@ import pytest
 import xipc
 from in_peer import runs_in
 from test_interrupts import at_step, ctrl_c
+from xipc._native import ext
 from xipc.contract.peer import DEADLINE, WAIT
 from xipc.contract.probes import (
     MOMENT,
@@ -58,34 +59,90 @@ def test_tensors_of_any_layout_go_there_and_back(spawn, backend):
     worker.result()
 
 
-def overwrite_what_autograd_saved(dev):
+def arrays_in_every_framework(dev, framework, options):
+    q = dev.queue("q", create=True, nbytes=8 * 256, **options)
+    items, replies = [], []
+    for number in range(12):
+        request = q.request(numpy.full(4, number, "float32"), timeout=WAIT)
+        with q.get(framework, WAIT) as item:
+            items.append(item.data[1:] if framework != "jax" else item.data)
+            item.reply(numpy.full(4, -number, "float32"), timeout=WAIT)
+        replies.append(request.result(framework, WAIT).data)
+    q.close()
+    assert [(float(a[0]), -float(b[0])) for a, b in zip(items, replies, strict=True)] == [
+        (number, number) for number in range(12)
+    ]
+
+
+def backward_after_the_release(dev):
     import torch
 
-    q, weight = dev.queue("q", create=True, nbytes=256), torch.ones(4, requires_grad=True)
-    q.put(torch.ones(4))
-    with q.get("torch") as item:
-        loss = (weight * item.data).sum()
-    q.put(torch.zeros(4))
+    q = dev.queue("q", create=True, nbytes=4 * 256, retries=0)
+    weight, loss = torch.ones(4, requires_grad=True), 0
+    for number in range(8):
+        q.put(torch.full((4,), float(number)), timeout=WAIT)
+        with q.get("torch") as item:
+            loss += (weight * item.data).sum()
     loss.backward()
+    assert weight.grad.tolist() == [28] * 4
 
 
-def keep_a_dropped_items_tensor(dev):
+def write_after_the_with(dev, framework):
+    q = dev.queue("q", create=True, nbytes=256, copy=False)
+    for number in range(4):
+        with q.reserve(4, "float32", framework=framework, timeout=WAIT) as out:
+            out[:] = number
+            alias = out[:2] if number % 2 else out
+        with suppress(RuntimeError, ValueError):
+            alias[:] = -1
+        assert q.get("numpy", WAIT).data.tolist() == [number] * 4
+
+
+def reserve_with_a_bound_name(dev):
+    q = dev.queue("q", create=True, nbytes=256)
+    for _ in range(3):
+        with q.reserve(4, "float32", framework="torch", timeout=0) as out:
+            assert out.data_ptr() == q._board.items.ptr
+        assert [record.state for record in q._board.records()] == [ext.State.READY]
+        q.get(timeout=0).release()
+
+
+def move_the_storage_while_it_waits(dev, call):
     import torch
 
-    q = dev.queue("q", create=True, nbytes=256)
-    q.put(torch.ones(4))
-    kept = q.get("torch").data
-    with pytest.raises(xipc.WaitTimeoutError):
-        q.put(torch.zeros(4), timeout=MOMENT)
-    assert kept.tolist() == [1] * 4
-    del kept
-    q.put(torch.zeros(4), timeout=WAIT)
+    q, tensor = dev.queue("q", create=True, nbytes=1 << 20), torch.full((1 << 18,), 7.0)
+    first, second = q.request(None), q.request(None)
+    q.get().reply(tensor + 1)
+    item = q.get()
+    q.put(tensor + 1)
+    calls = {
+        "put": q.put,
+        "request": q.request,
+        "reply": item.reply,
+        "put_async": lambda *args, **options: asyncio.run(q.put_async(*args, **options)),
+    }
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(calls[call], tensor, timeout=WAIT)
+        eventually(lambda: waiters(q), "it waits")
+        tensor.share_memory_().fill_(8)  # so that the old memory is wrong, even if it is intact
+        first.cancel(), q.get().release()
+        _request = waiting.result(WAIT)
+    got = second.result("torch", WAIT) if call == "reply" else q.get("torch", WAIT)
+    assert got.data.unique().tolist() == [8]
 
 
-def test_pytorch_never_sees_an_items_tensor_change_in_silence(peer):
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        peer.run(overwrite_what_autograd_saved, peer.dev)
-    peer.run(keep_a_dropped_items_tensor, peer.dev)
+def test_frameworks_arrays_are_their_holders(peer):
+    def run(check, *args):
+        with closing(peer.run(xipc.open, "host")) as theirs:
+            peer.run(check, theirs, *args)
+
+    for framework in ("torch", "numpy", "jax"):
+        for options in ({}, {"copy": False}, {"retries": 0}):
+            run(arrays_in_every_framework, framework, options)
+    run(backward_after_the_release), run(reserve_with_a_bound_name)
+    run(write_after_the_with, "torch"), run(write_after_the_with, "numpy")
+    for call in ("put", "request", "reply", "put_async"):
+        run(move_the_storage_while_it_waits, call)
 
 
 @pytest.mark.gpu
@@ -138,8 +195,8 @@ def test_an_exception_in_a_batch_fails_those_that_have_no_reply(dev):
     assert requests[0].result(timeout=0).meta == "in time"
     with pytest.raises(xipc.RequestFailedError, match="MemoryError: no room"):
         requests[1].result(timeout=0)
-    q.get(timeout=0)  # and dropped
-    assert (q.stats().done, q.stats().failed) == (1, 3)
+    assert [q.get(timeout=0).attempt for _ in range(2)] == [2, 1]  # and dropped
+    assert (q.stats().done, q.stats().failed, q.stats().redelivered) == (3, 1, 1)
 
 
 def test_confirm_tells_of_an_item_that_a_close_took_away(dev):
@@ -227,6 +284,60 @@ def test_a_child_that_starts_after_the_close_still_drains_it(dev, method):
     assert child.exitcode == 0
 
 
+def say_whether_read_only(q, results):
+    results.put(q.get(timeout=WAIT).data.readonly)
+
+
+def test_a_pickled_queue_keeps_its_choice_of_copies(dev):
+    context = multiprocessing.get_context("spawn")
+    q, results = dev.queue("q", create=True, nbytes=4 * KIB, copy=False), context.Queue()
+    put(dev, q, 1)
+    (child := context.Process(target=say_whether_read_only, args=(q, results))).start()
+    assert results.get(timeout=DEADLINE) is True
+    child.join(DEADLINE)
+
+
+LATE = """
+import multiprocessing, sys, threading, time, xipc, xipc.queue.owner
+xipc.queue.owner.GRACE = 0.2
+
+def own(in_a_thread=False):
+    q = xipc.open("host").queue("q", create=True, nbytes=1024)
+    threading.Timer(0.2, q.put, [None]).start() if in_a_thread else q.put(None, "it")
+
+def consume():
+    time.sleep(0.6)
+    print(xipc.open("host").queue("q").get().meta)
+
+if __name__ == "__main__":
+    method, case = sys.argv[1:]
+    context = multiprocessing.get_context(method)
+    if case == "a slow child takes it":
+        context.Process(target=consume).start()
+        own()
+    else:
+        (child := context.Process(target=own, args=(case == "a child's thread",))).start()
+        child.join()
+        print(child.exitcode)
+"""
+
+
+@pytest.mark.parametrize(
+    ("method", "case", "printed"),
+    [
+        ("spawn", "a slow child takes it", "it"),
+        ("fork", "a child", "1"),
+        ("spawn", "a child's thread", "1"),
+        ("fork", "a child's thread", "1"),
+    ],
+)
+def test_exit_judges_losses_after_children_and_threads(python, tmp_path, method, case, printed):
+    (tmp_path / "late.py").write_text(LATE)
+    result = python("late.py", method, case, timeout=DEADLINE)
+    assert (result.returncode, result.stdout) == (0, printed + "\n"), result.stderr
+    assert ("1 item(s) were not taken" in result.stderr) == (printed == "1")
+
+
 HASTY = """
 import multiprocessing, time, xipc
 
@@ -274,12 +385,27 @@ def test_a_forked_child_disturbs_nothing(dev):
 
 
 def interrupt_every_step(dev, name):
-    q, stream = dev.queue("q", create=True, nbytes=4 * KIB, max_items=3), dev.stream()
+    copy = False if name in ("keep", "loop") else None
+    q, stream = dev.queue("q", create=True, nbytes=4 * KIB, max_items=3, copy=copy), dev.stream()
     source, on = payload(dev, 7), {"stream": stream, "timeout": WAIT}
 
     def reserve():
         with q.reserve(KIB, "uint8", 7, **on) as out:
             dev.copy(out, source, stream)
+
+    def alias():
+        with q.reserve(KIB, "uint8", 7, **on) as out:
+            dev.copy(out, source, stream)
+            got.append(out.__dlpack__(stream=-1 if dev.backend == "cuda" else None))
+
+    def keep():
+        with q.get(**on) as item:
+            got.append(item.data)
+
+    def loop():
+        for item in q.items(**on):
+            got.append(item.data)
+            break
 
     def serve():
         with q.get(**on) as item:
@@ -296,6 +422,8 @@ def interrupt_every_step(dev, name):
         request = q.request(source, 7, **on) if name in ("get", "serve", "result") else None
         if name == "result":
             serve()
+        if name in ("keep", "loop"):
+            q.put(source, 7, **on)
         eventually(lambda: stream.done, "all is written")
         calls = {
             "put": lambda: q.put(source, 7, **on),
@@ -303,16 +431,23 @@ def interrupt_every_step(dev, name):
             "request": lambda: q.request(source, 7, **on),
             "get": lambda got=got: got.append(q.get_many(2, **on)),
             "serve": serve,
+            "alias": alias,
+            "keep": keep,
+            "loop": loop,
             "result": lambda got=got, request=request: got.append(request.result(**on)),
         }
         place, error = at_step(step, ctrl_c, calls[name], ("xipc",))
         raised = place and "__del__" not in place  # which swallows it
-        assert isinstance(error, KeyboardInterrupt) if raised else error is None, (place, error)
+        if not (name == "loop" and got):  # and so does the end of a loop
+            assert isinstance(error, KeyboardInterrupt) if raised else error is None, (place, error)
+        if name == "loop" and not got:
+            assert q.poll(WAIT), f"Ctrl-C lost an item, at {place}"
         if name == "get" and not got:
             assert q.stats().depth == 1, f"Ctrl-C lost an item, at {place}"
         if name == "result" and not got:
             assert request.result(**on).meta == 7, place
-        del error, calls, got, request
+        got.clear()
+        del error, calls, request
         gc.collect(1)  # the traceback is in a cycle
         eventually(is_drained, f"all is free after {place}")
         assert is_accounted_for(q.stats())
@@ -322,7 +457,9 @@ def interrupt_every_step(dev, name):
 
 
 @pytest.mark.parametrize("backend", ["host", "cuda"])
-@pytest.mark.parametrize("name", ["put", "reserve", "request", "get", "serve", "result"])
+@pytest.mark.parametrize(
+    "name", ["put", "reserve", "alias", "request", "get", "keep", "loop", "serve", "result"]
+)
 def test_ctrl_c_at_any_step_loses_and_leaks_nothing(spawn, backend, name):
     peer = spawn(backend)
     assert peer.run(interrupt_every_step, peer.dev, name) > 10
@@ -353,6 +490,7 @@ def test_a_queue_that_has_ended_leaves_nothing_behind(dev, peer):
         ("dev.queue('n', True, max_items=16385)", ValueError, "max_items must be from 1 to 16384"),
         ("dev.queue('n', True, reply_nbytes=1.5)", TypeError, "reply_nbytes"),
         ("dev.queue('n', True, retries=-1)", ValueError, "retries"),
+        ("dev.queue('q', copy=0)", TypeError, "copy must be"),
         ("dev.queue('n', 1024)", TypeError, "create must be"),
         ("dev.queue('q', nbytes=1024)", ValueError, "pass create=True"),
         ("dev.queue('n', timeout=0)", xipc.WaitTimeoutError, "named 'n'"),

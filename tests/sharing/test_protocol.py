@@ -18,7 +18,7 @@ from xipc._native import ext
 from xipc.sharing.protocol import handle, transport, tree, version
 from xipc.weights import pages
 
-DIGESTS = {2: "8d5221803e4c0d81"}
+DIGESTS = {2: "c21012e20eef641e"}
 """Add a line for each new protocol. Change one only while no release has that protocol."""
 SHARING_LAYERS = ("sharing", "transfer", "service", "channel", "queue", "weights")
 

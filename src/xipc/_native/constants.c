@@ -22,7 +22,8 @@ static const Named NUMBERS[] = {
     OWN(SECRET_BYTES), OWN(TABLE_ENTRIES), OWN(TABLE_COLUMNS), OWN(GRANT_ROOM),
     {"TABLE_BYTES", sizeof(SharedTable)},
     OWN(HEADER_BYTES), OWN(HEADER_ROOM), OWN(MAX_SLOTS), OWN(HELD), OWN(LEFT), OWN(ABORTED),
-    OWN(ROW_READY), OWN(MOST_ITEMS), OWN(MOST_MEMBERS), OWN(UNIT), OWN(ITEM_HEADER_ROOM), {0}};
+    OWN(ROW_READY), OWN(MOST_ITEMS), OWN(MOST_MEMBERS), OWN(UNIT), OWN(ITEM_HEADER_ROOM),
+    OWN(MOST_KEPT), OWN(ITEMS), OWN(REPLIES), OWN(OVERFLOW), {0}};
 /* clang-format on */
 
 /* Adds `library.maker(name, members)`, and takes over the reference to `members`. */
@@ -50,7 +51,7 @@ static int add_enums(PyObject *module) {
     ADD_ENUM("Form", OWN(MESSAGE), OWN(BEGIN), OWN(PART));
     ADD_ENUM("Phase", OWN(OPEN), OWN(CLOSING), OWN(DESERTED));
     ADD_ENUM("State", OWN(UNLISTED), OWN(WAITING), OWN(FILLING), OWN(READY), OWN(TAKEN),
-             OWN(DRAINING), OWN(SPENT));
+             OWN(DRAINING), OWN(KEPT), OWN(SPENT));
     ADD_ENUM("Fate", OWN(LOST), OWN(UNFINISHED), OWN(REDELIVERED));
     ADD_ENUM("Refusal", OWN(SHUT), OWN(DRAINED), OWN(STALE), OWN(TWICE), OWN(ORPHANED), OWN(OVER));
     return 0;
@@ -98,6 +99,8 @@ static PyObject *shared_layouts(void) {
         ARENA_WORDS, STATUS, START, UNITS, LOWER, HIGHER, BEFORE, AFTER, PRODUCER, NUMBER, ATTEMPT,
         OUTCOME, ASKER, RECORD_WORDS, FREE, UNLISTED, WAITING, FILLING, READY, TAKEN, DRAINING,
         SPENT, NO_REQUEST, ASKED, REPLIED, REFUSED, GIVEN_UP,
+        MOST_KEPT, RECORDS_FOR(1000), OVERFLOW, IN_USE, UNHEARD, KEPT_RECORDS, KEPT_UNITS, KEEPER,
+        OVERFLOWED, COUNTED, KEPT,
         OF_ARENA(1, 3), OF(5, 3), STATE(word), MARKED(word), HOLDER(word),
         sizeof(Mark), AT(Mark, reached), AT(Mark, wanted),
         AT(ItemHeader, news), AT(ItemHeader, head),
@@ -105,7 +108,8 @@ static PyObject *shared_layouts(void) {
         AT(MemberRow, left), AT(MemberRow, id), AT(MemberRow, pid), AT(MemberRow, program),
         AT(QueueControl, head), AT(QueueControl, reserved), AT(QueueControl, arrivals),
         AT(QueueControl, room), AT(QueueControl, invited), AT(QueueControl, accepted),
-        AT(QueueControl, more_reserved), AT(QueueControl, rows), AT(QueueControl, answers),
+        AT(QueueControl, declined), AT(QueueControl, reported), AT(QueueControl, handed_over),
+        AT(QueueControl, rows), AT(QueueControl, answers),
         AT(QueueControl, logs), offsetof(QueueControl, words),
         /* a tree's skeleton */
         LEAF, LIST, TUPLE, DICT, ORDERED, BIG_INT, COMPLEX, SCALAR, DTYPE_OF,

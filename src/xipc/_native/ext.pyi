@@ -86,6 +86,10 @@ LEFT: int
 ABORTED: int
 ROW_READY: int
 MOST_ITEMS: int
+MOST_KEPT: int
+ITEMS: int
+REPLIES: int
+OVERFLOW: int
 MOST_MEMBERS: int
 UNIT: int
 ITEM_HEADER_ROOM: int
@@ -125,6 +129,7 @@ class State(IntEnum):
     READY = ...
     TAKEN = ...
     DRAINING = ...
+    KEPT = ...
     SPENT = ...
 
 class Fate(IntEnum):
@@ -460,6 +465,7 @@ class Holding:
         /,
     ) -> list[AnyArray]: ...
     def copy_from(self, ptr: int, nbytes: int, /) -> None: ...
+    def copy_to(self, ptr: int, /) -> None: ...
     def add_stream(self, stream: StreamRef, /) -> None: ...
     def rejoin(self) -> None: ...
     def settle(self) -> None: ...
@@ -599,6 +605,15 @@ class Usual:
     stream: lifetime.StreamRef
     holds_the_caller: bool
     def copy_to(self, ptr: int, deadline: object, /) -> None: ...
+    def read_again(self) -> None: ...
+
+class Loop:
+    held: object
+    def __init__(
+        self, take: Callable[[], object] = ..., end: type[BaseException] = ..., /
+    ) -> None: ...
+    def advance(self) -> Tree: ...
+    def end_held(self) -> None: ...
 
 class ItemMemory:
     def __init__(self, memory: MemoryFields, /) -> None: ...
@@ -606,15 +621,6 @@ class ItemMemory:
         self, skeleton: object, leaves: list[object], exchange: Exchange | None, retirer: Retirer, /
     ) -> Usual | None: ...
     def route(self, framework: str | None, stream: object, /) -> Route: ...
-    def tensors(
-        self,
-        route: Route,
-        owner: object,
-        start: int,
-        layouts: Sequence[Layout],
-        offsets: Sequence[int],
-        /,
-    ) -> list[AnyArray] | None: ...
 
 class _Counts:
     phase: int
@@ -628,6 +634,7 @@ class _Counts:
     lost: int
     unfinished: int
     redelivered: int
+    unheard: int
     item_units: int
     reply_units: int
 
@@ -638,6 +645,11 @@ class _Record:
     holder: int
     settled: int
     asker: int
+    keeper: int
+    producer: int
+    is_request: int
+    attempt: int
+    counted: int
     units: int
     age: int
     """How many items have been put since this one was, itself included."""
@@ -647,6 +659,9 @@ class _QueueCells:
     room: int
     invited: int
     accepted: int
+    declined: int
+    reported: int
+    handed_over: int
     answers: int
 
 def queue_cells(control: int, member: int = 0, /) -> _QueueCells: ...
@@ -669,8 +684,14 @@ class Entry:
     dropped: bool
     delivered: bool
     seen: bool
-    others: list[lifetime.StreamRef]
-    def place(self, even_if_unwanted: bool, /) -> bool | list[_Blocker]: ...
+    keeps: bool
+    arena: int
+    lendable: bool
+    stuck: bool
+    patience: float
+    why: bytes | None
+    def place(self, even_if_unwanted: bool, /) -> bool | list[_Blocker] | None: ...
+    def lend(self, memory: Lendable, /) -> Holding: ...
     def publish(self, body: bytes, meta: bytes, busy: bool, asks: bool, /) -> None: ...
     def collect(self, stream: StreamRef | None, /) -> bool | list[_Blocker]: ...
     def header(self) -> tuple[tuple[tuple[Layout, ...], tuple[int, ...], object], object]: ...
@@ -680,6 +701,7 @@ class Entry:
 
 class Board:
     closed: bool
+    overflows: int
     def __init__(
         self,
         *,
@@ -691,6 +713,7 @@ class Board:
         max_items: int,
         item_units: int,
         reply_units: int,
+        retries: int,
         member: int,
         lasting: bool,
     ) -> None: ...
@@ -703,6 +726,6 @@ class Board:
     def check_owner(self) -> None: ...
     def counts(self) -> _Counts: ...
     def records(self, item: int = 0, /) -> list[_Record]: ...
-    def dismiss(self, item: int, member: int, pid: int, retries: int, /) -> tuple[int, int]: ...
+    def dismiss(self, item: int, member: int, pid: int, /) -> tuple[int, int]: ...
     def set_phase(self, phase: int, /) -> None: ...
     def wake_all(self) -> None: ...

@@ -25,7 +25,7 @@
         each(exchange) each(table) each(claim) each(exporter) each(importer) each(bare_lease)      \
             each(turn) each(receiver_row) each(sending) each(reservation) each(receiving)          \
                 each(message) each(item_memory) each(route) each(mapped_region) each(usual)        \
-                    each(board) each(entry) each(lendable) each(holding) each(token)
+                    each(board) each(entry) each(lendable) each(holding) each(token) each(loop)
 #define DECLARE_TYPE(name) extern TypeDefinition name##_definition;
 TYPES(DECLARE_TYPE)
 

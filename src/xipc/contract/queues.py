@@ -6,6 +6,7 @@ import xipc
 from xipc._native import ext
 from xipc.contract.peer import WAIT
 from xipc.contract.probes import contents, filled
+from xipc.memory.window import layout_in, storage_of
 
 KIB = 1024
 
@@ -65,3 +66,21 @@ def waiters(q: xipc.Queue) -> int:
 def is_accounted_for(stats: xipc.Stats) -> bool:
     ended = stats.done + stats.failed + stats.cancelled + stats.lost + stats.unfinished
     return stats.count == ended + stats.depth + stats.held
+
+
+def alias_of(array: xipc.Array) -> xipc.Array:
+    """What a framework's view is to its array."""
+    return xipc.Array(storage_of(array), 0, layout_in(array), array)
+
+
+def kept_bytes(q: xipc.Queue) -> int:
+    """The room that only arrays hold, after their items have ended."""
+    records = q._checked().records()
+    return sum(record.units * ext.UNIT for record in records if record.state == ext.State.KEPT)
+
+
+def is_in_place(q: xipc.Queue, array: xipc.Array) -> bool:
+    """Whether it lies in the queue's shared memory, and so is no copy."""
+    arenas = [arena for arena in q._checked().arenas if arena]
+    mappings = [memory for arena in arenas for memory in (arena.lendable, arena.to_read)]
+    return any(0 <= array.ptr - memory.ptr < memory.nbytes for memory in mappings)

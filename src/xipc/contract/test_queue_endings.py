@@ -58,6 +58,8 @@ def test_after_its_retries_an_item_is_lost_and_a_request_fails(
         result(dev, request)
     eventually(lambda: "2 item(s), which are lost" in caplog.text, "the loss is logged")
     assert (q.stats().lost, is_empty(q), is_accounted_for(q.stats())) == (2, True, True)
+    with pytest.raises(xipc.PeerLostError, match=r": 1 item\(s\) were given up after 2 attempt"):
+        q.close()  # the request's asker has been told
 
 
 def test_a_producers_finished_items_survive_it_and_no_others(dev: Device, peer: Peer) -> None:

@@ -1,7 +1,6 @@
 """Queues: each item goes to one consumer, whole, and its room is reused only when that is safe."""
 
 import asyncio
-import gc
 import os
 import select
 import time
@@ -204,20 +203,6 @@ def test_an_unfinished_item_holds_back_only_its_own_producers(dev: Device, peer:
     assert (take(dev, q), q.get(timeout=WAIT).meta) == (1, 2)
 
 
-@pytest.mark.asan
-def test_a_dropped_item_lasts_as_long_as_its_arrays(dev: Device) -> None:
-    q = dev.queue("q", create=True, nbytes=KIB)
-    put(dev, q, 1)
-    data = q.get(timeout=WAIT).data
-    gc.collect()
-    with pytest.raises(xipc.WaitTimeoutError):
-        put(dev, q, 2, timeout=MOMENT)
-    assert contents(dev, data) == b"\1" * KIB
-    del data
-    put(dev, q, 3)
-    assert take(dev, q) == 3
-
-
 def test_get_many_waits_for_one_and_takes_what_is_there(dev: Device, peer: Peer) -> None:
     q, theirs = create_and_join(dev, peer.dev, 8 * KIB)
     with pytest.raises(xipc.WaitTimeoutError):
@@ -301,12 +286,12 @@ def test_stats_count_items_and_name_members(dev: Device, peer: Peer) -> None:
     held = theirs.get(timeout=WAIT)
     with pytest.raises(KeyError), q.get(timeout=WAIT):
         raise KeyError
-    eventually(lambda: q.stats().used_bytes == 2 * KIB, "the streams are through")
+    eventually(lambda: q.stats().used_bytes == 3 * KIB, "the streams are through")
     stats = q.stats()
     assert (stats.count, stats.nbytes, stats.capacity) == (4, 4000, 8 * KIB)
-    assert (stats.depth, stats.held, stats.done, stats.failed) == (1, 1, 1, 1)
+    assert (stats.depth, stats.held, stats.done, stats.redelivered) == (2, 1, 1, 1)
     assert [(p.id, p.pid, p.lag, p.put, p.got) for p in stats.peers] == [
         (q.id, os.getpid(), 0, 4, 1),
         (theirs.id, peer.process.pid, 1, 0, 2),
     ]
-    assert (theirs.stats().depth, held.meta) == (1, 1)
+    assert (theirs.stats().depth, held.meta) == (2, 1)

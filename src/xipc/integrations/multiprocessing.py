@@ -171,13 +171,14 @@ def _reduce_queue(queue: Queue) -> tuple[Callable[..., object], tuple[object, ..
         _courier().invite(board := board_of(queue))
     except (XipcError, ValueError) as error:
         return _Undelivered, (type(error), str(error))
-    return _rebuild_queue, (board.context.backend, board.context.info.uuid, str(board.handle))
+    context = board.context
+    return _rebuild_queue, (context.backend, context.info.uuid, str(board.handle), board.copy)
 
 
-def _rebuild_queue(backend: str, uuid: str, handle: str) -> object:
+def _rebuild_queue(backend: str, uuid: str, handle: str, copy: bool | None) -> object:
     try:
         board = join_queue(
-            context_with(backend, uuid), default_folder(), handle, FOREVER, lambda: None
+            context_with(backend, uuid), default_folder(), handle, copy, FOREVER, lambda: None
         )
     except StaleHandleError:
         return _Undelivered(PeerLostError, "the queue's owner had gone before it arrived")

@@ -1,38 +1,33 @@
-"""A queue's GPU memory, for its items or for their replies: copying in, and making arrays of it."""
+"""A queue's GPU memory, for its items or for their replies: copying in, and lending out."""
 
-from collections.abc import Sequence
 from typing import TypeAlias
 
 from xipc._native import ext
-from xipc.memory import frameworks
+from xipc.memory import frameworks, held
 from xipc.memory.buffer import Buffer
 from xipc.memory.frameworks.torch import Torch
-from xipc.memory.layout import Layout
-from xipc.memory.window import offset_of
-from xipc.runtime.deadline import Deadline
-from xipc.runtime.hints import AnyArray, Tree
+from xipc.memory.window import offset_of, storage_of
+from xipc.runtime.hints import Tree
 from xipc.runtime.lifetime import Lifetime
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.messages import malformed
-from xipc.transfer.area import Area, SlotUse
+from xipc.transfer.area import Area
 from xipc.transfer.copies import Packer
 from xipc.transfer.outgoing import Outgoing
 
 Payload: TypeAlias = ext.Usual | Outgoing
 
 
-class _EntryUse(SlotUse):
-    """An item's storage. It holds the entry, so that arrays stay valid if the item is dropped."""
-
-    __slots__ = ("entry",)
-    entry: ext.Entry
-
-
 class Arena(ext.ItemMemory, Area):
+    lends_from: float
+    """What is taken at an earlier attempt than this is copied."""
+
     def __init__(self, data: Buffer, nbytes: int, marks: Lifetime) -> None:
         if data.nbytes < nbytes or offset_of(data) or data.readonly:
             raise malformed("a queue's arena is smaller than it claims, or read-only")
         super().__init__(self.set_up_area(data, [marks]))
+        self.lendable = self.to_read = held.lendable(self.storage, nbytes)
+        """`to_read` is for `copy=False`, and may be a second mapping, which is read-only."""
         self._packer, self._retirer = Packer(self.context), self.context.reaper.retirer.queue
         self._torch: Torch | None = None
 
@@ -50,16 +45,9 @@ class Arena(ext.ItemMemory, Area):
         self.track(message.stream)
         return message
 
-    def arrays_of(
-        self,
-        entry: ext.Entry,
-        route: ext.Route,
-        layouts: Sequence[Layout],
-        offsets: Sequence[int],
-        deadline: Deadline,
-    ) -> list[AnyArray]:
-        if (tensors := self.tensors(route, entry, entry.start, layouts, offsets)) is not None:
-            return tensors
-        use = _EntryUse(self.storage, route.stream)
-        use.entry, entry.others = entry, use.others
-        return self.arrays_in(use, entry.start, route.maker, layouts, offsets, deadline)
+    def map_to_read(self, data: Buffer) -> None:
+        storage = storage_of(data)
+        if data.nbytes < self.lendable.nbytes or offset_of(data):
+            raise malformed("a queue's arena is smaller than it claims")
+        self._lifetimes.append(storage.lifetime)
+        self.to_read = held.lendable(storage, self.lendable.nbytes)

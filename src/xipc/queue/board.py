@@ -1,41 +1,53 @@
 """One member's side of a queue: its memory, and its errors. See _native/core/moves.c."""
 
+import math
+import traceback
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from xipc._native import ext
 from xipc.backend.errors import (
     ClosedError,
     EndOfStreamError,
-    InvalidHandleError,
     PeerLostError,
     RequestFailedError,
-    XipcError,
 )
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import aligned
 from xipc.memory.window import host_ptr_of, storage_of
 from xipc.queue import pages
 from xipc.queue.arena import Arena
+from xipc.queue.doors import import_arena
 from xipc.queue.line import Line
 from xipc.queue.welcome import QueueWelcome
-from xipc.runtime import exiting
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.exiting import is_failure
 from xipc.runtime.lifetime import StreamRef
-from xipc.runtime.reaper import GRACE
 from xipc.sharing.protocol.messages import malformed, printable
 from xipc.sharing.protocol.stats import PeerStats, Stats
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-from xipc.transfer.area import rejoin
+
+
+def text_of(error: BaseException | None) -> bytes | None:
+    """Why an item that `error` has ended is unfinished, in the words that a requester gets."""
+    if error is None or not is_failure(error) or isinstance(error, GeneratorExit):
+        return None
+    text = "".join(traceback.format_exception_only(error)).strip()
+    return f"the worker raised {text}".encode(errors="backslashreplace")
 
 
 class Board(ext.Board):
-    def __init__(self, welcome: QueueWelcome, fetch_replies: Callable[[Deadline], Buffer]) -> None:
-        """`fetch_replies` gets the memory for replies, when the first one is wanted."""
+    membership: object
+    """What acts for this member when it leaves."""
+
+    def __init__(
+        self, welcome: QueueWelcome, fetch: Callable[[int, Deadline], Buffer], copy: bool | None
+    ) -> None:
+        """`fetch` gets the memory of any arena but the first, when that is first wanted."""
+        self.name, self.retries, self.copy = printable(welcome.name), welcome.retries, copy
         self.max_items, self.number = welcome.max_items, welcome.number
         self.id, self.handle = welcome.id, welcome.handle
         self.capacities = [aligned(welcome.nbytes), aligned(welcome.reply_nbytes)]
@@ -48,9 +60,12 @@ class Board(ext.Board):
         self.items = Arena(welcome.data, self.capacities[0], self._marks.lifetime)
         self.context, block = self.items.context, self.items.storage.block
         self.lasting = bool(block and block.kind.outlives_exporter)
-        self._fetch_replies = fetch_replies
+        self.items.lends_from = self._first_lent(self.retries + 1)
+        self.knows_of_failure = False
+        """Whether a call has raised for the owner's end."""
+        self._fetch = fetch
         self._fetcher: Executor | None = None
-        self.replies: Arena | None = None
+        self.arenas: list[Arena | None] = [self.items, None, None, None]
         self.lines: weakref.WeakValueDictionary[tuple[int, bool], Line] = (
             weakref.WeakValueDictionary()
         )
@@ -65,31 +80,56 @@ class Board(ext.Board):
             max_items=self.max_items,
             item_units=self.capacities[0] // ext.UNIT,
             reply_units=self.capacities[1] // ext.UNIT,
+            retries=self.retries,
             member=self.number,
             lasting=self.lasting,
         )
-        exiting.call_before_exit(self)
 
-    def reply_arena(self, deadline: Deadline) -> Arena:
-        if self.replies is None:
-            arena = Arena(self._fetch_replies(deadline), self.capacities[1], self._marks.lifetime)
+    def map_to_read(self, folder: str, handle: str, deadline: Deadline) -> None:
+        """For `copy=False`. The first mapping stays, for this member's own puts."""
+        block = self.items.storage.block
+        if self.copy is False and block and block.kind.enforces_readonly:
+            self.items.map_to_read(import_arena(self.context, folder, handle, deadline, True))
+
+    def arena(self, index: int, deadline: Deadline) -> Arena:
+        if (arena := self.arenas[index]) is None:
+            nbytes = self.capacities[index % ext.OVERFLOW]
+            try:
+                arena = Arena(self._fetch(index, deadline), nbytes, self._marks.lifetime)
+            except PeerLostError:
+                self.knows_of_failure = True
+                raise
             if arena.context is not self.context:
-                raise malformed("a queue's replies are on another device")
-            self.replies = self.replies or arena  # another thread may have come by
-        return self.replies
+                raise malformed("a queue's arenas are on different devices")
+            arena.lends_from = self._first_lent(0)
+            arena = self.arenas[index] = self.arenas[index] or arena  # another thread may be first
+        if index >= ext.OVERFLOW:
+            self.overflows |= 1 << index - ext.OVERFLOW
+        return arena
 
-    async def reply_arena_async(self, deadline: Deadline) -> Arena:
+    async def arena_async(self, index: int, deadline: Deadline) -> Arena:
         """Fetch the arena on a new thread: the loop's executor may all be awaiting this request."""
         import asyncio  # slow to import, and already loaded if this runs
         from concurrent.futures import ThreadPoolExecutor
 
-        if self.replies is None:
-            fetcher = self._fetcher = self._fetcher or ThreadPoolExecutor(1, "xipc-replies")
+        if self.arenas[index] is None:
+            fetcher = self._fetcher = self._fetcher or ThreadPoolExecutor(1, "xipc-arenas")
             try:
-                await asyncio.wrap_future(fetcher.submit(self.reply_arena, deadline))
+                await asyncio.wrap_future(fetcher.submit(self.arena, index, deadline))
             finally:
                 self._fetcher = None  # its thread ends when the last task has let go of it
-        return self.reply_arena(deadline)
+        return self.arena(index, deadline)
+
+    def address_of(self, entry: ext.Entry, stream: StreamRef, deadline: Deadline) -> int:
+        """Where its room is, for work on `stream`."""
+        arena = self.arenas[index := entry.arena] or self.arena(index, deadline)
+        if index >= ext.OVERFLOW:  # calls have routes only in the other two
+            arena.track(stream)
+        return arena.ptr + entry.start
+
+    def has_failed(self) -> bool:
+        """Whether its owner has gone without closing it, so that nothing more can be taken."""
+        return bool(self.control.arrivals.failure()) and not self.counts().phase
 
     def stats(self) -> Stats:
         totals = self.counts()
@@ -116,46 +156,15 @@ class Board(ext.Board):
             unfinished=totals.unfinished,
         )
 
-    def leave(self, why: bytes | None) -> None:
-        """Release this member's items, and cancel its requests.
-
-        An entry that another thread is filling stays with that thread, until its next step fails.
-        """
-        self.closed = True
-        self.wake_all()
-        try:
-            for entry in self.entries():
-                if entry.asks:
-                    entry.cancel()
-                with suppress(InvalidHandleError):  # damage is no reason to stay
-                    entry.release(why)
-            self.finish_writing(Deadline(GRACE))
-        finally:
-            self.control.note_leaving(self.number)
-
-    def finish_writing(self, deadline: Deadline) -> None:
-        """Wait for this member's streams to finish writing what it put: exit would kill them."""
-
-        def finished() -> bool:
-            ours = (r for r in self.records() if r.holder == self.number)
-            return all(record.settled or record.state != ext.State.READY for record in ours)
-
-        with suppress(XipcError):
-            deadline.poll(finished, "")
-
-    def prepare_for_exit(self) -> None:
-        """Wait for pending writes and dropped items, so that only held items are redelivered."""
-        deadline = Deadline(GRACE)
-        if not self.closed:
-            self.finish_writing(deadline)
-        with suppress(XipcError):
-            deadline.poll(lambda: not any(entry.dropped for entry in self.entries()), "")
-        self.control.note_leaving(self.number)
+    def _first_lent(self, last_attempt: int) -> float:
+        """The attempt from which this member takes bytes in place. A reply's attempt is 0."""
+        if self.copy is None and self.lasting:
+            return last_attempt
+        return 0 if self.copy is False else math.inf
 
     # C asks for these by name.
 
-    def rejoin(self, stream: StreamRef, others: list[StreamRef]) -> None:
-        rejoin(stream, others, self._marks.lifetime)
+    text_of = staticmethod(text_of)
 
     def closed_error(self) -> ClosedError:
         return ClosedError("this Queue is closed")
@@ -185,6 +194,7 @@ class Board(ext.Board):
             return self.over()
         if code == ext.Refusal.STALE:
             return PeerLostError("the queue's owner has given this member up for dead; join again")
+        self.knows_of_failure = True
         how = "after closing it" if self.counts().phase else "without closing it"
         return PeerLostError(f"the queue's owner, {owner}, has gone {how}; join its successor")
 

@@ -1,19 +1,19 @@
 """What a queue gives its users to hold: items, requests and replies."""
 
-import traceback
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError, WaitTimeoutError, XipcError
+from xipc.memory import private
 from xipc.memory.array import Array
 from xipc.queue import sending, waiting
 from xipc.queue.arena import Arena
-from xipc.queue.board import Board
+from xipc.queue.board import Board, text_of
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.exiting import is_failure
-from xipc.runtime.hints import AnyArray, Data, FrameworkName, Tree
+from xipc.runtime.hints import Data, FrameworkName, Tree
 from xipc.service.waiting import until, until_async
 from xipc.sharing.protocol import tree
 
@@ -23,28 +23,18 @@ if TYPE_CHECKING:
 _Held = TypeVar("_Held", bound="Reply")
 
 
-def text_of(error: BaseException | None) -> bytes | None:
-    """What a requester is told of the exception that left a `with` block."""
-    if error is None or not is_failure(error) or isinstance(error, GeneratorExit):
-        return None
-    text = "".join(traceback.format_exception_only(error)).strip()
-    return f"the worker raised {text}".encode(errors="backslashreplace")
-
-
 class Reply(Generic[Data]):
     """What `Request.result` gives. Use it in a `with`, or release it.
 
-    `data` lies in the queue's memory, and is valid for work that is enqueued before the release.
+    The arrays in `data` are yours, and keep their values after the release.
     """
 
-    __slots__ = ("_board", "_data", "_entry", "_meta", "_released", "_written")
+    __slots__ = ("_board", "_data", "_entry", "_meta", "_released")
     _board: Board
     _entry: ext.Entry
     _data: Tree
     _meta: Tree
     _released: bool
-    _written: tuple[ext.Exchange, list[AnyArray]] | None
-    """Tells PyTorch that its tensors will be overwritten, so that autograd does not use them."""
 
     def __repr__(self) -> str:
         return f"<xipc.{type(self).__name__}{'' if self._entry.holds else ', released'}>"
@@ -72,7 +62,7 @@ class Reply(Generic[Data]):
         return self._meta
 
     def release(self) -> None:
-        """Give its room back, once the work now on its stream has finished.
+        """End it as done. Its room returns after its last array, and its stream's work.
 
         Examples:
             >>> q.put(torch.ones(2))
@@ -81,25 +71,23 @@ class Reply(Generic[Data]):
         self._end(None)
 
     def _end(self, why: bytes | None) -> None:
-        if (written := self._written) is not None:
-            written[0].note_written(written[1])
         self._released |= self._entry.holds
+        self._data = None  # first, so that only the user's arrays keep its room
         self._entry.release(why)
-        self._data = self._written = None
 
 
 class Item(Reply[Data]):
     """What `Queue.get` gives. Use it in a `with`, or release it.
 
-    `data` lies in the queue's memory, and is valid for work that is enqueued before the release. An
-    item that is only dropped is released when its last array has gone, and counts as failed.
+    The arrays in `data` are yours, and keep their values after the release. If an exception leaves
+    its `with` or its loop, it is delivered again. An item that is only dropped counts as done.
     """
 
     __slots__ = ()
 
     @property
     def attempt(self) -> int:
-        """1, and one more for each consumer that has died holding it."""
+        """1, and one more for each consumer that has raised, closed or died holding it."""
         return self._entry.attempt
 
     @property
@@ -108,14 +96,14 @@ class Item(Reply[Data]):
         return self._entry.is_request
 
     def confirm(self, timeout: float | None = None) -> None:
-        """Check that the item's memory is still good. Call it before you trust a result.
+        """Check that the queue is still there. The data is good in any case.
 
         Args:
             timeout: Accepted as for a message. An item is given out only when its producer has
                 finished writing it, so this never has to wait.
 
         Raises:
-            PeerLostError: The queue's owner has died, which may take its memory along.
+            PeerLostError: The queue's owner has died or failed.
             ClosedError: The Queue was closed before the item was released.
 
         Examples:
@@ -150,7 +138,7 @@ class Item(Reply[Data]):
             ...     item.reply(item.data * 2)
         """
         board, request = self._board, self._request()
-        arena = board.replies or board.reply_arena(Deadline(timeout))
+        arena = board.arenas[ext.REPLIES] or board.arena(ext.REPLIES, Deadline(timeout))
         sending.send(board, arena, arena.read(obj, stream, "reply"), meta, timeout, False, request)
 
     async def reply_async(
@@ -165,9 +153,9 @@ class Item(Reply[Data]):
         """
         board, request, deadline = self._board, self._request(), Deadline(timeout)
         message = board.items.read(obj, stream, "reply")  # now: tasks may change the current stream
-        arena = await board.reply_arena_async(deadline)
+        arena = await board.arena_async(ext.REPLIES, deadline)
         arena.track(message.stream)
-        await sending.send_async(board, arena, message, meta, deadline, False, request)
+        await sending.send_async(board, message, meta, deadline, False, request)
 
     @overload
     def reserve_reply(
@@ -215,6 +203,7 @@ class Item(Reply[Data]):
         """Lend a reply to fill in place, in a `with` or `async with`.
 
         It is sent unless the block raises. This saves the copy of `reply`, and has the same errors.
+        After the block, its array can no longer change the reply.
 
         Args:
             shape: An int, or a tuple of them.
@@ -230,7 +219,7 @@ class Item(Reply[Data]):
             ...     result = torch.mul(item.data, 2, out=out)
         """
         board, request = self._board, self._request()
-        arena = board.replies or board.reply_arena(Deadline(timeout))
+        arena = board.arenas[ext.REPLIES] or board.arena(ext.REPLIES, Deadline(timeout))
         return sending.Reservation(
             board, arena, shape, dtype, meta, framework, stream, timeout, request
         )
@@ -258,12 +247,18 @@ def opened(
     try:
         held = cls()
         (layouts, offsets, skeleton), held._meta = entry.header()
-        arrays = arena.arrays_of(entry, route, layouts, offsets, deadline)
+        if not layouts:
+            arrays = []
+        elif entry.lendable and entry.attempt >= arena.lends_from:
+            arrays = entry.lend(arena.to_read).arrays(route, layouts, offsets, deadline)
+        else:
+            address = board.address_of(entry, route.stream, deadline)
+            copy = private.copy_of(address, entry.nbytes, route.stream)
+            arrays = copy.arrays(route, layouts, offsets, deadline)
         held._data, held._board, held._entry = tree.rebuild(skeleton, arrays), board, entry
     except InvalidHandleError as error:
         entry.release(text_of(error))
         raise
-    held._written = (route.exchange, arrays) if route.exchange and arrays else None
     held._released, entry.delivered = False, True
     return held
 
@@ -279,15 +274,47 @@ def put_back(*taken: object) -> None:
 class Batch(list[Item[Data]]):
     """What `Queue.get_many` gives: a list. A `with` ends all of its items, as each one's would."""
 
+    def __iter__(self) -> Iterator[Item[Data]]:
+        return _BatchLoop(self)
+
     def __enter__(self) -> Self:
-        for item in self:
+        for item in super().__iter__():
             item.__enter__()
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         why = text_of(error)
-        for item in self:
+        for item in super().__iter__():
             item._end(why)  # noqa: SLF001
+
+
+class _Blame:
+    """After an exception in a batch's loop, its items have failed if they are only dropped."""
+
+    def __init__(self, batch: Batch[Data]) -> None:
+        self._batch = batch
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        if why := text_of(error):
+            for item in self._batch[:]:
+                item._entry.why = why  # noqa: SLF001
+
+
+class _BatchLoop(ext.Loop, Generic[Data]):
+    __slots__ = ("_items",)
+
+    def __init__(self, batch: Batch[Data]) -> None:
+        self._items: Iterator[Item[Data]] = list.__iter__(batch)
+        self.held = _Blame(batch)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Item[Data]:
+        if (item := next(self._items, None)) is None:
+            self.end_held()
+            raise StopIteration
+        return item
 
 
 class Request:
@@ -334,7 +361,7 @@ class Request:
         *,
         stream: object = None,
     ) -> Reply:
-        """Wait for the reply, and take it with no copy. Use it in a `with`, or release it.
+        """Wait for the reply, and take it where it lies. Use it in a `with`, or release it.
 
         Args:
             framework: Whose arrays to give. `None` gives `xipc.Array`.
@@ -342,8 +369,8 @@ class Request:
             stream: The stream to work in. By default, the current one of the framework in use.
 
         Raises:
-            RequestFailedError: There will be no reply. If an exception left the worker's `with`,
-                this has its text.
+            RequestFailedError: There will be no reply. If an exception left the worker's `with` or
+                loop, this has its text.
             PeerLostError: The queue's owner has died or failed.
             WaitTimeoutError: The time-out passed, which cancels the request.
 
@@ -386,6 +413,8 @@ class Request:
             self._awaiting = True
             await waking.until_callable(route.stream, arena.on_host and bool(framework), deadline)
             await until_async(partial(entry.collect, route.stream), deadline, self._awaited)
+            if entry.arena >= ext.OVERFLOW:
+                await self._board.arena_async(entry.arena, deadline)
             return self._let_go(opened(Reply, self._board, arena, entry, route, deadline))
         except BaseException as error:
             self._undo(entry, isinstance(error, WaitTimeoutError | CancelledError))
@@ -399,7 +428,7 @@ class Request:
     def _begin(
         self, framework: FrameworkName | None, timeout: float | None, stream: object
     ) -> tuple[ext.Entry, Arena, ext.Route, Deadline]:
-        entry, arena = self._checked(), self._board.replies
+        entry, arena = self._checked(), self._board.arenas[ext.REPLIES]
         assert arena is not None
         route, deadline = arena.route(framework, stream), Deadline(timeout)
         if self._awaiting:

@@ -4,23 +4,28 @@ from collections.abc import Callable
 from functools import partial
 
 from xipc._native import ext
-from xipc.backend.errors import PeerLostError, StaleHandleError, os_error
+from xipc.backend.errors import os_error
 from xipc.memory.buffer import Buffer
 from xipc.queue.board import Board
+from xipc.queue.doors import import_arena
 from xipc.queue.welcome import QueueWelcome
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.service.joining import join
-from xipc.sharing.importing.importer import import_tree
-from xipc.sharing.protocol.messages import malformed
 
 
 def join_queue(
-    context: Context, folder: str, target: str, deadline: Deadline, check_open: Callable[[], object]
+    context: Context,
+    folder: str,
+    target: str,
+    copy: bool | None,
+    deadline: Deadline,
+    check_open: Callable[[], object],
 ) -> Board:
     """`target` is the queue's name, or its handle."""
     joined = join(QueueWelcome, context, folder, target, deadline, check_open)
-    board = Board(joined.welcome, partial(_import_replies, context, folder, joined.welcome.replies))
+    board = Board(joined.welcome, partial(_fetch, context, folder, joined.welcome.arenas), copy)
+    board.map_to_read(folder, joined.welcome.arenas[ext.ITEMS], deadline)
     socket = joined.connection.transport.socket
     try:
         for cell in board.control.cells_of(board.number):
@@ -30,11 +35,7 @@ def join_queue(
     return board
 
 
-def _import_replies(context: Context, folder: str, handle: str, deadline: Deadline) -> Buffer:
-    try:
-        data = import_tree(context, folder, handle, deadline, what="replies").root
-    except StaleHandleError:
-        raise PeerLostError("the queue's owner has gone; join its successor") from None
-    if not isinstance(data, Buffer):
-        raise malformed("a queue's replies have no memory")
-    return data
+def _fetch(
+    context: Context, folder: str, handles: tuple[str, ...], arena: int, deadline: Deadline
+) -> Buffer:
+    return import_arena(context, folder, handles[arena], deadline)

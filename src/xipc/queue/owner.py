@@ -1,25 +1,27 @@
 """A queue in its owner's process: making it, admitting members, clearing up after them, closing."""
 
 import logging
+import multiprocessing
 import threading
 import time
 import weakref
 from collections import Counter
 from contextlib import suppress
-from typing import ClassVar
 
 import msgspec
 
 from xipc._native import ext
 from xipc.backend import SIGNAL
 from xipc.backend.errors import InvalidHandleError, XipcError
-from xipc.memory.buffer import Buffer, host_buffer, new_buffer
+from xipc.memory.buffer import host_buffer, new_buffer
 from xipc.memory.layout import aligned
-from xipc.queue import pages
+from xipc.queue import losses, pages
 from xipc.queue.board import Board
+from xipc.queue.doors import Door, new_arena
+from xipc.queue.leaving import PATIENCE
 from xipc.queue.pages import MemberRow
 from xipc.queue.welcome import QueueWelcome
-from xipc.runtime import fork
+from xipc.runtime import exiting, fork
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
@@ -28,10 +30,9 @@ from xipc.runtime.retirer import log
 from xipc.service import members
 from xipc.service.service import Service, Site
 from xipc.sharing.exporting import listing, server
-from xipc.sharing.exporting.manifest import Offer, offer_of
-from xipc.sharing.exporting.registry import Admission, Refused
-from xipc.sharing.protocol import tree
-from xipc.sharing.protocol.messages import Hello, What
+from xipc.sharing.exporting.manifest import Offer
+from xipc.sharing.exporting.registry import Refused
+from xipc.sharing.protocol.messages import Hello
 from xipc.sharing.protocol.stats import Stats
 
 _INVITATION_TIME = 300.0
@@ -39,41 +40,6 @@ _INVITATION_TIME = 300.0
 
 def _size(name: str, given: int | None, default: int, most: int) -> int:
     return default if given is None else integer(name, given, most + 1, least=1)
-
-
-class _Replies:
-    """The door to the arena for replies, which is allocated when the first request is made."""
-
-    what: ClassVar[What] = "replies"
-
-    def __init__(self, context: Context, nbytes: int, listed: Offer) -> None:
-        self._context, self._nbytes, self._listed = context, nbytes, listed
-        self._lock = threading.RLock()
-        self._made: tuple[Buffer, Offer] | None = None
-
-    def data(self, deadline: Deadline) -> Buffer:
-        return self._make()[0]
-
-    def admit(self, who: Hello) -> Admission:
-        try:
-            self._context.driver.enter_background()
-            return Admission(self._make()[1], None, lambda: None)
-        except XipcError as error:
-            raise Refused("limit", f"it has no room for replies: {error}") from None
-
-    def note_replacement(self) -> None:
-        """It has no name."""
-
-    def stats(self) -> None:
-        """Its queue reports for it."""
-
-    def _make(self) -> tuple[Buffer, Offer]:
-        with self._lock:
-            if self._made is None:
-                data = new_buffer(self._context, "auto", self._nbytes)
-                self._made = data, offer_of(self._context, tree.flatten(data), ordered=False)
-                self._listed.regions = {**self._listed.regions, **self._made[1].regions}
-            return self._made
 
 
 class QueueMember(members.Member):
@@ -105,6 +71,7 @@ class Owner(Service[QueueMember]):
         reply_nbytes: int | None,
         max_items: int | None,
         retries: int,
+        copy: bool | None,
     ) -> None:
         super().__init__(context, site, name, first_id=2)
         nbytes = _size("nbytes", nbytes, 256 << 20, pages.MAX_NBYTES)
@@ -117,43 +84,56 @@ class Owner(Service[QueueMember]):
             max_items=max_items,
             nbytes=nbytes,
             reply_nbytes=reply_nbytes,
-            data=new_buffer(context, "auto", aligned(nbytes)),
+            retries=retries,
+            name=name,
+            data=new_arena(context, aligned(nbytes)),
             control=host_buffer(control_bytes),
             marks=new_buffer(context, SIGNAL.name, marks_bytes),
             handle="",
-            replies="",
+            arenas=("", "", "", ""),
         )
         self._listed = self.offer([own.data, own.control, own.marks])
-        self._replies = _Replies(context, aligned(reply_nbytes), self._listed)
-        self.board = Board(own, self._replies.data)
+        self._doors = doors = [Door(context, aligned(nbytes), self._listed, own.data)] + [
+            Door(context, aligned(size), self._listed)
+            for size in (reply_nbytes, nbytes, reply_nbytes)
+        ]
+        self.board = Board(own, lambda arena, deadline: doors[arena].data(), copy)
         self.board.control.enter(pages.OWNER, own.id, listing.introduce())
-        self._retries, self._retired = retries, False
+        self._retired = self._has_answered = False
+        self._idle_since, self._last_counts = Deadline(None), self.board.counts()
 
     def open_for(self, queue: object) -> None:
         """Its exports are its own, not its Device's, so that members can drain it later."""
         ours = server.server_in(self.site.folder)
         try:
             with self._joining:  # a member may come before the handles are known
-                self.welcome.replies = str(ours.export(self, Offer(), None, door=self._replies))
+                items, replies, more_items, more_replies = (
+                    str(ours.export(self, Offer(), None, door=door)) for door in self._doors
+                )
+                self.welcome.arenas = items, replies, more_items, more_replies
+                self.board.map_to_read(self.site.folder, items, Deadline(PATIENCE))
                 self.open(queue, self._listed, owner=self)
                 self.welcome.handle = self.board.handle = str(self.handle)
         except BaseException:
             self._retire()
             raise
+        _owners().add(self)
+        exiting.call_before_exit(self)
 
     def stats(self) -> Stats:
         return self.board.stats()
 
     def is_needed(self, waited: float) -> bool:
-        return bool(self._others()) or (self._expects_more() and waited < _INVITATION_TIME)
+        expected = self._expects_more() and waited < _INVITATION_TIME
+        return expected or bool(self._others() or self._untaken())
 
     def take_back(self, number: int, pid: int) -> Counter[int]:
         """Take back the records of a member whose streams are done or dead. Counts their fates."""
         board, fates = self.board, Counter[int]()
         try:
-            theirs = [r for r in board.records() if number in (r.holder, r.asker)]
+            theirs = [r for r in board.records() if number in (r.holder, r.asker, r.keeper)]
             for record in sorted(theirs, key=lambda record: -record.age):
-                fates[board.dismiss(record.item, number, pid, self._retries)[0]] += 1
+                fates[board.dismiss(record.item, number, pid)[0]] += 1
         except XipcError as error:
             log.error("queue %r: %s", self.name, error)
         board.wake_all()
@@ -161,21 +141,60 @@ class Owner(Service[QueueMember]):
 
     def wait_while_drained(self) -> None:
         """Wait until the queue is empty, or its consumers have done nothing for some seconds."""
-        board, last, patience = self.board, None, Deadline(GRACE)
-        while not self._retired and patience.left():
-            totals, others = board.counts(), self._others()
-            needed = others if not board.lasting else [m for m in others if m.consumes]
+        while self.ended and not self._retired and self._idle_for() < GRACE:
+            totals, others = self.board.counts(), self._others()
+            needed = others if not self.board.lasting else [m for m in others if m.consumes]
             if not (needed and (totals.depth or totals.held or totals.reply_units)):
                 return
-            if last != totals:
-                last, patience = totals, Deadline(GRACE)
             time.sleep(5e-3)
 
+    def prepare_for_exit(self) -> None:
+        """A child's threads outlast its finalisers, and so `_answer_at_exit`."""
+        main = threading.main_thread()
+        in_finalisers = threading.current_thread() is main and main.is_alive()
+        if multiprocessing.parent_process() is not None and not in_finalisers:
+            self.answer_at_exit()
+
+    def answer_at_exit(self) -> None:
+        """Members can drain a closed queue without its owner, if its memory lasts; else wait."""
+        if self._retired or exiting.ends_by_an_exception():
+            return
+        if self.ended and self.board.lasting:
+            self.board.control.handed_over.raise_to(1)
+            if losses.others(self.board):
+                self._answer(None)
+                return
+        self._idle_since = Deadline(None)
+        while self._untaken() and not self._retired:
+            consumed = any(member.consumes for member in losses.others(self.board))
+            if self._idle_for() > (PATIENCE if consumed else GRACE):
+                break
+            time.sleep(5e-3)
+        self._answer("its owner exited before a consumer came for them")
+
+    def _idle_for(self) -> float:
+        if self._last_counts != (counts := self.board.counts()):
+            self._idle_since, self._last_counts = Deadline(None), counts
+        return self._idle_since.elapsed()
+
+    def _untaken(self) -> int:
+        with suppress(InvalidHandleError):
+            return losses.untaken(self.board)
+        return 0
+
+    def _answer(self, why_not_taken: str | None) -> None:
+        """Raise for what has been lost. With a reason, that includes the items that still wait."""
+        left = 0
+        if why_not_taken and not self._has_answered:
+            left, self._has_answered = self._untaken(), True
+        with suppress(InvalidHandleError):
+            losses.report(self.board, left, why_not_taken or "")
+
     def _others(self) -> list[MemberRow]:
-        """The other members. One that has left counts for as long as it holds a record."""
+        """The other members. One that has left counts while it holds more than kept arrays."""
         holders = set()
         with suppress(InvalidHandleError):  # a damaged queue must still come to an end
-            holders = {record.holder for record in self.board.records()}
+            holders = {r.holder for r in self.board.records() if r.state != ext.State.KEPT}
         others = (m for m in self.board.control.members() if m.number != pages.OWNER)
         return [member for member in others if not member.left or member.number in holders]
 
@@ -192,25 +211,52 @@ class Owner(Service[QueueMember]):
             if phase != last:
                 self.board.set_phase(last := phase)
             yield IDLE / 4
-        self._retire()
+        self._retire_unasked()
 
     def _end(self, cleanly: bool) -> None:
-        if cleanly:
-            self.board.set_phase(ext.Phase.CLOSING)
-            server.release_name(self.site.folder, self.handle)
-        else:
+        if not cleanly:
             numbers = [member.number for member in self.members]
             for cell in self.board.control.cells_of(pages.OWNER, *numbers):
                 ext.Guard(cell, cause=ext.Cause.OWNER_CLOSED)
-        if cleanly and self.is_needed(waited=0):
-            _draining().add(self)
-            self.context.reaper.start(self._serve_the_rest())
-        else:
+            self._retire()
+            return
+        asked = self.may_wait  # the reaper may clear it meanwhile
+        try:
+            self.board.set_phase(ext.Phase.CLOSING)
+            patience = Deadline(GRACE if asked else 0)
+            while not self._may_be_drained() and self._untaken() and patience.left():
+                time.sleep(5e-3)
+        except BaseException:
+            self._retire()
+            raise
+        why = (
+            None if self._may_be_drained() else f"no consumer joined within {GRACE:g} s of its end"
+        )
+        try:
+            if asked:
+                self._answer(why)
+        finally:
+            if self._others() or self._expects_more():
+                server.release_name(self.site.folder, self.handle)
+                self.context.reaper.start(self._serve_the_rest())
+            else:
+                self._retire_unasked()
+
+    def _may_be_drained(self) -> bool:
+        return bool(losses.others(self.board)) or self._expects_more()
+
+    def _retire_unasked(self) -> None:
+        """No caller is left to hear of a loss."""
+        try:
+            self._answer("its last member left after its owner had closed it")
+        except XipcError as error:
+            exiting.fail_at_exit(error)
+        finally:
             self._retire()
 
     def _retire(self) -> None:
         self._retired = True
-        _draining().discard(self)
+        _owners().discard(self)
         server.server_in(self.site.folder).retire(self)
         with suppress(InvalidHandleError):
             if (totals := self.board.counts()).phase and (left := totals.depth):
@@ -243,7 +289,7 @@ class Owner(Service[QueueMember]):
             (ext.Fate.REDELIVERED, "held %d item(s), which will be redelivered"),
             (
                 ext.Fate.LOST,
-                f"held %d item(s), which are lost after {self._retries + 1} attempt(s)",
+                f"held %d item(s), which are lost after {self.board.retries + 1} attempt(s)",
             ),
             (ext.Fate.UNFINISHED, "left %d item(s) unfinished, which are dropped"),
         ):
@@ -252,11 +298,24 @@ class Owner(Service[QueueMember]):
 
 
 @fork.per_process
-def _draining() -> weakref.WeakSet[Owner]:
+def _owners() -> weakref.WeakSet[Owner]:
+    exiting.at_exit(_answer_at_exit, exiting.Stage.DELIVER_PICKLES)
     return weakref.WeakSet()
 
 
 def wait_while_drained() -> None:
     """Wait at exit for closed queues to drain: only the owner can redeliver an item."""
-    for owner in list(_draining()):
+    for owner in list(_owners()):
         owner.wait_while_drained()
+
+
+def _answer_at_exit() -> None:
+    """Make the process fail if its queues have lost items. Its children have been joined."""
+    ours = threading.current_thread(), threading.main_thread()
+    if any(not thread.daemon and thread not in ours for thread in threading.enumerate()):
+        return  # a child's threads go on for longer, and `Owner.prepare_for_exit` follows them
+    for owner in list(_owners()):
+        try:
+            owner.answer_at_exit()
+        except XipcError as error:
+            exiting.fail_at_exit(error)

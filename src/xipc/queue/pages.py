@@ -8,6 +8,7 @@ from xipc.service.words import HostWords
 from xipc.sharing.protocol.messages import Hello, printable
 
 MAX_NBYTES = 1 << 38
+TOO_MANY_RETRIES = 1 << 16
 OWNER = 1
 """The owner's number as a member."""
 
@@ -32,6 +33,10 @@ class Control(HostWords):
         self._cells = cells = ext.queue_cells(self.address)
         self.invited, self.accepted = self._cell(cells.invited), self._cell(cells.accepted)
         """Their values count the pickles of the queue that have been made, and loaded."""
+        self.declined, self.reported = self._cell(cells.declined), self._cell(cells.reported)
+        self.handed_over = self._cell(cells.handed_over)
+        """See losses.py for these three."""
+        self.arrivals = self._cell(cells.arrivals)
 
     def cells_of(self, *members: int) -> list[ext.Cell]:
         """The cells on which `members` sleep. They fail when the owner goes."""

@@ -1,6 +1,7 @@
 """The Queue: what its owner and every other member put into and get from."""
 
 from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, overload
 
@@ -8,8 +9,9 @@ from xipc._native import ext
 from xipc.backend.errors import ClosedError, WaitTimeoutError
 from xipc.memory.array import Array
 from xipc.queue import sending, waiting
-from xipc.queue.board import Board
-from xipc.queue.items import Batch, Item, Request, opened, put_back, text_of
+from xipc.queue.board import Board, text_of
+from xipc.queue.items import Batch, Item, Request, opened, put_back
+from xipc.queue.leaving import Membership
 from xipc.queue.owner import Owner
 from xipc.runtime import fork, waking
 from xipc.runtime.arguments import integer
@@ -37,6 +39,7 @@ class Queue(Waitable, Generic[Data]):
         self._doorbell: Doorbell | None = None
         if owner is not None:
             owner.open_for(self)
+        self._membership = Membership(board, self)
 
     def __repr__(self) -> str:
         return f"<xipc.Queue of {self._nbytes} bytes{'' if self._board else ', closed'}>"
@@ -104,7 +107,7 @@ class Queue(Waitable, Generic[Data]):
         """
         board, deadline = self._checked(), Deadline(timeout)
         message = board.items.read(obj, stream, "put")
-        await sending.send_async(board, board.items, message, meta, deadline)
+        await sending.send_async(board, message, meta, deadline)
 
     @overload
     def reserve(
@@ -151,7 +154,7 @@ class Queue(Waitable, Generic[Data]):
     ) -> sending.Reservation[Any]:
         """Lend an item to fill in place, in a `with` or `async with`. It is put unless that raises.
 
-        Its errors are those of `put`.
+        After the block, its array can no longer change the item. Its errors are those of `put`.
 
         Args:
             shape: An int, or a tuple of them.
@@ -190,9 +193,9 @@ class Queue(Waitable, Generic[Data]):
             3.0
         """
         board = self._board or self._checked()
+        if board.arenas[ext.REPLIES] is None:
+            board.arena(ext.REPLIES, Deadline(timeout))
         message = board.items.read(obj, stream, "request")
-        if board.replies is None:
-            board.reply_arena(Deadline(timeout))
         return Request(board, sending.send(board, board.items, message, meta, timeout, True))
 
     async def request_async(
@@ -205,9 +208,8 @@ class Queue(Waitable, Generic[Data]):
         """
         board, deadline = self._checked(), Deadline(timeout)
         message = board.items.read(obj, stream, "request")
-        await board.reply_arena_async(deadline)
-        entry = await sending.send_async(board, board.items, message, meta, deadline, True)
-        return Request(board, entry)
+        await board.arena_async(ext.REPLIES, deadline)
+        return Request(board, await sending.send_async(board, message, meta, deadline, True))
 
     def get(
         self,
@@ -216,7 +218,7 @@ class Queue(Waitable, Generic[Data]):
         *,
         stream: object = None,
     ) -> Item[Data]:
-        """Take the next item, with no copy. Use it in a `with`, or release it.
+        """Take the next item. Use it in a `with`, or release it.
 
         Args:
             framework: Whose arrays to give. `None` gives `xipc.Array`.
@@ -228,6 +230,7 @@ class Queue(Waitable, Generic[Data]):
             PeerLostError: The owner has died or failed.
             ValueError: The framework cannot take the item, which is then still the next. Such a
                 request fails instead, and the call goes on.
+            DriverError: There is no memory for a copy of the item, which is still the next.
             WaitTimeoutError: The time-out passed.
 
         Examples:
@@ -270,6 +273,8 @@ class Queue(Waitable, Generic[Data]):
         try:
             while item is None:
                 entry = await until_async(lambda: board.take(route.stream), deadline, awaited)
+                if entry.arena >= ext.OVERFLOW:
+                    await board.arena_async(entry.arena, deadline)
                 item = self._open(board, entry, route, deadline)
         except BaseException:
             put_back(entry)
@@ -346,7 +351,8 @@ class Queue(Waitable, Generic[Data]):
     ) -> Messages[Item[Data]]:
         """Iterate with `for` or `async for`, until the owner closes the queue and it is empty.
 
-        Each item is released when the next is asked for. Other errors are those of `get`.
+        Each item is ended as by a `with` around the loop's body: done, unless an exception leaves
+        the loop. Other errors are those of `get`.
 
         Args:
             framework: Whose arrays to give. `None` gives `xipc.Array`.
@@ -415,10 +421,14 @@ class Queue(Waitable, Generic[Data]):
         return self._checked().stats()
 
     def close(self) -> None:
-        """Release what it holds, cancel its requests, and leave.
+        """Give back the items that it holds, cancel its requests, and leave.
 
-        If this is the owner, nothing more can be put. Consumers get what is left, and then
-        `EndOfStreamError`.
+        It waits for its streams to write what it has put. If this is the owner, nothing more can
+        be put: consumers get what is left, and then `EndOfStreamError`.
+
+        Raises:
+            PeerLostError: Items were lost: they ran out of retries, or no consumer came for them.
+            WaitTimeoutError: Its streams made no progress for a minute.
 
         Examples:
             >>> q.close()
@@ -431,13 +441,12 @@ class Queue(Waitable, Generic[Data]):
         if board is None or self._born != fork.generation:
             return
         why = text_of(error)
-        try:
-            board.leave(why)
-        finally:
+        with ExitStack() as last_first:
             if owner is not None:
-                owner.end(cleanly=why is None)
+                last_first.callback(owner.end, cleanly=why is None)
             if doorbell is not None:
-                doorbell.bell.ring()
+                last_first.callback(doorbell.bell.ring)
+            self._membership.leave(board, why)
 
     def _checked(self) -> Board:
         fork.check(self._born)
@@ -462,7 +471,7 @@ class Queue(Waitable, Generic[Data]):
         try:
             item = opened(Item, board, board.items, entry, route, deadline)
         except ValueError as error:
-            if not entry.is_request:
+            if not entry.is_request or route.stream.state() == ext.IS_CAPTURING:
                 raise
             entry.release(text_of(error))
             return None

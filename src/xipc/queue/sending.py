@@ -1,24 +1,45 @@
 """Putting an item or a reply: waiting for room, filling it, and publishing it."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Generic
+from typing import Generic, TypeAlias
 
 from xipc._native import ext
+from xipc.memory import held, private
 from xipc.queue import waiting
 from xipc.queue.arena import Arena, Payload
 from xipc.queue.board import Board
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.hints import Data, Tree
-from xipc.service.waiting import until
+from xipc.runtime.hints import AnyArray, Data, Tree
+from xipc.runtime.lifetime import lead
 from xipc.transfer import headers
+
+
+class _Filled:
+    """A reservation's bytes, as a message to copy in. The user may still be able to write them."""
+
+    def __init__(self, holding: ext.Holding, body: bytes, on_host: bool) -> None:
+        self.body, self.nbytes, self.stream = body, holding.nbytes, holding.stream
+        self.holds_the_caller = on_host and bool(holding.tokens)
+        self._holding, self._others = holding, holding.others
+        self._token = holding.token()  # the alias may go before the copy is made
+
+    def copy_to(self, ptr: int, deadline: Deadline) -> None:
+        """Any later write comes after the copy: from the host, or on a stream that had `out`."""
+        self._holding.rejoin()
+        self._holding.copy_to(ptr)
+        lead(self.stream, self._others)
+        if self.holds_the_caller and not self.stream.inline:
+            self.stream.synchronize(deadline)
+
+
+_Message: TypeAlias = Payload | _Filled
 
 
 def send(
     board: Board,
     arena: Arena,
-    message: Payload,
+    message: _Message,
     meta: Tree,
     timeout: float | None,
     asks: bool = False,
@@ -29,12 +50,14 @@ def send(
     encoded = ext.encode_meta(meta, len(message.body), ext.ITEM_HEADER_ROOM)
     entry = board.entry(message.nbytes, message.stream, request)
     try:
-        if isinstance(wanted := entry.place(False), list):
-            awaited = partial(waiting.for_room, board, request is not None)
-            wanted = until(partial(entry.place, False), deadline, awaited)
-        if wanted:
+        if (at_once := entry.place(False)) is True and entry.arena < ext.OVERFLOW:
             message.copy_to(arena.ptr + entry.start, deadline)
             entry.publish(message.body, encoded, message.nbytes > 0, asks)
+        elif at_once is not False and (
+            at_once is True
+            or waiting.until_placed(board, entry, request is not None, False, deadline)
+        ):
+            _fill_after_waiting(board, entry, message, encoded, asks, deadline)
         else:
             entry.cancel()
     except BaseException:
@@ -45,8 +68,7 @@ def send(
 
 async def send_async(
     board: Board,
-    arena: Arena,
-    message: Payload,
+    message: _Message,
     meta: Tree,
     deadline: Deadline,
     asks: bool = False,
@@ -55,10 +77,9 @@ async def send_async(
     encoded = ext.encode_meta(meta, len(message.body), ext.ITEM_HEADER_ROOM)
     entry = board.entry(message.nbytes, message.stream, request)
     try:
-        if await waiting.until_placed(board, entry, request is not None, False, deadline):
+        if await waiting.until_placed_async(board, entry, request is not None, False, deadline):
             await waking.until_callable(message.stream, message.holds_the_caller, deadline)
-            message.copy_to(arena.ptr + entry.start, deadline)
-            entry.publish(message.body, encoded, message.nbytes > 0, asks)
+            _fill_after_waiting(board, entry, message, encoded, asks, deadline)
         else:
             entry.cancel()
     except BaseException:
@@ -67,17 +88,32 @@ async def send_async(
     return entry
 
 
+def _fill_after_waiting(
+    board: Board, entry: ext.Entry, message: _Message, meta: bytes, asks: bool, deadline: Deadline
+) -> None:
+    address = board.address_of(entry, message.stream, deadline)
+    if isinstance(message, ext.Usual):
+        message.read_again()
+    message.copy_to(address, deadline)
+    entry.publish(message.body, meta, message.nbytes > 0, asks)
+
+
 class Reservation(Generic[Data]):
-    """Room that the user fills in a `with` block. It is sent unless the block raises."""
+    """Room that the user fills in a `with` block. It is sent unless the block raises.
+
+    If an alias of the block's array outlasts it, that room stays the user's, and a copy is sent.
+    """
 
     __slots__ = (
         "_arena",
         "_board",
         "_body",
         "_entry",
+        "_holding",
         "_layouts",
         "_meta",
         "_offsets",
+        "_out",
         "_request",
         "_route",
         "_timeout",
@@ -103,15 +139,17 @@ class Reservation(Generic[Data]):
         self._board, self._arena, self._request, self._timeout = board, arena, request, timeout
         self._route = arena.route(framework, stream)
         self._entry: ext.Entry | None = None
+        self._holding: ext.Holding | None = None
+        self._out: AnyArray = None
 
     def __enter__(self) -> Data:
         entry, deadline = self._begin()
         try:
-            if isinstance(entry.place(True), list):
-                until(partial(entry.place, True), deadline, self._awaited)
+            if entry.place(True) is not True:
+                waiting.until_placed(self._board, entry, self._request is not None, True, deadline)
             return self._array_of(entry, deadline)
         except BaseException:
-            self._entry = None
+            self._entry = self._holding = self._out = None
             entry.cancel()
             raise
 
@@ -119,27 +157,25 @@ class Reservation(Generic[Data]):
         entry, deadline = self._begin()
         maker, stream = self._route.maker, self._route.stream
         try:
-            await waiting.until_placed(
+            await waiting.until_placed_async(
                 self._board, entry, self._request is not None, True, deadline
             )
             await waking.until_callable(stream, self._arena.on_host and bool(maker), deadline)
             return self._array_of(entry, deadline)
         except BaseException:
-            self._entry = None
+            self._entry = self._holding = self._out = None
             entry.cancel()
             raise
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
-        entry, self._entry = self._entry, None
-        try:
-            if entry is not None and error_type is None:
-                entry.publish(self._body, self._meta, False, False)
-        finally:
-            if entry is not None:
-                entry.cancel()
+        if filled := self._end(error_type is None):
+            meta = ext.decode_meta(self._meta)
+            send(self._board, self._arena, filled, meta, self._timeout, False, self._request)
 
     async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:
-        self.__exit__(error_type, error, traceback)
+        if filled := self._end(error_type is None):
+            meta, deadline = ext.decode_meta(self._meta), Deadline(self._timeout)
+            await send_async(self._board, filled, meta, deadline, False, self._request)
 
     def _begin(self) -> tuple[ext.Entry, Deadline]:
         if self._entry is not None:
@@ -149,11 +185,34 @@ class Reservation(Generic[Data]):
         return entry, Deadline(self._timeout)
 
     def _array_of(self, entry: ext.Entry, deadline: Deadline) -> Data:
-        arrays: list[Data] = self._arena.arrays_of(
-            entry, self._route, self._layouts, self._offsets, deadline
-        )
-        self._entry = entry
-        return arrays[0]
+        if entry.lendable:
+            holding = entry.lend(self._arena.lendable)
+        else:
+            holding = private.holding_of(entry.nbytes, self._route.stream)
+        holding.reserved = True
+        out: Data = holding.arrays(self._route, self._layouts, self._offsets, deadline)[0]
+        self._entry, self._holding, self._out = entry, holding, out
+        return out
 
-    def _awaited(self) -> str:
-        return waiting.for_room(self._board, self._request is not None)
+    def _end(self, sends: bool) -> _Filled | None:
+        """Publish it. If an alias has its room, give instead what is to be sent from elsewhere."""
+        entry, holding, self._entry, self._holding = self._entry, self._holding, None, None
+        if entry is None or holding is None:
+            return None
+        try:
+            held.take_back(self._out, self._route.maker)
+            self._out = None
+            if not sends:
+                return None
+            if entry.lendable and not holding.tokens:
+                holding.rejoin()
+                entry.publish(self._body, self._meta, False, False)
+                return None
+            filled = _Filled(holding, self._body, self._arena.on_host)
+            if entry.lendable:
+                return filled
+            deadline = Deadline(self._timeout)
+            _fill_after_waiting(self._board, entry, filled, self._meta, False, deadline)
+            return None
+        finally:
+            entry.cancel()

@@ -21,9 +21,11 @@ class QueueWelcome(Welcome):
     max_items: Annotated[int, Meta(ge=1, le=ext.MOST_ITEMS)]
     nbytes: _ArenaBytes
     reply_nbytes: _ArenaBytes
+    retries: Annotated[int, Meta(ge=0, lt=pages.TOO_MANY_RETRIES)]
+    name: str
     data: Buffer
     marks: Buffer
     handle: _HandleText
     """The queue's own, by which a pickle of it joins."""
-    replies: _HandleText
-    """Importing this makes the owner allocate the arena for replies."""
+    arenas: tuple[_HandleText, _HandleText, _HandleText, _HandleText]
+    """For items, replies, and the overflow of each. The first import of one allocates it."""

@@ -3,15 +3,17 @@
 import itertools
 import random
 import time
-from collections import Counter
-from contextlib import suppress
+from collections import Counter, deque
+from contextlib import nullcontext, suppress
 from typing import Any
+
+import pytest
 
 import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import eventually
-from xipc.contract.queues import is_accounted_for, is_empty
+from xipc.contract.queues import alias_of, is_accounted_for, is_empty
 from xipc.stress.roles import FRAME, GLANCE, KINDS_OF_FRAME, check_frame, new_frames
 from xipc.stress.victim import Victim, holding_a_slot, streams_waiting
 
@@ -28,9 +30,12 @@ class _Hands:
         return self._frames[number % KINDS_OF_FRAME]
 
     def check(self, held: xipc.Reply) -> int:
-        self.dev.copy(self._landed, held.data, self.stream)
-        check_frame(self._landed.read(stream=self.stream), held.meta)
-        return int(held.meta)
+        return self.check_array(held.data, held.meta)
+
+    def check_array(self, array: xipc.Array, number: int) -> int:
+        self.dev.copy(self._landed, array, self.stream)
+        check_frame(self._landed.read(stream=self.stream), number)
+        return number
 
     def serve(self, item: xipc.Item) -> int:
         with item:
@@ -71,6 +76,7 @@ def producer(dev: Device) -> None:
         with q.reserve(FRAME, "uint8", number + 1, **hands.on) as out:
             dev.copy(out, hands.frame(number + 1), hands.stream)
             holding_a_slot()
+            _alias = alias_of(out) if number % 8 else None  # which makes it send a copy
         requests = [q.request(hands.frame(number + n), number + n, **hands.on) for n in (2, 3)]
         for n, request in enumerate(requests, 3):
             with request.result(**hands.on) as reply:
@@ -140,6 +146,41 @@ def outlive_consumer(dev: Device, victim: Victim, chance: random.Random) -> floa
         assert (attempts[2], stats.failed, stats.cancelled) == (stats.redelivered, 0, 0), stats
         assert stats.done == left.done + len(ours) == stats.count - stats.lost, stats
         assert failed <= stats.lost <= (0 if retries else 12), stats
+        q.get_many(q.max_items)
+        with pytest.raises(xipc.PeerLostError) if stats.lost > failed else nullcontext():
+            q.close()
+    return noticed
+
+
+def keeper(dev: Device) -> None:
+    """It keeps the arrays of its last items, and gives up every third item the first time."""
+    q, hands = dev.queue("survivor", copy=False), _Hands(dev)
+    kept = deque[tuple[xipc.Array, int]](maxlen=3)
+    while True:
+        with suppress(KeyError):
+            for item in q.items(**hands.on):
+                kept.append((item.data, item.meta))
+                holding_a_slot()
+                for array, number in kept:
+                    hands.check_array(array, number)
+                streams_waiting()
+                if item.meta % 3 == 0 and item.attempt == 1:
+                    raise KeyError
+
+
+def outlive_keeper(dev: Device, victim: Victim, chance: random.Random) -> float | None:
+    """Its arrays' room comes back, and of its items at most the one that it was working on."""
+    hands, count = _Hands(dev), 0
+    with _create(dev, "survivor", chance) as q:
+        victim.play(keeper)
+        while not _is_over(q, victim):
+            with suppress(xipc.WaitTimeoutError):
+                q.put(hands.frame(count), count, **{**hands.on, "timeout": GLANCE})
+                count += 1
+        noticed, left = time.monotonic(), q.stats()
+        numbers = [hands.serve(q.get(**hands.on)) for _ in range(left.depth)]
+        assert numbers == list(range(left.done, count)), "an item was lost or doubled"
+        assert _settled(q, hands).done == count
         q.get_many(q.max_items)
     return noticed
 

@@ -24,6 +24,7 @@ _SURVIVORS = {
     "subscriber": (weight_roles.outlive_subscriber, "between fd batches"),
     "producer": (queue_roles.outlive_producer, "between fd batches"),
     "consumer": (queue_roles.outlive_consumer, "between fd batches"),
+    "keeper": (queue_roles.outlive_keeper, "between fd batches"),
     "owner": (queue_roles.outlive_owner, "between fd batches"),
 }
 """For each victim: its survivor's function, and the one of `MOMENTS` that it never reaches."""

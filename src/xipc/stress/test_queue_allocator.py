@@ -25,8 +25,9 @@ def churn(q: xipc.Queue) -> None:
         entry = board.entry(units * ext.UNIT, stream, None)
         if entry.place(False) is True:
             entry.publish(_NO_ARRAYS, b"", False, False)
-        if not isinstance(taken := board.take(stream), list):
-            taken.release(None)
+        while not isinstance(taken := board.take(stream), list):
+            _kept = taken.lend(board.items.lendable).token() if taken.lendable else None
+            taken.release(b"" if units == 3 and taken.attempt == 1 else None)
 
 
 def _use(q: xipc.Queue) -> None:

@@ -5,6 +5,7 @@ import itertools
 import statistics
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,6 +17,7 @@ import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
 from xipc.contract.probes import contents, filled
+from xipc.contract.queues import alias_of
 from xipc.runtime.reaper import IDLE
 from xipc.stress import census
 
@@ -47,7 +49,8 @@ class Server:
         self.tx = dev.sender(f"{name} stream", 512, slots=8)
         self.pub = dev.publisher(f"{name} weights", snapshots=2)
         self.pinned: dict[str, xipc.Array] = {}
-        self.inbox = dev.queue(f"{name} jobs", create=True, nbytes=4096)
+        self.inbox = dev.queue(f"{name} jobs", create=True, nbytes=4096, copy=False)
+        self.kept: deque[tuple[object, ...]] = deque(maxlen=2)
 
     def meet(self, other: str) -> None:
         self.other, self.rx = other, self.dev.receiver(f"{other} stream")
@@ -157,9 +160,18 @@ class Server:
     def _swap_requests(self, number: int) -> None:
         self.outbox.put(self.weights[: 16 * (number % 16)], timeout=DEADLINE)
         request = self.outbox.request(self.weights[:8], number, timeout=DEADLINE)
+        with suppress(KeyError):
+            for unfinished in self.inbox.items(timeout=DEADLINE):
+                read = unfinished.data
+                raise KeyError
         self.loop.run_until_complete(self.inbox.get_async(timeout=DEADLINE)).release()
-        with suppress(KeyError), self.inbox.get(timeout=DEADLINE) as item:
-            item.reply({0: item.data}[number % 2], item.meta, timeout=DEADLINE)
+        with (
+            suppress(KeyError),
+            self.inbox.get(timeout=DEADLINE) as item,
+            item.reserve_reply(8, "uint8", item.meta, timeout=DEADLINE) as out,
+        ):
+            self.kept.append((read, alias_of(out)))
+            self.dev.copy(out, {0: item.data}[number % 2])
         with suppress(xipc.RequestFailedError), request.result(timeout=DEADLINE) as reply:
             assert reply.meta == number
 

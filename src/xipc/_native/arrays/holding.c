@@ -188,6 +188,15 @@ static PyObject *py_copy_from(Holding *self, PyObject *const *args, Py_ssize_t c
     Py_RETURN_NONE;
 }
 
+/* Enqueues a copy of all its bytes to that address. */
+static PyObject *py_copy_to(PyObject *object, PyObject *address) {
+    const Holding *self = (Holding *)object;
+    Copy copy = {0, self->memory->ptr + self->offset, self->nbytes};
+    if (!as_u64(address, &copy.dst) || (copy.nbytes && stream_copy(self->stream, &copy, 1) < 0))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_add_stream(PyObject *object, PyObject *stream) {
     Holding *self = (Holding *)object;
     if (!expect_type(stream, stream_type)) return NULL;
@@ -213,13 +222,10 @@ static PyObject *py_settle(PyObject *self, PyObject *unused) {
 }
 
 static PyMethodDef holding_methods[] = {
-    {"token", py_token, METH_NOARGS, NULL},
-    {"arrays", FAST(py_arrays), NULL},
-    {"copy_from", FAST(py_copy_from), NULL},
-    {"add_stream", py_add_stream, METH_O, NULL},
-    {"rejoin", py_rejoin, METH_NOARGS, NULL},
-    {"settle", py_settle, METH_NOARGS, NULL},
-    {0},
+    {"token", py_token, METH_NOARGS, NULL},      {"arrays", FAST(py_arrays), NULL},
+    {"copy_from", FAST(py_copy_from), NULL},     {"copy_to", py_copy_to, METH_O, NULL},
+    {"add_stream", py_add_stream, METH_O, NULL}, {"rejoin", py_rejoin, METH_NOARGS, NULL},
+    {"settle", py_settle, METH_NOARGS, NULL},    {0},
 };
 
 static PyMemberDef holding_members[] = {

@@ -41,10 +41,10 @@ static uint64_t end_of(Step *step, uint32_t record) {
                : 0;
 }
 
-/* A gap for the record that lies outside `kept`: where it starts, and the record below it. */
-static int find_gap(Step *step, uint32_t record, Span kept, uint32_t *start, uint32_t *lower) {
-    const int arena = arena_of(step, record);
-    const uint64_t capacity = QUEUE(step)->capacity[arena],
+/* A gap for the record that lies outside `window`: where it starts, and the record below it. */
+static int find_gap(Step *step, int arena, uint32_t record, Span window, uint32_t *start,
+                    uint32_t *lower) {
+    const uint64_t capacity = QUEUE(step)->capacity[arena % OVERFLOW],
                    units = ledger_get(step, OF(record, UNITS));
     const uint32_t rover = linked_at(step, OF_ARENA(arena, ROVER));
     if (ledger_get(step, OF_ARENA(arena, USED)) + units > capacity) return 0;
@@ -53,7 +53,7 @@ static int find_gap(Step *step, uint32_t record, Span kept, uint32_t *start, uin
         const uint32_t above =
             linked_at(step, below ? OF(below, HIGHER) : OF_ARENA(arena, PLACED_LIST));
         uint64_t low = end_of(step, below);
-        if (low < kept.end && low + units > kept.start) low = kept.end;
+        if (low < window.end && low + units > window.start) low = window.end;
         if (low + units <= capacity &&
             (!above || low + units <= ledger_get(step, OF(above, START)))) {
             *start = (uint32_t)low;
@@ -65,8 +65,8 @@ static int find_gap(Step *step, uint32_t record, Span kept, uint32_t *start, uin
     return 0;
 }
 
-/* Where to keep `units` free for the first waiter. It avoids records that are being filled or are
- * taken, if it can, since users may hold those for any length of time. */
+/* Where to keep `units` free for the first waiter. It avoids records that are being filled, are
+ * taken or are kept, if it can, since users may hold those for any length of time. */
 static uint32_t choose_window(Step *step, int arena, uint64_t units) {
     const uint64_t capacity = QUEUE(step)->capacity[arena];
     uint64_t low = 0;
@@ -74,7 +74,7 @@ static uint32_t choose_window(Step *step, int arena, uint64_t units) {
          record && low + units > ledger_get(step, OF(record, START));
          record = linked_at(step, OF(record, HIGHER))) {
         const uint32_t state = STATE(ledger_get(step, OF(record, STATUS)));
-        if (state == FILLING || state == TAKEN) low = end_of(step, record);
+        if (state == FILLING || state == TAKEN || state == KEPT) low = end_of(step, record);
     }
     return (uint32_t)(low + units <= capacity ? low : capacity - units);
 }
@@ -107,6 +107,24 @@ static void pass_over(Step *step, Move *move, int arena) {
     move->found.for_producers = 1;
 }
 
+/* The units of an arena and its overflow that are in use, but for those that are only kept. */
+static uint64_t live_units(Step *step, int arena) {
+    const uint32_t kept = ledger_get(step, OF_ARENA(arena, KEPT_UNITS));
+    return (uint64_t)(ledger_get(step, OF_ARENA(arena, USED)) - kept) +
+           ledger_get(step, OF_ARENA(arena + OVERFLOW, USED));
+}
+
+/* Kept room takes nothing from what the queue can hold, and the overflow adds nothing. */
+static int is_within_limit(Step *step, int arena, uint32_t record) {
+    return live_units(step, arena) + ledger_get(step, OF(record, UNITS)) <=
+           QUEUE(step)->capacity[arena];
+}
+
+/* For a record within the limit that has found no gap: see `found.crowded`. */
+static char crowded_out(Step *step, int arena) {
+    return !ledger_get(step, OF_ARENA(arena, KEPT_UNITS)) ? 0 : live_units(step, arena) ? 1 : 2;
+}
+
 /* Makes a record that waits FILLING if it can, and else lists it among the waiters. */
 int find_room(Step *step, Move *move, uint32_t record) {
     const int arena = arena_of(step, record);
@@ -115,11 +133,18 @@ int find_room(Step *step, Move *move, uint32_t record) {
                    units = ledger_get(step, OF(record, UNITS));
     uint32_t first = linked_at(step, OF_ARENA(arena, WAITING_LIST)), start = 0, lower = 0;
     if (first == record || !units) first = 0;
-    const Span kept = first ? window_of(step, arena, first) : (Span){0, 0};
-    if (units && !find_gap(step, record, kept, &start, &lower)) {
+    const Span none = {0, 0}, window = first ? window_of(step, arena, first) : none;
+    const int allowed = units && is_within_limit(step, arena, record);
+    int home = arena;
+    int found = !units || (allowed && find_gap(step, arena, record, window, &start, &lower));
+    if (!found && allowed && !first && (move->found.crowded = crowded_out(step, arena)) &&
+        move->overflows)
+        found = find_gap(step, home = arena + OVERFLOW, record, none, &start, &lower);
+    if (!found) {
         if (STATE(status) == UNLISTED) list_append(step, OF_ARENA(arena, WAITING_LIST), record);
         set_status(step, record, WAITING, HOLDER(status), 0);
-        if (first && find_gap(step, first, (Span){0, 0}, &start, &lower))
+        if (first && is_within_limit(step, arena, first) &&
+            (crowded_out(step, arena) || find_gap(step, arena, first, none, &start, &lower)))
             move->found.idle_window = ledger_get(step, OF_ARENA(arena, WINDOWS));
         return 0;
     }
@@ -128,21 +153,35 @@ int find_room(Step *step, Move *move, uint32_t record) {
         move->found.for_producers = 1;
     }
     if (units) {
-        list_insert(step, OF_ARENA(arena, PLACED_LIST), LOWER, lower, record);
-        ledger_set(step, OF_ARENA(arena, ROVER), record);
-        ledger_add(step, OF_ARENA(arena, USED), (int32_t)units);
+        list_insert(step, OF_ARENA(home, PLACED_LIST), LOWER, lower, record);
+        ledger_set(step, OF_ARENA(home, ROVER), record);
+        ledger_add(step, OF_ARENA(home, USED), (int32_t)units);
     }
     ledger_set(step, OF(record, START), start);
+    ledger_set(step, OF(record, OVERFLOWED), home != arena);
     set_status(step, record, FILLING, HOLDER(status), 0);
     return 1;
 }
 
+static int home_of(Step *step, uint32_t record) {
+    return arena_of(step, record) + (ledger_get(step, OF(record, OVERFLOWED)) ? OVERFLOW : 0);
+}
+
 void give_up_room(Step *step, uint32_t record) {
-    const int arena = arena_of(step, record);
+    const int home = home_of(step, record);
     const uint32_t units = ledger_get(step, OF(record, UNITS));
     if (!units) return;
-    if (ledger_get(step, OF_ARENA(arena, ROVER)) == record)
-        ledger_set(step, OF_ARENA(arena, ROVER), ledger_get(step, OF(record, LOWER)));
-    list_remove(step, OF_ARENA(arena, PLACED_LIST), LOWER, record);
-    ledger_add(step, OF_ARENA(arena, USED), -(int32_t)units);
+    if (ledger_get(step, OF_ARENA(home, ROVER)) == record)
+        ledger_set(step, OF_ARENA(home, ROVER), ledger_get(step, OF(record, LOWER)));
+    list_remove(step, OF_ARENA(home, PLACED_LIST), LOWER, record);
+    ledger_add(step, OF_ARENA(home, USED), -(int32_t)units);
+}
+
+void pass_room_on(Step *step, uint32_t record, uint32_t heir) {
+    const int home = home_of(step, record);
+    for (int i = 0, words[] = {START, UNITS, OVERFLOWED}; i < 3; i++)
+        ledger_set(step, OF(heir, words[i]), ledger_get(step, OF(record, words[i])));
+    list_insert(step, OF_ARENA(home, PLACED_LIST), LOWER, record, heir);
+    ledger_add(step, OF_ARENA(home, USED), (int32_t)ledger_get(step, OF(heir, UNITS)));
+    give_up_room(step, record);
 }

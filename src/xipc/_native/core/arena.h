@@ -5,7 +5,10 @@
  *
  * A record that finds no gap joins the waiters. A window of the arena is kept for the first of
  * them, and so empties, while the others go on in the rest. That way small items do not starve a
- * large one, and a large one does not hold up the small. */
+ * large one, and a large one does not hold up the small.
+ *
+ * A record that would have room but for KEPT ones goes to the overflow, which is as large as the
+ * arena. Only then is that memory allocated. */
 #pragma once
 
 #include "core/queue.h"
@@ -20,3 +23,4 @@ void set_status(Step *step, uint32_t record, uint32_t state, uint32_t holder, in
 int find_room(Step *step, Move *move, uint32_t record);
 void stop_waiting(Step *step, uint32_t record);
 void give_up_room(Step *step, uint32_t record);
+void pass_room_on(Step *step, uint32_t record, uint32_t heir); /* both are of one arena */

@@ -48,26 +48,48 @@ static void note_asker(Step *step, Move *move, uint32_t item) {
     move->found.asked = item;
 }
 
+/* A record that is being filled is kept only by mistake, so it needs no room for another beside it.
+ */
 static int describe(Step *step, Move *move, uint32_t record) {
-    const uint32_t start = ledger_get(step, OF(record, START)),
+    const int arena = arena_of(step, record);
+    const uint64_t capacity = QUEUE(step)->capacity[arena],
+                   kept = ledger_get(step, OF_ARENA(arena, KEPT_UNITS)),
+                   start = ledger_get(step, OF(record, START)),
                    units = ledger_get(step, OF(record, UNITS));
-    step->broken |= (uint64_t)start + units > QUEUE(step)->capacity[arena_of(step, record)];
+    step->broken |= start + units > capacity;
     move->found.record = record;
-    move->found.start = start;
-    move->found.units = units;
+    move->found.start = (uint32_t)start;
+    move->found.units = (uint32_t)units;
+    move->found.overflowed = ledger_get(step, OF(record, OVERFLOWED)) != 0;
+    move->found.lendable = !move->found.overflowed && !ledger_get(step, OF(record, KEEPER)) &&
+                           ledger_get(step, KEPT_RECORDS) < MOST_KEPT && 2 * kept <= capacity &&
+                           (state_of(step, record) == FILLING || kept + 2 * units <= capacity);
     return MADE;
 }
 
 /* Letting go. */
 
+/* Once an item and its reply have ended, it makes way for another, even if their room is kept. */
 static void recycle(Step *step, uint32_t item) {
-    if (state_of(step, item) != SPENT) return;
-    if (ledger_get(step, OF(item, OUTCOME)) &&
-        (ledger_get(step, OF(item, ASKER)) || state_of(step, REPLY_TO(step, item)) != FREE))
+    const uint32_t state = state_of(step, item), asked = ledger_get(step, OF(item, OUTCOME));
+    const uint32_t reply = asked ? state_of(step, REPLY_TO(step, item)) : FREE;
+    if ((state != SPENT && state != KEPT) || (reply != FREE && reply != KEPT) ||
+        (asked && ledger_get(step, OF(item, ASKER))))
         return;
+    if (ledger_get(step, OF(item, COUNTED))) {
+        ledger_set(step, OF(item, COUNTED), 0);
+        ledger_add(step, IN_USE, -1);
+    }
+    if (state == KEPT || reply == KEPT) return;
     set_status(step, item, FREE, 0, 0);
     ledger_set(step, OF(item, AFTER), ledger_get(step, SPARE));
     ledger_set(step, SPARE, item);
+}
+
+static void count_kept(Step *step, uint32_t record, int32_t sign) {
+    const int32_t units = (int32_t)(ledger_get(step, OF(record, UNITS)) & INT32_MAX);
+    ledger_add(step, KEPT_RECORDS, sign);
+    ledger_add(step, OF_ARENA(arena_of(step, record), KEPT_UNITS), sign * units);
 }
 
 /* Takes a record out of its state's list, and out of the counts. */
@@ -75,6 +97,7 @@ static void withdraw(Step *step, uint32_t record) {
     const uint32_t state = state_of(step, record);
     if (state == WAITING) stop_waiting(step, record);
     if (state == DRAINING) list_remove(step, DRAINING_LIST, BEFORE, record);
+    if (state == KEPT) count_kept(step, record, -1);
     if (arena_of(step, record)) return;
     if (state == READY) {
         list_remove(step, READY_LIST, BEFORE, record);
@@ -84,9 +107,11 @@ static void withdraw(Step *step, uint32_t record) {
 }
 
 static void vacate(Step *step, Move *move, uint32_t record) {
+    const uint32_t keeper = ledger_get(step, OF(record, KEEPER)) % MOST_WRITERS;
     withdraw(step, record);
-    if (state_of(step, record) >= FILLING) give_up_room(step, record);
-    set_status(step, record, arena_of(step, record) ? FREE : SPENT, 0, 0);
+    if (keeper) count_kept(step, record, 1);
+    else if (state_of(step, record) >= FILLING) give_up_room(step, record);
+    set_status(step, record, keeper ? KEPT : arena_of(step, record) ? FREE : SPENT, keeper, 0);
     recycle(step, item_of(step, record));
     move->found.for_producers = 1;
 }
@@ -114,19 +139,82 @@ static int free_drained(Step *step, Move *move, int past_unsettled) {
 /* NOT_YET means that there is more to sweep. */
 int sweep_drained(Step *step, Move *move) { return free_drained(step, move, 1) ? MADE : NOT_YET; }
 
+static void offer_again(Step *step, Move *move, uint32_t item) {
+    const uint32_t number = ledger_get(step, OF(item, NUMBER));
+    uint32_t after = 0, next = linked_at(step, READY_LIST);
+    for (; next && (int32_t)(ledger_get(step, OF(next, NUMBER)) - number) < 0;
+         next = linked_at(step, OF(next, AFTER)))
+        after = next;
+    withdraw(step, item);
+    list_insert(step, READY_LIST, BEFORE, after, item);
+    set_status(step, item, READY, move->marked ? ME(step) : 0, move->marked);
+    ledger_add(step, DEPTH, 1);
+    move->found.for_consumers = 1;
+}
+
+/* For an item that its consumer did not finish: 1 if it is offered again, and 0 if it is lost. */
+static int retry(Step *step, Move *move, uint32_t item) {
+    const int again = ledger_get(step, OF(item, ATTEMPT)) <= move->retries;
+    ledger_add_wide(step, move->found.outcome = again ? REDELIVERED : LOST, 1);
+    if (again) offer_again(step, move, item);
+    else if (!ledger_get(step, OF(item, OUTCOME))) ledger_add_wide(step, UNHEARD, 1);
+    return again;
+}
+
 int release_record(Step *step, Move *move) {
     const uint32_t record = move->record;
     if (!is_mine(step, record, UNLISTED, FILLING) && !is_mine(step, record, TAKEN, TAKEN))
         return STALE;
     if (!arena_of(step, record) && state_of(step, record) == TAKEN) {
-        ledger_add_wide(step, move->failed ? FAILURES : DONE, 1);
-        if (ledger_get(step, OF(record, OUTCOME)) == ASKED) {
+        const uint32_t outcome = ledger_get(step, OF(record, OUTCOME));
+        if (outcome != NO_REQUEST || !move->failed)
+            ledger_add_wide(step, move->failed ? FAILURES : DONE, 1);
+        else if (retry(step, move, record)) return MADE;
+        if (outcome == ASKED) {
             ledger_set(step, OF(record, OUTCOME), REFUSED);
             note_asker(step, move, record);
         }
         move->found.for_consumers = ledger_get(step, PHASE) != OPEN;
     }
     drain(step, move, record, move->marked);
+    return MADE;
+}
+
+static uint32_t take_spare(Step *step) {
+    uint32_t record = linked_at(step, SPARE);
+    if (record) ledger_set(step, SPARE, ledger_get(step, OF(record, AFTER)));
+    else if (ledger_get(step, FRESH) < QUEUE(step)->items) {
+        ledger_add(step, FRESH, 1);
+        record = ledger_get(step, FRESH);
+    }
+    step->broken |= record && (arena_of(step, record) || state_of(step, record) != FREE);
+    return record;
+}
+
+/* Keeping. */
+
+/* Makes this member the keeper of a record that it holds, and is about to release. A request has
+ * only one record for its reply, so the room of one that was never sent passes to a spare. */
+int keep_record(Step *step, Move *move) {
+    const uint32_t record = move->record;
+    const int unsent = is_mine(step, record, FILLING, FILLING);
+    if (!unsent && !is_mine(step, record, TAKEN, TAKEN)) return STALE;
+    const uint32_t spare = unsent && arena_of(step, record) ? take_spare(step) : 0;
+    const uint32_t kept = move->found.record = spare ? REPLY_TO(step, spare) : record;
+    ledger_set(step, OF(kept, KEEPER), ME(step));
+    if (!spare) return MADE;
+    pass_room_on(step, record, kept);
+    set_status(step, record, UNLISTED, ME(step), 0);
+    set_status(step, spare, SPENT, 0, 0);
+    ledger_set(step, OF(spare, OUTCOME), REFUSED);
+    vacate(step, move, kept);
+    return MADE;
+}
+
+int stop_keeping(Step *step, Move *move) {
+    if (ledger_get(step, OF(move->record, KEEPER)) != move->member) return STALE;
+    ledger_set(step, OF(move->record, KEEPER), 0);
+    if (state_of(step, move->record) == KEPT) drain(step, move, move->record, move->marked);
     return MADE;
 }
 
@@ -148,17 +236,6 @@ static int try_room(Step *step, Move *move, uint32_t record) {
     return find_room(step, move, record) ? describe(step, move, record) : NOT_YET;
 }
 
-static uint32_t take_spare(Step *step) {
-    uint32_t record = linked_at(step, SPARE);
-    if (record) ledger_set(step, SPARE, ledger_get(step, OF(record, AFTER)));
-    else if (ledger_get(step, FRESH) < QUEUE(step)->items) {
-        ledger_add(step, FRESH, 1);
-        record = ledger_get(step, FRESH);
-    }
-    step->broken |= record && (arena_of(step, record) || state_of(step, record) != FREE);
-    return record;
-}
-
 /* A new item's record; or, if `record` is a request, its reply's. */
 int claim_record(Step *step, Move *move) {
     uint32_t record = move->record ? REPLY_TO(step, move->record) : 0;
@@ -169,7 +246,10 @@ int claim_record(Step *step, Move *move) {
     /* An earlier reply was given up, and its stream has not finished with the record. */
     if (record && state_of(step, record) != FREE) return NO_RECORD;
     if (!record) {
-        if (!(record = take_spare(step))) return NO_RECORD;
+        if (ledger_get(step, IN_USE) >= QUEUE(step)->max_items || !(record = take_spare(step)))
+            return NO_RECORD;
+        ledger_add(step, IN_USE, 1);
+        ledger_set(step, OF(record, COUNTED), 1);
         ledger_set(step, OF(record, PRODUCER), ME(step));
         ledger_set(step, OF(record, ATTEMPT), 0);
         ledger_set(step, OF(record, OUTCOME), NO_REQUEST);
@@ -233,19 +313,6 @@ int take_item(Step *step, Move *move) {
     if (ledger_get(step, PHASE) == OPEN || move->found.awaited) return NOT_YET;
     /* A taken item comes back if its holder dies, so wait for it, unless the caller cannot. */
     return move->impatient || !ledger_get(step, IN_HAND) ? DRAINED : NOT_YET;
-}
-
-static void offer_again(Step *step, Move *move, uint32_t item) {
-    const uint32_t number = ledger_get(step, OF(item, NUMBER));
-    uint32_t after = 0, next = linked_at(step, READY_LIST);
-    for (; next && (int32_t)(ledger_get(step, OF(next, NUMBER)) - number) < 0;
-         next = linked_at(step, OF(next, AFTER)))
-        after = next;
-    withdraw(step, item);
-    list_insert(step, READY_LIST, BEFORE, after, item);
-    set_status(step, item, READY, 0, 0);
-    ledger_add(step, DEPTH, 1);
-    move->found.for_consumers = 1;
 }
 
 static int is_wanted(Step *step, uint32_t item) {
@@ -313,10 +380,11 @@ int cancel_request(Step *step, Move *move) {
 /* Deaths. */
 
 /* Frees a dead member's record, unless it is published and settled. Returns whether it was
- * published but never finished. */
+ * published but never finished. An item that it gave back is whole, whatever its mark says. */
 static int clear_up(Step *step, Move *move, uint32_t record) {
     const int published = state_of(step, record) == READY;
-    if (published && is_settled(step, move, record)) {
+    const int given_back = !arena_of(step, record) && ledger_get(step, OF(record, ATTEMPT));
+    if (published && (given_back || is_settled(step, move, record))) {
         set_status(step, record, READY, 0, 0);
         return 0;
     }
@@ -329,6 +397,10 @@ static int clear_up(Step *step, Move *move, uint32_t record) {
 int dismiss_item(Step *step, Move *move) {
     const uint32_t item = move->record, reply = REPLY_TO(step, item);
     int unanswered = 0;
+    move->record = reply;
+    stop_keeping(step, move);
+    move->record = item;
+    stop_keeping(step, move);
     if (ledger_get(step, OF(item, ASKER)) == move->member) cancel_request(step, move);
     if (HOLDER(status_of(step, reply)) == move->member &&
         (unanswered = clear_up(step, move, reply))) {
@@ -346,12 +418,9 @@ int dismiss_item(Step *step, Move *move) {
     if (state == DRAINING) ledger_add_wide(step, DONE, -1);
     if (!is_wanted(step, item)) {
         ledger_add_wide(step, ledger_get(step, OF(item, OUTCOME)) == REPLIED ? DONE : CANCELLED, 1);
-    } else if (move->found.attempt <= move->retries) {
-        ledger_add_wide(step, move->found.outcome = REDELIVERED, 1);
-        offer_again(step, move, item);
+    } else if (retry(step, move, item)) {
         return MADE;
     } else {
-        ledger_add_wide(step, move->found.outcome = LOST, 1);
         if (ledger_get(step, OF(item, OUTCOME))) ledger_set(step, OF(item, OUTCOME), GIVEN_UP);
         ledger_set(step, OF(item, NUMBER), move->pid);
         note_asker(step, move, item);

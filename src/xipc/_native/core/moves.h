@@ -11,4 +11,4 @@ int make_move(const Queue *queue, Move *move); /* or BROKEN. It wakes those whom
 /* Each of these can be a move's `make`. */
 typedef int Make(Step *step, Move *move);
 Make claim_record, place_record, publish_record, release_record, put_back_record, sweep_drained,
-    take_item, dismiss_item, collect_reply, cancel_request, enter_phase;
+    take_item, dismiss_item, collect_reply, cancel_request, enter_phase, keep_record, stop_keeping;

@@ -8,6 +8,7 @@ size_t queue_headers_at(uint32_t items) {
 
 void queue_open(Queue *queue, uint32_t member) {
     QueueControl *control = queue->control;
+    queue->items = RECORDS_FOR(queue->max_items);
     queue->ledger = (Ledger){&control->head, control->words, control->logs,
                              OF(2 * queue->items + 1, 0), member};
     queue->headers = (char *)control + queue_headers_at(queue->items);

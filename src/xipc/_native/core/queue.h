@@ -3,13 +3,17 @@
  * Every item has a record, and a second one for its reply. A record says where its bytes lie in an
  * arena, and which member holds it. The records are a ledger, so every move is one whole step:
  *
- *   FREE -> WAITING -> FILLING -> READY -> TAKEN -> DRAINING -> SPENT -> FREE
- *          for room    producer           consumer  its stream   its reply is still in use
+ *   FREE -> WAITING -> FILLING -> READY -> TAKEN -> DRAINING -> KEPT  ->  SPENT -> FREE
+ *          for room    producer           consumer  its stream  arrays    its reply is in use
  *
  * A holder whose stream is busy raises its record's `wanted`, has the stream write that number to
  * `reached`, and sets `marked` in its move. The record is settled when the two agree. Only a
  * settled item is taken, and only settled space is reused. So no stream ever waits for another
  * process, and what a dead one left unfinished is known exactly.
+ *
+ * A member whose arrays outlast an item is the record's KEEPER. The item goes on without them, to
+ * its end or to another consumer, but its room stays KEPT until they have gone. What is kept takes
+ * nothing from the producers: there are spare records, and each arena has an overflow.
  *
  * Records and members count from 1, and 0 is none. */
 #pragma once
@@ -21,11 +25,14 @@
 #define UNIT ALIGNMENT
 #define ITEM_HEADER_BYTES (64 * 1024)
 #define MOST_ITEMS 16384
+#define MOST_KEPT 64 /* with so many records KEPT, no more is lent in place */
+/* Every item that is in hand at that point may yet be kept too. */
+#define RECORDS_FOR(max_items) (2 * (max_items) + MOST_KEPT)
 #define MOST_MEMBERS (MOST_WRITERS - 1)
 #define MOST_AWAITED MOST_WRITERS
 
-enum { ITEMS, REPLIES };          /* the arenas */
-enum { OPEN, CLOSING, DESERTED }; /* DESERTED: it is closing, and has no consumer */
+enum { ITEMS, REPLIES, OVERFLOW }; /* the arenas; add OVERFLOW to one for its overflow */
+enum { OPEN, CLOSING, DESERTED };  /* DESERTED: it is closing, and has no consumer */
 
 /* The ledger's first words. A list is its first and its last record. */
 enum {
@@ -34,6 +41,7 @@ enum {
     FRESH, /* how many have ever been used */
     DEPTH,
     IN_HAND,
+    IN_USE, /* the items that count towards `max_items` */
     READY_LIST = 6,
     DRAINING_LIST = 8,
     PUT = 10, /* the counts from here on take two words */
@@ -44,11 +52,14 @@ enum {
     LOST = 20,
     UNFINISHED = 22,
     REDELIVERED = 24,
+    UNHEARD = 26, /* those of LOST that were no requests, so that nobody has been told */
+    KEPT_RECORDS = 28,
     ARENAS = 32,
-    RECORDS = 64
+    RECORDS = 96
 };
 
-/* An arena's words. Its sizes are in units. */
+/* An arena's words. Its sizes are in units. An overflow has no waiters, and nothing is kept there.
+ */
 enum {
     PLACED_LIST,      /* in the order of addresses */
     WAITING_LIST = 2, /* in the order of asking */
@@ -57,6 +68,7 @@ enum {
     WINDOW,     /* where the first waiter's space is kept from the others */
     WINDOW_FOR, /* that waiter, once the place has been chosen */
     WINDOWS,    /* how many windows have been chosen */
+    KEPT_UNITS,
     ARENA_WORDS = 16
 };
 
@@ -74,11 +86,14 @@ enum {
     ATTEMPT,
     OUTCOME,
     ASKER, /* the member that still wants the reply */
+    KEEPER,
+    OVERFLOWED, /* it lies in its arena's overflow */
+    COUNTED,    /* in IN_USE */
     RECORD_WORDS = 16
 };
 
 /* A record's states. An UNLISTED one waits for room too, but is not in WAITING_LIST. */
-enum { FREE, UNLISTED, WAITING, FILLING, READY, TAKEN, DRAINING, SPENT };
+enum { FREE, UNLISTED, WAITING, FILLING, READY, TAKEN, DRAINING, KEPT, SPENT };
 enum { NO_REQUEST, ASKED, REPLIED, REFUSED, GIVEN_UP }; /* a record's OUTCOME */
 
 #define OF_ARENA(arena, word) (ARENAS + ARENA_WORDS * (uint32_t)(arena) + (word))
@@ -109,7 +124,7 @@ typedef struct {
     char reserved[504];
     SharedCell arrivals, room;    /* consumers and producers sleep on these cells' promises */
     SharedCell invited, accepted; /* how many pickles of the queue were made, and loaded */
-    char more_reserved[1536];
+    SharedCell declined, reported, handed_over; /* see queue/losses.py */
     MemberRow rows[MOST_WRITERS];
     SharedCell answers[MOST_WRITERS]; /* where each member's askers sleep */
     Logged logs[MOST_WRITERS][LOG_LENGTH];
@@ -121,7 +136,7 @@ typedef struct {
     QueueControl *control;
     char *headers;
     Mark *marks;
-    uint32_t items, capacity[2];
+    uint32_t max_items, items, capacity[2]; /* `items`: how many have records */
 } Queue;
 
 #define QUEUE(step) ((const Queue *)(step)->ledger)
@@ -134,10 +149,13 @@ typedef struct Move {
     char marked, asks, failed, peeks;
     char impatient; /* in a closed queue, does not wait for taken items to come back */
     char insists;   /* wants room even for an unwanted reply, as the user is to fill it */
+    char overflows; /* the mover has mapped the overflow */
     struct {
         uint32_t record, start, units, attempt, outcome;
         uint32_t idle_window; /* the first waiter has room, and has not come for it */
         uint32_t asker, asked, awaited;
+        char overflowed, lendable; /* `lendable`: the queue can spare its room, if that is kept */
+        char crowded;              /* kept arrays are in the way; 2 if nothing else is */
         char for_consumers, for_producers; /* who is to be woken, beside `asker` */
     } found;
     struct {
@@ -147,7 +165,7 @@ typedef struct Move {
 } Move;
 
 size_t queue_headers_at(uint32_t items);        /* from the start of the control pages */
-void queue_open(Queue *queue, uint32_t member); /* given its `control` and `items` */
+void queue_open(Queue *queue, uint32_t member); /* given its `control` and `max_items` */
 uint32_t queue_peek(const Queue *queue,
                     uint32_t index); /* a word of the ledger, outside any step */
 ItemHeader *item_header(const Queue *queue, uint32_t record);

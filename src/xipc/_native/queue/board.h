@@ -13,10 +13,12 @@ typedef struct {
     PyObject_HEAD
     Queue queue;
     PyObject *kept, *retirer;
-    uint64_t marks_ptr;    /* for streams */
-    struct Entry *entries; /* borrowed */
-    unsigned born, holding;
-    char closed, lasting; /* `lasting`: the arenas outlive the owner */
+    uint64_t marks_ptr; /* for streams */
+    struct Entry *entries,
+        *unreached; /* borrowed. The second are keepers whose arrays have gone. */
+    unsigned born, holding, retries;
+    unsigned char overflows; /* a bit for each arena whose overflow Python has mapped */
+    char closed, lasting;    /* `lasting`: the arenas outlive the owner */
     struct {
         uint32_t window;
         double since;

@@ -3,6 +3,8 @@
 #include "queue/pages.h"
 #include "sync/retirer.h"
 
+#define PATIENCE 0.25 /* for kept arrays to go, before a put asks for the overflow */
+
 /* (nbytes, stream, request) gives an entry that has yet to be placed. */
 static PyObject *py_entry(Board *self, PyObject *const *args, Py_ssize_t count) {
     uint64_t nbytes;
@@ -24,6 +26,7 @@ static PyObject *py_entry(Board *self, PyObject *const *args, Py_ssize_t count) 
     Entry *entry = entry_new(self, (Stream *)args[1]);
     if (!entry) return NULL;
     entry->role = IS_NEW;
+    entry->patience = PATIENCE;
     entry->nbytes = nbytes;
     entry->units = (uint32_t)((nbytes + UNIT - 1) / UNIT);
     if (request) {
@@ -76,12 +79,11 @@ static PyObject *py_entries(PyObject *self, PyObject *unused) {
     return list;
 }
 
-/* (item, member, pid, retries) gives the item's fate (a count's index, or 0) and its attempt. */
+/* (item, member, pid) gives the item's fate (a count's index, or 0) and its attempt. */
 static PyObject *py_dismiss(PyObject *object, PyObject *args) {
     Board *self = (Board *)object;
-    Move move = {.make = dismiss_item};
-    if (!PyArg_ParseTuple(args, "IIII", &move.record, &move.member, &move.pid, &move.retries))
-        return NULL;
+    Move move = {.make = dismiss_item, .retries = self->retries};
+    if (!PyArg_ParseTuple(args, "III", &move.record, &move.member, &move.pid)) return NULL;
     if (!move.member || !move.record || move.record > self->queue.items)
         return PyErr_Format(PyExc_IndexError, "there is no such item or member");
     return board_move(self, &move) < 0
@@ -108,12 +110,12 @@ static int board_init(Board *self, PyObject *args, PyObject *kwargs) {
     int lasting;
     if (self->kept) return fail(PyExc_TypeError, "it is set up already");
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OO!O&O&O&O&IIbp",
+            args, kwargs, "OO!O&O&O&O&IIIbp",
             KEYWORDS("kept", "retirer", "control", "marks", "marks_ptr", "max_items", "item_units",
-                     "reply_units", "member", "lasting"),
+                     "reply_units", "retries", "member", "lasting"),
             &kept, retirer_type, &retirer, as_address, &queue->control, as_address, &queue->marks,
-            as_u64, &self->marks_ptr, as_item_count, &queue->items, &queue->capacity[ITEMS],
-            &queue->capacity[REPLIES], &member, &lasting))
+            as_u64, &self->marks_ptr, as_item_count, &queue->max_items, &queue->capacity[ITEMS],
+            &queue->capacity[REPLIES], &self->retries, &member, &lasting))
         return -1;
     queue_open(queue, member);
     self->kept = Py_NewRef(kept);
@@ -143,7 +145,9 @@ static PyMethodDef board_methods[] = {
     {0},
 };
 
-static PyMemberDef board_members[] = {{"closed", T_BOOL, offsetof(Board, closed), 0, NULL}, {0}};
+static PyMemberDef board_members[] = {{"closed", T_BOOL, offsetof(Board, closed), 0, NULL},
+                                      {"overflows", T_UBYTE, offsetof(Board, overflows), 0, NULL},
+                                      {0}};
 
 DEFINE_TYPE(board, Board, .name = IN_EXT("Board"), .init = board_init, .dealloc = board_dealloc,
             .methods = board_methods, .members = board_members);

@@ -26,6 +26,9 @@ void entry_assume(Entry *self, int role, const Move *move) {
     self->record = move->found.record;
     self->units = move->found.units;
     self->start = (uint64_t)move->found.start * UNIT;
+    self->arena = (is_item(self) ? ITEMS : REPLIES) + (move->found.overflowed ? OVERFLOW : 0);
+    self->lendable = move->found.lendable;
+    if (role == HOLDS) self->nbytes = (uint64_t)self->units * UNIT;
     if (role == HOLDS && is_item(self)) {
         self->board->holding++;
         atomic_fetch_add(&row_of(self->board)->got, 1);
@@ -43,34 +46,74 @@ static int mark(Entry *self, int state) {
     return state < 0 ? -1 : state == IS_BUSY;
 }
 
-static int rejoin(Entry *self) {
-    if (!self->others || !PyList_Size(self->others)) return 0;
-    return CALL(self->board, "rejoin", "OO", self->stream, self->others);
-}
-
-static void write_failure(Entry *self, PyObject *why) {
+static void write_failure(Entry *self) {
     ItemHeader *header = item_header(&self->board->queue, self->record + self->board->queue.items);
-    const size_t size = why ? (size_t)PyBytes_Size(why) : 0;
+    const size_t size = self->why ? (size_t)PyBytes_Size(self->why) : 0;
     header->head = (Head){0, size < ITEM_HEADER_ROOM ? (uint32_t)size : ITEM_HEADER_ROOM, 0};
-    if (size) memcpy(&header->head + 1, PyBytes_AsString(why), header->head.body);
+    if (size) memcpy(&header->head + 1, PyBytes_AsString(self->why), header->head.body);
 }
 
-/* Gives up the entry's record or request, without Python. `why` is an exception's text, or NULL. */
-static int give_up(Entry *self, int role, int marked, PyObject *why) {
+/* Gives up the entry's record or request, without Python. */
+static int give_up(Entry *self, int role, int marked) {
     Board *board = self->board;
-    Move move = {.make = role == ASKS ? cancel_request : release_record,
+    Move move = {.make = role == ASKS    ? cancel_request
+                         : role == KEEPS ? stop_keeping
+                                         : release_record,
                  .record = self->record,
                  .member = board->queue.ledger.writer,
+                 .retries = self->unreadable ? 0 : board->retries,
                  .marked = (char)marked};
     self->role = ENDED;
     if (role <= IS_NEW) return MADE;
     if (role == HOLDS && is_item(self)) {
         board->holding--;
-        /* An entry has no stream if its item was dropped without a release. */
-        move.failed = self->is_request ? !self->replied : why || !self->stream;
-        if (self->is_request && !self->replied) write_failure(self, why);
+        move.failed = self->is_request ? !self->replied : self->why != NULL;
+        if (self->is_request && !self->replied) write_failure(self);
     }
     return make_move(&board->queue, &move);
+}
+
+static void note_unreached(Holding *holding) {
+    Entry *keeper = (Entry *)holding->kept;
+    if (holding->others && PyList_Size(holding->others)) return;
+    LINK_OUT(keeper);
+    LINK_IN(&keeper->board->unreached, keeper);
+}
+
+/* Lets go of the holding. 1 if a keeper now guards the room, against its arrays and its streams. */
+static int pass_to_a_keeper(Entry *self) {
+    Holding *holding = self->holding;
+    if (!holding) return 0;
+    self->holding = NULL;
+    Move move = {.make = keep_record, .record = self->record};
+    const int in_use = holding->tokens || (holding->others && PyList_Size(holding->others));
+    const int kept = in_use && make_move(&self->board->queue, &move) == MADE;
+    Entry *keeper = kept ? entry_new(self->board, self->stream) : NULL;
+    if (keeper) {
+        keeper->role = KEEPS;
+        keeper->record = move.found.record;
+        holding->kept = OBJECT(keeper);
+        holding->unreached = note_unreached;
+    } else if (kept) PyErr_Clear(); /* a leak is safer than freeing what an array uses */
+    Py_DECREF(OBJECT(holding));
+    return kept;
+}
+
+/* The retirer takes as long as many items do, and so much room would be kept meanwhile that they
+ * had to be copied. So a caller that is using a keeper's stream anyway marks that keeper's record.
+ */
+static int mark_unreached(Board *board, Stream *stream) {
+    int marked = 0;
+    for (Entry *keeper; marked >= 0 && (keeper = board->unreached);) {
+        LINK_OUT(keeper);
+        if (!same_stream(keeper->stream, stream) ||
+            STATE(queue_peek(&board->queue, OF(keeper->record, STATUS))) != KEPT)
+            continue;
+        Py_INCREF(OBJECT(keeper));
+        if ((marked = mark(keeper, MAYBE_IDLE)) >= 0) give_up(keeper, KEEPS, marked);
+        Py_DECREF(OBJECT(keeper));
+    }
+    return marked < 0 ? discard(none_unless_interrupted()) : 0;
 }
 
 static void undo_taking(Entry *self) {
@@ -78,6 +121,7 @@ static void undo_taking(Entry *self) {
     Move move = {.make = put_back_record, .record = self->record};
     make_move(&board->queue, &move);
     self->delivered = 0;
+    Py_CLEAR(self->holding);
     if (!is_item(self)) {
         self->role = ASKS;
         self->record -= board->queue.items;
@@ -91,26 +135,29 @@ static void undo_taking(Entry *self) {
 /* Gives the record up. If streams may still use it, it passes to a new entry with no stream, which
  * the retirer drops once they have finished. */
 static void abandon(Entry *self) {
-    if ((self->role != FILLS && self->role != HOLDS) || !self->stream) {
-        give_up(self, self->role, 0, NULL);
+    const int role = self->role;
+    self->role = ENDED;
+    if ((role != FILLS && role != HOLDS) || !self->stream || pass_to_a_keeper(self)) {
+        give_up(self, role, 0);
         return;
     }
     Entry *heir = entry_new(self->board, NULL);
     if (!heir) return PyErr_Clear(); /* a leak is safer than freeing what a stream uses */
-    heir->role = self->role;
+    heir->role = role;
     heir->record = self->record;
-    heir->seen = 1;
-    self->role = ENDED;
+    heir->why = Py_XNewRef(self->why);
     heir->is_request = self->is_request;
     heir->replied = self->replied;
-    int result = retire_after(self->board->retirer, self->stream, OBJECT(heir));
-    for (Py_ssize_t i = 0; self->others && i < PyList_Size(self->others); i++) {
-        PyObject *other = PyList_GetItem(self->others, i);
-        if (PyObject_TypeCheck(other, stream_type))
-            result |= retire_after(self->board->retirer, (Stream *)other, OBJECT(heir));
-    }
-    if (result) PyErr_Clear();
+    if (retire_after(self->board->retirer, self->stream, OBJECT(heir)) < 0) PyErr_Clear();
     Py_DECREF(OBJECT(heir));
+}
+
+/* For an entry that an exception drops on its way up. */
+static void blame(Entry *self, PyObject **type, PyObject **error, PyObject **traceback) {
+    PyErr_NormalizeException(type, error, traceback);
+    self->why = ASK(self->board, "text_of", "O", *error);
+    if (self->why && !PyBytes_Check(self->why)) Py_CLEAR(self->why);
+    PyErr_Clear();
 }
 
 /* At exit the record is left held, so that the owner redelivers the item to another member. */
@@ -121,11 +168,14 @@ static void entry_dealloc(Entry *self) {
         PyObject *type, *error, *traceback;
         PyErr_Fetch(&type, &error, &traceback);
         /* Ctrl-C can land just as `get` returns, and drop an item unseen. Put that one back. */
-        if (self->role == HOLDS && !self->seen && (type || !self->delivered)) undo_taking(self);
+        if (self->role == HOLDS && self->stream && !self->seen && (type || !self->delivered))
+            undo_taking(self);
+        if (self->role == HOLDS && self->stream && type && !self->why)
+            blame(self, &type, &error, &traceback);
         abandon(self);
         PyErr_Restore(type, error, traceback);
     }
-    RELEASE(self->parent, self->stream, self->others, self->board);
+    RELEASE(self->parent, self->stream, self->holding, self->why, self->board);
     free_instance(OBJECT(self));
 }
 
@@ -150,7 +200,18 @@ static int try_once(Board *board, Entry *entry, Move *move) {
     return result;
 }
 
-/* True once the entry has room; False if it is a reply that nobody wants; or the blockers. */
+static int wants_the_overflow(Entry *entry, const Move *move) {
+    if (!move->found.crowded || move->overflows) {
+        entry->crowded_since = 0;
+        return 0;
+    }
+    if (!entry->crowded_since) entry->crowded_since = now();
+    entry->stuck = move->found.crowded > 1;
+    return entry->stuck || now() - entry->crowded_since >= entry->patience;
+}
+
+/* True once the entry has room; False if it is a reply that nobody wants; None if Python is to map
+ * the overflow first; or the blockers. */
 static PyObject *seek_room(Board *board, Entry *entry, int insists) {
     SharedCell *room = &board->queue.control->room;
     const uint64_t seen = atomic_load(&room->promised);
@@ -158,7 +219,8 @@ static PyObject *seek_room(Board *board, Entry *entry, int insists) {
     Move move = {.make = claim_record,
                  .record = arena ? entry->parent->record : 0,
                  .units = entry->units,
-                 .insists = (char)insists};
+                 .insists = (char)insists,
+                 .overflows = board->overflows >> arena & 1};
     if (board_check(board) < 0 || board_check_owner(board, 0) < 0) return NULL;
     int result = try_once(board, entry, &move);
     if (result == NOT_YET || result == NO_RECORD) {
@@ -172,6 +234,7 @@ static PyObject *seek_room(Board *board, Entry *entry, int insists) {
         if (now() - board->idle[arena].since > WAITERS_TIME)
             move.overdue = board->idle[arena].window;
         result = try_once(board, entry, &move);
+        if (result == NOT_YET && wants_the_overflow(entry, &move)) Py_RETURN_NONE;
         if (result == NOT_YET || result == NO_RECORD)
             return board_blockers(board, room, &room->promised, seen, &sweeping);
     }
@@ -187,11 +250,20 @@ static PyObject *py_place(PyObject *object, PyObject *insists) {
     return answer;
 }
 
-/* (body, meta, busy, asks) */
+/* The holding for arrays in its room. It needs `lendable`, since they may be kept. */
+static PyObject *py_lend(PyObject *object, PyObject *memory) {
+    Entry *self = (Entry *)object;
+    if (expect_role(self, FILLS, HOLDS) < 0 || !expect_type(memory, lendable_type)) return NULL;
+    Holding *holding =
+        holding_new((Lendable *)memory, self->start, self->nbytes, self->stream, NULL);
+    if (holding && self->units) REPLACE(self->holding, Py_NewRef(OBJECT(holding)));
+    return OBJECT(holding);
+}
+
+/* (body, meta, busy, asks). No array may be left of a holding, which must have been rejoined. */
 static PyObject *py_publish(Entry *self, PyObject *const *args, Py_ssize_t count) {
     Board *board = self->board;
-    if (!expect_arguments(count, 4) || expect_role(self, FILLS, FILLS) < 0 || rejoin(self) < 0)
-        return NULL;
+    if (!expect_arguments(count, 4) || expect_role(self, FILLS, FILLS) < 0) return NULL;
     const int marked = mark(self, args[2] == Py_True ? BUSY : MAYBE_IDLE);
     /* Other threads have run meanwhile. From here to the move, none does. */
     if (marked < 0 || expect_role(self, FILLS, FILLS) < 0 || board_check_owner(board, 0) < 0 ||
@@ -205,9 +277,10 @@ static PyObject *py_publish(Entry *self, PyObject *const *args, Py_ssize_t count
                  .asks = args[3] == Py_True};
     const int result = board_move(board, &move);
     if (result < 0) return NULL;
+    Py_CLEAR(self->holding);
     if (self->parent) self->parent->replied = 1;
     else atomic_fetch_add(&row_of(board)->put, 1);
-    if (result == UNWANTED) give_up(self, FILLS, marked, NULL);
+    if (result == UNWANTED) give_up(self, FILLS, marked);
     else self->role = move.asks ? ASKS : ENDED;
     Py_RETURN_NONE;
 }
@@ -221,7 +294,7 @@ static PyObject *failure_of(Entry *self, const Move *move) {
                       : check_head(&head, ITEM_HEADER_ROOM) < 0
                           ? NULL
                           : ASK(self->board, "failed", "y#", shared + 1, (Py_ssize_t)head.body);
-    if (self->role == ASKS) give_up(self, ASKS, 0, NULL);
+    if (self->role == ASKS) give_up(self, ASKS, 0);
     raise_made(error);
     return NULL;
 }
@@ -259,12 +332,27 @@ static PyObject *py_header(PyObject *object, PyObject *unused) {
             ? NULL
             : decode_body(&self->board->last, bytes, head.body, (uint64_t)self->units * UNIT);
     PyObject *meta = contents ? decode_meta(bytes + head.body, head.meta) : NULL;
+    self->unreadable = !meta;
     PyObject *both = meta ? PyTuple_Pack(2, contents, meta) : NULL;
     RELEASE(contents, meta);
     return both;
 }
 
-/* `why` is None, or the text of the exception that has ended it. */
+static int set_why(PyObject *self, PyObject *why, void *unused) {
+    if (why && why != Py_None && !expect_type(why, &PyBytes_Type)) return -1;
+    REPLACE(((Entry *)self)->why, why == Py_None ? NULL : Py_XNewRef(why));
+    return 0;
+}
+
+static int rejoin_unless_kept(Holding *holding) {
+    if (!holding || holding->tokens) return 0;
+    Py_INCREF(OBJECT(holding)); /* other threads run meanwhile */
+    const int result = holding_rejoin(holding);
+    Py_DECREF(OBJECT(holding));
+    return result;
+}
+
+/* `why` is None if its consumer has finished with it, and else says why not. */
 static PyObject *py_release(PyObject *object, PyObject *why) {
     Entry *self = (Entry *)object;
     if (self->role != HOLDS || !self->stream) Py_RETURN_NONE;
@@ -272,26 +360,26 @@ static PyObject *py_release(PyObject *object, PyObject *why) {
         board_check(self->board);
         return NULL;
     }
-    if (why != Py_None && !expect_type(why, &PyBytes_Type)) return NULL;
-    if (rejoin(self) < 0) return NULL;
+    if (set_why(object, why, NULL) < 0 || rejoin_unless_kept(self->holding) < 0) return NULL;
     if (self->role != HOLDS) Py_RETURN_NONE;
     self->role = ENDED; /* so that no other thread releases it while this one is in the driver */
-    const int marked = mark(self, MAYBE_IDLE);
+    const int marked = pass_to_a_keeper(self) ? 0 : mark(self, MAYBE_IDLE);
     if (marked < 0) {
         self->role = HOLDS;
         return NULL;
     }
-    if (give_up(self, HOLDS, marked, why == Py_None ? NULL : why) == BROKEN) {
+    if (give_up(self, HOLDS, marked) == BROKEN) {
         MALFORMED("a queue's records are damaged");
         return NULL;
     }
-    Py_RETURN_NONE;
+    return mark_unreached(self->board, self->stream) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 /* Gives up a request, or the room that was waited for or being filled. */
 static PyObject *py_cancel(PyObject *object, PyObject *unused) {
     Entry *self = (Entry *)object;
-    if (self->role != HOLDS && self->stream && self->board->born == forks) abandon(self);
+    if (self->role != HOLDS && self->role != KEEPS && self->stream && self->board->born == forks)
+        abandon(self);
     Py_RETURN_NONE;
 }
 
@@ -309,14 +397,9 @@ static PyObject *py_dropped(PyObject *self, void *unused) {
     return PyBool_FromLong(!((Entry *)self)->stream);
 }
 
-static int set_others(PyObject *self, PyObject *list, void *unused) {
-    if (!expect_type(list ? list : Py_None, &PyList_Type)) return -1;
-    REPLACE(((Entry *)self)->others, Py_NewRef(list));
-    return 0;
-}
-
 static PyMethodDef entry_methods[] = {
     {"place", py_place, METH_O, NULL},
+    {"lend", py_lend, METH_O, NULL},
     {"publish", FAST(py_publish), NULL},
     {"collect", py_collect, METH_O, NULL},
     {"header", py_header, METH_NOARGS, NULL},
@@ -330,7 +413,8 @@ static PyGetSetDef entry_properties[] = {
     {"holds", py_has_role, NULL, NULL, (void *)HOLDS},
     {"asks", py_has_role, NULL, NULL, (void *)ASKS},
     {"dropped", py_dropped, NULL, NULL, NULL},
-    {"others", NULL, set_others, NULL, NULL},
+    {"keeps", py_has_role, NULL, NULL, (void *)KEEPS},
+    {"why", NULL, set_why, NULL, NULL},
     {0},
 };
 
@@ -339,7 +423,11 @@ static PyMemberDef entry_members[] = {
     FIELD(Entry, start, T_ULONGLONG),
     FIELD(Entry, nbytes, T_ULONGLONG),
     FIELD(Entry, attempt, T_UINT),
+    FIELD(Entry, arena, T_UINT),
     FIELD(Entry, is_request, T_BOOL),
+    FIELD(Entry, lendable, T_BOOL),
+    FIELD(Entry, stuck, T_BOOL),
+    {"patience", T_DOUBLE, offsetof(Entry, patience), 0, NULL},
     {"delivered", T_BOOL, offsetof(Entry, delivered), 0, NULL},
     {"seen", T_BOOL, offsetof(Entry, seen), 0, NULL},
     {0},

@@ -1,4 +1,6 @@
 /* ItemMemory: the MessageMemory of a queue's items or replies, on which Python takes the steps. */
+#include "arrays/exchange.h"
+#include "arrays/layout.h"
 #include "arrays/message_memory.h"
 #include "sync/retirer.h"
 
@@ -7,7 +9,8 @@ typedef struct {
     PyObject_HEAD
     Tensors tensors;
     Stream *stream; /* borrowed from the tensors' route */
-    PyObject *retirer;
+    PyObject *retirer, *leaves, *exchange;
+    Place place;
 } Usual;
 
 extern PyTypeObject *usual_type;
@@ -20,17 +23,50 @@ static PyObject *usual_copy_to(Usual *self, PyObject *const *args, Py_ssize_t co
     Py_RETURN_NONE;
 }
 
+/* Whether the leaves still fill the copies exactly, which then get their present addresses. */
+static int aim_again(Tensors *tensors, PyObject *ptrs, PyObject *layouts) {
+    size_t count = 0;
+    for (Py_ssize_t i = 0; i < PyList_Size(ptrs); i++) {
+        PyObject *layout = PyList_GetItem(layouts, i);
+        uint64_t nbytes;
+        if (!as_u64(PyTuple_GetItem(layout, NBYTES_OF), &nbytes)) return 0;
+        if (!nbytes) continue;
+        if (count == tensors->count || nbytes != tensors->copies[count].nbytes ||
+            PyTuple_GetItem(layout, CONTIGUOUS) != Py_True ||
+            !as_u64(PyList_GetItem(ptrs, i), &tensors->copies[count++].src))
+            return 0;
+    }
+    return count == tensors->count;
+}
+
+/* For after a wait: `share_memory_` gives a storage new memory, and frees the old. */
+static PyObject *usual_read_again(PyObject *object, PyObject *unused) {
+    Usual *self = (Usual *)object;
+    if (!self->tensors.count) Py_RETURN_NONE;
+    PyObject *found = exchange_read_all(self->exchange, self->leaves, self->place);
+    if (!found) return NULL;
+    if (found != Py_None &&
+        aim_again(&self->tensors, PyTuple_GetItem(found, 0), PyTuple_GetItem(found, 1)))
+        REPLACE(self->tensors.keepers, Py_NewRef(PyTuple_GetItem(found, 2)));
+    else if (!PyErr_Occurred())
+        fail(PyExc_ValueError, "a tensor was resized or freed while the call waited for room");
+    Py_DECREF(found);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *usual_holds_the_caller(PyObject *self, void *unused) {
     return PyBool_FromLong(((Usual *)self)->stream->is_inline);
 }
 
 static void usual_dealloc(Usual *self) {
     tensors_clear(&self->tensors);
-    Py_DECREF(self->retirer);
+    RELEASE(self->retirer, self->leaves, self->exchange);
     free_instance(OBJECT(self));
 }
 
-static PyMethodDef usual_methods[] = {{"copy_to", FAST(usual_copy_to), NULL}, {0}};
+static PyMethodDef usual_methods[] = {{"copy_to", FAST(usual_copy_to), NULL},
+                                      {"read_again", usual_read_again, METH_NOARGS, NULL},
+                                      {0}};
 static PyGetSetDef usual_properties[] = {
     {"holds_the_caller", usual_holds_the_caller, NULL, NULL, NULL}, {0}};
 
@@ -59,6 +95,9 @@ static PyObject *py_read(MessageMemory *self, PyObject *const *args, Py_ssize_t 
     }
     made->tensors = tensors;
     made->stream = tensors.route->stream;
+    made->leaves = Py_NewRef(args[1]);
+    made->exchange = Py_NewRef(args[2]);
+    made->place = self->place;
     made->retirer = Py_NewRef(args[3]);
     return OBJECT(made);
 }
@@ -68,17 +107,6 @@ static PyObject *py_route(MessageMemory *self, PyObject *const *args, Py_ssize_t
     Route *route = expect_arguments(count, 2) ? memory_route(self, args[0], args[1]) : NULL;
     if (route && memory_track(self, route->stream) < 0) Py_CLEAR(route);
     return OBJECT(route);
-}
-
-/* (route, owner, start, layouts, offsets) gives None if Python is to make the arrays. */
-static PyObject *py_tensors(MessageMemory *self, PyObject *const *args, Py_ssize_t count) {
-    uint64_t start;
-    if (!expect_arguments(count, 5) || !expect_type(args[0], route_type) ||
-        !as_u64(args[2], &start))
-        return NULL;
-    const Route *route = (Route *)args[0];
-    if (!memory_makes_tensors(self, route)) Py_RETURN_NONE;
-    return memory_tensors(self, args[1], start, route->exchange, args[3], args[4]);
 }
 
 static int item_memory_init(MessageMemory *self, PyObject *args, PyObject *kwargs) {
@@ -94,7 +122,6 @@ static void item_memory_dealloc(MessageMemory *self) {
 static PyMethodDef item_memory_methods[] = {
     {"read_usual", FAST(py_read), NULL},
     {"route", FAST(py_route), NULL},
-    {"tensors", FAST(py_tensors), NULL},
     {0},
 };
 

@@ -39,6 +39,8 @@ static int sweep(Board *self) {
 }
 
 #define WIDE(index) ((uint64_t)words[(index) + 1] << 32 | words[index])
+#define USED_OF(arena)                                                                             \
+    ((uint64_t)words[OF_ARENA(arena, USED)] + words[OF_ARENA(arena + OVERFLOW, USED)])
 
 /* The ledger's counts, as they were at one moment. */
 PyObject *board_counts(PyObject *board, PyObject *unused) {
@@ -57,8 +59,9 @@ PyObject *board_counts(PyObject *board, PyObject *unused) {
                             {"lost", WIDE(LOST)},
                             {"unfinished", WIDE(UNFINISHED)},
                             {"redelivered", WIDE(REDELIVERED)},
-                            {"item_units", words[OF_ARENA(ITEMS, USED)]},
-                            {"reply_units", words[OF_ARENA(REPLIES, USED)]},
+                            {"unheard", WIDE(UNHEARD)},
+                            {"item_units", USED_OF(ITEMS)},
+                            {"reply_units", USED_OF(REPLIES)},
                             {0}};
     return named_tuple(&type, IN_EXT("Counts"), counts);
 }
@@ -75,6 +78,11 @@ static int append_record(PyObject *list, const Queue *queue, uint32_t item, uint
         {"holder", HOLDER(status)},
         {"settled", !MARKED(status) || atomic_load(&mark->reached) >= atomic_load(&mark->wanted)},
         {"asker", queue_peek(queue, OF(item, ASKER)) % MOST_WRITERS},
+        {"keeper", queue_peek(queue, OF(record, KEEPER)) % MOST_WRITERS},
+        {"producer", queue_peek(queue, OF(item, PRODUCER)) % MOST_WRITERS},
+        {"is_request", queue_peek(queue, OF(item, OUTCOME)) != NO_REQUEST},
+        {"attempt", queue_peek(queue, OF(item, ATTEMPT))},
+        {"counted", queue_peek(queue, OF(item, COUNTED)) != 0},
         {"units", queue_peek(queue, OF(record, UNITS))},
         {"age", queue_peek(queue, PUT) - queue_peek(queue, OF(item, NUMBER))},
         {0}};
@@ -159,6 +167,9 @@ static PyObject *py_queue_cells(PyObject *module, PyObject *args) {
                            {"room", (uintptr_t)&control->room},
                            {"invited", (uintptr_t)&control->invited},
                            {"accepted", (uintptr_t)&control->accepted},
+                           {"declined", (uintptr_t)&control->declined},
+                           {"reported", (uintptr_t)&control->reported},
+                           {"handed_over", (uintptr_t)&control->handed_over},
                            {"answers", (uintptr_t)&control->answers[member]},
                            {0}};
     return named_tuple(&type, IN_EXT("QueueCells"), cells);
@@ -168,6 +179,7 @@ static PyObject *py_queue_cells(PyObject *module, PyObject *args) {
 static PyObject *py_queue_bytes(PyObject *module, PyObject *max_items) {
     uint32_t items;
     if (!as_item_count(max_items, &items)) return NULL;
+    items = RECORDS_FOR(items);
     return Py_BuildValue("nn", queue_headers_at(items) + 2 * (size_t)items * ITEM_HEADER_BYTES,
                          2 * items * sizeof(Mark));
 }

@@ -20,6 +20,7 @@ from xipc.runtime.hints import AnyArray, Foreign, Tree
 
 _DEPTH = 8  # of the ring, and of the queues
 _SEND, _PUT, _EXPORT, _QUEUE = "tx.send", "q.put", "dev.export", "torch.multiprocessing.Queue"
+_READ = "q.put, for copy=False"
 
 
 def _shapes(number: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -58,6 +59,7 @@ def _producer(queue: Foreign, side: Side) -> dict[str, Turn]:
     return {
         _SEND: partial(turn, partial(tx.send, timeout=PATIENCE)),
         _PUT: partial(turn, partial(q.put, timeout=PATIENCE)),
+        _READ: partial(turn, partial(q.put, timeout=PATIENCE)),
         _EXPORT: partial(turn, export),
         _QUEUE: partial(turn, partial(queue.put, timeout=PATIENCE)),
     }
@@ -65,14 +67,14 @@ def _producer(queue: Foreign, side: Side) -> dict[str, Turn]:
 
 def _consumer(queue: Foreign, side: Side) -> dict[str, Turn]:
     rx, numbers = side.receiver("items"), itertools.count(1)
-    q = side.dev.queue("queued")
+    default, reader = side.dev.queue("queued"), side.dev.queue("queued", copy=False)
 
     def from_the_channel(rounds: int) -> Iterator[Tree]:
         for _ in range(rounds):
             with rx.recv("torch", PATIENCE) as message:
                 yield message.data
 
-    def got(rounds: int) -> Iterator[Tree]:
+    def got(q: xipc.Queue, rounds: int) -> Iterator[Tree]:
         for _ in range(rounds):
             with q.get("torch", PATIENCE) as item:
                 yield item.data
@@ -92,7 +94,8 @@ def _consumer(queue: Foreign, side: Side) -> dict[str, Turn]:
 
     return {
         _SEND: partial(turn, from_the_channel),
-        _PUT: partial(turn, got),
+        _PUT: partial(turn, partial(got, default)),
+        _READ: partial(turn, partial(got, reader)),
         _EXPORT: partial(turn, imported),
         _QUEUE: partial(turn, from_the_queue),
     }
@@ -107,4 +110,6 @@ def fresh(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     for method, how in ways.items():
         work = f"A dict of two new tensors, {how}"
         yield summarise(work, "xipc", samples[method])
+        if method == _PUT:
+            yield summarise(work, "xipc, with copy=False", samples[_READ])
         yield summarise(work, _QUEUE, samples[_QUEUE])

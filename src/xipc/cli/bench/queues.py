@@ -16,7 +16,8 @@ from xipc.cli.partner import PATIENCE, check, orders, partner, receive
 from xipc.runtime.hints import AnyArray, Foreign
 
 _TORCH = "torch.multiprocessing.Queue"
-_IN_PLACE, _COPIED = "xipc", "xipc, with the reply copied in"
+_DEFAULT, _READING = "xipc", "xipc, with copy=False"
+_COPIED = "xipc, with copy=False and the reply copied in"
 _ASKED, _ANSWERED = (3, 224, 224), (1000,)
 _DEPTH = 32
 
@@ -45,13 +46,13 @@ def _requester(there: Foreign, back: Foreign, side: Side) -> dict[str, Turn]:
             times.append(time.perf_counter() - start)
         return Outcome(times, right)
 
-    calls = {_IN_PLACE: by_xipc, _COPIED: by_xipc, _TORCH: by_torch}
+    calls = {_DEFAULT: by_xipc, _READING: by_xipc, _COPIED: by_xipc, _TORCH: by_torch}
     return {method: partial(turn, call) for method, call in calls.items()}
 
 
 def _worker(there: Foreign, back: Foreign, side: Side) -> dict[str, Turn]:
     receive(side.pipe)
-    q = side.dev.queue("requests")
+    default, reader = side.dev.queue("requests"), side.dev.queue("requests", copy=False)
     logits, kept = side.torch.empty(_ANSWERED, device=side.place), [None]
 
     def answer(pixels: AnyArray, number: int, out: AnyArray, filled: bool) -> bool:
@@ -59,7 +60,7 @@ def _worker(there: Foreign, back: Foreign, side: Side) -> dict[str, Turn]:
             out.fill_(-number)
         return _is(pixels, _ASKED, number, filled)
 
-    def in_place(filled: bool) -> bool:
+    def in_place(q: xipc.Queue, filled: bool) -> bool:
         with (
             q.get("torch", PATIENCE) as item,
             item.reserve_reply(_ANSWERED, "float32", item.meta, "torch") as out,
@@ -67,7 +68,7 @@ def _worker(there: Foreign, back: Foreign, side: Side) -> dict[str, Turn]:
             return answer(item.data, item.meta, out, filled)
 
     def copied(filled: bool) -> bool:
-        with q.get("torch", PATIENCE) as item:
+        with reader.get("torch", PATIENCE) as item:
             right = answer(item.data, item.meta, logits, filled)
             item.reply(logits, item.meta)
         return right
@@ -82,7 +83,12 @@ def _worker(there: Foreign, back: Foreign, side: Side) -> dict[str, Turn]:
         verdicts = [serve(filled) for _ in range(rounds)]
         return Outcome([], all(verdicts))
 
-    ways = {_IN_PLACE: in_place, _COPIED: copied, _TORCH: by_torch}
+    ways: dict[str, Callable[[bool], bool]] = {
+        _DEFAULT: partial(in_place, default),
+        _READING: partial(in_place, reader),
+        _COPIED: copied,
+        _TORCH: by_torch,
+    }
     return {method: partial(turn, serve) for method, serve in ways.items()}
 
 
@@ -100,7 +106,7 @@ def request(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
 
 def _member(pipe: Connection, dev: xipc.Device, queue: Foreign, produces: bool) -> None:
     """A producer fills each item with a kernel, and a consumer adds it up with one."""
-    with dev.queue("pool") as q:
+    with dev.queue("pool") as q, dev.queue("pool", copy=False) as reader:
         torch, place = torch_and_place(dev)
         total = torch.zeros(_ASKED, dtype=torch.int32, device=place)
         pipe.send("ready")
@@ -112,7 +118,7 @@ def _member(pipe: Connection, dev: xipc.Device, queue: Foreign, produces: bool) 
                 elif method == _TORCH:
                     total += (pixels := queue.get(timeout=PATIENCE))  # kept, so it stays mapped
                 else:
-                    with q.get("torch", PATIENCE) as item:
+                    with (reader if method == _READING else q).get("torch", PATIENCE) as item:
                         total += item.data
             pipe.send((int(total.min()), int(total.max())))
             total.zero_()
@@ -123,7 +129,7 @@ def pool(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     producers, consumers = (1, 1) if quick else (4, 2)
     each, repeats = (4, 1) if quick else (50 if is_small(dev, quick) else 500, 3)
     queue = multiprocessing.get_context("spawn").Queue(_DEPTH)
-    samples: dict[str, list[float]] = {"xipc": [], _TORCH: []}
+    samples: dict[str, list[float]] = {_DEFAULT: [], _READING: [], _TORCH: []}
     counts = [each] * producers + [each * producers // consumers] * consumers
     with (
         dev.queue("pool", create=True, nbytes=_DEPTH * MIB, max_items=_DEPTH),

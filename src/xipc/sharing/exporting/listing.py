@@ -62,7 +62,7 @@ def _listed(exports: Registry) -> list[tuple[Export, list[Block], list[messages.
         blocks = [offered.block for offered in offer.regions.values()]
         if export.snapshot_of in publishers and not export.revoked:
             publishers[export.snapshot_of] += blocks
-        elif export.what != "replies":
+        elif export.what != "arena":
             rows.append((export, blocks, holders))
             if export.what == "publisher":
                 publishers[export.name] = blocks

@@ -49,7 +49,7 @@ _OPENED_WITH = {
     "channel": "receiver",
     "publisher": "subscriber",
     "queue": "queue",
-    "replies": "queue",
+    "arena": "queue",
 }
 
 

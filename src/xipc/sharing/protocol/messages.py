@@ -19,8 +19,8 @@ Token: TypeAlias = Annotated[bytes, Meta(min_length=ext.SECRET_BYTES, max_length
 SocketName: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 Skeleton: TypeAlias = Any
 """A tree as plain data, with its leaves numbered; see tree.py. `tree.rebuild` checks a peer's."""
-What: TypeAlias = Literal["export", "channel", "publisher", "queue", "replies"]
-"""What a name or handle stands for. A queue's arena for "replies" has a handle of its own."""
+What: TypeAlias = Literal["export", "channel", "publisher", "queue", "arena"]
+"""What a name or handle stands for. Each "arena" of a queue has a handle of its own."""
 
 
 class _Row(Struct, array_like=True, forbid_unknown_fields=True, gc=False):

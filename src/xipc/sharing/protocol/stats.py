@@ -36,7 +36,7 @@ class Stats:
     held: int = 0
     done: int = 0
     failed: int = 0
-    """Ended by an exception or dropped unreleased; or a request that got no reply."""
+    """Requests that their worker ended with no reply."""
     cancelled: int = 0
     redelivered: int = 0
     lost: int = 0

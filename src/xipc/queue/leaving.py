@@ -1,0 +1,124 @@
+"""How a member leaves a queue: by `close`, by dropping its Queue, or by exiting."""
+
+import sys
+import weakref
+from contextlib import suppress
+
+from xipc._native import ext
+from xipc.backend.errors import InvalidHandleError, WaitTimeoutError, XipcError
+from xipc.queue import losses
+from xipc.queue.board import Board
+from xipc.queue.pages import OWNER
+from xipc.runtime import exiting
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.reaper import GRACE, IDLE, Job
+
+PATIENCE = 60.0
+"""Seconds without progress, after which a process that is leaving gives up with an error."""
+_CLOSED = b"the worker closed the queue without a reply"
+_EXITED = b"the worker exited"
+
+
+class Membership:
+    """It lasts while the board does, and keeps that until the streams have written what was put."""
+
+    def __init__(self, board: Board, queue: object) -> None:
+        board.membership, self._board = self, weakref.ref(board)
+        self._has_answered = False
+        self._after_use = board.context.reaper.when_dropped(queue, _linger(board))
+        exiting.call_before_exit(self)
+
+    def leave(self, board: Board, why: bytes | None) -> None:
+        """Give back this member's items, and cancel its requests. `why` is an exception's text.
+
+        An entry that another thread is filling stays with that thread, until its next step fails.
+        """
+        board.closed = True
+        board.wake_all()
+        try:
+            with suppress(InvalidHandleError):  # damage is no reason to stay
+                self._leave(board, why)
+        finally:
+            board.control.note_leaving(board.number)
+            board.context.reaper.start(self._after_use)
+        if why is None:
+            self._answer(board)
+
+    def prepare_for_exit(self) -> None:
+        """What it still holds is left to the owner, which redelivers requests too."""
+        if (board := self._board()) is None:
+            return
+        try:
+            with suppress(InvalidHandleError):
+                self._prepare_for_exit(board)
+        finally:
+            board.control.note_leaving(board.number)
+        if not exiting.ends_by_an_exception():
+            self._answer(board)
+
+    def _leave(self, board: Board, why: bytes | None) -> None:
+        for entry in board.entries():
+            if entry.asks:
+                entry.cancel()
+            with suppress(InvalidHandleError):
+                entry.release(why or _CLOSED)
+        if why is None and sys.exception() is None:
+            losses.decline_the_rest(board)
+        self._finish_writing(board, patiently=why is None)
+
+    def _prepare_for_exit(self, board: Board) -> None:
+        if not self._has_answered:
+            self._finish_writing(board, patiently=not exiting.ends_by_an_exception())
+        with suppress(XipcError):  # so that only items that are really held are redelivered
+            Deadline(GRACE).poll(lambda: not any(each.dropped for each in board.entries()), "")
+        if board.control.handed_over.value():
+            for entry in board.entries():
+                entry.release(_EXITED)
+
+    def _finish_writing(self, board: Board, patiently: bool) -> None:
+        """Wait for this member's streams to write what it put: exit would kill them."""
+        try:
+            while left := _unwritten(board):
+                Deadline(PATIENCE if patiently else GRACE).poll(
+                    lambda: _unwritten(board) != left,
+                    f"this process's stream to write {left} more item(s) of the queue "
+                    f"{board.name!r}, which are lost if it exits first",
+                )
+        except WaitTimeoutError:
+            if patiently:
+                self._has_answered = True
+                raise
+
+    def _answer(self, board: Board) -> None:
+        if board.number != OWNER and not self._has_answered:
+            self._has_answered = True
+            with suppress(InvalidHandleError):
+                losses.answer_as_a_member(board)
+
+
+def _unwritten(board: Board) -> int:
+    """An item with an `attempt` is one that was given back, and is whole."""
+    if board.has_failed():
+        return 0
+    return sum(
+        record.state == ext.State.READY
+        and not record.settled
+        and bool(record.is_reply or not record.attempt)
+        for record in board.records()
+        if record.holder == board.number
+    )
+
+
+def _linger(board: Board) -> Job:
+    """After the Queue has gone, and its items too, arrays that are kept make nobody a member."""
+    with suppress(InvalidHandleError):
+        while _unwritten(board):
+            yield IDLE / 4
+    ref, number = weakref.ref(board), board.number
+    del board
+    while number != OWNER and (left := ref()) and not left.closed:
+        if all(entry.keeps for entry in left.entries()):
+            left.control.note_leaving(number)
+            return
+        del left
+        yield IDLE / 4

@@ -80,6 +80,15 @@ def test_a_loops_variable_and_a_list_take_no_snapshot(dev, framework):
     assert array.tolist() == kept["history"][0].tolist() == [1] * SIZE
 
 
+def test_a_tensor_is_moved_in_inference_mode(dev):
+    import torch
+
+    job = Job(dev)
+    with torch.inference_mode(), job.sub.latest("torch", WAIT) as snapshot:
+        w = snapshot.weights["a"]
+    assert (job.copies_after_the_next(), w.is_inference(), w.sum()) == (1, True, SIZE)
+
+
 def test_a_name_at_the_top_of_a_program_takes_no_snapshot(dev):
     names = {"job": Job(dev)}
     exec("with job.sub.latest('torch') as s:\n    w = s.weights['a']", names)

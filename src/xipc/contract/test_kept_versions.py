@@ -89,6 +89,25 @@ def test_bound_names_take_no_more_snapshots(dev: Device, peer: Peer, snapshots: 
         snapshot.weights  # noqa: B018
 
 
+def load_on_a_busy_stream(dev: Device, sub: xipc.Subscriber) -> tuple[Any, ...]:
+    landed = dev.alloc(SIZE)
+    assert sub.poll(WAIT)
+    stream, gate = held_stream(dev)
+    with sub.latest(timeout=WAIT, stream=stream) as snapshot:
+        array = snapshot.weights["a"]
+        dev.copy(landed, array, stream)
+    return array, landed, stream, gate
+
+
+def test_a_blocks_end_does_not_wait_for_its_stream(dev: Device, peer: Peer) -> None:
+    pub, sub = dev.publisher("w", 1), peer.dev.subscriber("w")
+    publish(dev, pub, 1)
+    array, landed, stream, gate = peer.run(load_on_a_busy_stream, peer.dev, sub)
+    gate.set(1)
+    publish(dev, pub, 2)
+    assert (peer.run(numbers_in, peer.dev, [array]), set(landed.read(stream=stream))) == ([1], {1})
+
+
 def test_a_select_that_keeps_nothing_takes_no_more_snapshots(dev: Device, peer: Peer) -> None:
     pub, sub, used = peer.dev.publisher("w", 1), dev.subscriber("w"), set()
     for number in range(3):

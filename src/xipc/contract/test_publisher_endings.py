@@ -21,8 +21,9 @@ def lasts(dev: Device) -> None:
 
 
 def be_impatient(patience: float | None) -> None:
-    """Exit gives any signal's writes a second, which would hide a publisher that does not wait."""
+    """Shorten the waits that would hide a publisher which does not wait for its stream."""
     timeline._EXIT_PATIENCE = 0
+    vars(versions)["GRACE"] = 2 * MOMENT
     if patience is not None:
         versions.PATIENCE = patience
 
@@ -55,7 +56,7 @@ class Job:
 @pytest.mark.parametrize("how", ["close", "exit"])
 def test_an_end_waits_for_the_last_version(dev: Device, peer: Peer, how: str) -> None:
     job = Job(dev, peer)
-    threading.Timer(3 * MOMENT, job.gate.set, [1]).start()
+    threading.Timer(4 * MOMENT, job.gate.set, [1]).start()
     if how == "close":
         job.pub.close()
     assert peer.exit() == 0

@@ -8,10 +8,10 @@ since a traceback would keep them, and with them an fd.
 import math
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from xipc._native import ext
 from xipc.backend.errors import os_error
@@ -22,6 +22,9 @@ from xipc.runtime.reaper import Job, the_reaper
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
+
+_T = TypeVar("_T")
+_GLANCE = 0.5  # a peer that is stopped in the middle of a step wakes nobody
 
 Blocker: TypeAlias = tuple[ext.Cell, int, int]
 """What a wait is for: a cell, a value, and which number is to reach that value.
@@ -190,6 +193,20 @@ async def sleep_for_any(blockers: list[Blocker], seconds: float) -> None:
         await sleep_on(bell, Deadline(seconds), partial(_any_rang, watches))
     finally:
         del bell, watches
+
+
+async def until_async(
+    step: Callable[[], _T | list[Blocker]],
+    deadline: Deadline,
+    awaited: Callable[[], str],
+    sleep: Callable[[list[Blocker], float], Awaitable[None]] = sleep_for_any,
+) -> _T:
+    """Take a step until it gives its result; see service/waiting.py. A Doorbell has a `sleep`."""
+    while isinstance(got := step(), list):
+        if not (left := deadline.left(_GLANCE)):
+            raise deadline.error(awaited())
+        await sleep(got, left)
+    return got
 
 
 def _any_rang(watches: tuple[ext.Watch, ...]) -> bool:

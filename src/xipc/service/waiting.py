@@ -4,7 +4,7 @@ A step never waits. It returns its result, or a list of blockers: see _native/sy
 """
 
 import select
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
 
 from xipc._native import ext
@@ -13,24 +13,7 @@ from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.waking import Bell, Blocker
 
-_T = TypeVar("_T")
-_GLANCE = 0.5  # a peer that is stopped in the middle of a step wakes nobody
-
-until = ext.until
-
-
-async def until_async(
-    step: Callable[[], _T | list[Blocker]],
-    deadline: Deadline,
-    awaited: Callable[[], str],
-    sleep: Callable[[list[Blocker], float], Awaitable[None]] = waking.sleep_for_any,
-) -> _T:
-    """`sleep` may be a `Doorbell`'s."""
-    while isinstance(got := step(), list):
-        if not (left := deadline.left(_GLANCE)):
-            raise deadline.error(awaited())
-        await sleep(got, left)
-    return got
+until, until_async = ext.until, waking.until_async
 
 
 class Doorbell:

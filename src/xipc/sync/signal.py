@@ -1,5 +1,6 @@
 """A counter that hosts and streams in any process can raise and wait for."""
 
+from xipc._native import ext
 from xipc.runtime import waking
 from xipc.runtime.arguments import integer
 from xipc.runtime.deadline import Deadline
@@ -103,11 +104,11 @@ class Signal(Shareable):
         value, deadline = integer("value", value, VALUE_LIMIT), Deadline(timeout)
         cell = self._checked().timeline.cell
 
-        def blocker() -> waking.Blocker | None:
+        def step() -> bool | list[waking.Blocker]:
             reached = self._checked().timeline.reached(value, deadline)
-            return None if reached else (cell, value, False)
+            return reached or [(cell, value, ext.STREAM_WORD)]
 
-        await waking.until_unblocked(blocker, cell, deadline, f"a signal to reach {value}")
+        await waking.until_async(step, deadline, lambda: f"a signal to reach {value}")
 
     def wait_on(self, stream: object, value: int) -> None:
         """Hold back a stream's later work until the signal has reached a value.

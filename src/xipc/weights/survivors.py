@@ -38,6 +38,8 @@ _CONTAINERS = frozenset({list, tuple, dict, deque})
 _OURS = f"{Path(__file__).parent}/", contextlib.__file__
 _NEAREST, _DEEPEST, _MOST_LOOKED_AT = 3, 3, 100_000
 _COPY_TIME = 1.0
+_OBSTACLES = XipcError, AttributeError, RuntimeError, TypeError, ValueError
+"""No memory, a busy device, or a framework that refuses. The arrays then keep their snapshot."""
 
 
 def move(arrays: list[AnyArray], lent: Mapped, maker: Framework | None) -> None:
@@ -50,7 +52,7 @@ def move(arrays: list[AnyArray], lent: Mapped, maker: Framework | None) -> None:
         return
     if not _only_variables({id(arrays[n]): counts[n] for n in kept}):
         return
-    with contextlib.suppress(XipcError, RuntimeError, TypeError, ValueError):  # they stay, then
+    with contextlib.suppress(*_OBSTACLES):
         if not all(_is_as_made(arrays[n], lent, n) for n in kept):
             return
         copies = _copies(lent, kept, on_the_cpu=exchange is _exchange_ndarray)

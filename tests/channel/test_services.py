@@ -62,6 +62,6 @@ def test_an_object_that_is_closed_and_kept_does_not_keep_its_service(dev, what):
 def test_a_device_ends_its_channels_before_a_publisher_waits_for_its_subscribers(dev):
     pub, _senders = dev.publisher("weights"), [dev.sender(f"c{n}", 8) for n in range(30)]
     still_open = []
-    pub._versions._without_the_last = lambda: still_open.append(len(dev._services))
+    pub._versions._deliver_the_last = lambda cleanly: still_open.append(len(dev._services))
     dev.close()
     assert still_open == [0]

@@ -40,7 +40,7 @@ from xipc.runtime.lifetime import StreamRef
 from xipc.sharing.importing import warm
 from xipc.sharing.protocol import names
 from xipc.sharing.protocol import tree as trees
-from xipc.weights import pages, versions
+from xipc.weights import delivery, pages
 
 SECONDS, MOST_KIB = 10, 300 << 10
 """For each case, and for the process's peak memory over all of them."""
@@ -422,7 +422,7 @@ def test_a_subscriber_survives_any_catalog(subject):
 
 def publish_to_a_damaged_subscriber(dev, in_its_row, in_the_cell):
     """Another subscriber keeps version 1, which must come to no harm."""
-    with mock.patch.object(versions, "GRACE", 0.01), dev.publisher("weights", 1) as pub:
+    with mock.patch.object(delivery, "GRACE", 0.01), dev.publisher("weights", 1) as pub:
         pub.publish({"a": filled(dev, b"one")})
         with dev.subscriber("weights") as sub, dev.subscriber("weights") as honest:
             with honest.latest(timeout=5) as snapshot:

@@ -11,7 +11,7 @@ from xipc import Device
 from xipc.contract.peer import DEADLINE, WAIT, Peer
 from xipc.contract.probes import MOMENT, filled, held_stream, hold
 from xipc.sync import timeline
-from xipc.weights import versions
+from xipc.weights import delivery
 
 
 @pytest.fixture
@@ -23,9 +23,9 @@ def lasts(dev: Device) -> None:
 def be_impatient(patience: float | None) -> None:
     """Shorten the waits that would hide a publisher which does not wait for its stream."""
     timeline._EXIT_PATIENCE = 0
-    vars(versions)["GRACE"] = 2 * MOMENT
+    vars(delivery)["GRACE"] = 2 * MOMENT
     if patience is not None:
-        versions.PATIENCE = patience
+        delivery.PATIENCE = patience
 
 
 def publish_behind(dev: Device, pub: xipc.Publisher, gate: xipc.Signal) -> None:
@@ -106,7 +106,7 @@ def test_a_program_that_has_failed_does_not_wait(dev: Device, peer: Peer) -> Non
 def test_a_subscriber_that_cannot_get_the_last_version_is_named(
     dev: Device, peer: Peer, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(versions, "GRACE", MOMENT)
+    monkeypatch.setattr(delivery, "GRACE", MOMENT)
     pub, sub = dev.publisher("w"), peer.dev.subscriber("w")
     who = rf"subscriber 1 .process {peer.process.pid}\b.* to map the last version"
     with peer.stopped():

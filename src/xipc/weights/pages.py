@@ -21,6 +21,7 @@ import msgspec
 from xipc._native import ext
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout
+from xipc.runtime.waking import Blocker
 from xipc.service.joining import TicketWelcome
 from xipc.service.words import HostWords
 from xipc.sharing.protocol import messages
@@ -83,11 +84,15 @@ class Control(HostWords):
     def __init__(self, buffer: Buffer, snapshots: int) -> None:
         super().__init__(buffer, control_bytes(snapshots))
         self.snapshots = range(snapshots)
-        self.changes = ext.Cell(self._storage, self.address + CHANGES_AT)
+        self._changes = ext.Cell(self._storage, self.address + CHANGES_AT)
         """It wakes the publisher when a subscriber has released or mapped a snapshot, or left."""
 
+    def next_change(self) -> Blocker:
+        """Ask before you look at the rows."""
+        return self._changes, self._changes.value() + 1, ext.HOST_WORD
+
     def note_change(self) -> None:
-        self.changes.raise_to(self.changes.ticket())
+        self._changes.raise_to(self._changes.ticket())
 
     def version(self, snapshot: int) -> int:
         return self.load(1 + snapshot)

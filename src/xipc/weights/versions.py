@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from xipc._native import ext
@@ -15,7 +14,6 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import call_before_exit, ends_by_an_exception
 from xipc.runtime.interrupts import despite_ctrl_c
 from xipc.runtime.lifetime import StreamRef
-from xipc.runtime.reaper import GRACE
 from xipc.runtime.waking import Blocker
 from xipc.runtime.weak import note_weakly, still_alive
 from xipc.service.members import READY, TicketHolder, lags
@@ -30,10 +28,8 @@ from xipc.sync.counter import Counter
 from xipc.sync.signal import Signal
 from xipc.sync.timeline import Timeline
 from xipc.weights import pages
+from xipc.weights.delivery import Delivery
 from xipc.weights.snapshot import SnapshotMemory
-
-PATIENCE = 60.0
-"""Seconds that a close waits for its stream to finish one more version."""
 
 
 class Subscription(TicketHolder):
@@ -164,8 +160,8 @@ class Versions(Service[Subscription]):
         return f"{'; '.join(keepers)}. {pages.ADVICE}" if keepers else ""
 
     def prepare_for_exit(self) -> None:
-        if not (self.ended or ends_by_an_exception()):
-            self._deliver_the_last(PATIENCE)
+        if not self.ended:
+            self._deliver_the_last(cleanly=True)
 
     def is_needed(self, waited: float) -> bool:
         return bool(self.subscribers())
@@ -205,9 +201,8 @@ class Versions(Service[Subscription]):
         return bool(version) and any(m.row.load(word) == version for m in self.members)
 
     def _blockers(self) -> list[Blocker]:
-        """A release raises `changes`, and may leave a ticket for the reader's stream to reach."""
-        changes, filled = self._control.changes, self.filled.cell
-        changed: Blocker = changes, changes.value() + 1, ext.HOST_WORD
+        """A release is a change, and may leave a ticket for the reader's stream to reach."""
+        changed, filled = self._control.next_change(), self.filled.cell
         streams = [(m.cell, m.cell.value()) for m in self.members if m.present]
         streams.append((filled, filled.value()))
         busy = [(cell, at + 1, ext.STREAM_WORD) for cell, at in streams if cell.promised() > at]
@@ -267,11 +262,8 @@ class Versions(Service[Subscription]):
         try:
             self.site.revoke(self.handle)
             self._control.note_change()
-            if self.may_wait and cleanly and not ends_by_an_exception():
-                self._deliver_the_last(PATIENCE)
-            elif self.may_wait and not ends_by_an_exception():
-                with suppress(WaitTimeoutError):
-                    self._deliver_the_last(GRACE)
+            if self.may_wait:
+                self._deliver_the_last(cleanly)
         finally:
             cell = self.filled.cell
             self._control.store(0, cleanly and (cell.value() >= cell.promised() or self.replaced))
@@ -281,34 +273,13 @@ class Versions(Service[Subscription]):
             for snapshot in snapshots:
                 self.site.revoke(snapshot.handle)
 
-    def _deliver_the_last(self, patience: float) -> None:
-        """Wait until the last version is whole, and every subscriber can take it without us."""
-        cell, changes = self.filled.cell, self._control.changes
-
-        def fills(version: int) -> bool | list[Blocker]:
-            gone = changes, changes.value() + 1, ext.HOST_WORD
-            done = cell.value() >= version or not self.subscribers()
-            return done or [(cell, version, ext.STREAM_WORD), gone]
-
-        def is_mapped() -> bool | list[Blocker]:
-            mapped = changes, changes.value() + 1, ext.HOST_WORD
-            return not self._without_the_last() or [mapped]
-
-        def lost(whom: str) -> str:
-            return f"{whom}; version {cell.promised()} of the publisher {self.name!r} is lost"
-
-        def laggards() -> str:
-            who = " and ".join(member.title for member in self._without_the_last())
-            return f"{lost(f'{who} to map the last version')} there"
-
-        while (filled := cell.value()) < cell.promised() and self.subscribers():
-            awaited = partial(lost, "this process's stream to finish a version")
-            until(partial(fills, filled + 1), patience, awaited)
-        until(is_mapped, GRACE, laggards)
-
-    def _without_the_last(self) -> list[Subscription]:
-        version, number = self._control.newest(self.filled.cell.value())
-        if not (version and (snapshots := self.snapshots)):
-            return []
-        word, needed = pages.mapped_word(number), snapshots[number].exported_for
-        return [member for member in self.subscribers() if member.row.load(word) < needed]
+    def _deliver_the_last(self, cleanly: bool) -> None:
+        """An end that is a failure already waits only briefly, and raises nothing more."""
+        if ends_by_an_exception():
+            return
+        cell, control = self.filled.cell, self._control
+        try:
+            Delivery(self.name, cell, control, self.snapshots, self.subscribers).wait(cleanly)
+        except WaitTimeoutError:
+            if cleanly:
+                raise

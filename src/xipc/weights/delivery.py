@@ -1,0 +1,59 @@
+"""A publisher's last wait: until its subscribers can take its last version without it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from xipc._native import ext
+from xipc.runtime.reaper import GRACE
+from xipc.runtime.waking import Blocker
+from xipc.service.members import TicketHolder
+from xipc.service.waiting import until
+from xipc.weights import pages
+from xipc.weights.snapshot import SnapshotMemory
+
+PATIENCE = 60.0
+"""Seconds that a clean end waits for the stream to finish one more version."""
+
+
+class Delivery:
+    def __init__(
+        self,
+        name: str,
+        filled: ext.Cell,
+        control: pages.Control,
+        snapshots: Sequence[SnapshotMemory],
+        subscribers: Callable[[], Sequence[TicketHolder]],
+    ) -> None:
+        self._filled, self._control = filled, control
+        self._snapshots, self._subscribers = snapshots, subscribers
+        self._last = filled.promised()
+        self._lost = f"version {self._last} of the publisher {name!r} is lost"
+
+    def wait(self, cleanly: bool) -> None:
+        """Raises `WaitTimeoutError` if a subscriber will not get the last version."""
+        patience = PATIENCE if cleanly else GRACE
+        while (filled := self._filled.value()) < self._last and self._subscribers():
+            until(partial(self._filled_up_to, filled + 1), patience, self._the_stream)
+        until(self._mapped, GRACE, self._the_subscribers)
+
+    def _filled_up_to(self, version: int) -> bool | list[Blocker]:
+        blockers = [(self._filled, version, ext.STREAM_WORD), self._control.next_change()]
+        return self._filled.value() >= version or not self._subscribers() or blockers
+
+    def _mapped(self) -> bool | list[Blocker]:
+        blockers = [self._control.next_change()]
+        return not self._without_the_last() or blockers
+
+    def _without_the_last(self) -> list[TicketHolder]:
+        version, number = self._control.newest(self._filled.value())
+        if not version:
+            return []
+        word, needed = pages.mapped_word(number), self._snapshots[number].exported_for
+        return [member for member in self._subscribers() if member.row.load(word) < needed]
+
+    def _the_stream(self) -> str:
+        return f"this process's stream to finish a version; {self._lost}"
+
+    def _the_subscribers(self) -> str:
+        who = " and ".join(member.title for member in self._without_the_last())
+        return f"{who} to map the last version; {self._lost} there"

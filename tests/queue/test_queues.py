@@ -438,8 +438,7 @@ def interrupt_every_step(dev, name):
         }
         place, error = at_step(step, ctrl_c, calls[name], ("xipc",))
         raised = place and "__del__" not in place  # which swallows it
-        if not (name == "loop" and got):  # and so does the end of a loop
-            assert isinstance(error, KeyboardInterrupt) if raised else error is None, (place, error)
+        assert isinstance(error, KeyboardInterrupt) if raised else error is None, (place, error)
         if name == "loop" and not got:
             assert q.poll(WAIT), f"Ctrl-C lost an item, at {place}"
         if name == "get" and not got:

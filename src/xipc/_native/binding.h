@@ -74,6 +74,10 @@ void release_all(void **objects, size_t count); /* Py_XDECREF for each */
 /* For a fast path that has failed. Python's general path will meet the same error and word it, so
  * this clears it and gives None. It gives NULL for KeyboardInterrupt and the like. */
 PyObject *none_unless_interrupted(void);
+/* For a finaliser whose call of Python has failed. Ctrl-C is raised again, just afterwards. */
+void report_in_finaliser(void);
+/* Given what a finaliser has fetched: that exception, or else a GeneratorExit. */
+PyObject *cause_of_dropping(PyObject **type, PyObject **error, PyObject **traceback);
 int as_address(PyObject *object, void *out); /* an "O&" converter */
 int as_u64(PyObject *object, void *out);     /* another; both give 0 on failure */
 int expect_arguments(Py_ssize_t given, Py_ssize_t count);

@@ -2,8 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import pytest
@@ -58,6 +59,45 @@ def in_a_batchs_loop(q: xipc.Queue, work: Callable[[], object]) -> None:
         work()
 
 
+def through_a_generator(q: xipc.Queue, work: Callable[[], object]) -> None:
+    """As with `tqdm(q)`."""
+    for _ in (item for item in (item for item in q.items(timeout=WAIT))):
+        work()
+        break
+
+
+def through_a_generator_and_a_with(q: xipc.Queue, work: Callable[[], object]) -> None:
+    def arrays() -> Iterator[object]:
+        with q.get(timeout=WAIT) as item:
+            yield item.data
+
+    for _ in arrays():
+        with suppress(ValueError):
+            work()
+        return
+
+
+def between_generators(q: xipc.Queue, work: Callable[[], object]) -> None:
+    def results() -> Iterator[object]:
+        for _ in (item for item in q.items(timeout=WAIT)):
+            yield work()
+
+    next(results())
+
+
+def in_a_comprehension(q: xipc.Queue, work: Callable[[], object]) -> None:
+    [work() for _ in islice(q.items(timeout=WAIT), 1)]
+
+
+def by_a_bare_name(q: xipc.Queue, work: Callable[[], object]) -> None:
+    item = q.get(timeout=WAIT)
+    assert item.data is not None
+    work()
+
+
+HIDDEN = [through_a_generator, through_a_generator_and_a_with, between_generators]
+HIDDEN += [in_a_comprehension, by_a_bare_name]
+"""In these, Python keeps the exception from the item."""
 WAYS = [in_a_with, in_a_loop, in_an_async_loop, in_a_batch, in_a_batchs_loop]
 
 
@@ -70,14 +110,18 @@ def press_ctrl_c() -> None:
 
 
 @pytest.mark.asan
-@pytest.mark.parametrize("consume", WAYS)
+@pytest.mark.parametrize("consume", WAYS + HIDDEN)
 def test_an_item_comes_again_until_its_consumer_finishes(dev: Device, consume: Any) -> None:
     q = dev.queue("q", create=True, nbytes=4 * KIB, retries=3)
     put(dev, q, 1), put(dev, q, 2)  # type: ignore[func-returns-value]
-    for attempt, work in enumerate([run_out_of_memory, press_ctrl_c], 1):
-        with suppress(MemoryError, KeyboardInterrupt):
-            consume(q, work)
-        eventually(lambda n=attempt: q.stats().redelivered == n, "it is back")  # type: ignore[misc]
+    with suppress(MemoryError):
+        consume(q, run_out_of_memory)
+    eventually(lambda: q.stats().redelivered == 1, "it is back")
+    try:
+        consume(q, press_ctrl_c)
+    except KeyboardInterrupt as error:
+        assert not error.args
+    eventually(lambda: q.stats().redelivered == 2, "it is back")
     with q.get(timeout=WAIT) as item:
         assert (number_in(dev, item), item.attempt) == (1, 3)
     consume(q, int)

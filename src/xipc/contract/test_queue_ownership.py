@@ -157,6 +157,7 @@ def test_a_kept_reply_takes_no_room_from_workers(dev: Device, peer: Peer) -> Non
     assert numbers_in(dev, [kept]) == [101]
 
 
+@pytest.mark.tsan
 def test_room_returns_only_after_the_work_on_a_kept_array(dev: Device) -> None:
     q, landed = dev.queue("q", create=True, nbytes=2 * KIB, copy=False), dev.alloc(KIB)
     put(dev, q, 1)
@@ -171,6 +172,45 @@ def test_room_returns_only_after_the_work_on_a_kept_array(dev: Device) -> None:
     gate.set(1)
     eventually(lambda: is_empty(q), "it has returned")
     assert landed.read(stream=stream) == b"\1" * KIB
+
+
+def run_out_of_memory(dev: Device, monkeypatch: pytest.MonkeyPatch) -> None:
+    def refuse(*args: object) -> None:
+        raise xipc.DriverError("out of memory")
+
+    monkeypatch.setattr(dev._context.driver, "allocate", refuse)
+
+
+def test_a_member_that_keeps_everything_gets_an_error_and_loses_nothing(
+    dev: Device, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    q, kept = dev.queue("q", create=True, nbytes=4 << 20), []
+    sources = [payload(dev, number, 600 * KIB) for number in range(4)]
+    for number, source in enumerate(sources):
+        q.put(source, number, timeout=WAIT)
+    kept.append(q.get(timeout=WAIT).data)
+    with monkeypatch.context() as patch:
+        run_out_of_memory(dev, patch)
+        with pytest.raises(xipc.DriverError, match=r"out of memory.*keeps the arrays of"):
+            while True:
+                kept.append(q.get(timeout=WAIT).data)
+    with q.get(timeout=WAIT) as item:
+        assert (number_in(dev, item), item.attempt) == (len(kept), 1)
+    assert numbers_in(dev, kept) == list(range(len(kept)))
+
+
+def test_a_put_that_only_kept_arrays_hold_up_is_refused_if_memory_is_short(
+    dev: Device, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    q, large = dev.queue("q", create=True, nbytes=4 * KIB, copy=False), payload(dev, 2, 4 * KIB)
+    put(dev, q, 1)
+    kept = q.get(timeout=WAIT).data
+    with monkeypatch.context() as patch:
+        run_out_of_memory(dev, patch)
+        with pytest.raises(xipc.DriverError, match=r"must drop the arrays that keep 1024.*memory"):
+            q.put(large, 2, timeout=WAIT)
+    q.put(large, 2, timeout=WAIT)
+    assert (take(dev, q), numbers_in(dev, [kept])) == (2, [1])
 
 
 def test_a_member_that_dies_gives_back_what_it_kept(dev: Device, third: Peer) -> None:

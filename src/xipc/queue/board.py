@@ -1,7 +1,6 @@
 """One member's side of a queue: its memory, and its errors. See _native/core/moves.c."""
 
 import math
-import traceback
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -19,24 +18,16 @@ from xipc.memory.window import host_ptr_of, storage_of
 from xipc.queue import pages
 from xipc.queue.arena import Arena
 from xipc.queue.doors import import_arena
+from xipc.queue.failures import text_of_dropping
 from xipc.queue.line import Line
 from xipc.queue.welcome import QueueWelcome
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.exiting import is_failure
 from xipc.runtime.lifetime import StreamRef
 from xipc.sharing.protocol.messages import malformed, printable
 from xipc.sharing.protocol.stats import PeerStats, Stats
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-
-
-def text_of(error: BaseException | None) -> bytes | None:
-    """Why an item that `error` has ended is unfinished, in the words that a requester gets."""
-    if error is None or not is_failure(error) or isinstance(error, GeneratorExit):
-        return None
-    text = "".join(traceback.format_exception_only(error)).strip()
-    return f"the worker raised {text}".encode(errors="backslashreplace")
 
 
 class Board(ext.Board):
@@ -164,7 +155,7 @@ class Board(ext.Board):
 
     # C asks for these by name.
 
-    text_of = staticmethod(text_of)
+    text_of_dropping = staticmethod(text_of_dropping)
 
     def closed_error(self) -> ClosedError:
         return ClosedError("this Queue is closed")

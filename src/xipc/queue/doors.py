@@ -26,6 +26,10 @@ class Door:
         self._lock = threading.RLock()
         self._offer: Offer | None = None
 
+    @property
+    def is_allocated(self) -> bool:
+        return self._data is not None
+
     def data(self) -> Buffer:
         return self._make()[0]
 

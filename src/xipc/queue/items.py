@@ -10,7 +10,8 @@ from xipc.memory import private
 from xipc.memory.array import Array
 from xipc.queue import sending, waiting
 from xipc.queue.arena import Arena
-from xipc.queue.board import Board, text_of
+from xipc.queue.board import Board
+from xipc.queue.failures import text_of
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, FrameworkName, Tree

@@ -156,10 +156,13 @@ class Owner(Service[QueueMember]):
             self.answer_at_exit()
 
     def answer_at_exit(self) -> None:
-        """Members can drain a closed queue without its owner, if its memory lasts; else wait."""
+        """Members can drain a closed queue without its owner, if its memory lasts; else wait.
+
+        They need the owner to map an overflow, so a queue that has one is not handed over either.
+        """
         if self._retired or exiting.ends_by_an_exception():
             return
-        if self.ended and self.board.lasting:
+        if self.ended and self.board.lasting and not self._doors[ext.OVERFLOW].is_allocated:
             self.board.control.handed_over.raise_to(1)
             if losses.others(self.board):
                 self._answer(None)

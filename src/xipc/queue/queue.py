@@ -9,7 +9,8 @@ from xipc._native import ext
 from xipc.backend.errors import ClosedError, WaitTimeoutError
 from xipc.memory.array import Array
 from xipc.queue import sending, waiting
-from xipc.queue.board import Board, text_of
+from xipc.queue.board import Board
+from xipc.queue.failures import text_of
 from xipc.queue.items import Batch, Item, Request, opened, put_back
 from xipc.queue.leaving import Membership
 from xipc.queue.owner import Owner

@@ -125,17 +125,22 @@ PyObject *holding_tensors(Holding *self, const Route *route, PyObject *layouts, 
     return tensors;
 }
 
+static PyObject *arrays_by_python(Holding *self, const Route *route, PyObject *layouts,
+                                  PyObject *offsets, PyObject *deadline) {
+    PyObject *arrays = PyObject_CallFunctionObjArgs(linked.held_arrays, self, route->maker, layouts,
+                                                    offsets, deadline, NULL);
+    if (arrays && !expect_type(arrays, &PyList_Type)) Py_CLEAR(arrays);
+    return arrays;
+}
+
 PyObject *holding_arrays(Holding *self, const Route *route, PyObject *layouts, PyObject *offsets,
                          const Deadline *deadline) {
     PyObject *arrays = holding_tensors(self, route, layouts, offsets);
     if (arrays != Py_None) return arrays;
     Py_DECREF(arrays);
     PyObject *limit = deadline_object(deadline);
-    arrays = limit ? PyObject_CallFunctionObjArgs(linked.held_arrays, self, route->maker, layouts,
-                                                  offsets, limit, NULL)
-                   : NULL;
+    arrays = limit ? arrays_by_python(self, route, layouts, offsets, limit) : NULL;
     Py_XDECREF(limit);
-    if (arrays && !expect_type(arrays, &PyList_Type)) Py_CLEAR(arrays);
     return arrays;
 }
 
@@ -173,10 +178,16 @@ static PyObject *py_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
 /* (route, layouts, offsets, timeout) */
 static PyObject *py_arrays(Holding *self, PyObject *const *args, Py_ssize_t count) {
     Deadline deadline;
-    if (!expect_arguments(count, 4) || !expect_type(args[0], route_type) ||
-        deadline_from(args[3], &deadline) < 0)
-        return NULL;
-    return holding_arrays(self, (Route *)args[0], args[1], args[2], &deadline);
+    if (!expect_arguments(count, 4) || !expect_type(args[0], route_type)) return NULL;
+    if (OBJECT(Py_TYPE(args[3])) != linked.deadline)
+        return deadline_from(args[3], &deadline) < 0
+                   ? NULL
+                   : holding_arrays(self, (Route *)args[0], args[1], args[2], &deadline);
+    /* Taking a Deadline apart costs as much as a tensor does, and only Python needs it. */
+    PyObject *arrays = holding_tensors(self, (Route *)args[0], args[1], args[2]);
+    if (arrays == Py_None)
+        REPLACE(arrays, arrays_by_python(self, (Route *)args[0], args[1], args[2], args[3]));
+    return arrays;
 }
 
 /* (ptr, nbytes) */

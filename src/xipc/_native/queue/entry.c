@@ -152,12 +152,13 @@ static void abandon(Entry *self) {
     Py_DECREF(OBJECT(heir));
 }
 
-/* For an entry that an exception drops on its way up. */
+/* For an item that is dropped unreleased: finds out whether an exception is the cause. */
 static void blame(Entry *self, PyObject **type, PyObject **error, PyObject **traceback) {
-    PyErr_NormalizeException(type, error, traceback);
-    self->why = ASK(self->board, "text_of", "O", *error);
-    if (self->why && !PyBytes_Check(self->why)) Py_CLEAR(self->why);
-    PyErr_Clear();
+    PyObject *cause = cause_of_dropping(type, error, traceback);
+    self->why = cause ? ASK(self->board, "text_of_dropping", "O", cause) : NULL;
+    Py_XDECREF(cause);
+    if (!self->why) report_in_finaliser();
+    else if (!PyBytes_Check(self->why)) Py_CLEAR(self->why);
 }
 
 /* At exit the record is left held, so that the owner redelivers the item to another member. */
@@ -170,7 +171,7 @@ static void entry_dealloc(Entry *self) {
         /* Ctrl-C can land just as `get` returns, and drop an item unseen. Put that one back. */
         if (self->role == HOLDS && self->stream && !self->seen && (type || !self->delivered))
             undo_taking(self);
-        if (self->role == HOLDS && self->stream && type && !self->why)
+        if (self->role == HOLDS && self->stream && is_item(self) && !self->why)
             blame(self, &type, &error, &traceback);
         abandon(self);
         PyErr_Restore(type, error, traceback);

@@ -10,24 +10,24 @@ typedef struct {
     PyObject *take, *end; /* what gives the next, and the exception by which it ends the loop */
 } Loop;
 
-static int end_held(Loop *self, PyObject *type, PyObject *error, PyObject *traceback) {
+static int end_held(Loop *self, PyObject *error) {
     PyObject *held = self->held;
     if (!held) return 0;
     self->held = NULL;
-    const int result = CALL(held, "__exit__", "OOO", type ? type : Py_None, error ? error : Py_None,
-                            traceback ? traceback : Py_None);
+    PyObject *type = error == Py_None ? Py_None : OBJECT(Py_TYPE(error));
+    const int result = CALL(held, "__exit__", "OOO", type, error, Py_None);
     Py_DECREF(held);
     return result;
 }
 
 static PyObject *py_end_held(PyObject *self, PyObject *unused) {
-    return end_held((Loop *)self, NULL, NULL, NULL) < 0 ? NULL : Py_NewRef(Py_None);
+    return end_held((Loop *)self, Py_None) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 /* This has no Python frame, so no traceback can keep the iterator beyond its loop. */
 static PyObject *py_advance(PyObject *object, PyObject *unused) {
     Loop *self = (Loop *)object;
-    if (end_held(self, NULL, NULL, NULL) < 0) return NULL;
+    if (end_held(self, Py_None) < 0) return NULL;
     PyObject *held = self->take ? PyObject_CallNoArgs(self->take) : NULL;
     if (held) REPLACE(self->held, Py_NewRef(held));
     else if (!self->take || PyErr_ExceptionMatches(self->end)) PyErr_SetNone(PyExc_StopIteration);
@@ -46,8 +46,9 @@ static void loop_dealloc(Loop *self) {
     if (self->held && Py_IsInitialized()) {
         PyObject *type, *error, *traceback;
         PyErr_Fetch(&type, &error, &traceback);
-        PyErr_NormalizeException(&type, &error, &traceback);
-        if (end_held(self, type, error, traceback) < 0) PyErr_WriteUnraisable(NULL);
+        PyObject *cause = cause_of_dropping(&type, &error, &traceback);
+        if (!cause || end_held(self, cause) < 0) report_in_finaliser();
+        Py_XDECREF(cause);
         PyErr_Restore(type, error, traceback);
     }
     RELEASE(self->held, self->take, self->end);

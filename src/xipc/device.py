@@ -340,7 +340,9 @@ class Device:
     ) -> Handle:
         """Offer memory to other processes, with no copy.
 
-        The export keeps the memory alive until it is revoked and every import has ended.
+        The export keeps the memory alive until it is revoked and every import has ended. One with
+        no name and no `ttl` revokes itself once it has been imported, and its imports, its handle
+        and its arrays have all been dropped.
 
         Args:
             obj: A Buffer, Signal, Event or anyone's array, or a tree of them and of plain values.
@@ -349,8 +351,9 @@ class Device:
             readonly: Importers map it read-only, and can only wait for its signals and events.
             once: Revoke it after the first import that succeeds.
             ttl: Revoke it after this many seconds.
-            copy: `False` never copies, `None` copies what cannot be shared, and `True` packs
-                everything into one new allocation for each device.
+            copy: `False` refuses what cannot be shared, `None` copies it, and `True` packs
+                everything into one new allocation for each device. The arrays of a message, an
+                item, a reply or a snapshot are always copied.
             stream: Importers see the work that is on this stream now. By default, that is the
                 current stream of each array's framework and, for xipc's own memory, every stream
                 that it was handed to.
@@ -376,18 +379,25 @@ class Device:
             seconds("ttl", ttl)
         if not (type(readonly) is type(once) is bool and (copy is None or type(copy) is bool)):
             raise TypeError("readonly and once must be True or False, and copy that or None")
-        flat, handle = tree.flatten(obj), None
+        flat, handle, secrets = tree.flatten(obj), None, list[bytes]()
         usual = name is None and ttl is None and stream is None and not (readonly or copy)
-        if usual and self._shortcut:
-            handle = self._shortcut(*flat, once)
-        if handle is None:
-            ours = server.server_in(self._folder)
-            offer = offer_of(context, flat, readonly, copy, stream)
-            handle = ours.export(self, offer, name, once, ttl)
-            self._shortcut = ours.shortcut(context, self)
-            for counter in offer.counters.values():
-                note_weakly(self._shared_counters, counter)
-        self._check_not_overtaken()
+        try:
+            if usual and self._shortcut:
+                handle = self._shortcut(*flat, once, secrets)
+            if handle is None:
+                ours = server.server_in(self._folder)
+                offer = offer_of(context, flat, readonly, copy, stream)
+                handle = ours.export(self, offer, name, once, ttl, secrets=secrets)
+                self._shortcut = ours.shortcut(context, self)
+                for counter in offer.counters.values():
+                    note_weakly(self._shared_counters, counter)
+            if not once and name is None and ttl is None:
+                server.server_in(self._folder).exports.forgotten.follow(secrets[0], handle)
+            self._check_not_overtaken()
+        except BaseException:  # nobody gets the handle, so nobody else could revoke it
+            for secret in secrets:
+                server.server_in(self._folder).exports.revoke_by_secret(secret)
+            raise
         return handle
 
     @overload
@@ -878,7 +888,7 @@ def folder_of(dev: Device) -> str:
 def export_tensor(dev: Device, tensor: AnyArray, stream: object) -> Handle:
     """As `dev.export(tensor, once=True, stream=stream)`, but quicker."""
     shortcut = dev._shortcut if stream is None else None
-    usual = shortcut(_ONE_LEAF, [tensor], True) if shortcut else None
+    usual = shortcut(_ONE_LEAF, [tensor], True, []) if shortcut else None
     return usual or dev.export(tensor, once=True, stream=stream)
 
 

@@ -309,6 +309,27 @@ def test_an_export_in_c_keeps_its_storage_until_the_lease_ends(fresh):
     eventually(lambda: fresh.owner.run(is_gone, storage), "the storage is let go")
 
 
+def export_new_tensors(dev, tensor, count):
+    """As `export_and_drop`, but they are not for one import, and nobody revokes them."""
+    import torch
+
+    storages = [torch.Storage(tensor.ptr, lambda: None) for _ in range(count)]
+    handles = [export_in_c(dev, torch.Tensor(each, tensor.ptr, [8])) for each in storages]
+    return handles, [weakref.ref(each) for each in storages], storages[0]
+
+
+@pytest.mark.asan
+def test_an_export_in_c_revokes_itself_once_all_of_it_has_gone(fresh):
+    owner = fresh.owner
+    handles, storages, _first = owner.run(export_new_tensors, owner.dev, fresh.tensor, 3)
+    for handle in handles[:2]:
+        fresh.take(handle)
+        fresh.assert_released(handle)
+    owner.dev.empty_cache()
+    assert [owner.run(is_gone, storage) for storage in storages] == [False, True, False]
+    assert fresh.read(fresh.take(handles[0])) == DATA[:8]
+
+
 def never_cool():
     warm.IDLE = 3600
 

@@ -5,13 +5,13 @@ import time
 import pytest
 
 from xipc.contract.peer import DEADLINE
-from xipc.contract.probes import MOMENT, filled, held_stream
+from xipc.contract.probes import MOMENT, filled
 
 pytestmark = pytest.mark.gpu
 
 
-def consume(dev, handle, route, ready):
-    """Read an import, whose exporter has not finished writing it, on a stream of our own."""
+def consume(dev, handle, route, ready, gate):
+    """Read an import, into which a held stream has yet to copy, on another stream."""
     if route.startswith("torch"):
         import torch
 
@@ -26,7 +26,9 @@ def consume(dev, handle, route, ready):
         take = cupy.from_dlpack if route == "cupy-dlpack" else cupy.asarray
         stream, warm = cupy.cuda.Stream(non_blocking=True), cupy.zeros(7, "uint8")
     (warm + 0).tolist()
-    array = dev.import_(handle, stream=dev.stream())
+    array, source, slow = dev.import_(handle), filled(dev, b"written"), dev.stream()
+    gate.wait_on(slow, 1)
+    dev.copy(array, source, slow)
     ready.set(1)
     with stream:
         taken = take(array)
@@ -35,14 +37,15 @@ def consume(dev, handle, route, ready):
 
 
 @pytest.mark.parametrize("route", ["torch-dlpack", "torch-cai", "cupy-dlpack", "cupy-cai"])
-def test_a_consumers_stream_waits_for_the_exporter(spawn, route):
+def test_a_consumers_stream_waits_for_a_copy_into_the_array(spawn, route):
     owner, user = spawn("cuda"), spawn("cuda")
-    buffer, source = (owner.run(filled, owner.dev, data) for data in (b"not yet", b"written"))
-    ready, (stream, gate) = owner.dev.signal(), owner.run(held_stream, owner.dev)
-    owner.dev.copy(buffer, source, stream)
+    buffer, ready, gate = (
+        owner.run(filled, owner.dev, b"not yet"),
+        *(owner.dev.signal() for _ in "12"),
+    )
     handle = owner.dev.export(buffer.view(7, "uint8"), once=True)
-    their_ready = user.dev.import_(owner.dev.export(ready))
-    user.begin(consume, user.dev, handle, route, their_ready)
+    signals = [user.dev.import_(owner.dev.export(each)) for each in (ready, gate)]
+    user.begin(consume, user.dev, handle, route, *signals)
     ready.wait(1, DEADLINE * 0.9)
     time.sleep(2 * MOMENT)
     gate.set(1)

@@ -23,8 +23,8 @@
         each(form_of) each(too_much_metadata) each(ordered_dict) each(encode) each(decode_any)     \
             each(decode_entry) each(decode_body) each(astuple) each(region) each(array_leaf)       \
                 each(encode_special) each(decode_special) each(take_apart) each(restore)           \
-                    each(ties_by_keeper) each(retirer) each(held_arrays) each(follow)              \
-                        each(private_copy)
+                    each(get_handler) each(set_handler) each(ties_by_keeper) each(retirer)         \
+                        each(held_arrays) each(follow) each(private_copy)
 #define AS_FIELD(name) PyObject *name;
 extern struct Linked {
     LINKED(AS_FIELD)

@@ -12,6 +12,7 @@ from typing import (
     TypeAlias,
     TypedDict,
     TypeVar,
+    TypeVarTuple,
     overload,
 )
 
@@ -22,7 +23,7 @@ from xipc.memory.layout import Layout
 from xipc.memory.storage import Storage
 from xipc.runtime import lifetime
 from xipc.runtime.context import Context
-from xipc.runtime.hints import AnyArray, Data, Tree
+from xipc.runtime.hints import AnyArray, Data, Foreign, Tree
 from xipc.runtime.retirer import Retirement
 from xipc.sharing.exporting.adopted import Located, Offered
 from xipc.sharing.exporting.registry import Export
@@ -217,6 +218,9 @@ class Calls:
     def identities(self, pointers: list[int], /) -> list[int]:
         """The driver's number for the allocation at each, or 0."""
 
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
+
 class StreamRef:
     context: Context
     owner: object
@@ -258,6 +262,12 @@ class Retirer:
         """Wait until some items are through, and pass those that were `put` to `back`."""
     def stop(self, within: float, /) -> None: ...
 
+def uninterrupted(
+    call: Callable[[*_Arguments], _Result], /, *arguments: *_Arguments
+) -> _Result: ...
+def interruptible(
+    call: Callable[[*_Arguments], _Result], /, *arguments: *_Arguments
+) -> _Result: ...
 def host_copy() -> int: ...
 def unless_streams_wait(call: Callable[[], object], /) -> bool:
     """Make the call, unless a stream is waiting. Returns whether it was made."""
@@ -267,7 +277,18 @@ def driver_may_stall() -> bool:
 
 # sharing/
 
-_Keepers: TypeAlias = list[object]
+class Anchor:
+    owner: Foreign
+    reached: bool
+    """Whether anything but the anchor refers to its owner."""
+    marks: bool
+    """Whether its owner is a storage that it has marked as not resizable."""
+    def swap(self, fresh: object, /) -> None: ...
+
+def anchor(owner: object, /) -> Anchor: ...
+def mark_storages(cls: type, memory: int, memory_bytes: int, resizable: int, /) -> None: ...
+
+_Keepers: TypeAlias = list[Anchor]
 _BareRecord: TypeAlias = tuple[
     object, bool, bytes, list[Offered], _Keepers, Sequence[tuple[Fence, Offered]]
 ]
@@ -286,7 +307,14 @@ class Table:
     def claim(self, secret: bytes, /) -> Claim | None: ...
     def claim_name(self, digest: int, /) -> Claim | None: ...
     def enter(
-        self, export: object, grant: bytes, once: bool, name: int, expires: float, /
+        self,
+        export: object,
+        grant: bytes,
+        once: bool,
+        name: int,
+        expires: float,
+        secrets: list[bytes] = ...,
+        /,
     ) -> bytes | None:
         """Open an entry, and give its secret. `None` if there is no room."""
     def set_record(self, secret: bytes, export: object, /) -> bool:
@@ -333,6 +361,7 @@ class Exporter:
         skeleton: object,
         leaves: list[object],
         once: bool,
+        secrets: list[bytes],
         /,
     ) -> Handle | None: ...
 

@@ -46,12 +46,12 @@ def survey() -> Survey:
 def _ask(folder: str, socket: str) -> Process | None:
     deadline, pid = Deadline(_PATIENCE), 0
     try:
-        connection = connect(folder, Address(socket, folder), deadline)
+        connection = connect(folder, Address(socket, folder), deadline, lambda itself: itself)
         try:
             pid = peer_pid(connection.transport.socket)
             reply, fds = connection.ask(messages.List(), deadline)
         finally:
-            connection.done()
+            connection.done(connection)
         close_all(fds)
         if isinstance(reply, messages.Listing):
             return Process(**{**msgspec.structs.asdict(reply), "pid": pid or reply.pid})

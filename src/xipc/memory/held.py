@@ -39,6 +39,10 @@ class Held(Storage):
         self.block = whole.block  # set late, to stay out of `block.users`
         self._holding, self._token = holding, holding.token()
 
+    @property
+    def reserved(self) -> bool:
+        return self._holding.reserved
+
     def token(self) -> object:
         return self
 

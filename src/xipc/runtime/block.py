@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol, cast
 
-from xipc.backend import Descriptor, DeviceInfo, Kind, Memory, VirtualMemory, fds
+from xipc.backend import Descriptor, DeviceInfo, Kind, Memory, VirtualMemory, WholeMemory, fds
 from xipc.backend.errors import FDS_OF_A_CALL, check_free_fds
 from xipc.backend.memfd import MEMFD
 from xipc.runtime import fork
 from xipc.runtime.context import Context, host
+from xipc.runtime.interrupts import uninterrupted
 from xipc.runtime.pages import PAGE_KINDS, Pages
 from xipc.runtime.reaper import Job
 from xipc.runtime.weak import note_weakly, still_alive
@@ -94,7 +95,7 @@ class Block:
                 return Pages(driver, VirtualMemory.allocate(MEMFD, nbytes, nbytes))
             return driver.allocate(kind.name, nbytes, max(nbytes, max_nbytes), stream)
 
-        return cls(context, kind, context.with_retry(allocate))
+        return uninterrupted(lambda: cls(context, kind, context.with_retry(allocate)))
 
     @classmethod
     def open(
@@ -112,7 +113,7 @@ class Block:
                 return Pages(context.driver, mapping)
             return context.driver.import_memory(kind.name, descriptor, owner, readonly)
 
-        return cls(context, kind, context.with_retry(open_memory), origin)
+        return uninterrupted(lambda: cls(context, kind, context.with_retry(open_memory), origin))
 
     def grow(self, nbytes: int) -> None:
         with self._addresses.changing:
@@ -124,14 +125,8 @@ class Block:
         with self._addresses.changing:
             cached = self._descriptor
             if cached is None or cached[0] != self.memory.nbytes:
-                try:
-                    descriptor = self.context.with_retry(self.memory.export)
-                except BaseException:
-                    self._withdraw_unless_offered()
-                    raise
-                cached = self._descriptor = self.memory.nbytes, descriptor
-                self._fds[:] = descriptor.fds
-                fds.note(self.id, self._fds)
+                has_no_fds = isinstance(self.memory, WholeMemory)
+                cached = self._describe() if has_no_fds else uninterrupted(self._describe)
             self._offers += 1
         return cached
 
@@ -155,6 +150,17 @@ class Block:
         self.tokens = None
         fds.keep(self.id, self._fds)
 
+    def _describe(self) -> tuple[int, Descriptor]:
+        try:
+            descriptor = self.context.with_retry(self.memory.export)
+        except BaseException:
+            self._withdraw_unless_offered()
+            raise
+        self._descriptor = self.memory.nbytes, descriptor
+        self._fds[:] = descriptor.fds
+        fds.note(self.id, self._fds)
+        return self._descriptor
+
     def _withdraw_unless_offered(self) -> None:
         if not self._offers:
             fds.forget(self.id, self._fds)
@@ -173,7 +179,9 @@ def check_room_for(blocks: Iterable[Block], spare: int = FDS_OF_A_CALL) -> None:
     virtual = [block for block in blocks if isinstance(block.memory, VirtualMemory)]
     if needed := sum(cast(VirtualMemory, block.memory).fds_to_export for block in virtual):
         action = f"export {needed} more chunk(s) of virtual memory"
-        virtual[0].context.with_retry(partial(check_free_fds, action, needed + spare))
+        virtual[0].context.with_retry(
+            partial(uninterrupted, check_free_fds, action, needed + spare)
+        )
 
 
 def _drop_inherited() -> None:

@@ -18,10 +18,17 @@ class IdleCache(Generic[_T]):
         return bool(self._held)
 
     def hold(self, key: Hashable, value: _T) -> None:
-        self._held[key] = time.monotonic() + IDLE, value
+        try:
+            self._held[key] = time.monotonic() + IDLE, value
+            self._start_sweeping()
+        except BaseException:  # Ctrl-C
+            self._start_sweeping()
+            raise
+
+    def _start_sweeping(self) -> None:
         if not self._sweeping:
-            self._sweeping = True
             the_reaper().start(self._sweep())
+            self._sweeping = True  # only now, or Ctrl-C could leave it set with no sweep
 
     def use(self, key: Hashable) -> _T | None:
         """The value, if it is still held. Using it restarts its idle time."""

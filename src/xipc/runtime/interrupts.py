@@ -1,12 +1,24 @@
 """Steps that Ctrl-C must not leave half done."""
 
+import _signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from xipc._native import ext
 from xipc.runtime.deadline import Deadline
 
 _T = TypeVar("_T")
+
+uninterrupted = ext.uninterrupted
+"""Make a call, and only then run the signal handlers that became due meanwhile.
+
+It costs some system calls, so it is for steps that open or map something. A wait of no fixed length
+inside it must be `interruptible`.
+"""
+interruptible = ext.interruptible
+
+ext.link(get_handler=_signal.getsignal, set_handler=_signal.signal)  # `signal`'s own are slower
 
 
 def holding(

@@ -117,7 +117,7 @@ class Reaper:
     def _job_of(self, item: Job | Finalizer) -> Job:
         if not isinstance(item, Finalizer):
             return item
-        job, item.job = item.job, iter(())
+        job, item.job = getattr(item, "job", iter(())), iter(())  # Ctrl-C may have left it none
         return job
 
     def _step(

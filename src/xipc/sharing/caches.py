@@ -10,6 +10,7 @@ from xipc.runtime.context import Context
 from xipc.runtime.deadline import Awaited, Deadline
 from xipc.runtime.lifetime import StreamRef
 from xipc.sharing.exporting.adopted import adopted
+from xipc.sharing.exporting.server import local_servers
 from xipc.sharing.exporting.session import open_sessions
 from xipc.sharing.importing.client import open_connections
 
@@ -27,6 +28,9 @@ def empty(context: Context, deadline: Deadline) -> None:
 
     unmapped = [(session.program, session.evict_all()) for session in open_sessions()]
     after_the_retirer()  # imports that were dropped have ended, and their mappings are idle
+    for server in list(local_servers().values()):
+        reaper.soon(server.exports.forgotten.revoke_now)
+    after(reaper.soon, "clean-up")
     adopted().clear()
     private.give_back_unused()
     for connection in open_connections():

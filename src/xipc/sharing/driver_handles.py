@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from xipc._native import ext
 from xipc.backend import Descriptor
 from xipc.backend.errors import BackendUnavailableError, InvalidHandleError, NotExportableError
 from xipc.memory.buffer import Buffer
@@ -69,7 +70,7 @@ def export_native(home: Context, source: AnyArray | Event) -> NativeHandle:
         spot.offset + layout.low,
         layout.high - layout.low,
         block.context.info.uuid,
-        (spot, view.keeper),
+        (spot, ext.anchor(view.keeper)),
     )
 
 

@@ -103,7 +103,7 @@ def replace_until_killed(dev: Device, buffer: xipc.Buffer) -> None:
     offers = [offer_of(dev._context, tree.flatten(each)) for each in trees]
     add = server_in(dev._folder).exports.add
     for number, offer in enumerate(itertools.cycle(offers)):
-        add(Export(offer, dev, "replaced", number % 3 == 0, None, None))
+        add(Export(offer, dev, "replaced", number % 3 == 0, None, None), [])
 
 
 def _outlive_exporter(dev: Device, victim: Peer, kind: xipc.Kind, delay: float) -> int:

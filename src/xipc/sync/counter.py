@@ -9,6 +9,7 @@ from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.exiting import is_failure
 from xipc.runtime.exportable import Exportable
+from xipc.runtime.interrupts import uninterrupted
 from xipc.runtime.lifetime import ImportLease, Lifetime, StreamKeeper, StreamRef
 from xipc.runtime.reaper import Job
 from xipc.sync.stream import Stream, ref_if_open, stream_of
@@ -27,7 +28,8 @@ class NativeEvent:
     @classmethod
     def open(cls, context: Context, data: bytes) -> "NativeEvent":
         """Open a handle, or find its event if this process made it, as a driver would refuse."""
-        return _native_events().get(data) or cls(context, context.driver.import_event(data), data)
+        known = _native_events().get(data)
+        return known or uninterrupted(lambda: cls(context, context.driver.import_event(data), data))
 
 
 def _close_event(context: Context, event: DriverEvent) -> Job:

@@ -37,9 +37,11 @@ class _Timelines:
     def raise_on(self, stream: StreamRef) -> Fence:
         with self._lock:
             timeline = self._take()
-        fence = Fence(timeline, timeline.cell.promised() + 1)
-        timeline.write_on(stream, fence.value)
-        self._timelines.append(timeline)
+        try:
+            fence = Fence(timeline, timeline.cell.promised() + 1)
+            timeline.write_on(stream, fence.value)
+        finally:
+            self._timelines.append(timeline)
         return fence
 
     def _take(self) -> Timeline:
@@ -51,8 +53,8 @@ class _Timelines:
             elif not timeline.cell.failure():
                 return timeline
         if not self._shrinking:
-            self._shrinking = True
             self._context.reaper.start(self._shrink_at_rest())
+            self._shrinking = True
         return Timeline.new(self._context)
 
     def _shrink_at_rest(self) -> Job:

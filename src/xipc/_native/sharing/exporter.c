@@ -4,6 +4,7 @@
  * bare record, which the registry turns into one of its own only if someone asks about it. */
 #include "arrays/exchange.h"
 #include "arrays/layout.h"
+#include "sharing/anchor.h"
 #include "sharing/table.h"
 
 #define MOST_TABLE_LEAVES 64 /* more than would fit an entry */
@@ -75,7 +76,7 @@ static PyObject *ties_among(PyObject *keepers) {
                  : PyTuple_New(0);
 }
 
-/* (the manifest, the allocations, what keeps the tensors' memory, their stream), or None. */
+/* (the manifest, the allocations, the anchors of the tensors' storages, their stream), or None. */
 static PyObject *describe(Exporter *self, PyObject *skeleton, PyObject *tensors) {
     PyObject *found = exchange_read_all(self->exchange, tensors, self->place), *ptrs, *layouts,
              *keepers;
@@ -92,6 +93,10 @@ static PyObject *describe(Exporter *self, PyObject *skeleton, PyObject *tensors)
     for (Py_ssize_t i = 0; result > 0 && i < PyList_Size(ptrs); i++)
         result = add_leaf(self, &m, PyList_GetItem(identities, i), PyList_GetItem(ptrs, i),
                           PyList_GetItem(layouts, i));
+    for (Py_ssize_t i = 0; result > 0 && i < PyList_Size(keepers); i++) {
+        PyObject *anchor = anchor_of(PyList_GetItem(keepers, i));
+        if (!anchor || PyList_SetItem(keepers, i, anchor) < 0) result = -1;
+    }
     PyObject *ties = result > 0 ? ties_among(keepers) : NULL;
     PyObject *manifest =
         ties ? Py_BuildValue("O()OOOO", m.rows, m.layouts, m.leaves, skeleton, ties) : NULL;
@@ -107,7 +112,7 @@ static PyObject *py_describe(Exporter *self, PyObject *const *args, Py_ssize_t c
 }
 
 static PyObject *enter(Exporter *self, PyObject *table, PyObject *described, PyObject *owner,
-                       PyObject *once) {
+                       PyObject *once, PyObject *secrets) {
     PyObject *manifest, *offered, *keepers, *stream, *secret = NULL;
     PyArg_UnpackTuple(described, "", 4, 4, &manifest, &offered, &keepers, &stream);
     const int state = stream_state((Stream *)stream);
@@ -121,19 +126,19 @@ static PyObject *enter(Exporter *self, PyObject *table, PyObject *described, PyO
     PyObject *record =
         grant ? PyTuple_Pack(6, owner, once, grant, offered, keepers, PyTuple_GetItem(fences, 0))
               : NULL;
-    if (record) secret = table_enter(table, record, grant, once == Py_True, 0, 0);
+    if (record) secret = table_enter(table, record, grant, once == Py_True, 0, 0, secrets);
     RELEASE(fences, grant, record);
     return secret;
 }
 
-/* (table, make_handle, owner, skeleton, leaves, once) gives `make_handle(secret)`, or None if the
- * export needs the registry. */
+/* (table, make_handle, owner, skeleton, leaves, once, secrets) gives `make_handle(secret)`, or None
+ * if the export needs the registry. */
 static PyObject *py_export(Exporter *self, PyObject *const *args, Py_ssize_t count) {
-    if (!expect_arguments(count, 6) || !expect_type(args[0], table_type)) return NULL;
+    if (!expect_arguments(count, 7) || !expect_type(args[0], table_type)) return NULL;
     if (PyList_Size(args[4]) > MOST_TABLE_LEAVES) Py_RETURN_NONE;
     PyObject *result = describe(self, args[3], args[4]);
     if (result && result != Py_None)
-        REPLACE(result, enter(self, args[0], result, args[2], args[5]));
+        REPLACE(result, enter(self, args[0], result, args[2], args[5], args[6]));
     if (result && result != Py_None)
         REPLACE(result, PyObject_CallFunctionObjArgs(args[1], result, NULL));
     return result;

@@ -141,7 +141,7 @@ static int draw(char *out, size_t size) {
 }
 
 PyObject *table_enter(PyObject *object, PyObject *record, PyObject *grant, int once, uint64_t name,
-                      double expires) {
+                      double expires, PyObject *secrets) {
     TableObject *self = (TableObject *)object;
     const Py_ssize_t size = PyBytes_Size(grant);
     PyObject *secret = size < 0 ? NULL : PyBytes_FromStringAndSize(NULL, SECRET_BYTES);
@@ -157,6 +157,10 @@ PyObject *table_enter(PyObject *object, PyObject *record, PyObject *grant, int o
         RELEASE(secret, pair);
         return Py_NewRef(Py_None);
     }
+    if (secrets && PyList_Append(secrets, secret) < 0) {
+        RELEASE(secret, pair);
+        return NULL;
+    }
     const uint16_t index = self->free_entries[--self->free_count];
     memcpy(PyBytes_AsString(secret), &index, sizeof index);
     self->records[index] = pair;
@@ -167,13 +171,14 @@ PyObject *table_enter(PyObject *object, PyObject *record, PyObject *grant, int o
 }
 
 static PyObject *py_enter(PyObject *self, PyObject *args) {
-    PyObject *export, *grant;
+    PyObject *export, *grant, *secrets = NULL;
     uint64_t name;
     double expires;
     int once;
-    if (!PyArg_ParseTuple(args, "OOpO&d", &export, &grant, &once, as_u64, &name, &expires))
+    if (!PyArg_ParseTuple(args, "OOpO&d|O", &export, &grant, &once, as_u64, &name, &expires,
+                          &secrets))
         return NULL;
-    return table_enter(self, export, grant, once, name, expires);
+    return table_enter(self, export, grant, once, name, expires, secrets);
 }
 
 /* With None in place of the export, the entry is freed. False if that secret's entry has gone. */

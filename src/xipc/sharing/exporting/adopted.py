@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from xipc.backend import Allocation, DriverError
@@ -10,6 +11,7 @@ from xipc.runtime import fork
 from xipc.runtime.block import Block, addresses, check_room_for
 from xipc.runtime.context import Context
 from xipc.runtime.idle_cache import IdleCache
+from xipc.runtime.interrupts import despite_ctrl_c, uninterrupted
 from xipc.runtime.reaper import IDLE
 from xipc.sharing.protocol import messages
 
@@ -77,18 +79,30 @@ class Adopted:
                 return None
             located = base, base + allocation.nbytes, offered(block, readonly=False)
             self._located.hold(key, located)
-        known[identity] = located
-        if len(known) == 1:
-            context.reaper.soon(known.clear, IDLE / 2)
+        despite_ctrl_c(partial(_note_briefly, context, known, identity, located))
         return located
 
     def _block(self, context: Context, allocation: Allocation) -> Block:
         key = context, allocation.identity
         block = self._blocks.get(key)
         if block is None:
-            kind, memory = context.driver.kinds[allocation.kind], context.driver.adopt(allocation)
-            block = self._blocks[key] = Block(context, kind, memory, adopted=True)
+            takes_chunks = context.driver.kinds[allocation.kind].growable
+            adopt = partial(_adopt, context, allocation)
+            block = self._blocks[key] = uninterrupted(adopt) if takes_chunks else adopt()
         return block
+
+
+def _adopt(context: Context, allocation: Allocation) -> Block:
+    kind, memory = context.driver.kinds[allocation.kind], context.driver.adopt(allocation)
+    return Block(context, kind, memory, adopted=True)
+
+
+def _note_briefly(
+    context: Context, known: dict[int, Located], identity: int, located: Located
+) -> None:
+    known[identity] = located
+    if len(known) == 1:
+        context.reaper.soon(known.clear, IDLE / 2)
 
 
 adopted = fork.per_process(Adopted)

@@ -5,6 +5,7 @@ that is stalled behind a stream wait cannot keep out the importer that would rel
 """
 
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Self
@@ -26,7 +27,8 @@ from xipc.runtime.hints import AnyArray
 from xipc.runtime.lifetime import ImportLease, StreamRef, Streams
 from xipc.sharing.exporting import ties
 from xipc.sharing.exporting.adopted import Offered, adopted, offered
-from xipc.sharing.exporting.spots import Spot, home_of, pack, spots_of
+from xipc.sharing.exporting.sources import Sources
+from xipc.sharing.exporting.spots import Spot, home_of, is_recycled, pack, spots_of
 from xipc.sharing.protocol import messages, tree
 from xipc.sharing.protocol.transport import MAX_FDS
 from xipc.sync.counter import Counter, Shareable, counter_of
@@ -46,6 +48,7 @@ class Offer:
         "kept",
         "manifest",
         "regions",
+        "sources",
         "writable",
     )
 
@@ -62,13 +65,15 @@ class Offer:
         self.forwards = False
         """Some of its memory is to be borrowed from another process."""
         self.kept: list[object] = []
+        """Its copies, signals and events."""
+        self.sources = Sources()
 
     @classmethod
-    def in_place(cls, allocations: list[Offered], keepers: list[object]) -> Self:
+    def in_place(cls, allocations: list[Offered], keepers: list[ext.Anchor]) -> Self:
         offer = cls()
         offer.regions = {allocation.region.id: allocation for allocation in allocations}
         offer.fds = [fd for allocation in allocations for fd in allocation.fds]
-        offer.kept = keepers
+        offer.sources = Sources(keepers)
         return offer
 
     @classmethod
@@ -76,7 +81,7 @@ class Offer:
         cls,
         grant: bytes,
         allocations: list[Offered],
-        keepers: list[object],
+        keepers: list[ext.Anchor],
         fences: Iterable[tuple[Fence, Offered]],
     ) -> Self:
         """Rebuild the offer of an export that C entered in the table, from its bare record."""
@@ -135,7 +140,8 @@ def offer_of(
 ) -> Offer:
     """Build the offer for a flattened tree.
 
-    `watched` is one signal to offer read-only. Unless `ordered`, importers wait for no stream.
+    `watched` is one signal to offer read-only. Unless `ordered`, it is a service's own memory:
+    importers wait for no stream, and it is shared in place although it is recycled.
     """
     skeleton, leaves = flat
     with collector.paused_for(len(leaves)):
@@ -206,7 +212,7 @@ class _Builder:
         copy: bool | None,
         ordered: bool,
     ) -> Offer:
-        views = _read(reader, skeleton, objects)
+        views, references = _read(reader, skeleton, objects)
         streams = _producers(reader, views) if ordered else {}
         wanted = {
             index: view
@@ -217,7 +223,20 @@ class _Builder:
             index: view for index, view in wanted.items() if type(objects[index]) is not Buffer
         }
         tied = ties.among(arrays) if len(arrays) > 1 else []
-        spots = self._spots(skeleton, list(wanted.values()), views, copy, streams)
+        spots = self._spots(skeleton, list(wanted.values()), views, copy, ordered)
+        for index, view in wanted.items():
+            if view in spots:
+                self.offer.sources.hold(objects[index], view, references[index])
+            else:
+                self.offer.sources.watch_original(objects[index], view)
+        if stranded := [view for view in wanted.values() if view not in spots]:
+            packed, copying = pack(stranded, list(streams.values()), self._readonly)
+            spots.update(packed)
+            streams.update((stream.key, stream) for stream in copying)
+            self.offer.kept += {spot.storage for spot in packed.values()}
+        if not wanted:
+            for leaf in objects:
+                self.offer.sources.watch(leaf)
         check_room_for({spot.block for spot in spots.values()})
         leaves = [
             self._counter_leaf(leaf) if view is None else self._memory_leaf(leaf, view, spots)
@@ -239,8 +258,11 @@ class _Builder:
         wanted: list[View],
         views: Sequence[View | None],
         copy: bool | None,
-        streams: Streams,
+        ordered: bool,
     ) -> dict[View, Spot]:
+        """Of the views that are shared where they lie. The others are to be copied."""
+        if ordered:  # no lease would keep a message's bytes from being used again
+            wanted = [view for view in wanted if not is_recycled(view)]
         found = {} if copy else spots_of(wanted, self._readonly)
         spots = {view: spot for view, spot in found.items() if isinstance(spot, Spot)}
         stranded = [view for view in wanted if view not in spots]
@@ -250,12 +272,6 @@ class _Builder:
                 "dev.empty()."
             )
             raise tree.blame(error, "export", skeleton, views.index(stranded[0]))
-        if stranded:
-            packed, copying = pack(stranded, list(streams.values()), self._readonly)
-            spots.update(packed)
-            streams.update((stream.key, stream) for stream in copying)
-            for view in stranded:
-                view.keeper = None
         return spots
 
     def _memory_leaf(self, leaf: object, view: View, spots: dict[View, Spot]) -> messages.Leaf:
@@ -264,11 +280,9 @@ class _Builder:
             home = home_of(view)
             return messages.EmptyLeaf(home.backend, home.info.uuid, self._layout(view))
         block, offset, storage = spot
-        self.offer.kept.append(view.keeper)
         if storage is None:
             row = self._row(block, None, self._readonly)
         else:
-            self.offer.kept.append(storage)
             row = self._row(block, storage.lease, self._readonly or storage.readonly)
         if isinstance(leaf, Buffer):
             return messages.BufferLeaf(row, offset, view.layout.nbytes)
@@ -308,9 +322,12 @@ class _Builder:
         return row
 
 
-def _read(reader: Reader, skeleton: object, objects: list[AnyArray]) -> list[View | None]:
-    """A view for each leaf that is not a signal or an event."""
+def _read(
+    reader: Reader, skeleton: object, objects: list[AnyArray]
+) -> tuple[list[View | None], dict[int, int]]:
+    """A view for each leaf that is not a signal or an event, and its references to that leaf."""
     views: list[View | None] = []
+    references = {}
     known = addresses()
     try:
         for leaf in objects:
@@ -321,12 +338,14 @@ def _read(reader: Reader, skeleton: object, objects: list[AnyArray]) -> list[Vie
                     raise NotExportableError(reason)
                 views.append(None)
                 continue
+            before = sys.getrefcount(leaf)
             view = reader.read(leaf, as_source=True)
+            references[len(views)] = sys.getrefcount(leaf) - before
             find_storage(view, known)
             views.append(view)
     except (TypeError, ValueError, NotExportableError) as error:
         raise tree.blame(error, "export", skeleton, len(views)) from error.__cause__
-    return views
+    return views, references
 
 
 def _producers(reader: Reader, views: Sequence[View | None]) -> Streams:

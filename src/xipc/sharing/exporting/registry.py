@@ -15,8 +15,10 @@ from typing import ClassVar, NamedTuple, Protocol
 from xipc._native import ext
 from xipc.backend.errors import XipcError
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.interrupts import uninterrupted
 from xipc.runtime.waking import Bell
 from xipc.sharing.exporting.expiry import Expiry
+from xipc.sharing.exporting.forgotten import Forgotten, Unused
 from xipc.sharing.exporting.manifest import Offer
 from xipc.sharing.exporting.past_names import PastNames
 from xipc.sharing.exporting.table import ExportTable
@@ -102,15 +104,19 @@ class Registry:
         self._by_name: dict[str, tuple[Export, names.Lock]] = {}
         self._by_lease: dict[bytes, Export] = {}
         self.past_names = PastNames()
-        self._expiry = Expiry(self._expire)
+        self._expiry = Expiry(self.revoke_by_secret)
+        self.forgotten = Forgotten(self._unused, self.revoke_by_secret)
         self.table: ExportTable | None = None
 
-    def add(self, export: Export) -> None:
-        """Register `export` and set its secret. It replaces any of this process's with its name."""
+    def add(self, export: Export, secrets: list[bytes]) -> None:
+        """Register `export` and set its secret. It replaces any of this process's with its name.
+
+        The secret is in `secrets` as soon as there is something to revoke.
+        """
         name = export.name
         if name is None:
             with self.lock:
-                self._enter(export)
+                self._enter(export, secrets)
             return
         with self._claiming:  # a claim may wait, so not under the lock that serving needs
             if held := self._by_name.get(name):
@@ -120,7 +126,7 @@ class Registry:
                 if held := self._by_name.get(name):
                     self._by_name[name] = export, held[1]
                     try:
-                        self._enter(export)
+                        self._enter(export, secrets)
                     except BaseException:
                         self._by_name[name] = held
                         raise
@@ -131,7 +137,7 @@ class Registry:
             claim = names.Lock(self._folder, name, self._socket)
             with self.lock:
                 try:
-                    self._enter(export)
+                    self._enter(export, secrets)
                 except BaseException:
                     claim.release()
                     raise
@@ -196,6 +202,14 @@ class Registry:
                 export.table.pages.close(export.secret)
             self._mark_revoked(export)
             self._settle(export)
+
+    def revoke_by_secret(self, secret: bytes) -> None:
+        """It may also be that of an export whose entering was interrupted."""
+        with self.lock:
+            if export := self.find(secret):
+                self.revoke(export)
+            elif self.table is not None and not secret.startswith(NO_ENTRY):
+                self.table.pages.set_record(secret, None)
 
     def release_name(self, export: Export) -> None:
         """Give up the export's name. Its handle goes on working."""
@@ -291,23 +305,38 @@ class Registry:
             if self.table is not None and self.table.pages.stop():
                 self.table = None
 
-    def _enter(self, export: Export) -> None:
+    def _enter(self, export: Export, secrets: list[bytes]) -> None:
         assert export.offer is not None
         grant = None if export.door else export.offer.table_grant()
         if grant is not None:
-            table = self.table = self.table or ExportTable(self._collect)
+            table = self.table or uninterrupted(self._new_table)
             self._collect()
             name = 0 if export.name is None else names.digest(export.name)
-            if secret := table.pages.enter(export, grant, export.once, name, export.expires or 0):
+            if secret := table.pages.enter(
+                export, grant, export.once, name, export.expires or 0, secrets
+            ):
                 export.secret, export.table = secret, table
-        export.secret = export.secret or NO_ENTRY + os.urandom(ext.SECRET_BYTES - len(NO_ENTRY))
+        if not export.secret:
+            export.secret = NO_ENTRY + os.urandom(ext.SECRET_BYTES - len(NO_ENTRY))
+            secrets.append(export.secret)
         self._by_secret[export.secret] = export
         if export.expires is not None:
             self._expiry.add(export.secret, export.expires)
 
-    def _expire(self, secret: bytes) -> None:
-        if export := self.find(secret):
-            self.revoke(export)
+    def _new_table(self) -> ExportTable:
+        self.table = ExportTable(self._collect)
+        return self.table
+
+    def _unused(self, secret: bytes) -> Unused | None:
+        with self.lock:
+            export = self.find(secret)
+            if export is None or (offer := export.offer) is None:
+                self.forgotten.drop(secret)
+                return None
+            if self._unreleased(export) or offer.sources.reached():
+                return None
+            nbytes = sum(offered.region.nbytes for offered in offer.regions.values())
+            return Unused(export.imports(), nbytes)
 
     def _book(self) -> None:
         with self.lock:
@@ -372,6 +401,7 @@ class Registry:
                 export.table = None
                 table.pages.set_record(export.secret, None)
             self._by_secret.pop(export.secret, None)
+            self.forgotten.drop(export.secret)
             export.offer = export.door = None
         if self._waiters:
             self._released.notify_all()

@@ -15,6 +15,7 @@ from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.exiting import Stage, at_exit, ends_by_an_exception
 from xipc.runtime.hints import AnyArray
+from xipc.runtime.interrupts import uninterrupted
 from xipc.runtime.reaper import IDLE, Job, the_reaper
 from xipc.runtime.retirer import log
 from xipc.sharing.exporting.listener import ROUND_TIME, Listener
@@ -33,8 +34,8 @@ from xipc.sharing.protocol.handle import (
     with_secret,
 )
 
-Shortcut: TypeAlias = Callable[[object, list[AnyArray], bool], Handle | None]
-"""Exports in C, given a skeleton, leaves and `once`. Gives `None` if Python must do it."""
+Shortcut: TypeAlias = Callable[[object, list[AnyArray], bool, list[bytes]], Handle | None]
+"""Exports in C, given a skeleton, leaves, `once` and `secrets`. `None` if Python must do it."""
 
 
 class Server:
@@ -64,13 +65,19 @@ class Server:
         ttl: float | None = None,
         door: Door | None = None,
         snapshot_of: str | None = None,
+        secrets: list[bytes] | None = None,
     ) -> Handle:
+        """A caller that is interrupted must revoke what it then finds in `secrets`."""
         expires = None if ttl is None else time.monotonic() + ttl
         what = "export" if door is None else door.what
         export = Export(offer, owner, name, once, expires, door, what=what, snapshot_of=snapshot_of)
+        secrets = [] if secrets is None else secrets
         try:
             self.listen(owner)
-            self.exports.add(export)
+            if name is None and ttl is None:
+                self.exports.add(export, secrets)
+            else:
+                uninterrupted(self.exports.add, export, secrets)
         except XipcError:
             offer.withdraw()
             raise
@@ -115,6 +122,9 @@ class Server:
         listener = self._listener
         if owner in self._owners and listener is not None and listener.reachable():
             return
+        uninterrupted(self._listen_for, owner)
+
+    def _listen_for(self, owner: object) -> None:
         with self._lock:
             self._be_reachable()
             self._owners.add(owner)

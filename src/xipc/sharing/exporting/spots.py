@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from xipc.backend import Allocation, Kind, NotExportableError
+from xipc.memory.held import Held
 from xipc.memory.layout import aligned
 from xipc.memory.locate import PAGEABLE, allocation_under, kind_refusal, refusal
 from xipc.memory.storage import Storage
@@ -25,6 +26,13 @@ class Spot(NamedTuple):
 
 def _low(view: View) -> int:
     return view.ptr + view.layout.low
+
+
+def is_recycled(view: View) -> bool:
+    """Whether it is an array of a message, an item, a reply or a snapshot."""
+    if isinstance(view.storage, Held) and view.storage.reserved:  # another process may fill it
+        return False
+    return bool(view.storage and view.storage.block and view.storage.block.recycled)
 
 
 def _readonly_refusal(context: Context, kind: str) -> str | None:
@@ -104,7 +112,7 @@ def pack(
     for context, members in groups.items():
         stream = members[0].stream if members[0].stream.context is context else StreamRef(context)
         follow(stream, others_among(after, stream))
-        spots.update(_pack_on(stream, _kind_for_copies(context, readonly), members))
+        spots.update(_pack_on(stream, _kind_for_copies(context, readonly, members), members))
         lead(stream, others_among(_writers(members, after), stream))
         streams.append(stream)
     return spots, streams
@@ -123,8 +131,11 @@ def _writers(views: list[View], known: Sequence[StreamRef]) -> Iterator[StreamRe
     yield from (stream for stream in known if stream.key in handed)
 
 
-def _kind_for_copies(context: Context, readonly: bool) -> Kind:
-    for kind in context.driver.kinds.values():
+def _kind_for_copies(context: Context, readonly: bool, views: list[View]) -> Kind:
+    kinds = list(context.driver.kinds.values())
+    if any(map(is_recycled, views)):  # a stage that passes a message on may then exit
+        kinds.insert(0, context.lasting_kind)
+    for kind in kinds:
         if kind.exportable and (kind.enforces_readonly or not readonly):
             return kind
     raise NotExportableError(f"{context} has no memory that can enforce readonly=True")

@@ -6,7 +6,6 @@ from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
 from xipc.runtime.lifetime import StreamRef
 from xipc.sharing.importing.client import Connection
-from xipc.sharing.importing.lease import Lease
 from xipc.sharing.importing.leasing import Leases
 from xipc.sharing.importing.mapping import Mappings
 from xipc.sharing.importing.rebuild import Rebuilder, layouts_in
@@ -17,8 +16,7 @@ def book(
     home: Context, connection: Connection, claimed: ext.Claim, stream: StreamRef | None
 ) -> list[Storage]:
     leases = Leases(home, connection.address.folder, FOREVER)
-    connection.use()
-    leases.held.append(lease := Lease(connection))
+    connection.use(lease := leases.add(connection))
     lease.adopt(claimed)
     mappings = Mappings(leases, None, "export")
     mappings.map_regions(lease)

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 from xipc._native import ext
 from xipc.backend.errors import DriverError, PeerLostError, StaleHandleError, XipcError, os_error
@@ -17,6 +18,7 @@ from xipc.runtime import fork
 from xipc.runtime.block import Block
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.idle_cache import IdleCache
+from xipc.runtime.interrupts import interruptible, uninterrupted
 from xipc.runtime.reaper import IDLE, Job, the_reaper
 from xipc.runtime.retirer import log
 from xipc.sharing.exporting import listing
@@ -25,6 +27,7 @@ from xipc.sharing.protocol import messages, names, socket_dir
 from xipc.sharing.protocol.handle import Address
 from xipc.sharing.protocol.transport import Transport, close_all
 
+_User = TypeVar("_User")
 OnLost = Callable[[PeerLostError], object]
 
 _syscall = ctypes.CDLL(None).syscall
@@ -56,7 +59,7 @@ def _report(callback: OnLost) -> None:
 
 
 class Connection:
-    """Get one from `connect`, and pair that with `done`."""
+    """Get one from `connect`. It stays open until each of its users has called `done`."""
 
     def __init__(self, sock: socket.socket, address: Address) -> None:
         self.address = address
@@ -71,7 +74,7 @@ class Connection:
         self.kept: dict[int, list[Block]] = {}
         """Loans' mappings, by loan number. They have no lease, and last until they are evicted."""
         self.lost = False
-        self.users = 0
+        self.users: set[object] = set()
         self.table: ext.Table | None = None
         """The exporter's table, in which this process takes leases without asking."""
         self.table_id = 0
@@ -93,7 +96,7 @@ class Connection:
     ) -> tuple[messages.Reply, list[int]]:
         had_a_turn = False
         try:
-            while not self._asking.acquire(timeout=deadline.left(0.25)):
+            while not interruptible(self._asking.acquire, True, deadline.left(0.25)):
                 if not deadline.left():
                     raise deadline.error(f"{self.exporter} to answer an earlier import")
             had_a_turn = True
@@ -121,14 +124,14 @@ class Connection:
             close_all(fds)
             raise
 
-    def use(self) -> None:
+    def use(self, user: object) -> None:
         """Count one more user. The caller must be one already."""
         with self._all.lock:
-            self.users += 1
+            self.users.add(user)
 
-    def done(self) -> None:
+    def done(self, user: object) -> None:
         with self._all.lock:
-            self.users -= 1
+            self.users.discard(user)
             self._last_used = time.monotonic()
             if not self.users and not self._retiring:
                 self._retiring = True
@@ -281,21 +284,32 @@ def open_connections() -> list[Connection]:
     return list(_connections().connections.values())
 
 
-def connect(own_folder: str, address: Address, deadline: Deadline) -> Connection:
-    """Looks in this process's folder first: a container may have the exporter's elsewhere."""
+def connect(
+    own_folder: str, address: Address, deadline: Deadline, enrol: Callable[[Connection], _User]
+) -> _User:
+    """`enrol` makes the connection's new user, and sees to it that `done` will be called.
+
+    It looks in this process's folder first: a container may have the exporter's elsewhere.
+    """
     known = _connections()
+
+    def use(connection: Connection) -> _User:
+        connection.users.add(user := enrol(connection))
+        return user
+
+    def dial_and_use() -> _User:
+        connection = known.connections[address.socket] = _dial(own_folder, address)
+        return use(connection)
+
     while True:
         with known.lock:
-            connection = known.connections.get(address.socket)
-            if connection is None:
-                with suppress(BlockingIOError):
-                    connection = known.connections[address.socket] = _dial(own_folder, address)
-            if connection is not None:
-                connection.users += 1
-                return connection
+            if (connection := known.connections.get(address.socket)) is not None:
+                return use(connection)
+            with suppress(BlockingIOError):
+                return uninterrupted(dial_and_use)
         if not deadline.left():
             raise deadline.error("the exporter to accept a connection")
-        time.sleep(2e-3)
+        interruptible(time.sleep, 2e-3)
 
 
 def _dial(own_folder: str, address: Address) -> Connection:

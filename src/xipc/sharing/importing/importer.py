@@ -13,6 +13,7 @@ from xipc.runtime import collector
 from xipc.runtime.context import Context, context_of
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Tree
+from xipc.runtime.interrupts import uninterrupted
 from xipc.runtime.lifetime import Lifetime
 from xipc.runtime.waking import Bell
 from xipc.sharing.importing import arrival, loss, warm
@@ -72,7 +73,7 @@ def import_tree(
                     break
         if lease.claimed is None:
             with collector.paused_for(len(lease.manifest.regions)):
-                mappings.map_all(lease)
+                uninterrupted(mappings.map_all, lease)
         if mappings.unfinished:
             arrival.wait(mappings.unfinished, lease.connection, deadline, check_open)
         with collector.paused_for(len(lease.manifest.leaves)):
@@ -119,4 +120,4 @@ def _claim_or_take(
         except Unmapped:
             lease.unclaim()
             mappings.clear()
-    return leases.take(lease, lambda new: new.request(secret, name, what))
+    return uninterrupted(leases.take, lease, lambda new: new.request(secret, name, what))

@@ -15,6 +15,7 @@ from xipc.backend.errors import (
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.interrupts import interruptible
 from xipc.runtime.waking import Bell
 from xipc.sharing.exporting.server import local_servers
 from xipc.sharing.importing.client import Connection
@@ -137,7 +138,7 @@ class Lease:
                 )
             if not deadline.left():
                 raise deadline.error(f"its turn: {message}")
-            time.sleep(2e-3)
+            interruptible(time.sleep, 2e-3)
 
     def map(
         self, region: messages.Region, context: Context, owner: DeviceInfo, readonly: bool
@@ -174,7 +175,7 @@ class Lease:
         self.unclaim()
         if self._id:
             connection.transport.post(messages.encode(messages.Release(self._id)))
-        connection.done()
+        connection.done(self)
 
     def _alias(self, region: messages.Region, context: Context, readonly: bool) -> Block | None:
         """Drivers refuse to open a process's own handles, so those imports use the original."""

@@ -7,9 +7,10 @@ from xipc._native import ext
 from xipc.backend.errors import StaleHandleError
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.interrupts import uninterrupted
 from xipc.runtime.lifetime import Lifetime
 from xipc.runtime.reaper import IDLE
-from xipc.sharing.importing.client import connect
+from xipc.sharing.importing.client import Connection, connect
 from xipc.sharing.importing.lease import Lease
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import Address
@@ -28,12 +29,15 @@ class Leases:
 
     def new(self, address: Address) -> Lease:
         """A lease that has yet to be claimed or taken."""
-        self.held.append(lease := Lease(connect(self.folder, address, self.deadline)))
+        return connect(self.folder, address, self.deadline, self.add)
+
+    def add(self, connection: Connection) -> Lease:
+        self.held.append(lease := Lease(connection))
         return lease
 
     def give_up(self) -> None:
         """End them now, so that the next try finds a `once` export free. Nothing may use them."""
-        _end_all(self.held)
+        uninterrupted(_end_all, self.held)
 
     def take(
         self,

@@ -4,6 +4,7 @@ _native/sharing/importer.c does the importing.
 """
 
 from collections.abc import Iterable
+from functools import partial
 
 from xipc._native import ext
 from xipc.backend import PINNED
@@ -44,8 +45,8 @@ class WarmImports(ext.Importer):
             retirer=retirer.queue,
             mappings=self.mappings,
         )
-        connection.use()
-        retirer.when_dropped(self, {}, connection.done)
+        retirer.when_dropped(self, {}, partial(connection.done, user := object()))
+        connection.use(user)
 
     def book(self, claimed: ext.Claim, stream: StreamRef | None) -> object:
         return book(self.home, self.connection, claimed, stream)

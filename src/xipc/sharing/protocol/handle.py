@@ -5,6 +5,7 @@ import binascii
 import os
 import re
 import struct
+import sys
 import uuid
 import zlib
 from functools import cache, lru_cache
@@ -43,11 +44,21 @@ class Handle(str, Generic[Data]):
     It is a `str`, so it pickles and fits in JSON. Its `repr` leaves the secret out.
     """
 
-    __slots__ = ()
+    __slots__ = ("_text",)
+    _text: str
     __module__ = "xipc"  # so that any release unpickles it, and can then refuse it by name
 
     def __repr__(self) -> str:
         return f"<xipc.Handle {zlib.crc32(self.encode(errors='replace')):08x}>"
+
+    def __str__(self) -> str:
+        """Always the same object, so that `text_is_held` can tell whether the program has it."""
+        if not hasattr(self, "_text"):
+            self._text = str.__str__(self)
+        return self._text
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
+        return type(self), (str.__str__(self),)
 
     @classmethod
     def parse(cls, text: str | bytes) -> Self:
@@ -70,6 +81,10 @@ class Handle(str, Generic[Data]):
             raise TypeError(f"a handle's text is a str, not {type(text).__name__}")
         _unpack(text)
         return cls(trimmed(text))
+
+
+def text_is_held(handle: Handle) -> bool:
+    return hasattr(handle, "_text") and sys.getrefcount(handle._text) > 2  # noqa: SLF001
 
 
 def trimmed(text: str) -> str:

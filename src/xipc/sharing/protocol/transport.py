@@ -14,6 +14,7 @@ from contextlib import suppress
 
 from xipc.backend.errors import fd_limit_error
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.interrupts import interruptible
 from xipc.runtime.reaper import Job, the_reaper
 from xipc.sharing.protocol.messages import malformed, printable
 from xipc.sharing.protocol.socket_dir import peer_name
@@ -142,7 +143,9 @@ class Transport:
             self.socket.close()
 
     def _next_packet(self, deadline: Deadline | None, fds: list[int]) -> tuple[bytes, bool]:
-        while deadline is not None and not self._poller.poll(1e3 * deadline.left(0.25)):
+        while deadline is not None and not interruptible(
+            self._poller.poll, 1e3 * deadline.left(0.25)
+        ):
             if not deadline.left():
                 who = peer_name(self.socket)
                 raise deadline.error(f"the peer to answer: {who} is stopped, or holds its GIL")

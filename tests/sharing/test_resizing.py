@@ -1,0 +1,106 @@
+"""An export holds its memory when PyTorch resizes the source, as FSDP does at every step.
+
+Only a GPU's tensors are shared in PyTorch's own memory, so the CPU's show an anchor by itself.
+"""
+
+import ctypes
+import pickle
+import weakref
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+
+import xipc
+from xipc._native import ext
+from xipc.contract.peer import WAIT
+from xipc.contract.probes import eventually
+from xipc.memory import frameworks
+
+COUNT = 1 << 20
+RESIZES = {
+    "storage": lambda tensor: tensor.untyped_storage().resize_(0),
+    "typed storage": lambda tensor: tensor._typed_storage()._resize_(0),
+    "longer storage": lambda tensor: tensor.untyped_storage().resize_(16 * COUNT),
+}
+
+
+@pytest.fixture
+def tensor():
+    frameworks.named("torch")
+    return torch.ones(COUNT)
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize("how", RESIZES)
+def test_an_anchor_keeps_the_memory_that_its_storage_gives_up(tensor, how):
+    address, anchors = tensor.data_ptr(), [ext.anchor(tensor.untyped_storage()) for _ in "12"]
+    RESIZES[how](tensor)
+    storage = tensor.untyped_storage()
+    assert (storage.nbytes(), storage.resizable()) == (16 * COUNT * (how == "longer storage"), True)
+    assert not storage.nbytes() or tensor.sum() == COUNT
+    storage.resize_(4 * COUNT)
+    tensor.fill_(7)
+    old = weakref.ref(anchors.pop().owner)
+    assert old().data_ptr() == address != tensor.data_ptr()
+    assert ctypes.c_float.from_address(address + 4 * COUNT - 4).value == 1
+    anchors.clear()
+    assert old() is None
+
+
+def test_a_tensor_cannot_grow_until_its_last_anchor_has_gone(tensor):
+    anchors = [ext.anchor(tensor.untyped_storage()) for _ in "12"]
+    while anchors:
+        with pytest.raises(RuntimeError, match="not resizable"):
+            tensor.detach().resize_(2 * COUNT)
+        anchors.pop()
+    assert tensor.resize_(2 * COUNT)[:COUNT].sum() == COUNT
+
+
+def test_a_storage_that_was_not_resizable_stays_so(tensor):
+    tensor.numpy()
+    anchor = ext.anchor(tensor.untyped_storage())
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    del anchor
+    assert not tensor.untyped_storage().resizable()
+
+
+def export_ones(dev, road):
+    torch.cuda.empty_cache()
+    tensor = torch.ones(COUNT + 1, device="cuda")[int(road.endswith("a view")) :]
+    if road.startswith("install"):
+        xipc.integrations.torch.install()
+        return tensor, bytes(ForkingPickler.dumps(tensor))
+    return tensor, dev.export(tensor, road if road == "by name" else None, once=True)
+
+
+def resize_and_reuse(tensor, how):
+    if how == "tensor":
+        with pytest.raises(RuntimeError, match="not resizable"):
+            tensor.detach().resize_(16 * COUNT)
+    else:
+        RESIZES[how](tensor)
+    others = [torch.full((COUNT + 1,), 7.0, device="cuda") for _ in range(16)]
+    return others[-1][0].item()
+
+
+def is_all_ones(tensor):
+    return bool(tensor.eq(1).all())
+
+
+@pytest.mark.gpu
+def test_an_importer_keeps_its_values_and_the_source_is_resizable_afterwards(spawn):
+    owner, user = spawn("cuda"), spawn("cuda")
+    for road in ("in C", "by name", "install", "install, a view"):
+        for how in [*RESIZES, "tensor"]:
+            tensor, sent = owner.run(export_ones, owner.dev, road)
+            by_pickle = isinstance(sent, bytes)
+            imported = (
+                user.run(pickle.loads, sent) if by_pickle else user.dev.import_(sent, "torch")
+            )
+            assert owner.run(resize_and_reuse, tensor, how) == 7
+            assert user.run(is_all_ones, imported), (road, how)
+            del imported
+            user.collect()
+            eventually(tensor.untyped_storage().resizable, "it is resizable again", WAIT)

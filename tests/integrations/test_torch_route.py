@@ -26,7 +26,7 @@ from tensors import describe, layouts_of
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, eventually, held_stream, open_files
 from xipc.integrations.parcels import parcels
-from xipc.integrations.torch import install, ordering, share_, uninstall
+from xipc.integrations.torch import install, ordering, reducers, share_, uninstall
 from xipc.integrations.torch.places import block_under
 from xipc.sync.stream import ref_of
 
@@ -547,8 +547,8 @@ def test_other_allocators_are_shared(spawn, setting):
 
 
 def is_installed(kept=None):
-    theirs = torch.multiprocessing.reductions.reduce_tensor
-    return ForkingPickler._extra_reducers[torch.Tensor] is not theirs
+    reducer = ForkingPickler._extra_reducers[torch.Tensor]
+    return getattr(reducer, "func", None) is reducers._reduce_tensor
 
 
 def install_and_uninstall():
@@ -586,6 +586,46 @@ def test_without_install_a_read_only_tensor_is_queued_as_a_writable_copy(dev):
     ours.send(tensor)
     assert theirs.recv().add_(1).tolist() == [2, 2]
     assert (tensor.tolist(), tensor.data_ptr()) == ([1, 1], address)
+
+
+@runs_in("peer")
+def test_without_install_share_memory_leaves_an_import_where_it_is(dev):
+    source = torch.from_dlpack(dev.empty(2, "float32")).zero_()
+    imports = [dev.import_(dev.export(source, readonly=ro), "torch") for ro in (False, True)]
+    module = torch.nn.ParameterList(torch.nn.Parameter(each, False) for each in imports)
+    assert all(each.share_memory_().is_shared() for each in imports)
+    module.share_memory()
+    source.fill_(3)
+    assert [each.tolist() for each in (*imports, *module)] == [[3, 3]] * 4
+
+
+def pass_versions_on(queue, place, count, installed):
+    install() if installed else uninstall()
+    with xipc.open("host" if place == "cpu" else "cuda") as dev:
+        pub, sub = dev.publisher("weights", snapshots=1), dev.subscriber("weights")
+        for number in range(3):
+            pub.publish({"w": torch.full([count], float(number), device=place)}, timeout=DEADLINE)
+            assert sub.poll(DEADLINE)
+            with sub.latest("torch", DEADLINE) as snapshot:
+                queue.put(snapshot.weights["w"][1:])
+
+
+@pytest.mark.parametrize("installed", [False, True])
+@runs_in("program")
+def test_a_snapshots_tensor_outlasts_the_process_that_queued_it(place, installed):
+    for count in (4, 1 << 16):
+        args = (queue := context.Queue()), place, count, installed
+        (middle := context.Process(target=pass_versions_on, args=args)).start()
+        if place == "cpu" and count == 4:  # these lie in the pipe
+            middle.join(DEADLINE)
+        tensors = [queue.get(timeout=DEADLINE)]
+        middle.join(0.5 + MOMENT)  # for other tensors, it would wait no longer
+        tensors += [queue.get(timeout=DEADLINE) for _ in range(2)]
+        middle.join(DEADLINE)
+        assert middle.exitcode == 0
+        assert [tensor.mul_(2).tolist() for tensor in tensors] == [
+            [2 * number] * (count - 1) for number in range(3)
+        ]
 
 
 def share_again(kept, tensor):

@@ -90,6 +90,8 @@ class Parcels:
         self._due: dict[str, float] = {}
         self._ttl, self._watching = _DEFAULT_TTL, False
         self._leaving: float | None = None
+        self._passes_on = False
+        """It has sent copies of messages, which their receiver can get nowhere else."""
 
     def check_serving(self) -> None:
         """Python 3.12 starts no thread once its main process is exiting, and importers need one."""
@@ -97,11 +99,12 @@ class Parcels:
         if refuses and multiprocessing.parent_process() is None:
             raise RuntimeError("this process is exiting, and can serve no new importer")
 
-    def note(self, dev: Device, handle: str) -> None:
+    def note(self, dev: Device, handle: str, is_a_copy: bool) -> None:
         """Follow `handle`, which this thread is pickling. All of `dev`'s exports must come here."""
         starter = get_spawning_popen()
         with self._lock:
             self._devices.add(dev)
+            self._passes_on |= is_a_copy
             if starter is None:
                 self._unsent.setdefault(threading.current_thread(), {})[handle] = None
             else:
@@ -129,7 +132,11 @@ class Parcels:
     def wait_at_exit(self) -> None:
         """Wait for pickles to be loaded; briefly, as programs often end with items in queues."""
         self._leaving = self._leaving or time.monotonic()
-        while self._devices and self._review():
+        before = None
+        while self._devices and (unloaded := self._review()):
+            if self._passes_on and before and unloaded < before:
+                self._leaving = time.monotonic()
+            before = unloaded
             late = time.monotonic() - self._leaving >= self._patience(bool(_joined_at_exit()))
             if late and not any_child_among(list(self._arguments)):
                 return
@@ -141,7 +148,7 @@ class Parcels:
             return 0
         if multiprocessing.parent_process() is None:
             return GRACE if has_children else 0
-        return GRACE if has_children or self._due else _TIME_TO_READ
+        return GRACE if has_children or self._due or self._passes_on else _TIME_TO_READ
 
     def _pipe_of(self, connection: Connection) -> _Pipe | None:
         if (pipe := self._pipes.get(key := weakref.ref(connection))) is None:
@@ -167,8 +174,8 @@ class Parcels:
         in_pipes = (pipe.handles for pipe in self._pipes.values())
         return set().union(self._due, *self._unsent.values(), *self._arguments.values(), *in_pipes)
 
-    def _review(self) -> bool:
-        """Forget the handles that were loaded, and revoke the overdue. True if any are left."""
+    def _review(self) -> int:
+        """Forget the handles that were loaded, and revoke the overdue. Counts the rest."""
         with self._lock:
             noted, devices = self._noted(), list(self._devices)
         waiting = {handle: dev for dev in devices for handle in _unclaimed(dev)}
@@ -179,7 +186,7 @@ class Parcels:
             overdue = [handle for handle, due in self._due.items() if due <= time.monotonic()]
         for handle in waiting.keys() & overdue:
             waiting.pop(handle).revoke(handle)
-        return bool(waiting)
+        return len(waiting)
 
     def _review_pipes(self, loaded: set[str]) -> None:
         for key, pipe in list(self._pipes.items()):

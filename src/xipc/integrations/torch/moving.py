@@ -1,14 +1,13 @@
 """Moving tensors, in place, into memory that other processes can map."""
 
 from collections.abc import Iterator
-from functools import cache, wraps
 from types import ModuleType
 from typing import TypeVar
 
 from xipc.backend.errors import NotExportableError
 from xipc.device import Device
 from xipc.integrations.devices import device_for
-from xipc.integrations.torch.places import gpu_of, stays_writable, supported_torch
+from xipc.integrations.torch.places import gpu_of, supported_torch
 from xipc.memory import modules
 from xipc.memory.layout import aligned
 from xipc.runtime.context import host
@@ -39,7 +38,6 @@ def share_(module_or_tensor: _Target) -> _Target:
         True
     """
     framework = supported_torch()
-    count_as_shared()
     stranded: dict[Device, dict[int, list[AnyArray]]] = {}
     for tensor in _tensors_of(framework.module, module_or_tensor):
         dense = tensor.layout is framework.module.strided and not tensor.is_nested
@@ -57,19 +55,6 @@ def share_(module_or_tensor: _Target) -> _Target:
     for dev, groups in stranded.items():
         _move(framework.module, dev, list(groups.values()))
     return module_or_tensor
-
-
-@cache
-def count_as_shared() -> None:
-    """Have `is_shared` say so of xipc's CPU memory, and `share_memory_` leave it where it is."""
-    cls = supported_torch().module.UntypedStorage
-    is_shared, share = cls.is_shared, cls.share_memory_
-
-    def is_ours(storage: Foreign) -> bool:
-        return storage.device.type == "cpu" and stays_writable(storage)
-
-    cls.is_shared = wraps(is_shared)(lambda self: is_shared(self) or is_ours(self))
-    cls.share_memory_ = wraps(share)(lambda self: self if is_ours(self) else share(self))
 
 
 def _tensors_of(torch: ModuleType, target: Foreign) -> Iterator[AnyArray]:

@@ -30,13 +30,11 @@ def block_under(storage: Foreign) -> Block | None:
     return next(iter(addresses().find(storage.data_ptr())[1]), None)
 
 
-def stays_writable(storage: Foreign) -> bool:
-    """Whether a CPU storage lies in xipc's memory, can be written, and is no slot or snapshot."""
-    if (block := block_under(storage)) is None or block.recycled:
-        return False
+def is_readonly(storage: Foreign) -> bool:
+    """Of a CPU storage in xipc's memory."""
     view = View(StreamRef(host()), storage.data_ptr(), layout_of(dtypes.BYTE, (), None), None)
     find_storage(view, addresses())
-    return not view.readonly
+    return view.readonly
 
 
 @fork.per_process

@@ -12,6 +12,7 @@ from xipc.device import export_tensor
 from xipc.integrations.devices import context_with, device_for
 from xipc.integrations.parcels import parcels
 from xipc.integrations.torch import ordering
+from xipc.integrations.torch.places import block_under
 from xipc.memory import dtypes
 from xipc.memory.frameworks.torch import Torch
 from xipc.memory.layout import layout_of
@@ -40,14 +41,15 @@ def send(
 ) -> Sent:
     """`whole` is a contiguous tensor of all the storage's bytes, if the caller has one."""
     (unloaded := parcels()).check_serving()
+    block = None if storage.resizable() else block_under(storage)
     if whole is None:
         assert torch.exchange is not None
         layout = layout_of(dtypes.BYTE, (storage.nbytes(),), None)
         place = context.dlpack_device if on_gpu else CPU
-        whole = torch.exchange.make(storage, storage.data_ptr(), place, layout)
+        whole = torch.exchange.make(ext.anchor(storage), storage.data_ptr(), place, layout)
     dev, stream = _device_on(context), ordering.stream_for_export(context)
     handle = str(export_tensor(dev, whole, stream))
-    unloaded.note(dev, handle)
+    unloaded.note(dev, handle, is_a_copy=bool(block and block.recycled))
     if on_gpu:
         return handle, context.backend, context.info.uuid
     _known()[storage.data_ptr(), storage.nbytes()] = storage

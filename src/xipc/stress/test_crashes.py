@@ -11,13 +11,15 @@ import pytest
 
 from xipc import Device
 from xipc.contract.peer import Peer
-from xipc.stress import census, queue_roles, roles, weight_roles
+from xipc.stress import census, export_roles, queue_roles, roles, weight_roles
 from xipc.stress.victim import MOMENTS, Victim
 
 NOTICE = 0.25
 _SURVIVORS = {
     "exporter": (roles.outlive_exporter, "holding a slot"),
     "importer": (roles.outlive_importer, "holding a slot"),
+    "slow exporter": (export_roles.outlive_slow_exporter, "between fd batches"),
+    "waiting importer": (export_roles.outlive_waiting_importer, "between fd batches"),
     "sender": (roles.outlive_sender, "between fd batches"),
     "receiver": (roles.outlive_receiver, "between fd batches"),
     "publisher": (weight_roles.outlive_publisher, "between fd batches"),

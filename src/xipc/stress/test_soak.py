@@ -125,6 +125,8 @@ class Server:
                 theirs = dev.import_(xipc.Handle.parse(message.meta))
                 message.confirm(DEADLINE)
                 assert theirs["new"].read() == contents(dev, message.data) == data
+                if number % 8 == 4:  # a copy, whose export is left to revoke itself
+                    assert contents(dev, dev.import_(dev.export(message.data))) == data
             with theirs.pop("done") as signal:
                 signal.set(1)
             del theirs, signal
@@ -183,6 +185,7 @@ class Server:
             (xipc.InvalidHandleError, lambda: dev.import_(stale[:-3])),
             (xipc.InvalidHandleError, lambda: dev.receiver(self.other)),
             (xipc.WaitTimeoutError, lambda: dev.import_(f"nobody {number}", timeout=0)),
+            (xipc.InvalidHandleError, lambda: dev.wait_released(f"nobody {number}")),
             (xipc.WaitTimeoutError, lambda: self.tick.wait(1 << 60, 0)),
             (TypeError, lambda: dev.export([dev.alloc(8), object()])),
             (ValueError, lambda: self.tx.send(self.weights.view((4, 256), "int8", 0, (0, 1)))),

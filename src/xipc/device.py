@@ -379,7 +379,8 @@ class Device:
             seconds("ttl", ttl)
         if not (type(readonly) is type(once) is bool and (copy is None or type(copy) is bool)):
             raise TypeError("readonly and once must be True or False, and copy that or None")
-        flat, handle, secrets = tree.flatten(obj), None, list[bytes]()
+        flat, handle = tree.flatten(obj), None
+        secrets: list[bytes] = []
         usual = name is None and ttl is None and stream is None and not (readonly or copy)
         try:
             if usual and self._shortcut:

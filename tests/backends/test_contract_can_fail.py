@@ -9,7 +9,7 @@ CAUGHT_BY = {
     "copies": "test_kinds::test_an_exportable_kind_is_one_memory_in_both_processes",
     "leaks_an_fd": "test_leases::test_sharing_leaks_nothing",
     "does_not_wait": (
-        "test_ordering::test_an_importers_stream_sees_what_was_enqueued_before_the_export"
+        "test_whole_imports::test_an_import_waits_for_what_was_enqueued_before_the_export"
     ),
     "claims_readonly": "test_kinds::test_readonly_is_enforced_or_refused",
     "claims_exportable": "test_kinds::test_an_exportable_kind_is_one_memory_in_both_processes",

@@ -224,16 +224,7 @@ class _Builder:
         }
         tied = ties.among(arrays) if len(arrays) > 1 else []
         spots = self._spots(skeleton, list(wanted.values()), views, copy, ordered)
-        for index, view in wanted.items():
-            if view in spots:
-                self.offer.sources.hold(objects[index], view, references[index])
-            else:
-                self.offer.sources.watch_original(objects[index], view)
-        if stranded := [view for view in wanted.values() if view not in spots]:
-            packed, copying = pack(stranded, list(streams.values()), self._readonly)
-            spots.update(packed)
-            streams.update((stream.key, stream) for stream in copying)
-            self.offer.kept += {spot.storage for spot in packed.values()}
+        self._hold_or_copy(objects, wanted, references, spots, streams)
         if not wanted:
             for leaf in objects:
                 self.offer.sources.watch(leaf)
@@ -252,6 +243,28 @@ class _Builder:
         self.offer.seal(manifest, streams.values())
         return self.offer
 
+    def _hold_or_copy(
+        self,
+        objects: list[AnyArray],
+        wanted: dict[int, View],
+        references: dict[int, int],
+        spots: dict[View, Spot],
+        streams: Streams,
+    ) -> None:
+        """Adds the copies to `spots`, and the streams that make them to `streams`."""
+        sources, stranded = self.offer.sources, []
+        for index, view in wanted.items():
+            if view in spots:
+                sources.hold(objects[index], view, references[index])
+            else:
+                sources.watch_original(objects[index], view)
+                stranded.append(view)
+        if stranded:
+            packed, copying = pack(stranded, list(streams.values()), self._readonly)
+            spots.update(packed)
+            streams.update((stream.key, stream) for stream in copying)
+            self.offer.kept += {spot.storage for spot in packed.values()}
+
     def _spots(
         self,
         skeleton: object,
@@ -261,17 +274,19 @@ class _Builder:
         ordered: bool,
     ) -> dict[View, Spot]:
         """Of the views that are shared where they lie. The others are to be copied."""
-        if ordered:  # no lease would keep a message's bytes from being used again
+        if copy:
+            return {}
+        if ordered and any(map(is_recycled, wanted)):  # no lease keeps its bytes from being reused
             wanted = [view for view in wanted if not is_recycled(view)]
-        found = {} if copy else spots_of(wanted, self._readonly)
+        found = spots_of(wanted, self._readonly)
         spots = {view: spot for view, spot in found.items() if isinstance(spot, Spot)}
-        stranded = [view for view in wanted if view not in spots]
-        if stranded and copy is False:
+        if len(spots) < len(wanted) and copy is False:
+            stranded = next(view for view in wanted if view not in spots)
             error = NotExportableError(
-                f"{found[stranded[0]]}. Pass copy=None to share a copy, or allocate it with "
+                f"{found[stranded]}. Pass copy=None to share a copy, or allocate it with "
                 "dev.empty()."
             )
-            raise tree.blame(error, "export", skeleton, views.index(stranded[0]))
+            raise tree.blame(error, "export", skeleton, views.index(stranded))
         return spots
 
     def _memory_leaf(self, leaf: object, view: View, spots: dict[View, Spot]) -> messages.Leaf:

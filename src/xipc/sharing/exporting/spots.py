@@ -30,9 +30,10 @@ def _low(view: View) -> int:
 
 def is_recycled(view: View) -> bool:
     """Whether it is an array of a message, an item, a reply or a snapshot."""
-    if isinstance(view.storage, Held) and view.storage.reserved:  # another process may fill it
+    storage = view.storage
+    if storage is None or storage.block is None or not storage.block.recycled:
         return False
-    return bool(view.storage and view.storage.block and view.storage.block.recycled)
+    return not (isinstance(storage, Held) and storage.reserved)  # another process may fill that
 
 
 def _readonly_refusal(context: Context, kind: str) -> str | None:

@@ -24,7 +24,7 @@ from xipc.queue.owner import Owner
 from xipc.queue.pages import TOO_MANY_RETRIES
 from xipc.queue.queue import Queue
 from xipc.runtime import fork
-from xipc.runtime.arguments import integer, seconds
+from xipc.runtime.arguments import choice, integer, seconds
 from xipc.runtime.block import addresses
 from xipc.runtime.context import BackendStatus, Context, choose_backend, context_of, status
 from xipc.runtime.deadline import Deadline
@@ -546,22 +546,23 @@ class Device:
         max_receivers: int | None = None,
         max_held: int | None = None,
         *,
-        require_receiver: bool = False,
+        require_receiver: bool | None = None,
     ) -> Sender:
-        """Open a channel: a ring of slots that each receiver maps once.
+        """Open a channel: a pool of slots that each receiver maps once.
 
         Args:
             name: What receivers join by. A second sender of that name in this process takes it
                 over, and the first keeps its receivers.
             slot_bytes: The size of the largest message.
-            slots: How many. By default 3 under `"block"`, and under `"latest"` the least that it
-                needs, `max_receivers * max_held + 2`.
+            slots: How many are in rotation. By default 3 under `"block"`, and under `"latest"` the
+                least that it needs, `max_receivers * max_held + 2`.
             policy: `"block"` waits for the slowest receiver, and loses nothing. `"latest"` never
                 waits, and a receiver skips to the newest message.
             max_receivers: How many may join. Under `"latest"`, 4 by default.
             max_held: Under `"latest"`, how many messages a receiver may hold at a time; 1 by
                 default. A message counts until the receiver's GPU work on it has finished.
-            require_receiver: Sending to nobody raises `PeerLostError`.
+            require_receiver: What becomes of a message while there is no receiver. Under `"block"`,
+                `None` keeps it for the first. `False` drops it, and `True` raises `PeerLostError`.
 
         Raises:
             NameInUseError: Another live process holds the name.
@@ -578,12 +579,17 @@ class Device:
         self._check_not_overtaken()
         return sender
 
-    def receiver(self, name: str, timeout: float | None = 30.0) -> Receiver:
+    def receiver(
+        self, name: str, timeout: float | None = 30.0, *, copy: bool | None = None
+    ) -> Receiver:
         """Join a channel.
 
         Args:
             name: The name that its sender gave it.
             timeout: Seconds to wait for it to appear.
+            copy: `None` lends a message in place if it is this receiver's alone, and else copies
+                it. `False` is for a receiver that only reads: it gets the shared bytes, read-only
+                where their kind allows. `True` always copies.
 
         Raises:
             WaitTimeoutError: No such channel appeared.
@@ -595,8 +601,11 @@ class Device:
         """
         context = self._checked()
         names.check_name(name)
-        joined = join(ChannelWelcome, context, self._folder, name, Deadline(timeout), self._checked)
-        return self._own(Receiver(ReceiverRing(joined)))
+        deadline, only_to_read = Deadline(timeout), choice("copy", copy) is False
+        joined = join(
+            ChannelWelcome, context, self._folder, name, deadline, self._checked, only_to_read
+        )
+        return self._own(Receiver(ReceiverRing(joined, copy, deadline)))
 
     def publisher(self, name: str | None, snapshots: int = 3, dtype: Any = None) -> Publisher:
         """Offer weights by version, to subscribers that take the newest when it suits them.

@@ -1,4 +1,4 @@
-"""A channel's waits on the CPU: for its own stream, or, on the host, for the other side's."""
+"""A channel's waits on the CPU: for its own stream, or for the other side's."""
 
 import asyncio
 import threading
@@ -52,14 +52,6 @@ def test_a_retry_takes_a_transfer_whose_names_had_come_already(dev, monkeypatch)
     assert (rx.recv_into({"w": target}, timeout=5), target[0]) == ("meta", 1)
 
 
-def release_on(dev, stream):
-    """A channel whose one slot is free once `stream` has run."""
-    tx, rx = dev.sender("frames", 64, slots=1), dev.receiver("frames")
-    tx.send(None)
-    rx.recv(stream=stream).release()
-    return tx, rx
-
-
 def test_a_time_out_fires_while_the_cpu_waits_for_its_own_stream(dev, held):
     (slow, gate), column = held, np.zeros((2, 2))[:, 0]
     tx, rx = dev.sender("frames", 64, slots=8), dev.receiver("frames")
@@ -81,15 +73,24 @@ def test_a_time_out_fires_while_the_cpu_waits_for_its_own_stream(dev, held):
     assert (rx.recv("numpy", 5).data[0], tx.send(None)) == (1, 2)
 
 
+def held_up_by(dev, stream, end):
+    """A channel whose `end` can go on with message 2 once `stream` has run."""
+    tx, rx = dev.sender("frames", 64, slots=1), dev.receiver("frames")
+    tx.send(None)
+    rx.recv(stream=stream if end == "sender" else None).release()
+    if end == "receiver":
+        tx.send(None, stream=stream)
+    return tx, rx
+
+
 @pytest.mark.parametrize("end", ["sender", "receiver"])
 def test_close_ends_a_wait_for_the_other_sides_stream(dev, held, end):
-    tx, rx = release_on(dev, held[0])
-    if end == "receiver":
-        tx.send(None, stream=dev.stream())
+    tx, rx = held_up_by(dev, held[0], end)
     threading.Timer(MOMENT, tx.close if end == "sender" else rx.close).start()
     with pytest.raises(xipc.ClosedError):
         tx.send(None) if end == "sender" else rx.recv()
     assert not held[0].done
+    held[1].set(1)
 
 
 def await_until_opened(call, open_gate):
@@ -107,9 +108,7 @@ def await_until_opened(call, open_gate):
 
 @pytest.mark.parametrize("end", ["sender", "receiver"])
 def test_an_async_call_leaves_the_loop_free_while_a_stream_works(dev, held, end):
-    tx, rx = release_on(dev, held[0])
-    if end == "receiver":
-        tx.send(None, stream=dev.stream())
+    tx, rx = held_up_by(dev, held[0], end)
     call = tx.send_async(np.ones(1)) if end == "sender" else rx.recv_async()
     result = await_until_opened(call, lambda: held[1].set(1))
     assert (result if end == "sender" else result.seq) == 2
@@ -151,10 +150,11 @@ def test_async_for_leaves_the_loop_free_while_an_earlier_release_waits(dev, held
     with pytest.raises(xipc.WaitTimeoutError):
         asyncio.run(main())
     assert not slow.done
+    assert tx.send(None, timeout=30) == 3
     with pytest.raises(xipc.WaitTimeoutError):
         tx.send(None, timeout=MOMENT)  # the first slot is still being read
     gate.set(1)
-    assert [tx.send(None, timeout=30) for _ in range(2)] == [3, 4]
+    assert tx.send(None, timeout=30) == 4
 
 
 @pytest.mark.parametrize("policy", ["block", "latest"])

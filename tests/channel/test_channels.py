@@ -122,7 +122,7 @@ def count_driver_copies(dev, tx):
 
 def test_cuda_packs_a_slot_with_one_launch(spawn):
     peer = spawn("cuda")
-    tx = peer.dev.sender("weights", 100 * 1024)
+    tx = peer.dev.sender("weights", 100 * 1024, require_receiver=False)
     assert peer.run(count_driver_copies, peer.dev, tx) == ["batch_move"] * 3
 
 
@@ -252,7 +252,7 @@ def test_a_send_that_a_close_overtook_says_so(dev):
 
 
 def test_a_dropped_receiver_holds_up_nobody_although_a_view_lives_on(dev):
-    tx, rx = dev.sender("frames", 8, slots=1), dev.receiver("frames")
+    tx, rx = dev.sender("frames", 8, 1, require_receiver=False), dev.receiver("frames")
     tx.send(dev.alloc(8))
     with rx.recv("numpy") as message:
         view = message.data
@@ -262,7 +262,7 @@ def test_a_dropped_receiver_holds_up_nobody_although_a_view_lives_on(dev):
 
 
 def test_a_receiver_gets_in_between_back_to_back_transfers(dev, peer):
-    tx = dev.sender("weights", 8, slots=1024)
+    tx = dev.sender("weights", 8, slots=1024, require_receiver=False)
 
     def slowly():
         time.sleep(0.05)

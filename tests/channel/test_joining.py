@@ -48,7 +48,7 @@ def test_a_name_can_be_taken_after_its_file_could_not_be_written(dev, peer, call
         assert dev.import_("name", timeout=WAIT) == "kept"
 
 
-@pytest.mark.parametrize("method", ["enter_background", "allocate"])
+@pytest.mark.parametrize("method", ["enter_background", "register_host"])
 def test_a_joiner_that_is_stuck_in_the_driver_does_not_hold_up_the_sender(
     dev, peer, monkeypatch, method
 ):

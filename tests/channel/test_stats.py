@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -20,7 +21,7 @@ def lags(stats):
 
 @pytest.mark.parametrize("policy", ["block", "latest"])
 def test_a_sender_counts_what_it_sent_and_each_receivers_lag(dev, peer, policy):
-    tx = dev.sender("frames", KIB, 8, policy, max_receivers=2)
+    tx = dev.sender("frames", KIB, 8, policy, max_receivers=2, require_receiver=False)
     tx.send(filled(dev, bytes(10)))
     ours, theirs = dev.receiver("frames"), peer.dev.receiver("frames")
     for _ in range(2):
@@ -33,7 +34,7 @@ def test_a_sender_counts_what_it_sent_and_each_receivers_lag(dev, peer, policy):
 
 
 def test_a_transfer_counts_once_with_the_bytes_that_it_carried(dev):
-    tx, weights = dev.sender("w", KIB), dev.empty(1000, "float32")
+    tx, weights = dev.sender("w", KIB, require_receiver=False), dev.empty(1000, "float32")
     for _ in range(2):
         tx.send_all({"a": weights, "tied": weights}, dtype="bfloat16")
     tx.send_all(iter([("a", weights)]))
@@ -74,7 +75,7 @@ def test_joins_departures_and_deaths_are_logged(dev, peer, caplog):
 def test_a_time_out_names_the_process_that_it_waited_for(dev, peer):
     _theirs = peer.dev.sender("in", 8), peer.dev.publisher("w"), peer.dev.queue("q", create=True)
     rx, sub, q = dev.receiver("in"), dev.subscriber("w"), dev.queue("q")
-    tx, _slow = dev.sender("out", 8, slots=1), peer.dev.receiver("out")
+    tx, _slow = dev.sender("out", 8, slots=1, require_receiver=False), peer.dev.receiver("out")
     tx.send(None)
     peer.stop()
     for call in (
@@ -108,6 +109,8 @@ def test_a_sender_may_refuse_to_send_to_nobody(dev, peer, policy):
     peer.kill()
     with pytest.raises(xipc.PeerLostError, match="no receiver"):
         eventually(lambda: not tx.send(None, timeout=WAIT), "it has noticed")
+    with suppress(xipc.PeerLostError):  # if one was sent before it had
+        tx.close()
 
 
 def test_ls_shows_a_queues_figures_and_members(dev, peer, python):
@@ -136,7 +139,11 @@ def test_top_shows_rates(dev, python):
             q.get(timeout=WAIT).release()
 
     assert top().count("No channel, publisher or queue") == 2
-    q, tx, stop = dev.queue("busy", True, KIB), dev.sender("[i]idle", 8), threading.Event()
+    q, tx, stop = (
+        dev.queue("busy", True, KIB),
+        dev.sender("[i]idle", 8, policy="latest"),
+        threading.Event(),
+    )
     tx.send(None)
     (thread := threading.Thread(target=churn)).start()
     try:

@@ -62,7 +62,7 @@ Device.empty: shape dtype kind stream
 Device.empty_cache: timeout
 Device.export: obj name readonly once ttl copy stream
 Device.import_: handle framework device stream timeout on_lost
-Device.receiver: name timeout
+Device.receiver: name timeout * copy
 Device.record_stream: obj stream
 Device.revoke: handle
 Device.sender: name slot_bytes slots policy max_receivers max_held * require_receiver

@@ -61,7 +61,7 @@ def test_a_source_and_a_refused_destination_keep_their_versions(dev, ends):
     assert (source._version, target._version) == (0, 0)
 
 
-def test_autograd_refuses_a_slot_that_has_gone_back_to_its_sender(dev, ends):
+def test_autograd_keeps_what_it_has_saved_of_a_message_or_a_transfer(dev, ends):
     (tx, rx), weight = ends, torch.ones(2, requires_grad=True)
     tx.send(torch.full((2,), 3.0))
     tx.send_all({"x": torch.ones(2)})
@@ -69,10 +69,11 @@ def test_autograd_refuses_a_slot_that_has_gone_back_to_its_sender(dev, ends):
         (weight * message.data).sum().backward()
         late = [(weight * message.data).sum()]
     late += [(weight * x).sum() for _, x in rx.recv_all("torch")]
-    assert weight.grad.tolist() == [3, 3]
-    for loss in late:
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            loss.backward()
+    for _ in range(2 * tx.slots):
+        tx.send(torch.full((2,), 9.0))
+        rx.recv().release()
+    sum(late).backward()
+    assert weight.grad.tolist() == [7, 7]
 
 
 def storages(tree):

@@ -28,6 +28,7 @@ import table_by_hand as table
 import xipc
 from by_hand import HEADER, LEASE, importing, new_socket, receive, send, visit, write_handle
 from xipc._native import ext
+from xipc.channel.ring import Segment
 from xipc.contract.probes import (
     contents,
     eventually,
@@ -352,6 +353,11 @@ def scribble(words, changes):
         words[index % len(words)] = value % (1 << 64)
 
 
+_SLOT_WORDS = 8 + ext.POOL_SLOTS // 4
+IN_THE_CONTROL = [*range(4), 8, *range(_SLOT_WORDS, _SLOT_WORDS + 11)]
+"""A channel's own words, the order of its first messages, and the words of their slots."""
+
+
 def receive_from_a_damaged_ring(dev, how, framework, header, changes):
     """`header` replaces that of the message, or of the first part of the transfer."""
     policy = "latest" if how == "latest" else "block"
@@ -359,9 +365,9 @@ def receive_from_a_damaged_ring(dev, how, framework, header, changes):
         arrays = {"a": dev.empty(4, "int16"), "b": dev.empty((2, 2), "int8")}
         transfer = how in ("recv_into", "recv_all")
         (tx.send_all if transfer else tx.send)(arrays)
-        control, start = tx._ring_end.control, ext.HEADER_BYTES * (1 + transfer)
-        control.bytes[start : start + len(header)] = header
-        scribble(control.words[:8], changes)
+        tx._ring_end.first.headers.write(header, ext.HEADER_BYTES * transfer)
+        words = tx._ring_end.control.words
+        scribble(words, [(IN_THE_CONTROL[index], value) for index, value in changes])
         if how == "recv_into":
             rx.recv_into(arrays, timeout=0.05)
         elif how == "recv_all":
@@ -395,6 +401,35 @@ def test_a_receiver_survives_any_header(reader, how, framework):
     in_the_body = st.tuples(st.builds(header, damaged(body), metas), st.just([]))
     in_the_words = st.tuples(st.binary(max_size=16), scribbles)
     assert "InvalidHandleError" in outcomes_of(receive, in_the_body | in_the_words)
+
+
+def follow_a_damaged_segment(dev, first, contents):
+    """The sender lists a segment at slot `first`, whose export is `contents`, and sends in it."""
+    with dev.sender("frames", 8, 1, require_receiver=False) as tx, dev.receiver("frames") as rx:
+        parts = {"memory": dev.alloc(512), "headers": dev.alloc(ext.HEADER_BYTES)}
+        tree = {
+            key: parts.get(value, value) if type(value) is str else value
+            for key, value in contents.items()
+        }
+        tx.send(dev.alloc(8))
+        real = Segment(parts["memory"], parts["headers"], 1, 8)
+        tx._ring_end.add_segment(real.fields(5 * ext.POOL_SLOTS + first), str(dev.export(tree)))
+        kept = rx.recv(timeout=5).data
+        tx.send(dev.alloc(8), timeout=5)
+        touch([kept, rx.recv(timeout=5).data])
+
+
+def test_a_receiver_survives_any_segment(subject):
+    whole = {"data": "memory", "headers": "headers", "count": 1, "slot_bytes": 8}
+
+    def follow(first, changes):
+        return subject.run(outcome, follow_a_damaged_segment, subject.dev, first, whole | changes)
+
+    assert follow(1, {}) == "accepted"
+    values = numbers | st.sampled_from(["memory", "headers", None])
+    changes = st.dictionaries(st.sampled_from([*whole, "more"]), values, max_size=2)
+    firsts = st.sampled_from([1, 7, ext.POOL_SLOTS - 1])
+    assert outcomes_of(follow, firsts, changes) == {"accepted", "InvalidHandleError"}
 
 
 def update_from_a_damaged_publisher(dev, catalog, changes):
@@ -448,16 +483,24 @@ def test_a_publisher_survives_whatever_a_subscriber_writes(subject):
 
 
 def send_past_a_damaged_receiver(dev, policy, changes):
-    with dev.sender("frames", 8, 3, policy) as tx, dev.receiver("frames") as rx:
+    with (
+        dev.sender("frames", 8, 3, policy, require_receiver=False) as tx,
+        dev.receiver("frames") as rx,
+    ):
         for _ in range(5):
-            scribble(rx._ring_end._row.words, changes)
+            scribble(rx._ring_end.row.words, changes)
             tx.send(None, timeout=0.02)
-        tx.receivers.sort()
+        assert tx.stats().capacity <= 8 * ext.ALIGNMENT
 
 
 @pytest.mark.parametrize("policy", ["block", "latest"])
 def test_a_sender_survives_any_row(subject, policy):
-    @given(st.lists(st.tuples(st.integers(0, 6), numbers), max_size=8))
+    @given(
+        st.lists(
+            st.tuples(st.sampled_from([0, 1, 2, 3, 8, 9, 10, 11]), numbers | st.integers(0, 24)),
+            max_size=8,
+        )
+    )
     def check(changes):
         result = subject.run(outcome, send_past_a_damaged_receiver, subject.dev, policy, changes)
         assert result == "accepted" or (policy, result) == ("block", "WaitTimeoutError")

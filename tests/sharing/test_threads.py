@@ -142,20 +142,16 @@ def test_closing_an_event_ends_the_default_streams_wait_for_it(dev):
     gate.set(1)
 
 
-@pytest.mark.parametrize("other", ["release", "close"])
-def test_threads_may_give_back_slots_at_once(dev, pool, monkeypatch, other):
+def test_threads_may_give_back_slots_at_once(dev, pool, monkeypatch):
     tx, rx = dev.sender("frames", 8, slots=2), dev.receiver("frames")
     assert [tx.send(None), tx.send(None)] == [1, 2]
     first, second = rx.recv(stream=(stream := dev.stream())), rx.recv(stream=stream)
     entered = slow_once(monkeypatch, dev._context.driver, "write_value")
-    rx_done = rx._ring_end._done
-    releasing = pool.submit(first.release if other == "release" else rx.close)
+    releasing = pool.submit(first.release)
     assert entered.wait(30)
     second.release()
-    assert rx_done.promised() >= 2, "it returned before its ticket was in the stream"
     releasing.result(30)
     assert [tx.send(None, timeout=5), tx.send(None, timeout=5)] == [3, 4]
-    assert tx.receivers == [rx.id] * (other == "release")
 
 
 def test_threads_that_map_one_allocation_at_once_share_one_mapping(dev, peer, pool, monkeypatch):

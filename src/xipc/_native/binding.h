@@ -97,6 +97,7 @@ int parse_fields(PyObject *dict, const char *format, char **names, ...);
 #define ASK(object, method, format, ...)                                                           \
     call_method(OBJECT(object), method, Py_BuildValue("(" format ")", ##__VA_ARGS__))
 #define RAISE(...) raise_made(ASK(__VA_ARGS__))
+static inline PyObject *raising(int failure) { return NULL; } /* for `return raising(RAISE(...))` */
 #define CALL(...) discard(ASK(__VA_ARGS__))
 #define MALFORMED(...)                                                                             \
     raise_made(PyObject_CallFunction(linked.malformed, "N", PyUnicode_FromFormat(__VA_ARGS__)))

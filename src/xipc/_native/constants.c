@@ -11,6 +11,7 @@
 #include "../backend/casts.cuh"
 
 #define OWN(name) {#name, name}
+#define WORD(name, type, field) {name, offsetof(type, field) / sizeof(uint64_t)}
 
 /* clang-format off */
 static const Named NUMBERS[] = {
@@ -21,7 +22,10 @@ static const Named NUMBERS[] = {
     OWN(MAX_DEPTH), OWN(MAX_NODES), OWN(MAX_TEXT),
     OWN(SECRET_BYTES), OWN(TABLE_ENTRIES), OWN(TABLE_COLUMNS), OWN(GRANT_ROOM),
     {"TABLE_BYTES", sizeof(SharedTable)},
-    OWN(HEADER_BYTES), OWN(HEADER_ROOM), OWN(MAX_SLOTS), OWN(HELD), OWN(LEFT), OWN(ABORTED),
+    OWN(HEADER_BYTES), OWN(HEADER_ROOM), OWN(MAX_SLOTS), OWN(POOL_SLOTS), OWN(HELD), OWN(LEFT),
+    {"CONTROL_BYTES", sizeof(RingControl)}, WORD("ABORTED", RingControl, aborted),
+    WORD("STARVED", RingControl, starved), {"ROW_BYTES", sizeof(Row)}, WORD("ROW_ARMED", Row, armed),
+    WORD("ROW_MAPPED", Row, mapped), WORD("ROW_LEFT_AT", Row, left_at),
     OWN(ROW_READY), OWN(MOST_ITEMS), OWN(MOST_MEMBERS), OWN(UNIT), OWN(ITEM_HEADER_ROOM),
     OWN(MOST_KEPT), OWN(ITEMS), OWN(REPLIES), OWN(OVERFLOW), {0}};
 /* clang-format on */
@@ -74,8 +78,13 @@ static PyObject *shared_layouts(void) {
         AT(SharedCell, reserved), AT(SharedCell, writers),
         ALIGNMENT, sizeof(Head), AT(Head, form), AT(Head, body), AT(Head, meta),
         /* ring.h */
-        HEADER_BYTES, HEADER_ROOM, SLOT_BITS, MAX_SLOTS, HELD, LEFT, NEWEST, END, ABORTED, SLOT_SEQ,
-        MESSAGE, BEGIN, PART, ROW_READY, RELEASED(3), TICKET(3), ARMED(5), ROW_WORDS(5),
+        HEADER_BYTES, HEADER_ROOM, MAX_SLOTS, POOL_SLOTS, HANDLE_ROOM, HELD, LEFT, MESSAGE, BEGIN,
+        PART, UNLENT, TO_ONE, TO_MANY, UNREAD, HAS, KEEPS, DRAINS, RETURNED, USE(5, 3), ROW_READY,
+        sizeof(SlotWords), AT(SlotWords, seq), AT(SlotWords, segment), AT(SlotWords, form),
+        AT(SlotWords, lent), AT(RingControl, end), AT(RingControl, aborted),
+        AT(RingControl, generation), AT(RingControl, starved), AT(RingControl, reserved),
+        AT(RingControl, order), AT(RingControl, slots), AT(RingControl, handles), AT(Row, ready),
+        AT(Row, armed), AT(Row, mapped), AT(Row, left_at), AT(Row, reserved), AT(Row, uses),
         /* table.h */
         SECRET_BYTES, TABLE_ENTRIES, TABLE_COLUMNS, ENTRY_BYTES, GRANT_ROOM, MOST_LEASES, EXPORTER,
         ENTRY_CLOSED, ENTRY_OPEN, ENTRY_CLAIMED, GATE(word), TAG(word), CLAIMED_BY(0, 3),

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from enum import IntEnum
 from typing import (
     Generic,
-    Literal,
     NamedTuple,
     Protocol,
     Self,
@@ -84,7 +83,14 @@ HEADER_ROOM: int
 MAX_SLOTS: int
 HELD: int
 LEFT: int
+POOL_SLOTS: int
+CONTROL_BYTES: int
 ABORTED: int
+STARVED: int
+ROW_BYTES: int
+ROW_ARMED: int
+ROW_MAPPED: int
+ROW_LEFT_AT: int
 ROW_READY: int
 MOST_ITEMS: int
 MOST_KEPT: int
@@ -413,14 +419,12 @@ class Exchange:
         streams: dict[tuple[Context, int], lifetime.StreamRef],
         current_stream: Callable[[Context], StreamRef],
         in_inference_mode: Callable[[], bool],
-        note_written: Callable[[list[AnyArray]], object],
         /,
     ) -> None: ...
     def make(self, owner: object, ptr: int, device: _Device, layout: Layout, /) -> AnyArray:
         """`None` if the framework cannot take that layout as it is."""
     def stream(self, device: _Device, /) -> int: ...
     def read(self, tensor: object, /) -> _Tensor: ...
-    def note_written(self, tensors: list[AnyArray], /) -> None: ...
     def scan(self, tensors: tuple[object, ...], /) -> bytes | None:
         """Equal exactly when the tensors have the same addresses and layouts, if all are plain."""
 
@@ -503,11 +507,8 @@ def holdings_at(address: int, /) -> list[Holding]: ...
 def reached_holdings() -> list[Holding]: ...
 
 class MemoryFields(TypedDict):
-    """This and `RingFields` exist only for type checkers."""
+    """This and the other `Fields` exist only for type checkers."""
 
-    storage: object
-    ptr: int
-    tensor_ptr: int
     device: _Device
     on_host: bool
 
@@ -518,14 +519,17 @@ class RingFields(TypedDict):
     filled: Timeline
     kept: object
     control: int
-    slot_bytes: int
-    stride: int
     slots: int
     max_held: int
 
-def row_bytes(slots: int, /) -> int: ...
-def released_words(slots: int, /) -> slice: ...
-def ticket_words(slots: int, /) -> slice: ...
+class SegmentFields(TypedDict):
+    number: int
+    count: int
+    memory: Lendable
+    stride: int
+    slot_bytes: int
+    headers: int
+    kept: object
 
 class Turn:
     def __enter__(self) -> bool:
@@ -542,27 +546,44 @@ class ReceiverRow:
     first_seq: int
     ignored: bool
     """It was disconnected, or its lease has ended."""
+    active: int
+    """As of the last survey, as are the next three: its messages unread, in hand or draining."""
+    oldest: int
+    newest_released: int
+    unread: int
+    keeps: int
     def __init__(
-        self, number: int, done: Timeline, row: int, bell: int, kept: object, /
+        self, *, number: int, done: Timeline, row: int, bell: int, blocks: bool, kept: object
     ) -> None: ...
 
 class Sending:
+    members: tuple[ReceiverRow, ...]
     published: int
     sent: int
     sent_bytes: int
-    requires_receiver: bool
-    in_transfer: bool
-    def __init__(self, ring: RingFields, retirer: Retirer, /) -> None: ...
+    lost: int
+    total: int
+    busy: int
+    own: int
+    unheard: int
+    needed: int
+    transfer_from: int
+    def __init__(self, ring: RingFields, require_receiver: bool | None, /) -> None: ...
     def turn(
         self, timeout: _Timeout, patient: bool = True, on_the_cpu: bool = False, /
     ) -> Turn: ...
-    def blocker(self, on_the_cpu: bool, /) -> _Blocker | None: ...
+    def blockers(self, on_the_cpu: bool, /) -> list[_Blocker] | None: ...
     def abandoned(self) -> tuple[lifetime.StreamRef, int] | None: ...
     def settle(self, attempt: int, /) -> None: ...
-    def acquire(self, stream: StreamRef, timeout: _Timeout, /) -> int: ...
-    def await_release(
-        self, slot: int, seq: int, stream: StreamRef, timeout: _Timeout, /
-    ) -> None: ...
+    def acquire(self, stream: StreamRef, timeout: _Timeout, /) -> tuple[int, int]:
+        """A slot, and its address."""
+    def await_return(self, slot: int, seq: int, /) -> list[_Blocker] | None: ...
+    def survey(self) -> int:
+        """How many messages and transfers are owed to the next receiver."""
+    def give_up_transfer(self) -> None: ...
+    def add_segment(self, fields: SegmentFields, handle: str, /) -> int:
+        """The new generation."""
+    def close_segment(self, number: int, closing: bool, /) -> bool: ...
     def switch_to(self, stream: StreamRef, timeout: _Timeout, /) -> None: ...
     def publish(
         self, slot: int, stream: StreamRef, form: int, body: bytes, meta: bytes, /
@@ -605,26 +626,38 @@ class Receiving:
     dropped: int
     closed: bool
     paused: bool
-    def __init__(self, ring: RingFields, done: Timeline, row: int, first: int, /) -> None: ...
-    @overload
-    def recv(
-        self, framework: str | None, timeout: _Timeout, stream: object, task: Literal[0], /
-    ) -> Message: ...
-    @overload
-    def recv(
-        self, framework: str | None, timeout: _Timeout, stream: object, task: int, /
-    ) -> Message | _Blocker: ...
+    def __init__(
+        self,
+        *,
+        ring: RingFields,
+        done: Timeline,
+        row: int,
+        row_ptr: int,
+        first: int,
+        copy: bool | None,
+    ) -> None: ...
+    def route(self, framework: str | None, stream: object, /) -> Route: ...
+    def recv(self, framework: str | None, timeout: _Timeout, stream: object, /) -> Message: ...
+    def try_recv(
+        self, route: Route, timeout: _Timeout, task: int, /
+    ) -> Message | list[_Blocker]: ...
     def put_back(self, message: object, /) -> None: ...
-    def peek(self, stream: StreamRef, /) -> int | _Blocker: ...
-    def begin_transfer(self, stream: StreamRef, timeout: _Timeout, /) -> Turn: ...
+    def peek(self) -> int | list[_Blocker]: ...
+    def begin_transfer(self, route: Route, timeout: _Timeout, /) -> Turn: ...
     def take_part(
-        self, form: int, stream: StreamRef, timeout: _Timeout, /
-    ) -> tuple[int, int, bytes, bytes] | None: ...
-    def set_use(self, slot: int, use: object, /) -> None: ...
-    def release(self, slot: int, seq: int, /) -> None: ...
-    def release_parts(self) -> None: ...
-    def release_all(self) -> None: ...
+        self, route: Route, timeout: _Timeout, form: int, /
+    ) -> tuple[int, int, bytes, bytes] | None:
+        """Its number, address, body and meta. It is held until the next call, or `tidy`."""
+    def part_holding(self) -> Holding: ...
+    def lends_part(self, nbytes: int, /) -> bool: ...
+    def tidy(self) -> None: ...
+    def drop_part(self) -> None: ...
+    def segments(self) -> tuple[int, dict[int, bytes]]: ...
+    def add_segment(self, fields: SegmentFields, /) -> None: ...
+    def drop_segment(self, number: int, /) -> None: ...
+    def note_change(self) -> None: ...
     def check_connected(self) -> None: ...
+    def say_goodbye(self) -> None: ...
 
 # queue/
 

@@ -23,7 +23,7 @@
 #define TYPES(each)                                                                                \
     each(calls) each(stream) each(cell) each(guard) each(watch) each(timeline) each(retirer)       \
         each(exchange) each(table) each(claim) each(exporter) each(importer) each(bare_lease)      \
-            each(anchor) each(turn) each(receiver_row) each(sending) each(reservation)             \
+            each(anchor) each(turn) each(slot_claim) each(receiver_row) each(sending) each(reservation)             \
                 each(receiving) each(message) each(item_memory) each(route) each(mapped_region)    \
                     each(usual) each(board) each(entry) each(lendable) each(holding) each(token)   \
                         each(loop)
@@ -32,7 +32,7 @@ TYPES(DECLARE_TYPE)
 
 extern PyMethodDef word_functions[], dlpack_functions[], cpu_copy_functions[], layout_functions[],
     tree_functions[], stall_functions[], host_functions[], import_functions[], anchor_functions[],
-    deferral_functions[], meta_functions[], pack_functions[], ring_functions[], queue_functions[],
+    deferral_functions[], meta_functions[], pack_functions[], queue_functions[],
     holding_functions[], waiting_functions[];
 
 static PyObject *link_python(PyObject *module, PyObject *args, PyObject *kwargs) {
@@ -91,7 +91,7 @@ static int fill(PyObject *module) {
                                 cpu_copy_functions, layout_functions,   tree_functions,
                                 stall_functions,    host_functions,     import_functions,
                                 anchor_functions,   deferral_functions, meta_functions,
-                                pack_functions,     ring_functions,     queue_functions,
+                                pack_functions,     queue_functions,
                                 holding_functions,  waiting_functions};
 #define ADD_TYPE(name)                                                                             \
     if (add_type(module, &name##_definition) < 0) return -1;

@@ -4,11 +4,17 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+import msgspec
+
 from xipc._native import ext
 from xipc.backend.errors import XipcError
+from xipc.channel import delivery
 from xipc.channel import ring as r
 from xipc.channel.sender_ring import Recipient, SenderRing
+from xipc.memory.layout import aligned
+from xipc.runtime import exiting
 from xipc.runtime.reaper import GRACE
+from xipc.service.joining import Welcome
 from xipc.service.members import lags
 from xipc.service.service import Service, Site
 from xipc.sharing.exporting.registry import Refused
@@ -18,7 +24,7 @@ from xipc.sync.signal import Signal
 
 
 class Channel(Service[Recipient]):
-    """It outlives a Sender that is dropped, for as long as it has receivers."""
+    """It outlives a Sender that is dropped, for as long as it has receivers or owes a message."""
 
     what = "channel"
     signal: Signal
@@ -30,8 +36,11 @@ class Channel(Service[Recipient]):
 
     def open_for(self, sender: object, on_end: Callable[[], object]) -> None:
         """`on_end` must be a method of `sender`, and is held weakly."""
-        self._on_end = weakref.WeakMethod(on_end)
-        self.open(sender, self.offer([self.ring.data, self.ring.control_buffer, self.signal]))
+        self._on_end, first = weakref.WeakMethod(on_end), self.ring.first
+        self.open(
+            sender, self.offer([first.data, first.headers, self.ring.control_buffer, self.signal])
+        )
+        exiting.call_before_exit(self)
 
     def note_replacement(self) -> None:
         super().note_replacement()
@@ -39,25 +48,32 @@ class Channel(Service[Recipient]):
 
     def stats(self) -> Stats:
         ring = self.ring
+        ring.survey()
         depth, peers = lags(self._present(), self._lag)
-        used, capacity = min(depth, ring.slots) * ring.stride, ring.slots * ring.stride
-        return Stats(ring.sent, ring.sent_bytes, depth, peers, used, capacity)
+        depth, stride = max(depth, ring.unheard), aligned(ring.slot_bytes)
+        return Stats(
+            ring.sent, ring.sent_bytes, depth, peers, ring.busy * stride, ring.total * stride
+        )
 
     def is_needed(self, waited: float) -> bool:
-        return bool(self._present())
+        return bool(self._present() or (self.ring.survey() and not self.replaced))
+
+    def prepare_for_exit(self) -> None:
+        if not (self.ended or exiting.ends_by_an_exception()):
+            delivery.see_delivered(self.ring)
 
     def _present(self) -> list[Recipient]:
         return [member for member in self.members if member.present]
 
     def _new_member(self, id_: int, who: Hello) -> Recipient:
-        if self.ring.in_transfer:
+        if self.ring.transfer_from and self._present():
             raise self._between_transfers()
-        counted = [member for member in self.members if not member.ignored and self._counts(member)]
+        counted = [member for member in self.members if not member.said_goodbye()]
         if self._max_receivers is not None and len(counted) >= self._max_receivers:
             if not all(member.present for member in counted):
                 raise Refused("busy", "a receiver is still leaving")
             raise Refused("limit", f"the channel already has its {len(counted)} max_receivers")
-        return Recipient(id_, who, self.context, self.ring.slots)
+        return Recipient(id_, who, self.context, blocks=not self.ring.max_held)
 
     def _welcome(self, member: Recipient) -> r.ChannelWelcome:
         ring = self.ring
@@ -67,12 +83,16 @@ class Channel(Service[Recipient]):
             filled=self.signal,
             row=member.row_buffer,
             done=Signal(member.counter),
-            data=ring.data,
-            slots=ring.slots,
-            slot_bytes=ring.slot_bytes,
+            segment=ring.first,
             max_held=ring.max_held,
             first=member.first_seq,
         )
+
+    def _tree_of(self, welcome: Welcome) -> dict[str, object]:
+        """The segment comes first: see its `data`."""
+        rest = super()._tree_of(welcome)
+        del rest["segment"]
+        return {"segment": msgspec.structs.asdict(self.ring.first), **rest}
 
     def _add(self, member: Recipient) -> None:
         if not self.ring.set_members((*self.members, member)):
@@ -84,40 +104,46 @@ class Channel(Service[Recipient]):
         member.ignored = True
         super()._remove(member)
         self.ring.set_members(self.members)
-        self.ring.filled.cell.interrupt()
+        member.cell.raise_to(member.cell.value() + 1)  # a send may be sleeping on it
 
     def _end(self, cleanly: bool) -> None:
         ring = self.ring
         if on_end := self._on_end():
             on_end()
         ring.end(cleanly)
-        self.site.revoke(self.handle)
-        ring.lender.close()
-        if self._present():
+        try:
+            self._finish(cleanly)
+        except BaseException:
+            cleanly = False
+            raise
+        finally:
+            self.site.revoke(self.handle)
+            ring.revoke_added()
+            ring.lender.close()
+            if not cleanly:
+                ring.filled.fail(ext.Cause.OWNER_CLOSED)
+                ring.ring_bells()
+
+    def _finish(self, cleanly: bool) -> None:
+        ring = self.ring
+        if cleanly and self.may_wait:
+            delivery.see_delivered(ring)
+        elif cleanly:
+            try:
+                delivery.check_nothing_lost(ring)
+            except XipcError as error:
+                exiting.fail_at_exit(error)
+        elif self._present():
             with suppress(XipcError):  # the process may be about to exit, which kills its streams
                 ring.filled.wait(ring.published, GRACE, None)
-        if not cleanly:
-            ring.filled.fail(ext.Cause.OWNER_CLOSED)
-            ring.ring_bells()
 
     def _between_transfers(self) -> Refused:
         self.ring.joiner_waits = True
         return Refused("busy", "receivers join only between transfers")
 
-    def _counts(self, member: Recipient) -> bool:
-        """Whether `member` counts towards `max_receivers`.
-
-        Under `latest`, one that has left counts until its GPU work is done, as that holds slots.
-        """
-        if member.cell.promised() != ext.LEFT:
-            return True
-        tickets = member.row.words[ext.ticket_words(self.ring.slots)]
-        return bool(self.ring.max_held) and member.cell.value() < max(tickets)
-
     def _lag(self, member: Recipient) -> int:
-        slots, newest = self.ring.slots, self.ring.published
-        released = member.row.words[ext.released_words(slots)]
-        if self.ring.max_held:
-            return max(0, newest - max(member.first_seq - 1, *released))
-        in_ring = range(max(member.first_seq, newest - slots + 1), newest + 1)
-        return sum(released[(seq - 1) % slots] < seq for seq in in_ring)
+        if not self.ring.max_held:
+            return member.active
+        return self.ring.published - min(
+            self.ring.published, max(member.first_seq - 1, member.newest_released)
+        )

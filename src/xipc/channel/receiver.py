@@ -1,6 +1,5 @@
 """The receiving end of a channel."""
 
-import select
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
@@ -22,9 +21,8 @@ from xipc.memory.views import Reader, stream_for
 from xipc.runtime import fork, waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, FrameworkName, Tree, Weights
-from xipc.runtime.lifetime import StreamRef
 from xipc.service.iteration import Messages
-from xipc.service.waiting import Waitable
+from xipc.service.waiting import Doorbell, Waitable, until, until_async
 from xipc.sharing.protocol.messages import malformed
 from xipc.transfer import headers
 from xipc.transfer.copies import Packer
@@ -47,6 +45,10 @@ class Receiver(Waitable, Generic[Data]):
     def __init__(self, end: ReceiverRing) -> None:
         self._ring_end: ReceiverRing | None = end
         self._id = end.id
+        ask = partial(end.row.store, ext.ROW_ARMED, 1)
+        self._doorbell: Doorbell | None = Doorbell(end.peek, end.bell, end.filled.cell, ask)
+        # Its arrays can keep the lease alive, but once it is gone it must not hold the sender up.
+        self._leaving = end.context.reaper.retirer.when_dropped(self, {}, end.leave)
         self._packer = Packer(end.context)
         self._recall = Recall(self._packer, sending=False)
         self._born = fork.generation
@@ -107,7 +109,7 @@ class Receiver(Waitable, Generic[Data]):
         """
         end = self._checked()
         self._selected = True
-        end.set_bell()
+        self._update_fd()
         return end.bell.fileno()
 
     def poll(self, timeout: float | None = 0) -> Literal["message", "transfer"] | None:
@@ -130,14 +132,11 @@ class Receiver(Waitable, Generic[Data]):
         """
         end, deadline = self._checked(), Deadline(timeout)
         self._hurry_transfer()
-        while not isinstance(form := end.peek(end.default_stream), int):
-            left = deadline.left(1.0)
-            if (left or self._selected) and end.set_bell():
-                continue
-            if not left:
-                return None
-            (poller := select.poll()).register(end.bell, select.POLLIN)
-            poller.poll(1e3 * left)
+        try:
+            form = until(end.peek, deadline, str)
+        except WaitTimeoutError:
+            self._update_fd()
+            return None
         if form not in (ext.Form.MESSAGE, ext.Form.BEGIN):
             raise end.wrong_form(form)
         return "message" if form == ext.Form.MESSAGE else "transfer"
@@ -149,9 +148,10 @@ class Receiver(Waitable, Generic[Data]):
         *,
         stream: object = None,
     ) -> ext.Message[Data]:
-        """Take the next message. Use it in a `with`, or release it.
+        """Take the next message, once its sender's stream has finished it.
 
-        Several may be held, and released in any order and on any thread.
+        Use it in a `with`, or release it. Several may be held, and released in any order and on any
+        thread.
 
         Args:
             framework: Whose arrays to give. `None` gives `xipc.Array`.
@@ -163,6 +163,8 @@ class Receiver(Waitable, Generic[Data]):
             PeerLostError: The sender has died, failed or disconnected this receiver.
             ValueError: The framework refuses the message, which is then still the next; or the
                 caller itself holds the messages that keep the next from coming.
+            DriverError: There is no memory left, because of the arrays that this receiver keeps.
+                The message is then still the next.
             WaitTimeoutError: The time-out passed.
 
         Examples:
@@ -173,12 +175,12 @@ class Receiver(Waitable, Generic[Data]):
         """
         end = self._ring_end or self._checked()
         if self._transfer is None and not self._selected:
-            return end.recv(framework, timeout, stream, 0)
+            return end.recv(framework, timeout, stream)
         self._give_up_transfer()
         message = None
         try:
-            message = end.recv(framework, timeout, stream, 0)
-            self._update_fd(end)
+            message = end.recv(framework, timeout, stream)
+            self._update_fd()
             return message
         except BaseException:
             end.put_back(message)
@@ -198,34 +200,23 @@ class Receiver(Waitable, Generic[Data]):
             >>> asyncio.run(rx.recv_async("torch")).release()
         """
         end, deadline, task = self._checked(), Deadline(timeout), waking.current_task()
-        got: ext.Message[Data] | waking.Blocker | None = None
-        armed_for: waking.Blocker | None = None
-        watches: list[ext.Watch] | None = None
+        route, doorbell = end.route(framework, stream), self._doorbell
+        assert doorbell is not None
+        got: ext.Message[Data] | None = None
+
+        def step() -> "ext.Message[Data] | list[waking.Blocker]":
+            self._give_up_transfer()
+            return end.try_recv(route, deadline, task)
+
         try:
-            while True:
-                if watches is None:
-                    self._give_up_transfer()
-                    if (end.on_host and stream is not None) or ext.driver_may_stall():
-                        ref = end.resolve(framework, stream).stream
-                        await waking.until_callable(ref, end.on_host and bool(framework), deadline)
-                got = end.recv(framework, timeout, stream, task)
-                if not isinstance(got, tuple):
-                    self._update_fd(end)
-                    return got
-                if not deadline.left():
-                    raise deadline.error(f"a message from {end.sender}")
-                if got != armed_for:
-                    armed_for, watches = got, []
-                    watches = end.arm(got)
-                else:
-                    await waking.sleep_on(end.bell, deadline)
-                    armed_for = watches = None
+            if (end.on_host and stream is not None) or ext.driver_may_stall():
+                await waking.until_callable(route.stream, end.on_host and bool(framework), deadline)
+            got = await until_async(step, deadline, end.awaited, doorbell.sleep)
+            self._update_fd()
+            return got
         except BaseException:
             end.put_back(got)
             raise
-        finally:
-            if watches is not None:  # this call has silenced the bell, which others share
-                end.bell.ring()
 
     def messages(
         self,
@@ -326,9 +317,6 @@ class Receiver(Waitable, Generic[Data]):
     ) -> Transfer[Any]:
         """Take the next `Sender.send_all` as `(name, array)` pairs. The result also has `.meta`.
 
-        **Each array is valid only until the next is asked for.** A loader that keeps them for
-        longer gets wrong values, and needs `Subscriber.latest`.
-
         Args:
             framework: Whose arrays to give. `None` gives `xipc.Array`.
             timeout: Seconds for the whole transfer.
@@ -344,15 +332,12 @@ class Receiver(Waitable, Generic[Data]):
             ['weight', 'bias']
         """
         end, deadline = self._checked(), Deadline(timeout)
-        route = end.resolve(framework, stream)
-        maker, ref = route.maker, route.stream
-        turn = self._begin_transfer(end, ref, deadline)
+        route = end.route(framework, stream)
+        turn = self._begin_transfer(end, route, deadline)
         try:
-            meta, reader = self._read_beginning(end, ref, deadline, [])
-            on_end = partial(self._update_fd, end)
-            transfer = Transfer(
-                meta, reader, iter(Views(reader, self._packer, maker)), turn, on_end
-            )
+            meta, reader = self._read_beginning(end, route, deadline, [])
+            arrays = iter(Views(reader, self._packer))
+            transfer = Transfer(meta, reader, arrays, turn, self._update_fd)
             self._transfer = weakref.ref(transfer)
         except BaseException:
             turn.end()
@@ -360,33 +345,32 @@ class Receiver(Waitable, Generic[Data]):
         return transfer
 
     def close(self) -> None:
-        """Release what it holds, and leave the channel.
+        """Leave the channel. Messages and arrays that it has given out stay valid.
 
         Examples:
             >>> rx.close()
         """
-        end, self._ring_end = self._ring_end, None
+        end, self._ring_end, self._doorbell = self._ring_end, None, None
         if end is not None and self._born == fork.generation:
+            self._leaving.release = None
+            end.context.reaper.retirer.start(self._leaving)
             end.leave()
+            end.bell.ring()
 
     def _checked(self) -> ReceiverRing:
-        end = self._end_unless_closed()
-        if end is None:
+        fork.check(self._born)
+        if (end := self._ring_end) is None:
             raise ClosedError("this Receiver is closed")
         return end
 
-    def _end_unless_closed(self) -> ReceiverRing | None:
+    def _ringer(self) -> Doorbell | None:
         fork.check(self._born)
-        return self._ring_end
-
-    def _ringer(self) -> ReceiverRing | None:
-        end = self._end_unless_closed()
         self._hurry_transfer()
-        return end
+        return self._doorbell
 
-    def _update_fd(self, end: ReceiverRing) -> None:
-        if self._selected:
-            end.set_bell()
+    def _update_fd(self) -> None:
+        if self._selected and (doorbell := self._doorbell):
+            doorbell.set_bell()
 
     def _recv_into(
         self,
@@ -402,9 +386,10 @@ class Receiver(Waitable, Generic[Data]):
         matcher, named = Matcher(targets, select, cast, strict, "the sender"), targets.named
         targets.hold()
         ref = stream_for(end.context, stream, named.leaders)
-        with self._begin_transfer(end, ref, deadline):
+        route = ext.Route(None, None, ref, False)
+        with self._begin_transfer(end, route, deadline):
             plan = named.plans(Arrival, matcher.options)
-            meta, reader = self._read_beginning(end, ref, deadline, plan)
+            meta, reader = self._read_beginning(end, route, deadline, plan)
             others = self._packer.order(ref, named.leaders, stream is not None)
             unpacker = Unpacker(reader, matcher, self._packer)
             try:
@@ -416,7 +401,7 @@ class Receiver(Waitable, Generic[Data]):
             finally:
                 targets.note_copies_into(ref, others)
             self._left = unpacker.left
-        self._update_fd(end)
+        self._update_fd()
         return meta
 
     def _give_up_transfer(self) -> None:
@@ -432,21 +417,20 @@ class Receiver(Waitable, Generic[Data]):
         if ref is not None and (transfer := ref()) is not None:
             end_soon_if_left(transfer)
 
-    def _begin_transfer(self, end: ReceiverRing, ref: StreamRef, deadline: Deadline) -> ext.Turn:
+    def _begin_transfer(self, end: ReceiverRing, route: ext.Route, deadline: Deadline) -> ext.Turn:
         if end.max_held:
             raise ValueError('this channel has policy="latest", which carries no transfers')
         self._give_up_transfer()
-        return end.begin_transfer(ref, deadline)
+        return end.begin_transfer(route, deadline)
 
     def _read_beginning(
-        self, end: ReceiverRing, ref: StreamRef, deadline: Deadline, plan: list[Arrival]
+        self, end: ReceiverRing, route: ext.Route, deadline: Deadline, plan: list[Arrival]
     ) -> tuple[Tree, TransferReader]:
         if end.paused:
             (meta, preamble), self._paused, end.paused = self._paused, (None, []), False
         else:
-            if (taken := end.take_part(ext.Form.BEGIN, ref, deadline)) is None:
+            if (taken := end.take_part(route, deadline, ext.Form.BEGIN)) is None:
                 raise malformed("a transfer's beginning that changed")
-            slot, seq, _, encoded = taken
-            end.release(slot, seq)
-            meta, preamble = headers.decode_meta(encoded), []
-        return meta, TransferReader(end, ref, deadline, plan, preamble)
+            end.tidy()
+            meta, preamble = headers.decode_meta(taken[3]), []
+        return meta, TransferReader(end, route, deadline, plan, preamble)

@@ -1,21 +1,26 @@
 """What both ends of a channel see. Its steps are in C: see _native/core/ring.h."""
 
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Iterable
+from typing import Annotated, TypeAlias
 
-from msgspec import Meta
+import msgspec
 
 from xipc._native import ext
 from xipc.memory.buffer import Buffer
+from xipc.memory.held import lendable
 from xipc.memory.layout import aligned
-from xipc.memory.window import offset_of
-from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import StreamMarker, StreamRef
+from xipc.memory.window import offset_of, storage_of
+from xipc.runtime.lifetime import Lifetime, StreamRef
 from xipc.service.joining import Positive, TicketWelcome
 from xipc.service.words import HostWords
 from xipc.sharing.protocol.messages import malformed
-from xipc.sync.counter import Counter
+from xipc.sync.timeline import Timeline
 from xipc.transfer.area import Area
+
+FIRST_SEGMENT = ext.POOL_SLOTS
+"""The number of the segment that a channel starts with, and keeps. See `SlotWords.segment`."""
+
+_SlotCount: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=ext.MAX_SLOTS)]
 
 
 def answer_to(loan: int, mapped: bool) -> int:
@@ -23,58 +28,80 @@ def answer_to(loan: int, mapped: bool) -> int:
     return (2 * loan + 2 + (not mapped)) % (1 << 64)
 
 
-def control_bytes(slots: int) -> int:
-    return ext.HEADER_BYTES * (1 + slots)
+class Segment(msgspec.Struct, forbid_unknown_fields=True):
+    """Some slots of one size. It travels as an exported dict."""
+
+    data: Buffer
+    """It comes first, so that a receiver can ask for it to be mapped read-only."""
+    headers: Buffer
+    count: _SlotCount
+    slot_bytes: Positive
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * aligned(self.slot_bytes)
+
+    def fields(self, number: int) -> "ext.SegmentFields":
+        if self.data.nbytes < self.nbytes or offset_of(self.data):
+            raise malformed("a channel's memory is smaller than its slots")
+        headers = HostWords(self.headers, self.count * ext.HEADER_BYTES)
+        return {
+            "number": number,
+            "count": self.count,
+            "memory": lendable(storage_of(self.data), self.nbytes),
+            "stride": aligned(self.slot_bytes),
+            "slot_bytes": self.slot_bytes,
+            "headers": headers.address,
+            "kept": headers,
+        }
 
 
 class ChannelWelcome(TicketWelcome):
     what = "channel"
-    data: Buffer
-    slots: Annotated[int, Meta(ge=1, le=ext.MAX_SLOTS)]
-    slot_bytes: Positive
-    max_held: Annotated[int, Meta(ge=0)]
+    segment: Segment
+    max_held: Annotated[int, msgspec.Meta(ge=0)]
     """0 under the policy `block`."""
     first: Positive
-    """The number of the first message that is sent after this receiver has joined."""
+    """The number of the first message that is for this receiver."""
 
     def __post_init__(self) -> None:
-        if self.max_held > self.slots:
+        if self.max_held > self.segment.count:
             raise ValueError("a receiver may hold more slots than there are")
 
 
 class Ring(Area):
-    """The part of an end that is in Python. C calls `follow` when the end changes streams."""
+    """The part of an end that is in Python."""
 
     def set_up(
         self,
-        data: Buffer,
+        first: Segment,
         control: Buffer,
-        slots: int,
-        slot_bytes: int,
         max_held: int,
-        counters: Sequence[Counter],
-        kept: object = None,
+        filled: Timeline,
+        written: Iterable[Lifetime],
+        kept: object,
     ) -> "ext.RingFields":
-        """Returns the fields of C's `Ring`. `filled` is the first of this end's `counters`."""
-        self.slots, self.slot_bytes, self.max_held = slots, slot_bytes, max_held
-        self.stride = aligned(slot_bytes)
-        if data.nbytes < slots * self.stride or offset_of(data):
-            raise malformed("a channel's ring is smaller than its slots")
-        self.control = HostWords(control, control_bytes(slots))
-        self.filled = counters[0].timeline
+        """Returns the fields of C's `Ring`. `written` is as for `set_up_area`."""
+        self.slots, self.slot_bytes, self.max_held = first.count, first.slot_bytes, max_held
+        self.control, self.filled = HostWords(control, ext.CONTROL_BYTES), filled
+        self.added: dict[int, Segment] = {}
+        """The segments beside the first, by their numbers."""
         return {
-            "memory": self.set_up_area(data, (counter.lifetime for counter in counters)),
-            "filled": self.filled,
-            "kept": (self.control, counters, kept),
+            "memory": self.set_up_area(first.data, written),
+            "filled": filled,
+            "kept": (self.control, kept),
             "control": self.control.address,
-            "slot_bytes": slot_bytes,
-            "stride": self.stride,
-            "slots": slots,
+            "slots": self.slots,
             "max_held": max_held,
         }
 
-    def slot_ptr(self, slot: int) -> int:
-        return self.ptr + slot * self.stride
+    def track(self, stream: StreamRef) -> None:
+        super().track(stream)
+        for segment in self.added.copy().values():
+            storage_of(segment.data).track(stream)
 
-    def follow(self, earlier: StreamRef, stream: StreamRef, deadline: Deadline) -> None:
-        StreamMarker(earlier).wait_on(stream, deadline)
+    def note_added(self, number: int, segment: Segment) -> None:
+        """Call this before C gets the segment, so that its memory outlasts this end's streams."""
+        self.added[number] = segment
+        for stream in self.storage.streams().values():
+            storage_of(segment.data).track(stream)

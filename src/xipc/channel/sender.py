@@ -13,12 +13,13 @@ from xipc.memory import casts, frameworks
 from xipc.memory.array import Array
 from xipc.memory.frameworks.torch import Torch
 from xipc.runtime import fork, waking
-from xipc.runtime.arguments import integer
+from xipc.runtime.arguments import choice, integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
 from xipc.runtime.hints import FrameworkName, Tree
 from xipc.service.service import Site
+from xipc.service.waiting import until_async
 from xipc.sharing import caches
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.stats import Stats
@@ -43,11 +44,10 @@ def open_sender(
     policy: str,
     max_receivers: int | None,
     max_held: int | None,
-    require_receiver: bool,
+    require_receiver: bool | None,
 ) -> "Sender":
     """The arguments from `name` on are those of `Device.sender`."""
-    if type(require_receiver) is not bool:
-        raise TypeError("require_receiver must be True or False")
+    require_receiver = choice("require_receiver", require_receiver)
     slot_bytes = integer("slot_bytes", slot_bytes, least=1)
     if slots is not None:
         slots = integer("slots", slots, ext.MAX_SLOTS + 1, least=1)
@@ -69,8 +69,7 @@ def open_sender(
         slots = slots or needed
     else:
         raise ValueError(f'policy must be "block" or "latest", not {policy!r}')
-    end = SenderRing(context, site, name, slots, slot_bytes, max_held)
-    end.requires_receiver = require_receiver
+    end = SenderRing(context, site, name, (slots, slot_bytes, max_held), require_receiver)
     return Sender(Channel(end, site, max_receivers), policy)
 
 
@@ -107,7 +106,7 @@ class Sender:
 
     @property
     def slots(self) -> int:
-        """How many slots the ring has."""
+        """How many slots are in rotation. It adds others for those whose arrays are kept."""
         return self._slots
 
     @property
@@ -150,10 +149,9 @@ class Sender:
         Deadline(timeout).poll(lambda: len(self.receivers) >= n, f"{n} receiver(s)", longest=0.02)
 
     def disconnect(self, receiver: int) -> None:
-        """Stop waiting for a receiver, whose next receive or `confirm` raises `PeerLostError`.
+        """Stop waiting for a receiver, whose next receive raises `PeerLostError`.
 
-        Work that it had enqueued may read slots that are overwritten. Another thread may call this
-        while one is blocked in a send.
+        What it holds stays valid. Another thread may call this while one is blocked in a send.
 
         Args:
             receiver: Its id, from `receivers`.
@@ -210,6 +208,8 @@ class Sender:
         timeout: float | None = None,
     ) -> AbstractContextManager[Any]:
         """Lend a slot to fill in place, in a `with` block. It is sent unless the block raises.
+
+        The array ends with the block. If a view of it is kept for longer, a copy is sent.
 
         Args:
             shape: An int, or a tuple of them.
@@ -280,9 +280,9 @@ class Sender:
             return seq
         message = self._read(flat, meta, stream)  # now: other tasks may change the current stream
         on_the_cpu = message.holds_the_caller
-        blocker = partial(end.blocker, on_the_cpu)
+        step = partial(end.blockers, on_the_cpu)
         while True:
-            await waking.until_unblocked(blocker, end.filled.cell, deadline, "a free slot")
+            await until_async(step, deadline, end.awaited)
             if on_the_cpu and (abandoned := end.abandoned()):
                 stream_of_last, attempt = abandoned
                 await waking.until_callable(stream_of_last, True, deadline)
@@ -307,13 +307,14 @@ class Sender:
             named_arrays: A mapping, a PyTorch module, or `(name, array)` pairs.
             meta: Plain values that go with it.
             dtype: Casts the arrays that are float32, bfloat16 or float16 to this one of the three.
-            direct: Receivers copy straight from these arrays. The call returns when all have begun,
-                and the stream goes on when they have finished.
+            direct: Receivers copy straight from these arrays. The call returns when all have
+                finished.
             stream: The stream to work in. By default, the current one of the framework in use.
             timeout: Seconds for the whole transfer.
 
         Raises:
             ValueError: The channel's policy is not `"block"`.
+            PeerLostError: The last receiver went in the middle of it.
             WaitTimeoutError: The time-out passed.
 
         Examples:
@@ -358,8 +359,12 @@ class Sender:
     def close(self) -> None:
         """End the channel. Receivers get what was sent, and then their iteration ends.
 
-        It waits up to 5 s for the last message to be written. Leaving a `with` by an exception
-        other than `sys.exit(0)` breaks the channel instead, and receivers get `PeerLostError`.
+        It waits for its stream to finish the messages. Leaving a `with` by an exception other than
+        `sys.exit(0)` breaks the channel instead, and receivers get `PeerLostError`.
+
+        Raises:
+            PeerLostError: Some messages were taken by nobody, and no receiver joined within 5 s.
+            WaitTimeoutError: Its stream made no progress for 60 s.
 
         Examples:
             >>> tx.close()
@@ -397,16 +402,18 @@ class Sender:
         with end.turn(deadline, patient, not patient and message.holds_the_caller) as ours:
             if not ours:
                 return 0
-            slot = end.acquire(stream, deadline)
-            message.copy_to(end.slot_ptr(slot), deadline)
+            slot, address = end.acquire(stream, deadline)
+            message.copy_to(address, deadline)
             seq = end.publish(slot, stream, _MESSAGE, message.body, message.meta)
             end.sent_bytes += message.nbytes
             return seq
 
     def _end(self, cleanly: bool) -> None:
-        if (channel := self._channel) is not None:
-            channel.end(cleanly)
-        self._let_go()
+        try:
+            if (channel := self._channel) is not None:
+                channel.end(cleanly)
+        finally:
+            self._let_go()
 
     def _let_go(self) -> None:
         if (channel := self._channel) is not None:

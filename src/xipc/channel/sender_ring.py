@@ -1,17 +1,19 @@
-"""The sender's end of the ring: its memory and its errors. See _native/channel/sender.c."""
+"""The sender's end of a channel: its receivers and its errors. See _native/channel/sender.c."""
 
 import time
 
 from xipc._native import ext
-from xipc.backend.errors import ClosedError, PeerLostError
+from xipc.backend.errors import ClosedError, DriverError, PeerLostError
 from xipc.channel import ring as r
 from xipc.channel.loans import Lender
-from xipc.channel.ring import Ring
-from xipc.memory.buffer import host_buffer, new_buffer
+from xipc.channel.pool import Pool, new_segment
+from xipc.memory import private
+from xipc.memory.buffer import host_buffer
 from xipc.memory.layout import aligned
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import StreamRef
+from xipc.runtime.lifetime import StreamMarker, StreamRef
+from xipc.runtime.wording import some_of
 from xipc.service.members import READY, TicketHolder
 from xipc.service.service import Site
 from xipc.sharing.protocol.messages import Hello
@@ -19,6 +21,7 @@ from xipc.sync.counter import Counter
 from xipc.sync.timeline import Timeline
 
 _DOOR_TIME = 0.02  # a receiver that was turned away asks again every 2 ms
+TO_DROP = "Pass require_receiver=False to drop what is sent to nobody"
 
 
 class Recipient(ext.ReceiverRow, TicketHolder):
@@ -26,10 +29,16 @@ class Recipient(ext.ReceiverRow, TicketHolder):
 
     role = "receiver"
 
-    def __init__(self, id_: int, who: Hello, context: Context, slots: int) -> None:
-        TicketHolder.__init__(self, id_, who, context, ext.row_bytes(slots))
-        kept = self.row, self.counter, self.bell
-        super().__init__(id_, self.counter.timeline, self.row.address, self.bell.fileno(), kept)
+    def __init__(self, id_: int, who: Hello, context: Context, blocks: bool) -> None:
+        TicketHolder.__init__(self, id_, who, context, ext.ROW_BYTES, for_streams=True)
+        super().__init__(
+            number=id_,
+            done=self.counter.timeline,
+            row=self.row.address,
+            bell=self.bell.fileno(),
+            blocks=blocks,
+            kept=(self.row, self.counter, self.bell),
+        )
 
     @property
     def present(self) -> bool:
@@ -38,24 +47,29 @@ class Recipient(ext.ReceiverRow, TicketHolder):
     def said_goodbye(self) -> bool:
         return self.ignored or self.cell.promised() == ext.LEFT
 
-    def track(self, stream: StreamRef) -> None:
-        """C calls this before it makes `stream` wait for one of this receiver's tickets."""
-        self.counter.lifetime.track(stream)
 
-
-class SenderRing(ext.Sending, Ring):
+class SenderRing(Pool):
     members: tuple[Recipient, ...]
 
     def __init__(
-        self, context: Context, site: Site, name: str, slots: int, slot_bytes: int, max_held: int
+        self,
+        context: Context,
+        site: Site,
+        name: str,
+        sizes: tuple[int, int, int],
+        require_receiver: bool | None,
     ) -> None:
-        """`max_held` is 0 for the policy `block`."""
-        self.data = new_buffer(context, "auto", slots * aligned(slot_bytes))
-        self.control_buffer = control = host_buffer(r.control_bytes(slots))
-        self.counter = Counter(Timeline.new(context))
-        fields = self.set_up(self.data, control, slots, slot_bytes, max_held, [self.counter])
-        super().__init__(fields, context.reaper.retirer.queue)
-        self.lender, self.name = Lender(context, site), name
+        """`sizes` are `slots`, `slot_bytes` and `max_held`, which is 0 for the policy `block`."""
+        self.first = first = new_segment(context, *sizes[:2])
+        self.control_buffer = control = host_buffer(ext.CONTROL_BYTES)
+        self.counter = counter = Counter(Timeline.new(context))
+        fields = self.set_up(
+            first, control, sizes[2], counter.timeline, [counter.lifetime], counter
+        )
+        super().__init__(fields, require_receiver)
+        self.set_up_pool(site, name)
+        self.add_segment(first.fields(r.FIRST_SEGMENT), "")
+        self.lender = Lender(context, site)
         self.joiner_waits = False
         """Whether a receiver was turned away during a transfer, and is asking again."""
 
@@ -64,8 +78,8 @@ class SenderRing(ext.Sending, Ring):
         return {member.row.load(READY) for member in self.members if member.present}
 
     def would_wait(self) -> bool:
-        """Whether a send would wait for another thread's turn, or for a slot's release."""
-        return self.blocker(False) is not None
+        """Whether a send would wait for another thread's turn, or for a receiver."""
+        return self.blockers(False) is not None
 
     def let_a_joiner_in(self) -> None:
         """Pause before a transfer, so that a receiver turned away during the last one can join."""
@@ -74,16 +88,55 @@ class SenderRing(ext.Sending, Ring):
             time.sleep(1e-3)
         self.joiner_waits = False
 
+    # C asks for the rest by name.
+
+    def follow(self, earlier: StreamRef, stream: StreamRef, deadline: Deadline) -> None:
+        StreamMarker(earlier).wait_on(stream, deadline)
+
+    def private_holding(self, nbytes: int, stream: StreamRef) -> ext.Holding:
+        return private.holding_of(nbytes, stream)
+
     def disconnect(self, member: Recipient) -> None:
+        member.row.store(ext.ROW_LEFT_AT, self.published)  # so its unread messages are no loss
         member.ignored = True
         member.counter.timeline.fail(ext.Cause.OWNER_CLOSED)
         self.ring_bells()
 
+    def awaited(self) -> str:
+        self.survey()
+        if self.unheard:
+            return (
+                f"a receiver to join the channel {self.name!r}, whose slots are full of messages "
+                f"that are kept for the first. {TO_DROP}"
+            )
+        slowest = max(self.members, key=lambda member: member.active, default=None)
+        if slowest is None or not slowest.active:
+            return "a free slot"
+        behind = f"receiver {slowest.id} to release message {slowest.oldest} ({slowest})"
+        awaited = f"{behind}, and for its stream to finish with that"
+        return f"{awaited}. {self.out_of_slots()}" if self.control.load(ext.STARVED) else awaited
+
+    def out_of_slots(self) -> DriverError:
+        keepers = [(member.title, member.keeps) for member in self.members if member.keeps]
+        keepers += [("this sender, by aliases of reservations,", self.own)] if self.own else []
+        stride = aligned(self.slot_bytes)
+        kept = [f"{who} keeps {count} slot(s), {count * stride} bytes" for who, count in keepers]
+        return DriverError(
+            f"the channel {self.name!r} cannot add a slot: {self.shortage}. Arrays of earlier "
+            f"messages are still in use: {some_of(kept, 4, str)}"
+        )
+
     def closed_error(self) -> ClosedError:
         return ClosedError("this Sender is closed")
 
-    def unheard(self) -> PeerLostError:
+    def unheard_error(self) -> PeerLostError:
         return PeerLostError(f"the channel {self.name!r} has no receiver, so nothing was sent")
+
+    def deserted(self) -> PeerLostError:
+        return PeerLostError(
+            f"the last receiver of the channel {self.name!r} went in the middle of the transfer, "
+            f"so nobody has it whole; send it again. {TO_DROP}"
+        )
 
     def reentered(self) -> ValueError:
         return ValueError("this thread is in the middle of another message of this Sender")

@@ -1,6 +1,7 @@
 """Channels: messages through a ring, in stream order, to receivers that come and go."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -10,8 +11,9 @@ import pytest
 
 import xipc
 from xipc import Device
-from xipc.contract.peer import DEADLINE, Peer
+from xipc.contract.peer import DEADLINE, WAIT, Peer
 from xipc.contract.probes import (
+    MOMENT,
     contents,
     eventually,
     filled,
@@ -19,8 +21,6 @@ from xipc.contract.probes import (
     footprint_within,
     held_stream,
     pattern,
-    streams_can_wait,
-    then_open,
 )
 from xipc.contract.waits import still_waiting
 from xipc.runtime.hints import Policy
@@ -88,7 +88,6 @@ def test_reserve_fills_in_place_and_an_exception_sends_nothing(dev: Device, peer
     with tx.reserve((2, 2), "uint8", meta="kept") as out:
         dev.copy(out, filled(dev, b"sent"))
     message = rx.recv()
-    message.confirm(DEADLINE / 2)
     assert (message.seq, message.meta) == (1, "kept")
     assert peer.run(contents, peer.dev, message.data) == b"sent"
 
@@ -110,8 +109,11 @@ def test_a_receiver_sees_what_the_senders_stream_wrote(
     with tx.reserve(4, "uint8", stream=slow if named_to_reserve else own) as out:
         dev.copy(out, source, slow)
     landed, stream, other = peer.dev.alloc(4), peer.dev.stream(), peer.dev.stream()
-    with then_open(dev, gate):
-        peer.dev.copy(landed, rx.recv(stream=stream).data, other)
+    assert rx.poll() is None
+    with pytest.raises(xipc.WaitTimeoutError, match="sender's stream to finish message 1"):
+        rx.recv(stream=stream, timeout=0.05)
+    gate.set(1)
+    peer.dev.copy(landed, rx.recv(stream=stream, timeout=WAIT).data, other)
     assert landed.read(stream=other) == b"late"
 
 
@@ -128,9 +130,12 @@ def test_a_slot_is_reused_only_after_the_slowest_receivers_work(
     with pytest.raises(xipc.WaitTimeoutError, match=f"receiver {slow.id}"):
         tx.send(second, stream=stream, timeout=0.05)
     message.release()
-    with then_open(dev, gate):
-        tx.send(second, stream=stream, timeout=DEADLINE)
+    peer.collect()
+    with still_waiting(tx.send, second, stream=stream, timeout=DEADLINE) as sending:
+        gate.set(1)
+        sending.result()
     assert landed.read(stream=their_stream) == bytes(FRAME)
+    slow.close()
 
 
 def test_messages_may_be_released_in_any_order(dev: Device, peer: Peer) -> None:
@@ -143,14 +148,17 @@ def test_messages_may_be_released_in_any_order(dev: Device, peer: Peer) -> None:
     with pytest.raises(ValueError, match="still holds 2"):
         rx.recv()
     second.release()
-    with pytest.raises(xipc.WaitTimeoutError):
+    assert tx.send(frame, timeout=DEADLINE) == 3
+    with pytest.raises(xipc.WaitTimeoutError, match="release message 1"):
         tx.send(frame, timeout=0.05)
     first.release()
-    assert [tx.send(frame, timeout=DEADLINE) for _ in "12"] == [3, 4]
+    assert tx.send(frame, timeout=DEADLINE) == 4
+    rx.close()
 
 
 def test_receivers_join_and_leave_at_any_time(dev: Device, peer: Peer) -> None:
-    tx, (frame,) = dev.sender("frames", FRAME, slots=1, max_receivers=1), frames(dev, 1)
+    tx = dev.sender("frames", FRAME, slots=1, max_receivers=1, require_receiver=False)
+    (frame,) = frames(dev, 1)
     for _ in range(3):
         tx.send(frame, timeout=DEADLINE)  # to nobody
         rx = peer.dev.receiver("frames")
@@ -201,7 +209,6 @@ def test_latest_never_shows_a_torn_frame(dev: Device, peer: Peer, third: Peer) -
         assert all(values == [seq - 1] for seq, values in seen)
 
 
-@pytest.mark.usefixtures("stream_waits")
 def test_a_dead_sender_is_an_error_after_what_it_finished(dev: Device, peer: Peer) -> None:
     tx, rx = peer.dev.sender("frames", FRAME), dev.receiver("frames")
     frame = peer.run(filled, peer.dev, b"whole")
@@ -209,15 +216,12 @@ def test_a_dead_sender_is_an_error_after_what_it_finished(dev: Device, peer: Pee
     frame.read()
     their_stream, _gate = peer.run(held_stream, peer.dev)
     tx.send(frame, stream=their_stream)
-    stream = dev.stream()
-    whole, unfinished = rx.recv(stream=stream), rx.recv(stream=stream)
-    peer.kill()
-    stream.synchronize(DEADLINE)
-    whole.confirm()
-    for call in (unfinished.confirm, rx.recv):
-        with pytest.raises(xipc.PeerLostError, match="sender went"):
-            call(timeout=DEADLINE)
-    rx.close()
+    whole = rx.recv(timeout=WAIT)
+    with still_waiting(rx.recv, stream=dev.stream(), timeout=WAIT) as unfinished:
+        peer.kill()
+        with pytest.raises(xipc.PeerLostError, match="finished no message 2"):
+            unfinished.result()
+    assert contents(dev, whole.data) == b"whole"
 
 
 def send_one_and_leave(dev: Device, tx: xipc.Sender, cleanly: bool) -> None:
@@ -246,12 +250,14 @@ def test_only_a_clean_close_ends_the_iteration(dev: Device, peer: Peer, cleanly:
 def test_a_dead_receiver_frees_its_slots(
     dev: Device, peer: Peer, third: Peer, policy: Policy
 ) -> None:
-    tx = dev.sender("frames", FRAME, slots=3, policy=policy, max_receivers=1)
+    tx = dev.sender(
+        "frames", FRAME, slots=3, policy=policy, max_receivers=1, require_receiver=False
+    )
     rx, (frame,), stream = peer.dev.receiver("frames"), frames(dev, 1), dev.stream()
     their_stream, _gate = peer.run(held_stream, peer.dev)
     tx.send(frame)
     rx.recv(stream=their_stream).release()
-    for _ in range(3 if streams_can_wait(dev) else 2):  # the third needs that slot
+    for _ in range(2):
         tx.send(frame, stream=stream, timeout=DEADLINE)
     peer.kill()
     for _ in range(6):
@@ -261,19 +267,18 @@ def test_a_dead_receiver_frees_its_slots(
 
 
 def test_disconnect_ends_the_back_pressure_of_a_stopped_receiver(dev: Device, peer: Peer) -> None:
-    tx = dev.sender("frames", FRAME, slots=1)
-    rx = peer.dev.receiver("frames")
-    (frame,) = frames(dev, 1)
+    tx = dev.sender("frames", FRAME, slots=1, require_receiver=False)
+    rx, (frame, later) = peer.dev.receiver("frames"), frames(dev, 2)
     tx.send(frame)
     message = rx.recv()
     peer.stop()
-    with still_waiting(tx.send, frame, timeout=DEADLINE) as blocked:
+    with still_waiting(tx.send, later, timeout=DEADLINE) as blocked:
         tx.disconnect(*tx.receivers)
         assert blocked.result() == 2
     peer.resume()
-    for call in (message.confirm, rx.recv):
-        with pytest.raises(xipc.PeerLostError, match="disconnected"):
-            call()
+    with pytest.raises(xipc.PeerLostError, match="disconnected"):
+        rx.recv()
+    assert peer.run(contents, peer.dev, message.data) == bytes(FRAME)
 
 
 def test_asyncio_runs_both_ends_on_one_loop(dev: Device) -> None:
@@ -346,12 +351,14 @@ def test_channels_leak_nothing(spawn: Callable[..., Peer]) -> None:
 
 
 def test_closing_keeps_a_slot_for_every_stream_that_was_handed_its_message(dev: Device) -> None:
-    tx, rx = dev.sender("frames", FRAME, slots=1), dev.receiver("frames")
+    tx, rx = dev.sender("frames", FRAME, 1, require_receiver=False), dev.receiver("frames")
     (old, new), landed, ours = frames(dev, 2), dev.alloc(FRAME), dev.stream()
     tx.send(old, stream=ours)
     message, (slow, gate) = rx.recv(stream=dev.stream()), held_stream(dev)
     dev.copy(landed, message.data, slow)
     rx.close()
-    with then_open(dev, gate):
-        tx.send(new, stream=ours)
+    del message
+    tx.send(new, stream=ours)
+    time.sleep(MOMENT)
+    gate.set(1)
     assert landed.read(stream=slow) == old.read()

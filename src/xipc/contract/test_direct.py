@@ -1,6 +1,5 @@
 """Direct transfers: receivers copy straight from the sender's arrays."""
 
-import time
 from typing import Any
 
 import pytest
@@ -89,24 +88,18 @@ def slowly(dev: Device, rx: xipc.Receiver, gate: Any) -> bytes:
 
 
 @pytest.mark.usefixtures("stream_waits")
-def test_the_senders_stream_goes_on_only_when_receivers_have_finished(
-    dev: Device, peer: Peer
-) -> None:
+def test_the_send_returns_only_when_receivers_have_finished(dev: Device, peer: Peer) -> None:
     tx, rx = dev.sender("weights", SLOT), peer.dev.receiver("weights")
     source = filled(dev, b"old")
-    newer = filled(dev, b"new")
-    stream = dev.stream()
     gate = dev.signal()
     peer.begin(slowly, peer.dev, rx, peer.dev.import_(dev.export(gate, readonly=False)))
-    tx.send_all({"w": source}, direct=True, stream=stream, timeout=WAIT)
-    dev.copy(source, newer, stream)
-    time.sleep(MOMENT)
-    assert not stream.done
-    gate.set(1)
-    assert (peer.result(), source.read(stream=stream)) == (b"old", b"new")
+    with still_waiting(tx.send_all, {"w": source}, direct=True, timeout=WAIT) as sending:
+        gate.set(1)
+        sending.result()
+    source.write(b"new")
+    assert peer.result() == b"old"
 
 
-@pytest.mark.usefixtures("stream_waits")
 def test_receivers_read_only_after_the_senders_stream(dev: Device, peer: Peer) -> None:
     tx, rx = dev.sender("weights", SLOT, slots=8), peer.dev.receiver("weights")
     source, newer, target = filled(dev, b"old"), filled(dev, b"new"), peer.dev.alloc(3)
@@ -114,9 +107,11 @@ def test_receivers_read_only_after_the_senders_stream(dev: Device, peer: Peer) -
     theirs, (stream, gate) = peer.dev.stream(), held_stream(dev)
     dev.copy(source, newer, stream)
     peer.begin(rx.recv_into, {"w": target}, stream=theirs, timeout=WAIT)
-    tx.send_all({"w": source}, direct=True, stream=stream, timeout=WAIT)
-    time.sleep(MOMENT)
-    gate.set(1)
+    with still_waiting(
+        tx.send_all, {"w": source}, direct=True, stream=stream, timeout=WAIT
+    ) as sending:
+        gate.set(1)
+        sending.result()
     peer.result()
     assert target.read(stream=theirs) == b"new"
 
@@ -156,11 +151,12 @@ def test_a_receiver_that_cannot_map_gets_it_through_the_ring(dev: Device, peer: 
     assert peer.output().count("go through the ring: as in another container") == 1
 
 
-def test_a_receivers_death_frees_the_sender(dev: Device, third: Peer) -> None:
+def test_the_last_receivers_death_fails_the_transfer(dev: Device, third: Peer) -> None:
     tx, _rx = dev.sender("weights", SLOT), third.dev.receiver("weights")
     with still_waiting(tx.send_all, {"w": dev.alloc(8)}, direct=True, timeout=WAIT) as sending:
         third.kill()
-        sending.result()
+        with pytest.raises(xipc.PeerLostError, match="in the middle of the transfer"):
+            sending.result()
 
 
 def load(dev: Device, rx: xipc.Receiver) -> list[tuple[str, str, bytes]]:

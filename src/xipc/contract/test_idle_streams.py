@@ -4,7 +4,6 @@ The streams that are held back are another process's, so that this one's are fre
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,8 +19,6 @@ from xipc.contract.probes import (
     held_stream,
     hold,
     pattern,
-    streams_can_wait,
-    then_open,
 )
 from xipc.contract.reuse import reused_peer
 
@@ -77,17 +74,12 @@ def theirs(request: pytest.FixtureRequest, dev: Device, peer: Peer) -> Any:
     return peer.run(Producer, peer.dev, own_stream)
 
 
-def await_round(theirs: Any, n: int, wait: Callable[[float], object]) -> None:
+def await_round(theirs: Any, n: int, wait: Callable[[float], Any]) -> Any:
     if BUSY[n - 1] and theirs.gate.value < n:
         with pytest.raises(xipc.WaitTimeoutError):
             wait(GLANCE)
         theirs.gate.set(n)
-    wait(WAIT)
-
-
-def before_round(dev: Device, theirs: Any, n: int) -> AbstractContextManager[object]:
-    """For calls that go behind round n. Where streams cannot wait, it has to end meanwhile."""
-    return nullcontext() if streams_can_wait(dev) else then_open(dev, theirs.gate, n, GLANCE)
+    return wait(WAIT)
 
 
 def test_a_signal_follows_its_stream(dev: Device, peer: Peer, theirs: Any) -> None:
@@ -119,10 +111,7 @@ def test_a_message_follows_its_stream(dev: Device, peer: Peer, theirs: Any) -> N
     tx, rx, stream = peer.dev.sender("ring", SIZE, slots=2), dev.receiver("ring"), dev.stream()
     for n in ROUNDS:
         theirs.publish(n, tx)
-        with before_round(dev, theirs, n):
-            message = rx.recv(stream=stream, timeout=WAIT)
-        with message:
-            await_round(theirs, n, message.confirm)
+        with await_round(theirs, n, partial(rx.recv, None, stream=stream)) as message:
             assert contents(dev, message.data) == pattern(SIZE, n)
 
 
@@ -130,11 +119,13 @@ def test_a_release_follows_its_stream(dev: Device, peer: Peer, theirs: Any) -> N
     tx, rx, stream = dev.sender("ring", SIZE, slots=1), peer.dev.receiver("ring"), dev.stream()
     sources = [filled(dev, pattern(SIZE, n)) for n in range(len(BUSY) + 2)]
     tx.send(sources[1], stream=stream)
+
+    def send(source: Any, timeout: float) -> None:
+        tx.send(source, stream=stream, timeout=timeout)
+
     for n in ROUNDS:
         theirs.release(n, rx)
-        with before_round(dev, theirs, n):
-            tx.send(sources[n + 1], stream=stream, timeout=WAIT)
-        await_round(theirs, n, stream.synchronize)
+        await_round(theirs, n, partial(send, sources[n + 1]))
         assert theirs.buffer.read(stream=theirs.stream) == pattern(SIZE, n)
 
 
@@ -162,21 +153,13 @@ def test_a_message_on_an_idle_stream_does_not_overtake_the_one_before(
     slow, gate = peer.run(held_stream, peer.dev)
     tx.send(source, stream=slow)
     tx.send(None, stream=idle)
-    receive, messages = partial(rx.recv, stream=stream, timeout=WAIT), []
-    if streams_can_wait(dev):
-        messages = [receive(), receive()]
     with pytest.raises(xipc.WaitTimeoutError):
-        messages[0].confirm(MOMENT) if messages else receive(timeout=MOMENT)
+        rx.recv(stream=stream, timeout=MOMENT)
     gate.set(1)
-    slow.synchronize(WAIT)
-    first, second = messages or (receive(), receive())
-    second.confirm(WAIT)
-    assert contents(dev, first.data) == b"late"
+    assert contents(dev, rx.recv(stream=stream, timeout=WAIT).data) == b"late"
 
 
-def test_a_release_on_an_idle_stream_does_not_overtake_the_one_before(
-    dev: Device, peer: Peer
-) -> None:
+def test_a_release_on_an_idle_stream_frees_its_own_slot_alone(dev: Device, peer: Peer) -> None:
     tx, rx, stream = dev.sender("ring", SIZE, slots=2), peer.dev.receiver("ring"), dev.stream()
     sources = [filled(dev, data) for data in (b"one", b"two", b"new")]
     for source in sources[:2]:
@@ -188,13 +171,9 @@ def test_a_release_on_an_idle_stream_does_not_overtake_the_one_before(
     peer.dev.copy(landed, first.data, slow)
     first.release()
     second.release()
-    if streams_can_wait(dev):
-        tx.send(sources[2], stream=stream, timeout=WAIT)
-        wait: Callable[..., object] = stream.synchronize
-    else:
-        wait = partial(tx.send, sources[2], stream=stream)
+    tx.send(sources[2], stream=stream, timeout=WAIT)
     with pytest.raises(xipc.WaitTimeoutError):
-        wait(timeout=MOMENT)
+        tx.send(sources[2], stream=stream, timeout=MOMENT)
     gate.set(1)
     assert landed.read(stream=slow) == b"one"
     stream.synchronize(WAIT)

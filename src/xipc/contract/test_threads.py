@@ -65,7 +65,6 @@ def send_items(dev: Device, tx: xipc.Sender, ways: list[str]) -> None:
 
 def take_message(dev: Device, rx: xipc.Receiver, landed: Any, stream: Any) -> int:
     with rx.recv(timeout=WAIT, stream=stream) as message:
-        message.confirm(WAIT)
         time.sleep(0)
         dev.copy(landed[:SLOT], message.data, stream)
     n: int = message.meta
@@ -204,7 +203,7 @@ def test_a_thread_that_sends_again_at_once_goes_behind_those_that_wait(
 
 
 def test_a_thread_cannot_wait_for_its_own_turn(dev: Device) -> None:
-    tx, items = dev.sender("items", SLOT), Items(dev, 1)
+    tx, items = dev.sender("items", SLOT, require_receiver=False), Items(dev, 1)
     with tx.reserve(SLOT, "uint8"):
         for way in WAYS:
             with pytest.raises(ValueError, match="middle of another message"):
@@ -216,7 +215,6 @@ def read_late_and_release_elsewhere(
 ) -> ThreadPoolExecutor:
     def read_late() -> xipc.Message:
         message = rx.recv(stream=PER_THREAD, timeout=WAIT)
-        message.confirm(WAIT)
         gate.wait_on(PER_THREAD, 1)
         dev.copy(landed, message.data, PER_THREAD)
         return message
@@ -238,10 +236,10 @@ def test_a_release_follows_the_receiving_threads_own_default_stream(
     rx, landed, gate = peer.dev.receiver("items"), peer.dev.alloc(SLOT), peer.dev.signal()
     items.send(tx, "send", 0, stream)
     thread = peer.run(read_late_and_release_elsewhere, peer.dev, rx, landed, gate)
+    (opener := threading.Timer(MOMENT, gate.set, [1])).start()
     for n in range(1, 2 if policy == "block" else 8):
         items.send(tx, "send", n, stream)
-    time.sleep(MOMENT)
-    gate.set(1)
+    opener.join(WAIT)
     assert landed.read() == pattern(3 * SLOT, 0)[:SLOT]
     assert peer.run(take_message, peer.dev, rx, peer.dev.alloc(SLOT), None) == n
     thread.shutdown()

@@ -10,7 +10,8 @@ import pytest
 import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, Peer
-from xipc.contract.probes import MOMENT, contents, eventually, filled, held_stream, pattern
+from xipc.contract.probes import MOMENT, contents, eventually, filled, held_stream, hold, pattern
+from xipc.contract.waits import still_waiting
 
 SLOT = 100_000
 SHAPES = {
@@ -178,24 +179,20 @@ def test_a_sender_that_gives_up_is_reported_with_what_was_written(dev: Device, p
     assert peer.run(snapshot, peer.dev, targets) == snapshot(dev, arrays)
 
 
-@pytest.mark.usefixtures("stream_waits")
 def test_a_sender_that_dies_before_its_copies_ran_has_written_nothing(
     dev: Device, peer: Peer
 ) -> None:
-    tx, rx = peer.dev.sender("weights", SLOT), dev.receiver("weights")
-    source, (their_stream, _gate) = peer.dev.alloc(8), peer.run(held_stream, peer.dev)
+    tx, rx, target = peer.dev.sender("weights", SLOT), dev.receiver("weights"), filled(dev, b"old")
+    source, (their_stream, _gate) = (
+        peer.run(filled, peer.dev, b"new"),
+        peer.run(held_stream, peer.dev),
+    )
     tx.send_all({"w": source}, stream=their_stream)
-    with ThreadPoolExecutor(1) as pool:
-        receiving = pool.submit(
-            rx.recv_into, {"w": dev.alloc(8)}, stream=dev.stream(), timeout=DEADLINE
-        )
-        for _ in range(tx.slots):  # the last has a slot once the receiver has enqueued its copy
-            tx.send(None, stream=their_stream, timeout=DEADLINE / 2)
-        with pytest.raises(TimeoutError):
-            receiving.result(MOMENT)
+    with still_waiting(rx.recv_into, {"w": target}, timeout=DEADLINE) as receiving:
         peer.kill()
-        with pytest.raises(xipc.PeerLostError, match=r"Written: nothing\. Damaged: 'w'"):
+        with pytest.raises(xipc.PeerLostError) as caught:
             receiving.result()
+    assert (vars(caught.value), target.read()) == ({"written": [], "damaged": []}, b"old")
 
 
 def test_transfers_and_messages_are_told_apart(dev: Device) -> None:
@@ -225,16 +222,31 @@ def test_an_array_that_was_received_into_is_handed_on_in_order(dev: Device) -> N
     assert target.read(stream=consumer) == b"new"
 
 
-@pytest.mark.usefixtures("stream_waits")
-def test_a_time_out_counts_as_written_only_what_the_sender_has_filled(
+def send_three_and_stall_in_the_last(dev: Device, tx: xipc.Sender) -> xipc.Signal:
+    """A slot is published when the next array comes, so the second is held back too."""
+    source, stream, gate = filled(dev, b"new"), dev.stream(), dev.signal()
+
+    def arrays() -> Iterator[tuple[str, Any]]:
+        yield from (("a", source), ("b", source))
+        stream.synchronize(DEADLINE)
+        hold(dev, stream, gate, 1)
+        yield "c", source
+
+    tx.send_all(arrays(), stream=stream, timeout=DEADLINE)
+    return gate
+
+
+def test_a_time_out_counts_as_written_only_what_the_sender_has_finished(
     dev: Device, peer: Peer
 ) -> None:
-    tx, rx = peer.dev.sender("weights", SLOT), dev.receiver("weights")
-    source, (their_stream, _gate) = peer.dev.alloc(8), peer.run(held_stream, peer.dev)
-    tx.send_all({"w": source}, stream=their_stream)
-    with pytest.raises(xipc.WaitTimeoutError, match="skips the rest") as caught:
-        rx.recv_into({"w": dev.alloc(8)}, stream=dev.stream(), timeout=MOMENT)
-    assert vars(caught.value) == {"written": [], "damaged": ["w"]}
+    tx, rx = peer.dev.sender("weights", 3, slots=4), dev.receiver("weights")
+    targets = {name: filled(dev, b"old") for name in "abc"}
+    gate = peer.run(send_three_and_stall_in_the_last, peer.dev, tx)
+    with pytest.raises(xipc.WaitTimeoutError, match=r"sender's stream.*skips the rest") as caught:
+        rx.recv_into(targets, timeout=2 * MOMENT)
+    gate.set(1)
+    assert vars(caught.value) == {"written": ["a"], "damaged": []}
+    assert [target.read() for target in targets.values()] == [b"new", b"old", b"old"]
 
 
 def test_a_time_out_before_the_first_write_loses_nothing(dev: Device) -> None:
@@ -258,15 +270,13 @@ def test_a_time_out_before_the_first_write_loses_nothing(dev: Device) -> None:
     assert (rx.recv_into({"w": target}, timeout=DEADLINE / 4), target.read()) == ("meta", b"new")
 
 
-def test_a_transfer_is_kept_for_a_receiver_that_still_holds_a_message(dev: Device) -> None:
+def test_a_transfer_passes_a_message_that_is_still_held(dev: Device) -> None:
     tx, rx = dev.sender("weights", SLOT, slots=4), dev.receiver("weights")
     target = filled(dev, b"old")
     tx.send(None)
     tx.send_all({"w": filled(dev, b"new")})
-    with rx.recv(), pytest.raises(ValueError, match="release"):
-        rx.recv_into({"w": target})
-    assert target.read() == b"old"
-    rx.recv_into({"w": target})
+    with rx.recv():
+        rx.recv_into({"w": target}, timeout=DEADLINE)
     assert target.read() == b"new"
 
 

@@ -22,7 +22,6 @@ from xipc.contract.probes import (
     filled,
     held_stream,
     open_files,
-    streams_can_wait,
 )
 from xipc.contract.reuse import reused_peer
 
@@ -80,8 +79,7 @@ def test_taking_the_last_thing_quiets_the_fd_and_the_next_wakes_it(dev: Device, 
         waiting = asyncio.ensure_future(rx.recv_async(stream=stream))
         await asyncio.sleep(0.01)
         tx.send(source)
-        if not streams_can_wait(dev):  # having to wait for the copy too may leave the fd readable
-            source.read()
+        source.read()  # having to wait for the copy too may leave the fd readable
         (await waiting).release()
 
     for _ in range(3):
@@ -175,7 +173,7 @@ def test_poll_says_what_comes_next_and_takes_nothing(dev: Device, peer: Peer) ->
     assert (rx.poll(), rx.poll(None)) == ("message", "message")
     with rx.recv(timeout=WAIT) as message:
         assert (message.meta, contents(dev, message.data)) == ("first", b"data")
-    assert (rx.poll(), rx.poll()) == ("transfer", "transfer")
+    assert (rx.poll(WAIT), rx.poll()) == ("transfer", "transfer")
     assert (rx.recv_into({"w": landed}, timeout=WAIT), landed.read()) == ("second", b"data")
     with pytest.raises(xipc.EndOfStreamError):
         rx.poll()
@@ -242,7 +240,7 @@ def blocked(call: str, dev: Device, other: Any) -> Blocked:
                 return message.seq
 
         return Blocked(receive, partial(tx.send, None, timeout=WAIT), rx.close)
-    tx, rx = dev.sender("ring", SLOT, slots=1), other.receiver("ring")
+    tx, rx = dev.sender("ring", SLOT, slots=1, require_receiver=False), other.receiver("ring")
     tx.send(None)
 
     async def send(timeout: float | None = None) -> int:

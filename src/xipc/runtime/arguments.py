@@ -22,3 +22,9 @@ def seconds(name: str, value: float) -> float:
     if not value >= 0:
         raise ValueError(f"{name} must be 0 or more seconds, not {value}")
     return value
+
+
+def choice(name: str, value: bool | None) -> bool | None:
+    if value is not None and type(value) is not bool:
+        raise TypeError(f"{name} must be True, False or None, not {type(value).__name__}")
+    return value

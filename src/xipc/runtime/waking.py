@@ -170,22 +170,6 @@ async def sleep_on(
         del bell, reader, is_due
 
 
-async def until_unblocked(
-    blocker: Callable[[], Blocker | None], interrupts: ext.Cell, deadline: Deadline, awaited: str
-) -> None:
-    """Wait until `blocker()` is `None`. It is asked after each change it names, or interrupt."""
-    while (blocked := blocker()) is not None:
-        if not deadline.left():
-            raise deadline.error(awaited)
-        bell = _running()[1].bell()
-        watches = bell.watch(*blocked), bell.watch(interrupts)
-        try:
-            if blocker() == blocked:
-                await sleep_on(bell, deadline, partial(_any_rang, watches))
-        finally:
-            del bell, watches
-
-
 async def sleep_for_any(blockers: list[Blocker], seconds: float) -> None:
     bell = _running()[1].bell()
     watches = tuple(bell.watch(*blocker) for blocker in blockers)

@@ -55,9 +55,12 @@ def join(
     target: str,
     deadline: Deadline,
     check_open: Callable[[], object],
+    only_to_read: bool = False,
 ) -> Joined[_W]:
     """`target` is the service's name or handle. The member stays while it holds any memory."""
-    imported = import_tree(context, folder, target, deadline, check_open, what=cls.what)
+    imported = import_tree(
+        context, folder, target, deadline, check_open, what=cls.what, only_to_read=only_to_read
+    )
     try:
         return Joined(msgspec.convert(imported.root, cls), imported)
     except msgspec.ValidationError as error:

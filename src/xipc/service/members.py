@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import ClassVar, TypeVar
 
 from xipc._native import ext
-from xipc.memory.buffer import host_buffer
+from xipc.backend import SIGNAL
+from xipc.memory.buffer import host_buffer, new_buffer
 from xipc.runtime.context import Context
 from xipc.runtime.waking import Bell
 from xipc.service.words import HostWords
@@ -46,9 +47,14 @@ class TicketHolder(Member):
 
     bell: Bell
 
-    def __init__(self, id_: int, who: Hello, context: Context, row_bytes: int) -> None:
+    def __init__(
+        self, id_: int, who: Hello, context: Context, row_bytes: int, for_streams: bool = False
+    ) -> None:
+        """With `for_streams`, the member's streams can write its row too."""
         super().__init__(id_, who)
-        self.row_buffer = host_buffer(row_bytes)
+        self.row_buffer = (
+            new_buffer(context, SIGNAL.name, row_bytes) if for_streams else host_buffer(row_bytes)
+        )
         self.row = HostWords(self.row_buffer, row_bytes)
         self.counter = Counter(Timeline.new(context))
         self.cell = self.counter.timeline.cell

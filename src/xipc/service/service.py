@@ -92,7 +92,7 @@ class Service(ABC, Generic[_M]):
             with self._joining:
                 self._add(joiner := self._new_member(self._next_id, who))
                 member, self._next_id = joiner, self._next_id + 1
-            offer = self.offer(msgspec.structs.asdict(self._welcome(member)))
+            offer = self.offer(self._tree_of(self._welcome(member)))
         except XipcError as error:
             if member is not None:
                 with self._joining:
@@ -132,6 +132,9 @@ class Service(ABC, Generic[_M]):
     @abstractmethod
     def _end(self, cleanly: bool) -> None:
         """Tell the members, and give up the name. It is called once."""
+
+    def _tree_of(self, welcome: Welcome) -> dict[str, object]:
+        return msgspec.structs.asdict(welcome)
 
     def _add(self, member: _M) -> None:
         self.members = (*self.members, member)

@@ -5,7 +5,7 @@ A step never waits. It returns its result, or a list of blockers: see _native/sy
 
 import select
 from collections.abc import Callable, Iterable
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from xipc._native import ext
 from xipc.backend.errors import XipcError
@@ -75,16 +75,8 @@ class Doorbell:
         return [self.bell.watch(*blocker) for blocker in others]
 
 
-class Ringer(Protocol):
-    @property
-    def bell(self) -> Bell: ...
-
-    def set_bell(self) -> bool:
-        """Leave the bell readable only if something has come or gone wrong, and say whether."""
-
-
 class Waitable:
-    def _ringer(self) -> Ringer | None:
+    def _ringer(self) -> Doorbell | None:
         """`None` once it is closed."""
         raise NotImplementedError
 

@@ -6,6 +6,7 @@ A peer's function returns the time at which it noticed, or `None` if it had noth
 import itertools
 import random
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,7 @@ import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import eventually, filled, pattern
+from xipc.device import context_in
 from xipc.runtime.hints import Policy
 from xipc.stress.victim import Victim, holding_a_slot, streams_waiting
 
@@ -21,6 +23,7 @@ FRAME, KINDS_OF_FRAME = 1 << 16, 5
 _FRAMES = [pattern(FRAME, seed) for seed in range(KINDS_OF_FRAME)]
 _CHUNKS = 260  # so many fds that they need more than one packet
 GLANCE = 0.01
+_Kept = deque[tuple[xipc.Array, int]]
 
 
 def new_frames(dev: Device) -> list[xipc.Buffer]:
@@ -115,7 +118,7 @@ def sender(dev: Device, policy: Policy, transfers: bool, direct: bool) -> None:
     own = {name: dev.alloc(FRAME) for name in "abcd" if direct}
     tx.wait_for_receivers(1, DEADLINE)
     for number in itertools.count(1):
-        if direct:  # it refills its arrays as soon as its stream goes on
+        if direct:  # it refills its arrays as soon as the call returns
             dev.copy(list(own.values()), [frames[number % KINDS_OF_FRAME]] * len(own), stream)
             tx.send_all(own, number, direct=True, stream=stream)
             streams_waiting()
@@ -137,14 +140,24 @@ def filling(frames: list[xipc.Buffer], number: int) -> Iterator[tuple[str, xipc.
         streams_waiting()
 
 
-def _receive_one(dev: Device, rx: xipc.Receiver, stream: xipc.Stream, landed: xipc.Buffer) -> int:
+def _receive_one(
+    dev: Device, rx: xipc.Receiver, stream: xipc.Stream, landed: xipc.Buffer, kept: _Kept
+) -> int:
+    """It keeps the last few frames, so that the sender has to add slots."""
     with rx.recv(stream=stream, timeout=DEADLINE) as message:
         dev.copy(landed, message.data, stream)
         streams_waiting()
         holding_a_slot()
-    message.confirm(DEADLINE)
+        kept.append((message.data, message.meta))
     check_frame(landed.read(stream=stream), message.meta)
+    _check_kept(dev, kept, stream, landed)
     return message.seq
+
+
+def _check_kept(dev: Device, kept: _Kept, stream: xipc.Stream, landed: xipc.Buffer) -> None:
+    for array, number in kept:
+        dev.copy(landed, array, stream)
+        check_frame(landed.read(stream=stream), number)
 
 
 def outlive_sender(dev: Device, victim: Victim, chance: random.Random) -> float | None:
@@ -153,7 +166,7 @@ def outlive_sender(dev: Device, victim: Victim, chance: random.Random) -> float 
     victim.play(sender, policy, transfers, transfers and chance.random() < 0.5)
     if (rx := victim.meet(lambda: dev.receiver("victim", GLANCE))) is None:
         return None
-    number = 0
+    number, kept = 0, _Kept(maxlen=chance.choice([0, 1, 4]))
     try:
         with rx:
             for number in itertools.count(1):
@@ -161,19 +174,23 @@ def outlive_sender(dev: Device, victim: Victim, chance: random.Random) -> float 
                     assert rx.recv_into(own, stream=stream, timeout=DEADLINE) == number
                     check_frame(own["d"].read(stream=stream), number)
                 else:
-                    seq = _receive_one(dev, rx, stream, own["a"])
+                    seq = _receive_one(dev, rx, stream, own["a"], kept)
                     assert policy == "latest" or seq == number, "a message was lost"
     except xipc.PeerLostError as error:
         stream.synchronize(DEADLINE)
         for name in getattr(error, "written", ()):
             check_frame(own[name].read(), number)
-    return time.monotonic()
+    noticed = time.monotonic()
+    if context_in(dev).lasting_kind.outlives_exporter:
+        _check_kept(dev, kept, stream, own["a"])
+    return noticed
 
 
-def receiver(dev: Device) -> None:
-    rx, stream, landed = dev.receiver("survivor"), dev.stream(), dev.alloc(FRAME)
+def receiver(dev: Device, copy: bool | None, keeps: int) -> None:
+    rx, stream, landed = dev.receiver("survivor", copy=copy), dev.stream(), dev.alloc(FRAME)
+    kept = _Kept(maxlen=keeps)
     while True:
-        _receive_one(dev, rx, stream, landed)
+        _receive_one(dev, rx, stream, landed, kept)
 
 
 def outlive_receiver(dev: Device, victim: Victim, chance: random.Random) -> float | None:
@@ -186,9 +203,9 @@ def outlive_receiver(dev: Device, victim: Victim, chance: random.Random) -> floa
         def relay() -> None:
             number = next(numbers)
             tx.send(frames[number % KINDS_OF_FRAME], number, stream=stream, timeout=DEADLINE)
-            assert _receive_one(dev, rx, stream, landed) == number
+            assert _receive_one(dev, rx, stream, landed, _Kept(maxlen=0)) == number
 
-        victim.play(receiver)
+        victim.play(receiver, chance.choice([None, False, False]), chance.choice([0, 1, 6]))
         met = False
         while not victim.dead and (not met or len(tx.receivers) > 1):
             met = met or len(tx.receivers) > 1
@@ -196,4 +213,6 @@ def outlive_receiver(dev: Device, victim: Victim, chance: random.Random) -> floa
         for _ in range(tx.slots + 1):
             relay()
         eventually(lambda: tx.receivers == [rx.id], "the sender has noticed")
-        return time.monotonic()
+        noticed, newest = time.monotonic(), (policy == "latest") * FRAME
+        eventually(lambda: tx.stats().used_bytes == newest, "all that it kept has come back")
+        return noticed

@@ -88,7 +88,7 @@ def test_a_channel_crosses_if_its_ring_can(dev: Device, containers: list[Peer]) 
     try:
         rx = user.dev.receiver("frames")
     except xipc.InvalidHandleError:
-        assert not next(iter(dev.kinds.values())).outlives_exporter  # it goes by a driver's handle
+        assert not dev._context.lasting_kind.outlives_exporter  # it goes by a driver's handle
         return
     tx.send(owner.run(filled, owner.dev, b"a frame"))
     assert user.run(contents, user.dev, rx.recv().data) == b"a frame"

@@ -210,6 +210,14 @@ class Server:
             tx.send(None)
             next(iter(rx.messages(timeout=DEADLINE))).release()
             tx.disconnect(rx.id)
+            keeper = dev.sender(name := f"{self.name} kept {number}", 8, slots=1)
+            keeper.send(self.landed)  # for the first receiver
+            kept = [(alone := dev.receiver(name)).recv(timeout=DEADLINE).data]
+            keeper.send(self.landed, timeout=DEADLINE)  # in a slot that it adds
+            kept.append(alone.recv(timeout=DEADLINE).data)
+            second = dev.receiver(name, copy=False)
+            keeper.send(self.landed, timeout=DEADLINE)
+            kept += [each.recv(timeout=DEADLINE).data for each in (alone, second)]
             lender = dev.sender(name := f"{self.name} direct {number}", 8)
             own, borrower = {"w": self.landed}, dev.receiver(name)
             with ThreadPoolExecutor(1) as pool:

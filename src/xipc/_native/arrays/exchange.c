@@ -11,7 +11,7 @@ typedef struct {
     PyObject *has_dtype;   /* a callable */
     PyObject *known_dtype; /* the last dtype that `has_dtype` accepted */
     PyObject *streams;     /* a cache of StreamRefs by (context, handle), which Python fills */
-    PyObject *current_stream, *in_inference_mode, *written;  /* callables */
+    PyObject *current_stream, *in_inference_mode;            /* callables */
     PyObject *is_neg, *is_conj, *untyped_storage, *data_ptr; /* the names of methods */
 } Exchange;
 
@@ -65,10 +65,6 @@ int exchange_in_inference_mode(PyObject *self) {
     return discard(answer) < 0 ? -1 : answer == Py_True;
 }
 
-int exchange_note_written(PyObject *self, PyObject *tensors) {
-    return discard(PyObject_CallFunctionObjArgs(((Exchange *)self)->written, tensors, NULL));
-}
-
 /* (owner, ptr, device, layout) */
 static PyObject *py_make(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     uint64_t ptr;
@@ -90,10 +86,6 @@ static PyObject *py_read(PyObject *self, PyObject *tensor) {
     return ((Exchange *)self)->api->dltensor_from_py_object_no_sync(tensor, &t)
                ? NULL
                : describe_tensor(&t, 0);
-}
-
-static PyObject *py_note_written(PyObject *self, PyObject *tensors) {
-    return exchange_note_written(self, tensors) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static int ask(PyObject *object, PyObject *method) {
@@ -191,9 +183,9 @@ static PyObject *py_scan(PyObject *object, PyObject *tensors) {
 }
 
 static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    PyObject *capsule, *plain, *has_dtype, *streams, *current_stream, *in_inference_mode, *written;
-    if (!PyArg_ParseTuple(args, "OO!OO!OOO", &capsule, &PyTuple_Type, &plain, &has_dtype,
-                          &PyDict_Type, &streams, &current_stream, &in_inference_mode, &written))
+    PyObject *capsule, *plain, *has_dtype, *streams, *current_stream, *in_inference_mode;
+    if (!PyArg_ParseTuple(args, "OO!OO!OO", &capsule, &PyTuple_Type, &plain, &has_dtype,
+                          &PyDict_Type, &streams, &current_stream, &in_inference_mode))
         return NULL;
     const DLPackExchangeAPIHeader *header = PyCapsule_IsValid(capsule, EXCHANGE_NAME)
                                                 ? PyCapsule_GetPointer(capsule, EXCHANGE_NAME)
@@ -210,7 +202,6 @@ static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwar
     self->streams = Py_NewRef(streams);
     self->current_stream = Py_NewRef(current_stream);
     self->in_inference_mode = Py_NewRef(in_inference_mode);
-    self->written = Py_NewRef(written);
     if ((self->is_neg = PyUnicode_InternFromString("is_neg")) &&
         (self->is_conj = PyUnicode_InternFromString("is_conj")) &&
         (self->untyped_storage = PyUnicode_InternFromString("untyped_storage")) &&
@@ -223,7 +214,7 @@ static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwar
 static void exchange_dealloc(Exchange *self) {
     RELEASE(self->plain, self->has_dtype, self->known_dtype, self->streams, self->current_stream,
             self->in_inference_mode, self->is_neg, self->is_conj, self->untyped_storage,
-            self->data_ptr, self->written);
+            self->data_ptr);
     free_instance(OBJECT(self));
 }
 
@@ -232,7 +223,6 @@ static PyMethodDef exchange_methods[] = {
     {"stream", py_stream, METH_O, NULL},
     {"read", py_read, METH_O, NULL},
     {"scan", py_scan, METH_O, NULL},
-    {"note_written", py_note_written, METH_O, NULL},
     {0},
 };
 

@@ -10,7 +10,6 @@ extern PyTypeObject *exchange_type;
 PyObject *exchange_make(PyObject *exchange, PyObject *owner, uint64_t ptr, Place place,
                         PyObject *layout);
 int exchange_stream(PyObject *exchange, Place place, uint64_t *stream);
-int exchange_note_written(PyObject *exchange, PyObject *tensors);
 Stream *exchange_current(PyObject *exchange, PyObject *context, Place place);
 /* The storage of a plain tensor that has memory at `place`; else NULL, maybe with an error. */
 PyObject *exchange_read(PyObject *exchange, PyObject *tensor, Place place, uint64_t *ptr,

@@ -1,4 +1,4 @@
-/* Finding a call's stream, copying the usual message in, and making its tensors. */
+/* Finding a call's stream, and copying the usual message in. */
 #include "arrays/message_memory.h"
 #include "arrays/exchange.h"
 #include "arrays/layout.h"
@@ -34,21 +34,18 @@ DEFINE_TYPE(route, Route, .name = IN_EXT("Route"), .new = route_new, .dealloc = 
             .members = route_members);
 
 int memory_init(MessageMemory *memory, PyObject *fields) {
-    PyObject *storage;
     int on_host;
-    if (memory->storage) return fail(PyExc_TypeError, "it is set up already");
-    if (!parse_fields(fields, "OO&O&O&p",
-                      KEYWORDS("storage", "ptr", "tensor_ptr", "device", "on_host"), &storage,
-                      as_u64, &memory->ptr, as_u64, &memory->tensor_ptr, as_place, &memory->place,
+    if (memory->is_set_up) return fail(PyExc_TypeError, "it is set up already");
+    if (!parse_fields(fields, "O&p", KEYWORDS("device", "on_host"), as_place, &memory->place,
                       &on_host))
         return -1;
-    memory->storage = Py_NewRef(storage);
+    memory->is_set_up = 1;
     memory->on_host = (char)on_host;
     return 0;
 }
 
 void memory_clear(MessageMemory *memory) {
-    RELEASE(memory->storage, memory->framework, memory->resolved, memory->tracked);
+    RELEASE(memory->framework, memory->resolved, memory->tracked);
 }
 
 Route *memory_route(MessageMemory *memory, PyObject *framework, PyObject *stream) {
@@ -77,29 +74,6 @@ int memory_track(MessageMemory *memory, Stream *stream) {
     if (CALL(memory, "track", "O", stream) < 0) return -1;
     REPLACE(memory->tracked, Py_NewRef(OBJECT(stream)));
     return 0;
-}
-
-PyObject *memory_tensors(const MessageMemory *memory, PyObject *owner, uint64_t start,
-                         PyObject *exchange, PyObject *layouts, PyObject *offsets) {
-    const Py_ssize_t count = PyTuple_Size(layouts);
-    PyObject *tensors = count < 0 ? NULL : PyList_New(count);
-    for (Py_ssize_t i = 0; tensors && i < count; i++) {
-        PyObject *offset = PyTuple_GetItem(offsets, i), *tensor = NULL;
-        uint64_t within;
-        if (offset && as_u64(offset, &within))
-            tensor = exchange_make(exchange, owner, memory->tensor_ptr + start + within,
-                                   memory->place, PyTuple_GetItem(layouts, i));
-        if (!tensor || tensor == Py_None) {
-            Py_DECREF(tensors);
-            return tensor;
-        }
-        PyList_SetItem(tensors, i, tensor);
-    }
-    return tensors;
-}
-
-int memory_makes_tensors(const MessageMemory *memory, const Route *route) {
-    return route->exchange != Py_None && (!memory->on_host || route->stream->is_inline);
 }
 
 /* Sets the body, unless a tensor is not contiguous. */

@@ -20,10 +20,8 @@ extern PyTypeObject *route_type;
 
 typedef struct {
     PyObject_HEAD
-    PyObject *storage;
-    uint64_t ptr, tensor_ptr; /* its start, for streams and for tensors */
     Place place;
-    char on_host;
+    char on_host, is_set_up;
     PyObject *framework; /* for which `resolved` holds */
     Route *resolved;
     Stream *tracked; /* the last stream that was passed to `track` */
@@ -42,11 +40,6 @@ int memory_init(MessageMemory *memory, PyObject *fields); /* a dict */
 void memory_clear(MessageMemory *memory);
 Route *memory_route(MessageMemory *memory, PyObject *framework, PyObject *stream);
 int memory_track(MessageMemory *memory, Stream *stream);
-int memory_makes_tensors(const MessageMemory *memory,
-                         const Route *route); /* with no help from Python */
-/* A list of tensors that hold `owner`; or None if the framework cannot take a layout as it is. */
-PyObject *memory_tensors(const MessageMemory *memory, PyObject *owner, uint64_t start,
-                         PyObject *exchange, PyObject *layouts, PyObject *offsets);
 
 /* 1 if the leaves are the usual message. The caller must then call `tensors_clear`. */
 int tensors_read(MessageMemory *memory, PyObject *skeleton, PyObject *leaves, PyObject *exchange,

@@ -1,29 +1,58 @@
 /* See message.h. receiver.c makes them. */
 #include "channel/message.h"
+#include "core/watch.h"
+
+static Receiving *detach(Message *self, Holding **holding) {
+    Receiving *receiving = self->receiving;
+    *holding = self->holding;
+    self->receiving = NULL;
+    self->holding = NULL;
+    REPLACE(self->data, NULL);
+    return receiving;
+}
+
+static int message_end(Message *self, int in_a_call) {
+    Holding *holding;
+    Receiving *receiving = detach(self, &holding);
+    int result = 0;
+    if (receiving && receiving->ring.born == forks)
+        result = end_slot(receiving, self->slot, holding, in_a_call);
+    else if (receiving && in_a_call) result = ring_check_fork(&receiving->ring);
+    RELEASE(holding, receiving);
+    return result;
+}
+
+void message_put_back(Message *self) {
+    Receiving *receiving = self->receiving;
+    Holding *holding;
+    if (!receiving || receiving->ring.born != forks || receiving->ring.closed) return;
+    detach(self, &holding);
+    set_slot_state(receiving, self->slot, CLAIMED);
+    cell_interrupt(receiving->ring.filled->cell);
+    RELEASE(holding, receiving);
+}
 
 static PyObject *message_enter(PyObject *self, PyObject *unused) {
     ((Message *)self)->seen = 1;
     return Py_NewRef(self);
 }
 
-static PyObject *message_release(PyObject *object, PyObject *unused) {
-    Message *self = (Message *)object;
-    if (release_slot(self->receiving, self->slot, self->seq) < 0) return NULL;
-    REPLACE(self->data, Py_NewRef(Py_None));
-    Py_RETURN_NONE;
+static PyObject *message_release(PyObject *self, PyObject *unused) {
+    return message_end((Message *)self, 1) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *message_exit(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     return message_release(self, NULL);
 }
 
-static PyObject *message_confirm(PyObject *object, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"timeout", NULL};
-    Message *self = (Message *)object;
+static PyObject *message_confirm(PyObject *self, PyObject *args, PyObject *kwargs) {
     PyObject *timeout = Py_None;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O:confirm", names, &timeout)) return NULL;
-    self->seen = 1;
-    return ASK(self->receiving, "confirm", "KO", self->seq, timeout);
+    Deadline deadline;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O:confirm", KEYWORDS("timeout"), &timeout) ||
+        deadline_from(timeout, &deadline) < 0)
+        return NULL;
+    ((Message *)self)->seen = 1;
+    Py_RETURN_NONE;
 }
 
 static PyObject **field_at(PyObject *self, void *offset) {
@@ -52,7 +81,6 @@ static PyObject *message_repr(Message *self) {
 
 static int message_traverse(Message *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(OBJECT(self)));
-    Py_VISIT(self->receiving);
     Py_VISIT(self->data);
     Py_VISIT(self->meta);
     return 0;
@@ -67,9 +95,12 @@ static int message_clear(Message *self) {
 /* Ctrl-C can land just as `recv` returns. The unwinding then drops the message unseen. */
 static void message_dealloc(Message *self) {
     PyObject_GC_UnTrack(self);
-    if (!self->seen && PyErr_Occurred()) put_back_slot(self->receiving, self->slot, self->seq);
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    if (!self->seen && type) message_put_back(self);
+    message_end(self, 0);
+    PyErr_Restore(type, error, traceback);
     message_clear(self);
-    Py_DECREF(OBJECT(self->receiving));
     free_instance(OBJECT(self));
 }
 
@@ -79,21 +110,17 @@ static PyMethodDef message_methods[] = {
     {"__exit__", FAST(message_exit), NULL},
     {"release", message_release, METH_NOARGS,
      "release($self, /)\n--\n\n"
-     "Give the slot back, once the work now on the message's stream has finished.\n"
+     "End the message, so that the sender can go on. Its arrays stay valid.\n"
      "\n"
      "Examples:\n"
      "    >>> seq = tx.send(torch.ones(2))\n"
      "    >>> rx.recv().release()"},
     {"confirm", WITH_KEYWORDS(message_confirm),
      "confirm($self, /, timeout=None)\n--\n\n"
-     "Wait until the sender has finished writing it. Call it before you trust a result.\n"
+     "Do nothing: a message is given out only when it is whole.\n"
      "\n"
      "Args:\n"
-     "    timeout: Seconds to wait. `None` waits for ever.\n"
-     "\n"
-     "Raises:\n"
-     "    PeerLostError: The sender died first, or has disconnected this receiver.\n"
-     "    WaitTimeoutError: The time-out passed.\n"
+     "    timeout: It is never needed.\n"
      "\n"
      "Examples:\n"
      "    >>> seq = tx.send(torch.ones(2))\n"
@@ -112,12 +139,11 @@ static PyGetSetDef message_properties[] = {
     {0},
 };
 
-DEFINE_TYPE(message, Message, .name = "xipc.Message", .dealloc = message_dealloc,
-            .traverse = message_traverse, .clear = message_clear, .repr = message_repr,
-            .methods = message_methods, .properties = message_properties,
-            .doc =
-                "What `Receiver.recv` gives. Use it in a `with`, or release it.\n"
-                "\n"
-                "`data` lies in a slot, and is valid for work that is enqueued before the release. "
-                "A message that\n"
-                "is only dropped keeps its slot.");
+DEFINE_TYPE(
+    message, Message, .name = "xipc.Message", .dealloc = message_dealloc,
+    .traverse = message_traverse, .clear = message_clear, .repr = message_repr,
+    .methods = message_methods, .properties = message_properties,
+    .doc = "What `Receiver.recv` gives. It ends with its `with`, its release, or when it is "
+           "dropped.\n"
+           "\n"
+           "`data` is `None` from then on, but arrays that were taken from it keep their values.");

@@ -1,11 +1,12 @@
-/* xipc.Message: one slot that the user holds. */
+/* xipc.Message: a message that the user holds. */
 #pragma once
 
 #include "channel/slots.h"
 
 typedef struct {
     PyObject_HEAD
-    Receiving *receiving;
+    Receiving *receiving; /* these two are NULL once it has ended */
+    Holding *holding;     /* the slot's, even if `data` is a copy */
     PyObject *data, *meta;
     uint64_t seq;
     int slot;
@@ -13,3 +14,6 @@ typedef struct {
 } Message;
 
 extern PyTypeObject *message_type;
+
+/* Undoes a receive, of whose message the user has seen nothing. It calls no driver. */
+void message_put_back(Message *message);

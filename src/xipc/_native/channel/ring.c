@@ -4,21 +4,31 @@
 
 int ring_init(Ring *ring, PyObject *fields) {
     PyObject *memory, *filled, *kept;
-    if (!parse_fields(fields, "OO!OO&O&O&ii",
-                      KEYWORDS("memory", "filled", "kept", "control", "slot_bytes", "stride",
-                               "slots", "max_held"),
-                      &memory, timeline_type, &filled, &kept, as_address, &ring->control, as_u64,
-                      &ring->slot_bytes, as_u64, &ring->stride, &ring->slots, &ring->max_held) ||
+    if (!parse_fields(fields, "OO!OO&ii",
+                      KEYWORDS("memory", "filled", "kept", "control", "slots", "max_held"), &memory,
+                      timeline_type, &filled, &kept, as_address, &ring->control, &ring->slots,
+                      &ring->max_held) ||
         memory_init(&ring->memory, memory) < 0)
         return -1;
     ring->filled = (Timeline *)Py_NewRef(filled);
     ring->kept = Py_NewRef(kept);
     ring->born = forks;
-    return 0;
+    ring->places = calloc(POOL_SLOTS, sizeof *ring->places);
+    return ring->places ? 0 : discard(PyErr_NoMemory());
+}
+
+static void drop_ahead(Ring *ring) {
+    void *before[] = {ring->ahead.tensors, ring->ahead.layouts, ring->ahead.holding};
+    memset(&ring->ahead, 0, sizeof ring->ahead);
+    release_all(before, 3);
 }
 
 void ring_clear(Ring *ring) {
-    RELEASE(ring->ahead.tensors, ring->ahead.layouts, ring->filled, ring->kept, ring->last_stream);
+    drop_ahead(ring);
+    for (int slot = 0; slot < ring->extent; slot++)
+        RELEASE(ring->places[slot].memory, ring->places[slot].kept);
+    free(ring->places);
+    RELEASE(ring->filled, ring->kept);
     memory_clear(&ring->memory);
 }
 
@@ -27,106 +37,125 @@ int ring_check_fork(const Ring *ring) {
 }
 
 int ring_check_slot(const Ring *ring, int slot) {
-    if (slot >= 0 && slot < ring->slots) return 0;
+    if (slot >= 0 && slot < ring->extent && ring->places[slot].memory) return 0;
     return fail(PyExc_IndexError, "there is no slot %d", slot);
 }
 
-/* Orders `stream` after the end's last one, since both write the same signal and its values must
- * rise. That is needed only while the last stream has work of this end `pending`. */
-int ring_switch(Ring *ring, Stream *stream, int pending, const Deadline *deadline) {
-    if (same_stream(ring->last_stream, stream)) return 0;
-    if (pending && ring->last_stream && !ring->last_stream->is_inline) {
-        PyObject *limit = deadline_object(deadline);
-        if (!limit || CALL(ring, "follow", "OON", ring->last_stream, stream, limit) < 0) return -1;
-    }
-    REPLACE(ring->last_stream, Py_NewRef(OBJECT(stream)));
+void ring_note_change(Ring *ring) {
+    atomic_fetch_add(&ring->changes, 1);
+    cell_promise(ring->filled->cell, 0); /* it only wakes the sleepers */
+}
+
+PyObject *ring_await_change(Ring *ring) {
+    return add_blocker(Py_None, OBJECT(ring), ring->filled->cell->shared, &ring->changes,
+                       atomic_load(&ring->changes) + 1, HOST_WORD);
+}
+
+int ring_add_segment(Ring *ring, PyObject *fields, int *first, int *count) {
+    PyObject *memory, *kept;
+    char *headers;
+    uint64_t segment, stride, nbytes;
+    if (!parse_fields(
+            fields, "O&iO!O&O&O&O",
+            KEYWORDS("number", "count", "memory", "stride", "slot_bytes", "headers", "kept"),
+            as_u64, &segment, count, lendable_type, &memory, as_u64, &stride, as_u64, &nbytes,
+            as_address, &headers, &kept))
+        return -1;
+    *first = (int)(segment % POOL_SLOTS);
+    if (*count < 1 || *count > POOL_SLOTS - *first) return MALFORMED("a channel has no such slots");
+    if (ring->places[*first].segment == segment) return 0;
+    for (int slot = *first; slot < *first + *count; slot++)
+        if (ring->places[slot].memory) return MALFORMED("a channel's segments overlap");
+    for (int i = 0; i < *count; i++)
+        ring->places[*first + i] = (SlotPlace){
+            (Lendable *)Py_NewRef(memory), Py_NewRef(kept), headers + (size_t)i * HEADER_BYTES,
+            (uint64_t)i * stride,          nbytes,          segment};
+    if (ring->extent < *first + *count) ring->extent = *first + *count;
     return 0;
 }
 
-static PyObject *tensors_of(Ring *ring, int slot, PyObject *exchange, PyObject *layouts,
-                            PyObject *offsets) {
-    return memory_tensors(&ring->memory, ring->memory.storage, (uint64_t)slot * ring->stride,
-                          exchange, layouts, offsets);
+void ring_drop_segment(Ring *ring, uint64_t segment) {
+    const int first = (int)(segment % POOL_SLOTS);
+    const SlotPlace last = ring->places[first];
+    if (last.segment != segment || !last.memory) return;
+    for (int slot = first; slot < ring->extent && ring->places[slot].segment == segment; slot++) {
+        if (slot > first) RELEASE(last.memory, last.kept); /* no finaliser runs in this loop */
+        ring->places[slot] = (SlotPlace){0};
+    }
+    drop_ahead(ring);
+    RELEASE(last.memory, last.kept);
+}
+
+int ring_next_slot(const Ring *ring, int slot) {
+    for (int step = 1; step <= ring->extent; step++)
+        if (ring->places[(slot + step) % ring->extent].memory) return (slot + step) % ring->extent;
+    return 0;
+}
+
+Holding *ring_holding(Ring *ring, int slot, Stream *stream) {
+    const SlotPlace *place = &ring->places[slot];
+    if (place->memory)
+        return holding_new(place->memory, place->offset, place->nbytes, stream, NULL);
+    MALFORMED("a message in a slot that has been given back");
+    return NULL;
 }
 
 /* Making a tensor is most of a message's cost, above all when the caches are cold after a sleep. An
  * end that has seen the same layouts twice makes the next slot's tensors while it has time to. */
 void ring_make_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts,
                      PyObject *offsets) {
-    if (!memory_makes_tensors(&ring->memory, route) ||
+    if (route->exchange == Py_None || !ring->places[slot].memory ||
         (ring->ahead.tensors && ring->ahead.slot == slot && ring->ahead.layouts == layouts))
         return;
     const int inference = exchange_in_inference_mode(route->exchange);
-    PyObject *tensors =
-        inference < 0 ? NULL : tensors_of(ring, slot, route->exchange, layouts, offsets);
-    if (!tensors || tensors == Py_None) {
-        PyErr_Clear();
-        return Py_XDECREF(tensors);
-    }
-    PyObject *before[] = {ring->ahead.tensors, ring->ahead.layouts};
+    Holding *holding = inference < 0 ? NULL : ring_holding(ring, slot, route->stream);
+    PyObject *tensors = holding ? holding_tensors(holding, route, layouts, offsets) : NULL;
+    if (!tensors) PyErr_Clear();
+    drop_ahead(ring);
+    if (!tensors || tensors == Py_None || ring->ahead.tensors ||
+        holding->memory != ring->places[slot].memory)
+        return RELEASE(tensors, holding);
     ring->ahead.tensors = tensors;
     ring->ahead.layouts = Py_NewRef(layouts);
+    ring->ahead.holding = holding;
     ring->ahead.slot = slot;
     ring->ahead.inference = inference;
-    RELEASE(before[0], before[1]);
 }
 
-/* A tensor that was made in PyTorch's inference mode cannot be written outside it. */
-static PyObject *take_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts) {
+PyObject *ring_take_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts,
+                            Holding **holding) {
     PyObject *tensors = ring->ahead.tensors;
-    if (!tensors || ring->ahead.slot != slot || ring->ahead.layouts != layouts) return NULL;
+    if (!tensors || ring->ahead.slot != slot || ring->ahead.layouts != layouts ||
+        route->exchange == Py_None || ring->ahead.holding->stream != route->stream)
+        return NULL;
+    const int inference = ring->ahead.inference;
+    *holding = ring->ahead.holding;
     ring->ahead.tensors = NULL;
-    if (ring->ahead.inference && exchange_in_inference_mode(route->exchange) < 1) {
-        PyErr_Clear();
-        Py_CLEAR(tensors);
-    }
-    return tensors;
+    ring->ahead.holding = NULL;
+    drop_ahead(ring);
+    /* A tensor that was made in PyTorch's inference mode cannot be written outside it. */
+    if (!inference || exchange_in_inference_mode(route->exchange) > 0) return tensors;
+    PyErr_Clear();
+    Py_DECREF(tensors);
+    Py_CLEAR(*holding);
+    return NULL;
 }
 
-PyObject *ring_arrays(Ring *ring, int slot, const Route *route, PyObject *layouts,
-                      PyObject *offsets, const Deadline *deadline, PyObject **use) {
-    if (memory_makes_tensors(&ring->memory, route)) {
-        PyObject *tensors = take_ahead(ring, slot, route, layouts);
-        if (!tensors) tensors = tensors_of(ring, slot, route->exchange, layouts, offsets);
-        if (tensors != Py_None) return tensors;
-        Py_DECREF(tensors);
-    }
-    PyObject *arrays = NULL, *made, *limit = deadline_object(deadline);
-    if (!limit) return NULL;
-    PyObject *pair = ASK(ring, "arrays", "KOOOON", (uint64_t)slot * ring->stride, route->stream,
-                         route->maker, layouts, offsets, limit);
-    if (pair && PyArg_ParseTuple(pair, "O!O", &PyList_Type, &arrays, &made))
-        REPLACE(*use, Py_NewRef(made));
-    else arrays = NULL;
-    Py_XINCREF(arrays);
-    Py_XDECREF(pair);
-    return arrays;
+static void slot_claim_dealloc(SlotClaim *self) {
+    if (self->ring->born == forks) self->ended(self);
+    Py_DECREF(OBJECT(self->ring));
+    free_instance(OBJECT(self));
 }
 
-/* Where things are in a receiver's row, for Python's steps on it. */
+DEFINE_TYPE(slot_claim, SlotClaim, .name = IN_EXT("SlotClaim"), .dealloc = slot_claim_dealloc);
 
-static PyObject *slice_of(size_t start, size_t next, size_t stop) {
-    return PyObject_CallFunction(OBJECT(&PySlice_Type), "nnn", start, stop, next - start);
+int ring_claim(Ring *ring, Holding *holding, int slot, uint64_t seq, void (*ended)(SlotClaim *)) {
+    SlotClaim *claim = (SlotClaim *)PyType_GenericAlloc(slot_claim_type, 0);
+    if (!claim) return -1;
+    claim->ring = (Ring *)Py_NewRef(OBJECT(ring));
+    claim->slot = slot;
+    claim->seq = seq;
+    claim->ended = ended;
+    holding->kept = OBJECT(claim);
+    return 0;
 }
-
-static PyObject *py_released_words(PyObject *module, PyObject *argument) {
-    uint64_t slots;
-    return as_u64(argument, &slots) ? slice_of(RELEASED(0), RELEASED(1), RELEASED(slots)) : NULL;
-}
-
-static PyObject *py_ticket_words(PyObject *module, PyObject *argument) {
-    uint64_t slots;
-    return as_u64(argument, &slots) ? slice_of(TICKET(0), TICKET(1), TICKET(slots)) : NULL;
-}
-
-static PyObject *py_row_bytes(PyObject *module, PyObject *argument) {
-    uint64_t slots;
-    return as_u64(argument, &slots) ? PyLong_FromSize_t(sizeof slots * ROW_WORDS(slots)) : NULL;
-}
-
-PyMethodDef ring_functions[] = {
-    {"released_words", py_released_words, METH_O, NULL},
-    {"ticket_words", py_ticket_words, METH_O, NULL},
-    {"row_bytes", py_row_bytes, METH_O, NULL},
-    {0},
-};

@@ -1,16 +1,12 @@
 /* See slots.h. */
 #include "channel/slots.h"
-#include "arrays/exchange.h"
-#include "core/clock.h"
-#include "core/watch.h"
 
 void set_slot_state(Receiving *self, int slot, int state) {
     self->count[self->slot[slot].state]--;
     self->count[state]++;
     self->slot[slot].state = state;
+    if (slot >= self->slot_extent) self->slot_extent = slot + 1;
 }
-
-int slots_held(const Receiving *self) { return self->ring.slots - self->count[FREE]; }
 
 int oldest_slot(const Receiving *self, int state) {
     int found = -1;
@@ -22,85 +18,104 @@ int oldest_slot(const Receiving *self, int state) {
     return found;
 }
 
-void free_slot(Receiving *self, int index) {
-    Slot *slot = &self->slot[index];
-    PyObject *stream = OBJECT(slot->stream), *use = slot->use;
-    PyObject *tensors = slot->tensors, *exchange = slot->exchange;
-    slot->stream = NULL;
-    slot->use = slot->tensors = slot->exchange = NULL;
-    set_slot_state(self, index, FREE);
-    RELEASE(stream, use, tensors, exchange);
+static void enter(Receiving *self, int slot, int state, int phase) {
+    set_slot_state(self, slot, state);
+    set_phase(self->row, self->done->cell, slot, self->slot[slot].seq, phase);
 }
 
-static int submit_ticket(Receiving *self, int index) {
-    static const Deadline forever = {0, __builtin_inf()};
-    Slot *slot = &self->slot[index];
-    Cell *done = self->done->cell;
-    if (slot->use && CALL(slot->use, "rejoin", "") < 0) return -1;
-    /* The sender will overwrite them, so autograd must not use what it has saved of them. */
-    if (slot->tensors && exchange_note_written(slot->exchange, slot->tensors) < 0) return -1;
-    if (!cell_failure(done)) {
-        const int pending = cell_value(done) < self->tickets;
-        /* The CPU has finished with a slot that it read itself. If earlier tickets are pending,
-         * this one goes behind them on the latest stream, so that the caller need not wait. */
-        Stream *stream = pending && slot->stream->is_inline && self->ring.last_stream
-                             ? self->ring.last_stream
-                             : slot->stream;
-        if (ring_switch(&self->ring, stream, pending, &forever) < 0 ||
-            timeline_submit(self->done, stream, self->tickets + 1, MAYBE_IDLE) < 0)
-            return -1;
-        row_release(self->row, index, ++self->tickets, slot->seq);
-        cell_promise(done, self->tickets);
+void return_slot(Receiving *self, int slot) { enter(self, slot, VACANT, RETURNED); }
+
+/* The one stream that has work, or NULL. IS_CAPTURING stands for several too. */
+static int find_busy(Stream *first, PyObject *others, Stream **busy) {
+    *busy = NULL;
+    for (Py_ssize_t i = -1; i < PyList_Size(others); i++) {
+        Stream *stream = i < 0 ? first : (Stream *)PyList_GetItem(others, i);
+        const int state = stream_state(stream);
+        if (state < 0) return -1;
+        if (state == IS_CAPTURING || (state == IS_BUSY && *busy)) return IS_CAPTURING;
+        if (state == IS_BUSY) *busy = stream;
     }
-    free_slot(self, index);
-    return 0;
+    return *busy ? IS_BUSY : IS_IDLE;
 }
 
-/* `first` is a slot that is due, or -1. */
-int release_due(Receiving *self, int first) {
+/* Has the slot returned after its streams' work. Unless that gives VACANT, the retirer must. */
+static int mark(Receiving *self, int index, Stream *stream, PyObject *others) {
+    Slot *slot = &self->slot[index];
+    const uint64_t ptr = self->row_ptr + offsetof(Row, uses) + sizeof(uint64_t) * (size_t)index;
+    const uint64_t returned = USE(slot->seq, RETURNED);
+    slot->through = 0;
+    set_slot_state(self, index, MARKING);
+    int state = others ? find_busy(stream, others, &stream) : stream->is_inline ? IS_IDLE : IS_BUSY;
+    if (state == IS_BUSY) {
+        atomic_store(&self->row->uses[index], USE(slot->seq, DRAINS));
+        state = memory_track(&self->ring.memory, stream);
+        /* Once the write is enqueued, the sender may fill the slot before this thread runs on. */
+        if (!state)
+            state = write_unless_capturing(stream, ptr, returned, others ? BUSY : MAYBE_IDLE);
+    }
+    if (state == IS_BUSY) {
+        set_slot_state(self, index, VACANT);
+        cell_raise(self->done->cell, self->done->cell->word, cell_value(self->done->cell) + 1);
+    } else if (state == IS_IDLE || slot->through) {
+        return_slot(self, index);
+    } else {
+        enter(self, index, RETIRING, DRAINS);
+    }
+    return state < 0 ? -1 : 0;
+}
+
+int return_due(Receiving *self) {
     int result = 0;
-    /* If a finaliser or a signal handler re-enters here, the outer call's loop releases its
-     * slot. */
-    if (self->releasing == this_thread() || !Py_IsInitialized()) return 0;
-    /* Wait for another releasing thread: the ticket must precede whatever the caller enqueues
-     * next. */
-    for (const double start = self->releasing ? now() : 0; self->releasing; first = -1) {
-        Py_BEGIN_ALLOW_THREADS
-        nap(cell_nap(now() - start, 1));
-        Py_END_ALLOW_THREADS
-        if (PyErr_CheckSignals() < 0) return -1;
+    while (!result && self->count[DUE]) {
+        const int index = oldest_slot(self, DUE);
+        Slot *slot = &self->slot[index];
+        Stream *stream = slot->stream;
+        PyObject *others = slot->others;
+        slot->stream = NULL;
+        slot->others = NULL;
+        result = mark(self, index, stream, others);
+        RELEASE(stream, others);
     }
-    self->releasing = this_thread();
-    for (; !result && self->count[DUE]; first = -1)
-        result = submit_ticket(self, first < 0 ? oldest_slot(self, DUE) : first);
-    self->releasing = 0;
-    if (!result && self->ring.closed && !slots_held(self)) cell_promise(self->done->cell, LEFT);
     return result;
 }
 
-/* Does nothing unless that message is still held, or its ticket is still to be submitted. */
-int release_slot(Receiving *self, int slot, uint64_t seq) {
-    if (self->slot[slot].state == FREE || self->slot[slot].state == RETURNED ||
-        self->slot[slot].seq != seq)
-        return 0;
-    if (ring_check_fork(&self->ring) < 0) return -1;
-    set_slot_state(self, slot, DUE);
-    return release_due(self, slot);
+/* The holding has gone, and its streams have finished. */
+static void claim_ended(SlotClaim *claim) {
+    Receiving *self = (Receiving *)claim->ring;
+    Slot *slot = &self->slot[claim->slot];
+    if (slot->seq != claim->seq || slot->state < OUTLIVED) return;
+    slot->through = 1;
+    if (slot->state == MARKING) return;
+    void *streams[] = {slot->stream, slot->others};
+    slot->stream = NULL;
+    slot->others = NULL;
+    return_slot(self, claim->slot);
+    release_all(streams, 2);
 }
 
-/* Undoes `take`, for a message of which the user has seen nothing. It calls no driver. */
-void put_back_slot(Receiving *self, int index, uint64_t seq) {
-    Slot *slot = &self->slot[index];
-    if (slot->state != TAKEN || slot->seq != seq || self->ring.born != forks) return;
-    if (self->ring.closed) {
-        set_slot_state(self, index, DUE);
-    } else if (!self->ring.max_held) {
-        set_slot_state(self, index, RETURNED);
-    } else { /* under `latest` it is let go: the next call may find a newer message */
-        if (self->next_seq == seq + 1) self->next_seq = seq;
-        else self->dropped++;
-        atomic_store(&self->row[TICKET(index)], 0);
-        free_slot(self, index);
+static void become_due(Holding *holding) {
+    const SlotClaim *claim = (SlotClaim *)holding->kept;
+    Receiving *self = (Receiving *)claim->ring;
+    Slot *slot = &self->slot[claim->slot];
+    holding->unreached = NULL;
+    slot->stream = (Stream *)Py_NewRef(OBJECT(holding->stream));
+    slot->others = Py_XNewRef(holding->others);
+    set_slot_state(self, claim->slot, DUE);
+}
+
+int end_slot(Receiving *self, int index, Holding *holding, int in_a_call) {
+    const uint64_t seq = self->slot[index].seq;
+    /* The due ones go first, or the sender would see one more kept, and take a slot for it. */
+    int result = in_a_call ? return_due(self) : 0;
+    if (!holding->tokens && !result &&
+        (in_a_call || (holding->stream->is_inline && !holding->others))) {
+        result = mark(self, index, holding->stream, holding->others);
+        if (self->slot[index].state != RETIRING) return result;
+        return ring_claim(&self->ring, holding, index, seq, claim_ended) | result;
     }
-    cell_interrupt(self->ring.filled->cell);
+    enter(self, index, OUTLIVED, KEEPS);
+    if (ring_claim(&self->ring, holding, index, seq, claim_ended) < 0) return -1;
+    holding->unreached = become_due;
+    if (!holding->tokens) become_due(holding);
+    return result;
 }

@@ -1,40 +1,56 @@
-/* The slots that a receiver holds, and letting go of them.
+/* The slots that a receiver holds, and giving them back. See core/ring.h.
  *
- * A release needs no turn. It marks its slot as due, and one thread at a time submits the tickets
- * of all that are due. A slot that an error leaves due goes with the next call. */
+ * A message that ends with no array left has its stream write the slot's word, there and then. If
+ * arrays are left, the last of them may go in a finaliser, which calls no driver. The slot is then
+ * DUE, and goes back by whichever comes first: the receiver's next call, or the retirer. */
 #pragma once
 
 #include "arrays/header.h"
 #include "channel/ring.h"
 
-enum { FREE, TAKEN, DUE, RETURNED }; /* RETURNED: taken, and not given to the user yet */
+enum {
+    VACANT,
+    CLAIMED,  /* for a message that the user has not been given yet */
+    IN_HAND,  /* the user has its message */
+    OUTLIVED, /* the user has only its arrays */
+    DUE,
+    MARKING,  /* a thread is in the driver with it */
+    RETIRING, /* several streams have work on it, so it is left to the retirer */
+    SLOT_STATES
+};
 
 typedef struct {
-    int state, form;
+    int state;
+    uint32_t lent; /* to this receiver, as far as it has asked */
+    char through;  /* the retirer has come while it was MARKING */
     uint64_t seq, thread, task;
-    Stream *stream;
-    PyObject *use;                /* a SlotUse, which lists its arrays' other streams */
-    PyObject *tensors, *exchange; /* PyTorch's, if it was asked for */
+    double ready_since; /* when a CLAIMED one was first seen to be finished */
+    Stream *stream;     /* these two are a DUE one's */
+    PyObject *others;
 } Slot;
+
+enum { IF_NEEDED, NEVER, ALWAYS }; /* when to copy */
 
 typedef struct {
     Ring ring;
-    Timeline *done;
-    _Atomic uint64_t *row;
+    Timeline *done; /* its value rises with each change of the row */
+    Row *row;
+    uint64_t row_ptr; /* for streams */
     Slot *slot;
-    uint64_t next_seq, dropped, tickets;
-    int count[RETURNED + 1]; /* slots in each state */
-    uint64_t releasing;      /* the thread that is submitting tickets, or 0 */
-    char holds_parts;        /* some slot of a transfer may be held */
-    char paused;             /* a transfer timed out before its first bytes, and is to be resumed */
+    int slot_extent; /* no slot from here on has ever been claimed */
+    int count[SLOT_STATES];
+    uint64_t first_seq, next_seq, dropped;
+    int copies;
+    char paused;   /* a transfer timed out before its first bytes, and is to be resumed */
+    Holding *part; /* of the part of a transfer that is in hand */
+    int part_slot;
     LastBody last;
-    int last_slot; /* where the last message was */
+    int last_slot; /* where the last message was, or -1 if it was copied */
 } Receiving;
 
 void set_slot_state(Receiving *self, int slot, int state);
-int slots_held(const Receiving *self);
 int oldest_slot(const Receiving *self, int state); /* or -1 */
-void free_slot(Receiving *self, int slot);
-int release_due(Receiving *self, int first);
-int release_slot(Receiving *self, int slot, uint64_t seq);
-void put_back_slot(Receiving *self, int slot, uint64_t seq);
+void return_slot(Receiving *self, int slot);       /* one on which no stream has work */
+int return_due(Receiving *self);
+/* The slot's message has ended. Unless `in_a_call`, this calls no driver. */
+int end_slot(Receiving *self, int slot, Holding *holding, int in_a_call);

@@ -1,7 +1,6 @@
 /* See turn.h. */
 #include "channel/turn.h"
 #include "core/clock.h"
-#include "core/watch.h"
 
 typedef struct Waiter {
     struct Waiter *next;
@@ -47,17 +46,13 @@ void end_turn(Ring *ring) {
         futex_wake(&next->granted); /* safe: the waiter needs the GIL to leave its frame */
     } else if (ring->turn_wanted) {
         ring->turn_wanted = 0;
-        cell_interrupt(ring->filled->cell);
+        ring_note_change(ring);
     }
 }
 
-PyObject *blocker(Timeline *timeline, uint64_t value, int promise) {
-    return Py_BuildValue("OKi", timeline->cell_object, value, promise ? PROMISE : STREAM_WORD);
-}
-
-PyObject *turn_blocker(Ring *ring) {
+PyObject *turn_blockers(Ring *ring) {
     ring->turn_wanted = 1;
-    return blocker(ring->filled, 0, 0);
+    return ring_await_change(ring);
 }
 
 /* The turn as a context manager. Its methods are in C, so Ctrl-C cannot make `with` lose it. */

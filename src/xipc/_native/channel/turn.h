@@ -8,6 +8,5 @@
 
 int take_turn(Ring *ring, const Deadline *deadline, Check check);
 void end_turn(Ring *ring);
-PyObject *turn_object(Ring *ring); /* takes over the turn; with NULL, one that has ended */
-PyObject *blocker(Timeline *timeline, uint64_t value, int promise); /* the arguments of a Watch */
-PyObject *turn_blocker(Ring *ring);
+PyObject *turn_object(Ring *ring);   /* takes over the turn; with NULL, one that has ended */
+PyObject *turn_blockers(Ring *ring); /* for a task, which must not sleep in `take_turn` */

@@ -1,51 +1,78 @@
-/* A channel's ring: its control words, its slots' headers, and its receivers' rows.
+/* What the ends of a channel share: its control pages, its slots' headers, and its receivers' rows.
  *
- * The sender writes a slot's header, submits the message's number to `filled`, and promises it.
- * A receiver that sees the promise makes its stream wait for the value. To release, it submits its
- * next ticket to `done`, stores that ticket and the message's number in its row, and promises the
- * ticket. The sender makes its stream wait for that ticket before it fills the slot again.
+ * A channel is a pool of slots. They lie in segments, which the sender adds and gives back, and
+ * each segment has a size of slot of its own. `order` says which slot has which message.
  *
- * Under `latest` nobody waits. The sender zeroes a slot's number and then reads the tickets; a
- * receiver stores HELD as its ticket and then reads the number. So they never both get the slot. */
+ * The sender fills a slot, has its stream raise `filled` to the message's number, and promises that
+ * number. A receiver takes the message once the stream has got there. It then says in its own word
+ * for the slot what has become of it:
+ *
+ *   HAS -> KEEPS ------------------> DRAINS ----------------> RETURNED
+ *          the message has ended     so has its last array    and its stream's work
+ *
+ * Any step may be left out. The last may be a stream's write, and the others are the host's. The
+ * sender waits only for a receiver that has `slots` messages unread, taken or draining. It takes
+ * another slot in place of one that is kept. No stream ever waits for another process.
+ *
+ * A receiver need not take every message, and each chooses by itself, so that each may have a
+ * policy of its own. To reuse a slot, the sender zeroes its number and then reads the rows. To take
+ * one, a receiver writes its word and then reads the number. So they never both get it. */
 #pragma once
 
 #include "core/cell.h"
 #include "core/header.h"
 
-#define HEADER_BYTES (256 * 1024) /* of the control words, and then of each slot's header */
+#define HEADER_BYTES (256 * 1024) /* of each slot's header */
 #define HEADER_ROOM (HEADER_BYTES - sizeof(Head))
-#define SLOT_BITS 10
-#define MAX_SLOTS (1 << SLOT_BITS)
-#define HELD POISON       /* the ticket of a slot in use: one that `done` never reaches */
-#define LEFT (POISON - 1) /* what a receiver promises when it closes */
+#define MAX_SLOTS 1024  /* in rotation */
+#define POOL_SLOTS 2048 /* with those that are kept */
+#define HANDLE_ROOM 512
+#define HELD POISON       /* a subscriber's ticket for a snapshot in use, which is never reached */
+#define LEFT (POISON - 1) /* what a receiver or a subscriber promises when it closes */
 
-/* The words of `control`. NEWEST, which is seq << SLOT_BITS | slot, and each slot's number are for
- * `latest`. END is the number after the last. ABORTED is the last of an abandoned transfer. */
-enum { NEWEST, END, ABORTED, SLOT_SEQ };
 enum { MESSAGE = 1, BEGIN, PART }; /* the forms of a slot */
-
-/* The words of a receiver's row: ROW_READY, which is 0 until it has joined, RELEASED and TICKET for
- * each slot, and ARMED for its bell. */
-#define ROW_READY 0
-#define RELEASED(slot) (1 + 2 * (size_t)(slot))
-#define TICKET(slot) (2 + 2 * (size_t)(slot))
-#define ARMED(slots) (1 + 2 * (size_t)(slots))
-#define ROW_WORDS(slots) (ARMED(slots) + 1)
+enum { UNLENT, TO_ONE, TO_MANY };  /* how it is lent: TO_ONE is writable, and for nobody else */
 
 typedef struct {
-    uint64_t value; /* of `done`; 0 to wait for the receiver's process to exit */
-    int promise;    /* the promise of that value is enough */
-} Awaited;
+    _Atomic uint64_t seq;     /* of the message in it; 0 once that cannot be taken any more */
+    _Atomic uint64_t segment; /* its generation * POOL_SLOTS + its first slot; 0 if there is none */
+    _Atomic uint32_t form, lent;
+} SlotWords;
 
-char *slot_header(_Atomic uint64_t *control, int slot);
-void row_release(_Atomic uint64_t *row, int slot, uint64_t ticket, uint64_t seq);
-/* Whether the host must wait for this receiver before the slot is filled, and for what. */
-int row_holds_up(_Atomic uint64_t *row, const Cell *done, int slot, uint64_t seq, int host_waits,
-                 Awaited *awaited);
-int row_disarm(_Atomic uint64_t *row, int slots); /* whether its bell is to be rung */
+typedef struct {
+    _Atomic uint64_t end;        /* the number after the last, once the sender has closed */
+    _Atomic uint64_t aborted;    /* the last number of a transfer that was given up */
+    _Atomic uint64_t generation; /* rises whenever a segment comes or goes */
+    _Atomic uint64_t starved;    /* the sender lacks the memory for another slot */
+    uint8_t reserved[32];
+    _Atomic uint16_t order[POOL_SLOTS]; /* the slot, by a message's number modulo their count */
+    SlotWords slots[POOL_SLOTS];
+    char handles[POOL_SLOTS][HANDLE_ROOM]; /* of each segment's export, at its first slot */
+} RingControl;
 
-/* These are for `latest`. */
-void set_newest(_Atomic uint64_t *control, int slot, uint64_t seq);
-int row_claim(_Atomic uint64_t *row, _Atomic uint64_t *control, int slot,
-              uint64_t seq); /* whether it has that message */
-int row_reads(_Atomic uint64_t *row, const Cell *done, int slot);
+/* A receiver's word for a slot is USE(the message's number, one of these). */
+enum { UNREAD, HAS, KEEPS, DRAINS, RETURNED };
+#define USE(seq, phase) (RETURNED * (uint64_t)(seq) + (phase))
+#define ROW_READY 0 /* the first word of a receiver's or a subscriber's row */
+
+typedef struct {
+    _Atomic uint64_t ready;   /* 0 until it has joined, and then its answer to the latest loan */
+    _Atomic uint64_t armed;   /* it wants its bell rung */
+    _Atomic uint64_t mapped;  /* the generation whose segments it has mapped */
+    _Atomic uint64_t left_at; /* the newest message when it closed */
+    uint8_t reserved[32];
+    _Atomic uint64_t uses[POOL_SLOTS];
+} Row;
+
+/* The sender's steps. `readers` is how many receivers the message is for. */
+void post_slot(RingControl *control, int slot, uint64_t seq, uint32_t form, int readers);
+int phase_in(const Row *row, int slot, uint64_t seq);
+int row_disarm(Row *row); /* whether its bell is to be rung */
+
+/* A receiver's. */
+int slot_of(const RingControl *control, uint64_t seq);                  /* or -1 */
+int claim_slot(Row *row, RingControl *control, int slot, uint64_t seq); /* whether it has it */
+/* Asks for the slot TO_ONE or TO_MANY, and returns how it is lent, if that is to this receiver too;
+ * else UNLENT. */
+uint32_t borrow_slot(RingControl *control, int slot, uint32_t wanted);
+void set_phase(Row *row, Cell *done, int slot, uint64_t seq, int phase); /* it wakes the sender */

@@ -84,8 +84,12 @@ int stream_copy(Stream *stream, const Copy *copies, size_t count) {
     return capturing > 0 ? refuse_capture() : capturing | result;
 }
 
+int write_unless_capturing(Stream *stream, uint64_t ptr, uint64_t value, int state) {
+    return write_or_skip(stream, ptr, value, state == MAYBE_IDLE, REFUSE);
+}
+
 int write_unless_idle(Stream *stream, uint64_t ptr, uint64_t value, int state) {
-    state = write_or_skip(stream, ptr, value, state == MAYBE_IDLE, REFUSE);
+    state = write_unless_capturing(stream, ptr, value, state);
     return state == IS_CAPTURING ? refuse_capture() : state;
 }
 
@@ -96,17 +100,15 @@ int timeline_submit(Timeline *self, Stream *stream, uint64_t value, int state) {
 }
 
 static int wait_on(Timeline *self, Stream *stream, uint64_t value, const Deadline *deadline,
-                   Check check, void *object, int capturable) {
+                   Check check, void *object) {
     if (stream->is_inline || cell_failure(self->cell))
         return cell_await(self->cell, value, deadline, check, object);
     const uint64_t handle = stream_handle(stream);
     uint64_t ptr = self->ptr;
-    int capturing = 0, result;
-    if (capturable) {
-        BEGIN_STREAM_CALLS(stream)
-        capturing = driver_capturing(stream->calls, handle);
-        END_STREAM_CALLS
-    }
+    int capturing, result;
+    BEGIN_STREAM_CALLS(stream)
+    capturing = driver_capturing(stream->calls, handle);
+    END_STREAM_CALLS
     if (capturing < 0) return -1;
     if (!capturing && cell_value(self->cell) >= value) return REACHED;
     if (self->host_waits)
@@ -123,11 +125,6 @@ static int wait_on(Timeline *self, Stream *stream, uint64_t value, const Deadlin
     result = driver_wait(stream->calls, handle, ptr, value, capturing);
     END_STREAM_CALLS
     return result;
-}
-
-int timeline_wait_on(Timeline *self, Stream *stream, uint64_t value, const Deadline *deadline,
-                     Check check, void *object) {
-    return wait_on(self, stream, value, deadline, check, object, 0);
 }
 
 static int call_check(void *check) {
@@ -158,7 +155,7 @@ static PyObject *py_wait_on(Timeline *self, PyObject *const *args, Py_ssize_t co
     if (!expect_arguments(count, 4) || !expect_type(args[0], stream_type) ||
         !as_u64(args[1], &value) || deadline_from(args[2], &deadline))
         return NULL;
-    int outcome = wait_on(self, (Stream *)args[0], value, &deadline, call_check, args[3], 1);
+    int outcome = wait_on(self, (Stream *)args[0], value, &deadline, call_check, args[3]);
     return conclude(self, outcome, value, &deadline);
 }
 

@@ -12,7 +12,7 @@ from xipc.channel.receiver_ring import ReceiverRing
 from xipc.memory.layout import Layout
 from xipc.runtime.block import Block
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import StreamRef, keep_alive
+from xipc.runtime.lifetime import keep_alive
 from xipc.runtime.reaper import GRACE
 from xipc.sharing.protocol import messages
 from xipc.transfer import headers
@@ -50,7 +50,7 @@ class TransferReader:
     def __init__(
         self,
         end: ReceiverRing,
-        stream: StreamRef,
+        route: ext.Route,
         deadline: Deadline,
         plan: list[Arrival],
         backlog: Sequence[bytes],
@@ -58,7 +58,7 @@ class TransferReader:
         self.names: list[str] = []
         self.layouts: list[Layout] = []
         self.ties: dict[int, int] = {}
-        self.end, self.stream, self.deadline = end, stream, deadline
+        self.end, self.route, self.stream, self.deadline = end, route, route.stream, deadline
         self._plan, self._count = plan, 0
         self._backlog = list(backlog)
         self.preamble: list[bytes] | None = []
@@ -66,28 +66,26 @@ class TransferReader:
         self._notice, self._blocks = b"", list[Block]()
         self._ended = self.committed = False
 
-    def parts(self) -> Generator[tuple[int, int, Arrival], None, None]:
-        """Yield each part's slot, number and contents. Asking for the next releases the slot."""
+    def parts(self) -> Generator[tuple[int, Arrival], None, None]:
+        """Yield each part's address and contents. Asking for the next releases its slot."""
         end = self.end
         while self._backlog:
-            yield 0, 0, self._arrive(self._backlog.pop(0))
+            yield 0, self._arrive(self._backlog.pop(0))
         while not self._ended:
             try:
-                taken = end.take_part(ext.Form.PART, self.stream, self.deadline)
+                taken = end.take_part(self.route, self.deadline, ext.Form.PART)
             except EndOfStreamError:
                 taken = None
             if taken is None:
                 raise _aborted()
-            slot, seq, body, self._notice = taken
+            seq, address, body, self._notice = taken
             if self._notice and end.control.load(ext.ABORTED) >= seq:
                 raise _aborted()  # the sender has stopped waiting, and may be changing its arrays
             if self._notice and not body:
                 end.answer_loan(self._notice, self.deadline.at_least(GRACE))
             else:  # if this is given up here, the slot stays held until the next receive
-                yield slot, seq, self._arrive(body)
-            end.release(slot, seq)
-        end.confirm(end.next_seq - 1, self.deadline, end.check_connected)
-        end.check_connected()
+                yield address, self._arrive(body)
+        end.tidy()
         self.committed = True
 
     def map_loan(self) -> object:
@@ -106,7 +104,7 @@ class TransferReader:
         self.release_parts()
 
     def release_parts(self) -> None:
-        self.end.release_parts()
+        self.end.tidy()
         self.let_go_of_loan()
 
     def let_go_of_loan(self) -> None:

@@ -1,7 +1,6 @@
 """`recv_into`: copying a transfer's parts into the receiver's own arrays."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from xipc.backend.errors import MismatchError, WaitTimeoutError, XipcError
@@ -41,10 +40,10 @@ class Unpacker:
 
     def run(self, on_first_write: Callable[[], object]) -> None:
         reader, begun, lent, planned = self._reader, 0, False, False
-        progress: list[tuple[int, int]] = []  # a part's number, and the arrays that it finishes
+        finished = 0
         try:
             try:
-                for slot, seq, arrival in reader.parts():
+                for address, arrival in reader.parts():
                     planned = planned or arrival.part.planned
                     work = self._work_for(arrival)
                     if work.moves is None:
@@ -53,18 +52,18 @@ class Unpacker:
                     first, lent = not begun, lent or bool(arrival.part.lent)
                     begun = index + bool(arrival.pieces)
                     try:
-                        self._enqueue(work, 0 if arrival.part.lent else reader.end.slot_ptr(slot))
+                        self._enqueue(work, 0 if arrival.part.lent else address)
                     finally:
                         if first:  # after it, so that the GPU is not kept waiting
                             on_first_write()
                     if not lent:  # only the commit says that the sender kept its arrays still
-                        progress.append((seq, index + (position == reader.layouts[index].nbytes)))
+                        finished = index + (position == reader.layouts[index].nbytes)
             finally:
                 reader.release_parts()
         except Exception as error:
             if not isinstance(error, XipcError):  # this side's own, such as one from `select`
                 reader.discard()
-            failure = self._failure(error, self._finished(progress), begun)
+            failure = self._failure(error, finished, begun)
             if isinstance(error, ValueError | XipcError):
                 raise failure from error.__cause__
             vars(error).update(vars(failure))
@@ -148,15 +147,6 @@ class Unpacker:
             stream.context.driver.copy(joined.ptr + position, base + offset, nbytes, stream.handle)
             if moves is not None:
                 moves.enqueue(stream, joined.ptr, deadline, storages)
-
-    def _finished(self, progress: list[tuple[int, int]]) -> int:
-        """How many arrays will be right. A part is copied although its sender never fills it."""
-        end = self._reader.end
-        if progress and not end.cut_off:
-            with suppress(XipcError):
-                end.confirm(progress[-1][0], self._reader.deadline, end.check_connected)
-        filled = 0 if end.cut_off else end.filled.cell.value()
-        return max((arrays for seq, arrays in progress if seq <= filled), default=0)
 
     def _failure(self, error: Exception, finished: int, begun: int) -> Exception:
         takes = [take for work in self._works if work.matches for take in work.matches.takes]

@@ -9,14 +9,10 @@ from xipc._native import ext
 from xipc.backend.errors import ClosedError
 from xipc.channel.loans import Source
 from xipc.channel.parts.reader import TransferReader
-from xipc.memory.array import Array
-from xipc.memory.frameworks import Framework
-from xipc.memory.storage import Storage
+from xipc.memory import private
 from xipc.memory.views import View
 from xipc.runtime.hints import AnyArray, Data
-from xipc.runtime.lifetime import StreamMarker
 from xipc.runtime.reaper import IDLE, the_reaper
-from xipc.transfer.area import SlotUse
 from xipc.transfer.copies import Packer, Run
 
 
@@ -99,98 +95,76 @@ def _end_if_unused(ref: "weakref.ref[Transfer]", steps: int) -> None:
         transfer._hurried_at = -1
         end_soon_if_left(transfer)
     else:
-        transfer._turn.end()  # the next receive releases its slots
+        transfer._reader.end.drop_part()
+        transfer._turn.end()
 
 
 class Views:
-    """A transfer's arrays in their order, each viewed where it lies if that is possible."""
+    """A transfer's arrays in their order, each lent where it lies if that is possible."""
 
-    def __init__(self, reader: TransferReader, packer: Packer, framework: Framework | None) -> None:
-        self._reader, self._packer, self._framework = reader, packer, framework
+    def __init__(self, reader: TransferReader, packer: Packer) -> None:
+        self._reader, self._packer = reader, packer
         self._given = 0
-        self._copies: dict[int, Storage] = {}
+        self._copies: dict[int, ext.Holding] = {}
         """Of the arrays that are larger than a slot, or will come again."""
 
     def __iter__(self) -> Generator[tuple[str, AnyArray], None, None]:
         reader, end = self._reader, self._reader.end
-        for slot, _, arrival in reader.parts():
+        for address, arrival in reader.parts():
             again = set(reader.ties.values())
             if arrival.part.lent:
                 reader.map_loan()
-                yield from self._lent(reader.lent(arrival.part.lent), slot, again)
+                yield from self._lent(reader.lent(arrival.part.lent), again)
                 reader.let_go_of_loan()
+            in_place = bool(arrival.pieces) and end.lends_part(sum(p[2] for p in arrival.pieces))
             for index, position, nbytes, within in arrival.pieces:
-                yield from self._without_bytes(index, slot)
+                yield from self._without_bytes(index)
                 size, stream = reader.layouts[index].nbytes, reader.stream
-                if nbytes < size or index in again:
-                    dst, src = self._copy_of(index).ptr + position, end.slot_ptr(slot) + within
-                    end.context.driver.copy(dst, src, nbytes, stream.handle)
-                if nbytes == size:
-                    yield from self._in_slot(index, slot, within)
-                elif position + nbytes == size:
+                if in_place and nbytes == size and index not in again:
+                    yield self._give(index, end.part_holding(), within)
+                    continue
+                to = self._address_of_copy(index) + position
+                end.context.driver.copy(to, address + within, nbytes, stream.handle)
+                if position + nbytes == size:
                     yield self._from_copy(index, index, index in again)
             if arrival.part.last:
-                yield from self._without_bytes(len(reader.names), slot)
+                yield from self._without_bytes(len(reader.names))
 
-    def _without_bytes(self, until: int, slot: int) -> Iterator[tuple[str, AnyArray]]:
+    def _without_bytes(self, until: int) -> Iterator[tuple[str, AnyArray]]:
         ties = self._reader.ties
         for index in range(self._given, until):
             if index in ties and self._reader.layouts[index].nbytes:
                 again = any(tied > index and first == ties[index] for tied, first in ties.items())
                 yield self._from_copy(index, ties[index], again)
             else:
-                yield from self._in_slot(index, slot, 0)
+                yield self._give(index, private.holding_of(0, self._reader.stream))
 
-    def _copy_of(self, index: int) -> Storage:
-        if index not in self._copies:
-            stream, nbytes = self._reader.stream, self._reader.layouts[index].nbytes
-            self._copies[index] = Storage.allocate(stream, stream.context.kind("auto"), nbytes)
-        return self._copies[index]
-
-    def _from_copy(self, index: int, first: int, again: bool) -> tuple[str, AnyArray]:
-        storage = self._copies[first] if again else self._copies.pop(first)
-        storage.note_copy(StreamMarker(self._reader.stream))
-        return self._give(index, Array(storage, 0, self._reader.layouts[index]))
-
-    def _give(self, index: int, array: Array) -> tuple[str, AnyArray]:
-        self._given = index + 1
-        made = array if self._framework is None else self._framework.convert(array)
-        return self._reader.names[index], made
-
-    def _lent(
-        self, sources: list[Source], slot: int, again: set[int]
-    ) -> Iterator[tuple[str, AnyArray]]:
-        """Each is copied first, since a loader that wrote to it would change the sender's own."""
+    def _lent(self, sources: list[Source], again: set[int]) -> Iterator[tuple[str, AnyArray]]:
+        """Each is copied, since the sender's own arrays are lent only for this part."""
         reader, stream = self._reader, self._reader.stream
-        largest = max(layout.nbytes for layout in reader.layouts[: len(sources)])
-        scratch = Storage.allocate(stream, stream.context.kind("auto"), largest)
         for index, (block, offset, layout) in enumerate(sources):
             reader.end.check_connected()
-            sent, use = reader.layouts[index], SlotUse(scratch, stream)
-            copy = View(stream, (self._copy_of(index) if index in again else use).ptr, sent, None)
+            copy = View(stream, self._address_of_copy(index), reader.layouts[index], None)
             run = Run(copy, block.memory.ptr + offset, layout, 0, layout.nbytes)
             self._packer.prepare([run], inward=False).enqueue(stream, 0, reader.deadline)
-            if index in again:
-                yield self._from_copy(index, index, again=True)
-                continue
-            yield from self._until_the_next(self._give(index, Array(use, 0, sent)), slot, use)
+            yield self._from_copy(index, index, index in again)
 
-    def _in_slot(self, index: int, slot: int, within: int) -> Iterator[tuple[str, AnyArray]]:
-        reader, end, framework = self._reader, self._reader.end, self._framework
-        end.check_connected()
-        layouts, self._given = [reader.layouts[index]], index + 1
-        (array,), use = end.arrays(
-            slot * end.stride, reader.stream, framework, layouts, [within], reader.deadline
-        )
-        yield from self._until_the_next((reader.names[index], array), slot, use)
+    def _address_of_copy(self, index: int) -> int:
+        if (copy := self._copies.get(index)) is None:
+            nbytes = self._reader.layouts[index].nbytes
+            copy = self._copies[index] = private.holding_of(nbytes, self._reader.stream)
+        return copy.memory.ptr + copy.offset
 
-    def _until_the_next(
-        self, pair: tuple[str, AnyArray], slot: int, use: SlotUse
-    ) -> Iterator[tuple[str, AnyArray]]:
-        self._reader.end.set_use(slot, use)
-        try:
-            yield pair
-        finally:
-            if self._framework is not None:
-                self._framework.note_written([pair[1]])  # its memory is about to be reused
-        use.rejoin()
+    def _from_copy(self, index: int, first: int, again: bool) -> tuple[str, AnyArray]:
+        """If it is to come `again`, the user must not get the bytes that it will come from."""
+        if not again:
+            return self._give(index, self._copies.pop(first))
+        address, nbytes = self._address_of_copy(first), self._reader.layouts[index].nbytes
+        return self._give(index, private.copy_of(address, nbytes, self._reader.stream))
+
+    def _give(self, index: int, holding: ext.Holding, within: int = 0) -> tuple[str, AnyArray]:
+        reader, self._given = self._reader, index + 1
+        layouts = (reader.layouts[index],)
+        return reader.names[index], holding.arrays(
+            reader.route, layouts, (within,), reader.deadline
+        )[0]

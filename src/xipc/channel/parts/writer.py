@@ -1,6 +1,7 @@
 """Sending one transfer: announcing its arrays, and cutting their bytes into slots."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from xipc._native import ext
@@ -12,6 +13,7 @@ from xipc.memory.layout import Layout
 from xipc.memory.views import View, stream_for
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef, keep_alive, lead
+from xipc.service.waiting import until
 from xipc.sharing.protocol import messages
 from xipc.transfer.copies import Moves, Packer, Run
 from xipc.transfer.headers import Shape
@@ -116,7 +118,8 @@ class TransferWriter:
             end.context, stream, intake.reading.named.leaders if intake.reading else ()
         )
         self._cutter = _Cutter(packer, end.slot_bytes)
-        self._slot: int | None = None
+        self._slot: tuple[int, int] | None = None
+        """The one that is being filled, and its address."""
         self._loan: Loan | None = None
         self._nbytes = 0
 
@@ -124,8 +127,8 @@ class TransferWriter:
         ring, reading = self._ring, self._intake.reading
         ring.let_a_joiner_in()
         try:
-            ring.in_transfer = True
-            slot = ring.acquire(self.stream, self._deadline)
+            ring.transfer_from = ring.published + 1
+            slot, _ = ring.acquire(self.stream, self._deadline)
             ring.publish(slot, self.stream, ext.Form.BEGIN, b"", meta)
             if reading is None:
                 self._intake.copy_into(self, self._packer)
@@ -134,10 +137,10 @@ class TransferWriter:
                 self._send_known(reading, direct)
             ring.sent_bytes += self._nbytes
         except BaseException:
-            ring.control.store(ext.ABORTED, ring.published)
+            ring.give_up_transfer()
             raise
         finally:
-            ring.in_transfer = False
+            ring.transfer_from = 0
 
     def switch_to(self, stream: StreamRef) -> None:
         self._ring.switch_to(stream, self._deadline)
@@ -151,7 +154,7 @@ class TransferWriter:
 
     def room(self) -> Room:
         ring, cutter = self._ring, self._cutter
-        base = ring.slot_ptr(self._acquire())
+        _, base = self._acquire()
         arrays, header_bytes = cutter.room_to_announce()
         return Room(base, cutter.used, ring.slot_bytes, arrays, header_bytes)
 
@@ -178,8 +181,6 @@ class TransferWriter:
                 untied = (view for name, view in named.views.items() if name not in named.ties)
                 size.append(sum(casts.packed(view.layout, dtype).nbytes for view in untied))
             self._nbytes = size[0]
-            if self._loan is not None and self._packer.holds_the_caller(named.leaders):
-                self.stream.synchronize()  # such an array's owner may write it once this returns
         finally:
             keep_alive(self.stream, reading.hold())
             lead(self.stream, others)
@@ -218,16 +219,16 @@ class TransferWriter:
             self._take(step)
         self._take(self._cutter.flush())
 
-    def _acquire(self) -> int:
+    def _acquire(self) -> tuple[int, int]:
         if self._slot is None:
             self._slot = self._ring.acquire(self.stream, self._deadline)
         return self._slot
 
     def _take(self, step: _Step) -> None:
-        slot = self._acquire()
+        slot, address = self._acquire()
         if step.moves is not None:
             storages = reading.storages if (reading := self._intake.reading) else dict
-            step.moves.enqueue(self.stream, self._ring.slot_ptr(slot), self._deadline, storages)
+            step.moves.enqueue(self.stream, address, self._deadline, storages)
         if step.lends and step.body is not None and self._loan is not None:
             self._publish_and_wait(step.body, self._loan)
         elif step.body is not None:
@@ -235,9 +236,9 @@ class TransferWriter:
             self._slot = None
 
     def _publish_and_wait(self, body: bytes, loan: Loan) -> None:
-        """Publish a part, and make the stream wait until every receiver has released it."""
-        slot, self._slot = self._acquire(), None
+        """Publish a part, and wait until every receiver's stream has finished with it."""
+        (slot, _), self._slot = self._acquire(), None
         seq = self._ring.publish(slot, self.stream, ext.Form.PART, body, loan.notice)
         assert self._intake.reading is not None
         self._intake.reading.hold()  # slow, so done while the receivers work
-        self._ring.await_release(slot, seq, self.stream, self._deadline)
+        until(partial(self._ring.await_return, slot, seq), self._deadline, self._ring.awaited)

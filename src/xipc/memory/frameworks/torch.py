@@ -43,8 +43,6 @@ class Torch(Framework):
                 self._streams,
                 self.current_stream,
                 module.is_inference_mode_enabled,
-                # The C call behind `increment_version`, for speed: it runs for every message.
-                getattr(module._C, "_increment_version", self.note_written),
             )
 
     def on_a_gpu(self, context: Context) -> bool:

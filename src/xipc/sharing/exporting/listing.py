@@ -55,7 +55,7 @@ def describe(exports: Registry) -> messages.Listing:
 
 
 def _listed(exports: Registry) -> list[tuple[Export, list[Block], list[messages.Hello]]]:
-    """A snapshot counts as its publisher's memory. Once revoked, it has a row of its own."""
+    """A snapshot or a segment counts as its service's memory. Once revoked, it has its own row."""
     publishers: dict[str | None, list[Block]] = {}
     rows = []
     for export, offer, holders in exports.snapshot():  # oldest first
@@ -64,7 +64,7 @@ def _listed(exports: Registry) -> list[tuple[Export, list[Block], list[messages.
             publishers[export.snapshot_of] += blocks
         elif export.what != "arena":
             rows.append((export, blocks, holders))
-            if export.what == "publisher":
+            if export.what in ("publisher", "channel"):
                 publishers[export.name] = blocks
     return rows
 

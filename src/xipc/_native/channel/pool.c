@@ -1,0 +1,261 @@
+/* See pool.h. */
+#include "channel/pool.h"
+
+int is_present(const ReceiverRow *member) {
+    const Cell *done = member->done->cell;
+    return !member->ignored && !cell_failure(done) && cell_promised(done) != LEFT;
+}
+
+static int active(const ReceiverRow *member) {
+    return member->count[UNREAD] + member->count[HAS] + member->count[DRAINS];
+}
+
+/* RETURNED if the receiver has no claim on the slot. One that has gone may still have kernels or
+ * arrays on what it took, until its lease ends. */
+static int phase_for(const ReceiverRow *member, int slot, uint64_t seq) {
+    const int phase = phase_in(member->row, slot, seq);
+    if (phase == UNREAD)
+        return member->present && member->blocks && seq >= member->first_seq ? UNREAD : RETURNED;
+    return phase == RETURNED || member->present ? phase : KEEPS;
+}
+
+static void meet_members(Sending *self) {
+    ReceiverRow *member;
+    self->listeners = 0;
+    EACH_MEMBER(member, self->members) {
+        member->seen = cell_value(member->done->cell);
+        self->listeners += member->present = (char)is_present(member);
+        memset(member->count, 0, sizeof member->count);
+        member->oldest = 0;
+        const uint64_t left_at = member->present ? 0 : atomic_load(&member->row->left_at);
+        if (left_at > self->declined)
+            self->declined = left_at < self->published ? left_at : self->published;
+    }
+}
+
+static void note_heard(Sending *self) {
+    ReceiverRow *member;
+    for (int index = 0; index < self->ring.extent; index++) {
+        PoolSlot *slot = &self->slot[index];
+        if (slot->state != SENT || slot->heard) continue;
+        EACH_MEMBER(member, self->members)
+            slot->heard |= phase_in(member->row, index, slot->seq) != UNREAD;
+        if (slot->heard && slot->seq >= self->unheard_from) self->unheard_from = slot->seq + 1;
+    }
+}
+
+/* Counts the slot for each receiver. RETURNED if none has a claim, and KEEPS if all only keep it.
+ */
+static int count_uses(Sending *self, int index) {
+    const uint64_t seq = self->slot[index].seq;
+    ReceiverRow *member;
+    int use = RETURNED;
+    EACH_MEMBER(member, self->members) {
+        const int phase = phase_for(member, index, seq);
+        if (phase == RETURNED) continue;
+        member->count[phase]++;
+        if (phase != KEEPS && (!member->oldest || seq < member->oldest)) member->oldest = seq;
+        if (use == RETURNED || phase != KEEPS) use = phase;
+    }
+    return use;
+}
+
+static int is_wanted(Sending *self, const PoolSlot *slot) {
+    if (self->ring.max_held) return slot->seq == self->published; /* the newest stays */
+    const int unheard = self->keeps_unheard && !self->listeners && slot->seq >= self->unheard_from;
+    self->unheard += unheard;
+    return unheard;
+}
+
+static void vacate(Sending *self, PoolSlot *slot) {
+    if (self->keeps_unheard && !slot->heard && slot->form != PART && slot->seq > self->declined)
+        self->lost++;
+    if (slot->seq >= self->unheard_from) self->unheard_from = slot->seq + 1;
+    slot->state = FREE_SLOT;
+    self->busy--;
+}
+
+void survey(Sending *self) {
+    Ring *ring = &self->ring;
+    ReceiverRow *member;
+    int kept = self->own;
+    meet_members(self);
+    note_heard(self);
+    self->unheard = 0;
+    for (int index = 0; index < ring->extent; index++) {
+        PoolSlot *slot = &self->slot[index];
+        if (slot->state != SENT) continue;
+        int use = count_uses(self, index);
+        if (is_wanted(self, slot)) continue;
+        if (use == RETURNED) {
+            atomic_store(&ring->control->slots[index].seq, 0);
+            use = count_uses(self, index);
+        }
+        kept += use == KEEPS;
+        if (use != RETURNED) continue;
+        EACH_MEMBER(member, self->members) /* it may have come and gone since `note_heard` */
+            slot->heard |= phase_in(member->row, index, slot->seq) != UNREAD;
+        vacate(self, slot);
+    }
+    const int needed = self->busy > kept + ring->slots ? self->busy : kept + ring->slots;
+    if (needed > self->needed) self->needed = needed;
+    if (needed <= self->total && atomic_load(&ring->control->starved))
+        atomic_store(&ring->control->starved, 0);
+}
+
+/* What ends when that receiver has moved on from how the last survey found it. */
+static PyObject *await_member(Sending *self, ReceiverRow *member) {
+    Cell *done = member->done->cell;
+    PyObject *list = Py_None;
+    int draining = 0;
+    for (int index = 0; member->count[DRAINS] && index < self->ring.extent; index++) {
+        const PoolSlot *slot = &self->slot[index];
+        if (slot->state != SENT || phase_in(member->row, index, slot->seq) != DRAINS) continue;
+        list = add_blocker(list, OBJECT(member), done->shared, &member->row->uses[index],
+                           USE(slot->seq, RETURNED), STREAM_WORD);
+        draining++;
+    }
+    const int has_moved = draining < member->count[DRAINS] && member->seen;
+    return add_blocker(list, OBJECT(member), done->shared, done->word, member->seen + !has_moved,
+                       HOST_WORD);
+}
+
+PyObject *held_up(Sending *self) {
+    const int slots = self->ring.slots;
+    ReceiverRow *member;
+    /* With that few in use nobody can be, and there is a free one: most sends read no row. */
+    if (self->busy < slots && self->total == slots && !self->transfer_from) Py_RETURN_NONE;
+    survey(self);
+    if (self->transfer_from && self->keeps_unheard && !self->listeners &&
+        self->unheard_from > self->transfer_from)
+        return raising(RAISE(self, "deserted", ""));
+    if (self->unheard >= slots) return ring_await_change(&self->ring);
+    EACH_MEMBER(member, self->members)
+        if (member->blocks && active(member) >= slots) return await_member(self, member);
+    Py_RETURN_NONE;
+}
+
+static int pick(Sending *self) {
+    const int extent = self->ring.extent;
+    int last_resort = -1;
+    for (int step = 1; step <= extent; step++) {
+        const int index = (self->latest_slot + step) % extent;
+        if (!self->ring.places[index].memory || self->slot[index].state != FREE_SLOT) continue;
+        if (!self->slot[index].closing) return index;
+        last_resort = index;
+    }
+    return last_resort;
+}
+
+/* A receiver that cannot hold the sender up has at most `max_held` messages and one claim in hand.
+ * If its row says more, that is damaged. */
+static int expel_hoarders(Sending *self) {
+    PyObject *members = Py_NewRef(self->members);
+    ReceiverRow *member;
+    int result = 0;
+    EACH_MEMBER(member, members)
+        if (!result && !member->blocks && member->count[HAS] > self->ring.max_held + 1)
+            result = CALL(self, "disconnect", "O", member);
+    Py_DECREF(members);
+    return result;
+}
+
+PyObject *free_slot(Sending *self) {
+    ReceiverRow *member;
+    for (;;) {
+        PyObject *answer = self->cleared ? Py_NewRef(Py_None) : held_up(self);
+        if (answer != Py_None) return answer;
+        Py_DECREF(answer);
+        const int index = pick(self);
+        if (index >= 0) {
+            if (self->busy >= self->needed) self->needed = self->busy + 1;
+            return PyLong_FromLong(self->latest_slot = index);
+        }
+        self->pauses++;
+        PyObject *grown = expel_hoarders(self) < 0 ? NULL : ASK(self, "grow", "");
+        if (discard(grown) < 0) return NULL;
+        if (grown == Py_True) continue;
+        /* There is no memory for another, so it makes do with those that will come back. */
+        survey(self);
+        atomic_store(&self->ring.control->starved, 1);
+        if (pick(self) >= 0) continue;
+        if (self->unheard) return ring_await_change(&self->ring);
+        EACH_MEMBER(member, self->members)
+            if (member->blocks && active(member)) return await_member(self, member);
+        return raising(RAISE(self, "out_of_slots", ""));
+    }
+}
+
+PyObject *await_return(Sending *self, int index, uint64_t seq) {
+    const PoolSlot *slot = &self->slot[index];
+    ReceiverRow *member;
+    survey(self);
+    if (slot->state != SENT || slot->seq != seq) Py_RETURN_NONE;
+    if (self->keeps_unheard && !self->listeners && !slot->heard)
+        return raising(RAISE(self, "deserted", ""));
+    EACH_MEMBER(member, self->members) {
+        Cell *done = member->done->cell;
+        if (member->ignored || cell_failure(done) || phase_for(member, index, seq) == RETURNED)
+            continue;
+        const int phase = phase_in(member->row, index, seq);
+        PyObject *list = phase < DRAINS ? Py_None
+                                        : add_blocker(Py_None, OBJECT(member), done->shared,
+                                                      &member->row->uses[index], USE(seq, RETURNED),
+                                                      STREAM_WORD);
+        return add_blocker(list, OBJECT(member), done->shared, done->word, member->seen + 1,
+                           HOST_WORD);
+    }
+    Py_RETURN_NONE;
+}
+
+static int receiver_row_init(ReceiverRow *self, PyObject *args, PyObject *kwargs) {
+    PyObject *done, *kept;
+    int blocks;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O&O!O&ipO",
+                                     KEYWORDS("number", "done", "row", "bell", "blocks", "kept"),
+                                     as_u64, &self->number, timeline_type, &done, as_address,
+                                     &self->row, &self->bell, &blocks, &kept))
+        return -1;
+    self->blocks = (char)blocks;
+    REPLACE(self->done, Py_NewRef(done));
+    REPLACE(self->kept, Py_NewRef(kept));
+    return 0;
+}
+
+static void receiver_row_dealloc(ReceiverRow *self) {
+    RELEASE(self->done, self->kept);
+    free_instance(OBJECT(self));
+}
+
+static PyObject *py_active(PyObject *self, void *unused) {
+    return PyLong_FromLong(active((ReceiverRow *)self));
+}
+
+static PyObject *py_newest_released(PyObject *self, void *unused) {
+    uint64_t newest = 0;
+    for (int slot = 0; slot < POOL_SLOTS; slot++) {
+        const uint64_t use = atomic_load(&((ReceiverRow *)self)->row->uses[slot]);
+        if (use % RETURNED != HAS && use > newest) newest = use;
+    }
+    return PyLong_FromUnsignedLongLong(newest ? (newest - 1) / RETURNED : 0);
+}
+
+static PyGetSetDef receiver_row_properties[] = {
+    {"active", py_active, NULL, NULL, NULL},
+    {"newest_released", py_newest_released, NULL, NULL, NULL},
+    {0},
+};
+
+static PyMemberDef receiver_row_members[] = {
+    FIELD(ReceiverRow, number, T_ULONGLONG),
+    FIELD(ReceiverRow, first_seq, T_ULONGLONG),
+    FIELD(ReceiverRow, oldest, T_ULONGLONG),
+    {"unread", T_INT, offsetof(ReceiverRow, count[UNREAD]), READONLY, NULL},
+    {"keeps", T_INT, offsetof(ReceiverRow, count[KEEPS]), READONLY, NULL},
+    {"ignored", T_BOOL, offsetof(ReceiverRow, ignored), 0, NULL},
+    {0},
+};
+
+DEFINE_TYPE(receiver_row, ReceiverRow, .name = IN_EXT("ReceiverRow"), .init = receiver_row_init,
+            .dealloc = receiver_row_dealloc, .members = receiver_row_members,
+            .properties = receiver_row_properties);

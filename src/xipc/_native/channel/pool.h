@@ -1,0 +1,71 @@
+/* The sender's view of its slots and its receivers: who holds what, and which slot is next.
+ *
+ * See core/ring.h. Nothing here releases the GIL unless it says so, so any thread may survey. */
+#pragma once
+
+#include "channel/ring.h"
+
+/* A receiver. The fields from `present` on are as the last survey found them. */
+typedef struct {
+    PyObject_HEAD
+    Timeline *done;
+    PyObject *kept;
+    Row *row;
+    uint64_t number, first_seq;
+    int bell;     /* an eventfd */
+    char blocks;  /* it is to get every message, and so can hold the sender up */
+    char ignored; /* it was disconnected, or its lease has ended */
+    char present;
+    int count[RETURNED]; /* its slots in each phase. All those of one that has gone are KEEPS. */
+    uint64_t oldest;     /* the first of its messages that are not kept */
+    uint64_t seen;       /* `done`, from before its row was read */
+} ReceiverRow;
+
+enum { FREE_SLOT, SENT, OWN }; /* OWN: the sender's user keeps an alias of a reservation in it */
+
+typedef struct {
+    uint64_t seq;
+    char state, form;
+    char heard;   /* some receiver has taken its message */
+    char closing; /* its segment is to be given back, so it is used last */
+} PoolSlot;
+
+typedef struct {
+    Ring ring;
+    PyObject *members; /* a tuple, which is replaced and never changed */
+    PoolSlot *slot;
+    int total, busy, own;   /* slots that there are, that are not free, and that are OWN */
+    int needed;             /* the most that were needed at once, since Python last reset it */
+    int latest_slot;        /* the last that was picked */
+    int listeners, unheard; /* receivers that are present; slots kept for the next, if none is */
+    char keeps_unheard, requires_receiver;
+    uint64_t published;        /* slots, so a transfer counts once for each part */
+    uint64_t sent, sent_bytes; /* messages and whole transfers */
+    uint64_t unheard_from;     /* no receiver has taken this message, or any later one */
+    uint64_t declined;         /* a receiver left of its own accord after this one was sent */
+    uint64_t lost;             /* messages that nobody took, and whose slots have been reused */
+    uint64_t transfer_from;    /* the first number of the transfer under way, or 0 */
+    /* For sender.c and reservation.c. */
+    Stream *last_stream; /* the last that was given work */
+    PyObject *last_plan; /* of the last reservation */
+    uint64_t attempts;   /* messages begun, whether or not they were published */
+    uint64_t pauses;     /* rises whenever a send has let other threads run for long */
+    char cleared;        /* flow control has let the next message go, and is not asked again */
+    char unpublished;    /* `last_stream` may write a slot that was not published */
+} Sending;
+
+extern PyTypeObject *receiver_row_type;
+
+#define EACH_MEMBER(member, members)                                                               \
+    for (Py_ssize_t i_ = 0;                                                                        \
+         i_ < PyTuple_Size(members) && (member = (ReceiverRow *)PyTuple_GetItem(members, i_));     \
+         i_++)
+
+int is_present(const ReceiverRow *member);
+void survey(Sending *self); /* it frees the slots that nobody needs */
+/* None if flow control lets a message go; else the blockers. */
+PyObject *held_up(Sending *self);
+/* A free slot's number, or the blockers. It may call Python for more slots. */
+PyObject *free_slot(Sending *self);
+/* None once every receiver has given that message's slot back; else the blockers. */
+PyObject *await_return(Sending *self, int slot, uint64_t seq);

@@ -67,9 +67,9 @@ class Stuck:
     def recv_all(self, timeout: float | None) -> None:
         self.rx.recv_all(timeout=timeout)
 
-    def confirm(self, timeout: float | None) -> None:
+    def recv_of_unfinished_work(self, timeout: float | None) -> None:
         self.tx.send(self.bytes, stream=self.slow)
-        self.rx.recv(stream=self.dev.stream()).confirm(timeout)
+        self.rx.recv(timeout=timeout, stream=self.dev.stream())
 
     def send(self, timeout: float | None) -> None:
         self.fill_the_ring()

@@ -232,7 +232,8 @@ def test_a_reservation_cannot_change_its_message_afterwards(dev: Device, peer: P
 
 
 def take_values(dev: Device, rx: xipc.Receiver) -> list[int]:
-    return values(dev, [take(rx)])
+    with rx.recv(timeout=WAIT) as message:
+        return values(dev, [message.data])
 
 
 @pytest.mark.parametrize("direct", [False, True])

@@ -2,10 +2,12 @@
 
 import gc
 import time
+from functools import partial
 
 import pytest
 
-from holdings import array_of, private_array
+import xipc
+from holdings import Reservation, array_of, ends_of, private_array
 from in_peer import runs_in
 from test_gpu_frameworks import SMALL_JAX
 from xipc.contract.peer import DEADLINE
@@ -24,6 +26,14 @@ def numbered(dev, framework, number):
     holding, tensor = private_array(dev, "torch")
     tensor.fill_(number)
     return array_of(holding, framework, 4, "float32")
+
+
+def received(ends, framework, number):
+    time.sleep(0.01)
+    with ends[0].reserve(4, "float32", framework="torch", timeout=DEADLINE) as out:
+        out.fill_(number)
+    with ends[1](framework, DEADLINE) as message:
+        return message.data
 
 
 def slow_jax():
@@ -46,9 +56,11 @@ def test_pending_jax_work_keeps_a_message_and_an_import(dev):
     import jax
     import torch
 
-    model = slow_jax()
+    model, channel, queue = slow_jax(), ends_of(dev, "channel"), ends_of(dev, "queue")
     for make in (
         lambda number: numbered(dev, "jax", number),
+        lambda number: received(channel, "jax", number),
+        lambda number: received(queue, "jax", number),
         lambda number: jax.numpy.from_dlpack(numbered(dev, None, number)),
     ):
         results = [model(make(number)) for number in range(ROUNDS)]
@@ -109,9 +121,10 @@ def test_record_stream_keeps_a_message(dev, how):
     side = torch.cuda.Stream()
     generic = torch.Stream(side.stream_id, side.device_index, side.device_type)
     read_late(numbered(dev, "torch", 0), side, record).tolist(), side.synchronize()
-    results = [read_late(numbered(dev, "torch", n), side, record) for n in range(ROUNDS)]
-    side.synchronize()
-    assert [x[0].item() for x in results] == list(range(ROUNDS))
+    for make in (partial(numbered, dev), partial(received, ends_of(dev, "channel", how))):
+        results = [read_late(make("torch", n), side, record) for n in range(ROUNDS)]
+        side.synchronize()
+        assert [x[0].item() for x in results] == list(range(ROUNDS))
 
 
 @runs_in("gpu")
@@ -144,3 +157,29 @@ def test_cupy_keeps_a_message_for_the_stream_that_took_it(dev):
         del array
     side.synchronize()
     assert [float(x[0]) for x in results] == list(range(ROUNDS))
+
+
+CUPY_ALIASES = "out[:]", "torch.from_dlpack(out)", "torch.as_tensor(out, device='cuda')"
+TORCH_ALIASES = "out[:]", "cupy.from_dlpack(out)", "cupy.asarray(out)"
+
+
+@pytest.mark.parametrize("way", ["channel", "queue"])
+@runs_in("gpu")
+def test_a_reservation_is_emptied_unless_it_has_an_alias(dev, way):
+    import cupy
+    import torch
+
+    ends, modules = ends_of(dev, way, f"reserved-{way}"), {"cupy": cupy, "torch": torch}
+    for framework, aliases in (("cupy", CUPY_ALIASES), ("torch", TORCH_ALIASES)):
+        with (reservation := Reservation(*ends, framework)) as out:
+            out[...] = 1
+        assert (reservation.copied, reservation.received) == (False, [[1, 1], [1, 1]])
+        with pytest.raises((xipc.ClosedError, TypeError)):
+            out.sum()
+        for alias in aliases:
+            with (reservation := Reservation(*ends, framework)) as out:
+                out[...] = 7
+                out = eval(alias, modules, {"out": out})
+            out += 1
+            assert (reservation.copied, reservation.received) == (True, [[7, 7], [7, 7]]), alias
+            assert out.tolist() == [[8, 8], [8, 8]]

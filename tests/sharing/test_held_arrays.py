@@ -6,22 +6,38 @@ import numpy as np
 import pytest
 import torch
 
-from holdings import array_of, in_a_child, private_array
+from holdings import array_of, ends_of, in_a_child, private_array
 from in_peer import runs_in
 from xipc.contract.peer import DEADLINE
 
-
-def numbered(dev, framework, number, shape=4):
-    """The holding is dropped, so only the array keeps its memory from the next one."""
-    holding, array = private_array(dev, "numpy", shape)
-    array[...] = number
-    return array_of(holding, framework, shape, "float32")
+by_each_way = pytest.mark.parametrize("way", ["channel", "queue"])
 
 
-def test_backward_reads_the_values_of_a_tensor_that_was_dropped(dev):
-    weight = torch.ones(4, requires_grad=True)
-    losses = [(numbered(dev, "torch", number) * weight).sum() for number in range(5)]
+def passing(dev, way):
+    """Returns a function that sends a number's array, and gives it once it has been released."""
+    sender, receive = ends_of(dev, way)
+
+    def numbered(framework, number, size=4):
+        with sender.reserve(size, "float32", framework="numpy", timeout=DEADLINE) as out:
+            out[...] = number
+        with receive(framework, DEADLINE) as message:
+            return message.data
+
+    return numbered
+
+
+@by_each_way
+def test_backward_works_after_the_release(dev, way):
+    numbered, weight = passing(dev, way), torch.ones(4, requires_grad=True)
+    losses = [(numbered("torch", number) * weight).sum() for number in range(5)]
     assert [torch.autograd.grad(loss, weight)[0][0] for loss in losses] == list(range(5))
+
+    sender, receive = ends_of(dev, way, "again")
+    with sender.reserve(4, "float32", framework="torch") as out:
+        out.fill_(7)
+    with receive("torch", DEADLINE) as message:
+        loss = (message.data * weight).sum()
+    assert torch.autograd.grad(loss, weight)[0][0] == 7
 
 
 def slow_jax():
@@ -39,10 +55,11 @@ def test_jax_keeps_memory_for_its_pending_work_and_for_its_aliases(dev):
     import jax
 
     model = slow_jax()
-    results = [model(numbered(dev, "jax", number)) for number in range(6)]
-    assert not results[-1].is_ready()
-    aliases = [np.asarray(numbered(dev, "jax", number)) for number in range(6)]
-    assert [x[0] for x in results] == [x[0] for x in aliases] == list(range(6))
+    for numbered in (passing(dev, way) for way in ("channel", "queue")):
+        results = [model(numbered("jax", number)) for number in range(6)]
+        assert not results[-1].is_ready()
+        aliases = [np.asarray(numbered("jax", number)) for number in range(6)]
+        assert [x[0] for x in results] == [x[0] for x in aliases] == list(range(6))
 
     source = np.from_dlpack(dev.empty(4, "float32"))
     source[...] = 1
@@ -57,28 +74,20 @@ def test_jax_keeps_memory_for_its_pending_work_and_for_its_aliases(dev):
     assert (add(array_of(holding, "jax", 4, "float32"))[0], array[0]) == (2, 1)
 
 
-@runs_in("peer")
-def test_jax_is_refused_a_reservation(dev):
-    holding, _ = private_array(dev, None)
-    holding.reserved = True
-    with pytest.raises(ValueError, match="JAX cannot write"):
-        array_of(holding, "jax", 4, "float32")
-
-
 def extremes(arrays):
     return [(min(values), max(values)) for values in (array.tolist() for array in arrays)]
 
 
-@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@pytest.mark.parametrize(("way", "framework"), [("channel", "torch"), ("queue", "numpy")])
 @runs_in("peer", silent=True)
-def test_a_forked_child_keeps_the_values_that_it_inherits(dev, framework):
-    sizes = 3, 3, 5000, 1
-    arrays = [numbered(dev, framework, n, size) for n, size in enumerate(sizes)]
+def test_a_forked_child_keeps_the_values_that_it_inherits(dev, way, framework):
+    numbered, sizes = passing(dev, way), (3, 3, 5000, 1)
+    arrays = [numbered(framework, n, size) for n, size in enumerate(sizes)]
     first = in_a_child(extremes, arrays)
     arrays[2] += 10
     second = in_a_child(extremes, arrays)
     arrays.clear()
-    later = [numbered(dev, framework, -1, size) for size in sizes]
+    later = [numbered(framework, -1, size) for size in sizes]
     assert first() == [(0, 0), (1, 1), (2, 2), (3, 3)]
     assert second() == [(0, 0), (1, 1), (12, 12), (3, 3)]
     assert extremes(later) == [(-1, -1)] * 4
@@ -97,18 +106,29 @@ def grandchilds_sum(array):
 
 @runs_in("peer", silent=True)
 def test_a_forked_childs_writes_are_its_own(dev):
-    array = numbered(dev, "numpy", 1)
+    array = passing(dev, "channel")("numpy", 1)
     children = [in_a_child(call, array) for call in (add_one, add_one, grandchilds_sum)]
     assert [finish() for finish in children] == [2, 2, (2, 1)]
     assert array[0] == 1
 
 
 @runs_in("peer", silent=True)
+def test_a_forked_child_keeps_a_snapshot(dev):
+    pub, sub = dev.publisher("p", snapshots=1), dev.subscriber("p")
+    pub.publish({"w": np.ones(5000)})
+    with sub.latest("numpy", DEADLINE) as snapshot:
+        finish = in_a_child(extremes, [snapshot.weights["w"]])
+    pub.publish({"w": np.zeros(5000)}, timeout=DEADLINE)
+    assert finish() == [(1, 1)]
+
+
+@runs_in("peer", silent=True)
 def test_a_forked_child_can_fill_a_reservation(dev):
-    holding, out = private_array(dev, "numpy")
-    holding.reserved, out[...] = True, 1
-    in_a_child(add_one, out)()
-    assert out[0] == 2
+    for sender, receive in (ends_of(dev, way) for way in ("channel", "queue")):
+        with sender.reserve(4, "float32", framework="numpy") as out:
+            out[...] = 1
+            in_a_child(add_one, out)()
+        assert receive("numpy", DEADLINE).data[0] == 2
 
 
 def test_record_stream_still_reaches_a_subclasss_hook_and_refuses_a_cpu_tensor(dev):
@@ -118,7 +138,7 @@ def test_record_stream_still_reaches_a_subclasss_hook_and_refuses_a_cpu_tensor(d
             seen.append(func)
             return super().__torch_function__(func, types, args, kwargs)
 
-    seen, tensor = [], numbered(dev, "torch", 0)
+    seen, tensor = [], passing(dev, "channel")("torch", 0)
     for each in (tensor, torch.zeros(1), tensor.as_subclass(Watching)):
         with pytest.raises(NotImplementedError, match="record_stream"):
             each.record_stream(torch.Stream(device="cpu"))

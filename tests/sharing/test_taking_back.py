@@ -1,37 +1,26 @@
 """A reservation's array lets go of its memory as the `with` ends, unless it has an alias."""
 
-import contextlib
+import asyncio
+import ctypes
 import sys
 import types
 import weakref
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 import xipc
-from holdings import private_array
-from xipc.memory import frameworks, held
+from holdings import Reservation, ends_of, reserved_holdings
+from xipc.contract.peer import DEADLINE
+from xipc.memory import frameworks
 
 
-class Reservation(contextlib.ExitStack):
-    def __init__(self, dev, framework, dtype="float32"):
-        super().__init__()
-        self.holding, out = private_array(dev, framework, (2, 2), dtype)
-        self.callback(held.take_back, out, frameworks.named(framework))
-        self.out = weakref.ref(out)
-
-    def __enter__(self):
-        return self.out()
-
-    @property
-    def copied(self):
-        return self.holding.tokens > 0
-
-
-@pytest.fixture
-def reserve(dev):
-    return lambda *args: Reservation(dev, *args)
+@pytest.fixture(params=["channel", "queue"])
+def reserve(request, dev):
+    return partial(Reservation, *ends_of(dev, request.param))
 
 
 @pytest.fixture(params=["torch", "inference", "no exchange API", "beside CuPy", "numpy"])
@@ -51,6 +40,38 @@ def test_a_name_that_stays_bound_costs_no_copy(reserve, framework, dtype):
     assert not reservation.copied
     assert (tuple(out.shape), out.ndim) == ((2, 2), 2)
     assert "already sent" in repr(out)
+
+
+def test_an_async_with_and_a_reply_cost_no_copy_either(dev, framework):
+    async def fill(reservation):
+        async with reservation as out:
+            (holding,) = reserved_holdings()
+            out[...] = 1
+        return holding.tokens
+
+    tx, q = ends_of(dev, "channel")[0], dev.queue("q", create=True, nbytes=4096)
+    request = q.request(np.zeros(1))
+    with q.get(timeout=DEADLINE) as item:
+        for reserve in (tx.reserve, q.reserve, item.reserve_reply):
+            assert asyncio.run(fill(reserve(4, "float32", framework=framework))) == 0
+    assert request.result("numpy", DEADLINE).data.tolist() == [1] * 4
+    q.get(timeout=DEADLINE).release()
+
+
+def test_a_later_write_does_not_reach_the_message(reserve, framework):
+    with (reservation := reserve(framework)) as out:
+        out[...] = 1
+    with suppress(xipc.ClosedError):
+        out[...] = 2
+    assert reservation.received == [[1, 1], [1, 1]]
+
+
+def test_jax_is_refused_and_nothing_is_sent(reserve):
+    with pytest.raises(ValueError, match="JAX cannot write"), reserve("jax"):
+        pass
+    with (reservation := reserve("numpy")) as out:
+        out[...] = 1
+    assert reservation.received == [[1, 1], [1, 1]]
 
 
 def test_a_global_name_or_none_at_all_costs_no_copy(reserve, framework):
@@ -76,10 +97,13 @@ class Wrapper:
     """As `cupy.asarray` and Numba hold another library's array."""
 
     def __init__(self, array):
-        self.owner, self.address = array, array.data_ptr()
+        self.owner, self.first = array, ctypes.c_float.from_address(array.data_ptr())
 
     def __getitem__(self, index):
-        return np.ctypeslib.ctypes.c_float.from_address(self.address).value
+        return self.first.value
+
+    def __setitem__(self, index, value):
+        self.first.value = value
 
 
 ALIASES = {
@@ -103,6 +127,8 @@ def test_an_alias_keeps_its_memory(reserve, monkeypatch, name, alias, rebinds):
         kept = out if rebinds else eval(alias, globals(), {"out": out})
     assert reservation.copied
     assert kept[0, 0] == 7
+    kept[0, 0] = 8
+    assert reservation.received == [[7, 7], [7, 7]]
 
 
 def test_an_array_that_is_put_in_a_list_keeps_its_values(reserve, framework):
@@ -157,20 +183,19 @@ def test_a_functions_own_locals_dict_is_left_whole(reserve):
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo does not know")
-def test_compiled_code_can_fill_a_reservation(reserve):
+def test_compiled_code_can_fill_a_reservation(dev):
+    tx, receive = ends_of(dev, "channel")
     fill = torch.compile(lambda out: out.fill_(3), backend="eager")
 
     @torch.compile(backend="eager")
-    def whole(reservation, x):
-        with reservation as out:
+    def whole(x):
+        with tx.reserve(2, "float32", framework="torch") as out:
             out.copy_(x + 1)
         return x * 2
 
-    copied = []
-    for _ in range(3):
-        with (reservation := reserve("torch")) as out:
+    for number in range(3):
+        with (reservation := Reservation(tx, receive, "torch")) as out:
             fill(out)
-        other = reserve("torch")
-        assert whole(other, torch.ones(2, 2)).sum() == 8
-        copied.append((reservation.copied, other.copied))
-    assert copied[1:] == [(False, False)] * 2
+        assert (reservation.copied, reservation.received) == (False, [[3, 3], [3, 3]])
+        assert whole(torch.full((2,), float(number))).tolist() == [2 * number] * 2
+        assert receive("torch", DEADLINE).data.tolist() == [number + 1] * 2

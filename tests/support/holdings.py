@@ -1,5 +1,6 @@
 """Arrays in a holding, as a channel, a queue or a subscriber makes them."""
 
+import contextlib
 import multiprocessing
 
 from xipc._native import ext
@@ -19,6 +20,45 @@ def private_array(dev, framework, shape=4, dtype="float32"):
     """Returns a new private holding, and its one array."""
     holding = private.holding_of(parse_layout(shape, dtype).nbytes, StreamRef(dev._context))
     return holding, array_of(holding, framework, shape, dtype)
+
+
+def reserved_holdings():
+    return [holding for holding in ext.reached_holdings() if holding.reserved]
+
+
+def ends_of(dev, way, name=None):
+    """What sends by a new channel or queue, and the call that receives."""
+    if way == "channel":
+        return dev.sender(name or way, 1 << 16), dev.receiver(name or way).recv
+    queue = dev.queue(name or way, create=True, nbytes=1 << 20)
+    return queue, queue.get
+
+
+class Reservation(contextlib.ExitStack):
+    """Of a 2 by 2 array. It notes whether an alias was left, and receives the message."""
+
+    def __init__(self, sender, receive, framework, dtype="float32"):
+        super().__init__()
+        self._reservation = sender.reserve((2, 2), dtype, framework=framework, timeout=DEADLINE)
+        self._receive = receive
+
+    def __enter__(self):
+        earlier = reserved_holdings()
+        out = self._reservation.__enter__()
+        self.push(self._afterwards)
+        self.push(self._reservation)
+        (self._holding,) = (each for each in reserved_holdings() if each not in earlier)
+        return out
+
+    def _afterwards(self, *exc_info):
+        self.copied = self._holding.tokens > 0
+        del self._holding
+        with self._receive("torch", DEADLINE) as message:
+            self._data = message.data
+
+    @property
+    def received(self):
+        return self._data.tolist()
 
 
 def in_a_child(call, *args):

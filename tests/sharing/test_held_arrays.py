@@ -131,6 +131,16 @@ def test_a_forked_child_can_fill_a_reservation(dev):
         assert receive("numpy", DEADLINE).data[0] == 2
 
 
+@by_each_way
+@runs_in("peer", silent=True)
+def test_a_forked_child_keeps_an_alias_of_an_ended_reservation(dev, way):
+    sender, receive = ends_of(dev, way)
+    with sender.reserve(4, "float32", framework="numpy") as out:
+        (alias := out[:])[...] = 1
+    assert (in_a_child(add_one, alias)(), alias[0]) == (2, 1)
+    receive("numpy", DEADLINE).release()
+
+
 def test_record_stream_still_reaches_a_subclasss_hook_and_refuses_a_cpu_tensor(dev):
     class Watching(torch.Tensor):
         @classmethod

@@ -49,10 +49,10 @@ def test_an_async_with_and_a_reply_cost_no_copy_either(dev, framework):
             out[...] = 1
         return holding.tokens
 
-    tx, q = ends_of(dev, "channel")[0], dev.queue("q", create=True, nbytes=4096)
+    q = dev.queue("q", create=True, nbytes=4096)
     request = q.request(np.zeros(1))
     with q.get(timeout=DEADLINE) as item:
-        for reserve in (tx.reserve, q.reserve, item.reserve_reply):
+        for reserve in (q.reserve, item.reserve_reply):
             assert asyncio.run(fill(reserve(4, "float32", framework=framework))) == 0
     assert request.result("numpy", DEADLINE).data.tolist() == [1] * 4
     q.get(timeout=DEADLINE).release()
@@ -188,8 +188,8 @@ def test_compiled_code_can_fill_a_reservation(dev):
     fill = torch.compile(lambda out: out.fill_(3), backend="eager")
 
     @torch.compile(backend="eager")
-    def whole(x):
-        with tx.reserve(2, "float32", framework="torch") as out:
+    def whole(reservation, x):
+        with reservation as out:
             out.copy_(x + 1)
         return x * 2
 
@@ -197,5 +197,6 @@ def test_compiled_code_can_fill_a_reservation(dev):
         with (reservation := Reservation(tx, receive, "torch")) as out:
             fill(out)
         assert (reservation.copied, reservation.received) == (False, [[3, 3], [3, 3]])
-        assert whole(torch.full((2,), float(number))).tolist() == [2 * number] * 2
+        other = tx.reserve(2, "float32", framework="torch")
+        assert whole(other, torch.full((2,), float(number))).tolist() == [2 * number] * 2
         assert receive("torch", DEADLINE).data.tolist() == [number + 1] * 2

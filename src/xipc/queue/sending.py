@@ -199,6 +199,7 @@ class Reservation(Generic[Data]):
         entry, holding, self._entry, self._holding = self._entry, self._holding, None, None
         if entry is None or holding is None:
             return None
+        holding.reserved = False
         try:
             held.take_back(self._out, self._route.maker)
             self._out = None

@@ -95,7 +95,7 @@ def _variables() -> list[Any]:
         namespaces[id(frame.f_globals)] = frame.f_globals
         if frame.f_code.co_flags & CO_OPTIMIZED:
             values += list(frame.f_locals.values())
-            aliases._drop_snapshot(frame)  # noqa: SLF001
+            aliases.drop_snapshot(frame)
     for names in namespaces.values():
         values += list(names.values())
     return values

@@ -28,11 +28,11 @@ def is_named(array: object) -> bool:
     while frame.f_back and frame.f_code.co_filename.startswith((PACKAGE, contextlib.__file__)):
         frame = frame.f_back
     found = id(array) in map(id, list(frame.f_locals.values()))
-    _drop_snapshot(frame)
+    drop_snapshot(frame)
     return found
 
 
-def _drop_snapshot(frame: FrameType) -> None:
+def drop_snapshot(frame: FrameType) -> None:
     """Before Python 3.13, `f_locals` copies a function's variables, and the copies stay alive."""
     code, names = frame.f_code, frame.f_locals
     if type(names) is not dict or not code.co_flags & CO_OPTIMIZED:

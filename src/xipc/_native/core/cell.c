@@ -67,13 +67,13 @@ static void relax(void) {
 #endif
 }
 
-/* Returns when `word` has reached `value`, the cell has failed, or `budget` seconds have passed.
+/* Returns when the word has reached `value`, the cell has failed, or `budget` seconds have passed.
  * `waited` is how long earlier calls for the same wait have slept: polls get rarer with it. */
-void cell_sleep(Cell *cell, _Atomic uint64_t *word, uint64_t value, double budget, double waited) {
+void cell_sleep(Cell *cell, uint64_t value, double budget, double waited) {
     SharedCell *shared = cell->shared;
     const double start = now();
-    const int polled = word != &shared->promised;
-    double since = start - waited, spin = SPIN;
+    _Atomic uint64_t *word = cell->word;
+    double since = start - waited;
     int promised = cell_promised(cell) >= value;
     for (;;) {
         uint32_t wakes = atomic_load(&shared->wakes);
@@ -83,20 +83,16 @@ void cell_sleep(Cell *cell, _Atomic uint64_t *word, uint64_t value, double budge
             promised = 1;
             since = time;
         }
-        if (time - since < (promised ? SPIN_PROMISED : spin)) {
+        if (time - since < (promised ? SPIN_PROMISED : SPIN)) {
             for (int look = 0; look < LOOKS_PER_YIELD; look++, relax())
                 if (atomic_load(word) >= value) return;
             sched_yield(); /* the writer may need this very core */
             continue;
         }
-        double span = polled ? cell_nap(time - since, promised) : left;
+        const double span = cell_nap(time - since, promised);
         atomic_fetch_add(&shared->sleepers, 1);
         futex_sleep(&shared->wakes, wakes, span < left ? span : left);
         atomic_fetch_sub(&shared->sleepers, 1);
-        if (!polled && atomic_load(&shared->wakes) != wakes) {
-            since = now();
-            spin = SPIN_ALERTED;
-        }
     }
 }
 

@@ -57,7 +57,7 @@ void cell_alert(Cell *cell);
 void cell_promise(Cell *cell, uint64_t value);
 void cell_fail(Cell *cell, unsigned cause);
 double cell_nap(double waited, int promised);
-void cell_sleep(Cell *cell, _Atomic uint64_t *word, uint64_t value, double budget, double waited);
+void cell_sleep(Cell *cell, uint64_t value, double budget, double waited);
 int any_reached(const AwaitedWord *awaited, size_t count);
 /* The words' writers must all wake `cell`, unless they are `polled`. */
 void cell_sleep_for_any(Cell *cell, const AwaitedWord *awaited, size_t count, int polled,

@@ -13,7 +13,7 @@ int cell_await(Cell *cell, uint64_t value, const Deadline *deadline, Check check
         if (!budget) return LATE;
         if (!start) start = time;
         Py_BEGIN_ALLOW_THREADS
-        cell_sleep(cell, cell->word, value, budget, time - start);
+        cell_sleep(cell, value, budget, time - start);
         Py_END_ALLOW_THREADS
     }
 }
@@ -130,7 +130,7 @@ static PyObject *await_word(PyObject *module, PyObject *args) {
     SharedCell private = {.promised = value};
     Cell cell = {.shared = &private, .word = word};
     Py_BEGIN_ALLOW_THREADS
-    cell_sleep(&cell, word, value, 1e18, 0);
+    cell_sleep(&cell, value, 1e18, 0);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }

@@ -24,8 +24,9 @@ class Jax(Framework):
     def compute_stream(self, context: Context) -> StreamRef:
         """The stream of JAX's kernels on that GPU.
 
-        XLA lets go of an argument as soon as its last kernel has been enqueued there. The stream
-        that it names to DLPack is another, which runs nothing.
+        XLA may let go of an argument as soon as its last kernel has been enqueued there, since its
+        own allocator is ordered by that stream. JAX 0.11.2 waits, but promises nothing. The stream
+        that it names to DLPack is another, which runs no kernel.
         """
         if (stream := self._compute_streams.get(context)) is None:
             stream = self._compute_streams[context] = self._ask_for_stream(context)

@@ -1,5 +1,7 @@
 """A receiver's end of a channel: joining, and errors. See _native/channel/receiver.c."""
 
+import weakref
+
 from xipc._native import ext
 from xipc.backend.errors import (
     ClosedError,
@@ -13,10 +15,13 @@ from xipc.channel.following import Follower
 from xipc.channel.loans import Borrower
 from xipc.memory.layout import aligned
 from xipc.runtime.deadline import Deadline
+from xipc.runtime.reaper import Job
 from xipc.service.joining import Joined
 from xipc.service.members import READY
 from xipc.sharing.protocol.messages import malformed
 from xipc.sync.counter import counter_of
+
+_DUE_TIME = 0.02  # for which a slot whose last array has gone waits for the receiver's next call
 
 
 class ReceiverRing(Follower):
@@ -44,6 +49,7 @@ class ReceiverRing(Follower):
             copy=copy,
         )
         self.borrower = Borrower(self.context, joined.connection)
+        _set_tripwire(self)
         try:
             self.add_segment(welcome.segment.fields(r.FIRST_SEGMENT))
             self.start_following(deadline)
@@ -115,3 +121,21 @@ class ReceiverRing(Follower):
         if form == ext.Form.BEGIN:
             return ValueError("a transfer comes next; take it with recv_into or recv_all")
         return malformed(f"a message of form {form}")
+
+
+class _Tripwire:
+    """C drops it when a slot becomes due. See _native/channel/slots.h."""
+
+    __slots__ = ("__weakref__",)
+
+
+def _set_tripwire(end: ReceiverRing) -> None:
+    end.context.reaper.when_dropped(tripwire := _Tripwire(), _retire_due_soon(weakref.ref(end)))
+    end.retire_due(tripwire)
+
+
+def _retire_due_soon(ref: "weakref.ref[ReceiverRing]") -> Job:
+    if ref():
+        yield _DUE_TIME
+    if end := ref():
+        _set_tripwire(end)

@@ -8,7 +8,6 @@
 #include "channel/turn.h"
 #include "core/clock.h"
 #include "core/watch.h"
-#include "sync/retirer.h"
 
 #define MOST_KEPT_SLOTS 8      /* slots that a receiver keeps before it turns to copies */
 #define MOST_KEPT_UNCOPIED 512 /* and before it refuses, if it never copies */
@@ -202,10 +201,7 @@ static PyObject *start(void *argument) {
         else answer = deliver(call, &next);
     }
     end_turn(ring);
-    if (is_blocked(answer) && call->form == MESSAGE) {
-        retirer_dispose(linked.retirer);
-        make_ahead(call, &next);
-    }
+    if (is_blocked(answer) && call->form == MESSAGE) make_ahead(call, &next);
     return answer;
 }
 
@@ -387,6 +383,14 @@ static PyObject *py_drop_segment(PyObject *self, PyObject *number) {
     Py_RETURN_NONE;
 }
 
+/* Leaves the slots that are due to the retirer, and takes a new tripwire. */
+static PyObject *py_retire_due(PyObject *object, PyObject *tripwire) {
+    Receiving *self = (Receiving *)object;
+    REPLACE(self->tripwire, Py_NewRef(tripwire));
+    retire_due(self);
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_note_change(PyObject *self, PyObject *unused) {
     ring_note_change((Ring *)self);
     Py_RETURN_NONE;
@@ -405,7 +409,7 @@ static PyObject *py_say_goodbye(PyObject *object, PyObject *unused) {
     for (int slot; (slot = oldest_slot(self, CLAIMED)) >= 0;) return_slot(self, slot);
     atomic_store(&self->row->left_at, cell_promised(self->ring.filled->cell));
     cell_promise(done, LEFT);
-    cell_raise(done, done->word, cell_value(done) + 1);
+    note_change_of_row(done);
     cell_interrupt(self->ring.filled->cell);
     ring_note_change(&self->ring);
     Py_RETURN_NONE;
@@ -431,7 +435,7 @@ static int receiving_init(Receiving *self, PyObject *args, PyObject *kwargs) {
 static void receiving_dealloc(Receiving *self) {
     free(self->slot);
     ring_clear(&self->ring);
-    RELEASE(self->part, self->done, self->last.encoded, self->last.contents);
+    RELEASE(self->tripwire, self->part, self->done, self->last.encoded, self->last.contents);
     free_instance(OBJECT(self));
 }
 
@@ -450,6 +454,7 @@ static PyMethodDef receiving_methods[] = {
     {"segments", py_segments, METH_NOARGS, NULL},
     {"add_segment", py_add_segment, METH_O, NULL},
     {"drop_segment", py_drop_segment, METH_O, NULL},
+    {"retire_due", py_retire_due, METH_O, NULL},
     {"note_change", py_note_change, METH_NOARGS, NULL},
     {"check_connected", py_check_connected, METH_NOARGS, NULL},
     {"say_goodbye", py_say_goodbye, METH_NOARGS, NULL},

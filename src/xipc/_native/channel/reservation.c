@@ -49,7 +49,8 @@ static PyObject *arrays_for(Reservation *self, const Deadline *deadline, Holding
     PyObject *layouts = PyTuple_GetItem(self->plan, 0), *offsets = PyTuple_GetItem(self->plan, 1);
     Stream *stream = self->route->stream;
     if (sending->own < MOST_OWN) {
-        PyObject *ready = ring_take_ahead(&sending->ring, self->slot, self->route, layouts, holding);
+        PyObject *ready =
+            ring_take_ahead(&sending->ring, self->slot, self->route, layouts, holding);
         if (ready) {
             (*holding)->reserved = 1;
             return ready;
@@ -110,7 +111,7 @@ static void leave_slot(Reservation *self, Holding *holding) {
     sending->slot[self->slot].state = OWN;
     sending->own++;
     sending->busy++;
-    if (!ring_claim(&sending->ring, holding, self->slot, 0, own_slot_returned))
+    if (!ring_claim(&sending->ring, holding, self->slot, own_slot_returned))
         holding->unreached = note_last_alias;
 }
 

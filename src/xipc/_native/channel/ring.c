@@ -123,7 +123,7 @@ void ring_make_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts
 }
 
 PyObject *ring_take_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts,
-                            Holding **holding) {
+                          Holding **holding) {
     PyObject *tensors = ring->ahead.tensors;
     if (!tensors || ring->ahead.slot != slot || ring->ahead.layouts != layouts ||
         route->exchange == Py_None || ring->ahead.holding->stream != route->stream)
@@ -149,12 +149,11 @@ static void slot_claim_dealloc(SlotClaim *self) {
 
 DEFINE_TYPE(slot_claim, SlotClaim, .name = IN_EXT("SlotClaim"), .dealloc = slot_claim_dealloc);
 
-int ring_claim(Ring *ring, Holding *holding, int slot, uint64_t seq, void (*ended)(SlotClaim *)) {
+int ring_claim(Ring *ring, Holding *holding, int slot, void (*ended)(SlotClaim *)) {
     SlotClaim *claim = (SlotClaim *)PyType_GenericAlloc(slot_claim_type, 0);
     if (!claim) return -1;
     claim->ring = (Ring *)Py_NewRef(OBJECT(ring));
     claim->slot = slot;
-    claim->seq = seq;
     claim->ended = ended;
     holding->kept = OBJECT(claim);
     return 0;

@@ -65,8 +65,7 @@ typedef struct SlotClaim {
     PyObject_HEAD
     Ring *ring;
     int slot;
-    uint64_t seq;
     void (*ended)(struct SlotClaim *);
 } SlotClaim;
 
-int ring_claim(Ring *ring, Holding *holding, int slot, uint64_t seq, void (*ended)(SlotClaim *));
+int ring_claim(Ring *ring, Holding *holding, int slot, void (*ended)(SlotClaim *));

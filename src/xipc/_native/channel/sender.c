@@ -267,9 +267,7 @@ static PyObject *py_end(PyObject *object, PyObject *cleanly) {
     ring->closed = 1;
     ring_note_change(ring);
     ReceiverRow *member; /* a task may sleep on any of their cells */
-    EACH_MEMBER(member, self->members)
-        cell_raise(member->done->cell, member->done->cell->word,
-                   cell_value(member->done->cell) + 1);
+    EACH_MEMBER(member, self->members) note_change_of_row(member->done->cell);
     Py_RETURN_NONE;
 }
 

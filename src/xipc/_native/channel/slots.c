@@ -38,25 +38,28 @@ static int find_busy(Stream *first, PyObject *others, Stream **busy) {
     return *busy ? IS_BUSY : IS_IDLE;
 }
 
-/* Has the slot returned after its streams' work. Unless that gives VACANT, the retirer must. */
-static int mark(Receiving *self, int index, Stream *stream, PyObject *others) {
-    Slot *slot = &self->slot[index];
+/* Has the slot returned after the holding's streams' work. If it is RETIRING afterwards, the
+ * holding's claim must do that. */
+static int mark(Receiving *self, int index, const Holding *holding) {
+    const uint64_t seq = self->slot[index].seq;
     const uint64_t ptr = self->row_ptr + offsetof(Row, uses) + sizeof(uint64_t) * (size_t)index;
-    const uint64_t returned = USE(slot->seq, RETURNED);
-    slot->through = 0;
+    Stream *stream = holding->stream;
     set_slot_state(self, index, MARKING);
-    int state = others ? find_busy(stream, others, &stream) : stream->is_inline ? IS_IDLE : IS_BUSY;
+    int state = holding->others     ? find_busy(stream, holding->others, &stream)
+                : stream->is_inline ? IS_IDLE
+                                    : IS_BUSY;
     if (state == IS_BUSY) {
-        atomic_store(&self->row->uses[index], USE(slot->seq, DRAINS));
+        atomic_store(&self->row->uses[index], USE(seq, DRAINS));
         state = memory_track(&self->ring.memory, stream);
         /* Once the write is enqueued, the sender may fill the slot before this thread runs on. */
         if (!state)
-            state = write_unless_capturing(stream, ptr, returned, others ? BUSY : MAYBE_IDLE);
+            state = write_unless_capturing(stream, ptr, USE(seq, RETURNED),
+                                           holding->others ? BUSY : MAYBE_IDLE);
     }
     if (state == IS_BUSY) {
         set_slot_state(self, index, VACANT);
-        cell_raise(self->done->cell, self->done->cell->word, cell_value(self->done->cell) + 1);
-    } else if (state == IS_IDLE || slot->through) {
+        note_change_of_row(self->done->cell);
+    } else if (state == IS_IDLE) {
         return_slot(self, index);
     } else {
         enter(self, index, RETIRING, DRAINS);
@@ -64,57 +67,62 @@ static int mark(Receiving *self, int index, Stream *stream, PyObject *others) {
     return state < 0 ? -1 : 0;
 }
 
+static Holding *take_due(Receiving *self, int *index) {
+    Slot *slot = &self->slot[ *index = oldest_slot(self, DUE)];
+    Holding *holding = slot->due;
+    slot->due = NULL;
+    return holding;
+}
+
 int return_due(Receiving *self) {
-    int result = 0;
+    int result = 0, index;
     while (!result && self->count[DUE]) {
-        const int index = oldest_slot(self, DUE);
-        Slot *slot = &self->slot[index];
-        Stream *stream = slot->stream;
-        PyObject *others = slot->others;
-        slot->stream = NULL;
-        slot->others = NULL;
-        result = mark(self, index, stream, others);
-        RELEASE(stream, others);
+        Holding *holding = take_due(self, &index);
+        result = mark(self, index, holding);
+        if (self->slot[index].state != RETIRING) holding_settle(holding);
+        Py_DECREF(OBJECT(holding));
     }
     return result;
+}
+
+void retire_due(Receiving *self) {
+    for (int index; self->count[DUE];) {
+        Holding *holding = take_due(self, &index);
+        enter(self, index, RETIRING, DRAINS);
+        Py_DECREF(OBJECT(holding));
+    }
 }
 
 /* The holding has gone, and its streams have finished. */
 static void claim_ended(SlotClaim *claim) {
     Receiving *self = (Receiving *)claim->ring;
-    Slot *slot = &self->slot[claim->slot];
-    if (slot->seq != claim->seq || slot->state < OUTLIVED) return;
-    slot->through = 1;
-    if (slot->state == MARKING) return;
-    void *streams[] = {slot->stream, slot->others};
-    slot->stream = NULL;
-    slot->others = NULL;
-    return_slot(self, claim->slot);
-    release_all(streams, 2);
+    if (self->slot[claim->slot].state == RETIRING) return_slot(self, claim->slot);
+}
+
+static int has_no_streams(const Holding *holding) {
+    return holding->stream->is_inline && !holding->others;
 }
 
 static void become_due(Holding *holding) {
     const SlotClaim *claim = (SlotClaim *)holding->kept;
     Receiving *self = (Receiving *)claim->ring;
-    Slot *slot = &self->slot[claim->slot];
     holding->unreached = NULL;
-    slot->stream = (Stream *)Py_NewRef(OBJECT(holding->stream));
-    slot->others = Py_XNewRef(holding->others);
+    if (has_no_streams(holding)) return set_slot_state(self, claim->slot, RETIRING);
+    self->slot[claim->slot].due = (Holding *)Py_NewRef(OBJECT(holding));
     set_slot_state(self, claim->slot, DUE);
+    Py_CLEAR(self->tripwire);
 }
 
 int end_slot(Receiving *self, int index, Holding *holding, int in_a_call) {
-    const uint64_t seq = self->slot[index].seq;
     /* The due ones go first, or the sender would see one more kept, and take a slot for it. */
     int result = in_a_call ? return_due(self) : 0;
-    if (!holding->tokens && !result &&
-        (in_a_call || (holding->stream->is_inline && !holding->others))) {
-        result = mark(self, index, holding->stream, holding->others);
+    if (!holding->tokens && !result && (in_a_call || has_no_streams(holding))) {
+        result = mark(self, index, holding);
         if (self->slot[index].state != RETIRING) return result;
-        return ring_claim(&self->ring, holding, index, seq, claim_ended) | result;
+        return ring_claim(&self->ring, holding, index, claim_ended) | result;
     }
     enter(self, index, OUTLIVED, KEEPS);
-    if (ring_claim(&self->ring, holding, index, seq, claim_ended) < 0) return -1;
+    if (ring_claim(&self->ring, holding, index, claim_ended) < 0) return -1;
     holding->unreached = become_due;
     if (!holding->tokens) become_due(holding);
     return result;

@@ -2,7 +2,8 @@
  *
  * A message that ends with no array left has its stream write the slot's word, there and then. If
  * arrays are left, the last of them may go in a finaliser, which calls no driver. The slot is then
- * DUE, and goes back by whichever comes first: the receiver's next call, or the retirer. */
+ * DUE, and the receiver's next call does it. In case none comes, dropping `tripwire` starts a
+ * timer, which leaves what is due by then to the retirer. */
 #pragma once
 
 #include "arrays/header.h"
@@ -15,18 +16,16 @@ enum {
     OUTLIVED, /* the user has only its arrays */
     DUE,
     MARKING,  /* a thread is in the driver with it */
-    RETIRING, /* several streams have work on it, so it is left to the retirer */
+    RETIRING, /* it is left to the retirer */
     SLOT_STATES
 };
 
 typedef struct {
     int state;
     uint32_t lent; /* to this receiver, as far as it has asked */
-    char through;  /* the retirer has come while it was MARKING */
     uint64_t seq, thread, task;
     double ready_since; /* when a CLAIMED one was first seen to be finished */
-    Stream *stream;     /* these two are a DUE one's */
-    PyObject *others;
+    Holding *due;
 } Slot;
 
 enum { IF_NEEDED, NEVER, ALWAYS }; /* when to copy */
@@ -41,8 +40,9 @@ typedef struct {
     int count[SLOT_STATES];
     uint64_t first_seq, next_seq, dropped;
     int copies;
-    char paused;   /* a transfer timed out before its first bytes, and is to be resumed */
-    Holding *part; /* of the part of a transfer that is in hand */
+    char paused;        /* a transfer timed out before its first bytes, and is to be resumed */
+    PyObject *tripwire; /* NULL while the timer runs */
+    Holding *part;      /* of the part of a transfer that is in hand */
     int part_slot;
     LastBody last;
     int last_slot; /* where the last message was, or -1 if it was copied */
@@ -52,5 +52,6 @@ void set_slot_state(Receiving *self, int slot, int state);
 int oldest_slot(const Receiving *self, int state); /* or -1 */
 void return_slot(Receiving *self, int slot);       /* one on which no stream has work */
 int return_due(Receiving *self);
+void retire_due(Receiving *self); /* it calls no driver */
 /* The slot's message has ended. Unless `in_a_call`, this calls no driver. */
 int end_slot(Receiving *self, int slot, Holding *holding, int in_a_call);

@@ -32,12 +32,15 @@ int claim_slot(Row *row, RingControl *control, int slot, uint64_t seq) {
 }
 
 uint32_t borrow_slot(RingControl *control, int slot, uint32_t wanted) {
-    uint32_t lent = UNLENT;
-    if (atomic_compare_exchange_strong(&control->slots[slot].lent, &lent, wanted)) return wanted;
+    _Atomic uint32_t *word = &control->slots[slot].lent;
+    uint32_t lent = atomic_load(word); /* so that many receivers need not fight for the line */
+    if (lent == UNLENT && atomic_compare_exchange_strong(word, &lent, wanted)) return wanted;
     return lent == TO_MANY ? TO_MANY : UNLENT;
 }
 
 void set_phase(Row *row, Cell *done, int slot, uint64_t seq, int phase) {
     atomic_store(&row->uses[slot], USE(seq, phase));
-    cell_raise(done, done->word, cell_value(done) + 1);
+    note_change_of_row(done);
 }
+
+void note_change_of_row(Cell *done) { cell_raise(done, done->word, cell_value(done) + 1); }

@@ -75,4 +75,5 @@ int claim_slot(Row *row, RingControl *control, int slot, uint64_t seq); /* wheth
 /* Asks for the slot TO_ONE or TO_MANY, and returns how it is lent, if that is to this receiver too;
  * else UNLENT. */
 uint32_t borrow_slot(RingControl *control, int slot, uint32_t wanted);
-void set_phase(Row *row, Cell *done, int slot, uint64_t seq, int phase); /* it wakes the sender */
+void set_phase(Row *row, Cell *done, int slot, uint64_t seq, int phase);
+void note_change_of_row(Cell *done); /* it wakes the sender; `set_phase` does it too */

@@ -36,6 +36,7 @@ class Sent:
     seq: int
     shared: bool
     heard: bool = False
+    declined: bool = False
     lent_writable: bool = False
 
     @property
@@ -92,7 +93,7 @@ class Channel(RuleBasedStateMachine):
         super().__init__()
         self.dev, self.seen, self.name, self.tx = dev, seen, f"model {next(names)}", None
         self.sent, self.members, self.aliases = [], [], []
-        self.unheard_from, self.declined = 1, 0
+        self.unheard_from = 1
 
     @initialize(slots=st.integers(1, 3), latest=st.booleans(), keeps=st.booleans())
     def open(self, slots, latest, keeps):
@@ -107,7 +108,7 @@ class Channel(RuleBasedStateMachine):
         for member in self.members:
             self.run_on(member)
         self.drop_all_but_the_last_array()
-        owed = [sent for sent in self.unheard() if sent.seq > self.declined]
+        owed = [sent for sent in self.unheard() if not sent.declined]
         with mock.patch.object(delivery, "GRACE", 0.01 if owed else 5):
             if owed:
                 with pytest.raises(xipc.PeerLostError, match=f"took {len(owed)} of"):
@@ -196,7 +197,9 @@ class Channel(RuleBasedStateMachine):
     def leave(self, pick, disconnected):
         if (member := one_of(self.present(), pick)) and pick % 3 == 0:
             self.tx.disconnect(member.rx.id) if disconnected else member.rx.close()
-            member.present, self.declined = False, len(self.sent)
+            member.present = False
+            for sent in self.sent[member.first - 1 :]:
+                sent.declined = True
             if rest := self.present():  # what only it was to get is not kept for them
                 self.unheard_from = max(self.unheard_from, min(each.first for each in rest))
 

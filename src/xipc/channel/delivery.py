@@ -1,9 +1,9 @@
 """Before a sender goes: seeing that what it has sent will arrive, or saying that it is lost."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from xipc._native import ext
-from xipc.backend.errors import PeerLostError, WaitTimeoutError
+from xipc.backend.errors import PeerLostError, WaitTimeoutError, XipcError
 from xipc.channel.sender_ring import TO_DROP, Recipient, SenderRing
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import GRACE
@@ -17,8 +17,17 @@ def see_delivered(ring: SenderRing) -> None:
     with suppress(WaitTimeoutError):  # the first receiver may be starting up just now
         Deadline(GRACE).poll(lambda: not ring.survey(), "", longest=0.01)
     _await_the_stream(ring)
-    Deadline(GRACE).poll(lambda: not _unready(ring), lambda: _name_the_unready(ring))
+    with suppress(WaitTimeoutError) if ring.max_held else nullcontext():  # `latest` owes nothing
+        _await_mappings(ring, Deadline(GRACE))
     check_nothing_lost(ring)
+
+
+def hurry(ring: SenderRing) -> None:
+    """After a failure: give what was sent a moment to arrive, as the process may exit next."""
+    deadline = Deadline(GRACE)
+    with suppress(XipcError):
+        ring.filled.wait(ring.published, deadline, None)
+        _await_mappings(ring, deadline)
 
 
 def check_nothing_lost(ring: SenderRing) -> None:
@@ -40,6 +49,10 @@ def _await_the_stream(ring: SenderRing) -> None:
                 f"the sender's own stream to finish message {finished + 1} of the channel "
                 f"{ring.name!r}, which is lost with those after it"
             )
+
+
+def _await_mappings(ring: SenderRing, deadline: Deadline) -> None:
+    deadline.poll(lambda: not _unready(ring), lambda: _name_the_unready(ring))
 
 
 def _unready(ring: SenderRing) -> list[Recipient]:

@@ -112,6 +112,8 @@ class Follower(ext.Receiving, Ring):
         storage = storage_of(segment.data)
         if storage.context is not self.context or (storage.host_ptr is not None) != self.on_host:
             raise malformed("a channel's segment in other memory than its first")
+        if segment.slot_bytes < self.slot_bytes:
+            raise malformed("a channel's segment with smaller slots than its first")
         return segment
 
     def _drop_all_but(self, listed: dict[int, bytes]) -> None:

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 
 import msgspec
 
@@ -13,7 +12,6 @@ from xipc.channel import ring as r
 from xipc.channel.sender_ring import Recipient, SenderRing
 from xipc.memory.layout import aligned
 from xipc.runtime import exiting
-from xipc.runtime.reaper import GRACE
 from xipc.service.joining import Welcome
 from xipc.service.members import lags
 from xipc.service.service import Service, Site
@@ -108,10 +106,10 @@ class Channel(Service[Recipient]):
 
     def _end(self, cleanly: bool) -> None:
         ring = self.ring
-        if on_end := self._on_end():
-            on_end()
-        ring.end(cleanly)
         try:
+            ring.end(cleanly)
+            if on_end := self._on_end():
+                on_end()
             self._finish(cleanly)
         except BaseException:
             cleanly = False
@@ -134,8 +132,7 @@ class Channel(Service[Recipient]):
             except XipcError as error:
                 exiting.fail_at_exit(error)
         elif self._present():
-            with suppress(XipcError):  # the process may be about to exit, which kills its streams
-                ring.filled.wait(ring.published, GRACE, None)
+            delivery.hurry(ring)
 
     def _between_transfers(self) -> Refused:
         self.ring.joiner_waits = True

@@ -350,12 +350,11 @@ class Receiver(Waitable, Generic[Data]):
         Examples:
             >>> rx.close()
         """
-        end, self._ring_end, self._doorbell = self._ring_end, None, None
-        if end is not None and self._born == fork.generation:
+        if (end := self._ring_end) is not None and self._born == fork.generation:
+            end.leave()  # first, so that after Ctrl-C another close, or dropping it, still does
             self._leaving.release = None
             end.context.reaper.retirer.start(self._leaving)
-            end.leave()
-            end.bell.ring()
+        self._ring_end = self._doorbell = None
 
     def _checked(self) -> ReceiverRing:
         fork.check(self._born)

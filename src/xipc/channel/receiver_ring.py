@@ -14,6 +14,7 @@ from xipc.channel import ring as r
 from xipc.channel.following import Follower
 from xipc.channel.loans import Borrower
 from xipc.memory.layout import aligned
+from xipc.runtime import exiting
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import Job
 from xipc.service.joining import Joined
@@ -50,6 +51,7 @@ class ReceiverRing(Follower):
         )
         self.borrower = Borrower(self.context, joined.connection)
         _set_tripwire(self)
+        exiting.call_before_exit(self)
         try:
             self.add_segment(welcome.segment.fields(r.FIRST_SEGMENT))
             self.start_following(deadline)
@@ -67,6 +69,12 @@ class ReceiverRing(Follower):
         self.stop_following()
         self.borrower.forget()
         self._done_signal.close()
+        self.bell.ring()
+
+    def prepare_for_exit(self) -> None:
+        """What a program has left unread at its normal end, it has declined, as by a close."""
+        if not (self.closed or exiting.ends_by_an_exception()):
+            self.row.store(ext.ROW_LEFT_AT, self.filled.cell.promised())
 
     # C asks for these errors by name.
 

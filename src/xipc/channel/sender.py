@@ -409,11 +409,9 @@ class Sender:
             return seq
 
     def _end(self, cleanly: bool) -> None:
-        try:
-            if (channel := self._channel) is not None:
-                channel.end(cleanly)
-        finally:
-            self._let_go()
+        if (channel := self._channel) is not None:
+            channel.end(cleanly)
+        self._let_go()
 
     def _let_go(self) -> None:
         if (channel := self._channel) is not None:

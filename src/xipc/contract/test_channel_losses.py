@@ -1,5 +1,6 @@
 """No message is dropped in silence, from the first send to the sender's exit."""
 
+import asyncio
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -119,12 +120,33 @@ def test_what_a_dead_receiver_left_is_a_loss_and_what_one_declined_is_not(
         tx.send(None)
     receivers[0].close()
     declined.close()
+    dev.receiver("lost").close()  # what it leaves is only what came after it had joined
     later = dev.receiver("lost")
     peer.kill()
     eventually(lambda: lost.receivers == [later.id], "the sender has noticed")
     with pytest.raises(xipc.PeerLostError, match="no receiver took 1 of"):
         lost.close()
     assert list(later) == []
+
+
+def test_a_receiver_that_exits_normally_has_declined_the_rest(
+    dev: Device, spawn: Callable[..., Peer]
+) -> None:
+    peer = spawn()
+    tx, _rx = dev.sender("frames", 8), peer.dev.receiver("frames")
+    tx.send(None)
+    assert peer.exit() == 0
+    eventually(lambda: not tx.receivers, "the sender has noticed")
+    assert tx.stats().depth == 1
+    tx.close()
+
+
+def test_an_async_send_that_requires_a_receiver_fails_when_the_last_has_left(dev: Device) -> None:
+    tx, rx = dev.sender("frames", 8, slots=1, require_receiver=True), dev.receiver("frames")
+    tx.send(None)
+    rx.close()
+    with pytest.raises(xipc.PeerLostError, match="no receiver"):
+        asyncio.run(tx.send_async(None, timeout=WAIT))
 
 
 def test_it_may_be_dropped_by_choice(dev: Device) -> None:

@@ -262,6 +262,27 @@ def keep_all(dev: Device, rx: xipc.Receiver) -> list[int]:
     return values(dev, list(kept.values()))
 
 
+def fetch_one(dev: Device, name: str, wanted: str) -> Any:
+    with dev.receiver(name) as rx:
+        return next(array for key, array in rx.recv_all(timeout=WAIT) if key == wanted)
+
+
+@pytest.mark.parametrize("wanted", ["1", "2"])
+def test_an_array_outlasts_a_receiver_that_closed_in_the_middle_of_its_transfer(
+    dev: Device, peer: Peer, wanted: str
+) -> None:
+    tx = dev.sender("weights", FRAME, slots=1, require_receiver=False)
+    weights = {str(n): filled(dev, bytes([n]) * FRAME) for n in range(5)}
+    peer.begin(fetch_one, peer.dev, "weights", wanted)
+    tx.wait_for_receivers(1, WAIT)
+    tx.send_all(weights, timeout=WAIT)
+    array = peer.result()
+    peer.dev.empty_cache()  # so that its lease would have ended
+    for _ in range(4):
+        send(dev, tx, 99)
+    assert peer.run(values, peer.dev, [array]) == [int(wanted)]
+
+
 def test_a_receiver_that_dies_gives_back_all_that_it_kept(
     dev: Device, spawn: Callable[..., Peer]
 ) -> None:

@@ -64,6 +64,11 @@ static PyObject *py_token(PyObject *object, PyObject *unused) {
     return OBJECT(token);
 }
 
+void holding_hide(Holding *self, int hidden) {
+    LINK_OUT(self);
+    if (!hidden && self->tokens) LINK_IN(&reached, self);
+}
+
 Holding *holding_new(Lendable *memory, uint64_t offset, uint64_t nbytes, Stream *stream,
                      PyObject *kept) {
     if (offset > memory->nbytes || nbytes > memory->nbytes - offset) {

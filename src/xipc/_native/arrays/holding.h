@@ -47,6 +47,8 @@ PyObject *holding_arrays(Holding *holding, const Route *route, PyObject *layouts
 /* As that, but None unless C can make them all by itself. */
 PyObject *holding_tensors(Holding *holding, const Route *route, PyObject *layouts,
                           PyObject *offsets);
+/* While its arrays are made ahead, and no user has them, no search should find it. */
+void holding_hide(Holding *holding, int hidden);
 int holding_copy_from(Holding *holding, uint64_t ptr, uint64_t nbytes); /* on its stream */
 int holding_rejoin(Holding *holding); /* puts `stream` behind the others, and forgets those */
 /* For a caller that has made sure of the streams in its own way: drops `kept` now. */

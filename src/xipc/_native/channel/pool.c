@@ -27,9 +27,6 @@ static void meet_members(Sending *self) {
         self->listeners += member->present = (char)is_present(member);
         memset(member->count, 0, sizeof member->count);
         member->oldest = 0;
-        const uint64_t left_at = member->present ? 0 : atomic_load(&member->row->left_at);
-        if (left_at > self->declined)
-            self->declined = left_at < self->published ? left_at : self->published;
     }
 }
 
@@ -38,8 +35,11 @@ static void note_heard(Sending *self) {
     for (int index = 0; index < self->ring.extent; index++) {
         PoolSlot *slot = &self->slot[index];
         if (slot->state != SENT || slot->heard) continue;
-        EACH_MEMBER(member, self->members)
+        EACH_MEMBER(member, self->members) {
             slot->heard |= phase_in(member->row, index, slot->seq) != UNREAD;
+            slot->declined |= !member->present && member->first_seq <= slot->seq &&
+                              slot->seq <= atomic_load(&member->row->left_at);
+        }
         if (slot->heard && slot->seq >= self->unheard_from) self->unheard_from = slot->seq + 1;
     }
 }
@@ -68,8 +68,7 @@ static int is_wanted(Sending *self, const PoolSlot *slot) {
 }
 
 static void vacate(Sending *self, PoolSlot *slot) {
-    if (self->keeps_unheard && !slot->heard && slot->form != PART && slot->seq > self->declined)
-        self->lost++;
+    if (self->keeps_unheard && !slot->heard && slot->form != PART && !slot->declined) self->lost++;
     if (slot->seq >= self->unheard_from) self->unheard_from = slot->seq + 1;
     slot->state = FREE_SLOT;
     self->busy--;

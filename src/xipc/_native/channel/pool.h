@@ -26,8 +26,9 @@ enum { FREE_SLOT, SENT, OWN }; /* OWN: the sender's user keeps an alias of a res
 typedef struct {
     uint64_t seq;
     char state, form;
-    char heard;   /* some receiver has taken its message */
-    char closing; /* its segment is to be given back, so it is used last */
+    char heard;    /* some receiver has taken its message */
+    char declined; /* one that it was for has left of its own accord */
+    char closing;  /* its segment is to be given back, so it is used last */
 } PoolSlot;
 
 typedef struct {
@@ -42,7 +43,6 @@ typedef struct {
     uint64_t published;        /* slots, so a transfer counts once for each part */
     uint64_t sent, sent_bytes; /* messages and whole transfers */
     uint64_t unheard_from;     /* no receiver has taken this message, or any later one */
-    uint64_t declined;         /* a receiver left of its own accord after this one was sent */
     uint64_t lost;             /* messages that nobody took, and whose slots have been reused */
     uint64_t transfer_from;    /* the first number of the transfer under way, or 0 */
     /* For sender.c and reservation.c. */

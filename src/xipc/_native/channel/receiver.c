@@ -52,7 +52,7 @@ static int check_not_held_up(Receiving *self, uint64_t task) {
 static PyObject *look_and_map(Call *call, Next *next, int a_start) {
     Receiving *self = call->self;
     Ring *ring = &self->ring;
-    for (int asked = 0;; asked = 1) {
+    for (uint64_t asked = 0;; asked = next->seq) {
         PyObject *answer = look(self, next, a_start);
         if (is_blocked(answer) && next->slot < 0 && check_not_held_up(self, call->task) < 0)
             Py_CLEAR(answer);
@@ -62,7 +62,7 @@ static PyObject *look_and_map(Call *call, Next *next, int a_start) {
             place->segment == atomic_load(&ring->control->slots[next->slot].segment))
             return answer;
         Py_DECREF(answer);
-        if (asked) return raising(MALFORMED("a channel's message is in no segment"));
+        if (asked == next->seq) return raising(MALFORMED("a channel's message is in no segment"));
         PyObject *blockers = ring_await_change(ring);
         PyObject *mapped = blockers ? ASK(self, "map_segments", "i", !call->task) : NULL;
         Py_XDECREF(mapped);
@@ -106,11 +106,13 @@ static PyObject *arrays_of(Call *call, Message *message, PyObject *layouts, PyOb
     const int in_place = lends_in_place(self, message->slot, nbytes);
     self->last_slot = in_place > 0 ? message->slot : -1;
     if (in_place < 0) return NULL;
-    PyObject *ready =
-        in_place ? ring_take_ahead(&self->ring, message->slot, route, layouts, &message->holding)
-                 : NULL;
-    if (ready || !(message->holding = ring_holding(&self->ring, message->slot, route->stream)))
-        return ready;
+    PyObject *ready = NULL;
+    if (in_place)
+        ready = ring_take_ahead(&self->ring, message->slot, route, layouts, &message->holding);
+    if (!ready) message->holding = ring_holding(&self->ring, message->slot, route->stream);
+    if (!message->holding) return NULL;
+    if (nbytes < message->holding->nbytes) message->holding->nbytes = nbytes;
+    if (ready) return ready;
     if (in_place) return holding_arrays(message->holding, route, layouts, offsets, &call->deadline);
     const uint64_t ptr = message->holding->memory->ptr + message->holding->offset;
     PyObject *copy = PyObject_CallFunction(linked.private_copy, "KKO", ptr, nbytes, route->stream);
@@ -284,7 +286,7 @@ static PyObject *py_begin_transfer(PyObject *self, PyObject *args) {
     return until(start, awaited, &call, &call.deadline);
 }
 
-/* (seq, address, body, meta). Python decodes the last two. */
+/* (seq, holding, body, meta). Python decodes the last two. */
 static PyObject *deliver_part(Call *call, const Next *next) {
     Receiving *self = call->self;
     if (take(self, next, 0) < 0) return NULL;
@@ -297,8 +299,8 @@ static PyObject *deliver_part(Call *call, const Next *next) {
     Head head;
     memcpy(&head, header, sizeof head);
     if (check_head(&head, HEADER_ROOM) < 0) return NULL;
-    return Py_BuildValue("KKy#y#", next->seq, self->part->memory->ptr + self->part->offset, body,
-                         (Py_ssize_t)head.body, body + head.body, (Py_ssize_t)head.meta);
+    return Py_BuildValue("KOy#y#", next->seq, self->part, body, (Py_ssize_t)head.body,
+                         body + head.body, (Py_ssize_t)head.meta);
 }
 
 static PyObject *next_part(void *argument) {
@@ -323,17 +325,13 @@ static PyObject *py_take_part(PyObject *self, PyObject *args) {
     return until(next_part, awaited, &call, &call.deadline);
 }
 
-static int check_part(Receiving *self) { return self->part ? 0 : RAISE(self, "closed_error", ""); }
-
-static PyObject *py_part_holding(PyObject *object, PyObject *unused) {
-    Receiving *self = (Receiving *)object;
-    return check_part(self) < 0 ? NULL : Py_NewRef(OBJECT(self->part));
-}
-
+/* Whether the part, which takes that many bytes of its slot, is lent where it lies. */
 static PyObject *py_lends_part(PyObject *object, PyObject *argument) {
     Receiving *self = (Receiving *)object;
     uint64_t nbytes;
-    if (!as_u64(argument, &nbytes) || check_part(self) < 0) return NULL;
+    if (!as_u64(argument, &nbytes)) return NULL;
+    if (!self->part) return raising(RAISE(self, "closed_error", ""));
+    if (nbytes < self->part->nbytes) self->part->nbytes = nbytes;
     const int in_place = lends_in_place(self, self->part_slot, nbytes);
     return in_place < 0 ? NULL : PyBool_FromLong(in_place);
 }
@@ -406,13 +404,14 @@ static PyObject *py_say_goodbye(PyObject *object, PyObject *unused) {
     Cell *done = self->done->cell;
     if (self->ring.closed) Py_RETURN_NONE;
     self->ring.closed = 1;
+    const int result = end_part(self, 0);
     for (int slot; (slot = oldest_slot(self, CLAIMED)) >= 0;) return_slot(self, slot);
     atomic_store(&self->row->left_at, cell_promised(self->ring.filled->cell));
     cell_promise(done, LEFT);
     note_change_of_row(done);
     cell_interrupt(self->ring.filled->cell);
     ring_note_change(&self->ring);
-    Py_RETURN_NONE;
+    return result < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static int receiving_init(Receiving *self, PyObject *args, PyObject *kwargs) {
@@ -447,7 +446,6 @@ static PyMethodDef receiving_methods[] = {
     {"put_back", py_put_back, METH_O, NULL},
     {"begin_transfer", py_begin_transfer, METH_VARARGS, NULL},
     {"take_part", py_take_part, METH_VARARGS, NULL},
-    {"part_holding", py_part_holding, METH_NOARGS, NULL},
     {"lends_part", py_lends_part, METH_O, NULL},
     {"tidy", py_tidy, METH_NOARGS, NULL},
     {"drop_part", py_drop_part, METH_NOARGS, NULL},

@@ -48,20 +48,15 @@ static PyObject *arrays_for(Reservation *self, const Deadline *deadline, Holding
     Sending *sending = self->sending;
     PyObject *layouts = PyTuple_GetItem(self->plan, 0), *offsets = PyTuple_GetItem(self->plan, 1);
     Stream *stream = self->route->stream;
-    if (sending->own < MOST_OWN) {
-        PyObject *ready =
-            ring_take_ahead(&sending->ring, self->slot, self->route, layouts, holding);
-        if (ready) {
-            (*holding)->reserved = 1;
-            return ready;
-        }
-        *holding = ring_holding(&sending->ring, self->slot, stream);
-    } else {
+    PyObject *ready = NULL;
+    if (sending->own >= MOST_OWN)
         *holding = (Holding *)ASK(sending, "private_holding", "KO", nbytes_of(self), stream);
-    }
+    else if (!(ready = ring_take_ahead(&sending->ring, self->slot, self->route, layouts, holding)))
+        *holding = ring_holding(&sending->ring, self->slot, stream);
     if (!*holding || !expect_type(OBJECT(*holding), holding_type)) return NULL;
     (*holding)->reserved = 1;
-    return holding_arrays(*holding, self->route, layouts, offsets, deadline);
+    (*holding)->nbytes = nbytes_of(self);
+    return ready ? ready : holding_arrays(*holding, self->route, layouts, offsets, deadline);
 }
 
 static PyObject *reservation_enter(PyObject *object, PyObject *unused) {

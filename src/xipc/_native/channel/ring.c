@@ -42,13 +42,13 @@ int ring_check_slot(const Ring *ring, int slot) {
 }
 
 void ring_note_change(Ring *ring) {
-    atomic_fetch_add(&ring->changes, 1);
-    cell_promise(ring->filled->cell, 0); /* it only wakes the sleepers */
+    Cell cell = {.shared = &ring->changes};
+    cell_raise(&cell, &ring->changes.value, atomic_load(&ring->changes.value) + 1);
 }
 
 PyObject *ring_await_change(Ring *ring) {
-    return add_blocker(Py_None, OBJECT(ring), ring->filled->cell->shared, &ring->changes,
-                       atomic_load(&ring->changes) + 1, HOST_WORD);
+    return add_blocker(Py_None, OBJECT(ring), &ring->changes, &ring->changes.value,
+                       atomic_load(&ring->changes.value) + 1, HOST_WORD);
 }
 
 int ring_add_segment(Ring *ring, PyObject *fields, int *first, int *count) {
@@ -115,6 +115,7 @@ void ring_make_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts
     if (!tensors || tensors == Py_None || ring->ahead.tensors ||
         holding->memory != ring->places[slot].memory)
         return RELEASE(tensors, holding);
+    holding_hide(holding, 1);
     ring->ahead.tensors = tensors;
     ring->ahead.layouts = Py_NewRef(layouts);
     ring->ahead.holding = holding;
@@ -129,7 +130,7 @@ PyObject *ring_take_ahead(Ring *ring, int slot, const Route *route, PyObject *la
         route->exchange == Py_None || ring->ahead.holding->stream != route->stream)
         return NULL;
     const int inference = ring->ahead.inference;
-    *holding = ring->ahead.holding;
+    holding_hide(*holding = ring->ahead.holding, 0);
     ring->ahead.tensors = NULL;
     ring->ahead.holding = NULL;
     drop_ahead(ring);

@@ -27,7 +27,8 @@ typedef struct {
     int slots, max_held; /* `max_held` is 0 under `block` */
     unsigned born;
     char closed;
-    _Atomic uint64_t changes; /* rises when another thread may have let a step go on */
+    SharedCell
+        changes; /* this process's own; it rises when another thread may have let a step go on */
     /* The turn. Threads get it in the order in which they asked. */
     char turn_wanted; /* a task waits for it */
     uint64_t turn;    /* the thread that has it, or 0 */

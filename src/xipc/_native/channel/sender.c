@@ -30,7 +30,7 @@ static PyObject *py_settle(PyObject *object, PyObject *number) {
 /* None if a message can be sent at once; else the blockers. */
 static PyObject *blockers_of(Sending *self, int on_the_cpu) {
     Ring *ring = &self->ring;
-    if (check_open(self) < 0) return NULL;
+    if (check_open(self) < 0 || check_heard(self) < 0) return NULL;
     if (ring->turn == this_thread()) return raising(RAISE(self, "reentered", ""));
     if (ring->turn) return turn_blockers(ring);
     Cell *filled = ring->filled->cell;
@@ -188,7 +188,7 @@ static PyObject *py_survey(PyObject *object, PyObject *unused) {
     for (int index = 0; self->unheard && index < self->ring.extent; index++) {
         const PoolSlot *slot = &self->slot[index];
         owed += slot->state == SENT && slot->form != PART && slot->seq >= self->unheard_from &&
-                slot->seq > self->declined;
+                !slot->declined;
     }
     return PyLong_FromLong(owed);
 }
@@ -246,7 +246,7 @@ static PyObject *py_close_segment(PyObject *object, PyObject *args) {
         self->slot[end].closing = (char)closing;
         in_use |= self->slot[end].state != FREE_SLOT || (ring->turn && end == self->latest_slot);
     }
-    if (!closing || in_use) Py_RETURN_FALSE;
+    if (!closing || in_use || end == first) Py_RETURN_FALSE;
     for (int index = first; index < end; index++)
         atomic_store(&ring->control->slots[index].segment, 0);
     atomic_fetch_add(&ring->control->generation, 1);

@@ -47,7 +47,7 @@ int switch_to(Sending *self, Stream *stream, const Deadline *deadline) {
     return 0;
 }
 
-static int check_heard(Sending *self) {
+int check_heard(Sending *self) {
     ReceiverRow *member;
     if (!self->requires_receiver) return 0;
     EACH_MEMBER(member, self->members)
@@ -90,7 +90,8 @@ PyObject *publish(Sending *self, int index, Stream *stream, int form, PyObject *
     EACH_MEMBER(member, self->members)
         readers += PyTuple_Size(self->members) > 1 && is_present(member);
     post_slot(ring->control, index, seq, (uint32_t)form, readers);
-    self->slot[index] = (PoolSlot){seq, SENT, (char)form, 0, self->slot[index].closing};
+    self->slot[index] = (PoolSlot){
+        .seq = seq, .state = SENT, .form = (char)form, .closing = self->slot[index].closing};
     self->busy++;
     self->published = seq;
     self->unpublished = 0;

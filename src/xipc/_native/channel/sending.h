@@ -7,6 +7,7 @@
 #include "channel/pool.h"
 
 int check_open(void *sending);
+int check_heard(Sending *self); /* raises if it requires a receiver, and has none */
 int begin(Sending *self, const Deadline *deadline); /* takes the turn */
 int alert(Sending *self); /* wakes a receiver that sleeps, while its message is being made */
 void ring_bells(Sending *self);

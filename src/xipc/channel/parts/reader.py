@@ -65,6 +65,9 @@ class TransferReader:
         """The parts so far, as long as they have only announced arrays."""
         self._notice, self._blocks = b"", list[Block]()
         self._ended = self.committed = False
+        self.holding: ext.Holding | None = None
+        """Of the part that is in hand."""
+        self._token: object = None
 
     def parts(self) -> Generator[tuple[int, Arrival], None, None]:
         """Yield each part's address and contents. Asking for the next releases its slot."""
@@ -72,19 +75,25 @@ class TransferReader:
         while self._backlog:
             yield 0, self._arrive(self._backlog.pop(0))
         while not self._ended:
+            self._let_go_of_part()
             try:
                 taken = end.take_part(self.route, self.deadline, ext.Form.PART)
             except EndOfStreamError:
                 taken = None
             if taken is None:
                 raise _aborted()
-            seq, address, body, self._notice = taken
+            seq, self.holding, body, self._notice = taken
+            # With this, the slot stays although another thread closes the receiver.
+            self._token = None if self._notice else self.holding.token()
+            address = self.holding.memory.ptr + self.holding.offset
+            del taken
             if self._notice and end.control.load(ext.ABORTED) >= seq:
                 raise _aborted()  # the sender has stopped waiting, and may be changing its arrays
             if self._notice and not body:
                 end.answer_loan(self._notice, self.deadline.at_least(GRACE))
             else:  # if this is given up here, the slot stays held until the next receive
                 yield address, self._arrive(body)
+        self._let_go_of_part()
         end.tidy()
         self.committed = True
 
@@ -104,8 +113,17 @@ class TransferReader:
         self.release_parts()
 
     def release_parts(self) -> None:
+        self._let_go_of_part()
         self.end.tidy()
         self.let_go_of_loan()
+
+    def drop_part(self) -> None:
+        """As `release_parts`, for a thread that may call no driver."""
+        self._let_go_of_part()
+        self.end.drop_part()
+
+    def _let_go_of_part(self) -> None:
+        self.holding = self._token = None
 
     def let_go_of_loan(self) -> None:
         blocks, self._blocks = self._blocks, []

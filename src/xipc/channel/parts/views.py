@@ -95,7 +95,7 @@ def _end_if_unused(ref: "weakref.ref[Transfer]", steps: int) -> None:
         transfer._hurried_at = -1
         end_soon_if_left(transfer)
     else:
-        transfer._reader.end.drop_part()
+        transfer._reader.drop_part()
         transfer._turn.end()
 
 
@@ -116,12 +116,15 @@ class Views:
                 reader.map_loan()
                 yield from self._lent(reader.lent(arrival.part.lent), again)
                 reader.let_go_of_loan()
-            in_place = bool(arrival.pieces) and end.lends_part(sum(p[2] for p in arrival.pieces))
+            in_place = bool(arrival.pieces) and end.lends_part(
+                max(p[2] + p[3] for p in arrival.pieces)
+            )
             for index, position, nbytes, within in arrival.pieces:
                 yield from self._without_bytes(index)
                 size, stream = reader.layouts[index].nbytes, reader.stream
-                if in_place and nbytes == size and index not in again:
-                    yield self._give(index, end.part_holding(), within)
+                end.check_connected()  # a part that has ended must get no new array
+                if in_place and reader.holding and nbytes == size and index not in again:
+                    yield self._give(index, reader.holding, within)
                     continue
                 to = self._address_of_copy(index) + position
                 end.context.driver.copy(to, address + within, nbytes, stream.handle)
@@ -143,10 +146,10 @@ class Views:
         """Each is copied, since the sender's own arrays are lent only for this part."""
         reader, stream = self._reader, self._reader.stream
         for index, (block, offset, layout) in enumerate(sources):
-            reader.end.check_connected()
             copy = View(stream, self._address_of_copy(index), reader.layouts[index], None)
             run = Run(copy, block.memory.ptr + offset, layout, 0, layout.nbytes)
             self._packer.prepare([run], inward=False).enqueue(stream, 0, reader.deadline)
+            reader.end.check_connected()  # or the sender may have stopped waiting for that copy
             yield self._from_copy(index, index, index in again)
 
     def _address_of_copy(self, index: int) -> int:

@@ -10,6 +10,7 @@ import pytest
 from xipc import Device
 from xipc.contract.peer import WAIT, Peer
 from xipc.contract.probes import contents, filled, pattern
+from xipc.memory.window import storage_of
 
 SIZE = 256
 
@@ -62,7 +63,7 @@ def test_it_outlasts_its_release_and_the_process_that_passed_it_on(
     sent = peer.run(first_of_several, peer.dev, what, peer.dev.export if by_export else pickled)
     arrived = dev.import_(sent) if by_export else pickle.loads(sent)
     assert contents(dev, arrived) == pattern(SIZE, 0)
-    if dev.kinds[arrived.kind].outlives_exporter:
+    if storage_of(arrived).context.driver.kinds[arrived.kind].outlives_exporter:
         peer.kill()
         assert contents(dev, arrived) == pattern(SIZE, 0)
     else:

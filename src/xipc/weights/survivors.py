@@ -23,6 +23,7 @@ from xipc.memory import private
 from xipc.memory.array import Array, array_in
 from xipc.memory.frameworks import Framework, aliases
 from xipc.memory.held import Held
+from xipc.memory.storage import Storage
 from xipc.memory.views import Reader
 from xipc.memory.window import layout_in, offset_of, storage_of
 from xipc.runtime import fork
@@ -53,6 +54,8 @@ def move(arrays: list[AnyArray], lent: Mapped, maker: Framework | None) -> None:
     if not _only_variables({id(arrays[n]): counts[n] for n in kept}):
         return
     with contextlib.suppress(*_OBSTACLES):
+        if _is_an_unfinished_copy(lent.storage):
+            return  # it keeps nothing of the publisher's, and is not worth a wait
         if not all(_is_as_made(arrays[n], lent, n) for n in kept):
             return
         copies = _copies(lent, kept, on_the_cpu=exchange is _exchange_ndarray)
@@ -101,6 +104,10 @@ def _variables() -> list[Any]:
     return values
 
 
+def _is_an_unfinished_copy(storage: Storage) -> bool:
+    return storage.lease is None and not all(each.idle() for each in storage.streams().values())
+
+
 def _is_as_made(array: AnyArray, lent: Mapped, number: int) -> bool:
     if getattr(array, "requires_grad", False):
         return False
@@ -118,10 +125,7 @@ def _copies(lent: Mapped, kept: Sequence[int], on_the_cpu: bool) -> list[Array]:
     if on_the_cpu:
         return [Array(source, lent.offsets[n], lent.layouts[n]) for n in kept]
     users, stream, copies = source.streams().values(), _stream_on(source.context), []
-    if source.lease is None:
-        source.use(stream)  # it is a copy itself, and may be unfinished
-    else:
-        source.track(stream)
+    source.track(stream)
     for n in kept:
         layout = lent.layouts[n]
         holding = private.copy_of(source.ptr + lent.offsets[n], layout.nbytes, stream)

@@ -5,6 +5,7 @@ before it touches the frame until it has the reply. Then the consumer checks wha
 """
 
 import importlib.util
+import itertools
 import multiprocessing
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -14,31 +15,38 @@ from multiprocessing.connection import Connection
 import xipc
 from xipc.cli.bench.sharing import MIB, needs_a_gpu, torch_and_place
 from xipc.cli.bench.timing import Timing, rows, summarise
-from xipc.cli.bench.turns import WARM_UP, Outcome, Side, Step, Turn, take_turns, timed
-from xipc.cli.partner import PATIENCE, PartnerError, partner, receive
+from xipc.cli.bench.turns import WARM_UP, Outcome, Side, Step, Turn, holds, take_turns, timed
+from xipc.cli.partner import PATIENCE, check, orders, partner, receive
 from xipc.device import context_in
-from xipc.runtime.hints import AnyArray
+from xipc.runtime.hints import AnyArray, Foreign
 from xipc.sync.counter import counter_of
 
 
+def _filled_once(tx: xipc.Sender, shape: tuple[int, ...], dtype: Foreign) -> Callable[[], None]:
+    """A step that sends a slot of ones, with no kernel once the slot has been filled."""
+    filled = set[int]()
+
+    def send() -> None:
+        with tx.reserve(shape, dtype, framework="torch") as out:
+            if (address := out.data_ptr()) not in filled:
+                filled.add(address)
+                out.fill_(1)
+
+    return send
+
+
 def _channel(side: Side, fill: Callable[[AnyArray], AnyArray] | None, kernel: bool) -> Step:
-    dev, shape, dtype, total = side.dev, side.shape, side.dtype, side.total
-    reply = side.shared(dev.signal)
-    if side.producer:
-        tx = dev.sender("frames", 4 * shape[0], slots=2)
-        for _ in range(tx.slots):  # to nobody yet, so that every slot holds ones
-            with tx.reserve(shape, dtype, framework="torch") as out:
-                out.fill_(fill is None)
-    side.from_producer(lambda: None)
-    seq = 2
+    shape, dtype, total = side.shape, side.dtype, side.total
+    reply, numbers = side.shared(side.dev.signal), itertools.count(1)
+
+    def send_filled() -> None:
+        assert fill is not None
+        with tx.reserve(shape, dtype, framework="torch") as out:
+            fill(out)
 
     def produce() -> None:
-        nonlocal seq
-        with tx.reserve(shape, dtype, framework="torch") as out:
-            if fill is not None:
-                fill(out)
-        seq += 1
-        reply.wait(seq, PATIENCE)
+        send()
+        reply.wait(next(numbers), PATIENCE)
 
     def consume() -> AnyArray:
         with rx.recv("torch", PATIENCE) as message:
@@ -48,11 +56,12 @@ def _channel(side: Side, fill: Callable[[AnyArray], AnyArray] | None, kernel: bo
             reply.set_on(None, message.seq)
         return frame
 
-    if side.producer:
-        tx.wait_for_receivers(1, PATIENCE)
-        return produce
-    rx = dev.receiver("frames")
-    return consume
+    if not side.producer:
+        rx = side.receiver("frames")
+        return consume
+    tx = side.sender("frames", slots=2)
+    send = _filled_once(tx, shape, dtype) if fill is None else send_filled
+    return produce
 
 
 def _torch_multiprocessing(side: Side, kernels: bool) -> Step:
@@ -241,43 +250,48 @@ def kernels(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
 
 def _listener(pipe: Connection, dev: xipc.Device) -> None:
     torch_and_place(dev)
-    reply = dev.import_(receive(pipe))
-    pipe.send("ready")
-    receive(pipe)
-    for message in dev.receiver("fan").messages("torch", PATIENCE):
-        frame = message.data
-        reply.set_on(None, message.seq)
-    pipe.send(bool((frame == 1).all()))
+    for reply_handle, copy in orders(pipe):
+        reply = dev.import_(reply_handle)
+        for message in dev.receiver("fan", PATIENCE, copy=copy).messages("torch", PATIENCE):
+            frame = message.data
+            reply.set_on(None, message.seq)
+        pipe.send(holds(frame, 1))
+
+
+def _fan_out(
+    dev: xipc.Device, pipes: list[Connection], copy: bool | None, rounds: int
+) -> list[float]:
+    torch, replies = torch_and_place(dev)[0], [dev.signal() for _ in pipes]
+    numbers = itertools.count(1)
+    with dev.sender("fan", 24 * MIB, slots=2) as tx:
+        for pipe, reply in zip(pipes, replies, strict=True):
+            pipe.send((dev.export(reply, once=True), copy))
+        tx.wait_for_receivers(len(pipes), PATIENCE)
+        send = _filled_once(tx, (6 * MIB,), torch.int32)
+
+        def step() -> None:
+            send()
+            number = next(numbers)
+            for reply in replies:
+                reply.wait(number, PATIENCE)
+
+        times = timed(step, rounds)
+    for pipe in pipes:
+        check(receive(pipe), "xipc")
+    return times
 
 
 def fan_out(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
-    torch, shape, seq = torch_and_place(dev)[0], (6 * MIB,), 2
-    counts = (1, 2) if quick else (1, 4, 8)
+    """By default each of several receivers gets a copy of its own."""
+    counts, rounds = ((1, 2), 10) if quick else ((1, 4, 8), 2000)
+    torch_and_place(dev)
     with ExitStack() as stack:
         pipes = [stack.enter_context(partner(dev, _listener)) for _ in range(counts[-1])]
-        replies = [dev.signal() for _ in pipes]
-        for pipe, reply in zip(pipes, replies, strict=True):
-            pipe.send(dev.export(reply, once=True))
+        for count in counts:
+            work = f"A 24 MiB slot to {count} receiver(s), and replies"
+            yield summarise(work, "xipc", _fan_out(dev, pipes[:count], None, rounds))
+            if count > 1:
+                times = _fan_out(dev, pipes[:count], False, rounds)
+                yield summarise(work, "xipc, with copy=False", times)
         for pipe in pipes:
-            receive(pipe)
-        with dev.sender("fan", 24 * MIB, slots=2) as tx:
-            for _ in range(tx.slots):
-                with tx.reserve(shape, torch.int32, framework="torch") as out:
-                    out.fill_(1)
-
-            def step() -> None:
-                nonlocal seq
-                with tx.reserve(shape, torch.int32, framework="torch"):
-                    seq += 1
-                for reply in awaited:
-                    reply.wait(seq, PATIENCE)
-
-            for count in counts:
-                for pipe in pipes[len(tx.receivers) : count]:
-                    pipe.send("join")
-                tx.wait_for_receivers(count, PATIENCE)
-                awaited = replies[:count]
-                times = timed(step, 10 if quick else 2000)
-                yield summarise(f"A 24 MiB slot to {count} receiver(s), and replies", "xipc", times)
-        if not all(receive(pipe) for pipe in pipes):
-            raise PartnerError("a receiver was given wrong values")
+            pipe.send(None)

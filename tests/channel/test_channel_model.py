@@ -95,18 +95,26 @@ class Channel(RuleBasedStateMachine):
         self.sent, self.members, self.aliases = [], [], []
         self.unheard_from = 1
 
-    @initialize(slots=st.integers(1, 3), latest=st.booleans(), keeps=st.booleans())
-    def open(self, slots, latest, keeps):
+    @initialize(
+        slots=st.integers(1, 3), latest=st.booleans(), keeps=st.booleans(), early=st.integers(0, 2)
+    )
+    def open(self, slots, latest, keeps, early):
         self.latest, self.keeps, self.slots = latest, keeps and not latest, slots
         sizes = {"policy": "latest", "max_held": slots} if latest else {"slots": slots}
         required = None if keeps else False
         self.tx = self.dev.sender(self.name, SIZE, require_receiver=required, **sizes)
+        for _ in range(early):
+            self.send("send")
 
     def teardown(self):
         if self.tx is None:
             return
         for member in self.members:
             self.run_on(member)
+        if len(self.sent) % 2:  # it ends with a message for nobody
+            while self.present():
+                self.leave(0, disconnected=False)
+            self.send("send")
         self.drop_all_but_the_last_array()
         owed = [sent for sent in self.unheard() if not sent.declined]
         with mock.patch.object(delivery, "GRACE", 0.01 if owed else 5):
@@ -185,9 +193,11 @@ class Channel(RuleBasedStateMachine):
         rx, start = self.dev.receiver(self.name, copy=copy), max(1, first - self.latest)
         self.members.append(Member(rx, copy, self.dev.stream(), self.dev.signal(), first, start))
 
-    @precondition(lambda self: len(self.present()) == 1)
+    @precondition(lambda self: len(self.present()) <= 1)
     @rule()
     def join_just_after_a_receive(self):
+        if not self.present():
+            self.join(None)
         self.send("send")
         self.receive(0, "release")
         self.join(None)
@@ -288,6 +298,14 @@ class Channel(RuleBasedStateMachine):
         elif member and member.present:
             member.gate.wait_on(member.stream, member.gate.value + 1)
             member.stalled = True
+
+    @rule(pick=PICK)
+    def release_behind_a_stalled_stream(self, pick):
+        self.send("send")
+        self.receive(pick, "")
+        self.stall_or_run_on(pick)
+        self.end_a_message(pick, dropped=False)
+        self.drop_an_array(pick)
 
     def run_on(self, member):
         member.gate.set(member.gate.value + 1)

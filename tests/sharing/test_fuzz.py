@@ -388,11 +388,11 @@ scribbles = st.lists(st.tuples(st.integers(0, 15), numbers), max_size=4)
     [("recv_into", None), *itertools.product(["recv", "latest", "recv_all"], [None, "torch"])],
 )
 def test_a_receiver_survives_any_header(reader, how, framework):
-    form, body = (3, PART) if how.startswith("recv_") else (1, MESSAGE)
+    body = PART if how.startswith("recv_") else MESSAGE
     metas = st.just(b"") | damaged([3, ["step"], [[5, "0x7"]]])
 
     def header(body, meta=b""):
-        return struct.pack("<III", form, len(body), len(meta)) + body + meta
+        return struct.pack("<II", len(body), len(meta)) + body + meta
 
     def receive(damage):
         return reader.run(outcome, receive_from_a_damaged_ring, reader.dev, how, framework, *damage)

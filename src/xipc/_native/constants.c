@@ -76,7 +76,7 @@ static PyObject *shared_layouts(void) {
         AT(SharedCell, value), AT(SharedCell, verdict), AT(SharedCell, promised),
         AT(SharedCell, tickets), AT(SharedCell, wakes), AT(SharedCell, sleepers),
         AT(SharedCell, reserved), AT(SharedCell, writers),
-        ALIGNMENT, sizeof(Head), AT(Head, form), AT(Head, body), AT(Head, meta),
+        ALIGNMENT, sizeof(Head), AT(Head, body), AT(Head, meta),
         /* ring.h */
         HEADER_BYTES, HEADER_ROOM, MAX_SLOTS, POOL_SLOTS, HANDLE_ROOM, HELD, LEFT, MESSAGE, BEGIN,
         PART, UNLENT, TO_ONE, TO_MANY, UNREAD, HAS, KEEPS, DRAINS, RETURNED, USE(5, 3), ROW_READY,

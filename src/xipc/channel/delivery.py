@@ -6,10 +6,7 @@ from xipc._native import ext
 from xipc.backend.errors import PeerLostError, WaitTimeoutError, XipcError
 from xipc.channel.sender_ring import TO_DROP, Recipient, SenderRing
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.reaper import GRACE
-
-PATIENCE = 60.0
-"""Seconds for which the sender's stream may make no progress."""
+from xipc.runtime.reaper import GRACE, PATIENCE
 
 
 def see_delivered(ring: SenderRing) -> None:

@@ -25,7 +25,7 @@ def be_impatient(patience: float | None) -> None:
     timeline._EXIT_PATIENCE = 0
     vars(delivery)["GRACE"] = 2 * MOMENT
     if patience is not None:
-        delivery.PATIENCE = patience
+        vars(delivery).update(PATIENCE=patience)
 
 
 def publish_behind(dev: Device, pub: xipc.Publisher, gate: xipc.Signal) -> None:

@@ -83,17 +83,17 @@ def _held_arrays(
     return arrays if maker is None else list(map(maker.convert, arrays))
 
 
-def take_back(array: AnyArray, maker: Framework | None) -> None:
+def take_back(array: AnyArray, maker: Framework | None) -> bool | None:
     """End a reservation's array. If its holding still has tokens, the user has kept an alias.
 
     Aliases are found by counting references, so the caller must hold exactly one: pass a field.
     """
     if maker is None:
         array.close()
-    else:
-        passed = [array]
-        del array  # this frame's reference would look like an alias
-        maker.take_back(passed.pop())
+        return False
+    passed = [array]
+    del array  # this frame's reference would look like an alias
+    return maker.take_back(passed.pop())
 
 
 ext.link(held_arrays=_held_arrays, follow=follow)

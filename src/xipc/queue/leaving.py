@@ -11,10 +11,8 @@ from xipc.queue.board import Board
 from xipc.queue.pages import OWNER
 from xipc.runtime import exiting
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.reaper import GRACE, IDLE, Job
+from xipc.runtime.reaper import GRACE, IDLE, PATIENCE, Job
 
-PATIENCE = 60.0
-"""Seconds without progress, after which a process that is leaving gives up with an error."""
 _CLOSED = b"the worker closed the queue without a reply"
 _EXITED = b"the worker exited"
 

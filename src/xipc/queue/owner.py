@@ -18,14 +18,13 @@ from xipc.memory.layout import aligned
 from xipc.queue import losses, pages
 from xipc.queue.board import Board
 from xipc.queue.doors import Door, new_arena
-from xipc.queue.leaving import PATIENCE
 from xipc.queue.pages import MemberRow
 from xipc.queue.welcome import QueueWelcome
 from xipc.runtime import exiting, fork
 from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.reaper import GRACE, IDLE, Job
+from xipc.runtime.reaper import GRACE, IDLE, PATIENCE, Job
 from xipc.runtime.retirer import log
 from xipc.service import members
 from xipc.service.service import Service, Site

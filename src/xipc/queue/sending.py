@@ -199,9 +199,10 @@ class Reservation(Generic[Data]):
         entry, holding, self._entry, self._holding = self._entry, self._holding, None, None
         if entry is None or holding is None:
             return None
-        holding.reserved = False
+        holding.reserved, maker, emptied = False, self._route.maker, None
         try:
-            held.take_back(self._out, self._route.maker)
+            if held.take_back(self._out, maker):
+                emptied = self._out
             self._out = None
             if not sends:
                 return None
@@ -217,3 +218,5 @@ class Reservation(Generic[Data]):
             return None
         finally:
             entry.cancel()
+            if maker and emptied is not None:
+                maker.mark_sent(emptied, self._layouts[0])

@@ -28,6 +28,8 @@ IDLE = 1.0
 """Seconds for which an unused mapping or connection is kept."""
 GRACE = 5.0
 """Seconds to wait for something that a peer which has vanished may yet do."""
+PATIENCE = 60.0
+"""Seconds without progress, after which a process that is leaving gives up with an error."""
 
 _POLL_SHORTEST, _POLL_LONGEST = 50e-6, 20e-3
 

@@ -4,15 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from xipc._native import ext
-from xipc.runtime.reaper import GRACE
+from xipc.runtime.reaper import GRACE, PATIENCE
 from xipc.runtime.waking import Blocker
 from xipc.service.members import TicketHolder
 from xipc.service.waiting import until
 from xipc.weights import pages
 from xipc.weights.snapshot import SnapshotMemory
-
-PATIENCE = 60.0
-"""Seconds that a clean end waits for the stream to finish one more version."""
 
 
 class Delivery:

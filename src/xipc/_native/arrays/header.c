@@ -4,11 +4,11 @@
 #include "arrays/tree.h"
 #include "core/ring.h"
 
-int write_header(char *header, size_t room, uint32_t form, PyObject *body, PyObject *meta) {
+int write_header(char *header, size_t room, PyObject *body, PyObject *meta) {
     const Py_ssize_t sizes[] = {PyBytes_Size(body), PyBytes_Size(meta)};
     if (sizes[0] < 0 || sizes[1] < 0) return -1;
     if ((size_t)(sizes[0] + sizes[1]) > room) return fail(PyExc_ValueError, "too large a header");
-    const Head head = {form, (uint32_t)sizes[0], (uint32_t)sizes[1]};
+    const Head head = {(uint32_t)sizes[0], (uint32_t)sizes[1]};
     memcpy(header, &head, sizeof head);
     memcpy(header + sizeof head, PyBytes_AsString(body), head.body);
     memcpy(header + sizeof head + head.body, PyBytes_AsString(meta), head.meta);

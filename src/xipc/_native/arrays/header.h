@@ -5,7 +5,7 @@
 #include "core/header.h"
 
 /* `room` is that for the body and the meta together. */
-int write_header(char *header, size_t room, uint32_t form, PyObject *body, PyObject *meta);
+int write_header(char *header, size_t room, PyObject *body, PyObject *meta);
 int check_head(const Head *head, size_t room);
 PyObject *encode_meta(PyObject *meta, Py_ssize_t body_bytes, size_t room);
 PyObject *decode_meta(const char *bytes, Py_ssize_t size);

@@ -134,12 +134,38 @@ static int send_filled(Reservation *self, Holding *holding) {
     return 0;
 }
 
-/* A framework finds aliases by counting references, so the call must add no tuple's. */
+/* 1 if `mark_sent` is to follow. A framework finds aliases by counting references, so the call
+ * must add no tuple's. */
 static int take_back(PyObject *array, PyObject *maker) {
     static PyObject *name;
     if (maker == Py_None) return CALL(array, "close", "");
     if (!name && !(name = PyUnicode_InternFromString("take_back"))) return -1;
-    return discard(PyObject_CallMethodObjArgs(maker, name, array, NULL));
+    PyObject *answer = PyObject_CallMethodObjArgs(maker, name, array, NULL);
+    const int emptied = answer == Py_True;
+    return discard(answer) < 0 ? -1 : emptied;
+}
+
+/* An exception that was already raised stays the one that is raised. */
+static int mark_sent(const Reservation *self, PyObject *array) {
+    static PyObject *name;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyObject *layout = PyTuple_GetItem(PyTuple_GetItem(self->plan, 0), 0);
+    if (!name) name = PyUnicode_InternFromString("mark_sent");
+    const int result =
+        name ? discard(PyObject_CallMethodObjArgs(self->route->maker, name, array, layout, NULL))
+             : -1;
+    if (type) PyErr_Restore(type, error, traceback);
+    return result;
+}
+
+/* Does for the next reservation what it can, while the receivers work on this one. */
+static void prepare_next(const Reservation *self) {
+    Sending *sending = self->sending;
+    Ring *ring = &sending->ring;
+    ring_make_ahead(ring, ring_next_slot(ring, sending->latest_slot), self->route,
+                    PyTuple_GetItem(self->plan, 0), PyTuple_GetItem(self->plan, 1));
+    if (sending->busy == ring->slots && sending->total == ring->slots) survey(sending);
 }
 
 static PyObject *reservation_exit(Reservation *self, PyObject *const *args, Py_ssize_t count) {
@@ -150,18 +176,17 @@ static PyObject *reservation_exit(Reservation *self, PyObject *const *args, Py_s
     const int sends = args[0] == Py_None;
     self->holding = NULL;
     holding->reserved = 0;
-    int result = take_back(self->array, self->route->maker);
+    const int emptied = take_back(self->array, self->route->maker);
+    PyObject *sent = emptied > 0 ? Py_NewRef(self->array) : NULL;
     Py_CLEAR(self->array);
-    if (!result && sends) result = holding_rejoin(holding);
+    int result = emptied < 0 ? -1 : sends ? holding_rejoin(holding) : 0;
     leave_slot(self, holding);
     if (!result && sends) result = send_filled(self, holding);
     end_turn(&sending->ring);
-    Py_DECREF(OBJECT(holding));
+    if (sent) result |= mark_sent(self, sent);
+    RELEASE(sent, holding);
     if (result < 0) return NULL;
-    if (sending->last_plan == self->plan && sends)
-        ring_make_ahead(&sending->ring, ring_next_slot(&sending->ring, sending->latest_slot),
-                        self->route, PyTuple_GetItem(self->plan, 0),
-                        PyTuple_GetItem(self->plan, 1));
+    if (sending->last_plan == self->plan && sends) prepare_next(self);
     REPLACE(sending->last_plan, Py_NewRef(self->plan));
     Py_RETURN_NONE;
 }

@@ -81,7 +81,7 @@ PyObject *publish(Sending *self, int index, Stream *stream, int form, PyObject *
     Ring *ring = &self->ring;
     const uint64_t seq = self->published + 1;
     if (check_open(self) < 0 ||
-        write_header(ring->places[index].header, HEADER_ROOM, (uint32_t)form, body, meta) < 0)
+        write_header(ring->places[index].header, HEADER_ROOM, body, meta) < 0)
         return NULL;
     /* Submitting releases the GIL. If another thread closes meanwhile, `end` takes this number. */
     if (timeline_submit(ring->filled, stream, seq, state) < 0 || check_open(self) < 0) return NULL;

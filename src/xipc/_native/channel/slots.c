@@ -113,17 +113,36 @@ static void become_due(Holding *holding) {
     Py_CLEAR(self->tripwire);
 }
 
-int end_slot(Receiving *self, int index, Holding *holding, int in_a_call) {
-    /* The due ones go first, or the sender would see one more kept, and take a slot for it. */
-    int result = in_a_call ? return_due(self) : 0;
-    if (!holding->tokens && !result && (in_a_call || has_no_streams(holding))) {
-        result = mark(self, index, holding);
-        if (self->slot[index].state != RETIRING) return result;
-        return ring_claim(&self->ring, holding, index, claim_ended) | result;
-    }
+/* The message has ended, and its slot waits for its arrays, or for a call that can mark it. */
+static int outlive(Receiving *self, int index, Holding *holding) {
     enter(self, index, OUTLIVED, KEEPS);
     if (ring_claim(&self->ring, holding, index, claim_ended) < 0) return -1;
     holding->unreached = become_due;
     if (!holding->tokens) become_due(holding);
-    return result;
+    return 0;
+}
+
+/* A loop's variable leaves the last message's slot due just as this one's is kept. The sender must
+ * not see both as kept, or it would take another slot; nor both in use for as long as a driver's
+ * call takes, or it would wait. */
+static void say_that_due_slots_drain(Receiving *self) {
+    for (int index = 0, left = self->count[DUE]; left; index++) {
+        if (self->slot[index].state != DUE) continue;
+        atomic_store(&self->row->uses[index], USE(self->slot[index].seq, DRAINS));
+        left--;
+    }
+}
+
+int end_slot(Receiving *self, int index, Holding *holding, int in_a_call) {
+    if (holding->tokens || !(in_a_call || has_no_streams(holding))) {
+        if (in_a_call) say_that_due_slots_drain(self);
+        return outlive(self, index, holding) < 0 ? -1 : in_a_call ? return_due(self) : 0;
+    }
+    if (in_a_call && return_due(self) < 0) {
+        outlive(self, index, holding);
+        return -1;
+    }
+    const int result = mark(self, index, holding);
+    if (self->slot[index].state != RETIRING) return result;
+    return ring_claim(&self->ring, holding, index, claim_ended) | result;
 }

@@ -10,6 +10,5 @@
 static inline uint64_t place_after(uint64_t used) { return used + -used % ALIGNMENT; }
 
 typedef struct {
-    uint32_t form;
     uint32_t body, meta; /* their sizes */
 } Head;

@@ -49,7 +49,7 @@ static int mark(Entry *self, int state) {
 static void write_failure(Entry *self) {
     ItemHeader *header = item_header(&self->board->queue, self->record + self->board->queue.items);
     const size_t size = self->why ? (size_t)PyBytes_Size(self->why) : 0;
-    header->head = (Head){0, size < ITEM_HEADER_ROOM ? (uint32_t)size : ITEM_HEADER_ROOM, 0};
+    header->head = (Head){size < ITEM_HEADER_ROOM ? (uint32_t)size : ITEM_HEADER_ROOM, 0};
     if (size) memcpy(&header->head + 1, PyBytes_AsString(self->why), header->head.body);
 }
 
@@ -268,7 +268,7 @@ static PyObject *py_publish(Entry *self, PyObject *const *args, Py_ssize_t count
     const int marked = mark(self, args[2] == Py_True ? BUSY : MAYBE_IDLE);
     /* Other threads have run meanwhile. From here to the move, none does. */
     if (marked < 0 || expect_role(self, FILLS, FILLS) < 0 || board_check_owner(board, 0) < 0 ||
-        write_header((char *)&item_header(&board->queue, self->record)->head, ITEM_HEADER_ROOM, 1,
+        write_header((char *)&item_header(&board->queue, self->record)->head, ITEM_HEADER_ROOM,
                      args[0], args[1]) < 0)
         return NULL;
     Move move = {.make = publish_record,

@@ -9,6 +9,7 @@ from xipc._native import ext
 from xipc.memory import dlpack
 from xipc.memory.dlpack import Described
 from xipc.memory.frameworks.aliases import PACKAGE
+from xipc.memory.layout import Layout
 from xipc.memory.window import TypedWindow
 from xipc.runtime.context import Context
 from xipc.runtime.hints import AnyArray, Foreign
@@ -61,12 +62,16 @@ class Framework:
         except (RuntimeError, BufferError, TypeError) as error:
             raise self._refusal(array, str(error)) from error
 
-    def take_back(self, array: AnyArray) -> None:
+    def take_back(self, array: AnyArray) -> bool | None:
         """Make a reservation's array let go of its memory, if the framework has a way to.
 
         Its name stays bound after the `with`. Whatever still reaches the memory then costs a copy.
-        The caller must hold exactly one reference to `array`: see aliases.py.
+        The caller must hold exactly one reference to `array`: see aliases.py. If the answer is
+        true, `mark_sent` must follow.
         """
+
+    def mark_sent(self, array: AnyArray, layout: Layout) -> None:
+        """The part of `take_back` that a receiver need not wait for."""
 
     def check_writable(self) -> None:
         """Refuse a reservation that the framework could not fill."""

@@ -3,23 +3,23 @@
 A meta tensor would not do: PyTorch computes `x @ meta` from uninitialised memory, with no error.
 """
 
-import math
 from types import ModuleType
 from typing import NoReturn
 
 from xipc.backend.errors import ClosedError
-from xipc.runtime.hints import Foreign
+from xipc.memory import dtypes
+from xipc.memory.layout import Layout
 
 
 def sent_tensor_class(torch: ModuleType) -> type:
     class SentTensor(torch.Tensor):  # type: ignore[name-defined, misc]
         """It has no memory, and refuses everything but questions about its former shape."""
 
-        shape_and_dtype: tuple[Foreign, Foreign]
-        shape = property(lambda self: self.shape_and_dtype[0])
-        dtype = property(lambda self: self.shape_and_dtype[1])
+        sent_layout: Layout
+        shape = property(lambda self: torch.Size(self.sent_layout.shape))
+        dtype = property(lambda self: getattr(torch, dtypes.name_of(self.sent_layout.dtype)))
         ndim = property(lambda self: len(self.shape))
-        nbytes = property(lambda self: math.prod(self.shape) * self.dtype.itemsize)
+        nbytes = property(lambda self: self.sent_layout.nbytes)
 
         def __repr__(self) -> str:
             return f"<{self.dtype} tensor of shape {tuple(self.shape)}, already sent>"

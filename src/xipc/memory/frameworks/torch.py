@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from types import ModuleType
 
 from xipc._native import ext
@@ -12,6 +12,7 @@ from xipc.memory.dlpack import Described
 from xipc.memory.frameworks.aliases import OWN_REFERENCES, is_named
 from xipc.memory.frameworks.base import Framework, attributes_of
 from xipc.memory.frameworks.sent_tensor import sent_tensor_class
+from xipc.memory.layout import Layout
 from xipc.memory.storage import CPU
 from xipc.memory.window import TypedWindow, layout_in
 from xipc.runtime.context import Context
@@ -21,6 +22,7 @@ from xipc.sync.stream import stream_of
 
 _TAKE_ADDRESSES = "cupy", "numba.cuda", "warp", "pycuda"
 """Libraries whose arrays may keep a tensor's address, and only its Python object."""
+_IMPORTED = sys.modules.keys()
 
 
 class Torch(Framework):
@@ -33,7 +35,7 @@ class Torch(Framework):
         self.plain = module.Tensor, module.nn.Parameter
         self._streams: dict[tuple[Context, int], StreamRef] = {}
         self._latest_stream: tuple[object, Foreign] = None, None
-        self._sent: tuple[AnyArray, type] | None = None
+        self._sent_class, self._last_sent = sent_tensor_class(module), None
         self._record_stream = module.Tensor.record_stream  # before side_streams.py wraps it
         with suppress(TypeError):  # an older PyTorch has no exchange API
             self.exchange = ext.Exchange(
@@ -133,17 +135,25 @@ class Torch(Framework):
         if not _has_dtype(layout_in(array).dtype):
             raise self._refusal(array, "it has no such dtype")
 
-    def take_back(self, array: AnyArray) -> None:
+    def take_back(self, array: AnyArray) -> bool:
         """PyTorch's own aliases hold the storage or the C++ tensor, so they cannot be missed.
 
         Finding the name takes a microsecond, so that is done only if others could have made one.
         """
-        names = sys.modules.keys().isdisjoint(_TAKE_ADDRESSES) or is_named(array)
-        if sys.getrefcount(array) <= OWN_REFERENCES + names and array._use_count() == 1:
-            if self._sent is None:
-                self._sent = self.module.empty(0, device="cpu"), sent_tensor_class(self.module)
-            array.shape_and_dtype = array.shape, array.dtype
-            array.data, array.__class__ = self._sent
+        names = _IMPORTED.isdisjoint(_TAKE_ADDRESSES) or is_named(array)
+        if sys.getrefcount(array) > OWN_REFERENCES + names or array._use_count() > 1:
+            return False
+        array.data = self._nothing
+        return True
+
+    def mark_sent(self, array: AnyArray, layout: Layout) -> None:
+        """It is kept until the next, so that freeing it does not delay the next message."""
+        self._last_sent = None if array.requires_grad else array
+        array.sent_layout, array.__class__ = layout, self._sent_class
+
+    @cached_property
+    def _nothing(self) -> AnyArray:
+        return self.module.empty(0, device="cpu")
 
     def note_written(self, arrays: Sequence[AnyArray], all_tensors: bool = False) -> None:
         """As after `copy_`, autograd then refuses a backward pass that needs the old values."""

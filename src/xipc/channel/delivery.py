@@ -1,5 +1,6 @@
 """Before a sender goes: seeing that what it has sent will arrive, or saying that it is lost."""
 
+import os
 from contextlib import nullcontext, suppress
 
 from xipc._native import ext
@@ -17,6 +18,18 @@ def see_delivered(ring: SenderRing) -> None:
     with suppress(WaitTimeoutError) if ring.max_held else nullcontext():  # `latest` owes nothing
         _await_mappings(ring, Deadline(GRACE))
     check_nothing_lost(ring)
+
+
+def await_readers(ring: SenderRing) -> None:
+    """For memory that goes with this process: stay for as long as others go on reading it."""
+
+    def loads() -> list[int]:
+        ring.survey()
+        return [m.active for m in ring.members if m.present and m.who.pid != os.getpid()]
+
+    with suppress(WaitTimeoutError):
+        while any(before := loads()):
+            Deadline(GRACE).poll(lambda: loads() != before, "", longest=0.01)
 
 
 def hurry(ring: SenderRing) -> None:

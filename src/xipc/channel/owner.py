@@ -57,8 +57,12 @@ class Channel(Service[Recipient]):
         return bool(self._present() or (self.ring.survey() and not self.replaced))
 
     def prepare_for_exit(self) -> None:
-        if not (self.ended or exiting.ends_by_an_exception()):
+        if exiting.ends_by_an_exception():
+            return
+        if not self.ended:
             delivery.see_delivered(self.ring)
+        if not (self.ring.first.outlives_its_sender or self.ring.max_held):
+            delivery.await_readers(self.ring)
 
     def _present(self) -> list[Recipient]:
         return [member for member in self.members if member.present]

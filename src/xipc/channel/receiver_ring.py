@@ -47,7 +47,7 @@ class ReceiverRing(Follower):
             row=self.row.address,
             row_ptr=welcome.row.ptr,
             first=welcome.first,
-            copy=copy,
+            copy=True if copy is None and not welcome.segment.outlives_its_sender else copy,
         )
         self.borrower = Borrower(self.context, joined.connection)
         _set_tripwire(self)

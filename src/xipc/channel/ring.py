@@ -41,6 +41,11 @@ class Segment(msgspec.Struct, forbid_unknown_fields=True):
     def nbytes(self) -> int:
         return self.count * aligned(self.slot_bytes)
 
+    @property
+    def outlives_its_sender(self) -> bool:
+        block = storage_of(self.data).block
+        return block is not None and block.kind.outlives_exporter
+
     def fields(self, number: int) -> "ext.SegmentFields":
         if self.data.nbytes < self.nbytes or offset_of(self.data):
             raise malformed("a channel's memory is smaller than its slots")

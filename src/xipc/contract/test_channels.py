@@ -303,13 +303,15 @@ def test_asyncio_runs_both_ends_on_one_loop(dev: Device) -> None:
 def slow_calls_while_streaming(dev: Device) -> list[str]:
     tx, (frame,) = dev.sender("frames", FRAME, slots=2), frames(dev, 1)
     rx = dev.receiver("frames")
+    tx.send(frame, timeout=DEADLINE)
+    rx.recv(timeout=DEADLINE).release()  # where it is a copy, this makes their pool
     watched = [(dev._context.driver, c) for c in ("allocate", "import_memory", "register_host")]
     with ExitStack() as patches:
         spies = {
             call: patches.enter_context(mock.patch.object(owner, call))
             for owner, call in [*watched, (Transport, "send"), (Transport, "post")]
         }
-        for seq in range(1, 20):
+        for seq in range(2, 20):
             tx.send(frame, timeout=DEADLINE)
             with rx.recv(timeout=DEADLINE) as message:
                 assert message.seq == seq

@@ -39,6 +39,11 @@ def slots_of(tx: xipc.Sender) -> int:
     return tx.stats().capacity // FRAME
 
 
+def lends(dev: Device) -> bool:
+    """Whether a sole receiver gets its messages in place by default."""
+    return dev._context.lasting_kind.outlives_exporter
+
+
 def is_in_place(array: Any) -> bool:
     """A copy lies in the receiver's own memory, and a slot in an import."""
     return array._storage.lease is not None
@@ -56,21 +61,20 @@ def test_every_frame_can_be_kept(
         peer.run(send, peer.dev, tx, value)
         kept.append(take(rx) if value % 2 else rx.recv(timeout=WAIT).data)
     in_place = sum(is_in_place(array) for array in kept)
-    assert in_place == {None: 8, False: 24, True: 0}[copy]
+    assert in_place == {None: 8 * lends(dev), False: 24, True: 0}[copy]
     rx.close()
     tx.close()
     assert values(dev, kept) == list(range(24))
 
 
 def test_kept_frames_outlive_their_sender(dev: Device, spawn: Callable[..., Peer]) -> None:
-    if not dev._context.lasting_kind.outlives_exporter:
-        pytest.skip("the backend declares no kind that outlives its exporter")
     peer = spawn()
     tx, rx = peer.dev.sender("frames", FRAME, slots=1), dev.receiver("frames")
     kept = []
     for value in range(3):
         peer.run(send, peer.dev, tx, value)
         kept.append(take(rx))
+    assert values(dev, kept) == [0, 1, 2]  # so that any copies have finished
     peer.kill()
     assert values(dev, kept) == [0, 1, 2]
 
@@ -79,7 +83,8 @@ def test_kept_frames_outlive_their_sender(dev: Device, spawn: Callable[..., Peer
 def test_keeping_the_previous_frame_costs_one_slot_until_it_is_idle(
     dev: Device, peer: Peer
 ) -> None:
-    tx, rx = dev.sender("frames", FRAME, slots=1), peer.dev.receiver("frames")
+    tx = dev.sender("frames", FRAME, slots=1)
+    rx = peer.dev.receiver("frames", copy=None if lends(dev) else False)
     previous = peer.run(Last)
     for value in range(12):
         send(dev, tx, value)
@@ -201,10 +206,10 @@ def test_a_later_joiner_gets_the_newest_unless_it_was_lent_writable(
     if copy is not False:
         overwrite(dev, array)
     later = peer.dev.receiver("frames")
-    if copy is None:
+    if withheld := copy is None and lends(dev):
         assert later.poll(MOMENT / 3) is None
         send(dev, tx, 2)
-    assert peer.run(values, peer.dev, [peer.run(take, later)]) == [2 if copy is None else 1]
+    assert peer.run(values, peer.dev, [peer.run(take, later)]) == [2 if withheld else 1]
 
 
 def test_a_joiner_that_takes_the_newest_first_leaves_it_whole_for_the_other(dev: Device) -> None:
@@ -287,8 +292,8 @@ def test_a_receiver_that_dies_gives_back_all_that_it_kept(
     dev: Device, spawn: Callable[..., Peer]
 ) -> None:
     peer = spawn()
-    tx, rx = dev.sender("frames", FRAME, slots=2), peer.dev.receiver("frames")
-    kept = []
+    tx = dev.sender("frames", FRAME, slots=2)
+    rx, kept = peer.dev.receiver("frames", copy=None if lends(dev) else False), []
     for value in range(5):
         send(dev, tx, value)
         kept.append(peer.run(take, rx))

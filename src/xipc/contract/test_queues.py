@@ -132,7 +132,7 @@ def test_what_can_never_fit_is_refused_with_both_sizes(dev: Device) -> None:
         put(dev, q, 1, KIB + 1)
     with pytest.raises(ValueError, match=r"2048 bytes.*1024"):
         q.reserve(512, "float32")
-    with pytest.raises(ValueError, match=r"meta.*the limit is 65516"):
+    with pytest.raises(ValueError, match=r"meta.*the limit is 65520"):
         q.put(None, bytes(64 * KIB))
     put(dev, q, 2)
     assert take(dev, q) == 2

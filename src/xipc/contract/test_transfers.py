@@ -262,7 +262,7 @@ def test_a_time_out_before_the_first_write_loses_nothing(dev: Device) -> None:
         poll_in_vain()
         poll_in_vain()
         with pytest.raises(ValueError, match="a transfer comes next"):
-            rx.recv(timeout=0)
+            rx.recv(timeout=DEADLINE / 4)
         yield "w", source
 
     poll_in_vain()

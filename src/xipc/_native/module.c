@@ -23,10 +23,10 @@
 #define TYPES(each)                                                                                \
     each(calls) each(stream) each(cell) each(guard) each(watch) each(timeline) each(retirer)       \
         each(exchange) each(table) each(claim) each(exporter) each(importer) each(bare_lease)      \
-            each(anchor) each(turn) each(slot_claim) each(receiver_row) each(sending) each(reservation)             \
-                each(receiving) each(message) each(item_memory) each(route) each(mapped_region)    \
-                    each(usual) each(board) each(entry) each(lendable) each(holding) each(token)   \
-                        each(loop)
+            each(anchor) each(turn) each(slot_claim) each(receiver_row) each(sending)              \
+                each(reservation) each(receiving) each(message) each(item_memory) each(route)      \
+                    each(mapped_region) each(usual) each(board) each(entry) each(lendable)         \
+                        each(holding) each(token) each(loop)
 #define DECLARE_TYPE(name) extern TypeDefinition name##_definition;
 TYPES(DECLARE_TYPE)
 
@@ -87,12 +87,11 @@ static int add_type(PyObject *module, const TypeDefinition *given) {
 }
 
 static int fill(PyObject *module) {
-    PyMethodDef *functions[] = {module_functions,   word_functions,     dlpack_functions,
-                                cpu_copy_functions, layout_functions,   tree_functions,
-                                stall_functions,    host_functions,     import_functions,
-                                anchor_functions,   deferral_functions, meta_functions,
-                                pack_functions,     queue_functions,
-                                holding_functions,  waiting_functions};
+    PyMethodDef *functions[] = {
+        module_functions, word_functions,   dlpack_functions,   cpu_copy_functions,
+        layout_functions, tree_functions,   stall_functions,    host_functions,
+        import_functions, anchor_functions, deferral_functions, meta_functions,
+        pack_functions,   queue_functions,  holding_functions,  waiting_functions};
 #define ADD_TYPE(name)                                                                             \
     if (add_type(module, &name##_definition) < 0) return -1;
     TYPES(ADD_TYPE)

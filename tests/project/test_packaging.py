@@ -56,7 +56,19 @@ def source(tmp_path):
     return copy
 
 
-MOSTLY_THE_CORES = ["leases", "warm_imports", "wrong_exporters", "exhaustion", "requests"]
+MOSTLY_THE_CORES = [
+    "leases",
+    "warm_imports",
+    "wrong_exporters",
+    "exhaustion",
+    "requests",
+    "queue_ownership",
+    "queue_losses",
+    "channel_losses",
+    "forgotten_exports",
+    "moving_tensors",
+    "publisher_endings",
+]
 """Files of the contract that the toy backend runs only in the long form."""
 
 

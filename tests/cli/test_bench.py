@@ -121,7 +121,8 @@ def test_a_run_that_is_cut_short_keeps_its_results_and_leaves_no_process(
     drawn = words_in_chart(tmp_path)
     assert any("pipe alone" in words for words in drawn)
     end(bench)
-    assert bench.wait(DEADLINE) == status
+    late = end is as_timeout_does  # its second signal may find the interpreter finalising
+    assert bench.wait(DEADLINE) in ((status, -signal.SIGTERM) if late else (status,))
     eventually(lambda: not alive_in(bench.pid), "all its processes have ended")
     assert words_in_chart(tmp_path) == drawn
     if as_json:

@@ -12,6 +12,7 @@ import xipc
 from xipc.contract.needs import need_to_run
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import eventually, open_files
+from xipc.sharing.exporting.server import server_in
 
 
 def test_systemd_tmpfiles_spares_a_live_exporters_files(dev, peer, folder, tmp_path):
@@ -104,6 +105,7 @@ def test_an_exporter_that_can_start_no_thread_keeps_nothing_of_its_tries(dev, fo
         patch.setattr(threading.Thread, "start", refuse)
         remove_the_socket(folder)
         eventually(lambda: tries.count("xipc-listener") > 2, "it has tried again and again")
-    eventually(lambda: any(folder.glob("*.sock")), "the socket is back")
+    server = server_in(str(folder))  # a failing try has a socket too, for a moment
+    eventually(lambda: server._listener.reachable(), "the socket is back")
     eventually(lambda: open_files() <= before, "its fds are back")
     assert dev.import_(handle) == 1

@@ -114,6 +114,7 @@ class Channel(RuleBasedStateMachine):
         if len(self.sent) % 2:  # it ends with a message for nobody
             while self.present():
                 self.leave(0, disconnected=False)
+                self.the_slots_in_use_are_those_that_somebody_needs()  # so the sender sees each go
             self.send("send")
         self.drop_all_but_the_last_array()
         owed = [sent for sent in self.unheard() if not sent.declined]

@@ -176,7 +176,8 @@ def test_looking_for_the_name_neither_keeps_nor_loses_other_variables(reserve, t
 
 
 def test_a_functions_own_locals_dict_is_left_whole(reserve):
-    kept, names = 5, locals()
+    kept = 5
+    names = locals()
     with reserve("numpy"):
         pass
     assert names["kept"] == kept

@@ -694,8 +694,7 @@ class Device:
         names.check_name(name)
         if type(create) is not bool:
             raise TypeError("create must be True or False")
-        if copy is not None and type(copy) is not bool:
-            raise TypeError("copy must be None, True or False")
+        copy = choice("copy", copy)
         retries = integer("retries", retries, TOO_MANY_RETRIES)
         if not create:
             if not (nbytes is max_items is reply_nbytes is None and retries == 2):

@@ -93,8 +93,7 @@ class SenderRing(Pool):
     def follow(self, earlier: StreamRef, stream: StreamRef, deadline: Deadline) -> None:
         StreamMarker(earlier).wait_on(stream, deadline)
 
-    def private_holding(self, nbytes: int, stream: StreamRef) -> ext.Holding:
-        return private.holding_of(nbytes, stream)
+    private_holding = staticmethod(private.holding_of)
 
     def disconnect(self, member: Recipient) -> None:
         member.row.store(ext.ROW_LEFT_AT, self.published)  # so its unread messages are no loss

@@ -313,8 +313,7 @@ def wait_while_drained() -> None:
 
 def _answer_at_exit() -> None:
     """Make the process fail if its queues have lost items. Its children have been joined."""
-    ours = threading.current_thread(), threading.main_thread()
-    if any(not thread.daemon and thread not in ours for thread in threading.enumerate()):
+    if exiting.threads_at_work():
         return  # a child's threads go on for longer, and `Owner.prepare_for_exit` follows them
     for owner in list(_owners()):
         try:

@@ -74,6 +74,12 @@ def _spoil_exit_status() -> None:
         os._exit = lambda status: end(status or int(os.getpid() == pid))
 
 
+def threads_at_work() -> list[threading.Thread]:
+    """Those that exit waits for, apart from this one and the main one."""
+    ours = threading.current_thread(), threading.main_thread()
+    return [t for t in threading.enumerate() if not t.daemon and t not in ours]
+
+
 class Leaver(Protocol):
     def prepare_for_exit(self) -> None:
         """Finish what exit would cut short. An `XipcError` from it makes the process fail."""
@@ -95,18 +101,14 @@ def _leavers() -> weakref.WeakSet[Leaver]:
             except XipcError as error:
                 fail_at_exit(error)
 
-    def at_work() -> list[threading.Thread]:
-        ours = threading.current_thread(), threading.main_thread()
-        return [t for t in threading.enumerate() if not t.daemon and t not in ours]
-
     def leave_last() -> None:
-        while threads := at_work():
+        while threads := threads_at_work():
             threads[0].join()
         leave()
 
     def leave_a_child() -> None:
         """multiprocessing runs this before it joins the child's threads, and may skip atexit."""
-        if at_work() and leavers:
+        if threads_at_work() and leavers:
             threading.Thread(target=leave_last, name="xipc-exit", daemon=False).start()
         else:
             leave()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from xipc.backend.errors import XipcError
+from xipc.backend.errors import PeerLostError, StaleHandleError, XipcError
 from xipc.channel import ring as r
 from xipc.memory import casts
 from xipc.memory.buffer import Buffer
@@ -176,6 +176,8 @@ class Borrower:
         number, _ = messages.decode(_NOTICE, notice)
         try:
             self.map(notice, deadline)
+        except PeerLostError:
+            raise
         except XipcError as error:
             log.warning("cannot map the sender's arrays, so they go through the ring: %s", error)
             return r.answer_to(number, mapped=False)
@@ -187,7 +189,15 @@ class Borrower:
             return blocks
         if not meant_as_handle(handle):
             raise messages.malformed("a loan with no handle")
-        match import_tree(self._context, self._connection.address.folder, handle, deadline).root:
+        try:
+            root = import_tree(
+                self._context, self._connection.address.folder, handle, deadline
+            ).root
+        except StaleHandleError:
+            raise PeerLostError(
+                "the sender went, or gave the transfer up, before its arrays had been read"
+            ) from None
+        match root:
             case [[*buffers], bytes(places)] if all(type(b) is Buffer for b in buffers):
                 blocks = [block for buffer in buffers if (block := storage_of(buffer).block)]
             case _:

@@ -159,6 +159,27 @@ def test_the_last_receivers_death_fails_the_transfer(dev: Device, third: Peer) -
             sending.result()
 
 
+@pytest.mark.parametrize("mapped_before", [False, True])
+def test_the_senders_death_before_its_arrays_are_read_is_a_lost_peer(
+    dev: Device, third: Peer, mapped_before: bool, caplog: pytest.LogCaptureFixture
+) -> None:
+    tx, rx = third.dev.sender("weights", SLOT, slots=8), dev.receiver("weights")
+    source, target = {"w": third.dev.alloc(8)}, {"w": dev.alloc(8)}
+    if mapped_before:
+        third.begin(tx.send_all, source, direct=True, timeout=WAIT)
+        rx.recv_into(target, timeout=WAIT)
+        third.result()
+    filled = rx._checked().filled.cell
+    lent_in = filled.promised() + 2
+    third.begin(tx.send_all, source, direct=True, timeout=WAIT)
+    eventually(lambda: filled.value() == lent_in, "the sender waits for this receiver")
+    third.kill()
+    eventually(lambda: not mappings_kept(), "this process has noticed")
+    with pytest.raises(xipc.PeerLostError, match="Written: nothing"):
+        rx.recv_into(target, timeout=WAIT)
+    assert "through the ring" not in caplog.text
+
+
 def load(dev: Device, rx: xipc.Receiver) -> list[tuple[str, str, bytes]]:
     return [(name, a.dtype, contents(dev, a)) for name, a in rx.recv_all(timeout=WAIT)]
 

@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 from xipc._native import ext
 from xipc.backend.errors import PeerLostError, WaitTimeoutError, XipcError
 from xipc.channel.sender_ring import TO_DROP, Recipient, SenderRing
-from xipc.runtime.deadline import Deadline
+from xipc.runtime.deadline import Deadline, await_progress
 from xipc.runtime.reaper import GRACE, PATIENCE
 
 
@@ -23,13 +23,18 @@ def see_delivered(ring: SenderRing) -> None:
 def await_readers(ring: SenderRing) -> None:
     """For memory that goes with this process: stay for as long as others go on reading it."""
 
-    def loads() -> list[int]:
+    def readers() -> list[Recipient]:
         ring.survey()
-        return [m.active for m in ring.members if m.present and m.who.pid != os.getpid()]
+        return [m for m in ring.members if m.present and m.active and m.who.pid != os.getpid()]
 
-    with suppress(WaitTimeoutError):
-        while any(before := loads()):
-            Deadline(GRACE).poll(lambda: loads() != before, "", longest=0.01)
+    try:
+        await_progress(lambda: [member.active for member in readers()], GRACE, "")
+    except WaitTimeoutError:
+        if late := ", ".join(member.title for member in readers() if member.unread):
+            raise PeerLostError(
+                f"{late} took no message of the channel {ring.name!r} for {GRACE:g} s. The rest "
+                "are lost, as this backend's memory does not outlive its process"
+            ) from None
 
 
 def hurry(ring: SenderRing) -> None:
@@ -50,15 +55,23 @@ def check_nothing_lost(ring: SenderRing) -> None:
 
 def _await_the_stream(ring: SenderRing) -> None:
     """Exit would kill the stream."""
-    filled, patience = ring.filled.cell, Deadline(PATIENCE)
-    while (finished := filled.value()) < ring.published and any(m.present for m in ring.members):
-        if filled.wait(finished + 1, patience.left(0.1)):
-            patience = Deadline(PATIENCE)
-        elif filled.failure() or not patience.left():
-            raise patience.error(
-                f"the sender's own stream to finish message {finished + 1} of the channel "
-                f"{ring.name!r}, which is lost with those after it"
-            )
+    filled = ring.filled.cell
+
+    def awaited() -> str:
+        return (
+            f"the sender's own stream to finish message {filled.value() + 1} of the channel "
+            f"{ring.name!r}, which is lost with those after it"
+        )
+
+    def unfinished() -> int:
+        failed, left = filled.failure(), max(0, ring.published - filled.value())
+        if not any(member.present for member in ring.members):
+            return 0
+        if left and failed:
+            raise Deadline(0).error(awaited())
+        return left
+
+    await_progress(unfinished, PATIENCE, awaited)
 
 
 def _await_mappings(ring: SenderRing, deadline: Deadline) -> None:

@@ -1,5 +1,6 @@
 """The receiving end of a channel."""
 
+import sys
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
@@ -21,6 +22,7 @@ from xipc.memory.views import Reader, stream_for
 from xipc.runtime import fork, waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, FrameworkName, Tree, Weights
+from xipc.service.failures import text_of
 from xipc.service.iteration import Messages
 from xipc.service.waiting import Doorbell, Waitable, until, until_async
 from xipc.sharing.protocol.messages import malformed
@@ -50,6 +52,7 @@ class Receiver(Waitable, Generic[Data]):
         # Its arrays can keep the lease alive, but once it is gone it must not hold the sender up.
         self._leaving = end.context.reaper.retirer.when_dropped(self, {}, end.leave)
         self._packer = Packer(end.context)
+        end.decline_when_dropped(self)
         self._recall = Recall(self._packer, sending=False)
         self._born = fork.generation
         self._selected = False
@@ -65,8 +68,8 @@ class Receiver(Waitable, Generic[Data]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        self._end(error)
 
     def __reduce__(self) -> Any:
         raise TypeError("a Receiver cannot be pickled; open one in each process")
@@ -347,10 +350,17 @@ class Receiver(Waitable, Generic[Data]):
     def close(self) -> None:
         """Leave the channel. Messages and arrays that it has given out stay valid.
 
+        It declines what it has not read, unless an exception is being handled.
+
         Examples:
             >>> rx.close()
         """
+        self._end(sys.exception())
+
+    def _end(self, error: BaseException | None) -> None:
         if (end := self._ring_end) is not None and self._born == fork.generation:
+            if text_of(error) is None:
+                end.decline_the_rest()
             end.leave()  # first, so that after Ctrl-C another close, or dropping it, still does
             self._leaving.release = None
             end.context.reaper.retirer.start(self._leaving)

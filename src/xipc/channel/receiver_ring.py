@@ -1,6 +1,7 @@
 """A receiver's end of a channel: joining, and errors. See _native/channel/receiver.c."""
 
 import weakref
+from functools import partial
 
 from xipc._native import ext
 from xipc.backend.errors import (
@@ -14,9 +15,10 @@ from xipc.channel import ring as r
 from xipc.channel.following import Follower
 from xipc.channel.loans import Borrower
 from xipc.memory.layout import aligned
-from xipc.runtime import exiting
+from xipc.runtime import exiting, fork
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import Job
+from xipc.service.failures import text_of
 from xipc.service.joining import Joined
 from xipc.service.members import READY
 from xipc.sharing.protocol.messages import malformed
@@ -47,7 +49,8 @@ class ReceiverRing(Follower):
             row=self.row.address,
             row_ptr=welcome.row.ptr,
             first=welcome.first,
-            copy=True if copy is None and not welcome.segment.outlives_its_sender else copy,
+            copy=copy,
+            fleeting=not welcome.segment.outlives_its_sender,
         )
         self.borrower = Borrower(self.context, joined.connection)
         _set_tripwire(self)
@@ -58,11 +61,21 @@ class ReceiverRing(Follower):
             self.row.store(READY, 1)
         except BaseException:
             self.leave()
-            self.row.store(ext.ROW_LEFT_AT, 0)  # it has declined nothing
             raise
 
     def answer_loan(self, notice: bytes, deadline: Deadline) -> None:
         self.row.store(READY, self.borrower.answer(notice, deadline))
+
+    def decline_the_rest(self) -> None:
+        """Before it leaves of its own accord: what it has not read is then no loss."""
+        if not self.closed:
+            self.row.store(ext.ROW_LEFT_AT, self.filled.cell.promised())
+
+    def decline_when_dropped(self, front: object) -> None:
+        """A weak reference calls back on the thread that drops `front`, whose stack says why."""
+        self._front = weakref.ref(
+            front, partial(_decline_unless_raising, weakref.ref(self), fork.generation)
+        )
 
     def leave(self) -> None:
         self.say_goodbye()
@@ -72,9 +85,8 @@ class ReceiverRing(Follower):
         self.bell.ring()
 
     def prepare_for_exit(self) -> None:
-        """What a program has left unread at its normal end, it has declined, as by a close."""
-        if not (self.closed or exiting.ends_by_an_exception()):
-            self.row.store(ext.ROW_LEFT_AT, self.filled.cell.promised())
+        if not exiting.ends_by_an_exception():
+            self.decline_the_rest()
 
     # C asks for these errors by name.
 
@@ -110,6 +122,12 @@ class ReceiverRing(Follower):
             "open a new receiver"
         )
 
+    def gone(self, seq: int) -> PeerLostError:
+        return PeerLostError(
+            f"message {seq} and all after it are lost: the sender has gone, and this backend's "
+            "memory does not outlive it; open a new receiver"
+        )
+
     def holds_too_many(self, held: int) -> ValueError:
         return ValueError(
             f"this receiver still holds {held} message(s), so the next cannot come; release one "
@@ -129,6 +147,11 @@ class ReceiverRing(Follower):
         if form == ext.Form.BEGIN:
             return ValueError("a transfer comes next; take it with recv_into or recv_all")
         return malformed(f"a message of form {form}")
+
+
+def _decline_unless_raising(ref: "weakref.ref[ReceiverRing]", born: int, front: object) -> None:
+    if (end := ref()) and born == fork.generation and text_of(GeneratorExit()) is None:
+        end.prepare_for_exit()
 
 
 class _Tripwire:

@@ -122,9 +122,9 @@ class _StagingBuffer:
 
 
 def _lasting_kind(dev: xipc.Device) -> str:
-    for kind in dev.kinds.values():
-        if kind.exportable and kind.enforces_readonly and kind.outlives_exporter:
-            return kind.name
+    kind = context_in(dev).lasting_kind
+    if kind.enforces_readonly and kind.outlives_exporter:
+        return kind.name
     raise xipc.BackendUnavailableError(
         f"{dev.backend}:{dev.index} has no kind of memory that is read-only to workers and "
         "outlives its server; `xipc doctor` shows its kinds"

@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 from unittest import mock
 
@@ -138,6 +139,85 @@ def test_a_receiver_that_exits_normally_has_declined_the_rest(
     assert peer.exit() == 0
     eventually(lambda: not tx.receivers, "the sender has noticed")
     assert tx.stats().depth == 1
+    tx.close()
+
+
+def in_its_with(dev: Device, work: Callable[[], object]) -> None:
+    with dev.receiver("frames"):
+        work()
+
+
+def in_its_devices_with(dev: Device, work: Callable[[], object]) -> None:
+    with xipc.open(dev.backend) as other:
+        _rx = other.receiver("frames")
+        work()
+
+
+def closed_in_a_finally(dev: Device, work: Callable[[], object]) -> None:
+    rx = dev.receiver("frames")
+    try:
+        work()
+    finally:
+        rx.close()
+
+
+def in_a_generators_with(dev: Device, work: Callable[[], object]) -> None:
+    def receivers() -> Iterator[None]:
+        with dev.receiver("frames"):
+            yield
+
+    for _ in receivers():
+        work()
+        break
+
+
+def only_dropped(dev: Device, work: Callable[[], object]) -> None:
+    _rx = dev.receiver("frames")
+    work()
+
+
+@pytest.mark.parametrize(
+    "receive",
+    [in_its_with, in_its_devices_with, closed_in_a_finally, in_a_generators_with, only_dropped],
+)
+def test_a_receiver_that_an_exception_ends_has_declined_nothing(dev: Device, receive: Any) -> None:
+    def send_and_fail() -> None:
+        tx.send(None)
+        raise MemoryError
+
+    with dev.sender("frames", 8) as tx:
+        receive(dev, lambda: tx.send(None))
+        eventually(lambda: not tx.receivers, "the sender has noticed")
+    tx = dev.sender("frames", 8)
+    with suppress(MemoryError):
+        receive(dev, send_and_fail)
+    eventually(lambda: not tx.receivers, "the sender has noticed")
+    with be_impatient(), pytest.raises(xipc.PeerLostError, match="no receiver took 1 of"):
+        tx.close()
+
+
+def take_the_first_array(rx: xipc.Receiver) -> object:
+    next(transfer := rx.recv_all(timeout=WAIT))
+    return transfer
+
+
+@pytest.mark.parametrize("successor", [False, True])
+@pytest.mark.parametrize("how", ["close", "kill"])
+def test_a_transfer_is_lost_if_its_receiver_dies_before_its_end(
+    dev: Device, spawn: Callable[..., Peer], how: str, successor: bool
+) -> None:
+    peer = spawn()
+    tx, rx = dev.sender("w", 8, slots=8), peer.dev.receiver("w")
+    tx.send_all({name: dev.alloc(8) for name in "abc"}, timeout=WAIT)
+    _unfinished = peer.run(take_the_first_array, rx)
+    rx.close() if how == "close" else peer.kill()
+    eventually(lambda: not tx.receivers, "the sender has noticed")
+    if successor:
+        tx.send(None, "next")
+        assert metas(dev.receiver("w"), 1) == ["next"]
+    if how == "kill":
+        with be_impatient(), pytest.raises(xipc.PeerLostError, match="no receiver took 1 of"):
+            tx.close()
     tx.close()
 
 

@@ -1,9 +1,12 @@
 """An item that its consumer does not finish comes again, and one that is lost is an error."""
 
 import asyncio
+import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -95,8 +98,19 @@ def by_a_bare_name(q: xipc.Queue, work: Callable[[], object]) -> None:
     work()
 
 
+def by_a_generators_bare_name(q: xipc.Queue, work: Callable[[], object]) -> None:
+    for _ in arrays_of(q):
+        work()
+        break
+
+
+def arrays_of(q: xipc.Queue) -> Generator[object, None, None]:
+    item = q.get(timeout=WAIT)
+    yield item.data
+
+
 HIDDEN = [through_a_generator, through_a_generator_and_a_with, between_generators]
-HIDDEN += [in_a_comprehension, by_a_bare_name]
+HIDDEN += [in_a_comprehension, by_a_bare_name, by_a_generators_bare_name]
 """In these, Python keeps the exception from the item."""
 WAYS = [in_a_with, in_a_loop, in_an_async_loop, in_a_batch, in_a_batchs_loop]
 
@@ -127,6 +141,67 @@ def test_an_item_comes_again_until_its_consumer_finishes(dev: Device, consume: A
     consume(q, int)
     eventually(lambda: is_empty(q), "all the room is free")
     assert (q.stats().done, q.stats().redelivered, q.stats().failed) == (2, 2, 0)
+
+
+def by_a_named_iterator(q: xipc.Queue, work: Callable[[], object]) -> None:
+    items = iter(q.items(timeout=WAIT))
+    assert next(items).data is not None
+    work()
+
+
+def test_an_item_of_a_generator_that_is_closed_is_done(dev: Device) -> None:
+    q = dev.queue("q", create=True, nbytes=KIB)
+    put(dev, q, 1)
+    next(arrays := arrays_of(q))
+    arrays.close()
+    eventually(lambda: q.stats().done == 1, "it is done")
+
+
+def by_a_list(q: xipc.Queue, work: Callable[[], object]) -> None:
+    items = [q.get(timeout=WAIT)]
+    assert items[0].data is not None
+    work()
+
+
+def keep_in_a_future(call: Callable[[], object]) -> object:
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(call)
+
+
+def keep_in_a_task(call: Callable[[], object]) -> object:
+    async def worker() -> None:
+        call()
+
+    async def main() -> object:
+        return await asyncio.gather(worker(), return_exceptions=True)
+
+    return asyncio.run(main())
+
+
+def keep_in_a_cycle(call: Callable[[], object]) -> object:
+    errors = []
+    try:
+        call()
+    except MemoryError as error:
+        errors.append(error)
+    return errors
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize("keep", [keep_in_a_future, keep_in_a_task, keep_in_a_cycle])
+@pytest.mark.parametrize("consume", [by_a_bare_name, by_a_named_iterator, by_a_list])
+def test_an_item_comes_again_if_its_exception_is_kept_for_a_while(
+    dev: Device, consume: Any, keep: Any
+) -> None:
+    q = dev.queue("q", create=True, nbytes=KIB)
+    put(dev, q, 1)
+    for work, done in ((run_out_of_memory, 0), (int, 1)):
+        kept = keep(partial(consume, q, work))
+        del kept
+        if keep is not keep_in_a_future and not done:
+            gc.collect()
+        eventually(lambda: not q.stats().held, "the item has ended")
+        assert (q.stats().redelivered, q.stats().done) == (1, done)
 
 
 @pytest.mark.parametrize("consume", WAYS)

@@ -18,11 +18,11 @@ from xipc.memory.window import host_ptr_of, storage_of
 from xipc.queue import pages
 from xipc.queue.arena import Arena
 from xipc.queue.doors import import_arena
-from xipc.queue.failures import text_of_dropping
 from xipc.queue.line import Line
 from xipc.queue.welcome import QueueWelcome
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef
+from xipc.service.failures import text_of_dropping
 from xipc.sharing.protocol.messages import malformed, printable
 from xipc.sharing.protocol.stats import PeerStats, Stats
 

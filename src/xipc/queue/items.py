@@ -11,10 +11,10 @@ from xipc.memory.array import Array
 from xipc.queue import sending, waiting
 from xipc.queue.arena import Arena
 from xipc.queue.board import Board
-from xipc.queue.failures import text_of
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, FrameworkName, Tree
+from xipc.service.failures import text_of
 from xipc.service.waiting import until, until_async
 from xipc.sharing.protocol import tree
 
@@ -24,15 +24,14 @@ if TYPE_CHECKING:
 _Held = TypeVar("_Held", bound="Reply")
 
 
-class Reply(Generic[Data]):
+class Reply(ext.Holder, Generic[Data]):
     """What `Request.result` gives. Use it in a `with`, or release it.
 
     The arrays in `data` are yours, and keep their values after the release.
     """
 
-    __slots__ = ("_board", "_data", "_entry", "_meta", "_released")
+    __slots__ = ("_board", "_data", "_meta", "_released")
     _board: Board
-    _entry: ext.Entry
     _data: Tree
     _meta: Tree
     _released: bool
@@ -80,8 +79,8 @@ class Reply(Generic[Data]):
 class Item(Reply[Data]):
     """What `Queue.get` gives. Use it in a `with`, or release it.
 
-    The arrays in `data` are yours, and keep their values after the release. If an exception leaves
-    its `with` or its loop, it is delivered again. An item that is only dropped counts as done.
+    The arrays in `data` are yours, and keep their values after the release. If an exception ends
+    it, it is delivered again. One that is dropped with no exception counts as done.
     """
 
     __slots__ = ()

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from contextlib import suppress
+from functools import partial
 
 from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError, WaitTimeoutError, XipcError
@@ -10,7 +11,7 @@ from xipc.queue import losses
 from xipc.queue.board import Board
 from xipc.queue.pages import OWNER
 from xipc.runtime import exiting
-from xipc.runtime.deadline import Deadline
+from xipc.runtime.deadline import Deadline, await_progress
 from xipc.runtime.reaper import GRACE, IDLE, PATIENCE, Job
 
 _CLOSED = b"the worker closed the queue without a reply"
@@ -76,12 +77,14 @@ class Membership:
     def _finish_writing(self, board: Board, patiently: bool) -> None:
         """Wait for this member's streams to write what it put: exit would kill them."""
         try:
-            while left := _unwritten(board):
-                Deadline(PATIENCE if patiently else GRACE).poll(
-                    lambda: _unwritten(board) != left,
-                    f"this process's stream to write {left} more item(s) of the queue "
-                    f"{board.name!r}, which are lost if it exits first",
-                )
+            await_progress(
+                partial(_unwritten, board),
+                PATIENCE if patiently else GRACE,
+                lambda: (
+                    f"this process's stream to write {_unwritten(board)} more item(s) of the "
+                    f"queue {board.name!r}, which are lost if it exits first"
+                ),
+            )
         except WaitTimeoutError:
             if patiently:
                 self._has_answered = True

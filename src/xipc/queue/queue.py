@@ -10,7 +10,6 @@ from xipc.backend.errors import ClosedError, WaitTimeoutError
 from xipc.memory.array import Array
 from xipc.queue import sending, waiting
 from xipc.queue.board import Board
-from xipc.queue.failures import text_of
 from xipc.queue.items import Batch, Item, Request, opened, put_back
 from xipc.queue.leaving import Membership
 from xipc.queue.owner import Owner
@@ -18,6 +17,7 @@ from xipc.runtime import fork, waking
 from xipc.runtime.arguments import integer
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, FrameworkName
+from xipc.service.failures import text_of
 from xipc.service.iteration import Messages
 from xipc.service.waiting import Doorbell, Waitable, until, until_async
 from xipc.sharing.protocol.stats import Stats

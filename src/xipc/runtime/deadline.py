@@ -48,6 +48,12 @@ class Deadline:
                 time.sleep(self.left(min(waited / 8, longest)))
 
 
+def await_progress(left: Callable[[], object], patience: float, awaited: Awaited) -> None:
+    """Return once nothing is `left`. Time runs out only if that stays the same for `patience`."""
+    while before := left():
+        Deadline(patience).poll(lambda: left() != before, awaited, longest=0.01)
+
+
 FOREVER = Deadline(None)
 
 ext.link(deadline=Deadline)

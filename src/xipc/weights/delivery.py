@@ -1,13 +1,11 @@
 """A publisher's last wait: until its subscribers can take its last version without it."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from xipc._native import ext
+from xipc.runtime.deadline import Deadline, await_progress
 from xipc.runtime.reaper import GRACE, PATIENCE
-from xipc.runtime.waking import Blocker
 from xipc.service.members import TicketHolder
-from xipc.service.waiting import until
 from xipc.weights import pages
 from xipc.weights.snapshot import SnapshotMemory
 
@@ -28,18 +26,11 @@ class Delivery:
 
     def wait(self, cleanly: bool) -> None:
         """Raises `WaitTimeoutError` if a subscriber will not get the last version."""
-        patience = PATIENCE if cleanly else GRACE
-        while (filled := self._filled.value()) < self._last and self._subscribers():
-            until(partial(self._filled_up_to, filled + 1), patience, self._the_stream)
-        until(self._mapped, GRACE, self._the_subscribers)
+        await_progress(self._unfinished, PATIENCE if cleanly else GRACE, self._the_stream)
+        Deadline(GRACE).poll(lambda: not self._without_the_last(), self._the_subscribers)
 
-    def _filled_up_to(self, version: int) -> bool | list[Blocker]:
-        blockers = [(self._filled, version, ext.STREAM_WORD), self._control.next_change()]
-        return self._filled.value() >= version or not self._subscribers() or blockers
-
-    def _mapped(self) -> bool | list[Blocker]:
-        blockers = [self._control.next_change()]
-        return not self._without_the_last() or blockers
+    def _unfinished(self) -> int:
+        return max(0, self._last - self._filled.value()) if self._subscribers() else 0
 
     def _without_the_last(self) -> list[TicketHolder]:
         version, number = self._control.newest(self._filled.value())

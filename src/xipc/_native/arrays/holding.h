@@ -39,6 +39,11 @@ typedef struct Holding {
 
 extern PyTypeObject *lendable_type, *holding_type;
 
+/* Whether an array can still get at its bytes, or a stream other than its own. */
+static inline int holding_is_reached(const Holding *holding) {
+    return holding->tokens || (holding->others && PyList_Size(holding->others));
+}
+
 Holding *holding_new(Lendable *memory, uint64_t offset, uint64_t nbytes, Stream *stream,
                      PyObject *kept);
 /* A list of arrays, at `offsets` from the holding's start. The caller has checked that they fit. */

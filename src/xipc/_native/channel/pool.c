@@ -68,7 +68,7 @@ static int is_wanted(Sending *self, const PoolSlot *slot) {
 }
 
 static void vacate(Sending *self, PoolSlot *slot) {
-    if (self->keeps_unheard && !slot->heard && slot->form != PART && !slot->declined) self->lost++;
+    if (self->keeps_unheard && slot->owed && !slot->heard && !slot->declined) self->lost++;
     if (slot->seq >= self->unheard_from) self->unheard_from = slot->seq + 1;
     slot->state = FREE_SLOT;
     self->busy--;

@@ -26,7 +26,8 @@ enum { FREE_SLOT, SENT, OWN }; /* OWN: the sender's user keeps an alias of a res
 typedef struct {
     uint64_t seq;
     char state, form;
-    char heard;    /* some receiver has taken its message */
+    char owed;  /* it is a message, or a transfer's last part: if nobody takes it, that is a loss */
+    char heard; /* some receiver has taken its message */
     char declined; /* one that it was for has left of its own accord */
     char closing;  /* its segment is to be given back, so it is used last */
 } PoolSlot;

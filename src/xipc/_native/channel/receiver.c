@@ -406,7 +406,6 @@ static PyObject *py_say_goodbye(PyObject *object, PyObject *unused) {
     self->ring.closed = 1;
     const int result = end_part(self, 0);
     for (int slot; (slot = oldest_slot(self, CLAIMED)) >= 0;) return_slot(self, slot);
-    atomic_store(&self->row->left_at, cell_promised(self->ring.filled->cell));
     cell_promise(done, LEFT);
     note_change_of_row(done);
     cell_interrupt(self->ring.filled->cell);
@@ -416,16 +415,19 @@ static PyObject *py_say_goodbye(PyObject *object, PyObject *unused) {
 
 static int receiving_init(Receiving *self, PyObject *args, PyObject *kwargs) {
     PyObject *fields, *done, *copy;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!O&O&O&O",
-                                     KEYWORDS("ring", "done", "row", "row_ptr", "first", "copy"),
-                                     &fields, timeline_type, &done, as_address, &self->row, as_u64,
-                                     &self->row_ptr, as_u64, &self->first_seq, &copy) ||
+    if (!PyArg_ParseTupleAndKeywords(
+            args, kwargs, "OO!O&O&O&Op",
+            KEYWORDS("ring", "done", "row", "row_ptr", "first", "copy", "fleeting"), &fields,
+            timeline_type, &done, as_address, &self->row, as_u64, &self->row_ptr, as_u64,
+            &self->first_seq, &copy, &self->fleeting) ||
         ring_init(&self->ring, fields) < 0)
         return -1;
     self->done = (Timeline *)Py_NewRef(done);
     /* Under `latest`, the newest message from before it joined is still there. */
     self->next_seq = self->first_seq - (self->ring.max_held && self->first_seq > 1);
-    self->copies = copy == Py_None ? IF_NEEDED : copy == Py_True ? ALWAYS : NEVER;
+    self->copies = copy == Py_False                    ? NEVER
+                   : copy == Py_True || self->fleeting ? ALWAYS
+                                                       : IF_NEEDED;
     self->count[VACANT] = POOL_SLOTS;
     self->slot = calloc(POOL_SLOTS, sizeof *self->slot);
     return self->slot ? 0 : discard(PyErr_NoMemory());

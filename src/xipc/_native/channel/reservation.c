@@ -101,8 +101,7 @@ static int lies_in_its_slot(const Reservation *self, const Holding *holding) {
 /* Leaves the slot to the holding, whose arrays or other streams may still write it. */
 static void leave_slot(Reservation *self, Holding *holding) {
     Sending *sending = self->sending;
-    const int in_use = holding->tokens || (holding->others && PyList_Size(holding->others));
-    if (!in_use || !lies_in_its_slot(self, holding)) return;
+    if (!holding_is_reached(holding) || !lies_in_its_slot(self, holding)) return;
     sending->slot[self->slot].state = OWN;
     sending->own++;
     sending->busy++;

@@ -159,6 +159,20 @@ static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given)
     return seq;
 }
 
+static PoolSlot *slot_with(Sending *self, uint64_t seq) {
+    for (int index = 0; index < self->ring.extent; index++)
+        if (self->slot[index].state == SENT && self->slot[index].seq == seq)
+            return &self->slot[index];
+    return NULL;
+}
+
+/* What is kept for a new receiver, but for the rest of a transfer whose beginning has gone. */
+static uint64_t first_for_a_joiner(Sending *self) {
+    uint64_t first = self->unheard ? self->unheard_from : self->published + 1;
+    for (const PoolSlot *slot; (slot = slot_with(self, first)) && slot->form == PART;) first++;
+    return first;
+}
+
 /* Replaces the receivers; False if a new one would join in the middle of a transfer. Python makes
  * one such call at a time. */
 static PyObject *py_set_members(PyObject *object, PyObject *members) {
@@ -166,7 +180,7 @@ static PyObject *py_set_members(PyObject *object, PyObject *members) {
     ReceiverRow *member;
     if (!expect_type(members, &PyTuple_Type)) return NULL;
     survey(self);
-    const uint64_t first = self->unheard ? self->unheard_from : self->published + 1;
+    const uint64_t first = first_for_a_joiner(self);
     EACH_MEMBER(member, members) {
         if (!expect_type(OBJECT(member), receiver_row_type)) return NULL;
         if (!member->first_seq && self->transfer_from && first > self->transfer_from)
@@ -187,10 +201,16 @@ static PyObject *py_survey(PyObject *object, PyObject *unused) {
     survey(self);
     for (int index = 0; self->unheard && index < self->ring.extent; index++) {
         const PoolSlot *slot = &self->slot[index];
-        owed += slot->state == SENT && slot->form != PART && slot->seq >= self->unheard_from &&
-                !slot->declined;
+        owed +=
+            slot->state == SENT && slot->owed && slot->seq >= self->unheard_from && !slot->declined;
     }
     return PyLong_FromLong(owed);
+}
+
+static PyObject *py_commit_transfer(PyObject *self, PyObject *unused) {
+    PoolSlot *last = slot_with((Sending *)self, ((Sending *)self)->published);
+    if (last) last->owed = 1;
+    Py_RETURN_NONE;
 }
 
 /* The caller has been told, so the transfer is owed to nobody, and a later receiver skips it. */
@@ -203,6 +223,7 @@ static void give_up_transfer(Sending *self) {
         PoolSlot *slot = &self->slot[index];
         if (slot->state != SENT || slot->seq < self->transfer_from) continue;
         slot->form = PART;
+        slot->owed = 0;
         if (!self->listeners) atomic_store(&control->slots[index].form, PART);
     }
     if (!self->listeners && self->unheard_from >= self->transfer_from)
@@ -308,6 +329,7 @@ static PyMethodDef sending_methods[] = {
     {"reserve", FAST(py_reserve), NULL},
     {"set_members", py_set_members, METH_O, NULL},
     {"survey", py_survey, METH_NOARGS, NULL},
+    {"commit_transfer", py_commit_transfer, METH_NOARGS, NULL},
     {"give_up_transfer", py_give_up_transfer, METH_NOARGS, NULL},
     {"add_segment", py_add_segment, METH_VARARGS, NULL},
     {"close_segment", py_close_segment, METH_VARARGS, NULL},

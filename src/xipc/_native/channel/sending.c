@@ -90,8 +90,11 @@ PyObject *publish(Sending *self, int index, Stream *stream, int form, PyObject *
     EACH_MEMBER(member, self->members)
         readers += PyTuple_Size(self->members) > 1 && is_present(member);
     post_slot(ring->control, index, seq, (uint32_t)form, readers);
-    self->slot[index] = (PoolSlot){
-        .seq = seq, .state = SENT, .form = (char)form, .closing = self->slot[index].closing};
+    self->slot[index] = (PoolSlot){.seq = seq,
+                                   .state = SENT,
+                                   .form = (char)form,
+                                   .owed = form == MESSAGE,
+                                   .closing = self->slot[index].closing};
     self->busy++;
     self->published = seq;
     self->unpublished = 0;

@@ -40,6 +40,7 @@ typedef struct {
     int count[SLOT_STATES];
     uint64_t first_seq, next_seq, dropped;
     int copies;
+    int fleeting;       /* the slots do not outlive the sender */
     char paused;        /* a transfer timed out before its first bytes, and is to be resumed */
     PyObject *tripwire; /* NULL while the timer runs */
     Holding *part;      /* of the part of a transfer that is in hand */

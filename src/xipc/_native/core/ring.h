@@ -59,7 +59,7 @@ typedef struct {
     _Atomic uint64_t ready;   /* 0 until it has joined, and then its answer to the latest loan */
     _Atomic uint64_t armed;   /* it wants its bell rung */
     _Atomic uint64_t mapped;  /* the generation whose segments it has mapped */
-    _Atomic uint64_t left_at; /* the newest message when it closed */
+    _Atomic uint64_t left_at; /* the newest message that it has declined, by leaving */
     uint8_t reserved[32];
     _Atomic uint64_t uses[POOL_SLOTS];
 } Row;

@@ -2,6 +2,7 @@
 #include "queue/entry.h"
 #include "core/clock.h"
 #include "core/list.h"
+#include "sync/dropping.h"
 #include "sync/retirer.h"
 #include "sync/timeline.h"
 
@@ -75,7 +76,7 @@ static int give_up(Entry *self, int role, int marked) {
 
 static void note_unreached(Holding *holding) {
     Entry *keeper = (Entry *)holding->kept;
-    if (holding->others && PyList_Size(holding->others)) return;
+    if (holding_is_reached(holding)) return;
     LINK_OUT(keeper);
     LINK_IN(&keeper->board->unreached, keeper);
 }
@@ -86,8 +87,7 @@ static int pass_to_a_keeper(Entry *self) {
     if (!holding) return 0;
     self->holding = NULL;
     Move move = {.make = keep_record, .record = self->record};
-    const int in_use = holding->tokens || (holding->others && PyList_Size(holding->others));
-    const int kept = in_use && make_move(&self->board->queue, &move) == MADE;
+    const int kept = holding_is_reached(holding) && make_move(&self->board->queue, &move) == MADE;
     Entry *keeper = kept ? entry_new(self->board, self->stream) : NULL;
     if (keeper) {
         keeper->role = KEEPS;
@@ -154,8 +154,9 @@ static void abandon(Entry *self) {
 
 /* For an item that is dropped unreleased: finds out whether an exception is the cause. */
 static void blame(Entry *self, PyObject **type, PyObject **error, PyObject **traceback) {
+    if (!*type && !self->collected && !goes_with_a_frame()) return;
     PyObject *cause = cause_of_dropping(type, error, traceback);
-    self->why = cause ? ASK(self->board, "text_of_dropping", "O", cause) : NULL;
+    self->why = cause ? ASK(self->board, "text_of_dropping", "Oi", cause, self->collected) : NULL;
     Py_XDECREF(cause);
     if (!self->why) report_in_finaliser();
     else if (!PyBytes_Check(self->why)) Py_CLEAR(self->why);

@@ -135,6 +135,7 @@ class TransferWriter:
                 self._take(self._cutter.end_slot(last=True))
             else:
                 self._send_known(reading, direct)
+            ring.commit_transfer()
             ring.sent_bytes += self._nbytes
         except BaseException:
             ring.give_up_transfer()

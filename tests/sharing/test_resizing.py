@@ -12,6 +12,8 @@ import pytest
 import torch
 
 import xipc
+from gpu_tensors import new_tensor, read
+from standins import imitation
 from xipc._native import ext
 from xipc.contract.peer import WAIT
 from xipc.contract.probes import eventually
@@ -64,6 +66,29 @@ def test_a_storage_that_was_not_resizable_stays_so(tensor):
         tensor.untyped_storage().resize_(0)
     del anchor
     assert not tensor.untyped_storage().resizable()
+
+
+def have_unknown_storages():
+    """Returns the bytes that stand for each one's C++ object."""
+    fields = ctypes.create_string_buffer(256)
+    torch.__version__ = "9.9"
+    torch.UntypedStorage._cdata = ctypes.addressof(fields)
+    made = torch.UntypedStorage.__init__
+    torch.UntypedStorage.__init__ = lambda self, *args, device=None: made(
+        self, *((1, *args) if device else args)
+    )
+    return fields
+
+
+def test_the_memory_of_an_unknown_pytorch_is_shared_only_as_a_copy(spawn):
+    owner = spawn("cuda", **imitation())
+    _fields = owner.run(have_unknown_storages)
+    tensor = owner.run(new_tensor, b"weights")
+    for _ in range(2):  # a Device's later exports try C first
+        with pytest.raises(xipc.NotExportableError, match=r"PyTorch 9\.9.*copy=None"):
+            owner.dev.export(tensor, once=True)
+        handle = owner.dev.export(tensor, once=True, copy=None)
+        assert owner.run(read, owner.dev.import_(handle, "torch")) == b"weights"
 
 
 def export_ones(dev, road):

@@ -27,6 +27,7 @@ from xipc.runtime.hints import AnyArray
 from xipc.runtime.lifetime import ImportLease, StreamRef, Streams
 from xipc.sharing.exporting import ties
 from xipc.sharing.exporting.adopted import Offered, adopted, offered
+from xipc.sharing.exporting.resizing import unprotected
 from xipc.sharing.exporting.sources import Sources
 from xipc.sharing.exporting.spots import Spot, home_of, is_recycled, pack, spots_of
 from xipc.sharing.protocol import messages, tree
@@ -184,7 +185,7 @@ def offer_of_blocks(blocks: list[Block], beside: bytes) -> Offer:
 def tensor_exporter(home: Context) -> ext.Exporter | None:
     """For the usual export: tensors that each lie in one of PyTorch's own allocations."""
     exchange = frameworks.torch_exchange() if home.dlpack_device != CPU else None
-    return None if exchange is None else _tensor_exporter(home, exchange)
+    return None if exchange is None or unprotected else _tensor_exporter(home, exchange)
 
 
 @fork.per_process

@@ -10,7 +10,6 @@ from functools import wraps
 from types import ModuleType
 
 from xipc._native import ext
-from xipc.memory.frameworks.base import warn
 from xipc.memory.frameworks.torch import Torch
 from xipc.runtime.hints import Foreign
 
@@ -18,15 +17,18 @@ _WORDS_SEARCHED = 10
 _DATA_PTR_WORDS = 4  # the address, its deleter and that one's argument, and the device
 _TRIAL_BYTES = 12345
 
+unprotected: dict[type, str] = {}
+"""Why the memory of such a storage cannot be shared where it lies."""
+
 
 def protect_storages(torch: Torch) -> None:
     cls = torch.module.UntypedStorage
     if not hasattr(cls, "_cdata"):  # it has no C++ object that could replace its memory
         return
     if (fields := _find_fields(torch.module)) is None:
-        warn(
-            f"xipc does not know the storages of PyTorch {torch.module.__version__}, so resizing "
-            "an exported tensor would free its memory under the importers. Upgrade xipc."
+        unprotected[cls] = (
+            f"xipc does not know the storages of PyTorch {torch.module.__version__}, so a resize_ "
+            "could free this memory under its importers. Upgrade xipc"
         )
         return
     ext.mark_storages(cls, *fields)

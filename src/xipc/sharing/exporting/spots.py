@@ -14,6 +14,7 @@ from xipc.runtime.block import Block
 from xipc.runtime.context import Context, host
 from xipc.runtime.lifetime import StreamRef, follow, keep_alive, lead, others_among
 from xipc.sharing.exporting.adopted import adopted
+from xipc.sharing.exporting.resizing import unprotected
 
 
 class Spot(NamedTuple):
@@ -57,7 +58,10 @@ def spots_of(views: Sequence[View], readonly: bool) -> dict[View, Spot | str]:
     for view in views:
         storage = view.storage
         if storage is None or storage.block is None:
-            foreign.append(view)
+            if type(view.keeper) in unprotected:
+                spots[view] = unprotected[type(view.keeper)]
+            else:
+                foreign.append(view)
             continue
         if storage not in reasons:
             reasons[storage] = _refusal_of(storage, storage.block, readonly)

@@ -11,21 +11,27 @@ SIDE_BY_SIDE := $(if $(wildcard /dev/nvidiactl),,-n 4 --dist worksteal)
 # there is no NVIDIA GPU, a stand-in libcuda.
 ON := $(BIN)/python tests/support/standins.py
 C_FILES := $(shell find src tests -name '*.[ch]' -o -name '*.cc')
+# Each of these takes minutes.
+SLOW := $(addprefix tests/,cli/test_bench.py integrations/test_torchrun_and_ray.py \
+	project/test_packaging.py project/test_sanitizers.py)
 BACKEND ?= auto
 SEED ?= 0
 # The tests start thousands of interpreters, and each would compile xipc again.
 unexport PYTHONDONTWRITEBYTECODE
 # Most of them are forked from one that has done the imports. The tests' own runs of pytest follow.
-test other-rocms: export PYTEST_PLUGINS := forked_peers
-test other-rocms: export PYTHONPATH := $(CURDIR)/tests/support/plugins
+test slow-tests other-rocms: export PYTEST_PLUGINS := forked_peers
+test slow-tests other-rocms: export PYTHONPATH := $(CURDIR)/tests/support/plugins
 
-.PHONY: test lint docs contract other-rocms rocm stress demo bench
+.PHONY: test slow-tests lint docs contract other-rocms rocm stress demo bench
 
 test: $(READY)
 	$(MAKE) -j2 --output-sync lint docs contract
 	$(PYTEST) --pyargs xipc.stress --xipc-backend=host
 	CUDA_DEVICE_MAX_CONNECTIONS=1 $(ON) cuda $(STRESS) --xipc-backend=cuda $(SIDE_BY_SIDE)
-	$(PYTEST) tests
+	$(PYTEST) tests $(addprefix --ignore=,$(SLOW))
+
+slow-tests: $(READY)
+	$(PYTEST) $(SLOW)
 
 lint: $(READY)
 	$(BIN)/ruff check .

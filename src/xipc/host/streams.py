@@ -8,14 +8,12 @@ from collections.abc import Callable
 class HostStream:
     def __init__(self) -> None:
         self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._lock = threading.RLock()
         self._submitted = self._finished = 0
         threading.Thread(target=self._run, name="xipc-stream", daemon=True).start()
 
     def submit(self, work: Callable[[], object]) -> None:
-        with self._lock:
-            self._submitted += 1
-            self._work.put(work)
+        self._submitted += 1  # neither a thread nor Ctrl-C can come between these two steps
+        self._work.put(work)
 
     def done(self) -> bool:
         return self._finished == self._submitted

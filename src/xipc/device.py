@@ -127,7 +127,7 @@ class Device:
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         if is_failure(error):  # peers must not take this for a job that is done
             for made in still_alive(self._made):
-                if isinstance(made, Queue):
+                if isinstance(made, Queue | Receiver):
                     made.__exit__(error_type, error, traceback)
             self._end_services(cleanly=False)
             for made in still_alive(self._made):

@@ -1,5 +1,6 @@
 """A channel on a backend that has no memory which outlives its exporter."""
 
+from contextlib import suppress
 from subprocess import TimeoutExpired
 from unittest import mock
 
@@ -43,6 +44,22 @@ def test_its_sender_stays_until_the_messages_have_been_copied(dev, spawn):
     assert list(rx) == []
 
 
+def send_and_fail(dev, tx):
+    with suppress(MemoryError), tx:
+        tx.send(filled(dev, b"last"))
+        raise MemoryError
+
+
+def test_a_sender_that_has_failed_is_read_while_its_process_lives(dev, spawn):
+    peer = spawn()
+    tx, rx = peer.run(open_sender, peer.dev), dev.receiver("frames")
+    peer.run(send_and_fail, peer.dev, tx)
+    await_the_news(rx)
+    assert contents(dev, rx.recv(timeout=DEADLINE).data) == b"last"
+    with pytest.raises(xipc.PeerLostError, match="without closing"):
+        rx.recv(timeout=DEADLINE)
+
+
 def be_hasty():
     be_impatient().start()
 
@@ -62,6 +79,16 @@ def test_nothing_is_read_once_its_sender_has_died(dev, spawn, what):
     for call in (rx.poll, rx.recv if what == "message" else rx.recv_all):
         with pytest.raises(xipc.PeerLostError, match="does not outlive"):
             call(timeout=DEADLINE)
+
+
+def test_nothing_is_read_once_a_sender_that_had_failed_has_died(dev, spawn):
+    peer = spawn()
+    tx, rx = peer.run(open_sender, peer.dev), dev.receiver("frames")
+    peer.run(send_and_fail, peer.dev, tx)
+    await_the_news(rx)
+    peer.kill()
+    with pytest.raises(xipc.PeerLostError, match="does not outlive"):
+        rx.recv(timeout=DEADLINE)
 
 
 def test_a_receiver_that_is_too_late_is_a_loss_on_both_sides(dev, spawn):

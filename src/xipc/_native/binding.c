@@ -20,6 +20,11 @@ void report_in_finaliser(void) {
     PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), PyExc_KeyboardInterrupt);
 }
 
+PyObject *cause_of_dropping(PyObject **type, PyObject **error, PyObject **traceback) {
+    PyErr_NormalizeException(type, error, traceback);
+    return *error ? Py_NewRef(*error) : PyObject_CallNoArgs(PyExc_GeneratorExit);
+}
+
 int as_address(PyObject *object, void *out) {
     *(void **)out = PyLong_AsVoidPtr(object);
     return *(void **)out || !PyErr_Occurred();

@@ -37,8 +37,7 @@ typedef struct {
     const char *name;
     int size;
     unsigned flags;
-    void *new, *init, *finalize, *dealloc, *traverse, *clear, *repr, *methods, *members,
-        *properties, *doc;
+    void *new, *init, *dealloc, *traverse, *clear, *repr, *methods, *members, *properties, *doc;
 } TypeDefinition;
 
 /* Defines `prefix_type`. List the prefix in module.c too. */
@@ -77,6 +76,8 @@ void release_all(void **objects, size_t count); /* Py_XDECREF for each */
 PyObject *none_unless_interrupted(void);
 /* For a finaliser whose call of Python has failed. Ctrl-C is raised again, just afterwards. */
 void report_in_finaliser(void);
+/* Given what a finaliser has fetched: that exception, or else a GeneratorExit. */
+PyObject *cause_of_dropping(PyObject **type, PyObject **error, PyObject **traceback);
 int as_address(PyObject *object, void *out); /* an "O&" converter */
 int as_u64(PyObject *object, void *out);     /* another; both give 0 on failure */
 int expect_arguments(Py_ssize_t given, Py_ssize_t count);

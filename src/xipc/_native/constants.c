@@ -23,7 +23,7 @@ static const Named NUMBERS[] = {
     OWN(SECRET_BYTES), OWN(TABLE_ENTRIES), OWN(TABLE_COLUMNS), OWN(GRANT_ROOM),
     {"TABLE_BYTES", sizeof(SharedTable)},
     OWN(HEADER_BYTES), OWN(HEADER_ROOM), OWN(MAX_SLOTS), OWN(POOL_SLOTS), OWN(HELD), OWN(LEFT),
-    {"CONTROL_BYTES", sizeof(RingControl)}, WORD("ABORTED", RingControl, aborted),
+    {"CONTROL_BYTES", sizeof(RingControl)}, WORD("END", RingControl, end), WORD("ABORTED", RingControl, aborted),
     WORD("STARVED", RingControl, starved), {"ROW_BYTES", sizeof(Row)}, WORD("ROW_ARMED", Row, armed),
     WORD("ROW_MAPPED", Row, mapped), WORD("ROW_LEFT_AT", Row, left_at),
     OWN(ROW_READY), OWN(MOST_ITEMS), OWN(MOST_MEMBERS), OWN(UNIT), OWN(ITEM_HEADER_ROOM),

@@ -85,6 +85,7 @@ HELD: int
 LEFT: int
 POOL_SLOTS: int
 CONTROL_BYTES: int
+END: int
 ABORTED: int
 STARVED: int
 ROW_BYTES: int
@@ -671,12 +672,6 @@ class Usual:
     def copy_to(self, ptr: int, deadline: object, /) -> None: ...
     def read_again(self) -> None: ...
 
-def goes_with_a_traceback() -> bool: ...
-def know_frames(frame: type, generator: type, /) -> None: ...
-
-class Holder:
-    _entry: Entry
-
 class Loop:
     held: object
     def __init__(
@@ -754,6 +749,7 @@ class Entry:
     dropped: bool
     delivered: bool
     seen: bool
+    superseded: bool
     keeps: bool
     arena: int
     lendable: bool

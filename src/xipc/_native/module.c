@@ -26,14 +26,14 @@
             each(anchor) each(turn) each(slot_claim) each(receiver_row) each(sending)              \
                 each(reservation) each(receiving) each(message) each(item_memory) each(route)      \
                     each(mapped_region) each(usual) each(board) each(entry) each(lendable)         \
-                        each(holding) each(token) each(loop) each(holder)
+                        each(holding) each(token) each(loop)
 #define DECLARE_TYPE(name) extern TypeDefinition name##_definition;
 TYPES(DECLARE_TYPE)
 
 extern PyMethodDef word_functions[], dlpack_functions[], cpu_copy_functions[], layout_functions[],
     tree_functions[], stall_functions[], host_functions[], import_functions[], anchor_functions[],
     deferral_functions[], meta_functions[], pack_functions[], queue_functions[],
-    holding_functions[], waiting_functions[], dropping_functions[];
+    holding_functions[], waiting_functions[];
 
 static PyObject *link_python(PyObject *module, PyObject *args, PyObject *kwargs) {
     PyObject *value;
@@ -67,7 +67,6 @@ static int add_type(PyObject *module, const TypeDefinition *given) {
     const PyType_Slot offered[] = {
         {Py_tp_new, given->init ? (void *)PyType_GenericNew : given->new},
         {Py_tp_init, given->init},
-        {Py_tp_finalize, given->finalize},
         {Py_tp_dealloc, given->dealloc},
         {Py_tp_traverse, given->traverse},
         {Py_tp_clear, given->clear},
@@ -88,12 +87,11 @@ static int add_type(PyObject *module, const TypeDefinition *given) {
 }
 
 static int fill(PyObject *module) {
-    PyMethodDef *functions[] = {module_functions,   word_functions,     dlpack_functions,
-                                cpu_copy_functions, layout_functions,   tree_functions,
-                                stall_functions,    host_functions,     import_functions,
-                                anchor_functions,   deferral_functions, meta_functions,
-                                pack_functions,     queue_functions,    holding_functions,
-                                waiting_functions,  dropping_functions};
+    PyMethodDef *functions[] = {
+        module_functions, word_functions,   dlpack_functions,   cpu_copy_functions,
+        layout_functions, tree_functions,   stall_functions,    host_functions,
+        import_functions, anchor_functions, deferral_functions, meta_functions,
+        pack_functions,   queue_functions,  holding_functions,  waiting_functions};
 #define ADD_TYPE(name)                                                                             \
     if (add_type(module, &name##_definition) < 0) return -1;
     TYPES(ADD_TYPE)

@@ -49,7 +49,7 @@ def check_nothing_lost(ring: SenderRing) -> None:
     if lost := ring.survey() + ring.lost:
         raise PeerLostError(
             f"the channel {ring.name!r} has ended, and no receiver took {lost} of its messages: "
-            f"none had joined, or it died first. Call wait_for_receivers. {TO_DROP}"
+            f"none had joined, or it raised or died first. Call wait_for_receivers. {TO_DROP}"
         )
 
 

@@ -122,8 +122,13 @@ class ReceiverRing(Follower):
             "open a new receiver"
         )
 
-    def gone(self, seq: int) -> PeerLostError:
-        return PeerLostError(
+    def check_memory(self, seq: int) -> None:
+        """For slots that do not outlive the sender's process. That may live on after a failure."""
+        if not self._connection.has_hung_up():
+            return
+        if self.max_held and self.control.load(ext.END):
+            raise self.ended()
+        raise PeerLostError(
             f"message {seq} and all after it are lost: the sender has gone, and this backend's "
             "memory does not outlive it; open a new receiver"
         )

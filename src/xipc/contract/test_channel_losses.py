@@ -171,15 +171,27 @@ def in_a_generators_with(dev: Device, work: Callable[[], object]) -> None:
         break
 
 
+def in_a_generators_device(dev: Device, work: Callable[[], object]) -> None:
+    def receivers() -> Iterator[None]:
+        with xipc.open(dev.backend) as other:
+            _rx = other.receiver("frames")
+            yield
+
+    for _ in receivers():
+        work()
+        break
+
+
 def only_dropped(dev: Device, work: Callable[[], object]) -> None:
     _rx = dev.receiver("frames")
     work()
 
 
-@pytest.mark.parametrize(
-    "receive",
-    [in_its_with, in_its_devices_with, closed_in_a_finally, in_a_generators_with, only_dropped],
-)
+ENDINGS = [in_its_with, in_its_devices_with, closed_in_a_finally, only_dropped]
+ENDINGS += [in_a_generators_with, in_a_generators_device]
+
+
+@pytest.mark.parametrize("receive", ENDINGS)
 def test_a_receiver_that_an_exception_ends_has_declined_nothing(dev: Device, receive: Any) -> None:
     def send_and_fail() -> None:
         tx.send(None)

@@ -1,12 +1,9 @@
 """An item that its consumer does not finish comes again, and one that is lost is an error."""
 
 import asyncio
-import gc
 import threading
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -98,19 +95,8 @@ def by_a_bare_name(q: xipc.Queue, work: Callable[[], object]) -> None:
     work()
 
 
-def by_a_generators_bare_name(q: xipc.Queue, work: Callable[[], object]) -> None:
-    for _ in arrays_of(q):
-        work()
-        break
-
-
-def arrays_of(q: xipc.Queue) -> Generator[object, None, None]:
-    item = q.get(timeout=WAIT)
-    yield item.data
-
-
 HIDDEN = [through_a_generator, through_a_generator_and_a_with, between_generators]
-HIDDEN += [in_a_comprehension, by_a_bare_name, by_a_generators_bare_name]
+HIDDEN += [in_a_comprehension, by_a_bare_name]
 """In these, Python keeps the exception from the item."""
 WAYS = [in_a_with, in_a_loop, in_an_async_loop, in_a_batch, in_a_batchs_loop]
 
@@ -143,67 +129,6 @@ def test_an_item_comes_again_until_its_consumer_finishes(dev: Device, consume: A
     assert (q.stats().done, q.stats().redelivered, q.stats().failed) == (2, 2, 0)
 
 
-def by_a_named_iterator(q: xipc.Queue, work: Callable[[], object]) -> None:
-    items = iter(q.items(timeout=WAIT))
-    assert next(items).data is not None
-    work()
-
-
-def test_an_item_of_a_generator_that_is_closed_is_done(dev: Device) -> None:
-    q = dev.queue("q", create=True, nbytes=KIB)
-    put(dev, q, 1)
-    next(arrays := arrays_of(q))
-    arrays.close()
-    eventually(lambda: q.stats().done == 1, "it is done")
-
-
-def by_a_list(q: xipc.Queue, work: Callable[[], object]) -> None:
-    items = [q.get(timeout=WAIT)]
-    assert items[0].data is not None
-    work()
-
-
-def keep_in_a_future(call: Callable[[], object]) -> object:
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(call)
-
-
-def keep_in_a_task(call: Callable[[], object]) -> object:
-    async def worker() -> None:
-        call()
-
-    async def main() -> object:
-        return await asyncio.gather(worker(), return_exceptions=True)
-
-    return asyncio.run(main())
-
-
-def keep_in_a_cycle(call: Callable[[], object]) -> object:
-    errors = []
-    try:
-        call()
-    except MemoryError as error:
-        errors.append(error)
-    return errors
-
-
-@pytest.mark.asan
-@pytest.mark.parametrize("keep", [keep_in_a_future, keep_in_a_task, keep_in_a_cycle])
-@pytest.mark.parametrize("consume", [by_a_bare_name, by_a_named_iterator, by_a_list])
-def test_an_item_comes_again_if_its_exception_is_kept_for_a_while(
-    dev: Device, consume: Any, keep: Any
-) -> None:
-    q = dev.queue("q", create=True, nbytes=KIB)
-    put(dev, q, 1)
-    for work, done in ((run_out_of_memory, 0), (int, 1)):
-        kept = keep(partial(consume, q, work))
-        del kept
-        if keep is not keep_in_a_future and not done:
-            gc.collect()
-        eventually(lambda: not q.stats().held, "the item has ended")
-        assert (q.stats().redelivered, q.stats().done) == (1, done)
-
-
 @pytest.mark.parametrize("consume", WAYS)
 def test_a_request_fails_at_once_with_the_exceptions_text(dev: Device, consume: Any) -> None:
     q = dev.queue("q", create=True, nbytes=KIB)
@@ -224,6 +149,90 @@ def test_an_item_comes_again_if_its_consumer_leaves(dev: Device, peer: Peer, how
     with q.get(timeout=WAIT) as item:
         assert (number_in(dev, item), item.attempt) == (2, 2)
     eventually(lambda: q.stats().done == 2, "both are done")
+
+
+def test_a_break_out_of_an_async_generator_leaves_its_item_done(dev: Device) -> None:
+    async def metas() -> AsyncIterator[object]:
+        async for item in q.items(timeout=WAIT):
+            yield item.meta
+
+    async def main() -> None:
+        async for _ in metas():
+            break
+        await asyncio.sleep(MOMENT)  # the loop closes the generator
+
+    q = dev.queue("q", create=True, nbytes=KIB)
+    put(dev, q, 1)
+    asyncio.run(main())
+    eventually(lambda: not q.stats().held, "it has ended")
+    assert (q.stats().done, q.stats().redelivered) == (1, 0)
+
+
+def drain_unreleased(q: xipc.Queue, how: str) -> object:
+    def one_by_one() -> object:
+        try:
+            while True:
+                item = q.get(timeout=MOMENT)
+                assert item.data is not None
+        except xipc.WaitTimeoutError:
+            if how == "raise":
+                raise
+        if how == "close":
+            q.close()
+        return item
+
+    def in_batches() -> object:
+        while True:
+            items = q.get_many(2, timeout=MOMENT)
+            assert all(item.data is not None for item in items)
+
+    async def in_a_task() -> None:
+        while True:
+            item = await q.get_async(timeout=MOMENT)
+            assert item.data is not None
+
+    async def supervise() -> None:
+        with suppress(xipc.WaitTimeoutError):
+            await in_a_task()
+
+    with suppress(xipc.WaitTimeoutError):
+        if how == "await":
+            return asyncio.run(supervise())
+        return in_batches() if how == "batch" else one_by_one()
+    return None
+
+
+@pytest.mark.parametrize("how", ["raise", "await", "batch", "close", "exit"])
+def test_the_last_item_of_a_loop_that_never_releases_is_done(
+    dev: Device, peer: Peer, how: str
+) -> None:
+    q, theirs = create_and_join(dev, peer.dev, 4 * KIB)
+    put(dev, q, 1), put(dev, q, 2)  # type: ignore[func-returns-value]
+    _held = peer.run(drain_unreleased, theirs, how)
+    if how == "exit":
+        assert peer.exit() == 0
+    eventually(lambda: not q.stats().held, "both have ended")
+    assert (q.stats().done, q.stats().redelivered) == (2, 0)
+
+
+def test_an_item_that_is_still_to_be_used_comes_again_if_the_next_get_fails(dev: Device) -> None:
+    def take_a_pair() -> None:
+        first = q.get(timeout=WAIT)
+        assert first.data is not None
+        _second = q.get(timeout=0)
+
+    def gather() -> None:
+        items = []
+        while True:
+            items.append(item := q.get(timeout=MOMENT))
+            assert item.data is not None
+
+    q = dev.queue("q", create=True, nbytes=KIB)
+    put(dev, q, 1)
+    for count, consume in enumerate((take_a_pair, gather), 1):
+        with suppress(xipc.WaitTimeoutError):
+            consume()
+        eventually(lambda: q.stats().redelivered == count, "it is back")  # noqa: B023
 
 
 def test_an_item_that_runs_out_of_retries_is_the_owners_error(dev: Device) -> None:

@@ -14,7 +14,7 @@ from xipc.queue.board import Board
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, FrameworkName, Tree
-from xipc.service.failures import text_of
+from xipc.service.failures import about_to_be_replaced, text_of
 from xipc.service.waiting import until, until_async
 from xipc.sharing.protocol import tree
 
@@ -24,14 +24,15 @@ if TYPE_CHECKING:
 _Held = TypeVar("_Held", bound="Reply")
 
 
-class Reply(ext.Holder, Generic[Data]):
+class Reply(Generic[Data]):
     """What `Request.result` gives. Use it in a `with`, or release it.
 
     The arrays in `data` are yours, and keep their values after the release.
     """
 
-    __slots__ = ("_board", "_data", "_meta", "_released")
+    __slots__ = ("_board", "_data", "_entry", "_meta", "_released")
     _board: Board
+    _entry: ext.Entry
     _data: Tree
     _meta: Tree
     _released: bool
@@ -79,8 +80,8 @@ class Reply(ext.Holder, Generic[Data]):
 class Item(Reply[Data]):
     """What `Queue.get` gives. Use it in a `with`, or release it.
 
-    The arrays in `data` are yours, and keep their values after the release. If an exception ends
-    it, it is delivered again. One that is dropped with no exception counts as done.
+    The arrays in `data` are yours, and keep their values after the release. If an exception leaves
+    its `with` or its loop, it is delivered again. An item that is only dropped counts as done.
     """
 
     __slots__ = ()
@@ -269,6 +270,14 @@ def put_back(*taken: object) -> None:
         entry = each._entry if isinstance(each, Item) else each  # noqa: SLF001
         if isinstance(entry, ext.Entry):
             entry.put_back()
+
+
+def excuse_the_previous() -> None:
+    """After a failed `item = q.get()`, the last round's item must not count as unfinished."""
+    previous = about_to_be_replaced()
+    for item in previous[:] if isinstance(previous, Batch) else [previous]:
+        if isinstance(item, Item):
+            item._entry.superseded = item._entry.seen  # noqa: SLF001
 
 
 class Batch(list[Item[Data]]):

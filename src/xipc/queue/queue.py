@@ -10,7 +10,7 @@ from xipc.backend.errors import ClosedError, WaitTimeoutError
 from xipc.memory.array import Array
 from xipc.queue import sending, waiting
 from xipc.queue.board import Board
-from xipc.queue.items import Batch, Item, Request, opened, put_back
+from xipc.queue.items import Batch, Item, Request, excuse_the_previous, opened, put_back
 from xipc.queue.leaving import Membership
 from xipc.queue.owner import Owner
 from xipc.runtime import fork, waking
@@ -251,6 +251,7 @@ class Queue(Waitable, Generic[Data]):
                 item = self._open(board, entry, route, deadline)
         except BaseException:
             put_back(entry)
+            excuse_the_previous()
             raise
         return item
 
@@ -279,6 +280,7 @@ class Queue(Waitable, Generic[Data]):
                 item = self._open(board, entry, route, deadline)
         except BaseException:
             put_back(entry)
+            excuse_the_previous()
             raise
         return item
 

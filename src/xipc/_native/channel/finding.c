@@ -150,10 +150,7 @@ PyObject *look(Receiving *self, Next *next, int a_start) {
         return_slot(self, next->slot);
     }
     const unsigned failed = cell_failure(filled);
-    if (failed && self->fleeting) {
-        const int is_over = self->ring.max_held && atomic_load(&self->ring.control->end);
-        return raising(is_over ? RAISE(self, "ended", "") : RAISE(self, "gone", "K", next->seq));
-    }
+    if (failed && self->fleeting && CALL(self, "check_memory", "K", next->seq) < 0) return NULL;
     if (cell_value(filled) >= next->seq) Py_RETURN_NONE;
     return failed ? raising(RAISE(self, "lost", "K", next->seq))
                   : await_filled(self, next->seq, STREAM_WORD);

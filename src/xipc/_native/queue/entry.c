@@ -2,7 +2,6 @@
 #include "queue/entry.h"
 #include "core/clock.h"
 #include "core/list.h"
-#include "sync/dropping.h"
 #include "sync/retirer.h"
 #include "sync/timeline.h"
 
@@ -154,9 +153,8 @@ static void abandon(Entry *self) {
 
 /* For an item that is dropped unreleased: finds out whether an exception is the cause. */
 static void blame(Entry *self, PyObject **type, PyObject **error, PyObject **traceback) {
-    if (!*type && !self->collected && !goes_with_a_frame()) return;
     PyObject *cause = cause_of_dropping(type, error, traceback);
-    self->why = cause ? ASK(self->board, "text_of_dropping", "Oi", cause, self->collected) : NULL;
+    self->why = cause ? ASK(self->board, "text_of_dropping", "O", cause) : NULL;
     Py_XDECREF(cause);
     if (!self->why) report_in_finaliser();
     else if (!PyBytes_Check(self->why)) Py_CLEAR(self->why);
@@ -172,7 +170,7 @@ static void entry_dealloc(Entry *self) {
         /* Ctrl-C can land just as `get` returns, and drop an item unseen. Put that one back. */
         if (self->role == HOLDS && self->stream && !self->seen && (type || !self->delivered))
             undo_taking(self);
-        if (self->role == HOLDS && self->stream && is_item(self) && !self->why)
+        if (self->role == HOLDS && self->stream && is_item(self) && !self->why && !self->superseded)
             blame(self, &type, &error, &traceback);
         abandon(self);
         PyErr_Restore(type, error, traceback);
@@ -431,6 +429,7 @@ static PyMemberDef entry_members[] = {
     FIELD(Entry, stuck, T_BOOL),
     {"patience", T_DOUBLE, offsetof(Entry, patience), 0, NULL},
     {"delivered", T_BOOL, offsetof(Entry, delivered), 0, NULL},
+    {"superseded", T_BOOL, offsetof(Entry, superseded), 0, NULL},
     {"seen", T_BOOL, offsetof(Entry, seen), 0, NULL},
     {0},
 };

@@ -2,7 +2,7 @@
  *
  * A loop drops its iterator after `break` and after an exception alike. Python hides that exception
  * from `__del__` and from a generator's clean-up, so only C can see it. */
-#include "sync/dropping.h"
+#include "binding.h"
 
 typedef struct {
     PyObject_HEAD

@@ -52,7 +52,7 @@ class Receiver(Waitable, Generic[Data]):
         # Its arrays can keep the lease alive, but once it is gone it must not hold the sender up.
         self._leaving = end.context.reaper.retirer.when_dropped(self, {}, end.leave)
         self._packer = Packer(end.context)
-        end.decline_when_dropped(self)
+        end.watch_for_failure(self)
         self._recall = Recall(self._packer, sending=False)
         self._born = fork.generation
         self._selected = False
@@ -359,8 +359,7 @@ class Receiver(Waitable, Generic[Data]):
 
     def _end(self, error: BaseException | None) -> None:
         if (end := self._ring_end) is not None and self._born == fork.generation:
-            if text_of(error) is None:
-                end.decline_the_rest()
+            end.user_failed = text_of(error) is not None
             end.leave()  # first, so that after Ctrl-C another close, or dropping it, still does
             self._leaving.release = None
             end.context.reaper.retirer.start(self._leaving)

@@ -15,7 +15,7 @@ from xipc.channel import ring as r
 from xipc.channel.following import Follower
 from xipc.channel.loans import Borrower
 from xipc.memory.layout import aligned
-from xipc.runtime import exiting, fork
+from xipc.runtime import exiting
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import Job
 from xipc.service.failures import text_of
@@ -32,6 +32,7 @@ class ReceiverRing(Follower):
         self, joined: Joined[r.ChannelWelcome], copy: bool | None, deadline: Deadline
     ) -> None:
         welcome, self.bell = joined.welcome, joined.bell
+        self.user_failed = False
         self.id, self.sender = welcome.id, joined.connection.exporter
         self._done_signal, done, filled = (
             welcome.done,
@@ -60,24 +61,19 @@ class ReceiverRing(Follower):
             self.start_following(deadline)
             self.row.store(READY, 1)
         except BaseException:
+            self.user_failed = True
             self.leave()
             raise
 
     def answer_loan(self, notice: bytes, deadline: Deadline) -> None:
         self.row.store(READY, self.borrower.answer(notice, deadline))
 
-    def decline_the_rest(self) -> None:
-        """Before it leaves of its own accord: what it has not read is then no loss."""
-        if not self.closed:
-            self.row.store(ext.ROW_LEFT_AT, self.filled.cell.promised())
-
-    def decline_when_dropped(self, front: object) -> None:
+    def watch_for_failure(self, front: object) -> None:
         """A weak reference calls back on the thread that drops `front`, whose stack says why."""
-        self._front = weakref.ref(
-            front, partial(_decline_unless_raising, weakref.ref(self), fork.generation)
-        )
+        self._front = weakref.ref(front, partial(_note_why_dropped, weakref.ref(self)))
 
     def leave(self) -> None:
+        self._decline_the_rest()
         self.say_goodbye()
         self.stop_following()
         self.borrower.forget()
@@ -85,8 +81,13 @@ class ReceiverRing(Follower):
         self.bell.ring()
 
     def prepare_for_exit(self) -> None:
-        if not exiting.ends_by_an_exception():
-            self.decline_the_rest()
+        self.user_failed |= exiting.ends_by_an_exception()
+        self._decline_the_rest()
+
+    def _decline_the_rest(self) -> None:
+        """What it leaves unread of its own accord is no loss."""
+        if not (self.closed or self.user_failed):
+            self.row.store(ext.ROW_LEFT_AT, self.filled.cell.promised())
 
     # C asks for these errors by name.
 
@@ -154,9 +155,9 @@ class ReceiverRing(Follower):
         return malformed(f"a message of form {form}")
 
 
-def _decline_unless_raising(ref: "weakref.ref[ReceiverRing]", born: int, front: object) -> None:
-    if (end := ref()) and born == fork.generation and text_of(GeneratorExit()) is None:
-        end.prepare_for_exit()
+def _note_why_dropped(ref: "weakref.ref[ReceiverRing]", front: object) -> None:
+    if (end := ref()) and not end.closed:
+        end.user_failed |= text_of(GeneratorExit()) is not None
 
 
 class _Tripwire:

@@ -58,6 +58,13 @@ def stream_waits(dev: xipc.Device) -> None:
         pytest.skip("the backend declares no kind with stream_waits")
 
 
+@pytest.fixture
+def lasting_memory(dev: xipc.Device) -> None:
+    """For a rule about what can be taken after its sender or owner has gone."""
+    if not dev._context.lasting_kind.outlives_exporter:
+        pytest.skip("the backend declares no lasting kind")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     try:

@@ -275,6 +275,7 @@ def send_late(dev: Device, tx: xipc.Sender) -> object:
 
 
 @pytest.mark.parametrize("closes", [True, False])
+@pytest.mark.usefixtures("lasting_memory")
 def test_a_clean_end_waits_for_the_senders_stream(
     dev: Device, spawn: Callable[..., Peer], closes: bool
 ) -> None:

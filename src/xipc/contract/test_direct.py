@@ -175,8 +175,9 @@ def test_the_senders_death_before_its_arrays_are_read_is_a_lost_peer(
     eventually(lambda: filled.value() == lent_in, "the sender waits for this receiver")
     third.kill()
     eventually(lambda: not mappings_kept(), "this process has noticed")
-    with pytest.raises(xipc.PeerLostError, match="Written: nothing"):
+    with pytest.raises(xipc.PeerLostError) as caught:
         rx.recv_into(target, timeout=WAIT)
+    assert vars(caught.value) == {"written": [], "damaged": []}
     assert "through the ring" not in caplog.text
 
 

@@ -131,6 +131,7 @@ def test_a_kept_frame_leaves_the_sender_every_slot_while_its_receiver_makes_no_c
     assert peer.run(values, peer.dev, [first, *later]) == [0, 1, 2]
 
 
+@pytest.mark.usefixtures("lasting_memory")
 def test_a_slot_that_was_added_is_mapped_although_the_sender_exits_at_once(
     dev: Device, spawn: Callable[..., Peer]
 ) -> None:

@@ -306,10 +306,9 @@ def test_the_last_consumer_may_decline_what_is_left(dev: Device, hasty: Peer) ->
         owned.close()  # the unfinished one, and the later one
 
 
+@pytest.mark.usefixtures("lasting_memory")
 def test_the_last_member_answers_for_an_owner_that_has_exited(dev: Device, hasty: Peer) -> None:
     owned, q = create_and_join(hasty.dev, dev, 4 * KIB, retries=0)
-    if not q._checked().lasting:
-        pytest.skip("the backend declares no lasting kind")
     idle = dev.queue("q")
     put(hasty.dev, owned, 1), put(hasty.dev, owned, 2)  # type: ignore[func-returns-value]
     owned.close()

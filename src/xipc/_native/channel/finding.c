@@ -150,8 +150,9 @@ PyObject *look(Receiving *self, Next *next, int a_start) {
         return_slot(self, next->slot);
     }
     const unsigned failed = cell_failure(filled);
-    if (failed && self->fleeting && CALL(self, "check_memory", "K", next->seq) < 0) return NULL;
-    if (cell_value(filled) >= next->seq) Py_RETURN_NONE;
+    if (cell_value(filled) >= next->seq)
+        return failed && self->fleeting ? ASK(self, "check_memory", "K", next->seq)
+                                        : Py_NewRef(Py_None);
     return failed ? raising(RAISE(self, "lost", "K", next->seq))
                   : await_filled(self, next->seq, STREAM_WORD);
 }

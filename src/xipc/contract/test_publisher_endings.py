@@ -14,12 +14,6 @@ from xipc.sync import timeline
 from xipc.weights import delivery
 
 
-@pytest.fixture
-def lasts(dev: Device) -> None:
-    if not dev._context.lasting_kind.outlives_exporter:
-        pytest.skip("the backend declares no kind that outlives its exporter")
-
-
 def be_impatient(patience: float | None) -> None:
     """Shorten the waits that would hide a publisher which does not wait for its stream."""
     timeline._EXIT_PATIENCE = 0
@@ -52,7 +46,7 @@ class Job:
         assert (new := self.sub.update(self.own, timeout=WAIT)) and new.version == 2
 
 
-@pytest.mark.usefixtures("lasts")
+@pytest.mark.usefixtures("lasting_memory")
 @pytest.mark.parametrize("how", ["close", "exit"])
 def test_an_end_waits_for_the_last_version(dev: Device, peer: Peer, how: str) -> None:
     job = Job(dev, peer)
@@ -64,7 +58,7 @@ def test_an_end_waits_for_the_last_version(dev: Device, peer: Peer, how: str) ->
     assert job.own["w"].read() == b"LAST"
 
 
-@pytest.mark.usefixtures("lasts")
+@pytest.mark.usefixtures("lasting_memory")
 def test_an_exit_waits_for_subscribers_to_map_the_last_version(
     dev: Device, peer: Peer, third: Peer
 ) -> None:
@@ -117,7 +111,7 @@ def test_a_subscriber_that_cannot_get_the_last_version_is_named(
         sub.poll(WAIT)
 
 
-@pytest.mark.usefixtures("lasts")
+@pytest.mark.usefixtures("lasting_memory")
 def test_a_stopped_subscriber_that_has_the_memory_holds_up_no_close(
     dev: Device, peer: Peer
 ) -> None:

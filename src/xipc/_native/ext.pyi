@@ -749,7 +749,7 @@ class Entry:
     dropped: bool
     delivered: bool
     seen: bool
-    superseded: bool
+    excused: bool
     keeps: bool
     arena: int
     lendable: bool
@@ -763,6 +763,7 @@ class Entry:
     def header(self) -> tuple[tuple[tuple[Layout, ...], tuple[int, ...], object], object]: ...
     def release(self, why: bytes | None, /) -> None: ...
     def cancel(self) -> None: ...
+    def excuse(self) -> None: ...
     def put_back(self) -> None: ...
 
 class Board:

@@ -215,24 +215,56 @@ def test_the_last_item_of_a_loop_that_never_releases_is_done(
     assert (q.stats().done, q.stats().redelivered) == (2, 0)
 
 
-def test_an_item_that_is_still_to_be_used_comes_again_if_the_next_get_fails(dev: Device) -> None:
-    def take_a_pair() -> None:
-        first = q.get(timeout=WAIT)
-        assert first.data is not None
-        _second = q.get(timeout=0)
+def take_a_pair(q: xipc.Queue) -> None:
+    first = q.get(timeout=WAIT)
+    assert first.data is not None
+    _second = q.get(timeout=0)
 
-    def gather() -> None:
-        items = []
+
+def gather_as_it_goes(q: xipc.Queue) -> None:
+    items = []
+    while True:
+        items.append(item := q.get(timeout=MOMENT))
+        assert item.data is not None
+
+
+def gather(q: xipc.Queue) -> None:
+    items = []
+    while True:
+        item = q.get(timeout=MOMENT)
+        items.append(item)
+        assert item.data is not None
+
+
+def gather_batches(q: xipc.Queue) -> None:
+    items: list[xipc.Item] = []
+    while True:
+        batch = q.get_many(2, timeout=MOMENT)
+        items += [item for item in batch if item.data is not None]
+
+
+def skip_to_the_newest(q: xipc.Queue) -> None:
+    try:
         while True:
-            items.append(item := q.get(timeout=MOMENT))
-            assert item.data is not None
+            item = q.get(timeout=MOMENT)
+            assert item.meta is not None
+    except xipc.WaitTimeoutError:
+        assert item.data is not None
+        raise
 
+
+@pytest.mark.parametrize(
+    "consume", [take_a_pair, gather_as_it_goes, gather, gather_batches, skip_to_the_newest]
+)
+def test_an_item_that_is_still_to_be_used_comes_again_if_the_next_get_fails(
+    dev: Device, consume: Any
+) -> None:
     q = dev.queue("q", create=True, nbytes=KIB)
     put(dev, q, 1)
-    for count, consume in enumerate((take_a_pair, gather), 1):
-        with suppress(xipc.WaitTimeoutError):
-            consume()
-        eventually(lambda: q.stats().redelivered == count, "it is back")  # noqa: B023
+    with suppress(xipc.WaitTimeoutError):
+        consume(q)
+    eventually(lambda: not q.stats().held, "it has ended")
+    assert (q.stats().redelivered, q.stats().done) == (1, 0)
 
 
 def test_an_item_that_runs_out_of_retries_is_the_owners_error(dev: Device) -> None:

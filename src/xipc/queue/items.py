@@ -1,5 +1,6 @@
 """What a queue gives its users to hold: items, requests and replies."""
 
+import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
@@ -8,6 +9,7 @@ from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError, WaitTimeoutError, XipcError
 from xipc.memory import private
 from xipc.memory.array import Array
+from xipc.memory.frameworks.aliases import OWN_REFERENCES
 from xipc.queue import sending, waiting
 from xipc.queue.arena import Arena
 from xipc.queue.board import Board
@@ -275,9 +277,12 @@ def put_back(*taken: object) -> None:
 def excuse_the_previous() -> None:
     """After a failed `item = q.get()`, the last round's item must not count as unfinished."""
     previous = about_to_be_replaced()
-    for item in previous[:] if isinstance(previous, Batch) else [previous]:
-        if isinstance(item, Item):
-            item._entry.superseded = item._entry.seen  # noqa: SLF001
+    if isinstance(previous, Item):
+        previous._entry.excuse()  # noqa: SLF001
+    elif isinstance(previous, Batch):
+        for item in list.__iter__(previous):
+            if sys.getrefcount(item) == OWN_REFERENCES:  # else it has been kept for later
+                item._entry.excuse()  # noqa: SLF001
 
 
 class Batch(list[Item[Data]]):

@@ -60,7 +60,7 @@ class Membership:
             if entry.asks:
                 entry.cancel()
             with suppress(InvalidHandleError):
-                entry.release(None if entry.superseded else why or _CLOSED)
+                entry.release(None if entry.excused else why or _CLOSED)
         if why is None and sys.exception() is None:
             losses.decline_the_rest(board)
         self._finish_writing(board, patiently=why is None)
@@ -70,7 +70,7 @@ class Membership:
             self._finish_writing(board, patiently=not exiting.ends_by_an_exception())
         with suppress(XipcError):  # so that only items that are really held are redelivered
             for entry in board.entries():
-                if entry.superseded:
+                if entry.excused:
                     entry.release(None)
             Deadline(GRACE).poll(lambda: not any(each.dropped for each in board.entries()), "")
         if board.control.handed_over.value():

@@ -11,6 +11,7 @@ static MemberRow *row_of(const Board *board) {
     return &board->queue.control->rows[board->queue.ledger.writer];
 }
 static int is_item(const Entry *self) { return self->record <= self->board->queue.items; }
+static int is_excused(const Entry *self) { return self->superseded && !self->seen; }
 
 Entry *entry_new(Board *board, Stream *stream) {
     Entry *self = (Entry *)PyType_GenericAlloc(entry_type, 0);
@@ -168,9 +169,10 @@ static void entry_dealloc(Entry *self) {
         PyObject *type, *error, *traceback;
         PyErr_Fetch(&type, &error, &traceback);
         /* Ctrl-C can land just as `get` returns, and drop an item unseen. Put that one back. */
-        if (self->role == HOLDS && self->stream && !self->seen && (type || !self->delivered))
+        if (self->role == HOLDS && self->stream && !self->seen && !self->superseded &&
+            (type || !self->delivered))
             undo_taking(self);
-        if (self->role == HOLDS && self->stream && is_item(self) && !self->why && !self->superseded)
+        if (self->role == HOLDS && self->stream && is_item(self) && !self->why && !is_excused(self))
             blame(self, &type, &error, &traceback);
         abandon(self);
         PyErr_Restore(type, error, traceback);
@@ -389,6 +391,18 @@ static PyObject *py_put_back(PyObject *object, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+/* It counts as finished from now on, unless its user has never looked at it, or does so again. */
+static PyObject *py_excuse(PyObject *object, PyObject *unused) {
+    Entry *self = (Entry *)object;
+    self->superseded |= self->seen;
+    self->seen = 0;
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_excused(PyObject *self, void *unused) {
+    return PyBool_FromLong(is_excused((Entry *)self));
+}
+
 static PyObject *py_has_role(PyObject *self, void *role) {
     return PyBool_FromLong(((Entry *)self)->role == (uintptr_t)role);
 }
@@ -405,6 +419,7 @@ static PyMethodDef entry_methods[] = {
     {"header", py_header, METH_NOARGS, NULL},
     {"release", py_release, METH_O, NULL},
     {"cancel", py_cancel, METH_NOARGS, NULL},
+    {"excuse", py_excuse, METH_NOARGS, NULL},
     {"put_back", py_put_back, METH_NOARGS, NULL},
     {0},
 };
@@ -413,6 +428,7 @@ static PyGetSetDef entry_properties[] = {
     {"holds", py_has_role, NULL, NULL, (void *)HOLDS},
     {"asks", py_has_role, NULL, NULL, (void *)ASKS},
     {"dropped", py_dropped, NULL, NULL, NULL},
+    {"excused", py_excused, NULL, NULL, NULL},
     {"keeps", py_has_role, NULL, NULL, (void *)KEEPS},
     {"why", NULL, set_why, NULL, NULL},
     {0},
@@ -429,7 +445,6 @@ static PyMemberDef entry_members[] = {
     FIELD(Entry, stuck, T_BOOL),
     {"patience", T_DOUBLE, offsetof(Entry, patience), 0, NULL},
     {"delivered", T_BOOL, offsetof(Entry, delivered), 0, NULL},
-    {"superseded", T_BOOL, offsetof(Entry, superseded), 0, NULL},
     {"seen", T_BOOL, offsetof(Entry, seen), 0, NULL},
     {0},
 };

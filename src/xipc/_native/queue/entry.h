@@ -27,7 +27,7 @@ struct Entry {
     double patience, crowded_since;
     char is_request, replied, lendable, stuck; /* `stuck`: only kept arrays are in its way */
     char unreadable;                           /* so that no other consumer is given it */
-    char superseded;      /* its user has asked for another in its place, and so has finished it */
+    char superseded; /* its user has asked for another in its place; `seen` then starts afresh */
     char delivered, seen; /* Python has made its Item or Reply; the user has touched that */
 };
 

@@ -177,9 +177,7 @@ class Link:
                     continue
                 except XipcError as error:
                     self._mapped[snapshot] = handle, type(error)(str(error))
-            if self._row.load(pages.mapped_word(snapshot)) != version:
-                self._row.store(pages.mapped_word(snapshot), version)
-                control.note_change()
+            self._row.store(pages.mapped_word(snapshot), version)
         return again
 
     def keep_only_the_last(self) -> None:

@@ -124,13 +124,6 @@ class Connection:
             close_all(fds)
             raise
 
-    def has_hung_up(self) -> bool:
-        """As `lost`, without waiting for the watcher to notice."""
-        poller = select.poll()
-        with suppress(ValueError):  # it is closed, and so was lost
-            poller.register(self.transport.socket, select.POLLRDHUP)
-        return self.lost or bool(poller.poll(0))
-
     def use(self, user: object) -> None:
         """Count one more user. The caller must be one already."""
         with self._all.lock:

@@ -3,6 +3,7 @@
 A profile hook sends the signal at each step in turn, as in test_interrupts.py.
 """
 
+import asyncio
 import ctypes
 import gc
 import itertools
@@ -10,6 +11,7 @@ import operator
 import signal
 import sys
 import threading
+import weakref
 from functools import partial
 
 import pytest
@@ -181,3 +183,18 @@ def put_off_two_handlers():
 @pytest.mark.asan
 def test_handlers_run_at_a_wait_or_at_the_end_and_are_left_as_they_were(peer):
     peer.run(put_off_two_handlers)
+
+
+def result_is_kept():
+    async def main():
+        uninterrupted(int)
+        return threading.Event()
+
+    result = weakref.ref(asyncio.run(main()))
+    gc.collect()
+    return result() is not None
+
+
+def test_a_handler_that_was_put_off_is_not_kept(peer):
+    """That of `asyncio.run` refers to its task, and so to the arrays that this has returned."""
+    assert not peer.run(result_is_kept)

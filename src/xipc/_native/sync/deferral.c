@@ -12,7 +12,7 @@
 
 /* Only the main thread runs handlers, and only it changes these. */
 static PyObject *handlers[NSIG], *stand_in;
-static char replaced[NSIG], arrived[NSIG];
+static char replaced[NSIG], restored[NSIG], arrived[NSIG];
 static int depth, deferring;
 static unsigned born;
 static unsigned long main_thread;
@@ -51,6 +51,7 @@ static int replace_handlers(void) {
             result = set_handler(number, stand_in);
         }
         replaced[number] = !result && PyCallable_Check(handler);
+        restored[number] = 0;
         Py_XDECREF(handler);
         if (result < 0) return -1;
     }
@@ -72,8 +73,8 @@ static void restore_handlers(Raised *raised) {
         /* Setting a handler runs those that are due, and fails if one raises. */
         for (int tries = 0; replaced[number] && tries < NSIG; tries++) {
             PyObject *present = PyObject_CallFunction(linked.get_handler, "i", number);
-            if (present && (present != stand_in || !set_handler(number, handlers[number])))
-                replaced[number] = 0;
+            restored[number] = present == stand_in && !set_handler(number, handlers[number]);
+            if (restored[number] || (present && present != stand_in)) replaced[number] = 0;
             else put_aside(raised);
             Py_XDECREF(present);
         }
@@ -85,8 +86,19 @@ static void run_arrived(Raised *raised) {
         if (!arrived[number]) continue;
         arrived[number] = 0;
         PyObject *frame = OBJECT(PyEval_GetFrame());
-        if (discard(PyObject_CallFunction(handlers[number], "iO", number, frame ? frame : Py_None)))
+        PyObject *handler = Py_NewRef(handlers[number]);
+        if (discard(PyObject_CallFunction(handler, "iO", number, frame ? frame : Py_None)))
             put_aside(raised);
+        Py_DECREF(handler);
+    }
+}
+
+/* A handler may refer to much: asyncio's keeps the main task, with its result or exception. */
+static void forget_handlers(void) {
+    for (int number = 1; number < NSIG; number++) {
+        if (!restored[number]) continue;
+        restored[number] = 0;
+        Py_CLEAR(handlers[number]);
     }
 }
 
@@ -134,6 +146,7 @@ static PyObject *uninterrupted(PyObject *module, PyObject *args) {
     if (depth && !--depth) restore_handlers(&of_a_handler);
     deferring = 0;
     run_arrived(&of_a_handler);
+    if (!depth) forget_handlers();
     return outcome(result, &of_the_call, &of_a_handler);
 }
 

@@ -51,6 +51,7 @@ def at_step(step, handler, call, within=("",)):
     steps, place = itertools.count(), []
 
     def hook(frame, event, argument):
+        del argument  # a real handler's traceback does not keep what was called
         # A generator that is thrown into has a "call" too, at which no handler runs.
         begins = event == "call" and frame.f_code.co_code[frame.f_lasti] == RESUME
         counts = frame.f_globals.get("__name__", "").startswith(within)

@@ -32,10 +32,8 @@ void message_put_back(Message *self) {
     RELEASE(holding, receiving);
 }
 
-static PyObject *message_enter(PyObject *self, PyObject *unused) {
-    ((Message *)self)->seen = 1;
-    return Py_NewRef(self);
-}
+/* It is not yet seen: from Python 3.14 on, Ctrl-C can land between this and the block. */
+static PyObject *message_enter(PyObject *self, PyObject *unused) { return Py_NewRef(self); }
 
 static PyObject *message_release(PyObject *self, PyObject *unused) {
     return message_end((Message *)self, 1) < 0 ? NULL : Py_NewRef(Py_None);

@@ -202,7 +202,7 @@ class Receiver(Waitable, Generic[Data]):
             >>> seq = tx.send(torch.ones(2))
             >>> asyncio.run(rx.recv_async("torch")).release()
         """
-        end, deadline, task = self._checked(), Deadline(timeout), waking.current_task()
+        end, deadline, task = self._checked(), Deadline(timeout), id(waking.running_task())
         route, doorbell = end.route(framework, stream), self._doorbell
         assert doorbell is not None
         got: ext.Message[Data] | None = None

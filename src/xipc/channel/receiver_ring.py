@@ -21,6 +21,7 @@ from xipc.runtime.reaper import Job
 from xipc.service.failures import text_of
 from xipc.service.joining import Joined
 from xipc.service.members import READY
+from xipc.service.watching import Uses
 from xipc.sharing.protocol.messages import malformed
 from xipc.sync.counter import counter_of
 
@@ -33,6 +34,7 @@ class ReceiverRing(Follower):
     ) -> None:
         welcome, self.bell = joined.welcome, joined.bell
         self.user_failed = False
+        self.blamed_at: int | None = None
         self.id, self.sender = welcome.id, joined.connection.exporter
         self._done_signal, done, filled = (
             welcome.done,
@@ -71,6 +73,7 @@ class ReceiverRing(Follower):
     def watch_for_failure(self, front: object) -> None:
         """A weak reference calls back on the thread that drops `front`, whose stack says why."""
         self._front = weakref.ref(front, partial(_note_why_dropped, weakref.ref(self)))
+        self._uses = Uses(partial(_blame, weakref.ref(self)))
 
     def leave(self) -> None:
         self._decline_the_rest()
@@ -156,8 +159,14 @@ class ReceiverRing(Follower):
 
 
 def _note_why_dropped(ref: "weakref.ref[ReceiverRing]", front: object) -> None:
+    """One that has read on since its task failed has another user."""
     if (end := ref()) and not end.closed:
-        end.user_failed |= text_of(GeneratorExit()) is not None
+        end.user_failed |= end.blamed_at == end.next_seq or text_of(GeneratorExit()) is not None
+
+
+def _blame(ref: "weakref.ref[ReceiverRing]", why: bytes | None) -> None:
+    if end := ref():
+        end.blamed_at = end.next_seq
 
 
 class _Tripwire:

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -151,23 +151,6 @@ def test_an_item_comes_again_if_its_consumer_leaves(dev: Device, peer: Peer, how
     eventually(lambda: q.stats().done == 2, "both are done")
 
 
-def test_a_break_out_of_an_async_generator_leaves_its_item_done(dev: Device) -> None:
-    async def metas() -> AsyncIterator[object]:
-        async for item in q.items(timeout=WAIT):
-            yield item.meta
-
-    async def main() -> None:
-        async for _ in metas():
-            break
-        await asyncio.sleep(MOMENT)  # the loop closes the generator
-
-    q = dev.queue("q", create=True, nbytes=KIB)
-    put(dev, q, 1)
-    asyncio.run(main())
-    eventually(lambda: not q.stats().held, "it has ended")
-    assert (q.stats().done, q.stats().redelivered) == (1, 0)
-
-
 def drain_unreleased(q: xipc.Queue, how: str) -> object:
     def one_by_one() -> object:
         try:
@@ -184,7 +167,13 @@ def drain_unreleased(q: xipc.Queue, how: str) -> object:
     def in_batches() -> object:
         while True:
             items = q.get_many(2, timeout=MOMENT)
-            assert all(item.data is not None for item in items)
+            for item in items:
+                assert item.data is not None
+
+    def in_unnamed_batches() -> object:
+        while True:
+            for item in q.get_many(2, timeout=MOMENT):
+                assert item.data is not None
 
     async def in_a_task() -> None:
         while True:
@@ -198,11 +187,11 @@ def drain_unreleased(q: xipc.Queue, how: str) -> object:
     with suppress(xipc.WaitTimeoutError):
         if how == "await":
             return asyncio.run(supervise())
-        return in_batches() if how == "batch" else one_by_one()
+        return {"batch": in_batches, "unnamed": in_unnamed_batches}.get(how, one_by_one)()
     return None
 
 
-@pytest.mark.parametrize("how", ["raise", "await", "batch", "close", "exit"])
+@pytest.mark.parametrize("how", ["raise", "await", "batch", "unnamed", "close", "exit"])
 def test_the_last_item_of_a_loop_that_never_releases_is_done(
     dev: Device, peer: Peer, how: str
 ) -> None:

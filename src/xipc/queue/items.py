@@ -1,6 +1,5 @@
 """What a queue gives its users to hold: items, requests and replies."""
 
-import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
@@ -9,15 +8,16 @@ from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError, WaitTimeoutError, XipcError
 from xipc.memory import private
 from xipc.memory.array import Array
-from xipc.memory.frameworks.aliases import OWN_REFERENCES
 from xipc.queue import sending, waiting
 from xipc.queue.arena import Arena
 from xipc.queue.board import Board
+from xipc.queue.rebinding import about_to_be_replaced
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, FrameworkName, Tree
-from xipc.service.failures import about_to_be_replaced, text_of
+from xipc.service.failures import text_of
 from xipc.service.waiting import until, until_async
+from xipc.service.watching import Uses
 from xipc.sharing.protocol import tree
 
 if TYPE_CHECKING:
@@ -32,12 +32,13 @@ class Reply(Generic[Data]):
     The arrays in `data` are yours, and keep their values after the release.
     """
 
-    __slots__ = ("_board", "_data", "_entry", "_meta", "_released")
+    __slots__ = ("_board", "_data", "_entry", "_meta", "_released", "_uses")
     _board: Board
     _entry: ext.Entry
     _data: Tree
     _meta: Tree
     _released: bool
+    _uses: Uses
 
     def __repr__(self) -> str:
         return f"<xipc.{type(self).__name__}{'' if self._entry.holds else ', released'}>"
@@ -50,18 +51,18 @@ class Reply(Generic[Data]):
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
-        self._end(None if error is None else text_of(error))
+        self._end(None if error is None else self._text_of(error))
 
     @property
     def data(self) -> Data:
         """The array, or the tree of them. `None` once it has been released."""
-        self._entry.seen = True
+        self._use()
         return self._data if self._entry.holds else None  # type: ignore[return-value]
 
     @property
     def meta(self) -> Any:
         """The plain values that were sent with it."""
-        self._entry.seen = True
+        self._use()
         return self._meta
 
     def release(self) -> None:
@@ -72,6 +73,14 @@ class Reply(Generic[Data]):
             >>> q.get().release()
         """
         self._end(None)
+
+    def _use(self) -> None:
+        self._entry.seen = True
+        self._uses.note()
+
+    def _text_of(self, error: BaseException) -> bytes | None:
+        """A generator may be closed long after the task that looped over it has failed."""
+        return text_of(error) or (self._uses.why if isinstance(error, GeneratorExit) else None)
 
     def _end(self, why: bytes | None) -> None:
         self._released |= self._entry.holds
@@ -115,7 +124,7 @@ class Item(Reply[Data]):
             ...     item.confirm()
         """
         Deadline(timeout)
-        self._entry.seen = True
+        self._use()
         self._board.check_owner()
         if not (self._entry.holds or self._released):
             raise self._board.closed_error()
@@ -230,7 +239,7 @@ class Item(Reply[Data]):
     def _request(self) -> ext.Entry:
         if not (entry := self._entry).is_request:
             raise ValueError("this item takes no reply: it came from put, not from request")
-        entry.seen = True
+        self._use()
         return entry
 
 
@@ -249,6 +258,7 @@ def opened(
     """
     try:
         held = cls()
+        held._uses = Uses(partial(_blame, entry))
         (layouts, offsets, skeleton), held._meta = entry.header()
         if not layouts:
             arrays = []
@@ -266,6 +276,11 @@ def opened(
     return held
 
 
+def _blame(entry: ext.Entry, why: bytes | None) -> None:
+    if not entry.excused:
+        entry.why = why
+
+
 def put_back(*taken: object) -> None:
     """Undo the taking of those that are items or entries, after a get has failed."""
     for each in taken:
@@ -276,13 +291,9 @@ def put_back(*taken: object) -> None:
 
 def excuse_the_previous() -> None:
     """After a failed `item = q.get()`, the last round's item must not count as unfinished."""
-    previous = about_to_be_replaced()
-    if isinstance(previous, Item):
-        previous._entry.excuse()  # noqa: SLF001
-    elif isinstance(previous, Batch):
-        for item in list.__iter__(previous):
-            if sys.getrefcount(item) == OWN_REFERENCES:  # else it has been kept for later
-                item._entry.excuse()  # noqa: SLF001
+    for previous in about_to_be_replaced():
+        if isinstance(previous, Item):
+            previous._entry.excuse()  # noqa: SLF001
 
 
 class Batch(list[Item[Data]]):

@@ -7,11 +7,12 @@ since a traceback would keep them, and with them an fd.
 
 import math
 import os
+import sys
 import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from xipc._native import ext
 from xipc.backend.errors import os_error
@@ -21,7 +22,7 @@ from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import Job, the_reaper
 
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop, Future
+    from asyncio import AbstractEventLoop, Future, Task
 
 _T = TypeVar("_T")
 _GLANCE = 0.5  # a peer that is stopped in the middle of a step wakes nobody
@@ -129,11 +130,10 @@ def _running() -> tuple["AbstractEventLoop", _Loop]:
     return loop, loops.get(loop) or loops.setdefault(loop, _Loop())
 
 
-def current_task() -> int:
-    """A number that tells the running task from the others that are alive."""
-    import asyncio
-
-    return id(asyncio.current_task())
+def running_task() -> "Task[Any] | None":
+    """This does not import asyncio, which is slow to load."""
+    asyncio: Any = sys.modules.get("asyncio")
+    return asyncio.current_task() if getattr(asyncio, "_get_running_loop", bool)() else None
 
 
 def _wake(future: "Future[None]") -> None:

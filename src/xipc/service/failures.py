@@ -4,19 +4,23 @@ import gc
 import inspect
 import sys
 import traceback
-from dis import get_instructions, opname
-from functools import lru_cache
-from types import CodeType, FrameType, TracebackType
+from contextvars import ContextVar
+from dis import opname
+from types import FrameType, TracebackType
 
-from xipc.memory.frameworks.aliases import OWN_REFERENCES, drop_snapshot
+from xipc.memory.frameworks.aliases import drop_snapshot
 from xipc.runtime.exiting import is_failure
+from xipc.runtime.waking import running_task
 
-_RAISED = b"the worker raised an exception"
+RAISED = b"the worker raised an exception"
 _OURS = ("xipc", "xipc.channel", "xipc.queue", "xipc.service")
-_AWAITING = ("YIELD_VALUE", "RESUME", "JUMP_BACKWARD_NO_INTERRUPT", "END_SEND")
+_EXITS = ("__exit__", "__aexit__")
+"""As of `contextlib`'s managers, which close a generator or drop its names."""
 _AFTER_BREAK = ("POP_TOP", "POP_ITER")
 _WHILE_CLOSED = ("YIELD_VALUE", "RESUME", "RERAISE")
 """Where a generator is while `GeneratorExit` passes through it."""
+_generator_failed = ContextVar("xipc_generator_failed", default=False)
+"""Of the async generator that was dropped last. The task that closes it inherits this."""
 
 
 def text_of(error: BaseException | None) -> bytes | None:
@@ -24,8 +28,8 @@ def text_of(error: BaseException | None) -> bytes | None:
 
     `GeneratorExit` stands for being dropped, along with a generator, an iterator or a frame.
     """
-    if isinstance(error, GeneratorExit):
-        return _RAISED if _dropped_for_an_exception() else None
+    if isinstance(error, GeneratorExit) or _cancels_a_closing(error):
+        return RAISED if _dropped_for_an_exception() else None
     if error is None or not is_failure(error):
         return None
     text = "".join(traceback.format_exception_only(error)).strip()
@@ -38,30 +42,24 @@ def text_of_dropping(cause: BaseException) -> bytes | None:
     if not isinstance(cause, GeneratorExit):
         return text_of(cause)
     frame = sys._getframe().f_back
-    return _RAISED if frame and _ends_a_handler(frame.f_code.co_code, frame.f_lasti) else None
+    if frame and frame.f_code.co_name in _EXITS:
+        error = _exception_given_to(frame)
+        return None if isinstance(error, GeneratorExit) else text_of(error)
+    return RAISED if frame and _ends_a_handler(frame.f_code.co_code, frame.f_lasti) else None
 
 
-def about_to_be_replaced() -> object:
-    """What the user's `name = call()` would have dropped, had that call not failed; or `None`."""
-    if (frame := _users_frame()) is None or not (name := _target(frame.f_code, frame.f_lasti)):
-        return None
-    value = frame.f_locals.get(name)
-    drop_snapshot(frame)
-    return value if sys.getrefcount(value) == OWN_REFERENCES else None
+def note_why_generator_dropped() -> None:
+    if running_task() and (failed := _dropped_for_an_exception()) != _generator_failed.get():
+        _generator_failed.set(failed)
 
 
-@lru_cache(64)
-def _target(code: CodeType, at: int) -> str | None:
-    """The variable that gets the result of the call or the `await` there."""
-    for step in get_instructions(code):
-        if step.offset > at and step.opname not in _AWAITING:
-            stores = step.opname.startswith(("STORE_FAST", "STORE_NAME", "STORE_DEREF"))
-            name = step.argval[0] if isinstance(step.argval, tuple) and stores else step.argval
-            return name if stores else None
-    return None
+def _cancels_a_closing(error: BaseException | None) -> bool:
+    """A loop that is about to stop cancels the task that was to close an async generator."""
+    task = running_task() if type(error).__name__ == "CancelledError" else None
+    return task is not None and type(task.get_coro()).__name__ == "async_generator_athrow"
 
 
-def _users_frame() -> FrameType | None:
+def users_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_globals.get("__package__") in _OURS:
         frame = frame.f_back
@@ -74,19 +72,31 @@ def _dropped_for_an_exception() -> bool:
     A loop over a generator, such as `tqdm(q)`, closes that after `break` and after an exception
     alike. The names of a function that has raised are dropped only when the exception is.
     """
-    frame = _users_frame()
+    frame, closes_async = users_frame(), False
     while frame is not None:
-        code, at = frame.f_code.co_code, frame.f_lasti
+        code, at, flags = frame.f_code.co_code, frame.f_lasti, frame.f_code.co_flags
         if _ends_a_handler(code, at):
             return True
         if (doing := opname[code[at]]) in _AFTER_BREAK:
             return False
-        if not frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+        if frame.f_code.co_name in _EXITS:
+            if not isinstance(error := _exception_given_to(frame), GeneratorExit):
+                return is_failure(error)
+        elif not flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+            if closes_async and not flags & inspect.CO_COROUTINE:
+                return _generator_failed.get()
             return doing == "RERAISE" or _has_raised_here(frame)
-        if doing not in _WHILE_CLOSED and _has_raised_here(frame):
+        elif doing not in _WHILE_CLOSED and _has_raised_here(frame):
             return True
-        frame = frame.f_back
+        frame, closes_async = frame.f_back, bool(flags & inspect.CO_ASYNC_GENERATOR)
     return False
+
+
+def _exception_given_to(frame: FrameType) -> BaseException | None:
+    values = list(frame.f_locals.values())
+    drop_snapshot(frame)
+    values += [each for value in values if type(value) is tuple for each in value]
+    return next((value for value in values if isinstance(value, BaseException)), None)
 
 
 def _ends_a_handler(code: bytes, at: int) -> bool:

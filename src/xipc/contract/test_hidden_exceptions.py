@@ -1,0 +1,284 @@
+"""An exception counts even if a task or a future stores it, or an async generator hides it."""
+
+import asyncio
+import gc
+from collections.abc import AsyncGenerator, Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, closing, contextmanager, suppress
+from typing import Any
+
+import pytest
+
+import xipc
+from xipc import Device
+from xipc.contract.peer import WAIT
+from xipc.contract.probes import MOMENT, eventually
+from xipc.contract.queues import KIB, ask, put
+from xipc.contract.test_channel_losses import be_impatient
+
+Work = Callable[[], object]
+
+
+def fail() -> None:
+    raise MemoryError("no room")
+
+
+def handle(item: xipc.Item, work: Work) -> None:
+    assert item.data is not None
+    work()
+
+
+def in_a_pool(call: Callable[..., object], *arguments: object) -> None:
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(call, *arguments)
+
+
+def in_a_task(call: Callable[..., object], *arguments: object) -> None:
+    async def task() -> None:
+        call(*arguments)
+
+    async def main() -> None:
+        await asyncio.gather(task(), return_exceptions=True)
+
+    asyncio.run(main())
+
+
+def taken_in_a_pool(q: xipc.Queue, work: Work) -> None:
+    in_a_pool(lambda: handle(q.get(timeout=WAIT), work))
+
+
+def handed_to_a_pool(q: xipc.Queue, work: Work) -> None:
+    in_a_pool(handle, q.get(timeout=WAIT), work)
+
+
+def taken_in_a_task(q: xipc.Queue, work: Work) -> None:
+    in_a_task(lambda: handle(q.get(timeout=WAIT), work))
+
+
+def handed_to_a_task(q: xipc.Queue, work: Work) -> None:
+    in_a_task(handle, q.get(timeout=WAIT), work)
+
+
+def after_a_step_in_a_pool(q: xipc.Queue, work: Work) -> None:
+    async def task() -> None:
+        item = await q.get_async(timeout=WAIT)
+        await asyncio.to_thread(handle, item, int)
+        work()
+
+    async def main() -> None:
+        await asyncio.gather(task(), return_exceptions=True)
+
+    asyncio.run(main())
+
+
+def in_a_cancelled_task(q: xipc.Queue, work: Work) -> None:
+    async def task() -> None:
+        _batch = await q.get_many_async(1, timeout=WAIT)
+        if work is fail:
+            running.cancel()
+        await asyncio.sleep(0)
+
+    with asyncio.Runner() as runner:
+        running = runner.get_loop().create_task(task())
+        runner.run(asyncio.wait([running]))
+
+
+async def by_a_loop(q: xipc.Queue) -> AsyncGenerator[object]:
+    async for item in q.items(timeout=WAIT):
+        yield item.data
+
+
+async def by_a_with(q: xipc.Queue) -> AsyncGenerator[object]:
+    with await q.get_async(timeout=WAIT) as item:
+        yield item.data
+
+
+async def nested(q: xipc.Queue) -> AsyncGenerator[object]:
+    async for array in by_a_loop(q):
+        yield array
+
+
+def handled_around(arrays: Callable[[xipc.Queue], AsyncGenerator[object]]) -> Any:
+    async def main(q: xipc.Queue, work: Work) -> None:
+        with suppress(MemoryError):
+            async for _ in arrays(q):
+                work()
+                break
+        await asyncio.sleep(MOMENT)  # the loop closes the generator
+
+    return pytest.param(lambda q, work: asyncio.run(main(q, work)), id=arrays.__name__)
+
+
+def over_a_named_generator(q: xipc.Queue, work: Work) -> None:
+    async def main() -> None:
+        arrays = by_a_loop(q)
+        async for _ in arrays:
+            work()
+            break
+
+    with suppress(MemoryError):
+        asyncio.run(main())
+
+
+def just_before_the_loop_stops(q: xipc.Queue, work: Work) -> None:
+    async def main() -> None:
+        with suppress(MemoryError):
+            async for _ in nested(q):
+                work()
+                break
+
+    asyncio.run(main())
+
+
+def with_aclosing(q: xipc.Queue, work: Work) -> None:
+    async def main() -> None:
+        with suppress(MemoryError):
+            async with aclosing(by_a_with(q)) as arrays:
+                await anext(arrays)
+                work()
+
+    asyncio.run(main())
+
+
+def with_closing(q: xipc.Queue, work: Work) -> None:
+    def items() -> Generator[object]:
+        for item in q.items(timeout=WAIT):
+            yield item.data
+
+    with suppress(MemoryError), closing(items()) as arrays:
+        next(arrays)
+        work()
+
+
+def in_a_context_manager(q: xipc.Queue, work: Work) -> None:
+    @contextmanager
+    def next_array() -> Generator[object]:
+        item = q.get(timeout=WAIT)
+        yield item.data
+
+    with suppress(MemoryError), next_array():
+        work()
+
+
+def outcome(q: xipc.Queue) -> tuple[int, int]:
+    gc.collect()
+    eventually(lambda: not q.stats().held, "it has ended")
+    return q.stats().done, q.stats().redelivered
+
+
+@pytest.mark.parametrize(
+    "consume",
+    [
+        *(taken_in_a_pool, handed_to_a_pool, taken_in_a_task, handed_to_a_task),
+        *(after_a_step_in_a_pool, in_a_cancelled_task),
+        *map(handled_around, (by_a_loop, by_a_with, nested)),
+        *(over_a_named_generator, just_before_the_loop_stops, with_aclosing, with_closing),
+        in_a_context_manager,
+    ],
+)
+def test_an_item_comes_again_only_if_its_consumer_has_raised(dev: Device, consume: Any) -> None:
+    q = dev.queue("q", create=True, nbytes=KIB)
+    put(dev, q, 1)
+    consume(q, fail)
+    assert outcome(q) == (0, 1)
+    consume(q, int)
+    assert outcome(q) == (1, 1)
+
+
+def test_a_request_fails_with_the_text_that_a_future_has_stored(dev: Device) -> None:
+    q = dev.queue("q", create=True, nbytes=KIB)
+    request = ask(dev, q, 1)
+    handed_to_a_pool(q, fail)
+    gc.collect()
+    with pytest.raises(xipc.RequestFailedError, match="MemoryError: no room"):
+        request.result(timeout=WAIT)
+
+
+async def outlive_the_dispatcher(q: xipc.Queue) -> None:
+    async def handler(item: xipc.Item, early: bool) -> None:
+        if early:
+            assert item.data is not None
+            await asyncio.to_thread(handle, item, int)
+            handled.set()
+        await asyncio.wait([dispatching])
+        assert early or item.data is not None
+
+    async def dispatch() -> None:
+        for early in (True, False):
+            group.create_task(handler(await q.get_async(timeout=WAIT), early))
+        await handled.wait()
+        fail()
+
+    handled = asyncio.Event()
+    async with asyncio.TaskGroup() as group:
+        dispatching = asyncio.create_task(dispatch())
+        await asyncio.gather(dispatching, return_exceptions=True)
+
+
+async def wait_for_a_third(q: xipc.Queue) -> None:
+    async def consume() -> None:
+        for timeout in (WAIT, WAIT, MOMENT):
+            item = await q.get_async(timeout=timeout)
+            assert item.data is not None
+
+    await asyncio.gather(consume(), return_exceptions=True)
+
+
+async def handle_a_time_out(q: xipc.Queue) -> None:
+    async def consume() -> None:
+        item = await q.get_async(timeout=WAIT)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0):
+                await asyncio.sleep(WAIT)
+        assert item.data is not None
+
+    await asyncio.gather(consume(), consume())
+
+
+async def recover(q: xipc.Queue) -> None:
+    for releases in (True, False):
+        item = await q.get_async(timeout=WAIT)
+        await asyncio.gather(asyncio.to_thread(handle, item, fail), return_exceptions=True)
+        item.release() if releases else handle(item, int)
+
+
+@pytest.mark.parametrize(
+    "main", [outlive_the_dispatcher, wait_for_a_third, handle_a_time_out, recover]
+)
+def test_an_item_that_was_finished_is_done_whatever_else_has_failed(dev: Device, main: Any) -> None:
+    q = dev.queue("q", create=True, nbytes=4 * KIB)
+    put(dev, q, 1), put(dev, q, 2)  # type: ignore[func-returns-value]
+    asyncio.run(main(q))
+    assert outcome(q) == (2, 0)
+
+
+@pytest.mark.parametrize("run", [in_a_pool, in_a_task])
+def test_a_receiver_whose_exception_is_stored_has_declined_nothing(dev: Device, run: Any) -> None:
+    def receive(tx: xipc.Sender, work: Work) -> None:
+        _rx = dev.receiver("frames")
+        tx.send(None)
+        work()
+
+    def send(work: Work) -> None:
+        with be_impatient(), dev.sender("frames", 8) as tx:
+            run(receive, tx, work)
+            gc.collect()
+            eventually(lambda: not tx.receivers, "the sender has noticed")
+
+    send(int)
+    with pytest.raises(xipc.PeerLostError, match="no receiver took 1 of"):
+        send(fail)
+
+
+def test_a_receiver_that_reads_on_after_its_task_has_failed_may_decline(dev: Device) -> None:
+    def join() -> None:
+        receivers.append(dev.receiver("frames"))
+        fail()
+
+    receivers: list[xipc.Receiver] = []
+    with be_impatient(), dev.sender("frames", 8) as tx:
+        in_a_task(join)
+        tx.send(None, 1), tx.send(None, 2)
+        assert receivers.pop().recv(timeout=WAIT).meta == 1
+        gc.collect()
+        eventually(lambda: not tx.receivers, "the sender has noticed")

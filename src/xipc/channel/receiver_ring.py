@@ -74,6 +74,7 @@ class ReceiverRing(Follower):
         """A weak reference calls back on the thread that drops `front`, whose stack says why."""
         self._front = weakref.ref(front, partial(_note_why_dropped, weakref.ref(self)))
         self._uses = Uses(partial(_blame, weakref.ref(self)))
+        self._uses.note()
 
     def leave(self) -> None:
         self._decline_the_rest()

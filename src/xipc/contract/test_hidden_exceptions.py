@@ -145,9 +145,13 @@ def with_closing(q: xipc.Queue, work: Work) -> None:
         for item in q.items(timeout=WAIT):
             yield item.data
 
-    with suppress(MemoryError), closing(items()) as arrays:
-        next(arrays)
-        work()
+    def consume() -> None:
+        with closing(items()) as arrays:
+            next(arrays)
+            work()
+
+    with suppress(MemoryError):
+        consume()
 
 
 def in_a_context_manager(q: xipc.Queue, work: Work) -> None:

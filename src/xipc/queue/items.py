@@ -17,7 +17,7 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, FrameworkName, Tree
 from xipc.service.failures import text_of
 from xipc.service.waiting import until, until_async
-from xipc.service.watching import Uses
+from xipc.service.watching import Uses, may_be_hidden
 from xipc.sharing.protocol import tree
 
 if TYPE_CHECKING:
@@ -32,13 +32,15 @@ class Reply(Generic[Data]):
     The arrays in `data` are yours, and keep their values after the release.
     """
 
-    __slots__ = ("_board", "_data", "_entry", "_meta", "_released", "_uses")
+    __slots__ = ("_bare", "_board", "_data", "_entry", "_meta", "_released", "_uses")
     _board: Board
     _entry: ext.Entry
     _data: Tree
     _meta: Tree
     _released: bool
-    _uses: Uses
+    _uses: Uses | None
+    _bare: bool
+    """Whether it is an item that no `with` will end."""
 
     def __repr__(self) -> str:
         return f"<xipc.{type(self).__name__}{'' if self._entry.holds else ', released'}>"
@@ -47,7 +49,7 @@ class Reply(Generic[Data]):
         raise TypeError(f"a queue's {type(self).__name__} cannot be pickled; send its data")
 
     def __enter__(self) -> Self:
-        self._entry.seen = True
+        self._entry.seen, self._bare = True, False
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
@@ -76,11 +78,18 @@ class Reply(Generic[Data]):
 
     def _use(self) -> None:
         self._entry.seen = True
-        self._uses.note()
+        if self._bare:
+            self._note_use()
+
+    def _note_use(self) -> None:
+        if self._uses or may_be_hidden():
+            self._uses = self._uses or Uses(partial(_blame, self._entry))
+            self._uses.note()
 
     def _text_of(self, error: BaseException) -> bytes | None:
         """A generator may be closed long after the task that looped over it has failed."""
-        return text_of(error) or (self._uses.why if isinstance(error, GeneratorExit) else None)
+        uses = self._uses if isinstance(error, GeneratorExit) else None
+        return text_of(error) or (uses.why if uses else None)
 
     def _end(self, why: bytes | None) -> None:
         self._released |= self._entry.holds
@@ -258,7 +267,6 @@ def opened(
     """
     try:
         held = cls()
-        held._uses = Uses(partial(_blame, entry))
         (layouts, offsets, skeleton), held._meta = entry.header()
         if not layouts:
             arrays = []
@@ -269,6 +277,9 @@ def opened(
             copy = private.copy_of(address, entry.nbytes, route.stream)
             arrays = copy.arrays(route, layouts, offsets, deadline)
         held._data, held._board, held._entry = tree.rebuild(skeleton, arrays), board, entry
+        held._uses, held._bare = None, cls is Item
+        if held._bare:
+            held._note_use()
     except InvalidHandleError as error:
         entry.release(text_of(error))
         raise

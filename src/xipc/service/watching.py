@@ -39,7 +39,6 @@ class Uses:
         self._users: list[_User] = []
         """In the order of their last use, and since that of a plain thread."""
         self.why: bytes | None = None
-        self.note()
 
     def note(self) -> None:
         if self.why:
@@ -86,11 +85,14 @@ _users: "weakref.WeakKeyDictionary[_Work, _User]" = weakref.WeakKeyDictionary()
 _generators: set[weakref.ref[Any]] = set()
 
 
+def may_be_hidden() -> bool:
+    """Whether the caller could be in a task or a future. This is quicker than `Uses.note`."""
+    return running_task() is not None or threading.get_ident() != threading.main_thread().ident
+
+
 def _current_work() -> "_Work | None":
     """This also begins to watch the async generators on the stack."""
-    if (task := running_task()) is None and threading.get_ident() == threading.main_thread().ident:
-        return None
-    frame = sys._getframe(1).f_back
+    task, frame = running_task(), sys._getframe(1).f_back
     while frame is not None:
         code = frame.f_code
         if code.co_flags & CO_ASYNC_GENERATOR:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 import weakref
 
 import pytest
@@ -60,6 +61,12 @@ class Actor:
     def import_(self, handle):
         return xipc.open().import_(handle)
 
+    def slow_down_rays_manager(self):
+        """Ray makes it on first use, with no lock, so two threads may now each make one."""
+        make = ray.experimental.RDTManager.__init__
+        delays = [3, 1]
+        ray.experimental.RDTManager.__init__ = lambda it: make(it) or time.sleep(delays.pop())
+
     def pid(self):
         return os.getpid()
 
@@ -75,6 +82,9 @@ def on(node):
 def run_all():
     xipc.integrations.ray.register()  # a second call is harmless
     owner, near, far = on("one"), on("one"), on("other")
+
+    get(near.slow_down_rays_manager.remote())
+    assert get(near.mean.remote(owner.one.remote())) == 1
 
     handle = owner.export.remote()
     assert get(near.import_.remote(handle)) == 1

@@ -16,6 +16,10 @@ from xipc.runtime.context import host
 from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.retirer import log
 
+# Ray makes this on first use, with no lock. At an actor's first transfer, its task and the thread
+# that receives could each make one, and the task would wait in vain. Every actor loads this first.
+_ = ray._private.worker.global_worker.rdt_manager  # noqa: SLF001
+
 
 @dataclass
 class _Shipment(TensorTransportMetadata):  # type: ignore[misc]

@@ -15,12 +15,9 @@ from xipc.contract.peer import WAIT
 from xipc.contract.probes import MOMENT, eventually
 from xipc.contract.queues import KIB, ask, put
 from xipc.contract.test_channel_losses import be_impatient
+from xipc.contract.test_queue_losses import run_out_of_memory
 
 Work = Callable[[], object]
-
-
-def fail() -> None:
-    raise MemoryError("no room")
 
 
 def handle(item: xipc.Item, work: Work) -> None:
@@ -74,7 +71,7 @@ def after_a_step_in_a_pool(q: xipc.Queue, work: Work) -> None:
 def in_a_cancelled_task(q: xipc.Queue, work: Work) -> None:
     async def task() -> None:
         _batch = await q.get_many_async(1, timeout=WAIT)
-        if work is fail:
+        if work is run_out_of_memory:
             running.cancel()
         await asyncio.sleep(0)
 
@@ -183,7 +180,7 @@ def outcome(q: xipc.Queue) -> tuple[int, int]:
 def test_an_item_comes_again_only_if_its_consumer_has_raised(dev: Device, consume: Any) -> None:
     q = dev.queue("q", create=True, nbytes=KIB)
     put(dev, q, 1)
-    consume(q, fail)
+    consume(q, run_out_of_memory)
     assert outcome(q) == (0, 1)
     consume(q, int)
     assert outcome(q) == (1, 1)
@@ -192,7 +189,7 @@ def test_an_item_comes_again_only_if_its_consumer_has_raised(dev: Device, consum
 def test_a_request_fails_with_the_text_that_a_future_has_stored(dev: Device) -> None:
     q = dev.queue("q", create=True, nbytes=KIB)
     request = ask(dev, q, 1)
-    handed_to_a_pool(q, fail)
+    handed_to_a_pool(q, run_out_of_memory)
     gc.collect()
     with pytest.raises(xipc.RequestFailedError, match="MemoryError: no room"):
         request.result(timeout=WAIT)
@@ -211,7 +208,7 @@ async def outlive_the_dispatcher(q: xipc.Queue) -> None:
         for early in (True, False):
             group.create_task(handler(await q.get_async(timeout=WAIT), early))
         await handled.wait()
-        fail()
+        run_out_of_memory()
 
     handled = asyncio.Event()
     async with asyncio.TaskGroup() as group:
@@ -242,7 +239,9 @@ async def handle_a_time_out(q: xipc.Queue) -> None:
 async def recover(q: xipc.Queue) -> None:
     for releases in (True, False):
         item = await q.get_async(timeout=WAIT)
-        await asyncio.gather(asyncio.to_thread(handle, item, fail), return_exceptions=True)
+        await asyncio.gather(
+            asyncio.to_thread(handle, item, run_out_of_memory), return_exceptions=True
+        )
         item.release() if releases else handle(item, int)
 
 
@@ -271,13 +270,13 @@ def test_a_receiver_whose_exception_is_stored_has_declined_nothing(dev: Device, 
 
     send(int)
     with pytest.raises(xipc.PeerLostError, match="no receiver took 1 of"):
-        send(fail)
+        send(run_out_of_memory)
 
 
 def test_a_receiver_that_reads_on_after_its_task_has_failed_may_decline(dev: Device) -> None:
     def join() -> None:
         receivers.append(dev.receiver("frames"))
-        fail()
+        run_out_of_memory()
 
     receivers: list[xipc.Receiver] = []
     with be_impatient(), dev.sender("frames", 8) as tx:

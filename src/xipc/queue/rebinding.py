@@ -20,8 +20,9 @@ def about_to_be_replaced() -> list[object]:
     """
     if (frame := users_frame()) is None or not (name := _target(frame.f_code, frame.f_lasti)):
         return []
-    looped = [id(frame.f_locals.get(each)) for each in _loop_variables(frame.f_code)]
     value = frame.f_locals.get(name)
+    variables = _loop_variables(frame.f_code) if isinstance(value, list) else ()
+    looped = [id(frame.f_locals.get(each)) for each in variables]
     drop_snapshot(frame)
     if sys.getrefcount(value) != OWN_REFERENCES:
         return []

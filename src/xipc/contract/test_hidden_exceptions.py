@@ -1,23 +1,28 @@
-"""An exception counts even if a task or a future stores it, or an async generator hides it."""
+"""An exception counts even if a task or a pool stores it, or a generator hides it."""
 
 import asyncio
 import gc
+import multiprocessing
+import traceback
 from collections.abc import AsyncGenerator, Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, closing, contextmanager, suppress
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack, aclosing, closing, contextmanager, suppress
+from functools import cache, partial
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import pytest
 
 import xipc
 from xipc import Device
-from xipc.contract.peer import WAIT
+from xipc.contract.peer import DEADLINE, WAIT
 from xipc.contract.probes import MOMENT, eventually
 from xipc.contract.queues import KIB, ask, put
 from xipc.contract.test_channel_losses import be_impatient
 from xipc.contract.test_queue_losses import run_out_of_memory
 
 Work = Callable[[], object]
+Arrays = Callable[[xipc.Queue], Generator[object]]
 
 
 def handle(item: xipc.Item, work: Work) -> None:
@@ -90,6 +95,11 @@ async def by_a_with(q: xipc.Queue) -> AsyncGenerator[object]:
         yield item.data
 
 
+async def by_a_name(q: xipc.Queue) -> AsyncGenerator[object]:
+    item = await q.get_async(timeout=WAIT)
+    yield item.data
+
+
 async def nested(q: xipc.Queue) -> AsyncGenerator[object]:
     async for array in by_a_loop(q):
         yield array
@@ -138,12 +148,8 @@ def with_aclosing(q: xipc.Queue, work: Work) -> None:
 
 
 def with_closing(q: xipc.Queue, work: Work) -> None:
-    def items() -> Generator[object]:
-        for item in q.items(timeout=WAIT):
-            yield item.data
-
     def consume() -> None:
-        with closing(items()) as arrays:
+        with closing(from_a_loop(q)) as arrays:
             next(arrays)
             work()
 
@@ -152,13 +158,85 @@ def with_closing(q: xipc.Queue, work: Work) -> None:
 
 
 def in_a_context_manager(q: xipc.Queue, work: Work) -> None:
-    @contextmanager
-    def next_array() -> Generator[object]:
-        item = q.get(timeout=WAIT)
+    with suppress(MemoryError), contextmanager(from_a_name)(q):
+        work()
+
+
+def aclosed_finally(q: xipc.Queue, work: Work) -> None:
+    async def main() -> None:
+        arrays = by_a_loop(q)
+        with suppress(MemoryError):
+            try:
+                await anext(arrays)
+                work()
+            finally:
+                await arrays.aclose()
+
+    asyncio.run(main())
+
+
+def with_its_frames_cleared(q: xipc.Queue, work: Work) -> None:
+    try:
+        handle(q.get(timeout=WAIT), work)
+    except MemoryError as error:
+        traceback.clear_frames(error.__traceback__)
+
+
+def from_a_loop(q: xipc.Queue) -> Generator[object]:
+    for item in q.items(timeout=WAIT):
         yield item.data
 
-    with suppress(MemoryError), next_array():
+
+def from_a_name(q: xipc.Queue) -> Generator[object]:
+    item = q.get(timeout=WAIT)
+    yield item.data
+
+
+def from_another(q: xipc.Queue) -> Generator[object]:
+    for array in from_a_name(q):
+        yield [array]
+
+
+def looped_over(arrays: Arrays, q: xipc.Queue, work: Work) -> None:
+    with suppress(MemoryError):
+        for _ in arrays(q):
+            work()
+            break
+
+
+def named(arrays: Arrays, q: xipc.Queue, work: Work) -> None:
+    generator = arrays(q)
+    next(generator)
+    work()
+
+
+def closed_finally(arrays: Arrays, q: xipc.Queue, work: Work) -> None:
+    generator = arrays(q)
+    try:
+        next(generator)
         work()
+    finally:
+        generator.close()
+
+
+def closed_by_a_stack(arrays: Arrays, q: xipc.Queue, work: Work) -> None:
+    generator = arrays(q)
+    with ExitStack() as stack:
+        stack.callback(generator.close)
+        next(generator)
+        work()
+
+
+def in_a_handler(arrays: Arrays, q: xipc.Queue, work: Work) -> None:
+    try:
+        raise KeyError
+    except KeyError:
+        looped_over(arrays, q, work)
+
+
+def handled(call: Callable[..., object], *arguments: object) -> None:
+    with suppress(MemoryError):
+        call(*arguments)
 
 
 def outcome(q: xipc.Queue) -> tuple[int, int]:
@@ -172,9 +250,14 @@ def outcome(q: xipc.Queue) -> tuple[int, int]:
     [
         *(taken_in_a_pool, handed_to_a_pool, taken_in_a_task, handed_to_a_task),
         *(after_a_step_in_a_pool, in_a_cancelled_task),
-        *map(handled_around, (by_a_loop, by_a_with, nested)),
+        *map(handled_around, (by_a_loop, by_a_with, by_a_name, nested)),
         *(over_a_named_generator, just_before_the_loop_stops, with_aclosing, with_closing),
-        in_a_context_manager,
+        *(in_a_context_manager, aclosed_finally, with_its_frames_cleared),
+        *(
+            pytest.param(partial(handled, loop, arrays), id=f"{loop.__name__}-{arrays.__name__}")
+            for loop in (looped_over, named, closed_finally, closed_by_a_stack, in_a_handler)
+            for arrays in (from_a_loop, from_a_name, from_another)
+        ),
     ],
 )
 def test_an_item_comes_again_only_if_its_consumer_has_raised(dev: Device, consume: Any) -> None:
@@ -184,6 +267,60 @@ def test_an_item_comes_again_only_if_its_consumer_has_raised(dev: Device, consum
     assert outcome(q) == (0, 1)
     consume(q, int)
     assert outcome(q) == (1, 1)
+
+
+@cache
+def joined(backend: str) -> xipc.Queue:
+    return xipc.open(backend).queue("q")
+
+
+def consume_one(backend: str, work: Work) -> None:
+    handle(joined(backend).get(timeout=WAIT), work)
+
+
+@pytest.mark.parametrize("maker", ["futures", "multiprocessing"])
+def test_an_item_comes_again_if_a_process_pools_job_has_raised(dev: Device, maker: str) -> None:
+    q, context = dev.queue("q", create=True, nbytes=KIB), multiprocessing.get_context("spawn")
+    put(dev, q, 1)
+    with ExitStack() as stack:
+        pool: Any = stack.enter_context(
+            ProcessPoolExecutor(1, context) if maker == "futures" else context.Pool(1)
+        )
+
+        def run(work: Work) -> None:
+            if maker == "futures":
+                pool.submit(consume_one, dev.backend, work).result(DEADLINE)
+            else:
+                pool.apply_async(consume_one, (dev.backend, work)).get(DEADLINE)
+
+        with pytest.raises(MemoryError):
+            run(run_out_of_memory)
+        assert outcome(q) == (0, 1)
+        run(int)
+        assert outcome(q) == (1, 1)
+
+
+def test_an_item_that_was_a_jobs_argument_is_done(dev: Device) -> None:
+    q = dev.queue("q", create=True, nbytes=KIB)
+    put(dev, q, 1)
+    with ThreadPool(1) as pool:
+        pool.apply_async(handle, (q.get(timeout=WAIT), int)).get(WAIT)
+        assert outcome(q) == (1, 0)
+
+
+def test_a_stored_exception_is_not_held_against_later_items(dev: Device) -> None:
+    q, errors = dev.queue("q", create=True, nbytes=4 * KIB), []
+    put(dev, q, 1), put(dev, q, 2)  # type: ignore[func-returns-value]
+
+    def consume() -> None:
+        handle(q.get(timeout=WAIT), int)
+
+    for job in (run_out_of_memory, consume, consume):
+        try:
+            job()
+        except MemoryError as error:
+            errors.append(error)
+    assert outcome(q) == (2, 0)
 
 
 def test_a_request_fails_with_the_text_that_a_future_has_stored(dev: Device) -> None:

@@ -82,9 +82,8 @@ class Reply(Generic[Data]):
             self._note_use()
 
     def _note_use(self) -> None:
-        if self._uses or may_be_hidden():
-            self._uses = self._uses or Uses(partial(_blame, self._entry))
-            self._uses.note()
+        self._uses = self._uses or Uses(partial(_blame, self._entry))
+        self._uses.note()
 
     def _text_of(self, error: BaseException) -> bytes | None:
         """A generator may be closed long after the task that looped over it has failed."""
@@ -278,7 +277,7 @@ def opened(
             arrays = copy.arrays(route, layouts, offsets, deadline)
         held._data, held._board, held._entry = tree.rebuild(skeleton, arrays), board, entry
         held._uses, held._bare = None, cls is Item
-        if held._bare:
+        if held._bare and may_be_hidden():
             held._note_use()
     except InvalidHandleError as error:
         entry.release(text_of(error))

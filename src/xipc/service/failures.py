@@ -3,10 +3,12 @@
 import gc
 import inspect
 import sys
+import threading
 import traceback
 from contextvars import ContextVar
-from dis import opname
-from types import FrameType, TracebackType
+from dis import get_instructions, opname
+from functools import lru_cache
+from types import CodeType, FrameType, TracebackType
 
 from xipc.memory.frameworks.aliases import drop_snapshot
 from xipc.runtime.exiting import is_failure
@@ -14,13 +16,17 @@ from xipc.runtime.waking import running_task
 
 RAISED = b"the worker raised an exception"
 _OURS = ("xipc", "xipc.channel", "xipc.queue", "xipc.service")
-_EXITS = ("__exit__", "__aexit__")
+_EXITS = ("__exit__", "__aexit__", "_exit_wrapper")
 """As of `contextlib`'s managers, which close a generator or drop its names."""
+_CLOSES = ("close", "aclose")
+_CALLING = ("PRECALL", "CALL", "GET_AWAITABLE", "LOAD_CONST", "SEND", "YIELD_VALUE")
 _AFTER_BREAK = ("POP_TOP", "POP_ITER")
 _WHILE_CLOSED = ("YIELD_VALUE", "RESUME", "RERAISE")
 """Where a generator is while `GeneratorExit` passes through it."""
 _generator_failed = ContextVar("xipc_generator_failed", default=False)
 """Of the async generator that was dropped last. The task that closes it inherits this."""
+_last_generator = threading.local()
+"""Its `site` is where this thread last dropped a generator that had used an item."""
 
 
 def text_of(error: BaseException | None) -> bytes | None:
@@ -28,7 +34,8 @@ def text_of(error: BaseException | None) -> bytes | None:
 
     `GeneratorExit` stands for being dropped, along with a generator, an iterator or a frame.
     """
-    if isinstance(error, GeneratorExit) or _cancels_a_closing(error):
+    cancelled = type(error).__name__ == "CancelledError" and _in_a_closing_task()
+    if cancelled or isinstance(error, GeneratorExit):
         return RAISED if _dropped_for_an_exception() else None
     if error is None or not is_failure(error):
         return None
@@ -38,24 +45,30 @@ def text_of(error: BaseException | None) -> bytes | None:
 
 def text_of_dropping(cause: BaseException) -> bytes | None:
     """As `text_of`, for an item that is dropped unreleased. Some programs drop every item, so this
-    never searches for a traceback."""
+    searches for a traceback only if a generator has been dropped at the same place."""
     if not isinstance(cause, GeneratorExit):
         return text_of(cause)
-    frame = sys._getframe().f_back
-    if frame and frame.f_code.co_name in _EXITS:
-        error = _exception_given_to(frame)
-        return None if isinstance(error, GeneratorExit) else text_of(error)
-    return RAISED if frame and _ends_a_handler(frame.f_code.co_code, frame.f_lasti) else None
+    site = _last_generator.__dict__.get("site")
+    search = site is not None and site == _site(users_frame())
+    return RAISED if _dropped_for_an_exception(search) else None
 
 
-def note_why_generator_dropped() -> None:
+def note_generator_dropped() -> None:
+    _last_generator.site = _site(users_frame())
+
+
+def note_async_generator_dropped() -> None:
     if running_task() and (failed := _dropped_for_an_exception()) != _generator_failed.get():
         _generator_failed.set(failed)
 
 
-def _cancels_a_closing(error: BaseException | None) -> bool:
-    """A loop that is about to stop cancels the task that was to close an async generator."""
-    task = running_task() if type(error).__name__ == "CancelledError" else None
+def _site(frame: FrameType | None) -> tuple[int, int]:
+    return id(frame), frame.f_lasti if frame else 0
+
+
+def _in_a_closing_task() -> bool:
+    """A task closes each async generator that is dropped. A loop that stops may cancel it."""
+    task = running_task()
     return task is not None and type(task.get_coro()).__name__ == "async_generator_athrow"
 
 
@@ -66,30 +79,53 @@ def users_frame() -> FrameType | None:
     return frame
 
 
-def _dropped_for_an_exception() -> bool:
+def _dropped_for_an_exception(search: bool = True) -> bool:
     """Python does not say why it drops something, but the frame that does so is on the stack.
 
     A loop over a generator, such as `tqdm(q)`, closes that after `break` and after an exception
     alike. The names of a function that has raised are dropped only when the exception is.
     """
-    frame, closes_async = users_frame(), False
+    frame, closes_async = users_frame(), _in_a_closing_task()
     while frame is not None:
         code, at, flags = frame.f_code.co_code, frame.f_lasti, frame.f_code.co_flags
         if _ends_a_handler(code, at):
             return True
         if (doing := opname[code[at]]) in _AFTER_BREAK:
             return False
+        if _clears_up_after_one(frame, doing):
+            return True
         if frame.f_code.co_name in _EXITS:
             if not isinstance(error := _exception_given_to(frame), GeneratorExit):
                 return is_failure(error)
         elif not flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
             if closes_async and not flags & inspect.CO_COROUTINE:
                 return _generator_failed.get()
-            return doing == "RERAISE" or _has_raised_here(frame)
-        elif doing not in _WHILE_CLOSED and _has_raised_here(frame):
+            return doing == "RERAISE" or (search and _has_raised_here(frame))
+        elif search and doing not in _WHILE_CLOSED and _has_raised_here(frame):
             return True
         frame, closes_async = frame.f_back, bool(flags & inspect.CO_ASYNC_GENERATOR)
     return False
+
+
+def _clears_up_after_one(frame: FrameType, doing: str) -> bool:
+    """Whether the frame lets go of an exception's frames, or closes a generator in its handler."""
+    module = frame.f_globals.get("__name__")
+    if module == "multiprocessing.pool" and doing.startswith("STORE_"):
+        return threading.current_thread() is threading.main_thread()  # not a `ThreadPool`
+    if module == "traceback":
+        return frame.f_code.co_name == "clear_frames"
+    error = sys.exception()
+    while isinstance(error, GeneratorExit):
+        error = error.__context__
+    if error is None or not is_failure(error):
+        return False
+    return error.__traceback__ is None or _calls_close(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(64)
+def _calls_close(code: CodeType, at: int) -> bool:
+    loads = [s for s in get_instructions(code) if s.offset <= at and s.opname not in _CALLING]
+    return loads[-1].opname in ("LOAD_METHOD", "LOAD_ATTR") and loads[-1].argval in _CLOSES
 
 
 def _exception_given_to(frame: FrameType) -> BaseException | None:

@@ -1,7 +1,8 @@
 """Hearing of exceptions that never reach the item or the receiver which they end.
 
-A task or a pool's future stores its exception, and with it the names of its frames. An async
-generator that is dropped is closed later, by a task that cannot see why.
+A task or a pool's future stores its exception, and with it the names of its frames. A generator
+that is dropped takes its names with it. An async one is closed later, by a task that cannot see
+why.
 """
 
 import ctypes
@@ -9,14 +10,19 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from inspect import CO_ASYNC_GENERATOR
+from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from xipc.memory.frameworks.aliases import drop_snapshot
 from xipc.runtime.waking import running_task
 from xipc.runtime.weak import note_weakly, still_alive
-from xipc.service.failures import RAISED, note_why_generator_dropped, text_of
+from xipc.service.failures import (
+    RAISED,
+    note_async_generator_dropped,
+    note_generator_dropped,
+    text_of,
+)
 
 if TYPE_CHECKING:
     from asyncio import Task
@@ -91,12 +97,13 @@ def may_be_hidden() -> bool:
 
 
 def _current_work() -> "_Work | None":
-    """This also begins to watch the async generators on the stack."""
+    """This also begins to watch the generators on the stack."""
     task, frame = running_task(), sys._getframe(1).f_back
     while frame is not None:
         code = frame.f_code
-        if code.co_flags & CO_ASYNC_GENERATOR:
-            _generators.add(weakref.ref(_generator_of(frame), _generator_dropped))
+        if kind := code.co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR):
+            dropped = _generator_dropped if kind == CO_GENERATOR else _async_generator_dropped
+            _generators.add(weakref.ref(_generator_of(frame), dropped))
         elif task is None and code.co_qualname == "_WorkItem.run":
             return _future_in(frame)
         frame = frame.f_back
@@ -112,7 +119,12 @@ def _future_in(frame: FrameType) -> "Future[Any] | None":
 
 def _generator_dropped(ref: "weakref.ref[Any]") -> None:
     _generators.discard(ref)
-    note_why_generator_dropped()
+    note_generator_dropped()
+
+
+def _async_generator_dropped(ref: "weakref.ref[Any]") -> None:
+    _generators.discard(ref)
+    note_async_generator_dropped()
 
 
 def _failure_of(work: _Work) -> bytes | None:

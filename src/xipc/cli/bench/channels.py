@@ -288,7 +288,8 @@ def fan_out(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     with ExitStack() as stack:
         pipes = [stack.enter_context(partner(dev, _listener)) for _ in range(counts[-1])]
         for count in counts:
-            work = f"A 24 MiB slot to {count} receiver(s), and replies"
+            whom = "1 receiver, and a reply" if count == 1 else f"{count} receivers, and replies"
+            work = f"A 24 MiB slot to {whom}"
             yield summarise(work, "xipc", _fan_out(dev, pipes[:count], None, rounds))
             if count > 1:
                 times = _fan_out(dev, pipes[:count], False, rounds)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from enum import IntEnum
+from types import CodeType
 from typing import (
     Generic,
     NamedTuple,
@@ -680,6 +681,17 @@ class Loop:
     def advance(self) -> Tree: ...
     def end_held(self) -> None: ...
 
+class Run:
+    on_return: Callable[[], object] | None
+    outermost: Run
+    in_generator: bool
+    running: bool
+    def endings(self) -> list[tuple[CodeType, int]]: ...
+
+class Tag: ...
+
+def run_at(depth: int, /) -> Run | None: ...
+
 class ItemMemory:
     def __init__(self, memory: MemoryFields, /) -> None: ...
     def read_usual(
@@ -756,6 +768,7 @@ class Entry:
     stuck: bool
     patience: float
     why: bytes | None
+    users: object
     def place(self, even_if_unwanted: bool, /) -> bool | list[_Blocker] | None: ...
     def lend(self, memory: Lendable, /) -> Holding: ...
     def publish(self, body: bytes, meta: bytes, busy: bool, asks: bool, /) -> None: ...

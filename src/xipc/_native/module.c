@@ -26,14 +26,14 @@
             each(anchor) each(turn) each(slot_claim) each(receiver_row) each(sending)              \
                 each(reservation) each(receiving) each(message) each(item_memory) each(route)      \
                     each(mapped_region) each(usual) each(board) each(entry) each(lendable)         \
-                        each(holding) each(token) each(loop)
+                        each(holding) each(token) each(loop) each(run) each(tag)
 #define DECLARE_TYPE(name) extern TypeDefinition name##_definition;
 TYPES(DECLARE_TYPE)
 
 extern PyMethodDef word_functions[], dlpack_functions[], cpu_copy_functions[], layout_functions[],
     tree_functions[], stall_functions[], host_functions[], import_functions[], anchor_functions[],
     deferral_functions[], meta_functions[], pack_functions[], queue_functions[],
-    holding_functions[], waiting_functions[];
+    holding_functions[], waiting_functions[], run_functions[];
 
 static PyObject *link_python(PyObject *module, PyObject *args, PyObject *kwargs) {
     PyObject *value;
@@ -74,6 +74,8 @@ static int add_type(PyObject *module, const TypeDefinition *given) {
         {Py_tp_methods, given->methods},
         {Py_tp_members, given->members},
         {Py_tp_getset, given->properties},
+        {Py_tp_call, given->call},
+        {Py_nb_bool, given->truth},
         {Py_tp_doc, given->doc}};
     PyType_Slot slots[sizeof offered / sizeof *offered + 1] = {0}, *next = slots;
     for (size_t i = 0; i < sizeof offered / sizeof *offered; i++)
@@ -87,11 +89,12 @@ static int add_type(PyObject *module, const TypeDefinition *given) {
 }
 
 static int fill(PyObject *module) {
-    PyMethodDef *functions[] = {
-        module_functions, word_functions,   dlpack_functions,   cpu_copy_functions,
-        layout_functions, tree_functions,   stall_functions,    host_functions,
-        import_functions, anchor_functions, deferral_functions, meta_functions,
-        pack_functions,   queue_functions,  holding_functions,  waiting_functions};
+    PyMethodDef *functions[] = {module_functions,   word_functions,     dlpack_functions,
+                                cpu_copy_functions, layout_functions,   tree_functions,
+                                stall_functions,    host_functions,     import_functions,
+                                anchor_functions,   deferral_functions, meta_functions,
+                                pack_functions,     queue_functions,    holding_functions,
+                                waiting_functions,  run_functions};
 #define ADD_TYPE(name)                                                                             \
     if (add_type(module, &name##_definition) < 0) return -1;
     TYPES(ADD_TYPE)

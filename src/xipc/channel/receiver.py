@@ -177,6 +177,7 @@ class Receiver(Waitable, Generic[Data]):
             [0, 1, 2]
         """
         end = self._ring_end or self._checked()
+        end.user = ext.run_at(1)
         if self._transfer is None and not self._selected:
             return end.recv(framework, timeout, stream)
         self._give_up_transfer()
@@ -204,6 +205,7 @@ class Receiver(Waitable, Generic[Data]):
         """
         end, deadline, task = self._checked(), Deadline(timeout), id(waking.running_task())
         route, doorbell = end.route(framework, stream), self._doorbell
+        end.user = ext.run_at(1) or end.user
         assert doorbell is not None
         got: ext.Message[Data] | None = None
 
@@ -335,7 +337,7 @@ class Receiver(Waitable, Generic[Data]):
             ['weight', 'bias']
         """
         end, deadline = self._checked(), Deadline(timeout)
-        route = end.route(framework, stream)
+        end.user, route = ext.run_at(1), end.route(framework, stream)
         turn = self._begin_transfer(end, route, deadline)
         try:
             meta, reader = self._read_beginning(end, route, deadline, [])
@@ -390,6 +392,7 @@ class Receiver(Waitable, Generic[Data]):
         deadline: Deadline,
     ) -> Tree:
         end = self._checked()
+        end.user = ext.run_at(2)
         targets = self._recall.read(Reader(end.context, stream), targets_in(weights))
         matcher, named = Matcher(targets, select, cast, strict, "the sender"), targets.named
         targets.hold()

@@ -18,10 +18,10 @@ from xipc.memory.layout import aligned
 from xipc.runtime import exiting
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import Job
-from xipc.service.failures import text_of
+from xipc.service.failures import has_raised, text_of
 from xipc.service.joining import Joined
 from xipc.service.members import READY
-from xipc.service.watching import Uses
+from xipc.service.users import watch_generators
 from xipc.sharing.protocol.messages import malformed
 from xipc.sync.counter import counter_of
 
@@ -34,7 +34,8 @@ class ReceiverRing(Follower):
     ) -> None:
         welcome, self.bell = joined.welcome, joined.bell
         self.user_failed = False
-        self.blamed_at: int | None = None
+        self.user: ext.Run | None = None
+        """The function that made it, or last received from it."""
         self.id, self.sender = welcome.id, joined.connection.exporter
         self._done_signal, done, filled = (
             welcome.done,
@@ -73,8 +74,8 @@ class ReceiverRing(Follower):
     def watch_for_failure(self, front: object) -> None:
         """A weak reference calls back on the thread that drops `front`, whose stack says why."""
         self._front = weakref.ref(front, partial(_note_why_dropped, weakref.ref(self)))
-        self._uses = Uses(partial(_blame, weakref.ref(self)))
-        self._uses.note()
+        self.user = ext.run_at(1)
+        self._generators = watch_generators(self.user)
 
     def leave(self) -> None:
         self._decline_the_rest()
@@ -160,14 +161,8 @@ class ReceiverRing(Follower):
 
 
 def _note_why_dropped(ref: "weakref.ref[ReceiverRing]", front: object) -> None:
-    """One that has read on since its task failed has another user."""
     if (end := ref()) and not end.closed:
-        end.user_failed |= end.blamed_at == end.next_seq or text_of(GeneratorExit()) is not None
-
-
-def _blame(ref: "weakref.ref[ReceiverRing]", why: bytes | None) -> None:
-    if end := ref():
-        end.blamed_at = end.next_seq
+        end.user_failed |= bool((end.user and has_raised(end.user)) or text_of(GeneratorExit()))
 
 
 class _Tripwire:

@@ -3,7 +3,10 @@
 import asyncio
 import gc
 import multiprocessing
+import sys
+import threading
 import traceback
+import weakref
 from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, closing, contextmanager, suppress
@@ -45,20 +48,74 @@ def in_a_task(call: Callable[..., object], *arguments: object) -> None:
     asyncio.run(main())
 
 
-def taken_in_a_pool(q: xipc.Queue, work: Work) -> None:
-    in_a_pool(lambda: handle(q.get(timeout=WAIT), work))
+def in_a_thread_pool(call: Callable[..., object], *arguments: object) -> None:
+    with ThreadPool(1) as pool:
+        pool.apply_async(call, arguments).wait(WAIT)
 
 
-def handed_to_a_pool(q: xipc.Queue, work: Work) -> None:
-    in_a_pool(handle, q.get(timeout=WAIT), work)
+def appended(call: Callable[..., object], *arguments: object) -> None:
+    errors = []
+    try:
+        call(*arguments)
+    except MemoryError as error:
+        errors.append(error)
+    errors.clear()
 
 
-def taken_in_a_task(q: xipc.Queue, work: Work) -> None:
-    in_a_task(lambda: handle(q.get(timeout=WAIT), work))
+def in_a_cycle(call: Callable[..., object], *arguments: object) -> None:
+    try:
+        call(*arguments)
+    except MemoryError as error:
+        _last = error
 
 
-def handed_to_a_task(q: xipc.Queue, work: Work) -> None:
-    in_a_task(handle, q.get(timeout=WAIT), work)
+def traced(call: Callable[..., object], *arguments: object) -> None:
+    def tracer(*event: object) -> Any:
+        return tracer
+
+    before = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        appended(call, *arguments)
+    finally:
+        sys.settrace(before)
+
+
+STORES = (in_a_pool, in_a_task, in_a_thread_pool, appended, in_a_cycle, traced)
+
+
+def unread(q: xipc.Queue, work: Work) -> None:
+    _item = q.get(timeout=WAIT)
+    work()
+
+
+def from_a_helper(q: xipc.Queue, work: Work) -> None:
+    _items = [(lambda: q.get(timeout=WAIT))()]
+    work()
+
+
+def with_a_stored_exception(q: xipc.Queue, work: Work) -> None:
+    """Its frame outlives it even if it returns."""
+    item, errors = q.get(timeout=WAIT), []
+    try:
+        raise KeyError
+    except KeyError as error:
+        errors.append(error)
+    handle(item, work)
+
+
+def in_a_generator(q: xipc.Queue, work: Work) -> None:
+    def results() -> Generator[object]:
+        _item = q.get(timeout=WAIT)
+        yield work()
+
+    list(results())
+
+
+def handed_on(store: Callable[..., None], q: xipc.Queue, work: Work) -> None:
+    item = q.get(timeout=WAIT)
+    store(handle, item, work)
+    gc.collect()  # the exception goes before the item
 
 
 def after_a_step_in_a_pool(q: xipc.Queue, work: Work) -> None:
@@ -239,6 +296,15 @@ def handled(call: Callable[..., object], *arguments: object) -> None:
         call(*arguments)
 
 
+JOBS: dict[str, Callable[..., None]] = {
+    **{
+        job.__name__: job
+        for job in (unread, from_a_helper, with_a_stored_exception, in_a_generator)
+    },
+    **{arrays.__name__: partial(named, arrays) for arrays in (from_a_loop, from_a_name)},
+}
+
+
 def outcome(q: xipc.Queue) -> tuple[int, int]:
     gc.collect()
     eventually(lambda: not q.stats().held, "it has ended")
@@ -248,7 +314,12 @@ def outcome(q: xipc.Queue) -> tuple[int, int]:
 @pytest.mark.parametrize(
     "consume",
     [
-        *(taken_in_a_pool, handed_to_a_pool, taken_in_a_task, handed_to_a_task),
+        *(
+            pytest.param(partial(store, job), id=f"{store.__name__}-{name}")
+            for store in STORES
+            for name, job in JOBS.items()
+        ),
+        *(pytest.param(partial(handed_on, s), id=f"handed_on-{s.__name__}") for s in STORES),
         *(after_a_step_in_a_pool, in_a_cancelled_task),
         *map(handled_around, (by_a_loop, by_a_with, by_a_name, nested)),
         *(over_a_named_generator, just_before_the_loop_stops, with_aclosing, with_closing),
@@ -308,6 +379,32 @@ def test_an_item_that_was_a_jobs_argument_is_done(dev: Device) -> None:
         assert outcome(q) == (1, 0)
 
 
+def test_a_function_that_takes_an_item_keeps_its_tracer_and_frees_its_names(dev: Device) -> None:
+    q, events = dev.queue("q", create=True, nbytes=KIB), []
+    put(dev, q, 1)
+
+    def consume() -> tuple[xipc.Item, Work]:
+        name = {0}
+        item = q.get(timeout=WAIT)
+        return item, weakref.ref(name)
+
+    def tracer(frame: Any, event: str, value: object) -> Any:
+        if frame.f_code is not consume.__code__:
+            return None
+        events.append(event)
+        return tracer
+
+    before = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        item, name = consume()
+    finally:
+        sys.settrace(before)
+    assert events == ["call", "line", "line", "line", "return"]
+    assert name() is None
+    item.release()
+
+
 def test_a_stored_exception_is_not_held_against_later_items(dev: Device) -> None:
     q, errors = dev.queue("q", create=True, nbytes=4 * KIB), []
     put(dev, q, 1), put(dev, q, 2)  # type: ignore[func-returns-value]
@@ -323,12 +420,11 @@ def test_a_stored_exception_is_not_held_against_later_items(dev: Device) -> None
     assert outcome(q) == (2, 0)
 
 
-def test_a_request_fails_with_the_text_that_a_future_has_stored(dev: Device) -> None:
+def test_a_request_fails_if_its_job_has_raised(dev: Device) -> None:
     q = dev.queue("q", create=True, nbytes=KIB)
     request = ask(dev, q, 1)
-    handed_to_a_pool(q, run_out_of_memory)
-    gc.collect()
-    with pytest.raises(xipc.RequestFailedError, match="MemoryError: no room"):
+    handed_on(in_a_pool, q, run_out_of_memory)
+    with pytest.raises(xipc.RequestFailedError, match="the worker raised"):
         request.result(timeout=WAIT)
 
 
@@ -351,6 +447,23 @@ async def outlive_the_dispatcher(q: xipc.Queue) -> None:
     async with asyncio.TaskGroup() as group:
         dispatching = asyncio.create_task(dispatch())
         await asyncio.gather(dispatching, return_exceptions=True)
+
+
+async def outlive_it_in_a_pool(q: xipc.Queue) -> None:
+    def job(item: xipc.Item) -> None:
+        handle(item, partial(reading.wait, WAIT))
+        assert ended.wait(WAIT)
+
+    def dispatch() -> None:
+        for _ in range(2):
+            pool.submit(job, q.get(timeout=WAIT))
+        reading.wait(WAIT)
+        run_out_of_memory()
+
+    reading, ended = threading.Barrier(3), threading.Event()
+    with ThreadPoolExecutor(2) as pool:
+        appended(dispatch)
+        ended.set()
 
 
 async def wait_for_a_third(q: xipc.Queue) -> None:
@@ -383,7 +496,8 @@ async def recover(q: xipc.Queue) -> None:
 
 
 @pytest.mark.parametrize(
-    "main", [outlive_the_dispatcher, wait_for_a_third, handle_a_time_out, recover]
+    "main",
+    [outlive_the_dispatcher, outlive_it_in_a_pool, wait_for_a_third, handle_a_time_out, recover],
 )
 def test_an_item_that_was_finished_is_done_whatever_else_has_failed(dev: Device, main: Any) -> None:
     q = dev.queue("q", create=True, nbytes=4 * KIB)
@@ -392,16 +506,22 @@ def test_an_item_that_was_finished_is_done_whatever_else_has_failed(dev: Device,
     assert outcome(q) == (2, 0)
 
 
-@pytest.mark.parametrize("run", [in_a_pool, in_a_task])
-def test_a_receiver_whose_exception_is_stored_has_declined_nothing(dev: Device, run: Any) -> None:
-    def receive(tx: xipc.Sender, work: Work) -> None:
-        _rx = dev.receiver("frames")
+@pytest.mark.parametrize("handed", [False, True])
+@pytest.mark.parametrize("run", STORES)
+def test_a_receiver_whose_exception_is_stored_has_declined_nothing(
+    dev: Device, run: Any, handed: bool
+) -> None:
+    def receive(tx: xipc.Sender, work: Work, rx: xipc.Receiver | None) -> None:
+        rx = rx or dev.receiver("frames")
+        if handed:
+            tx.send(None)
+            rx.recv(timeout=WAIT).release()
         tx.send(None)
         work()
 
     def send(work: Work) -> None:
         with be_impatient(), dev.sender("frames", 8) as tx:
-            run(receive, tx, work)
+            run(receive, tx, work, dev.receiver("frames") if handed else None)
             gc.collect()
             eventually(lambda: not tx.receivers, "the sender has noticed")
 

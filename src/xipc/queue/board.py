@@ -22,7 +22,6 @@ from xipc.queue.line import Line
 from xipc.queue.welcome import QueueWelcome
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef
-from xipc.service.failures import text_of_dropping
 from xipc.sharing.protocol.messages import malformed, printable
 from xipc.sharing.protocol.stats import PeerStats, Stats
 
@@ -154,8 +153,6 @@ class Board(ext.Board):
         return 0 if self.copy is False else math.inf
 
     # C asks for these by name.
-
-    text_of_dropping = staticmethod(text_of_dropping)
 
     def closed_error(self) -> ClosedError:
         return ClosedError("this Queue is closed")

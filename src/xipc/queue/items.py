@@ -16,8 +16,8 @@ from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, FrameworkName, Tree
 from xipc.service.failures import text_of
+from xipc.service.users import Users
 from xipc.service.waiting import until, until_async
-from xipc.service.watching import Uses, may_be_hidden
 from xipc.sharing.protocol import tree
 
 if TYPE_CHECKING:
@@ -32,15 +32,15 @@ class Reply(Generic[Data]):
     The arrays in `data` are yours, and keep their values after the release.
     """
 
-    __slots__ = ("_bare", "_board", "_data", "_entry", "_meta", "_released", "_uses")
+    __slots__ = ("_bare", "_board", "_data", "_entry", "_meta", "_released", "_users")
     _board: Board
     _entry: ext.Entry
     _data: Tree
     _meta: Tree
     _released: bool
-    _uses: Uses | None
+    _users: Users | None
     _bare: bool
-    """Whether it is an item that no `with` will end."""
+    """Whether no `with` will end it."""
 
     def __repr__(self) -> str:
         return f"<xipc.{type(self).__name__}{'' if self._entry.holds else ', released'}>"
@@ -78,17 +78,11 @@ class Reply(Generic[Data]):
 
     def _use(self) -> None:
         self._entry.seen = True
-        if self._bare:
-            self._note_use()
-
-    def _note_use(self) -> None:
-        self._uses = self._uses or Uses(partial(_blame, self._entry))
-        self._uses.note()
+        if self._bare and self._users:
+            self._users.note(ext.run_at(2))
 
     def _text_of(self, error: BaseException) -> bytes | None:
-        """A generator may be closed long after the task that looped over it has failed."""
-        uses = self._uses if isinstance(error, GeneratorExit) else None
-        return text_of(error) or (uses.why if uses else None)
+        return self._users.text_of(error) if self._users else text_of(error)
 
     def _end(self, why: bytes | None) -> None:
         self._released |= self._entry.holds
@@ -276,19 +270,14 @@ def opened(
             copy = private.copy_of(address, entry.nbytes, route.stream)
             arrays = copy.arrays(route, layouts, offsets, deadline)
         held._data, held._board, held._entry = tree.rebuild(skeleton, arrays), board, entry
-        held._uses, held._bare = None, cls is Item
-        if held._bare and may_be_hidden():
-            held._note_use()
+        held._users, held._bare = None, True
+        if cls is Item:
+            held._users = entry.users = Users(ext.run_at(3))
     except InvalidHandleError as error:
         entry.release(text_of(error))
         raise
     held._released, entry.delivered = False, True
     return held
-
-
-def _blame(entry: ext.Entry, why: bytes | None) -> None:
-    if not entry.excused:
-        entry.why = why
 
 
 def put_back(*taken: object) -> None:

@@ -3,13 +3,13 @@
 import gc
 import inspect
 import sys
-import threading
 import traceback
 from contextvars import ContextVar
 from dis import get_instructions, opname
 from functools import lru_cache
 from types import CodeType, FrameType, TracebackType
 
+from xipc._native import ext
 from xipc.memory.frameworks.aliases import drop_snapshot
 from xipc.runtime.exiting import is_failure
 from xipc.runtime.waking import running_task
@@ -21,12 +21,11 @@ _EXITS = ("__exit__", "__aexit__", "_exit_wrapper")
 _CLOSES = ("close", "aclose")
 _CALLING = ("PRECALL", "CALL", "GET_AWAITABLE", "LOAD_CONST", "SEND", "YIELD_VALUE")
 _AFTER_BREAK = ("POP_TOP", "POP_ITER")
-_WHILE_CLOSED = ("YIELD_VALUE", "RESUME", "RERAISE")
+GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_WHILE_CLOSED = ("YIELD_VALUE", "RESUME", "RERAISE", "CLEANUP_THROW")
 """Where a generator is while `GeneratorExit` passes through it."""
 _generator_failed = ContextVar("xipc_generator_failed", default=False)
 """Of the async generator that was dropped last. The task that closes it inherits this."""
-_last_generator = threading.local()
-"""Its `site` is where this thread last dropped a generator that had used an item."""
 
 
 def text_of(error: BaseException | None) -> bytes | None:
@@ -36,34 +35,29 @@ def text_of(error: BaseException | None) -> bytes | None:
     """
     cancelled = type(error).__name__ == "CancelledError" and _in_a_closing_task()
     if cancelled or isinstance(error, GeneratorExit):
-        return RAISED if _dropped_for_an_exception() else None
+        return RAISED if dropped_for_an_exception() else None
     if error is None or not is_failure(error):
         return None
     text = "".join(traceback.format_exception_only(error)).strip()
     return f"the worker raised {text}".encode(errors="backslashreplace")
 
 
-def text_of_dropping(cause: BaseException) -> bytes | None:
-    """As `text_of`, for an item that is dropped unreleased. Some programs drop every item, so this
-    searches for a traceback only if a generator has been dropped at the same place."""
-    if not isinstance(cause, GeneratorExit):
-        return text_of(cause)
-    site = _last_generator.__dict__.get("site")
-    search = site is not None and site == _site(users_frame())
-    return RAISED if _dropped_for_an_exception(search) else None
+def has_raised(run: ext.Run) -> bool:
+    """Whether an exception has ended that function, or one of its callers.
+
+    That of `sys.exit` is dropped with no function running, and exit has rules of its own.
+    """
+    for code, at in run.endings():
+        last = opname[code.co_code[at]]
+        closed = code.co_flags & GENERATORS and last in _WHILE_CLOSED
+        if not (closed or last.startswith("RETURN_")):
+            return users_frame() is not None
+    return False
 
 
-def note_generator_dropped() -> None:
-    _last_generator.site = _site(users_frame())
-
-
-def note_async_generator_dropped() -> None:
-    if running_task() and (failed := _dropped_for_an_exception()) != _generator_failed.get():
+def note_async_generator_dropped(ref: object) -> None:
+    if running_task() and (failed := dropped_for_an_exception()) != _generator_failed.get():
         _generator_failed.set(failed)
-
-
-def _site(frame: FrameType | None) -> tuple[int, int]:
-    return id(frame), frame.f_lasti if frame else 0
 
 
 def _in_a_closing_task() -> bool:
@@ -79,7 +73,7 @@ def users_frame() -> FrameType | None:
     return frame
 
 
-def _dropped_for_an_exception(search: bool = True) -> bool:
+def dropped_for_an_exception(search: bool = True) -> bool:
     """Python does not say why it drops something, but the frame that does so is on the stack.
 
     A loop over a generator, such as `tqdm(q)`, closes that after `break` and after an exception
@@ -92,12 +86,12 @@ def _dropped_for_an_exception(search: bool = True) -> bool:
             return True
         if (doing := opname[code[at]]) in _AFTER_BREAK:
             return False
-        if _clears_up_after_one(frame, doing):
+        if _closes_one_in_a_handler(frame):
             return True
         if frame.f_code.co_name in _EXITS:
             if not isinstance(error := _exception_given_to(frame), GeneratorExit):
                 return is_failure(error)
-        elif not flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+        elif not flags & GENERATORS:
             if closes_async and not flags & inspect.CO_COROUTINE:
                 return _generator_failed.get()
             return doing == "RERAISE" or (search and _has_raised_here(frame))
@@ -107,13 +101,7 @@ def _dropped_for_an_exception(search: bool = True) -> bool:
     return False
 
 
-def _clears_up_after_one(frame: FrameType, doing: str) -> bool:
-    """Whether the frame lets go of an exception's frames, or closes a generator in its handler."""
-    module = frame.f_globals.get("__name__")
-    if module == "multiprocessing.pool" and doing.startswith("STORE_"):
-        return threading.current_thread() is threading.main_thread()  # not a `ThreadPool`
-    if module == "traceback":
-        return frame.f_code.co_name == "clear_frames"
+def _closes_one_in_a_handler(frame: FrameType) -> bool:
     error = sys.exception()
     while isinstance(error, GeneratorExit):
         error = error.__context__

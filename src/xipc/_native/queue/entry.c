@@ -155,7 +155,7 @@ static void abandon(Entry *self) {
 /* For an item that is dropped unreleased: finds out whether an exception is the cause. */
 static void blame(Entry *self, PyObject **type, PyObject **error, PyObject **traceback) {
     PyObject *cause = cause_of_dropping(type, error, traceback);
-    self->why = cause ? ASK(self->board, "text_of_dropping", "O", cause) : NULL;
+    self->why = cause ? ASK(self->users, "text_of_dropping", "O", cause) : NULL;
     Py_XDECREF(cause);
     if (!self->why) report_in_finaliser();
     else if (!PyBytes_Check(self->why)) Py_CLEAR(self->why);
@@ -172,12 +172,12 @@ static void entry_dealloc(Entry *self) {
         if (self->role == HOLDS && self->stream && !self->seen && !self->superseded &&
             (type || !self->delivered))
             undo_taking(self);
-        if (self->role == HOLDS && self->stream && is_item(self) && !self->why && !is_excused(self))
+        if (self->role == HOLDS && self->users && !self->why && !is_excused(self))
             blame(self, &type, &error, &traceback);
         abandon(self);
         PyErr_Restore(type, error, traceback);
     }
-    RELEASE(self->parent, self->stream, self->holding, self->why, self->board);
+    RELEASE(self->parent, self->stream, self->holding, self->why, self->users, self->board);
     free_instance(OBJECT(self));
 }
 
@@ -444,6 +444,7 @@ static PyMemberDef entry_members[] = {
     FIELD(Entry, lendable, T_BOOL),
     FIELD(Entry, stuck, T_BOOL),
     {"patience", T_DOUBLE, offsetof(Entry, patience), 0, NULL},
+    {"users", T_OBJECT, offsetof(Entry, users), 0, NULL},
     {"delivered", T_BOOL, offsetof(Entry, delivered), 0, NULL},
     {"seen", T_BOOL, offsetof(Entry, seen), 0, NULL},
     {0},

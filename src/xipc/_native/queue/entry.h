@@ -21,6 +21,7 @@ struct Entry {
     Stream *stream;
     Holding *holding; /* if its room is lent in place */
     PyObject *why;    /* the text of the exception that has ended it, or will if it is dropped */
+    PyObject *users;  /* of an item: Python asks them, if it is dropped */
     enum { ENDED, IS_NEW, WAITS, FILLS, HOLDS, ASKS, KEEPS } role;
     uint32_t record, units, attempt, arena;
     uint64_t start, nbytes;

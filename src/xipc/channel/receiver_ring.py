@@ -130,7 +130,7 @@ class ReceiverRing(Follower):
 
     def check_memory(self, seq: int) -> None:
         """For slots that do not outlive the sender's process. That may live on after a failure."""
-        if not (self._connection.lost or self._connection.transport.hung_up()):
+        if not self._connection.has_ended():
             return
         if self.max_held and self.control.load(ext.END):
             raise self.ended()

@@ -134,6 +134,3 @@ def copy_of(ptr: int, nbytes: int, stream: StreamRef) -> ext.Holding:
 
 def give_back_unused() -> None:
     _pools().trim(even_if_used=True)
-
-
-ext.link(private_copy=copy_of)

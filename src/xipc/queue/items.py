@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError, WaitTimeoutError, XipcError
-from xipc.memory import private
+from xipc.memory import fleeting
 from xipc.memory.array import Array
 from xipc.queue import sending, waiting
 from xipc.queue.arena import Arena
@@ -267,7 +267,8 @@ def opened(
             arrays = entry.lend(arena.to_read).arrays(route, layouts, offsets, deadline)
         else:
             address = board.address_of(entry, route.stream, deadline)
-            copy = private.copy_of(address, entry.nbytes, route.stream)
+            source = (board.arenas[entry.arena] or arena).storage
+            copy = fleeting.copy_out(source, address, entry.nbytes, route.stream)
             arrays = copy.arrays(route, layouts, offsets, deadline)
         held._data, held._board, held._entry = tree.rebuild(skeleton, arrays), board, entry
         held._users, held._bare = None, True

@@ -78,6 +78,8 @@ class StreamKeeper:
 class _Connection(Protocol):
     lost: bool
 
+    def has_ended(self) -> bool: ...
+
 
 class ImportLease(Protocol):
     """An import's hold on its export. The class is `Lease` in sharing/importing/lease.py."""

@@ -187,3 +187,11 @@ def _foreign_owner(context: Context, handle: int, given: object) -> object:
                 older.close_if_dropped()
         keeper = keepers[handle] = _CuPyKeeper(context, given)
     return keeper
+
+
+def spare_stream(context: Context) -> StreamRef:
+    """One with none of the user's work, so that waiting for it takes only its own copies' time."""
+    return StreamRef(context) if context.driver.inline_default_stream else ref_of(_spare(context))
+
+
+_spare = fork.per_process(Stream)

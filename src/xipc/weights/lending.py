@@ -4,7 +4,7 @@ from typing import Any, Generic
 
 from xipc._native import ext
 from xipc.backend.errors import ClosedError
-from xipc.memory import private
+from xipc.memory import fleeting
 from xipc.memory.array import arrays_in
 from xipc.memory.frameworks import Framework
 from xipc.memory.held import Held
@@ -51,14 +51,14 @@ def lend(hold: Hold, stream: StreamRef, maker: Framework | None) -> Mapped:
     """The held version, in a storage that `hold.holding` owns.
 
     That is the shared snapshot if nobody can write it, and it outlives its publisher. Otherwise it
-    is a copy, which `stream` makes.
+    is a copy.
     """
     mapped = hold.mapped
     if mapped.lendable is not None:
         hold.keeper = Keeper()
         hold.holding = ext.Holding(mapped.lendable, 0, mapped.nbytes, stream, hold.keeper)
         return mapped._replace(storage=Held(hold.holding))
-    copy = private.copy_of(mapped.storage.ptr, mapped.nbytes, stream)
+    copy = fleeting.copy_out(mapped.storage, mapped.storage.ptr, mapped.nbytes, stream)
     held = Held(copy)
     held.readonly = True
     if maker is not None:

@@ -11,6 +11,7 @@ from xipc._native import ext
 from xipc.backend.errors import MismatchError, WaitTimeoutError
 from xipc.memory import frameworks
 from xipc.memory.array import Array
+from xipc.memory.fleeting import is_fleeting
 from xipc.memory.views import Reader, stream_for
 from xipc.runtime import collector, fork, waking
 from xipc.runtime.deadline import FOREVER, Deadline
@@ -369,7 +370,9 @@ class Subscriber(Waitable):
         stream: StreamRef,
         stream_was_named: bool,
     ) -> _Plan:
-        source = lend(hold, stream, matcher.framework) if matcher.select else hold.mapped
+        source = hold.mapped
+        if matcher.select or is_fleeting(source.storage):
+            source = lend(hold, stream, matcher.framework)
         plan, base = self._plan_for(targets, matcher, source, hold.snapshot), source.storage.ptr
         named, arrays = targets.named, targets.arrays
         others = self._packer.order(stream, named.leaders, stream_was_named)
@@ -384,7 +387,10 @@ class Subscriber(Waitable):
     def _plan_for(self, targets: Reading, matcher: Matcher, source: Mapped, snapshot: int) -> _Plan:
         storage, catalog, names, layouts, offsets = source[:5]
         if matcher.select is None:
-            chosen, known = None, targets.named.plans(_Plan, (catalog, matcher.options))
+            chosen, known = (
+                None,
+                targets.named.plans(_Plan, (catalog, offsets[:1], matcher.options)),
+            )
         else:  # its views are known by their addresses
             chosen = matcher.choose(names, storage, offsets, layouts)
             options = catalog, storage.ptr, matcher.options_for(chosen)

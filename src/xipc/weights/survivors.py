@@ -26,13 +26,10 @@ from xipc.memory.held import Held
 from xipc.memory.storage import Storage
 from xipc.memory.views import Reader
 from xipc.memory.window import layout_in, offset_of, storage_of
-from xipc.runtime import fork
-from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import AnyArray
 from xipc.runtime.interrupts import despite_ctrl_c
-from xipc.runtime.lifetime import StreamRef
-from xipc.sync.stream import Stream, ref_of
+from xipc.sync.stream import spare_stream
 from xipc.weights.link import Mapped
 
 _CONTAINERS = frozenset({list, tuple, dict, deque})
@@ -124,7 +121,7 @@ def _copies(lent: Mapped, kept: Sequence[int], on_the_cpu: bool) -> list[Array]:
     source = lent.storage
     if on_the_cpu:
         return [Array(source, lent.offsets[n], lent.layouts[n]) for n in kept]
-    users, stream, copies = source.streams().values(), _stream_on(source.context), []
+    users, stream, copies = source.streams().values(), spare_stream(source.context), []
     source.track(stream)
     for n in kept:
         layout = lent.layouts[n]
@@ -137,15 +134,6 @@ def _copies(lent: Mapped, kept: Sequence[int], on_the_cpu: bool) -> list[Array]:
     stream.synchronize(Deadline(_COPY_TIME))
     return copies
 
-
-def _stream_on(context: Context) -> StreamRef:
-    """One with none of the user's work, so that waiting for it takes only the copies' time."""
-    if context.driver.inline_default_stream:
-        return StreamRef(context)
-    return ref_of(_own_stream(context))
-
-
-_own_stream = fork.per_process(Stream)
 
 # Each gives `array` the values of `source` in other memory, and returns what holds the old.
 

@@ -115,7 +115,8 @@ static PyObject *arrays_of(Call *call, Message *message, PyObject *layouts, PyOb
     if (ready) return ready;
     if (in_place) return holding_arrays(message->holding, route, layouts, offsets, &call->deadline);
     const uint64_t ptr = message->holding->memory->ptr + message->holding->offset;
-    PyObject *copy = PyObject_CallFunction(linked.private_copy, "KKO", ptr, nbytes, route->stream);
+    PyObject *copy = PyObject_CallFunction(
+        linked.copy_out, "OKKO", message->holding->memory->storage, ptr, nbytes, route->stream);
     PyObject *arrays =
         copy && expect_type(copy, holding_type)
             ? holding_arrays((Holding *)copy, route, layouts, offsets, &call->deadline)

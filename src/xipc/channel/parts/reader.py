@@ -9,6 +9,7 @@ from xipc.backend.errors import EndOfStreamError, PeerLostError, XipcError
 from xipc.channel.loans import Source
 from xipc.channel.parts.part import PART, Part
 from xipc.channel.receiver_ring import ReceiverRing
+from xipc.memory import fleeting
 from xipc.memory.layout import Layout
 from xipc.runtime.block import Block
 from xipc.runtime.deadline import Deadline
@@ -96,6 +97,11 @@ class TransferReader:
         self._let_go_of_part()
         end.tidy()
         self.committed = True
+
+    def confirm(self) -> None:
+        """Make sure of the copies from the part that is in hand, and from those before it."""
+        if (holding := self.holding) is not None:
+            fleeting.confirm(holding.memory.storage, self.stream, self.deadline.at_least(GRACE))
 
     def map_loan(self) -> object:
         """Map the loan that this part names. While the result is the same, so are the addresses."""

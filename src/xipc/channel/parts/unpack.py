@@ -57,6 +57,7 @@ class Unpacker:
                         if first:  # after it, so that the GPU is not kept waiting
                             on_first_write()
                     if not lent:  # only the commit says that the sender kept its arrays still
+                        reader.confirm()
                         finished = index + (position == reader.layouts[index].nbytes)
             finally:
                 reader.release_parts()

@@ -129,6 +129,7 @@ class Views:
                 to = self._address_of_copy(index) + position
                 end.context.driver.copy(to, address + within, nbytes, stream.handle)
                 if position + nbytes == size:
+                    reader.confirm()
                     yield self._from_copy(index, index, index in again)
             if arrival.part.last:
                 yield from self._without_bytes(len(reader.names))

@@ -124,6 +124,10 @@ class Connection:
             close_all(fds)
             raise
 
+    def has_ended(self) -> bool:
+        """Unlike `lost`, this is true as soon as the kernel knows."""
+        return self.lost or self.transport.hung_up()
+
     def use(self, user: object) -> None:
         """Count one more user. The caller must be one already."""
         with self._all.lock:

@@ -51,6 +51,7 @@ contract: $(READY)
 
 # The other imitated versions, and 7.2 with the setting that changes how its streams wait.
 other-rocms: $(READY)
+	$(ON) hip-6.1 $(CONTRACT) --xipc-backend=hip
 	$(ON) hip-6.4 $(CONTRACT) --xipc-backend=hip
 	$(ON) hip-7.15 $(CONTRACT) --xipc-backend=hip
 	GPU_STREAMOPS_CP_WAIT=1 $(ON) hip-7.2 $(PYTEST) --xipc-backend=hip \

@@ -60,7 +60,7 @@ def stream_waits(dev: xipc.Device) -> None:
 
 @pytest.fixture
 def lasting_memory(dev: xipc.Device) -> None:
-    """For a rule about what can be taken after its sender or owner has gone."""
+    """For a rule about what is read, or still in a stream, after its sender or owner has gone."""
     if not dev._context.lasting_kind.outlives_exporter:
         pytest.skip("the backend declares no lasting kind")
 

@@ -210,6 +210,7 @@ def test_transfers_and_messages_are_told_apart(dev: Device) -> None:
     assert rx.recv_into({}) == "transfer"
 
 
+@pytest.mark.usefixtures("lasting_memory")
 def test_an_array_that_was_received_into_is_handed_on_in_order(dev: Device) -> None:
     tx, rx, target = dev.sender("weights", SLOT), dev.receiver("weights"), filled(dev, b"old")
     tx.send_all({"w": filled(dev, b"new")})

@@ -372,7 +372,7 @@ class Subscriber(Waitable):
     ) -> _Plan:
         source = hold.mapped
         if matcher.select or is_fleeting(source.storage):
-            source = lend(hold, stream, matcher.framework)
+            source = lend(hold, stream, matcher.framework if matcher.select else None)
         plan, base = self._plan_for(targets, matcher, source, hold.snapshot), source.storage.ptr
         named, arrays = targets.named, targets.arrays
         others = self._packer.order(stream, named.leaders, stream_was_named)

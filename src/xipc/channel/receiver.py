@@ -177,16 +177,16 @@ class Receiver(Waitable, Generic[Data]):
             [0, 1, 2]
         """
         end = self._ring_end or self._checked()
-        end.user = ext.run_at(1)
-        if self._transfer is None and not self._selected:
-            return end.recv(framework, timeout, stream)
-        self._give_up_transfer()
-        message = None
+        end.user, message = ext.run_at(1), None
         try:
+            if self._transfer is None and not self._selected:
+                return end.recv(framework, timeout, stream)
+            self._give_up_transfer()
             message = end.recv(framework, timeout, stream)
             self._update_fd()
             return message
         except BaseException:
+            end.user = None
             end.put_back(message)
             raise
 
@@ -205,7 +205,6 @@ class Receiver(Waitable, Generic[Data]):
         """
         end, deadline, task = self._checked(), Deadline(timeout), id(waking.running_task())
         route, doorbell = end.route(framework, stream), self._doorbell
-        end.user = ext.run_at(1) or end.user
         assert doorbell is not None
         got: ext.Message[Data] | None = None
 
@@ -217,6 +216,7 @@ class Receiver(Waitable, Generic[Data]):
             if (end.on_host and stream is not None) or ext.driver_may_stall():
                 await waking.until_callable(route.stream, end.on_host and bool(framework), deadline)
             got = await until_async(step, deadline, end.awaited, doorbell.sleep)
+            end.user = ext.run_at(1) or end.user
             self._update_fd()
             return got
         except BaseException:
@@ -337,13 +337,13 @@ class Receiver(Waitable, Generic[Data]):
             ['weight', 'bias']
         """
         end, deadline = self._checked(), Deadline(timeout)
-        end.user, route = ext.run_at(1), end.route(framework, stream)
+        route = end.route(framework, stream)
         turn = self._begin_transfer(end, route, deadline)
         try:
             meta, reader = self._read_beginning(end, route, deadline, [])
             arrays = iter(Views(reader, self._packer))
             transfer = Transfer(meta, reader, arrays, turn, self._update_fd)
-            self._transfer = weakref.ref(transfer)
+            self._transfer, end.user = weakref.ref(transfer), ext.run_at(1)
         except BaseException:
             turn.end()
             raise
@@ -392,7 +392,6 @@ class Receiver(Waitable, Generic[Data]):
         deadline: Deadline,
     ) -> Tree:
         end = self._checked()
-        end.user = ext.run_at(2)
         targets = self._recall.read(Reader(end.context, stream), targets_in(weights))
         matcher, named = Matcher(targets, select, cast, strict, "the sender"), targets.named
         targets.hold()
@@ -411,7 +410,7 @@ class Receiver(Waitable, Generic[Data]):
                 raise
             finally:
                 targets.note_copies_into(ref, others)
-            self._left = unpacker.left
+            self._left, end.user = unpacker.left, ext.run_at(2)
         self._update_fd()
         return meta
 

@@ -35,7 +35,7 @@ class ReceiverRing(Follower):
         welcome, self.bell = joined.welcome, joined.bell
         self.user_failed = False
         self.user: ext.Run | None = None
-        """The function that made it, or last received from it."""
+        """The function that made it, or last received from it. A time-out is no failure of that."""
         self.id, self.sender = welcome.id, joined.connection.exporter
         self._done_signal, done, filled = (
             welcome.done,

@@ -69,16 +69,22 @@ def in_a_cycle(call: Callable[..., object], *arguments: object) -> None:
         _last = error
 
 
+@contextmanager
+def tracing(tracer: Any) -> Generator[None]:
+    before = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
 def traced(call: Callable[..., object], *arguments: object) -> None:
     def tracer(*event: object) -> Any:
         return tracer
 
-    before = sys.gettrace()
-    sys.settrace(tracer)
-    try:
+    with tracing(tracer):
         appended(call, *arguments)
-    finally:
-        sys.settrace(before)
 
 
 STORES = (in_a_pool, in_a_task, in_a_thread_pool, appended, in_a_cycle, traced)
@@ -106,10 +112,87 @@ def with_a_stored_exception(q: xipc.Queue, work: Work) -> None:
 
 def in_a_generator(q: xipc.Queue, work: Work) -> None:
     def results() -> Generator[object]:
-        _item = q.get(timeout=WAIT)
-        yield work()
+        item = q.get(timeout=WAIT)
+        handle(item, work)
+        yield None
 
     list(results())
+
+
+def tidily(q: xipc.Queue, work: Work) -> Generator[object]:
+    try:
+        item = q.get(timeout=WAIT)
+        handle(item, int)
+        work()
+        yield None
+    except GeneratorExit:
+        raise
+    finally:
+        q.stats()
+
+
+def listed(store: Callable[..., None], q: xipc.Queue, work: Work) -> None:
+    """No function of the user's is ended, apart from the generator."""
+    store(list, tidily(q, work))
+
+
+def left_early(q: xipc.Queue, work: Work) -> None:
+    for _ in tidily(q, work):
+        break
+
+
+def closed_early(q: xipc.Queue, work: Work) -> None:
+    with closing(tidily(q, work)) as generator:
+        next(generator)
+
+
+def until_a_last_item(q: xipc.Queue, work: Work) -> None:
+    class Items:
+        def __iter__(self) -> Any:
+            return self
+
+        def __next__(self) -> None:
+            item = q.get(timeout=WAIT)
+            handle(item, work)
+            raise StopIteration
+
+    list(Items())
+
+
+def resumed(q: xipc.Queue, work: Work) -> None:
+    async def task() -> None:
+        item = await q.get_async(timeout=WAIT)
+        assert item.data is not None
+        await asyncio.sleep(0)
+        work()
+
+    async def main() -> None:
+        await asyncio.gather(task(), return_exceptions=True)
+
+    asyncio.run(main())
+
+
+def read_too_late(item: xipc.Item, work: Work) -> None:
+    work()
+    assert item.data is not None
+
+
+def handed_to_a_pool(q: xipc.Queue, work: Work) -> None:
+    dropped = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(dropped.wait, WAIT)
+        pool.submit(read_too_late, q.get(timeout=WAIT), work)
+        dropped.set()
+
+
+def taken_for_a_task(q: xipc.Queue, work: Work) -> None:
+    async def task() -> None:
+        read_too_late(await asyncio.to_thread(q.get, timeout=WAIT), work)
+
+    async def main() -> None:
+        await asyncio.gather(task(), return_exceptions=True)
+
+    asyncio.run(main())
 
 
 def handed_on(store: Callable[..., None], q: xipc.Queue, work: Work) -> None:
@@ -301,6 +384,7 @@ JOBS: dict[str, Callable[..., None]] = {
         job.__name__: job
         for job in (unread, from_a_helper, with_a_stored_exception, in_a_generator)
     },
+    **{job.__name__: job for job in (left_early, closed_early, until_a_last_item)},
     **{arrays.__name__: partial(named, arrays) for arrays in (from_a_loop, from_a_name)},
 }
 
@@ -320,7 +404,9 @@ def outcome(q: xipc.Queue) -> tuple[int, int]:
             for name, job in JOBS.items()
         ),
         *(pytest.param(partial(handed_on, s), id=f"handed_on-{s.__name__}") for s in STORES),
-        *(after_a_step_in_a_pool, in_a_cancelled_task),
+        *(pytest.param(partial(listed, s), id=f"listed-{s.__name__}") for s in STORES),
+        pytest.param(partial(traced, resumed), id="traced-resumed"),
+        *(handed_to_a_pool, taken_for_a_task, after_a_step_in_a_pool, in_a_cancelled_task),
         *map(handled_around, (by_a_loop, by_a_with, by_a_name, nested)),
         *(over_a_named_generator, just_before_the_loop_stops, with_aclosing, with_closing),
         *(in_a_context_manager, aclosed_finally, with_its_frames_cleared),
@@ -394,15 +480,51 @@ def test_a_function_that_takes_an_item_keeps_its_tracer_and_frees_its_names(dev:
         events.append(event)
         return tracer
 
-    before = sys.gettrace()
-    sys.settrace(tracer)
-    try:
+    with tracing(tracer):
         item, name = consume()
-    finally:
-        sys.settrace(before)
     assert events == ["call", "line", "line", "line", "return"]
     assert name() is None
     item.release()
+
+
+def test_a_debugger_may_stop_tracing_a_function_that_has_taken_an_item(dev: Device) -> None:
+    q = dev.queue("q", create=True, nbytes=KIB)
+    put(dev, q, 1)
+
+    def consume() -> None:
+        item = q.get(timeout=WAIT)
+        handle(item, int)
+
+    def tracer(frame: Any, event: str, value: object) -> Any:
+        if event == "line" and frame.f_trace is not tracer:
+            del frame.f_trace
+        return tracer if frame.f_code is consume.__code__ else None
+
+    with tracing(tracer):
+        consume()
+    assert outcome(q) == (1, 0)
+
+
+def test_an_unread_item_is_done_only_if_its_taker_drops_it(dev: Device) -> None:
+    q = dev.queue("q", create=True, nbytes=KIB)
+    put(dev, q, 1)
+    in_a_pool(partial(q.get, timeout=WAIT))
+    assert outcome(q) == (0, 1)
+    q.get(timeout=WAIT)
+    assert outcome(q) == (1, 1)
+
+
+def test_a_receiver_that_has_timed_out_may_decline(dev: Device) -> None:
+    def poll(rx: xipc.Receiver) -> None:
+        rx.recv(timeout=0)
+
+    with be_impatient(), dev.sender("frames", 8) as tx:
+        rx = dev.receiver("frames")
+        with suppress(xipc.WaitTimeoutError):
+            poll(rx)
+        tx.send(None)
+        del rx
+        eventually(lambda: not tx.receivers, "the sender has noticed")
 
 
 def test_a_stored_exception_is_not_held_against_later_items(dev: Device) -> None:

@@ -94,7 +94,7 @@ class Item(Reply[Data]):
     """What `Queue.get` gives. Use it in a `with`, or release it.
 
     The arrays in `data` are yours, and keep their values after the release. If an exception leaves
-    its `with` or its loop, it is delivered again. An item that is only dropped counts as done.
+    its `with` or its loop, it is delivered again. Dropping it ends it in the same way.
     """
 
     __slots__ = ()

@@ -4,6 +4,7 @@ import gc
 import inspect
 import sys
 import traceback
+from collections.abc import Callable
 from contextvars import ContextVar
 from dis import get_instructions, opname
 from functools import lru_cache
@@ -18,6 +19,7 @@ RAISED = b"the worker raised an exception"
 _OURS = ("xipc", "xipc.channel", "xipc.queue", "xipc.service")
 _EXITS = ("__exit__", "__aexit__", "_exit_wrapper")
 """As of `contextlib`'s managers, which close a generator or drop its names."""
+_ANSWER_BY_RAISING = ("__next__", "__anext__", "__getattr__")
 _CLOSES = ("close", "aclose")
 _CALLING = ("PRECALL", "CALL", "GET_AWAITABLE", "LOAD_CONST", "SEND", "YIELD_VALUE")
 _AFTER_BREAK = ("POP_TOP", "POP_ITER")
@@ -42,20 +44,30 @@ def text_of(error: BaseException | None) -> bytes | None:
     return f"the worker raised {text}".encode(errors="backslashreplace")
 
 
-def has_raised(run: ext.Run) -> bool:
+def has_raised(run: ext.Run, closed: Callable[[], bool] = lambda: True) -> bool:
     """Whether an exception has ended that function, or one of its callers.
 
+    One that a generator has only passed on may be `GeneratorExit`, and `closed` says if it was.
     That of `sys.exit` is dropped with no function running, and exit has rules of its own.
     """
     for code, at in run.endings():
-        last = opname[code.co_code[at]]
-        closed = code.co_flags & GENERATORS and last in _WHILE_CLOSED
-        if not (closed or last.startswith("RETURN_")):
+        last, argument = opname[code.co_code[at]], code.co_code[at + 1]
+        raises = last == "RAISE_VARARGS"
+        if last.startswith("RETURN_") or (raises and code.co_name in _ANSWER_BY_RAISING):
+            continue
+        passes_on = last == "RERAISE" or (raises and not argument)
+        if not (code.co_flags & GENERATORS and (closed() if passes_on else last in _WHILE_CLOSED)):
             return users_frame() is not None
     return False
 
 
-def note_async_generator_dropped(ref: object) -> None:
+def is_closing_a_generator() -> bool:
+    if (frame := users_frame()) is None:
+        return False
+    return frame.f_code.co_name in _EXITS or _calls_close(frame.f_code, frame.f_lasti)
+
+
+def note_async_generator_dropped() -> None:
     if running_task() and (failed := dropped_for_an_exception()) != _generator_failed.get():
         _generator_failed.set(failed)
 

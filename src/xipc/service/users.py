@@ -18,6 +18,7 @@ from xipc.service.failures import (
     RAISED,
     dropped_for_an_exception,
     has_raised,
+    is_closing_a_generator,
     note_async_generator_dropped,
     text_of,
 )
@@ -29,6 +30,7 @@ _RUNNERS = (
 """These run one task or job after another. Each of those is a user of its own."""
 ext.link(runners=frozenset(_RUNNERS))
 
+_UNREAD = b"the worker dropped it unread"
 _generator_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
     ("PyFrame_GetGenerator", ctypes.pythonapi)
 )
@@ -61,18 +63,31 @@ class Users:
             RAISED if isinstance(error, GeneratorExit) and self._have_raised() else text_of(error)
         )
 
-    def text_of_dropping(self, cause: BaseException) -> bytes | None:
+    def text_of_dropping(self, cause: BaseException, read: bool) -> bytes | None:
         """As `text_of`, for an item that is dropped unreleased. Some programs drop every item, so
         this searches for a traceback only if a generator that used it has gone."""
         if not isinstance(cause, GeneratorExit):
             return text_of(cause)
         search = not all(ref() for ref in self._generators)
-        return RAISED if self._have_raised() or dropped_for_an_exception(search) else None
+        if self._have_raised() or dropped_for_an_exception(search):
+            return RAISED
+        return None if read or self._is_back_with_its_taker(ext.run_at(1)) else _UNREAD
+
+    def _is_back_with_its_taker(self, run: ext.Run | None) -> bool:
+        """Any other user may have failed, or been cancelled, before it could read the item."""
+        if not self.runs:
+            return False
+        taker = self.runs[0].outermost
+        return run.outermost is taker if run else not taker.running  # as it returns
+
+    def _were_closed(self) -> bool:
+        gone = [ref for ref in self._generators if ref() is None]
+        return not any(ref.had_ended for ref in gone) if gone else is_closing_a_generator()
 
     def _have_raised(self) -> bool:
         """What has passed to a later user, who is still at work, is that one's to finish."""
         for run in reversed(self.runs):
-            if has_raised(run):
+            if has_raised(run, self._were_closed):
                 return True
             if run.outermost.running:
                 break
@@ -87,13 +102,29 @@ class _HandedOver(set[weakref.ref[Users]]):
             users.runs = [run for run in users.runs[:-1] if not has_raised(run)] + users.runs[-1:]
 
 
-def watch_generators(run: ext.Run | None) -> list[weakref.ref[Any]]:
-    """Those around `run`. A dropped async one is closed later, by a task that cannot see why."""
-    found = []
-    frame: FrameType | None = sys._getframe(1) if run and run.in_generator else None
+class _Generator(weakref.ref[Any]):
+    __slots__ = ("had_ended", "is_async", "run")
+    run: ext.Run
+    is_async: bool
+    had_ended: bool
+    """Whether a function had raised before it was dropped, which closes it."""
+
+    def note_dropped(self) -> None:
+        self.had_ended = bool(self.run.endings())
+        if self.is_async:  # a task will close it, and cannot see why
+            note_async_generator_dropped()
+
+
+def watch_generators(run: ext.Run | None) -> list[_Generator]:
+    """Those around `run`, for as long as the result is kept."""
+    found: list[_Generator] = []
+    if run is None or not run.in_generator:
+        return found
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if kind := frame.f_code.co_flags & GENERATORS:
-            dropped = note_async_generator_dropped if kind == CO_ASYNC_GENERATOR else None
-            found.append(weakref.ref(_generator_of(frame), dropped))
+            ref = _Generator(_generator_of(frame), _Generator.note_dropped)
+            ref.run, ref.is_async, ref.had_ended = run, kind == CO_ASYNC_GENERATOR, False
+            found.append(ref)
         frame = frame.f_back
     return found

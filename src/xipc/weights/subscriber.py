@@ -11,7 +11,7 @@ from xipc._native import ext
 from xipc.backend.errors import MismatchError, WaitTimeoutError
 from xipc.memory import frameworks
 from xipc.memory.array import Array
-from xipc.memory.fleeting import is_fleeting
+from xipc.memory.fleeting import copy_out, is_fleeting
 from xipc.memory.views import Reader, stream_for
 from xipc.runtime import collector, fork, waking
 from xipc.runtime.deadline import FOREVER, Deadline
@@ -370,10 +370,11 @@ class Subscriber(Waitable):
         stream: StreamRef,
         stream_was_named: bool,
     ) -> _Plan:
-        source = hold.mapped
-        if matcher.select or is_fleeting(source.storage):
-            source = lend(hold, stream, matcher.framework if matcher.select else None)
+        source = lend(hold, stream, matcher.framework) if matcher.select else hold.mapped
         plan, base = self._plan_for(targets, matcher, source, hold.snapshot), source.storage.ptr
+        if is_fleeting(source.storage):  # or a kill could leave the targets with half a version
+            copy = copy_out(source.storage, base, source.nbytes, stream)
+            base = copy.memory.ptr + copy.offset
         named, arrays = targets.named, targets.arrays
         others = self._packer.order(stream, named.leaders, stream_was_named)
         try:
@@ -389,7 +390,7 @@ class Subscriber(Waitable):
         if matcher.select is None:
             chosen, known = (
                 None,
-                targets.named.plans(_Plan, (catalog, offsets[:1], matcher.options)),
+                targets.named.plans(_Plan, (catalog, matcher.options)),
             )
         else:  # its views are known by their addresses
             chosen = matcher.choose(names, storage, offsets, layouts)

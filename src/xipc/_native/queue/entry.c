@@ -155,7 +155,7 @@ static void abandon(Entry *self) {
 /* For an item that is dropped unreleased: finds out whether an exception is the cause. */
 static void blame(Entry *self, PyObject **type, PyObject **error, PyObject **traceback) {
     PyObject *cause = cause_of_dropping(type, error, traceback);
-    self->why = cause ? ASK(self->users, "text_of_dropping", "O", cause) : NULL;
+    self->why = cause ? ASK(self->users, "text_of_dropping", "Oi", cause, self->seen) : NULL;
     Py_XDECREF(cause);
     if (!self->why) report_in_finaliser();
     else if (!PyBytes_Check(self->why)) Py_CLEAR(self->why);

@@ -56,50 +56,70 @@ static Py_ssize_t left_at(const Run *self) {
     return NOT_LEFT;
 }
 
-static void tag_dealloc(Tag *self) {
-    Run *run = self->run;
+static int attach(Run *run, PyObject *tracer) {
+    Tag *made = (Tag *)PyType_GenericAlloc(tag_type, 0);
+    if (!made) return -1;
+    made->run = (Run *)Py_NewRef(OBJECT(run));
+    made->tracer = tracer == Py_None ? NULL : Py_NewRef(tracer);
+    const int result = PyObject_SetAttr(run->frame, names.f_trace, OBJECT(made));
+    if (result < 0) run->frame = NULL;
+    Py_DECREF(OBJECT(made));
+    return result;
+}
+
+/* A tracer, such as coverage.py, takes the tag's place whenever a coroutine is resumed. */
+static int attach_again(Run *run) {
+    if (!run->frame || !Py_REFCNT(run->frame) || run->frame != OBJECT(PyEval_GetFrame())) return 0;
+    PyObject *tracer = PyObject_GetAttr(run->frame, names.f_trace);
+    const int attached = tracer && Py_TYPE(tracer) != tag_type && attach(run, tracer) == 0;
+    Py_XDECREF(tracer);
+    PyErr_Clear();
+    return attached;
+}
+
+static void end_run(Run *run) {
     PyObject *on_return = run->on_return;
     run->left_at = left_at(run);
     run->frame = run->on_return = NULL;
-    if (on_return && run->left_at == NOT_LEFT && Py_IsInitialized()) {
-        PyObject *type, *error, *traceback;
-        PyErr_Fetch(&type, &error, &traceback);
-        if (discard(PyObject_CallNoArgs(on_return)) < 0) report_in_finaliser();
-        PyErr_Restore(type, error, traceback);
-    }
-    RELEASE(on_return, run, self->tracer);
+    if (on_return && run->left_at == NOT_LEFT && Py_IsInitialized() &&
+        discard(PyObject_CallNoArgs(on_return)) < 0)
+        report_in_finaliser();
+    Py_XDECREF(on_return);
+}
+
+static void tag_dealloc(Tag *self) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    if (!attach_again(self->run)) end_run(self->run);
+    PyErr_Restore(type, error, traceback);
+    RELEASE(self->run, self->tracer);
     free_instance(OBJECT(self));
 }
 
-/* Python takes a trace function's result for its successor, unless that is None. */
+/* Python takes a trace function's result for its successor, unless that is None. It holds no
+ * reference for the call, in which a debugger may remove the tag. */
 static PyObject *tag_call(Tag *self, PyObject *args, PyObject *kwargs) {
-    PyObject *tracer = Py_XNewRef(self->tracer);
-    PyObject *next = tracer ? PyObject_Call(tracer, args, kwargs) : Py_NewRef(Py_None);
-    Py_XDECREF(tracer);
-    if (!next) return NULL;
-    if (next == Py_None) return next;
-    REPLACE(self->tracer, next);
-    Py_RETURN_NONE;
+    if (!self->tracer) Py_RETURN_NONE;
+    PyObject *tracer = Py_NewRef(self->tracer);
+    Py_INCREF(OBJECT(self));
+    PyObject *next = PyObject_Call(tracer, args, kwargs);
+    if (next && next != Py_None && Py_TYPE(next) != tag_type)
+        REPLACE(self->tracer, Py_NewRef(next));
+    RELEASE(tracer, self);
+    return discard(next) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static int tag_traces(Tag *self) { return self->tracer != NULL; }
 
-static Run *tag(PyObject *frame, PyObject *tracer) {
+static Run *new_run(PyObject *frame, PyObject *tracer) {
     Run *run = (Run *)PyType_GenericAlloc(run_type, 0);
-    Tag *made = run ? (Tag *)PyType_GenericAlloc(tag_type, 0) : NULL;
-    if (!made) {
-        Py_XDECREF(OBJECT(run));
-        return NULL;
-    }
-    made->run = (Run *)Py_NewRef(OBJECT(run));
-    made->tracer = tracer == Py_None ? NULL : Py_NewRef(tracer);
+    if (!run) return NULL;
     run->code = OBJECT(PyFrame_GetCode((PyFrameObject *)frame));
     run->frame = frame;
     run->left_at = NOT_LEFT;
     PyObject *flags = PyObject_GetAttr(run->code, names.co_flags);
     run->flags = flags ? PyLong_AsLong(flags) : 0;
-    if (!flags || PyObject_SetAttr(frame, names.f_trace, OBJECT(made)) < 0) Py_CLEAR(run);
-    RELEASE(flags, made);
+    if (discard(flags) < 0 || attach(run, tracer) < 0) Py_CLEAR(run);
     return run;
 }
 
@@ -121,7 +141,9 @@ static PyObject *run_of(PyObject *frame, int *known) {
         *known = !(((Run *)run)->flags & (GENERATOR | COROUTINE));
     } else if (tracer) {
         const int is_runner = runs_others_work(frame);
-        run = is_runner < 0 ? NULL : is_runner ? Py_NewRef(Py_None) : OBJECT(tag(frame, tracer));
+        run = is_runner < 0 ? NULL
+              : is_runner   ? Py_NewRef(Py_None)
+                            : OBJECT(new_run(frame, tracer));
         *known = is_runner;
     }
     Py_XDECREF(tracer);
@@ -196,6 +218,12 @@ static PyObject *py_running(PyObject *self, void *unused) {
 }
 
 static void run_dealloc(Run *self) {
+    while (self->caller && Py_REFCNT(OBJECT(self->caller)) == 1) { /* so as not to recurse */
+        Run *caller = self->caller;
+        self->caller = caller->caller;
+        caller->caller = NULL;
+        Py_DECREF(OBJECT(caller));
+    }
     RELEASE(self->code, self->caller, self->on_return);
     free_instance(OBJECT(self));
 }

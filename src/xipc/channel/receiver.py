@@ -55,6 +55,7 @@ class Receiver(Waitable, Generic[Data]):
         end.watch_for_failure(self)
         self._recall = Recall(self._packer, sending=False)
         self._born = fork.generation
+        self._in_a_with = False
         self._selected = False
         """Whether someone has its `fileno`, which must then be kept up to date."""
         self._transfer: weakref.ref[Transfer] | None = None
@@ -66,6 +67,7 @@ class Receiver(Waitable, Generic[Data]):
         return f"<xipc.Receiver {self._id}{'' if self._ring_end else ', closed'}>"
 
     def __enter__(self) -> Self:
+        self._in_a_with = True
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
@@ -177,7 +179,7 @@ class Receiver(Waitable, Generic[Data]):
             [0, 1, 2]
         """
         end = self._ring_end or self._checked()
-        end.user, message = ext.run_at(1), None
+        end.user, message = None if self._in_a_with else ext.run_at(1), None
         try:
             if self._transfer is None and not self._selected:
                 return end.recv(framework, timeout, stream)

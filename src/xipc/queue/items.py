@@ -241,7 +241,7 @@ class Item(Reply[Data]):
     def _request(self) -> ext.Entry:
         if not (entry := self._entry).is_request:
             raise ValueError("this item takes no reply: it came from put, not from request")
-        self._use()
+        entry.seen = True
         return entry
 
 

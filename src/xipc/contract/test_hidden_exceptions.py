@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, closing, contextmanager, suppress
 from functools import cache, partial
@@ -38,14 +38,18 @@ def in_a_pool(call: Callable[..., object], *arguments: object) -> None:
         pool.submit(call, *arguments)
 
 
-def in_a_task(call: Callable[..., object], *arguments: object) -> None:
-    async def task() -> None:
-        call(*arguments)
-
+def run_and_store(task: Callable[[], Awaitable[None]]) -> None:
     async def main() -> None:
         await asyncio.gather(task(), return_exceptions=True)
 
     asyncio.run(main())
+
+
+def in_a_task(call: Callable[..., object], *arguments: object) -> None:
+    async def task() -> None:
+        call(*arguments)
+
+    run_and_store(task)
 
 
 def in_a_thread_pool(call: Callable[..., object], *arguments: object) -> None:
@@ -166,10 +170,7 @@ def resumed(q: xipc.Queue, work: Work) -> None:
         await asyncio.sleep(0)
         work()
 
-    async def main() -> None:
-        await asyncio.gather(task(), return_exceptions=True)
-
-    asyncio.run(main())
+    run_and_store(task)
 
 
 def read_too_late(item: xipc.Item, work: Work) -> None:
@@ -189,10 +190,7 @@ def taken_for_a_task(q: xipc.Queue, work: Work) -> None:
     async def task() -> None:
         read_too_late(await asyncio.to_thread(q.get, timeout=WAIT), work)
 
-    async def main() -> None:
-        await asyncio.gather(task(), return_exceptions=True)
-
-    asyncio.run(main())
+    run_and_store(task)
 
 
 def handed_on(store: Callable[..., None], q: xipc.Queue, work: Work) -> None:
@@ -207,10 +205,7 @@ def after_a_step_in_a_pool(q: xipc.Queue, work: Work) -> None:
         await asyncio.to_thread(handle, item, int)
         work()
 
-    async def main() -> None:
-        await asyncio.gather(task(), return_exceptions=True)
-
-    asyncio.run(main())
+    run_and_store(task)
 
 
 def in_a_cancelled_task(q: xipc.Queue, work: Work) -> None:

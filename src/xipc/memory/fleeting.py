@@ -10,7 +10,7 @@ from xipc.memory import private
 from xipc.memory.storage import Storage
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamRef
-from xipc.runtime.reaper import PATIENCE
+from xipc.runtime.reaper import GRACE, PATIENCE
 from xipc.sync.stream import spare_stream
 
 
@@ -23,7 +23,7 @@ def confirm(source: Storage, stream: StreamRef, deadline: Deadline) -> None:
     """Make sure of what `stream` has been given to read from `source`."""
     if source.lease is None or not is_fleeting(source):
         return
-    stream.synchronize(deadline)
+    stream.synchronize(deadline.at_least(GRACE))
     if source.lease.connection.has_ended():
         raise PeerLostError(
             "the data is lost: its process went while it was being copied, and this backend's "

@@ -388,10 +388,7 @@ class Subscriber(Waitable):
     def _plan_for(self, targets: Reading, matcher: Matcher, source: Mapped, snapshot: int) -> _Plan:
         storage, catalog, names, layouts, offsets = source[:5]
         if matcher.select is None:
-            chosen, known = (
-                None,
-                targets.named.plans(_Plan, (catalog, matcher.options)),
-            )
+            chosen, known = None, targets.named.plans(_Plan, (catalog, matcher.options))
         else:  # its views are known by their addresses
             chosen = matcher.choose(names, storage, offsets, layouts)
             options = catalog, storage.ptr, matcher.options_for(chosen)

@@ -101,7 +101,7 @@ class TransferReader:
     def confirm(self) -> None:
         """Make sure of the copies from the part that is in hand, and from those before it."""
         if (holding := self.holding) is not None:
-            fleeting.confirm(holding.memory.storage, self.stream, self.deadline.at_least(GRACE))
+            fleeting.confirm(holding.memory.storage, self.stream, self.deadline)
 
     def map_loan(self) -> object:
         """Map the loan that this part names. While the result is the same, so are the addresses."""

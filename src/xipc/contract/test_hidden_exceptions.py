@@ -193,6 +193,10 @@ def taken_for_a_task(q: xipc.Queue, work: Work) -> None:
     run_and_store(task)
 
 
+def as_an_argument(store: Callable[..., None], q: xipc.Queue, work: Work) -> None:
+    store(handle, q.get(timeout=WAIT), work)
+
+
 def handed_on(store: Callable[..., None], q: xipc.Queue, work: Work) -> None:
     item = q.get(timeout=WAIT)
     store(handle, item, work)
@@ -398,8 +402,11 @@ def outcome(q: xipc.Queue) -> tuple[int, int]:
             for store in STORES
             for name, job in JOBS.items()
         ),
-        *(pytest.param(partial(handed_on, s), id=f"handed_on-{s.__name__}") for s in STORES),
-        *(pytest.param(partial(listed, s), id=f"listed-{s.__name__}") for s in STORES),
+        *(
+            pytest.param(partial(way, store), id=f"{way.__name__}-{store.__name__}")
+            for way in (as_an_argument, handed_on, listed)
+            for store in STORES
+        ),
         pytest.param(partial(traced, resumed), id="traced-resumed"),
         *(handed_to_a_pool, taken_for_a_task, after_a_step_in_a_pool, in_a_cancelled_task),
         *map(handled_around, (by_a_loop, by_a_with, by_a_name, nested)),
@@ -537,11 +544,12 @@ def test_a_stored_exception_is_not_held_against_later_items(dev: Device) -> None
     assert outcome(q) == (2, 0)
 
 
-def test_a_request_fails_if_its_job_has_raised(dev: Device) -> None:
+def test_a_request_fails_with_the_text_that_a_future_has_stored(dev: Device) -> None:
     q = dev.queue("q", create=True, nbytes=KIB)
     request = ask(dev, q, 1)
-    handed_on(in_a_pool, q, run_out_of_memory)
-    with pytest.raises(xipc.RequestFailedError, match="the worker raised"):
+    as_an_argument(in_a_pool, q, run_out_of_memory)
+    gc.collect()
+    with pytest.raises(xipc.RequestFailedError, match="MemoryError: no room"):
         request.result(timeout=WAIT)
 
 

@@ -80,6 +80,8 @@ class Reply(Generic[Data]):
         self._entry.seen = True
         if self._bare and self._users:
             self._users.note(ext.run_at(2))
+            if self._entry.is_request:
+                self._users.keep_the_jobs_text()
 
     def _text_of(self, error: BaseException) -> bytes | None:
         return self._users.text_of(error) if self._users else text_of(error)

@@ -6,12 +6,14 @@ _native/sync/run.c.
 
 import ctypes
 import sys
+import threading
 import weakref
 from inspect import CO_ASYNC_GENERATOR
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xipc._native import ext
+from xipc.memory.frameworks.aliases import drop_snapshot
 from xipc.runtime.weak import note_weakly, still_alive
 from xipc.service.failures import (
     GENERATORS,
@@ -22,6 +24,9 @@ from xipc.service.failures import (
     note_async_generator_dropped,
     text_of,
 )
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 _RUNNERS = (
     *("asyncio.events", "asyncio.runners", "concurrent.futures.process"),
@@ -39,23 +44,32 @@ _generator_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
 class Users:
     """The last function to use an item, and that of each earlier user who was at work then."""
 
-    __slots__ = ("__weakref__", "_generators", "runs")
+    __slots__ = ("__weakref__", "_generators", "_stored", "runs")
 
     def __init__(self, run: ext.Run | None) -> None:
         self.runs = [run] if run else []
         self._generators = watch_generators(run)
+        self._stored: bytes | None = None
 
     def note(self, run: ext.Run | None) -> None:
         if run is None or run in self.runs[-1:]:
             return
         user = run.outermost
         earlier = [r for r in self.runs if (other := r.outermost) is not user and other.running]
-        self.runs = [*earlier, run]
+        self.runs, self._stored = [*earlier, run], None
         if earlier:
             if not isinstance(handed := user.on_return, _HandedOver):
                 handed = user.on_return = _HandedOver()
             note_weakly(handed, self)
         self._generators = watch_generators(run) or self._generators
+
+    def keep_the_jobs_text(self) -> None:
+        """For a requester. A pool's future has the exception, which goes before the item does."""
+        if future := _current_future():
+            future.add_done_callback(self._note_text)
+
+    def _note_text(self, future: "Future[Any]") -> None:
+        self._stored = text_of(future.exception())
 
     def text_of(self, error: BaseException) -> bytes | None:
         """Why the item that `error` ends is unfinished. `GeneratorExit` stands for a drop."""
@@ -70,7 +84,7 @@ class Users:
             return text_of(cause)
         search = not all(ref() for ref in self._generators)
         if self._have_raised() or dropped_for_an_exception(search):
-            return RAISED
+            return self._stored or RAISED
         return None if read or self._is_back_with_its_taker(ext.run_at(1)) else _UNREAD
 
     def _is_back_with_its_taker(self, run: ext.Run | None) -> bool:
@@ -92,6 +106,18 @@ class Users:
             if run.outermost.running:
                 break
         return False
+
+
+def _current_future() -> "Future[Any] | None":
+    """`concurrent.futures` has no call that gives the future which a thread is working on."""
+    frame = None if threading.current_thread() is threading.main_thread() else sys._getframe(1)
+    while frame is not None and frame.f_code.co_qualname != "_WorkItem.run":
+        frame = frame.f_back
+    if frame is None:
+        return None
+    future = getattr(frame.f_locals.get("self"), "future", None)
+    drop_snapshot(frame)
+    return future
 
 
 class _HandedOver(set[weakref.ref[Users]]):

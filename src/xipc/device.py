@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overload
 
@@ -40,6 +41,7 @@ from xipc.sharing.exporting import server
 from xipc.sharing.exporting.manifest import offer_of
 from xipc.sharing.importing import warm
 from xipc.sharing.importing.importer import Imported, import_tree
+from xipc.sharing.importing.standby import stand_by
 from xipc.sharing.protocol import names, tree
 from xipc.sharing.protocol.handle import Handle, secret_in, stem_of
 from xipc.sharing.protocol.socket_dir import default_folder
@@ -60,6 +62,7 @@ if TYPE_CHECKING:
 _Closable = TypeVar(
     "_Closable", bound=Buffer | Shareable | Stream | Receiver | Publisher | Subscriber | Queue
 )
+_T = TypeVar("_T")
 _Module = TypeVar("_Module")
 _Own = TypeVar("_Own", bound=Array | Buffer | Event | Signal)
 _OnLost: TypeAlias = Callable[[PeerLostError], object]
@@ -419,6 +422,8 @@ class Device:
         stream: object = None,
         timeout: float | None = 30.0,
         on_lost: _OnLost | None = None,
+        *,
+        keep: bool = False,
     ) -> _Own: ...
     @overload
     def import_(
@@ -429,6 +434,8 @@ class Device:
         stream: object = None,
         timeout: float | None = 30.0,
         on_lost: _OnLost | None = None,
+        *,
+        keep: bool = False,
     ) -> "torch.Tensor": ...
     @overload
     def import_(
@@ -439,6 +446,8 @@ class Device:
         stream: object = None,
         timeout: float | None = 30.0,
         on_lost: _OnLost | None = None,
+        *,
+        keep: bool = False,
     ) -> Any: ...
     def import_(
         self,
@@ -448,6 +457,8 @@ class Device:
         stream: object = None,
         timeout: float | None = 30.0,
         on_lost: _OnLost | None = None,
+        *,
+        keep: bool = False,
     ) -> Any:
         """Map what another process has exported. The import lasts until its last view is dropped.
 
@@ -464,6 +475,9 @@ class Device:
             on_lost: Called once, with a `PeerLostError` and on a thread of its own, if the memory's
                 owner dies. It is held until the import ends. So one that refers to the import, as a
                 method of its holder does, can keep that alive: close or delete the import yourself.
+            keep: Stand by to take the name over, with no copy, when its holder dies or closes. That
+                lasts until this Device closes or revokes the name, or the holder revokes or
+                replaces the export.
 
         Returns:
             The exported object, in the same shape.
@@ -473,6 +487,7 @@ class Device:
             InvalidHandleError: The handle is damaged, or from another machine.
             BackendUnavailableError: This process cannot see the GPU that owns the memory.
             PeerLostError: The exporter died before its stream had finished.
+            NotExportableError: With `keep`, the export cannot outlive its exporter.
             ValueError: The framework would copy or change one of the arrays.
             WaitTimeoutError: The time-out passed. The export can still be imported.
 
@@ -486,6 +501,9 @@ class Device:
             handle = handle.decode(errors="replace")
         if not isinstance(handle, str):
             raise TypeError(f"expected a handle or a name, not {type(handle).__name__}")
+        if keep is not False:
+            own = partial(self.import_, framework=framework, device=device, stream=stream)
+            return keeping(self, handle, timeout, keep, on_lost, own)
         usual = framework == "torch" and device is None and stream is None and on_lost is None
         importer = self._importers.get(stem_of(handle)) if usual else None
         secret = None if importer is None else secret_in(handle)
@@ -518,6 +536,7 @@ class Device:
         device: "_Where | None" = None,
         timeout: float | None = 30.0,
         on_lost: _OnLost | None = None,
+        keep: bool = False,
     ) -> _Module:
         """Give a PyTorch module that was built on the meta device its weights, with no copy.
 
@@ -530,6 +549,7 @@ class Device:
             device: As for `import_`.
             timeout: As for `import_`.
             on_lost: As for `import_`.
+            keep: As for `import_`.
 
         Returns:
             The module, in eval mode, with those weights frozen.
@@ -543,6 +563,9 @@ class Device:
             False
         """
         modules.check_module(module)
+        if keep is not False:
+            own = partial(self.attach, module, strict=strict, device=device)
+            return keeping(self, weights, timeout, keep, on_lost, own)
         if by_name := not isinstance(weights, Mapping):
             weights = self.import_(weights, "torch", device, None, timeout, on_lost)
         assign(module, weights, strict, by_name)
@@ -781,6 +804,8 @@ class Device:
     def revoke(self, handle: str) -> None:
         """Allow no new imports of an export. Those already made stay valid.
 
+        Its standbys stop too. If this process only keeps the export, it leaves it to the others.
+
         Args:
             handle: Its handle or its name.
 
@@ -905,6 +930,26 @@ def context_in(dev: Device) -> Context:
 
 def folder_of(dev: Device) -> str:
     return dev._folder
+
+
+def keeping(
+    dev: Device,
+    name: object,
+    timeout: float | None,
+    keep: object,
+    on_lost: _OnLost | None,
+    use: Callable[[str], _T],
+) -> _T:
+    """Stand by for a name, as `keep=True` does. `use` gets a handle to import."""
+    if keep is not True:
+        raise TypeError("keep must be True or False")
+    if on_lost is not None:
+        raise ValueError("an import with keep=True cannot be lost, so it takes no on_lost")
+    name = name.decode(errors="replace") if isinstance(name, bytes) else name
+    if not isinstance(name, str):
+        raise TypeError(f"keep=True needs a name, not {type(name).__name__}")
+    dev._checked()
+    return stand_by(dev._folder, dev, name, Deadline(timeout), dev._checked, use)
 
 
 def export_tensor(dev: Device, tensor: AnyArray, stream: object) -> Handle:

@@ -32,7 +32,7 @@ PUBLIC = {
         wait_for_receivers release_mappings stats""",
     xipc.Receiver: """close dropped fileno id messages poll recv recv_all recv_async recv_into
         missing unexpected""",
-    xipc.Publisher: "close publish stats subscribers version",
+    xipc.Publisher: "close epoch publish release stats subscribers version",
     xipc.Subscriber: "close fileno id latest poll update update_async",
     xipc.Queue: """close fileno get get_async get_many get_many_async id items max_items nbytes poll
         put put_async request request_async reserve stats""",
@@ -56,12 +56,12 @@ register: cls * name
 wait: receivers timeout
 Receiver.poll: timeout
 Device.alloc: nbytes kind stream max_nbytes
-Device.attach: module weights * strict device timeout on_lost
+Device.attach: module weights * strict device timeout on_lost keep
 Device.copy: dst src stream
 Device.empty: shape dtype kind stream
 Device.empty_cache: timeout
 Device.export: obj name readonly once ttl copy stream
-Device.import_: handle framework device stream timeout on_lost
+Device.import_: handle framework device stream timeout on_lost * keep
 Device.receiver: name timeout * copy
 Device.record_stream: obj stream
 Device.revoke: handle
@@ -89,11 +89,12 @@ Sender.send_all: named_arrays meta dtype direct * stream timeout
 Sender.release_mappings: timeout
 Device.publisher: name snapshots dtype
 Device.subscriber: name timeout
-Publisher.publish: weights meta * stream timeout
-Subscriber.latest: framework timeout * stream
+Publisher.publish: weights meta * version stream timeout
+Publisher.release: timeout
+Subscriber.latest: framework timeout * version stream
 Subscriber.poll: timeout
-Subscriber.update: weights select cast strict timeout * stream
-Subscriber.update_async: weights select cast strict timeout * stream
+Subscriber.update: weights select cast strict timeout * version stream
+Subscriber.update_async: weights select cast strict timeout * version stream
 Sender.send_async: obj meta * stream timeout
 Sender.wait_for_receivers: n timeout
 Receiver.messages: framework timeout * stream

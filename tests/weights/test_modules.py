@@ -393,7 +393,9 @@ def test_the_record_of_absent_names_is_bounded_and_errs_towards_an_error(dev):
     layout, history = Reader(dev._context).read(torch.ones(1)).layout, History()
     for version in range(1, 13):
         names = [f"{version}.{n}" for n in range(1000)]
-        history = history.then(version, encode_catalog(names, [layout] * 1000, [0] * 1000), ())
+        history = history.then(
+            version, version, encode_catalog(names, [layout] * 1000, [0] * 1000), ()
+        )
     assert len(history.absences.last_in) < 5000
     assert "skipped version" in history.absences.lost_after(0, ["1.0"])
     assert not history.absences.lost_after(10, ["1.0"])

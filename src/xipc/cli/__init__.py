@@ -11,7 +11,7 @@ import typer
 from rich.console import Console, Group
 
 import xipc
-from xipc.cli import bench, demo, doctor, ls, serve, top
+from xipc.cli import bench, demo, doctor, keep, ls, serve, top
 from xipc.cli.checkpoint import CheckpointError
 from xipc.cli.doctor import report
 from xipc.cli.partner import PartnerError
@@ -124,6 +124,14 @@ def _serve(
         )
     with xipc.open(backend, device) as dev:
         serve.run(dev, path, name, revision, dtype)
+
+
+@app.command("keep")
+def _keep(
+    patterns: Annotated[list[str], typer.Argument(help="Names, in which * stands for anything.")],
+) -> None:
+    """Hold each export that matches, and offer it when its holder goes, until stopped."""
+    keep.run(patterns)
 
 
 @app.command("demo")

@@ -85,17 +85,17 @@ def show(report: Survey) -> RenderableType:
 
 def _rows(process: Process) -> list[tuple[str, str, str]]:
     rows = [
-        (what(export) + _figures(export), _memory(export.memory), _holders(export))
+        (what(export) + _figures(export), memory(export.memory), _holders(export))
         for export in process.exports
     ]
     rows = [
-        (thing if count == 1 else f"{count} x {thing}", memory, holders or "nobody")
-        for (thing, memory, holders), count in Counter(rows).items()
+        (thing if count == 1 else f"{count} x {thing}", held, holders or "nobody")
+        for (thing, held, holders), count in Counter(rows).items()
     ]
     if len(process.exports) > 1:
-        rows.append(("in all", _memory(process.memory), ""))
+        rows.append(("in all", memory(process.memory), ""))
     if process.orphans:
-        rows.append(("imports whose exporter has gone", _memory(process.orphans), "itself"))
+        rows.append(("imports whose exporter has gone", memory(process.orphans), "itself"))
     if process.problem:
         rows.append((process.problem, "", ""))
     return rows
@@ -105,6 +105,7 @@ def what(export: messages.Listed) -> str:
     name = "" if export.name is None else f" {export.name!r}"
     state = ", revoked" if export.revoked else ""
     sorts = {"channel": export.channel, "publisher": export.publisher, "queue": export.queue}
+    sorts["stands by for"] = export.standby
     sort = next(filter(sorts.get, sorts), "export")
     return f"{sort}{name}{state}"
 
@@ -127,7 +128,7 @@ def _holders(export: messages.Listed) -> str:
     return ", ".join([*present, *others])
 
 
-def _memory(holdings: list[messages.Holding]) -> str:
+def memory(holdings: list[messages.Holding]) -> str:
     sizes: Counter[str] = Counter()
     for holding in holdings:
         pages = holding.backend == "host" or holding.kind in PAGE_KINDS

@@ -83,3 +83,7 @@ def lags(members: Iterable[_M], lag_of: Callable[[_M], int]) -> tuple[int, list[
     """The `depth` and `peers` of `Stats`."""
     peers = [PeerStats(m.id, m.who.pid, m.who.program, lag_of(m)) for m in members]
     return max((peer.lag for peer in peers), default=0), peers
+
+
+def titles(members: Iterable[Member]) -> str:
+    return " and ".join(dict.fromkeys(member.title for member in members))

@@ -1,7 +1,7 @@
 """Giving back, now, the memory that xipc would keep for another second in case it is wanted."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from xipc._native import ext
 from xipc.memory import private
@@ -15,7 +15,8 @@ from xipc.sharing.exporting.session import open_sessions
 from xipc.sharing.importing.client import open_connections
 
 
-def empty(context: Context, deadline: Deadline) -> None:
+def empty(context: Context, deadline: Deadline, importers: Container[object] | None = None) -> None:
+    """With `importers`, only those sessions are asked to unmap."""
     reaper, default = context.reaper, StreamRef(context)
 
     def after(queue: Callable[[Callable[[], object]], object], awaited: Awaited) -> None:
@@ -26,7 +27,8 @@ def empty(context: Context, deadline: Deadline) -> None:
         streams = {default.key: default}
         after(lambda call: reaper.retirer.after(streams, call), "the default stream's work")
 
-    unmapped = [(session.program, session.evict_all()) for session in open_sessions()]
+    asked = [each for each in open_sessions() if importers is None or each in importers]
+    unmapped = [(session.program, session.evict_all()) for session in asked]
     after_the_retirer()  # imports that were dropped have ended, and their mappings are idle
     for server in list(local_servers().values()):
         reaper.soon(server.exports.forgotten.revoke_now)

@@ -21,6 +21,8 @@ class Absences(msgspec.Struct, array_like=True, frozen=True):
     """Oldest first."""
     forgotten: messages.Count = 0
     """The newest version of those names for which there was no room."""
+    numbers: dict[messages.Count, messages.Count] = {}
+    """Those of the versions above."""
 
     def after(self, version: int) -> list[str]:
         return [name for name, last in self.last_in.items() if last > version]
@@ -36,7 +38,10 @@ class Absences(msgspec.Struct, array_like=True, frozen=True):
             what, last = "other arrays", self.forgotten
         else:
             return ""
-        return f"this subscriber skipped version {last}, which had {what}, and the newest does not"
+        number = self.numbers.get(last)
+        return (
+            f"this subscriber skipped version {number}, which had {what}, and the newest does not"
+        )
 
 
 def among(names: Sequence[str], wanted: Collection[str] | None) -> Sequence[str]:
@@ -54,19 +59,22 @@ class History(NamedTuple):
     """A publisher's record, as of one version."""
 
     version: int = 0
+    number: int = 0
     catalog: bytes = b""
     extras: tuple[str, ...] = ()
     absences: Absences = Absences()
     encoded: bytes = messages.encode(Absences())
 
-    def then(self, version: int, catalog: bytes, extras: tuple[str, ...]) -> "History":
+    def then(self, version: int, number: int, catalog: bytes, extras: tuple[str, ...]) -> "History":
         if not self.version or (catalog, extras) == (self.catalog, self.extras):
-            return History(version, catalog, extras, self.absences, self.encoded)
+            return History(version, number, catalog, extras, self.absences, self.encoded)
         before = dict.fromkeys((*pages.names_in(self.catalog), *self.extras), self.version)
         present = {*pages.names_in(catalog), *extras}
         gone = [each for each in (self.absences.last_in | before).items() if each[0] not in present]
         recent = sorted({last for _, last in gone})[-_MOST_VERSIONS:]
         kept = [each for each in gone if each[1] >= recent[0]][-_MOST:]
         dropped = {last for _, last in set(gone).difference(kept)}
-        absences = Absences(dict(kept), max(dropped, default=self.absences.forgotten))
-        return History(version, catalog, extras, absences, messages.encode(absences))
+        forgotten = max(dropped, default=self.absences.forgotten)
+        numbers = {0: 0, **self.absences.numbers, self.version: self.number}
+        absences = Absences(dict(kept), forgotten, {v: numbers[v] for v in (*recent, forgotten)})
+        return History(version, number, catalog, extras, absences, messages.encode(absences))

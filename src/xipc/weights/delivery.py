@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from xipc._native import ext
 from xipc.runtime.deadline import Deadline, await_progress
 from xipc.runtime.reaper import GRACE, PATIENCE
-from xipc.service.members import TicketHolder
+from xipc.service.members import TicketHolder, titles
 from xipc.weights import pages
 from xipc.weights.snapshot import SnapshotMemory
 
@@ -14,6 +14,7 @@ class Delivery:
     def __init__(
         self,
         name: str,
+        number: int,
         filled: ext.Cell,
         control: pages.Control,
         snapshots: Sequence[SnapshotMemory],
@@ -22,7 +23,7 @@ class Delivery:
         self._filled, self._control = filled, control
         self._snapshots, self._subscribers = snapshots, subscribers
         self._last = filled.promised()
-        self._lost = f"version {self._last} of the publisher {name!r} is lost"
+        self._lost = f"version {number} of the publisher {name!r} is lost"
 
     def wait(self, cleanly: bool) -> None:
         """Raises `WaitTimeoutError` if a subscriber will not get the last version."""
@@ -43,5 +44,4 @@ class Delivery:
         return f"this process's stream to finish a version; {self._lost}"
 
     def _the_subscribers(self) -> str:
-        who = " and ".join(member.title for member in self._without_the_last())
-        return f"{who} to map the last version; {self._lost} there"
+        return f"{titles(self._without_the_last())} to map the last version; {self._lost} there"

@@ -24,8 +24,9 @@ from xipc.runtime.wording import some_of
 from xipc.service.joining import join
 from xipc.service.waiting import Doorbell
 from xipc.weights.absences import among
-from xipc.weights.link import Hold, Link
+from xipc.weights.link import Hold, Link, Wish
 from xipc.weights.pages import PublisherWelcome
+from xipc.weights.wishes import unseen
 
 _GLANCE = 0.05
 
@@ -58,14 +59,14 @@ class Follower:
         if self.closed:
             raise ClosedError("this Subscriber is closed")
 
-    def current(self, least: Callable[[Link], int]) -> Link | None:
+    def current(self, wish: Wish) -> Link | None:
         """The link to the current publisher, if there is one.
 
-        Raises, once, for a publisher that has gone and left no version of at least `least(link)`.
+        Raises, once, for a publisher that has gone and left no version that will do.
         """
         self.check_open()
         link = self.link
-        if link is not None and link.cell.failure() and not link.offers(least(link)):
+        if link is not None and link.cell.failure() and not link.offers(wish):
             self._part_with(link)
         with self._lock:
             ending = self.endings.pop(0) if self.endings else None
@@ -78,22 +79,22 @@ class Follower:
                 del ending  # or its traceback would hold the caller's weights in a cycle
         return link
 
-    def offer(self, least: Callable[[Link], int], mapped: bool) -> int | list[Blocker]:
-        """A step: the newest version, once it is at least `least(link)`, and maybe `mapped`."""
+    def offer(self, wish: Wish, mapped: bool) -> int | list[Blocker]:
+        """A step: the version wished for, once it is whole and maybe `mapped`."""
         news = self._news, self._news.value() + 1, ext.HOST_WORD
-        if (link := self.current(least)) is None:
+        if (link := self.current(wish)) is None:
             return [news]
         cell, filled = link.cell, link.cell.value()
-        if version := link.offers(least(link)):
-            return [news] if mapped and link.mapping_of(link.newest()[1]) is None else version
+        if version := link.offers(wish):
+            return [news] if mapped and link.mapping_of(wish(link)[1]) is None else version
         return [
             news,
             (cell, filled + 1, ext.STREAM_WORD if cell.promised() > filled else ext.PROMISE),
         ]
 
-    def awaited(self, least: Callable[[Link], int]) -> str:
+    def awaited(self, wish: Wish) -> str:
         link = self.link
-        return link.awaited(least(link)) if link else f"the next publisher of {self._name!r}"
+        return link.awaited(wish) if link else f"the next publisher of {self._name!r}"
 
     def note_applied(self, link: Link, version: int) -> None:
         """The link may have been parted with while the version was copied."""
@@ -203,4 +204,4 @@ def _look(follower: Follower) -> bool | list[Blocker]:
     link = follower.link
     if follower.closed or follower.endings:
         return True
-    return bool(link and (link.cell.failure() or link.offers(link.seen + 1))) or []
+    return bool(link and (link.cell.failure() or link.offers(unseen))) or []

@@ -17,11 +17,11 @@ from xipc.weights.link import Hold, Keeper, Mapped
 class Snapshot(Generic[Data]):
     """A version, from `Subscriber.latest`."""
 
-    __slots__ = ("_meta", "_version", "_weights")
+    __slots__ = ("_epoch", "_meta", "_version", "_weights")
 
-    def __init__(self, weights: dict[str, Data], version: int, meta: Any) -> None:
+    def __init__(self, weights: dict[str, Data], version: int, meta: Any, epoch: int) -> None:
         self._weights: dict[str, Data] | None = weights
-        self._version, self._meta = version, meta
+        self._version, self._meta, self._epoch = version, meta, epoch
 
     def __repr__(self) -> str:
         return f"Snapshot(version={self._version}, meta={self._meta!r})"
@@ -45,6 +45,11 @@ class Snapshot(Generic[Data]):
     def meta(self) -> Any:
         """The plain values that were published with it."""
         return self._meta
+
+    @property
+    def epoch(self) -> int:
+        """The `Publisher.epoch` of its publisher."""
+        return self._epoch
 
 
 def lend(hold: Hold, stream: StreamRef, maker: Framework | None) -> Mapped:
@@ -82,7 +87,7 @@ class Loan:
         self._lent: Mapped | None = lent
         self._maker = maker
         weights = dict(zip(lent.names, self._arrays, strict=True), **extras)
-        self.snapshot: Snapshot[Any] = Snapshot(weights, hold.version, meta)
+        self.snapshot: Snapshot[Any] = Snapshot(weights, hold.number, meta, hold.epoch)
 
     def end(self, move: bool) -> None:
         """The snapshot's name stays bound after its block, so that alone must keep nothing."""

@@ -1,8 +1,9 @@
 """A subscriber's side of one publisher's shared pages: mapping snapshots, and holding them."""
 
 import threading
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from xipc._native import ext
 from xipc.backend.errors import (
@@ -68,7 +69,13 @@ class Hold:
     keeper: Keeper | None = None
     snapshot: int
     version: int
+    number: int
+    epoch: int
     mapped: Mapped
+
+
+Wish: TypeAlias = Callable[["Link"], tuple[int, int]]
+"""Chooses a whole version, and gives it with its snapshot. The version is 0 if none will do."""
 
 
 class Link:
@@ -82,7 +89,7 @@ class Link:
                 f"{context.backend!r}; open the same one"
             )
         self.id, self.bell, self.publisher = welcome.id, joined.bell, joined.connection.exporter
-        self._context, self._folder = context, folder
+        self._context, self._folder, self._epoch = context, folder, welcome.epoch
         self._control = pages.Control(welcome.control, welcome.snapshots)
         self._row = HostWords(welcome.row, pages.row_bytes(welcome.snapshots))
         self._filled, self._done = counter_of(welcome.filled), counter_of(welcome.done)
@@ -113,27 +120,53 @@ class Link:
             if self.cell.value() == filled:  # or the publisher may have reused one meanwhile
                 return found
 
-    def offers(self, least: int) -> int:
-        """The newest version; or 0 if it is below `least`, or has gone with its publisher."""
-        version, snapshot = self.newest()
+    def newest_from(self, least: int) -> tuple[int, int]:
+        return newest if (newest := self.newest())[0] >= least else (0, 0)
+
+    def numbered(self, number: int) -> tuple[int, int]:
+        """A `Wish` for that one version. It raises if a live publisher can no longer give it."""
+        control, next_number = self._control, self._control.next_number()
+        for snapshot in control.snapshots:
+            if (version := control.version(snapshot)) and self.number_of(version) == number:
+                return (version, snapshot) if version <= self.cell.value() else (0, 0)
+        if next_number > number and not self.cell.failure():
+            raise StaleHandleError(
+                f"version {number} has gone: it was overwritten, released or never published, and "
+                f"the last of {self.publisher} is {next_number - 1}"
+            )
+        return 0, 0
+
+    def number_of(self, version: int) -> int | None:
+        """`None` if no snapshot has it any more."""
+        control = self._control
+        for snapshot in control.snapshots:
+            if version and control.version(snapshot) == version:
+                number = control.number(snapshot)
+                return number if control.version(snapshot) == version else None
+        return None
+
+    def offers(self, wish: Wish) -> int:
+        """The version wished for; or 0 if there is none, or it has gone with its publisher."""
+        version, snapshot = wish(self)
         gone = self.cell.failure() and not isinstance(self.mapping_of(snapshot), Mapped)
-        return 0 if version < least or gone else version
+        return 0 if gone else version
 
     def mapping_of(self, snapshot: int) -> Mapped | XipcError | None:
         handle, mapped = self._mapped.get(snapshot, (b"", None))
         return mapped if handle == self._control.handle(snapshot) else None
 
-    def claim(self, hold: Hold, least: int) -> bool:
-        """Hold the newest version, if it is at least `least` and is mapped."""
+    def claim(self, hold: Hold, wish: Wish) -> bool:
+        """Hold the version wished for, if there is one and it is mapped."""
         with self._lock:
-            while (newest := self.newest())[0] >= least:
-                hold.version, hold.snapshot = newest
+            while (chosen := wish(self))[0]:
+                hold.version, hold.snapshot = chosen
                 hold.link = self
                 self._holds.add(hold)
                 self._row.store(pages.ticket_word(hold.snapshot), ext.HELD)
                 if self._control.version(hold.snapshot) != hold.version:
                     self.release(hold)
                     continue
+                hold.number, hold.epoch = self._control.number(hold.snapshot), self._epoch
                 if isinstance(mapped := self.mapping_of(hold.snapshot), Mapped):
                     hold.mapped = mapped
                     return True
@@ -142,7 +175,7 @@ class Link:
                     break
                 self._mapped.pop(hold.snapshot, None)
                 self.bell.ring()  # for the follower to try again
-                raise type(mapped)(f"cannot map version {hold.version}: {mapped}{self._keeping()}")
+                raise type(mapped)(f"cannot map version {hold.number}: {mapped}{self._keeping()}")
         return False
 
     def note_seen(self, version: int) -> None:
@@ -188,6 +221,9 @@ class Link:
         again, control = False, self._control
         for snapshot in control.snapshots:
             version, handle = control.version(snapshot), control.handle(snapshot)
+            if not (version or handle):  # it was released, or has never been used
+                self._mapped.pop(snapshot, None)
+                self._row.store(pages.mapped_word(snapshot), 0)
             if not version or control.version(snapshot) != version:
                 continue
             if self._mapped.get(snapshot, (b"",))[0] != handle:
@@ -226,22 +262,23 @@ class Link:
     def ending(self) -> XipcError:
         following = "This subscriber will follow the next publisher of that name."
         version, snapshot = self.newest()
+        last = self.number_of(version)
         if self._control.load(0) != 1:
-            what = f"went without closing, after version {self.cell.value()}"
+            what = "went without closing" + ("" if last is None else f", after version {last}")
         elif version > self.seen and not isinstance(self.mapping_of(snapshot), Mapped):
-            what = f"closed before this subscriber could take its last version, {version}"
+            what = f"closed before this subscriber could take its last version, {last}"
         else:
             return EndOfStreamError(f"the publisher has closed. {following}")
         return PeerLostError(
             f"the publisher {what}. The weights here are as they were. {following}"
         )
 
-    def awaited(self, least: int) -> str:
-        """What a wait for a version of at least `least` is held up by."""
-        if version := self.offers(least):
-            return f"{self.publisher} to let this process map version {version}"
+    def awaited(self, wish: Wish) -> str:
+        """What a wait for that version is held up by."""
+        if version := self.offers(wish):
+            return f"{self.publisher} to let this process map version {self.number_of(version)}"
         if (promised := self.cell.promised()) > self.cell.value():
-            return f"the stream of {self.publisher} to finish version {promised}"
+            return f"the stream of {self.publisher} to finish version {self.number_of(promised)}"
         return f"a version from {self.publisher}"
 
     def _pin(self, hold: Hold) -> None:

@@ -10,6 +10,8 @@ The subscriber's stream raises its `done` to a new ticket after the read, and th
 If arrays of the snapshot are left then, the subscriber first pins it, by storing their version. The
 publisher never writes pinned memory. When it needs that snapshot it gives it new memory, and the
 old lasts for as long as the subscriber's import of it does.
+
+Here a version is one of 1, 2, 3 and so on. Users see only its *number*, which the trainer gives.
 """
 
 import struct
@@ -34,12 +36,14 @@ CHANGES_AT = 1024
 ADVICE = "A kept array keeps its whole version: drop it, or keep a copy of it instead."
 
 _HANDLE_ROOM = MAX_CHARS + 1
-_HEAD = struct.Struct(f"<{_HANDLE_ROOM}sII")
+_HEAD = struct.Struct(f"<{_HANDLE_ROOM}sIIQ")
+_NUMBERS_USED = 1 + MAX_SNAPSHOTS
 
 
 class PublisherWelcome(TicketWelcome):
     what = "publisher"
     backend: str
+    epoch: messages.Count
     snapshots: Annotated[int, msgspec.Meta(ge=1, le=MAX_SNAPSHOTS)]
 
 
@@ -83,6 +87,11 @@ class Header(NamedTuple):
     extra_names: tuple[str, ...]
 
 
+class Label(NamedTuple):
+    number: int
+    header: Header
+
+
 def header_of(meta: object, extras: Mapping[str, object]) -> Header:
     encoded = headers.encode_meta(meta, _HANDLE_ROOM)
     return Header(encoded, headers.encode_extras(extras, _HANDLE_ROOM + len(encoded)), (*extras,))
@@ -115,9 +124,21 @@ class Control(HostWords):
         versions = ((self.version(snapshot), snapshot) for snapshot in self.snapshots)
         return max((pair for pair in versions if pair[0] <= filled), default=(0, 0))
 
-    def write_header(self, snapshot: int, handle: str, header: Header) -> None:
+    def next_number(self) -> int:
+        """No version that is yet to come can have a lower one."""
+        return self.load(_NUMBERS_USED)
+
+    def use_up(self, number: int) -> None:
+        self.store(_NUMBERS_USED, number + 1)
+
+    def number(self, snapshot: int) -> int:
+        """Unless the snapshot is held, check afterwards that its version has not changed."""
+        number: int = _HEAD.unpack_from(self.bytes, self._header(snapshot))[3]
+        return number
+
+    def write_header(self, snapshot: int, handle: str, number: int, header: Header) -> None:
         (meta, extras, _), start = header, self._header(snapshot)
-        whole = _HEAD.pack(handle.encode(), len(meta), len(extras)) + meta + extras
+        whole = _HEAD.pack(handle.encode(), len(meta), len(extras), number) + meta + extras
         self.bytes[start : start + len(whole)] = whole
 
     def handle(self, snapshot: int) -> bytes:
@@ -127,7 +148,7 @@ class Control(HostWords):
     def plain_values(self, snapshot: int) -> tuple[Tree, dict[str, Tree]]:
         """Its meta, and its module's extra state."""
         at = self._header(snapshot)
-        (_, meta, extras), start = _HEAD.unpack_from(self.bytes, at), at + _HEAD.size
+        (_, meta, extras, _), start = _HEAD.unpack_from(self.bytes, at), at + _HEAD.size
         if meta + extras > ext.HEADER_BYTES - _HEAD.size:
             raise messages.malformed(f"a version's metadata claims {meta + extras} bytes")
         both = bytes(self.bytes[start : start + meta + extras])

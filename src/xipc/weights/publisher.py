@@ -9,6 +9,7 @@ from xipc.backend.errors import ClosedError, DriverError
 from xipc.memory import casts
 from xipc.memory.views import stream_for
 from xipc.runtime import fork
+from xipc.runtime.arguments import integer
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
@@ -22,6 +23,8 @@ from xipc.transfer.plan import NamedArrays, Reading, Recall, Sharded
 from xipc.weights import pages
 from xipc.weights.snapshot import Filling
 from xipc.weights.versions import Versions
+
+_NUMBER_LIMIT = 1 << 61
 
 
 class _Plan(NamedTuple):
@@ -46,7 +49,8 @@ class Publisher:
         self._turn, self._publishing = threading.RLock(), False
         self._stream: StreamRef | None = None
         """The stream of the last publish. The next follows it, so that versions land in order."""
-        self._version = self._last_nbytes = 0
+        self._count = self._version = self._last_nbytes = 0
+        self._epoch = versions.epoch if versions else 0
         self._closed, self._born = False, fork.generation
         if versions is not None:
             versions.open_for(self)
@@ -69,6 +73,11 @@ class Publisher:
         return self._version
 
     @property
+    def epoch(self) -> int:
+        """A number that differs for each publisher. `Update.epoch` repeats it."""
+        return self._epoch
+
+    @property
     def subscribers(self) -> list[int]:
         """The `Subscriber.id` of each one that is connected."""
         versions = self._checked()
@@ -83,10 +92,16 @@ class Publisher:
             1
         """
         versions = self._checked()
-        return versions.stats() if versions else Stats(self._version, 0, 0, [], 0, 0)
+        return versions.stats() if versions else Stats(self._count, 0, 0, [], 0, 0)
 
     def publish(
-        self, weights: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
+        self,
+        weights: Any,
+        meta: Any = None,
+        *,
+        version: int | None = None,
+        stream: object = None,
+        timeout: float | None = None,
     ) -> int:
         """Take a snapshot of the weights, in stream order. Later work may change them.
 
@@ -95,16 +110,18 @@ class Publisher:
         Args:
             weights: A mapping, a PyTorch module, a TensorDict, or `(name, array)` pairs.
             meta: Plain values that go with it.
+            version: Your own number for it, such as the step. It must be above the last.
             stream: The stream to work in. By default, the current one of the framework in use.
             timeout: Seconds to wait for a free snapshot.
 
         Returns:
-            The version, counted from 1.
+            The version. By default it is one above the last, and the first is 1.
 
         Raises:
             WaitTimeoutError: It names the subscribers that are still reading.
             DriverError: The memory has run out. It names the subscribers that keep old versions.
-            ValueError: An array is on another GPU, or the stream is being captured.
+            ValueError: An array is on another GPU, the stream is being captured, or the version
+                does not rise.
 
         Examples:
             >>> pub.publish(model, meta={"step": 100})
@@ -117,8 +134,35 @@ class Publisher:
                 self._turn,
                 deadline,
                 "another thread's publish",
-                lambda: self._publish(intake, header, stream, deadline),
+                lambda: self._publish(intake, version, header, stream, deadline),
             )
+
+    def release(self, timeout: float | None = 30.0) -> None:
+        """Give back every snapshot's memory. There is no version until the next `publish`.
+
+        It waits for those who are reading. Arrays that a subscriber keeps still hold their memory.
+
+        Args:
+            timeout: Seconds to wait for the readers, and for subscribers to unmap the memory.
+
+        Raises:
+            WaitTimeoutError: It names the subscriber. If that was still reading, every version is
+                still on offer.
+
+        Examples:
+            >>> version = pub.publish(model)
+            >>> pub.release()
+            >>> pub.stats().used_bytes
+            0
+        """
+        deadline = Deadline(timeout)
+
+        def release() -> None:
+            if (versions := self._idle()) is not None:
+                versions.release(deadline)
+
+        fork.check(self._born)
+        holding(self._turn, deadline, "another thread's publish", release)
 
     def close(self) -> None:
         """End it. Subscribers can still take the last version, and then get `EndOfStreamError`.
@@ -149,17 +193,35 @@ class Publisher:
             versions.check_open()
         return versions
 
-    def _publish(
-        self, intake: Intake, header: pages.Header, stream: object, deadline: Deadline
-    ) -> int:
-        versions, reading = self._checked(), intake.reading
+    def _idle(self) -> Versions | None:
+        versions = self._checked()
         if self._publishing:
             raise ValueError("this thread is in the middle of another publish of this Publisher")
+        return versions
+
+    def _next_number(self, versions: Versions | None, asked: int | None) -> int:
+        count, last = versions.last[:2] if versions else (self._count, self._version)
+        if asked is None:
+            return last + 1
+        if (number := integer("version", asked, _NUMBER_LIMIT)) <= last and count:
+            raise ValueError(f"versions must rise, and {number} is not above the last, {last}")
+        return number
+
+    def _publish(
+        self,
+        intake: Intake,
+        version: int | None,
+        header: pages.Header,
+        stream: object,
+        deadline: Deadline,
+    ) -> int:
+        versions, reading = self._idle(), intake.reading
+        label = pages.Label(self._next_number(versions, version), header)
         try:
             self._publishing = True
             if versions is None:
                 intake.gather_the_rest()
-                self._version += 1
+                self._count, self._version = self._count + 1, label.number
                 return self._version
             ref = stream_for(self._context, stream, reading.named.leaders if reading else ())
             ref.check_not_capturing("publish")
@@ -167,11 +229,12 @@ class Publisher:
                 StreamMarker(self._stream).wait_on(ref, deadline)
             self._stream = ref
             if reading is None:
-                self._version = self._from_generator(versions, intake, header, ref, deadline)
+                self._from_generator(versions, intake, label, ref, deadline)
             else:
-                self._version = self._from_arrays(
-                    versions, intake, reading, header, ref, stream is not None, deadline
+                self._from_arrays(
+                    versions, intake, reading, label, ref, stream is not None, deadline
                 )
+            self._version = label.number
             return self._version
         except DriverError as error:
             if versions is None or not (keepers := versions.who_keeps()):
@@ -184,10 +247,10 @@ class Publisher:
         self,
         versions: Versions,
         intake: Intake,
-        header: pages.Header,
+        label: pages.Label,
         stream: StreamRef,
         deadline: Deadline,
-    ) -> int:
+    ) -> None:
         memory = versions.take(False, deadline, lambda: None)
         filling = Filling(memory, self._packer, stream, deadline)
         try:
@@ -196,7 +259,7 @@ class Publisher:
             intake.copy_into(filling, self._packer)
             memory.reserve(filling.stream, filling.used)
             self._last_nbytes = filling.used
-            return versions.commit(memory, filling.catalog(), header, filling.stream)
+            versions.commit(memory, filling.catalog(), label, filling.stream)
         except BaseException:
             versions.put_back(memory, filling.begun)
             raise
@@ -208,11 +271,11 @@ class Publisher:
         versions: Versions,
         intake: Intake,
         reading: Reading,
-        header: pages.Header,
+        label: pages.Label,
         stream: StreamRef,
         stream_was_named: bool,
         deadline: Deadline,
-    ) -> int:
+    ) -> None:
         named, others = reading.named, list[StreamRef]()
         if not (known := named.plans(_Plan, intake.casting)):
             known.append(self._plan(named, intake))
@@ -229,7 +292,7 @@ class Publisher:
                     if run.nbytes:
                         moves = self._packer.prepare([replace(run, view=view)], inward=True)
                         moves.enqueue(stream, base, deadline)
-            return versions.commit(memory, plan.catalog, header, stream)
+            versions.commit(memory, plan.catalog, label, stream)
         except BaseException:
             versions.put_back(memory, written=base is not None)
             raise

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, overload
 
 from xipc._native import ext
@@ -26,10 +27,10 @@ from xipc.transfer.copies import Moves, Packer, Run
 from xipc.transfer.matching import Coming, Matcher, Select
 from xipc.transfer.plan import Reading, Recall, targets_in
 from xipc.transfer.staging import Staging
-from xipc.weights import absences
+from xipc.weights import absences, wishes
 from xipc.weights.follower import Follower
 from xipc.weights.lending import Loan, Snapshot, lend
-from xipc.weights.link import Hold, Link, Mapped
+from xipc.weights.link import Hold, Link, Mapped, Wish
 
 if TYPE_CHECKING:
     import torch
@@ -45,6 +46,8 @@ class Update:
     """The subscriber's arrays that the version lacks."""
     unexpected: list[str]
     """The version's arrays that were left."""
+    epoch: int
+    """The `Publisher.epoch` of its publisher. A restarted trainer may use a version again."""
 
 
 class _Plan(NamedTuple):
@@ -78,22 +81,6 @@ def _left(
         if lost := follower.lost_before(hold, wanted):
             raise _mismatch(f"{lost}. {absences.ADVICE}; or pass only the arrays that it has")
     return missing, plan.unexpected + unexpected
-
-
-def _unapplied(link: Link) -> int:
-    return max(link.applied + 1, link.seen)
-
-
-def _unseen(link: Link) -> int:
-    return link.seen + 1
-
-
-def _any(link: Link) -> int:
-    """The least version for `latest`. A dead publisher's last is not given a second time.
-
-    If it were, a loop over `latest` would never learn that the publisher has gone.
-    """
-    return max(1, link.seen + bool(link.cell.failure()))
 
 
 class Subscriber(Waitable):
@@ -160,7 +147,10 @@ class Subscriber(Waitable):
             1
         """
         follower, deadline = self._checked(), Deadline(timeout)
-        return self._until(partial(follower.offer, _unseen, mapped=False), deadline) or None
+        while version := self._until(partial(follower.offer, wishes.unseen, False), deadline):
+            if (link := follower.link) and (number := link.number_of(version)) is not None:
+                return number
+        return None
 
     def update(
         self,
@@ -168,8 +158,9 @@ class Subscriber(Waitable):
         select: Select | None = None,
         cast: bool = False,
         strict: bool = True,
-        timeout: float | None = 0,
+        timeout: float | EllipsisType | None = ...,
         *,
+        version: int | None = None,
         stream: object = None,
     ) -> Update | None:
         """Copy the newest version into your own arrays, in place, and skip those between.
@@ -183,7 +174,8 @@ class Subscriber(Waitable):
             cast: Accept any of float32, bfloat16 and float16 into any other, unless that widens
                 what the publisher narrowed.
             strict: If false, a name may be on one side only.
-            timeout: Seconds to wait for a new version. By default it does not wait.
+            timeout: Seconds to wait for a new version. By default it waits only for a `version`.
+            version: Take exactly this one, even if it is not the newest or was taken before.
             stream: The stream to work in. By default, the current one of the framework in use.
 
         Returns:
@@ -192,6 +184,8 @@ class Subscriber(Waitable):
         Raises:
             MismatchError: A name, shape or dtype differs; arrays that share memory would get
                 different values; or an array was only in a version that was skipped.
+            StaleHandleError: The `version` has gone.
+            WaitTimeoutError: The `version` did not come in time.
             PeerLostError: The publisher has died or failed. Later calls follow its successor.
             EndOfStreamError: The publisher has closed. Later calls follow its successor.
 
@@ -202,11 +196,13 @@ class Subscriber(Waitable):
         """
         follower = self._follower
         link = follower.link
+        if timeout is ...:
+            timeout = 0 if version is None else None
         if link is not None and timeout == 0 and link.cell.value() <= link.applied:
-            usual = not (link.cell.failure() or follower.endings)
+            usual = version is None and not (link.cell.failure() or follower.endings)
             if usual and self._born == fork.generation:
                 return None
-        deadline = Deadline(timeout)
+        deadline, wish = Deadline(timeout), wishes.exactly(version, wishes.unapplied)
 
         @cache
         def read() -> tuple[Reading, Matcher]:
@@ -214,10 +210,12 @@ class Subscriber(Waitable):
             targets.hold()
             return targets, Matcher(targets, select, cast, strict, "the publisher")
 
-        while self._await(_unapplied, deadline, read):
+        while self._await(wish, deadline, read):
             with self._turn:
-                if new := self._update(*read(), stream):
+                if new := self._update(wish, *read(), stream):
                     return new
+        if version is not None:
+            raise deadline.error(follower.awaited(wish))
         return None
 
     async def update_async(
@@ -228,6 +226,7 @@ class Subscriber(Waitable):
         strict: bool = True,
         timeout: float | None = None,
         *,
+        version: int | None = None,
         stream: object = None,
     ) -> Update | None:
         """As `update`, without blocking the event loop. By default it waits for a version.
@@ -238,21 +237,29 @@ class Subscriber(Waitable):
             1
         """
         follower, deadline = self._checked(), Deadline(timeout)
-        step = partial(follower.offer, _unapplied, mapped=True)
+        wish = wishes.exactly(version, wishes.unapplied)
+        step, awaited = partial(follower.offer, wish, True), partial(follower.awaited, wish)
         while True:
             try:
-                await self._line.until(step, deadline, str)
+                await self._line.until(step, deadline, awaited, rank=version or 0)
             except WaitTimeoutError:
                 follower.refresh()
+                if version is not None:
+                    raise
                 return None
             ref = stream_for(self._context, stream, ())
             await waking.until_callable(ref, False, deadline.at_least(GRACE))
-            if new := self.update(weights, select, cast, strict, stream=stream):
+            if new := self.update(weights, select, cast, strict, 0, version=version, stream=stream):
                 return new
 
     @overload
     def latest(
-        self, framework: None = None, timeout: float | None = None, *, stream: object = None
+        self,
+        framework: None = None,
+        timeout: float | None = None,
+        *,
+        version: int | None = None,
+        stream: object = None,
     ) -> AbstractContextManager[Snapshot[Array]]: ...
     @overload
     def latest(
@@ -260,6 +267,7 @@ class Subscriber(Waitable):
         framework: Literal["torch"] = ...,
         timeout: float | None = None,
         *,
+        version: int | None = None,
         stream: object = None,
     ) -> "AbstractContextManager[Snapshot[torch.Tensor]]": ...
     @overload
@@ -268,6 +276,7 @@ class Subscriber(Waitable):
         framework: FrameworkName | None = ...,
         timeout: float | None = None,
         *,
+        version: int | None = None,
         stream: object = None,
     ) -> AbstractContextManager[Snapshot[Any]]: ...
     def latest(
@@ -275,6 +284,7 @@ class Subscriber(Waitable):
         framework: FrameworkName | None = None,
         timeout: float | None = None,
         *,
+        version: int | None = None,
         stream: object = None,
     ) -> AbstractContextManager[Snapshot[Any]]:
         """Lend the newest version, with no copy, in a `with`. It waits until there is one.
@@ -284,10 +294,12 @@ class Subscriber(Waitable):
         Args:
             framework: Whose arrays to give. `None` gives `xipc.Array`.
             timeout: Seconds to wait. `None` waits for ever.
+            version: Lend exactly this one.
             stream: The stream to work in. By default, the current one of the framework in use.
 
         Raises:
             MismatchError: An array was only in a version that was skipped. It is raised once.
+            StaleHandleError: The `version` has gone.
             PeerLostError: The publisher has died or failed.
             EndOfStreamError: The publisher has closed.
             WaitTimeoutError: The time-out passed.
@@ -300,7 +312,9 @@ class Subscriber(Waitable):
         """
         self._checked()
         maker = None if framework is None else frameworks.named(framework)
-        return self._lend(maker, stream, Deadline(timeout).timeout)
+        return self._lend(
+            wishes.exactly(version, wishes.newest), maker, stream, Deadline(timeout).timeout
+        )
 
     def close(self) -> None:
         """Leave. A `latest` that is under way keeps its version until its block ends.
@@ -330,40 +344,38 @@ class Subscriber(Waitable):
         self._follower.refresh()
         return 0
 
-    def _await(
-        self, least: Callable[[Link], int], deadline: Deadline, meanwhile: Callable[[], object]
-    ) -> int:
+    def _await(self, wish: Wish, deadline: Deadline, meanwhile: Callable[[], object]) -> int:
         """Until such a version is whole and mapped. `meanwhile` runs while it is being filled."""
         follower = self._checked()
 
         def step() -> int | list[waking.Blocker]:
-            offered = follower.offer(least, mapped=True)
+            offered = follower.offer(wish, mapped=True)
             if isinstance(offered, list) and offered[-1][2] == ext.STREAM_WORD and deadline.left():
                 meanwhile()
             return offered
 
-        return self._until(step, deadline) or self._await_mapping(least)
+        return self._until(step, deadline) or self._await_mapping(wish)
 
-    def _await_mapping(self, least: Callable[[Link], int]) -> int:
+    def _await_mapping(self, wish: Wish) -> int:
         """Give the follower `GRACE` more to map a whole version, or `timeout=0` would miss it.
 
         That needs the publisher to answer. A stopped one costs this only once for each version.
         """
         follower, link = self._follower, self._follower.link
-        if link is None or (version := link.offers(least(link))) <= link.waited_for:
+        if link is None or (version := link.offers(wish)) <= link.waited_for:
             return 0
 
         def step() -> int | list[waking.Blocker]:
-            return follower.offer(least, mapped=True) if link.offers(least(link)) else 0
+            return follower.offer(wish, mapped=True) if link.offers(wish) else 0
 
-        if not (mapped := self._until(step, Deadline(GRACE))) and link.offers(least(link)):
+        if not (mapped := self._until(step, Deadline(GRACE))) and link.offers(wish):
             link.waited_for = version
         return mapped
 
-    def _claim(self, hold: Hold, least: Callable[[Link], int], stream: StreamRef) -> Link | None:
+    def _claim(self, hold: Hold, wish: Wish, stream: StreamRef) -> Link | None:
         """Follow it with `_release` in two `finally`s: Ctrl-C can cut one short, but not both."""
-        link = self._checked().current(least)
-        if link is None or not link.claim(hold, least(link)):
+        link = self._checked().current(wish)
+        if link is None or not link.claim(hold, wish):
             return None
         stream.check_not_capturing("read a version")
         hold.mapped.storage.track(stream)
@@ -375,11 +387,13 @@ class Subscriber(Waitable):
             hold.link.release(hold)
             hold.link = None
 
-    def _update(self, targets: Reading, matcher: Matcher, stream: object) -> Update | None:
+    def _update(
+        self, wish: Wish, targets: Reading, matcher: Matcher, stream: object
+    ) -> Update | None:
         ref, hold = stream_for(self._context, stream, targets.named.leaders), Hold()
         try:
             try:
-                if (link := self._claim(hold, _unapplied, ref)) is None:
+                if (link := self._claim(hold, wish, ref)) is None:
                     return None
                 meta, extras = link.plain_values(hold)
                 missing, unexpected = self._copy(hold, extras, matcher, ref, stream is not None)
@@ -388,7 +402,7 @@ class Subscriber(Waitable):
         finally:
             self._release(hold)
         targets.finish_loading(extras, (missing, unexpected), None if stream is None else ref)
-        new = Update(hold.version, meta, missing, unexpected)
+        new = Update(hold.number, meta, missing, unexpected, hold.epoch)
         self._follower.note_applied(link, hold.version)
         link.note_seen(hold.version)
         self._follower.refresh()
@@ -480,7 +494,7 @@ class Subscriber(Waitable):
 
     @contextmanager
     def _lend(
-        self, maker: frameworks.Framework | None, stream: object, timeout: float
+        self, wish: Wish, maker: frameworks.Framework | None, stream: object, timeout: float
     ) -> Iterator[Snapshot]:
         context, deadline = self._context, Deadline(timeout)
         if maker is not None:
@@ -492,9 +506,9 @@ class Subscriber(Waitable):
             try:
                 link = None
                 while link is None:
-                    if not self._await(_any, deadline, lambda: None):
-                        raise deadline.error(self._follower.awaited(_any))
-                    link = self._claim(hold, _any, ref)
+                    if not self._await(wish, deadline, lambda: None):
+                        raise deadline.error(self._follower.awaited(wish))
+                    link = self._claim(hold, wish, ref)
                 link.check_nothing_was_skipped(hold)
                 loan, finished = Loan(hold, ref, maker, *link.plain_values(hold)), False
                 try:

@@ -1,5 +1,6 @@
 """A publisher's side of the shared pages: its subscribers, and which snapshot it may overwrite."""
 
+import secrets
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -12,11 +13,11 @@ from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import call_before_exit, ends_by_an_exception
-from xipc.runtime.interrupts import despite_ctrl_c
+from xipc.runtime.interrupts import despite_ctrl_c, uninterrupted
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.waking import Blocker
 from xipc.runtime.weak import note_weakly, still_alive
-from xipc.service.members import READY, TicketHolder, lags
+from xipc.service.members import READY, TicketHolder, lags, titles
 from xipc.service.service import Service, Site
 from xipc.service.waiting import until
 from xipc.sharing.exporting.manifest import offer_of
@@ -30,6 +31,8 @@ from xipc.sync.timeline import Timeline
 from xipc.weights import pages
 from xipc.weights.absences import History
 from xipc.weights.delivery import Delivery
+from xipc.weights.leaving import Leaving
+from xipc.weights.pages import Label
 from xipc.weights.snapshot import SnapshotMemory
 
 
@@ -55,7 +58,7 @@ class Versions(Service[Subscription]):
         self._control = pages.Control(self._pages, snapshots)
         self._counter = Counter(Timeline.new(context))
         self.filled, self.signal = self._counter.timeline, Signal(self._counter)
-        self._nbytes = 0
+        self._nbytes, self.epoch = 0, secrets.randbits(53)  # which survives JSON
         self._histories = History(), History()
         """As of the last commit and of the one before, since the last may have been cut short."""
         self._only = 0
@@ -72,6 +75,11 @@ class Versions(Service[Subscription]):
         if self.ended:
             why = ": its name was exported again" if self.replaced else ""
             raise ClosedError(f"this Publisher is closed{why}")
+
+    @property
+    def last(self) -> History:
+        promised = self.filled.cell.promised()
+        return next(each for each in self._histories if each.version <= promised)
 
     def take(
         self, may_overtake: bool, deadline: Deadline, before_waiting: Callable[[], object]
@@ -117,13 +125,12 @@ class Versions(Service[Subscription]):
             self._restore()
 
     def commit(
-        self, memory: SnapshotMemory, catalog: bytes, header: pages.Header, stream: StreamRef
-    ) -> int:
+        self, memory: SnapshotMemory, catalog: bytes, label: Label, stream: StreamRef
+    ) -> None:
         """The version is whole when `stream` has done the work that it has now."""
         assert memory.storage is not None and memory.storage.block is not None
-        version = self.filled.cell.promised() + 1
-        last = next(each for each in self._histories if each.version < version)
-        self._histories = (history := last.then(version, catalog, header.extra_names)), last
+        version, last, (number, header) = self.filled.cell.promised() + 1, self.last, label
+        self._histories = (history := last.then(version, number, catalog, header.extra_names)), last
         contents = memory.storage.block.id, memory.nbytes, catalog, history.encoded
         if contents != memory.exported:
             data, readonly = Buffer(memory.storage, 0, memory.nbytes), memory.kind.enforces_readonly
@@ -138,13 +145,41 @@ class Versions(Service[Subscription]):
             self.site.revoke(memory.handle)
         self.check_open()
         memory.version = version
-        self._control.write_header(memory.number, memory.handle, header)
+        self._control.write_header(memory.number, memory.handle, number, header)
         self._control.set_version(memory.number, version)
         self._counter.lifetime.track(stream)
         self.filled.write_on(stream, version)
+        self._control.use_up(number)
         self._ring_bells()
         self._nbytes += memory.nbytes
-        return version
+
+    def release(self, deadline: Deadline) -> None:
+        """Withdraw every snapshot, or none if a reader stays. Then see the memory back."""
+        control, cell, snapshots = self._control, self.filled.cell, [*self.snapshots]
+        deadline.poll(lambda: cell.value() >= cell.promised(), "this process's stream")
+        offered = [control.version(number) for number in control.snapshots]
+
+        def readers() -> list[Subscription]:
+            return [member for number in control.snapshots for member in self._readers(number)]
+
+        def step() -> bool | list[Blocker]:
+            self.check_open()
+            blockers = self._blockers()
+            return not readers() or blockers
+
+        try:
+            for number in control.snapshots:
+                control.set_version(number, 0)
+            until(step, deadline, lambda: f"{titles(readers())} to finish reading")
+        except BaseException:
+            for number, version in enumerate(offered):
+                control.set_version(number, version)
+            self._ring_bells()
+            raise
+        leaving = Leaving([each for each in snapshots if not self._pinned(each)])
+        uninterrupted(self._give_up_all)
+        del snapshots
+        leaving.wait(self.context, self.site.folder, self.subscribers, deadline)
 
     def subscribers(self) -> list[Subscription]:
         return [member for member in self.members if member.ready]
@@ -234,13 +269,17 @@ class Versions(Service[Subscription]):
 
             despite_ctrl_c(replace)
 
+    def _give_up_all(self) -> None:
+        for number in self._control.snapshots:
+            self._control.write_header(number, "", 0, pages.Header(b"", b"", ()))
+            self._adopt(SnapshotMemory(number, self.context))
+        self._ring_bells()
+
     def _what_holds_up(self) -> str:
         candidates = self._candidates(may_overtake=False)
-        readers = dict.fromkeys(m for s in candidates for m in self._readers(s.number))
-        who = [member.title for member in readers]
-        if not who:
+        if not (who := titles(m for s in candidates for m in self._readers(s.number))):
             return "a free snapshot: this process's stream has yet to copy the earlier versions"
-        return f"a free snapshot: {' and '.join(who)} must finish reading"
+        return f"a free snapshot: {who} must finish reading"
 
     def _new_member(self, id_: int, who: Hello) -> Subscription:
         if self.ended:
@@ -255,6 +294,7 @@ class Versions(Service[Subscription]):
             row=member.row_buffer,
             done=Signal(member.counter),
             backend=self.context.backend,
+            epoch=self.epoch,
             snapshots=len(self._control.snapshots),
         )
 
@@ -287,7 +327,8 @@ class Versions(Service[Subscription]):
             return
         cell, control = self.filled.cell, self._control
         try:
-            Delivery(self.name, cell, control, self.snapshots, self.subscribers).wait(cleanly)
+            which = self.name, self.last.number
+            Delivery(*which, cell, control, self.snapshots, self.subscribers).wait(cleanly)
         except WaitTimeoutError:
             if cleanly:
                 raise

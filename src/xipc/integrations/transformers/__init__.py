@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from xipc.backend.errors import PeerLostError
-from xipc.device import import_tensors
+from xipc.device import import_tensors, keeping
 from xipc.integrations.devices import device_for
 from xipc.integrations.transformers import checks, settings
 from xipc.integrations.transformers.folder import load
@@ -12,6 +12,7 @@ from xipc.memory import copy_on_write
 from xipc.runtime.context import choose_backend, context_of
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import AnyArray, Foreign
+from xipc.sharing.importing.importer import Imported
 from xipc.sharing.protocol import model_files
 
 __all__ = ["from_pretrained"]
@@ -24,6 +25,7 @@ def from_pretrained(
     *,
     strict: bool = True,
     on_lost: Callable[[PeerLostError], object] | None = None,
+    keep: bool = False,
     **options: Any,
 ) -> Any:
     """Make a model on the weights that `xipc serve` holds, with no copy and no files.
@@ -38,6 +40,7 @@ def from_pretrained(
         strict: Refuse if transformers would make up weights other than a new task's head, or
             needs the bits that `xipc serve --dtype` rounded away.
         on_lost: As for `Device.import_`.
+        keep: Stand by to take the name over from its server, until this process ends.
         **options: As for transformers' own `from_pretrained`. With `config=`, any exported
             `state_dict` will do.
 
@@ -62,7 +65,27 @@ def from_pretrained(
     is_model = isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)
     if not (is_model or hasattr(model_class, "from_config")):
         raise TypeError(f"expected a model class, such as AutoModel, not {model_class!r}")
-    weights, files = _import(name, timeout, on_lost)
+    if not isinstance(name, str):
+        raise TypeError(f"expected a handle or a name, not {type(name).__name__}")
+    dev = device_for("models", context_of(choose_backend(), 0))
+
+    def load_from(handle: str) -> Any:
+        imported = import_tensors(dev, handle, Deadline(timeout), on_lost=on_lost)
+        return _load(model_class, name, *_weights_and_files(name, imported), strict, options)
+
+    if keep is False:
+        return load_from(name)
+    return keeping(dev, name, timeout, keep, on_lost, load_from)
+
+
+def _load(
+    model_class: Any,
+    name: str,
+    weights: Mapping[str, AnyArray],
+    files: model_files.ModelFiles,
+    strict: bool,
+    options: dict[str, Any],
+) -> Any:
     config = options.get("config")
     texts = settings.checked(name, files, config)
     checks.check_adapter(name, files, weights)
@@ -80,15 +103,11 @@ def from_pretrained(
     return loaded.result
 
 
-def _import(
-    name: str, timeout: float | None, on_lost: Callable[[PeerLostError], object] | None
+def _weights_and_files(
+    name: str, imported: Imported
 ) -> tuple[Mapping[str, AnyArray], model_files.ModelFiles]:
     import torch
 
-    if not isinstance(name, str):
-        raise TypeError(f"expected a handle or a name, not {type(name).__name__}")
-    dev = device_for("models", context_of(choose_backend(), 0))
-    imported = import_tensors(dev, name, Deadline(timeout), on_lost=on_lost)
     weights = imported.root
     values = list(weights.values()) if isinstance(weights, Mapping) else []
     if not (values and all(map(torch.is_tensor, values))):

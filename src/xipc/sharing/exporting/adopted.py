@@ -20,9 +20,9 @@ _SPARE_FDS = 64
 
 
 class Offered(NamedTuple):
-    """A block, as importers are told of it."""
+    """A block, as importers are told of it. A standby has only the fds, and no block."""
 
-    block: Block
+    block: Block | None
     region: messages.Region
     fds: Sequence[int]
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from xipc.runtime import fork
 from xipc.runtime.block import Block
+from xipc.sharing.exporting.manifest import Offer
 from xipc.sharing.exporting.registry import Export, Registry
 from xipc.sharing.protocol import messages
 
@@ -31,41 +32,52 @@ def introduce() -> messages.Hello:
 
 
 def describe(exports: Registry) -> messages.Listing:
-    rows, everything = [], set()
-    for export, blocks, holders in _listed(exports):
+    rows, everything, unmapped = [], set(), list[messages.Holding]()
+    for export, offer, blocks, holders in _listed(exports):
         everything.update(blocks)
+        unmapped += offer.unmapped
         counts = Counter((hello.pid, hello.program) for hello in holders)
         who = [messages.Holder(*holder, leases) for holder, leases in counts.items()]
         what, door = export.what, export.door
         rows.append(
             messages.Listed(
-                name=export.name,
+                name=export.name or export.heir_to,
                 channel=what == "channel",
                 publisher=what == "publisher",
                 queue=what == "queue",
                 revoked=export.revoked,
-                memory=_holdings(blocks),
+                memory=[*_holdings(blocks), *offer.unmapped],
                 holders=who,
                 stats=None if door is None else door.stats(),
+                standby=export.heir_to is not None and not (export.name or export.revoked),
             )
         )
     orphans = [block for mapped in _live(orphaned()) for block in _live(mapped)]
     me = introduce()
-    return messages.Listing(me.pid, me.program, rows, _holdings(everything), _holdings(orphans))
+    memory = _holdings(everything) + unmapped
+    return messages.Listing(me.pid, me.program, rows, memory, _holdings(orphans))
 
 
-def _listed(exports: Registry) -> list[tuple[Export, list[Block], list[messages.Hello]]]:
+def memory_of(offer: Offer) -> list[messages.Holding]:
+    return [*_holdings(_blocks_of(offer)), *offer.unmapped]
+
+
+def _blocks_of(offer: Offer) -> list[Block]:
+    return [offered.block for offered in offer.regions.values() if offered.block is not None]
+
+
+def _listed(exports: Registry) -> list[tuple[Export, Offer, list[Block], list[messages.Hello]]]:
     """A snapshot or a segment counts as its service's memory. Once revoked, it has its own row."""
     publishers: dict[str | None, list[Block]] = {}
     rows = []
     for export, offer, holders in exports.snapshot():  # oldest first
-        blocks = [offered.block for offered in offer.regions.values()]
+        blocks = _blocks_of(offer)
         if (door := export.door) is not None:
             blocks += door.later_blocks()
         if export.snapshot_of in publishers and not export.revoked:
             publishers[export.snapshot_of] += blocks
         elif export.what != "arena":
-            rows.append((export, blocks, holders))
+            rows.append((export, offer, blocks, holders))
             if export.what in ("publisher", "channel"):
                 publishers[export.name] = blocks
     return rows

@@ -25,6 +25,7 @@ from xipc.runtime.block import Block, addresses, check_room_for
 from xipc.runtime.context import Context
 from xipc.runtime.hints import AnyArray
 from xipc.runtime.lifetime import ImportLease, StreamRef, Streams
+from xipc.runtime.owned_fds import OwnedFds
 from xipc.sharing.exporting import ties
 from xipc.sharing.exporting.adopted import Offered, adopted, offered
 from xipc.sharing.exporting.resizing import unprotected
@@ -47,9 +48,11 @@ class Offer:
         "fences",
         "forwards",
         "kept",
+        "lifeline",
         "manifest",
         "regions",
         "sources",
+        "unmapped",
         "writable",
     )
 
@@ -68,6 +71,10 @@ class Offer:
         self.kept: list[object] = []
         """Its copies, signals and events."""
         self.sources = Sources()
+        self.lifeline: OwnedFds | None = None
+        """A standby's; see lineage.py."""
+        self.unmapped: Sequence[messages.Holding] = ()
+        """A standby's memory, as the first exporter listed it."""
 
     @classmethod
     def in_place(cls, allocations: list[Offered], keepers: list[ext.Anchor]) -> Self:
@@ -92,7 +99,7 @@ class Offer:
 
     def table_grant(self) -> bytes | None:
         """The grant for the export table; `None` if too large, or if imports need the exporter."""
-        if self.writable or self.forwards or len(self.manifest) > ext.GRANT_ROOM:
+        if self.writable or self.forwards or self.lifeline or len(self.manifest) > ext.GRANT_ROOM:
             return None
         fences = [fence_row(*pair) for pair in self.fences] if self.fences else []
         grant = messages.encode(messages.Grant(Raw(self.manifest), fences, [], None, False))

@@ -13,13 +13,14 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol
 
 from xipc._native import ext
-from xipc.backend.errors import XipcError
+from xipc.backend.errors import NameInUseError, XipcError
 from xipc.runtime.block import Block
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.interrupts import uninterrupted
 from xipc.runtime.waking import Bell
 from xipc.sharing.exporting.expiry import Expiry
 from xipc.sharing.exporting.forgotten import Forgotten, Unused
+from xipc.sharing.exporting.lineage import Lineage
 from xipc.sharing.exporting.manifest import Offer
 from xipc.sharing.exporting.past_names import PastNames
 from xipc.sharing.exporting.table import ExportTable
@@ -83,6 +84,10 @@ class Export:
     claimant: bytes | None = None
     """The lease whose import of a `once` export is under way."""
     socket_imports: int = 0
+    lineage: Lineage | None = None
+    """Set once any process stands by for it."""
+    heir_to: str | None = None
+    """The name for which this process stands by, or which it has taken over."""
 
     def imports(self) -> int:
         """How many have succeeded. For one that has ended, only those over the socket count."""
@@ -137,7 +142,7 @@ class Registry:
                         raise
                     if held[0].door is not None:
                         held[0].door.note_replacement()
-                    self.revoke(held[0])
+                    self.withdraw(held[0])
                     return
             claim = names.Lock(self._folder, name, self._socket)
             with self.lock:
@@ -147,6 +152,23 @@ class Registry:
                     claim.release()
                     raise
                 self._by_name[name] = export, claim
+
+    def inherit(self, export: Export, name: str) -> bool:
+        """Give a standby's export the name, if that is free and the export has not ended."""
+        assert export.lineage is not None
+        with self._claiming:
+            if name in self._by_name:
+                return False
+            try:
+                claim = names.Lock(self._folder, name, self._socket, patience=0)
+            except NameInUseError:
+                return False
+            with self.lock:
+                if export.revoked or export.lineage.is_withdrawn():
+                    claim.release()
+                    return False
+                export.name, self._by_name[name] = name, (export, claim)
+                return True
 
     def has_its_names(self) -> bool:
         return all(claim.intact for _, claim in list(self._by_name.values()))
@@ -162,8 +184,8 @@ class Registry:
         return failure
 
     def named(self, name: str) -> list[Export]:
-        """The export under a name, and those revoked or replaced that are still held."""
-        return [export for export in list(self._by_secret.values()) if export.name == name]
+        """The export under a name, its standbys, and those revoked or replaced but still held."""
+        return [e for e in list(self._by_secret.values()) if name in (e.name, e.heir_to)]
 
     def find(self, secret: bytes | None, name: str | None = None) -> Export | None:
         if secret is not None:
@@ -207,6 +229,13 @@ class Registry:
                 export.table.pages.close(export.secret)
             self._mark_revoked(export)
             self._settle(export)
+
+    def withdraw(self, export: Export) -> None:
+        """Revoke it, and let no standby offer it again."""
+        with self.lock:
+            if export.lineage is not None and not export.revoked:
+                export.lineage.withdrawal.ring()
+            self.revoke(export)
 
     def revoke_by_secret(self, secret: bytes) -> None:
         """It may also be that of an export whose entering was interrupted."""
@@ -375,6 +404,8 @@ class Registry:
         export.revoked = True
         self._expiry.cancel(export.secret)
         self.release_name(export)
+        if export.lineage is not None:
+            export.lineage.leave()
 
     def _count(self, export: Export) -> int:
         """Count the export's leases. An entry that its `once` import closed marks it revoked."""
@@ -407,6 +438,6 @@ class Registry:
                 table.pages.set_record(export.secret, None)
             self._by_secret.pop(export.secret, None)
             self.forgotten.drop(export.secret)
-            export.offer = export.door = None
+            export.offer = export.door = export.lineage = None
         if self._waiters:
             self._released.notify_all()

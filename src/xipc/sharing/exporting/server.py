@@ -211,7 +211,7 @@ def own_exports(folder: str, target: str) -> tuple[Registry, list[Export]]:
 def revoke(folder: str, target: str) -> None:
     exports, found = own_exports(folder, target)
     for export in found:
-        exports.revoke(export)
+        (exports.revoke if export.heir_to else exports.withdraw)(export)
 
 
 def release_name(folder: str, handle: str) -> None:

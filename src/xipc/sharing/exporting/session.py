@@ -17,7 +17,7 @@ from xipc.runtime.block import Sharer, new_id
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import GRACE
 from xipc.runtime.weak import note_weakly, still_alive
-from xipc.sharing.exporting import listing
+from xipc.sharing.exporting import bequests, listing
 from xipc.sharing.exporting.adopted import Offered
 from xipc.sharing.exporting.manifest import Offer, fence_row
 from xipc.sharing.exporting.registry import Admission, Column, Export, Refused, Registry
@@ -111,6 +111,8 @@ class Session:
             except Refused as refusal:
                 self._release(request.lease)
                 self.refuse(*refusal.args)
+        elif isinstance(request, messages.StandBy):
+            self._bequeath(request)
         elif isinstance(request, messages.Release):
             self._release(request.lease)
         elif isinstance(request, messages.Commit):
@@ -121,6 +123,16 @@ class Session:
             self._transport.send(messages.encode(listing.describe(self._exports)))
         else:
             self._transport.send(messages.encode(request))
+
+    def _bequeath(self, request: messages.StandBy) -> None:
+        try:
+            answer = bequests.answer(self._exports, request, self._who)
+        except Refused as refusal:
+            self.refuse(*refusal.args)
+        except DriverError as error:
+            self.refuse("limit", str(error))
+        else:
+            self._transport.send(messages.encode(answer.bequest), answer.fds)
 
     def _grant(self, request: messages.Import | messages.Borrow) -> None:
         seat, bell, extra_fds = None, None, []
@@ -165,6 +177,8 @@ class Session:
             (*timeline, self._add_writer(request.lease, offer.counters[timeline]))
             for timeline in words
         ]
+        if offer.lifeline is not None:
+            fds = [*fds, offer.lifeline.fileno()]
         grant = messages.Grant(Raw(manifest), fences, writer_ids, seat, bell is not None)
         self._transport.send(messages.encode(grant), [*fds, *extra_fds])
 
@@ -183,7 +197,7 @@ class Session:
     def _note_sharer(self, regions: Iterable[Offered]) -> None:
         me: weakref.ref[Sharer] = weakref.ref(self)
         for block, _, _ in regions:
-            if not block.adopted and me not in block.sharers:
+            if block is not None and not block.adopted and me not in block.sharers:
                 with self._exports.lock:
                     block.sharers[:] = [me, *(other for other in block.sharers if other())]
 

@@ -89,7 +89,9 @@ class Connection:
         start_daemon("xipc-watcher", self._watch)
 
     def ask(
-        self, request: messages.Import | messages.Borrow | messages.List, deadline: Deadline
+        self,
+        request: messages.Import | messages.Borrow | messages.StandBy | messages.List,
+        deadline: Deadline,
     ) -> tuple[messages.Reply, list[int]]:
         had_a_turn = False
         try:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from typing import TypeAlias, TypeVar
 
 from xipc._native import ext
 from xipc.backend import Descriptor, DeviceInfo
@@ -9,6 +10,7 @@ from xipc.backend.errors import (
     BackendUnavailableError,
     DriverError,
     InvalidHandleError,
+    NotExportableError,
     StaleHandleError,
     XipcError,
 )
@@ -27,7 +29,10 @@ _REFUSALS: dict[str, type[XipcError]] = {
     "stale": StaleHandleError,
     "limit": DriverError,
     "invalid": InvalidHandleError,
+    "unfit": NotExportableError,
 }
+_Request: TypeAlias = messages.Import | messages.Borrow | messages.StandBy
+_Answer = TypeVar("_Answer", messages.Grant, messages.Bequest)
 
 
 class Unmapped(Exception):
@@ -99,7 +104,7 @@ class Lease:
 
     def take(self, request: messages.Import | messages.Borrow, deadline: Deadline) -> None:
         """Ask the exporter for the lease, over the socket."""
-        self.grant = self._ask(request, deadline)
+        self.grant, self._fds = self.ask(request, messages.Grant, deadline)
         if isinstance(request, messages.Import) and request.what == "queue":
             self.service_fds = self._fds[-messages.QUEUE_FDS :]
             del self._fds[-messages.QUEUE_FDS :]
@@ -125,14 +130,15 @@ class Lease:
             connection.table_id = seat.table_id
             os.close(self._fds.pop())
 
-    def _ask(
-        self, request: messages.Import | messages.Borrow, deadline: Deadline
-    ) -> messages.Grant:
+    def ask(
+        self, request: _Request, answer: type[_Answer], deadline: Deadline
+    ) -> tuple[_Answer, list[int]]:
+        """The caller owns the fds."""
         while True:
-            reply, self._fds = self.connection.ask(request, deadline.at_least(_ANSWER_TIME))
-            if isinstance(reply, messages.Grant):
-                return reply
-            close_all(self._fds)
+            reply, fds = self.connection.ask(request, deadline.at_least(_ANSWER_TIME))
+            if isinstance(reply, answer):
+                return reply, fds
+            close_all(fds)
             if not isinstance(reply, messages.Refusal):
                 raise messages.malformed(f"{type(reply).__name__} is no answer to an import")
             message = messages.printable(reply.message)
@@ -145,8 +151,10 @@ class Lease:
                 raise deadline.error(f"its turn: {message}")
             interruptible(time.sleep, 2e-3)
 
-    def _refused(self, request: messages.Import | messages.Borrow) -> str:
+    def _refused(self, request: _Request) -> str:
         exporter = self.connection.exporter
+        if isinstance(request, messages.StandBy):
+            return f"cannot keep {request.name!r}, of {exporter}"
         if isinstance(request, messages.Borrow) or request.what == "export":
             return f"the exporter, {exporter}, refused the import"
         named = "" if request.name is None else f" {request.name!r}"
@@ -174,11 +182,14 @@ class Lease:
         return block
 
     def close_fds(self) -> None:
-        close_all(self._fds)
+        """Those of its regions. What follows them is a lifeline: see exporting/lineage.py."""
+        mapped, self._fds = self._fds[: self._fds_taken], self._fds[self._fds_taken :]
+        self._fds_taken = 0
+        close_all(mapped)
 
     def end(self) -> None:
         connection = self.connection
-        self.close_fds()
+        close_all(self._fds)
         close_all(self.service_fds)
         connection.on_lost.pop(self, None)
         while self.blocks:
@@ -195,7 +206,7 @@ class Lease:
         server = local_servers().get(self.address.socket)
         export = server.exports.leased(self.id) if server else None
         offered = export.offer.regions.get(region.id) if export and export.offer else None
-        if offered is None or readonly:
+        if offered is None or offered.block is None or readonly:
             return None
         offered.block.tokens = None  # the import's tensors reach it without a token
         if offered.block.context is context:

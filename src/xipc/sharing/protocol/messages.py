@@ -151,6 +151,13 @@ class Borrow(_Row, tag="borrow"):
     words: list[tuple[Count, Count]]
 
 
+class StandBy(_Row, tag="stand-by"):
+    """Answered with a `Bequest`. `lineage` is given by one that stood by an earlier holder."""
+
+    name: str
+    lineage: Token | None
+
+
 class Commit(_Row, tag="commit"):
     """The import has succeeded."""
 
@@ -188,7 +195,7 @@ class Seat(_Row):
 
 
 class Grant(_Row, tag="grant"):
-    """Carries the fds of the regions and the fences, then a table's, a bell's or a queue's."""
+    """Carries the fds of the regions, fences and lifeline; then a table's, bell's or queue's."""
 
     manifest: msgspec.Raw
     fences: list[Fence]
@@ -208,7 +215,7 @@ class TableGrant(_Row, tag="grant"):
 
 
 class Refusal(_Row, tag="refusal"):
-    code: str  # "stale", "busy", "full", "limit", "access" or "invalid"
+    code: str  # "stale", "busy", "full", "limit", "access", "unfit" or "invalid"
     message: str
 
 
@@ -220,6 +227,14 @@ class Holding(_Row):
     device: str
     kind: str
     nbytes: Count
+
+
+class Bequest(_Row, tag="bequest"):
+    """Carries the regions' fds, then a tenure's, a lifeline's and a withdrawal's."""
+
+    lineage: Token
+    manifest: msgspec.Raw
+    memory: list[Holding]
 
 
 class Holder(_Row):
@@ -237,6 +252,8 @@ class Listed(_Row):
     publisher: bool
     queue: bool
     stats: Stats | None
+    standby: bool
+    """It will take the name over."""
 
 
 class Listing(_Row, tag="listing"):
@@ -249,8 +266,8 @@ class Listing(_Row, tag="listing"):
     orphans: list[Holding]
 
 
-Request: TypeAlias = Hello | Import | Borrow | Commit | Release | Ping | Evict | List
-Reply: TypeAlias = Grant | Refusal | Ping | Evict | Nudge | Listing
+Request: TypeAlias = Hello | Import | Borrow | StandBy | Commit | Release | Ping | Evict | List
+Reply: TypeAlias = Grant | Bequest | Refusal | Ping | Evict | Nudge | Listing
 
 encode = msgspec.msgpack.Encoder().encode
 REQUEST: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)

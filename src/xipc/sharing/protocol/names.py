@@ -1,6 +1,7 @@
 """Names. A name is a locked file that says which socket serves it; death drops the lock."""
 
 import fcntl
+import glob
 import hashlib
 import io
 import os
@@ -69,12 +70,12 @@ def _lock(path: str, flags: int = 0) -> io.FileIO | None:
 class Lock:
     """This process's hold on a name. If the file is removed, another process can take the name."""
 
-    def __init__(self, folder: str, name: str, socket: str) -> None:
+    def __init__(self, folder: str, name: str, socket: str, patience: float = _PATIENCE) -> None:
         self._folder, self._name, self._path = folder, name, _path(folder, name)
         self._record = msgspec.json.encode(_Record(PROTOCOL, socket, name))
         self._held: tuple[io.FileIO, os.stat_result] | None = None
         self._changing, self._released = threading.RLock(), False
-        self.renew()
+        self.renew(patience)
 
     @property
     def intact(self) -> bool:
@@ -125,14 +126,24 @@ class Lock:
 
 def look_up(folder: str, name: str) -> str | None:
     """The socket that last served `name`."""
+    record = _read(_path(folder, name), f"look up the name {name!r}")
+    return record.socket if record else None
+
+
+def offered_in(folder: str) -> list[str]:
+    """Some may be those of processes that have died."""
+    paths = glob.glob(os.path.join(glob.escape(folder), "*.name"))
+    return sorted(record.name for path in paths if (record := _read(path, "list the names")))
+
+
+def _read(path: str, action: str) -> _Record | None:
     try:
-        with open(_path(folder, name), "rb") as file:
-            record = msgspec.json.decode(file.read(4096), type=_Record)
+        with open(path, "rb") as file:
+            return msgspec.json.decode(file.read(4096), type=_Record)
     except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):  # maybe half written
         return None
     except OSError as error:
-        raise os_error(f"look up the name {name!r}", error) from None
-    return record.socket
+        raise os_error(action, error) from None
 
 
 def check_free(folder: str, name: str) -> None:

@@ -49,6 +49,13 @@ _Blocker: TypeAlias = tuple[Cell, int, int]
 def link(**objects: object) -> None:
     """Hand over the Python objects that C calls, as listed in binding.h."""
 
+def segment_functions_at() -> tuple[int, int]:
+    """The addresses of an allocator's two functions, as PyTorch's pluggable one calls them."""
+
+def await_freed_segment() -> None: ...
+def pop_freed_segment() -> int:
+    """0 if there is none."""
+
 def halt_thread_at_exit() -> None:
     """For a daemon thread to call first: Python's exit will stop it without unwinding it."""
 

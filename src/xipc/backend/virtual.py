@@ -3,7 +3,7 @@
 import os
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, Self, TypeAlias
 
@@ -112,6 +112,26 @@ class VirtualMemory(Memory):
     def grow(self, nbytes: int) -> None:
         if nbytes > self.nbytes:
             self._extend(nbytes, 2 * nbytes)
+
+    def exchange_for_a_copy(self, copy: Callable[[int, int, int], None]) -> None:
+        """Put a new, writable chunk with the same bytes under an import's addresses.
+
+        `copy` takes a destination, a source and a size, and returns when it has finished.
+        """
+        calls, ptr, nbytes = self._calls, self.ptr, self.nbytes
+        with self._attempt() as undo:
+            chunk = calls.create(nbytes)
+            undo.append(("release", (chunk,)))
+            with self._attempt() as aside:
+                other = self._reserve(aside, nbytes)
+                self._map(aside, other, other, nbytes, chunk, readonly=False)
+                copy(other, ptr, nbytes)
+            mapped = [step for step in self._undo if step[0] == "unmap"]
+            self._undo = tuple(step for step in self._undo if step[0] != "unmap")
+            self._take_back(mapped)
+            self._map(undo, ptr, ptr, nbytes, chunk, readonly=False)
+            self._chunks, self._reserved = [(chunk, nbytes)], nbytes
+            self._commit(undo, ptr, nbytes)
 
     @property
     def fds_to_export(self) -> int:

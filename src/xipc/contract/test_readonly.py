@@ -10,6 +10,8 @@ from xipc._native import ext
 from xipc.contract.peer import WAIT, Peer
 from xipc.contract.probes import contents, filled
 from xipc.memory import dlpack
+from xipc.memory.window import storage_of
+from xipc.sharing.importing import owning
 
 
 class Unflagged:
@@ -77,3 +79,23 @@ def pass_on(dev: Device, handle: str) -> str:
 def test_passing_it_on_does_not_make_it_writable(dev: Device, peer: Peer, handle: str) -> None:
     arrived = dev.import_(peer.run(pass_on, peer.dev, handle))
     assert (arrived.readonly, contents(dev, arrived)) == (True, b"pristine")
+
+
+def own_and_write(dev: Device, handle: str) -> Any:
+    imported = dev.import_(handle)
+    ptr, storage = imported.ptr, storage_of(imported)
+    owning.let_go_of_leases([storage])
+    owning.make_own(storage)
+    imported.write(b"own", 5)
+    assert (imported.ptr, imported.read()) == (ptr, b"pristown")
+    assert dev.import_(handle).read() == b"pristine"
+    return imported
+
+
+def test_an_import_that_is_made_its_own_keeps_its_address_and_changes_no_other(
+    dev: Device, peer: Peer, handle: str
+) -> None:
+    own = peer.run(own_and_write, peer.dev, handle)
+    dev.wait_released(handle, WAIT)
+    assert dev.import_(handle).read() == b"pristine"
+    assert dev.import_(peer.dev.export(own)).read() == b"pristown"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from xipc._native import ext
 from xipc.backend import Allocation, Kind
-from xipc.memory import dtypes, twins
+from xipc.memory import dtypes, segments, twins
 from xipc.memory.held import Held
 from xipc.memory.layout import layout_of
 from xipc.memory.storage import CPU, Storage
@@ -77,9 +77,9 @@ def _place(
 
 
 def allocation_under(view: View) -> Allocation | None:
-    if view.context.dlpack_device == CPU:
-        return None
     layout = view.layout
+    if (ours := segments.allocation_at(view.ptr + layout.low)) or view.context.dlpack_device == CPU:
+        return ours
     return view.context.locate(view.ptr + layout.low, layout.high - layout.low)
 
 

@@ -87,7 +87,13 @@ class Block:
 
     @classmethod
     def allocate(
-        cls, context: Context, kind: Kind, nbytes: int, max_nbytes: int = 0, stream: int = 0
+        cls,
+        context: Context,
+        kind: Kind,
+        nbytes: int,
+        max_nbytes: int = 0,
+        stream: int = 0,
+        adopted: bool = False,
     ) -> "Block":
         driver, nbytes = context.driver, max(nbytes, 1)
 
@@ -96,7 +102,7 @@ class Block:
                 return Pages(driver, VirtualMemory.allocate(MEMFD, nbytes, nbytes))
             return driver.allocate(kind.name, nbytes, max(nbytes, max_nbytes), stream)
 
-        return uninterrupted(lambda: cls(context, kind, context.with_retry(allocate)))
+        return uninterrupted(lambda: cls(context, kind, context.with_retry(allocate), 0, adopted))
 
     @classmethod
     def open(

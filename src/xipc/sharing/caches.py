@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Container
 
 from xipc._native import ext
-from xipc.memory import private
+from xipc.memory import private, segments
 from xipc.runtime.block import being_freed
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Awaited, Deadline
@@ -27,6 +27,7 @@ def empty(context: Context, deadline: Deadline, importers: Container[object] | N
         streams = {default.key: default}
         after(lambda call: reaper.retirer.after(streams, call), "the default stream's work")
 
+    segments.collect()
     asked = [each for each in open_sessions() if importers is None or each in importers]
     unmapped = [(session.program, session.evict_all()) for session in asked]
     after_the_retirer()  # imports that were dropped have ended, and their mappings are idle

@@ -9,13 +9,16 @@ import gc
 import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import product
 from multiprocessing.connection import Connection
 
 import xipc
 from xipc.cli.bench.timing import Skipped, Timing, summarise
 from xipc.cli.partner import PartnerError, checked_order, on_cpu, orders, partner, receive, torch_on
+from xipc.integrations.torch import shared_pool
 from xipc.runtime.hints import AnyArray, Foreign, Tree
 
 Shapes = Sequence[tuple[int, ...]]
@@ -148,25 +151,39 @@ def tensor(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
 
 
 def _first_time(
-    dev: xipc.Device, quick: bool, work: str, shapes: Shapes, repeats: int
+    dev: xipc.Device, quick: bool, work: str, shapes: Shapes, repeats: int, pools: bool = False
 ) -> Iterator[Timing]:
     torch, place = torch_and_place(dev)
-    samples: dict[str, list[float]] = {method: [] for method in METHODS}
-    taken = dict.fromkeys(METHODS, 0)
+    homes: dict[str, Callable[[], AbstractContextManager[None]]]
+    homes = dict.fromkeys(METHODS, nullcontext)
+    if pools and place != "cpu":
+        nbytes = 2 * sum(map(math.prod, shapes))
+        homes["xipc, from shared_pool()"] = partial(shared_pool, None, place)
+        homes["xipc, from shared_pool(nbytes)"] = partial(shared_pool, nbytes, place)
+    samples: dict[str, list[float]] = {method: [] for method in homes}
+    taken = dict.fromkeys(homes, 0)
+
+    def hand_over(method: str, shapes: Shapes, seed: int) -> tuple[list[float], int]:
+        """What a pool takes beyond its tensors counts as extra memory."""
+        free = free_bytes(torch, place)
+        with homes[method]():
+            tensors = numbered(torch, place, shapes, seed)
+        unused = free - free_bytes(torch, place) - sum(each.nbytes for each in tensors.values())
+        times, extra = _hand_over(dev, pipe, method.partition(",")[0], tensors, 1, seed)
+        return times, extra + (0 if method in METHODS else unused)
+
     with partner(dev, _consumer) as pipe:
-        for method in METHODS:  # imports and first calls, on other memory
-            _hand_over(dev, pipe, method, numbered(torch, place, [(1,)], 0), 1, 0)
-        for seed in range(1 if quick else repeats):
-            for method in METHODS:
-                time.sleep(0 if quick else SETTLE)
-                give_memory_back()
-                times, extra = _hand_over(
-                    dev, pipe, method, numbered(torch, place, shapes, seed), 1, seed
-                )
-                samples[method] += times
-                taken[method] = max(taken[method], extra)
+        for method in homes:  # imports and first calls, on other memory
+            hand_over(method, [(1,)], 0)
+        for seed, method in product(range(1 if quick else repeats), homes):
+            time.sleep(0 if quick else SETTLE)
+            give_memory_back()
+            dev.empty_cache()
+            times, extra = hand_over(method, shapes, seed)
+            samples[method] += times
+            taken[method] = max(taken[method], extra)
         pipe.send(None)
-    for method in METHODS:
+    for method in homes:
         yield summarise(work, method, samples[method], None if place == "cpu" else taken[method])
 
 
@@ -176,7 +193,7 @@ def is_small(dev: xipc.Device, quick: bool) -> bool:
 
 def model(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     shapes = model_shapes(16 if is_small(dev, quick) else 1)
-    return _first_time(dev, quick, f"{size_of(shapes)}, first time", shapes, 7)
+    return _first_time(dev, quick, f"{size_of(shapes)}, first time", shapes, 7, pools=True)
 
 
 def many(dev: xipc.Device, quick: bool) -> Iterator[Timing]:

@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from xipc.integrations.parcels import pickle_ttl
 from xipc.integrations.torch import ordering, reducers
 from xipc.integrations.torch.moving import share_
+from xipc.integrations.torch.pool import shared_pool
 
-__all__ = ["install", "share_", "uninstall"]
+__all__ = ["install", "share_", "shared_pool", "uninstall"]
 
 _lock = threading.Lock()
 _undo: list[ExitStack] = []

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from xipc.backend import Allocation, DriverError
+from xipc.memory import segments
 from xipc.memory.locate import refusal
 from xipc.runtime import fork
 from xipc.runtime.block import Block, addresses, check_room_for
@@ -69,7 +70,7 @@ class Adopted:
         if located is None:
             if not identity or addresses().find(ptr)[1]:  # xipc's memory: the general path
                 return None
-            allocation = context.driver.locate(ptr, 1)
+            allocation = segments.allocation_at(ptr) or context.driver.locate(ptr, 1)
             if allocation is None or refusal(context, allocation):
                 return None
             block, base = self._block(context, allocation), allocation.base
@@ -83,6 +84,8 @@ class Adopted:
         return located
 
     def _block(self, context: Context, allocation: Allocation) -> Block:
+        if isinstance(allocation.identity, Block):
+            return allocation.identity
         key = context, allocation.identity
         block = self._blocks.get(key)
         if block is None:

@@ -15,6 +15,7 @@ C_FILES := $(shell find src tests -name '*.[ch]' -o -name '*.cc')
 SLOW := $(addprefix tests/,project/test_cuda_12.py cli/test_bench.py integrations/test_torchrun_and_ray.py \
 	integrations/test_architectures.py integrations/test_torch_route_is_invisible.py \
 	project/test_packaging.py project/test_sanitizers.py)
+ENGINES := build/engines
 BACKEND ?= auto
 SEED ?= 0
 # The tests start thousands of interpreters, and each would compile xipc again.
@@ -23,7 +24,7 @@ unexport PYTHONDONTWRITEBYTECODE
 test slow-tests other-rocms large-pages: export PYTEST_PLUGINS := forked_peers
 test slow-tests other-rocms large-pages: export PYTHONPATH := $(CURDIR)/tests/support/plugins
 
-.PHONY: test slow-tests lint docs contract other-rocms large-pages rocm stress demo bench
+.PHONY: test slow-tests lint docs contract other-rocms large-pages rocm engines stress demo bench
 
 test: $(READY)
 	$(MAKE) -j2 --output-sync lint docs contract
@@ -70,6 +71,20 @@ rocm: $(READY) build/rocm/bin/patchelf
 build/rocm/bin/patchelf:
 	micromamba create -qy -p $(CURDIR)/build/rocm --override-channels -c conda-forge \
 		hip-runtime-amd=6.3.3 rocm-device-libs patchelf
+
+# The real vLLM and SGLang, on the CPU and on loopback. They have an environment of their own.
+engines: $(ENGINES)/installed
+	. $(ENGINES)/vllm.env && python -m pytest -q -ra --confcutdir tests/engines tests/engines/real_*.py
+	. $(ENGINES)/vllm.env && python tests/engines/figures.py
+
+$(ENGINES)/built: tests/engines/build.sh
+	rm -rf $(ENGINES)
+	tests/engines/build.sh $(ENGINES)
+	touch $@
+
+$(ENGINES)/installed: $(ENGINES)/built pyproject.toml CMakeLists.txt $(filter src/%,$(C_FILES))
+	$(ENGINES)/venv/bin/pip install -q -e .
+	touch $@
 
 stress: $(READY)
 	$(STRESS) --xipc-long --xipc-backend=$(BACKEND) --xipc-seed=$(SEED)

@@ -63,7 +63,7 @@ def test_an_expected_size_comes_in_one_piece_and_more_is_added(dev: Device) -> N
     with segments.serving(dev._context, 80 * _MIB):
         model = [Segment(dev, 20 * _MIB) for _ in range(5)]
     found = [dev.inspect(each) for each in model]
-    assert [each.nbytes for each in found] == [80 * _MIB] * 4 + [64 * _MIB]
+    assert [each.nbytes for each in found] == [82 * _MIB] * 4 + [64 * _MIB]
     assert {each.kind for each in found} == {dev._context.lasting_kind.name}
     for each in model:
         each.free()

@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from xipc.integrations import ray, torch, transformers
+    from xipc.integrations import ray, sglang, torch, transformers, vllm
 
-__all__ = ["ray", "torch", "transformers"]
+__all__ = ["ray", "sglang", "torch", "transformers", "vllm"]
 
 if not TYPE_CHECKING:
 

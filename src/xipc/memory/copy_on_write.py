@@ -66,6 +66,11 @@ def spare_the_exporter(weights: Iterable[object]) -> None:
             watch(tensor)
 
 
+def instead_of_copying(tensor: AnyArray, make_writable: Callable[[], object]) -> None:
+    """Before a write to its read-only storage, make that call, which keeps the address."""
+    tensor.untyped_storage()._xipc_make_writable = make_writable
+
+
 def is_spared(storage: object) -> bool:
     return spares_any and hasattr(storage, "_xipc_spared") and not hasattr(storage, "_xipc_shared")
 
@@ -165,6 +170,9 @@ class _Watcher:
                     "cannot write to a read-only tensor while a graph is captured, as it must be "
                     "copied first. Run the code once before the capture."
                 )
+            if make_writable := getattr(storage, "_xipc_make_writable", None):
+                make_writable()
+                return
             with self._c._DisableTorchDispatch():
                 # Kernels in flight and other libraries' aliases still need the shared memory.
                 storage._xipc_shared = other = storage.clone()

@@ -23,7 +23,9 @@ from xipc.runtime.lifetime import Lifetime, StreamRef
 ALIGNMENT = 2 << 20
 _SMALLEST, _LARGEST = 64 << 20, 1 << 30
 _GROWTH = 4
-"""A new chunk has this fraction of the bytes so far. What the last leaves unused is lost."""
+"""A new chunk has this fraction of the unexpected bytes so far. The last one's rest is unused."""
+_ROUNDING = 64
+"""A framework's segments come to about this fraction more than its arrays."""
 
 
 class _Chunk:
@@ -41,13 +43,13 @@ class _Source:
     """The chunks from which one device's segments are being cut."""
 
     def __init__(self, context: Context) -> None:
-        self.context, self.users = context, 0
+        self.context, self.users, self.expected = context, 0, 0
         self.chunks: list[_Chunk] = []
 
     def chunk_for(self, nbytes: int) -> _Chunk:
         if roomy := [chunk for chunk in self.chunks if chunk.room >= nbytes]:
             return min(roomy, key=lambda chunk: chunk.room)
-        usual = sum(chunk.used for chunk in self.chunks) // _GROWTH
+        usual = (sum(chunk.used for chunk in self.chunks) - self.expected) // _GROWTH
         try:
             return self.add(max(nbytes, min(max(usual, _SMALLEST), _LARGEST)))
         except DriverError:
@@ -92,7 +94,7 @@ def serving(context: Context, nbytes: int) -> Iterator[None]:
     try:
         if nbytes:
             with state.lock:
-                source.add(nbytes)
+                source.expected += source.add(nbytes + nbytes // _ROUNDING).room
         yield
     finally:
         with state.lock:

@@ -32,6 +32,7 @@ from xipc.sharing.protocol.handle import MAX_CHARS
 from xipc.transfer import headers
 
 MAX_SNAPSHOTS = 64
+NUMBER_LIMIT = 1 << 61
 CHANGES_AT = 1024
 ADVICE = "A kept array keeps its whole version: drop it, or keep a copy of it instead."
 

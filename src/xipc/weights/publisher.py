@@ -24,8 +24,6 @@ from xipc.weights import pages
 from xipc.weights.snapshot import Filling
 from xipc.weights.versions import Versions
 
-_NUMBER_LIMIT = 1 << 61
-
 
 class _Plan(NamedTuple):
     catalog: bytes
@@ -203,7 +201,7 @@ class Publisher:
         count, last = versions.last[:2] if versions else (self._count, self._version)
         if asked is None:
             return last + 1
-        if (number := integer("version", asked, _NUMBER_LIMIT)) <= last and count:
+        if (number := integer("version", asked, pages.NUMBER_LIMIT)) <= last and count:
             raise ValueError(f"versions must rise, and {number} is not above the last, {last}")
         return number
 

@@ -4,6 +4,7 @@ from functools import partial
 
 from xipc.runtime.arguments import integer
 from xipc.weights.link import Link, Wish
+from xipc.weights.pages import NUMBER_LIMIT
 
 
 def unapplied(link: Link) -> tuple[int, int]:
@@ -25,4 +26,4 @@ def newest(link: Link) -> tuple[int, int]:
 def exactly(number: int | None, otherwise: Wish) -> Wish:
     if number is None:
         return otherwise
-    return partial(Link.numbered, number=integer("version", number))
+    return partial(Link.numbered, number=integer("version", number, NUMBER_LIMIT))

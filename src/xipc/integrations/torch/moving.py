@@ -10,6 +10,7 @@ from xipc.integrations.devices import device_for
 from xipc.integrations.torch import files
 from xipc.integrations.torch.places import gpu_of, supported_torch
 from xipc.memory import modules
+from xipc.memory.buffer import Buffer
 from xipc.memory.layout import aligned
 from xipc.memory.window import storage_of
 from xipc.runtime.context import host
@@ -42,9 +43,7 @@ def share_(module_or_tensor: _Target) -> _Target:
     framework = supported_torch()
     stranded: dict[Device, dict[int, list[AnyArray]]] = {}
     for tensor in _tensors_of(framework.module, module_or_tensor):
-        dense = tensor.layout is framework.module.strided and not tensor.is_nested
-        if not dense or framework.wraps_others(tensor):
-            raise TypeError("only dense tensors can be shared, not sparse, nested or wrapping ones")
+        check_dense(tensor)
         storage = tensor.untyped_storage()
         if tensor.is_meta or not storage.nbytes():
             continue
@@ -55,8 +54,17 @@ def share_(module_or_tensor: _Target) -> _Target:
         if not dev.inspect(_bytes_of(framework.module, storage)).exportable:
             stranded.setdefault(dev, {}).setdefault(storage._cdata, []).append(tensor)
     for dev, groups in stranded.items():
-        _move(framework.module, dev, list(groups.values()))
+        block = storage_of(move(framework.module, dev, list(groups.values()))).block
+        if block is not None and block.context is host():
+            files.bequeath(block)
     return module_or_tensor
+
+
+def check_dense(tensor: AnyArray) -> None:
+    framework = supported_torch()
+    dense = tensor.layout is framework.module.strided and not tensor.is_nested
+    if not dense or framework.wraps_others(tensor):
+        raise TypeError("only dense tensors can be shared, not sparse, nested or wrapping ones")
 
 
 def _tensors_of(torch: ModuleType, target: Foreign) -> Iterator[AnyArray]:
@@ -74,12 +82,12 @@ def _bytes_of(torch: ModuleType, storage: Foreign) -> AnyArray:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _move(torch: ModuleType, dev: Device, groups: list[list[AnyArray]]) -> None:
+def move(
+    torch: ModuleType, dev: Device, groups: list[list[AnyArray]], kind: str = "auto"
+) -> Buffer:
     """Copy each group's storage into one new allocation, and point its tensors at the copy."""
     sizes = [group[0].untyped_storage().nbytes() for group in groups]
-    memory, offset = dev.alloc(sum(map(aligned, sizes))), 0
-    if (block := storage_of(memory).block) and block.context is host():
-        files.bequeath(block)
+    memory, offset = dev.alloc(sum(map(aligned, sizes)), kind), 0
     for group, nbytes in zip(groups, sizes, strict=True):
         old = group[0].untyped_storage()
         new = torch.from_dlpack(memory.view(nbytes, "uint8", offset))
@@ -91,3 +99,4 @@ def _move(torch: ModuleType, dev: Device, groups: list[list[AnyArray]]) -> None:
         for tensor in group:
             layout = tensor.storage_offset(), tensor.shape, tensor.stride()
             tensor.data = tensor.new_empty(0).set_(new.untyped_storage(), *layout)
+    return memory

@@ -53,10 +53,13 @@ def shared_pool(nbytes: int | None = None, device: Foreign = None) -> Iterator[N
         torch.cuda.synchronize()  # which makes the context
         undo.enter_context(segments.serving(context, nbytes))
         undo.enter_context(_allocating_unlocked(torch))
-        pools = [torch.cuda.MemPool(_allocator(torch))]
-        undo.callback(pools.clear)  # that gives back what is only cached
+        # A MemPool's destructor aborts the process if another pool or a capture is in use. So it
+        # never runs, and the pool's own reference is released by hand.
+        pool_id = _for_ever(torch.cuda.MemPool(_allocator(torch))).id
+        undo.callback(torch.cuda.empty_cache)
+        undo.callback(torch._C._cuda_releasePool, index, pool_id)
         # `use_mem_pool` covers one thread, and transformers loads on several.
-        torch._C._cuda_beginAllocateToPool(index, pool_id := pools[0].id)
+        torch._C._cuda_beginAllocateToPool(index, pool_id)
         undo.callback(torch._C._cuda_releasePool, index, pool_id)
         undo.callback(torch._C._cuda_endAllocateToPool, index, pool_id)
         entered = undo.pop_all()
@@ -67,9 +70,12 @@ def shared_pool(nbytes: int | None = None, device: Foreign = None) -> Iterator[N
 @cache
 def _allocator(torch: ModuleType) -> Foreign:
     """It is never freed, since PyTorch calls it for as long as any of its tensors is left."""
-    allocator = torch._C._cuda_customAllocator(*ext.segment_functions_at())
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(allocator))
-    return allocator
+    return _for_ever(torch._C._cuda_customAllocator(*ext.segment_functions_at()))
+
+
+def _for_ever(made: Foreign) -> Foreign:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))
+    return made
 
 
 @contextmanager

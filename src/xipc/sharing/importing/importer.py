@@ -8,6 +8,7 @@ from xipc._native import ext
 from xipc.backend.errors import StaleHandleError
 from xipc.memory import frameworks
 from xipc.memory.buffer import Buffer
+from xipc.memory.storage import Storage
 from xipc.memory.views import Reader
 from xipc.runtime.context import Context, context_of
 from xipc.runtime.deadline import Deadline
@@ -36,6 +37,7 @@ class Imported(NamedTuple):
     connection: Connection
     bell: Bell | None
     """What a channel or a publisher rings for this member."""
+    storages: list[Storage]
 
 
 def import_tree(
@@ -95,7 +97,8 @@ def import_tree(
     skeleton, bell, lease.bell = lease.manifest.tree, lease.bell, None
     for held in leases.held:
         del held.grant, held.manifest
-    return Imported(root, skeleton, rebuilder.closables, leases.lifetime, lease.connection, bell)
+    closables, storages = rebuilder.closables, list(rebuilder.storages.values())
+    return Imported(root, skeleton, closables, leases.lifetime, lease.connection, bell, storages)
 
 
 def _claim_or_take(

@@ -1,0 +1,148 @@
+"""What a push does for any engine. tests/engines has the real ones."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import pytest
+import torch
+
+import standins
+import xipc
+from xipc.contract.peer import WAIT
+from xipc.integrations.pushing import ranks, trainer, worker
+from xipc.integrations.pushing.order import Order, Source
+
+
+def choice_on(index, rank):
+    uuids = [xipc.open("cuda", each).uuid for each in (0, 1)]
+    places = {"gone": uuids[1], "a": uuids[0], "b": uuids[1], "c": uuids[1]}
+    sources = [Source(name, "cuda", uuid) for name, uuid in places.items()]
+    return worker.choose(sources, xipc.open("cuda", index), rank).name
+
+
+def test_a_worker_reads_from_its_own_gpu_and_else_from_the_first(dev, spawn):
+    peer = spawn("cuda", **standins.standin_cuda())
+    with pytest.raises(xipc.InvalidHandleError, match="same XIPC_DIR"):
+        peer.run(choice_on, 0, 0)
+    dev.export(None, "a")
+    assert peer.run(choice_on, 1, 0) == "a"
+    dev.export(None, "b"), dev.export(None, "c")
+    assert [peer.run(choice_on, *each) for each in [(0, 1), (1, 0), (1, 1)]] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("engines", "teams"),
+    [
+        ("aaaa", ["0123"] * 4),
+        ("abab", ["02", "13", "02", "13"]),
+        ("-a-b", ["102", "102", "102", "3"]),
+        ("aa|aa", ["01", "01", "23", "23"]),
+        ("a-|--", ["01", "01", "", ""]),
+    ],
+)
+def test_the_ranks_of_a_machine_that_name_one_engine_are_a_team(engines, teams):
+    places = [(at, each) for at, some in enumerate(engines.split("|")) for each in some]
+    everyone = [
+        ranks._Rank(number, bytes([at]), None if engine == "-" else engine, Source(""))
+        for number, (at, engine) in enumerate(places)
+    ]
+    found = [ranks._team_of(each, everyone) for each in everyone]
+    assert ["".join(str(rank.number) for rank in team) for team in found] == teams
+
+
+class Receiving(trainer.Engine):
+    """An engine whose one worker is a thread."""
+
+    key = "engine"
+
+    def __init__(self, device, fails):
+        self._device, self._fails, self.got = device, fails, {}
+
+    def join(self, order, report):
+        order = msgspec.json.decode(msgspec.json.encode(order), type=Order)
+        self._inlet = worker.Inlet(self._device, order)
+
+    def load(self, version):
+        def load():
+            with self._inlet.weights(version) as weights:
+                if self._fails:
+                    raise xipc.RequestFailedError("no such layer")
+                self.got = {name: each.sum().item() for name, each in weights}
+
+        try:
+            ThreadPoolExecutor(1).submit(load).result(WAIT)
+        finally:
+            self._inlet.close()
+
+
+def push(lock_step, fails=False, device="cpu"):
+    trainer.SLOT_BYTES, engine = 1 << 12, Receiving(torch.device(device), fails)
+    weights = {name: torch.ones(1 << 12, device=device) for name in "abcdefgh"}
+    trainer.push(weights, engine, lock_step, 0, None, WAIT)
+    return engine.got
+
+
+@pytest.mark.parametrize("lock_step", [False, True])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_the_engine_gets_the_weights_and_the_trainer_its_error(spawn, lock_step, device):
+    peer = spawn("host" if device == "cpu" else "cuda")
+    with pytest.raises(xipc.RequestFailedError, match="no such layer"):
+        peer.run(push, lock_step, True, device)
+    assert peer.run(push, lock_step, False, device) == dict.fromkeys("abcdefgh", 4096)
+
+
+def join_the_job(rank, file):
+    os.environ["GLOO_SOCKET_IFNAME"], ranks._PATIENCE = "lo", 3.0
+    torch.distributed.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
+
+
+@pytest.fixture
+def job(spawn, tmp_path):
+    peers = [spawn(), spawn()]
+    for rank, peer in enumerate(peers):
+        peer.begin(join_the_job, rank, str(tmp_path / "store"))
+    assert [peer.result() for peer in peers] == [None, None]
+    return peers
+
+
+@pytest.mark.parametrize("lock_step", [False, True])
+def test_every_rank_hears_of_a_failure(job, lock_step):
+    for peer in job:
+        peer.begin(push, lock_step, True)
+    with pytest.raises(xipc.RequestFailedError):
+        job[0].result()
+    with pytest.raises(xipc.PeerLostError, match=r"on rank 0.*no such layer"):
+        job[1].result()
+
+
+def test_a_rank_may_push_alone(job):
+    assert len(job[0].run(push, False)) == len(job[0].run(push, True)) == 8
+
+
+def test_what_is_no_engine_is_refused_and_no_engine_is_imported():
+    with pytest.raises(ValueError, match="http://"):
+        xipc.integrations.vllm.push({}, "localhost:8000")
+    with pytest.raises(TypeError, match=r"sglang\.Engine"):
+        xipc.integrations.sglang.push({}, 8000)
+    assert not {"vllm", "sglang"} & sys.modules.keys()
+
+
+def test_an_unknown_vllm_is_told_so_only_when_it_asks_for_xipc(python, tmp_path):
+    (loaders := tmp_path / "vllm/model_executor/model_loader").mkdir(parents=True)
+    (tmp_path / "vllm/__init__.py").write_text("__version__ = '9.9'")
+    (loaders / "__init__.py").write_text(
+        "class BaseModelLoader: pass\nknown = {}\n"
+        "register_model_loader = lambda name: lambda cls: known.update({name: cls})"
+    )
+    program = """if True:
+        import sys, vllm_xipc
+        vllm_xipc.register(), vllm_xipc.register()
+        assert not {"vllm", "xipc"} & sys.modules.keys()
+        from vllm.model_executor.model_loader import known
+        assert "xipc" not in sys.modules
+        known["xipc"](None)
+    """
+    last = python("-c", program).stderr.splitlines()[-1]
+    assert "does not know the interface of vLLM 9.9" in last and "tested with 0.36.0" in last

@@ -71,12 +71,22 @@ def check_failures_are_repaired(name, engine):
     for lock_step in (False, True):
         with pytest.raises(xipc.RequestFailedError, match="stays paused"):
             push(wrong, engine.url, lock_step=lock_step)
+    with pytest.raises(xipc.RequestFailedError, match=r"base_model|none of the names"):
+        push({"base_model.norm.weight": torch.ones(256)}, engine.url)
+    if name == "vllm":
+        with pytest.raises(xipc.RequestFailedError, match=r"some of the parts|did not load"):
+            push(
+                {key: each for key, each in model.state_dict().items() if "q_proj" in key},
+                engine.url,
+            )
     push(model, engine.url)
     check_runs(engine, model)
     assert run_trainer("die_in_the_middle", name, engine.url, "by version") == -signal.SIGKILL
     check_nothing_is_left()
     if name == "vllm":
         check_runs(engine, model)
+    else:
+        assert "not finished" in engine.version()
     assert run_trainer("die_in_the_middle", name, engine.url, "lock-step") == -signal.SIGKILL
     eventually(lambda: "PeerLostError" in engine.log(), "the engine to notice")
     assert "not finished" in engine.version()
@@ -127,8 +137,17 @@ def test_vllms_own_interfaces_reach_the_backend(start, tiny):
         post("start_weight_update")
         post("update_weights", update_info={"version": 2})
         post("finish_weight_update")
+        post("resume")
+        check_runs(engine, tiny_model(2))
+    with xipc.open() as dev, dev.publisher("policy") as restarted:
+        eventually(lambda: restarted.subscribers, "the engine to follow the new trainer")
+        restarted.publish(tiny_model(7), version=2)
+        post("pause")
+        post("start_weight_update")
+        post("update_weights", update_info={"version": 2})
+        post("finish_weight_update")
     post("resume")
-    check_runs(engine, tiny_model(2))
+    check_runs(engine, tiny_model(7))
     post("pause")
     xipc.integrations.vllm.push(tiny_model(4), engine.url)
     assert engine.is_paused()

@@ -121,13 +121,14 @@ class Sglang(Engine):
 
 
 def tiny_model(seed):
-    from transformers import LlamaConfig, LlamaForCausalLM
+    """vLLM has its own code for this one, and runs `SMALL_MODEL` by transformers'."""
+    from transformers import Qwen3Config, Qwen3ForCausalLM
 
     torch.manual_seed(seed)
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
-    config = LlamaConfig(vocab_size=49152, initializer_range=0.1, **sizes, **heads)
-    return LlamaForCausalLM(config).eval()
+    config = Qwen3Config(vocab_size=49152, initializer_range=0.1, **sizes, **heads)
+    return Qwen3ForCausalLM(config).eval()
 
 
 def save_tiny_model(folder, seed=0):

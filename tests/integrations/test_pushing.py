@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -11,6 +12,7 @@ import torch
 import standins
 import xipc
 from xipc.contract.peer import WAIT
+from xipc.contract.probes import eventually
 from xipc.integrations.pushing import ranks, trainer, worker
 from xipc.integrations.pushing.order import Order, Source
 
@@ -117,8 +119,45 @@ def test_every_rank_hears_of_a_failure(job, lock_step):
         job[1].result()
 
 
-def test_a_rank_may_push_alone(job):
-    assert len(job[0].run(push, False)) == len(job[0].run(push, True)) == 8
+def test_ranks_may_push_alone_and_then_together(job):
+    for peer in (job[0], job[0], job[1]):
+        assert len(peer.run(push, False)) == 8
+    for peer in job:
+        peer.begin(push, True)
+    assert 8 in [len(peer.result()) for peer in job]
+
+
+def push_slowly_and_fail(gate):
+    def load(self, version):
+        gate.set(1)
+        time.sleep(1.5)
+        raise xipc.RequestFailedError("no such layer")
+
+    Receiving.load = load
+    push(False)
+
+
+def test_a_rank_that_comes_late_gets_its_teams_outcome(dev, job):
+    job[0].begin(push_slowly_and_fail, job[0].dev.import_(dev.export(gate := dev.signal())))
+    job[1].run(sys.getsizeof, Receiving)  # which imports all that it needs
+    gate.wait(1, WAIT)
+    with pytest.raises(xipc.PeerLostError, match=r"on rank 0.*no such layer"):
+        job[1].run(push, False)
+
+
+def push_and_abandon():
+    class Unreachable(Receiving):
+        def load(self, version):
+            raise xipc.RequestFailedError("it cannot pause")
+
+    engine = Unreachable(torch.device("cpu"), False)
+    with pytest.raises(xipc.RequestFailedError):
+        trainer.push({"w": torch.ones(8)}, engine, False, 0, None, WAIT)
+    eventually(lambda: "closed" in repr(engine._inlet._end), "the worker to let go")
+
+
+def test_a_worker_lets_go_of_a_push_that_was_given_up(peer):
+    peer.run(push_and_abandon)
 
 
 def test_what_is_no_engine_is_refused_and_no_engine_is_imported():

@@ -92,3 +92,31 @@ def test_without_room_for_its_own_the_write_is_refused_and_can_be_tried_again(pe
     assert engine.runs_as(0)
     engine.write(1)
     assert engine.runs_as(1)
+
+
+def leave_no_room(dev):
+    dev._context.driver.free_bytes = lambda: 1 << 20
+
+
+def test_weights_that_others_hold_are_left_whole_and_kept_unless_all_of_a_copy_fits(spawn, peer):
+    other = spawn()
+    engine, _other = peer.run(Engine, "host", True), other.run(Engine, "host", False)
+    peer.run(leave_no_room, peer.dev)
+    with pytest.raises(RuntimeError, match="1048576 are free"):
+        engine.write(1)
+    assert engine.shared() == [False] + [True] * 6
+    other.kill()
+    assert peer.dev.import_("model", timeout=WAIT)["about"] == {"step": 1}
+    engine.write(1)  # alone, it needs room for one batch only
+    assert engine.runs_as(1)
+
+
+def reserved(engine):
+    found = residence._guarded[engine.model]
+    return found.reserve_room() and found._room is not None and found._room.nbytes == found.nbytes
+
+
+def test_room_is_set_aside_only_if_others_hold_the_weights(spawn, peer):
+    first, other = peer.run(Engine, "host", True), spawn()
+    assert not peer.run(reserved, first)
+    assert other.run(reserved, other.run(Engine, "host", False)) and peer.run(reserved, first)

@@ -1,6 +1,7 @@
 """Versions that ranks can agree on: the trainer's numbers, exactly one of them, and `release`."""
 
 import asyncio
+import time
 from typing import Any
 
 import pytest
@@ -140,12 +141,18 @@ def test_release_waits_for_a_reader_and_loses_nothing_if_that_stays(
     pub.publish(weights(dev, 4))
     reading = peer.dev.subscriber("w").latest(timeout=WAIT)
     peer.run(_enter, reading)
+    third.begin(_take_in_a_moment, third.dev, third.dev.subscriber("w"))
     with pytest.raises(WaitTimeoutError, match=f"process {peer.process.pid}.*to finish reading"):
-        pub.release(0.2)
-    assert third.run(take, third.dev, third.dev.subscriber("w"), version=1)[:2] == (1, 4)
+        pub.release(0.6)
+    assert third.result()[:2] == (1, 4)
     peer.kill()
     pub.release(WAIT)
     eventually(lambda: not pub.stats().used_bytes, "the snapshot to go")
+
+
+def _take_in_a_moment(dev: Device, sub: Any) -> tuple[int, int, int]:
+    time.sleep(0.2)
+    return take(dev, sub, version=1)
 
 
 def _enter(block: Any) -> None:

@@ -7,6 +7,7 @@ import base64
 import logging
 import os
 from abc import abstractmethod
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -21,6 +22,7 @@ from xipc.integrations.pushing.order import DONE, REPORT_BYTES, Order
 from xipc.integrations.pushing.trainer import UNFINISHED
 from xipc.integrations.pushing.worker import Inlet, Report
 from xipc.runtime.hints import AnyArray, Foreign
+from xipc.runtime.wording import some_of
 from xipc.sharing.protocol.messages import printable
 
 __all__ = ["load", "push"]
@@ -90,7 +92,7 @@ def load(model: Any, named_tensors: list[tuple[str, AnyArray]]) -> None:
     with xipc.open("host") as host:
         try:
             request = msgspec.json.decode(named_tensors[0][0], type=_Request)
-            report = Report(host, request.order.report or "", None)
+            report = Report(host, request.order.report or "")
             _serve(model, request)
             report.write(DONE)
         except Exception as error:
@@ -108,10 +110,33 @@ def _serve(model: Any, request: _Request) -> None:
             raise RequestFailedError("another trainer has begun a push meanwhile")
         else:
             with inlet.weights(request.version) as weights:
-                model.load_weights(weights)
+                _load_some(model, weights)
     finally:
         if inlet is not None:
             inlet.close()
+
+
+def _load_some(model: Any, weights: Iterable[tuple[str, AnyArray]]) -> None:
+    """SGLang's models skip the names that they do not know, even if that is all of them."""
+    import torch
+
+    known, names, copies = dict(model.named_parameters()), list[str](), list[object]()
+
+    class NotingCopies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if call is torch.Tensor.copy_:
+                copies.append(call)
+            return call(*args, **kwargs or {})
+
+    def noting_names() -> Iterator[tuple[str, AnyArray]]:
+        for pair in weights:
+            names.append(pair[0])
+            yield pair
+
+    with NotingCopies():  # it misses the copies that some models make on other threads
+        model.load_weights(noting_names())
+    if not copies and known.keys().isdisjoint(names):
+        raise ValueError(f"the model knows none of the names {some_of(names)}; use a checkpoint's")
 
 
 class _Control(trainer.Engine):
@@ -126,8 +151,8 @@ class _Control(trainer.Engine):
             raise BackendUnavailableError(_UNKNOWN) from None
         if _LOADER not in (loaders or ()):
             raise RequestFailedError(f"start SGLang with --custom-weight-loader {_LOADER}")
-        self._begin()
         try:
+            self._begin()
             self._ask(_Request(order, loads=False))
         except Exception:
             self.abandon()
@@ -157,7 +182,6 @@ class _Served(_Control):
         self._server, self.key = server, server.url
 
     def load(self, version: int | None) -> None:
-        self._set_version(UNFINISHED)
         try:
             self._ask(_Request(self._order, True, version))
             self._server.post("end_weight_update")
@@ -170,26 +194,23 @@ class _Served(_Control):
     def abandon(self) -> None:
         with suppress(XipcError):
             self._server.post("end_weight_update")
-            if self._before != UNFINISHED:
+        if self._before != UNFINISHED:
+            with suppress(XipcError):
                 self._server.post("continue_generation")
+                self._set_version(self._before)
 
     def _info(self) -> Any:
-        self._before = self._server.get("model_info").get("weight_version")
+        self._before = self._server.get("model_info").get("weight_version") or "default"
         return self._server.get("server_info")
 
     def _begin(self) -> None:
         post = self._server.post
+        self._set_version(UNFINISHED)
         post("pause_generation", mode="retract")
-        try:
-            post("begin_weight_update", selector="target")
-        except RequestFailedError:  # a trainer that died may have left its update open
-            try:
+        if self._before == UNFINISHED:
+            with suppress(RequestFailedError):  # the last trainer may have left its update open
                 post("end_weight_update")
-                post("begin_weight_update", selector="target")
-            except RequestFailedError:
-                if self._before != UNFINISHED:
-                    post("continue_generation")
-                raise
+        post("begin_weight_update", selector="target")
 
     def _send(self, named_tensors: list[tuple[str, AnyArray]]) -> None:
         payload = base64.b64encode(ForkingPickler.dumps(named_tensors)).decode()

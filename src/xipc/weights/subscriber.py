@@ -136,6 +136,7 @@ class Subscriber(Waitable):
 
         Returns:
             The newest version, if neither `update` nor `latest` has given it yet; else `None`.
+            A trainer's own numbers may start at 0, so compare it with `None`.
 
         Raises:
             PeerLostError: The publisher has died or failed.

@@ -167,15 +167,19 @@ class Versions(Service[Subscription]):
             blockers = self._blockers()
             return not readers() or blockers
 
+        next_number = control.next_number()
         try:
+            control.use_up(-1)  # so that no version counts as gone, while it may yet come back
             for number in control.snapshots:
                 control.set_version(number, 0)
             until(step, deadline, lambda: f"{titles(readers())} to finish reading")
         except BaseException:
             for number, version in enumerate(offered):
                 control.set_version(number, version)
-            self._ring_bells()
             raise
+        finally:
+            control.use_up(next_number - 1)
+            self._ring_bells()
         leaving = Leaving([each for each in snapshots if not self._pinned(each)])
         uninterrupted(self._give_up_all)
         del snapshots

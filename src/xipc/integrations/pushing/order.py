@@ -5,6 +5,8 @@ from msgspec import Struct
 REPORT_BYTES, MOST_WORKERS = 1024, 256
 """Each worker has that much of the report, for `DONE` or for the text of its error."""
 DONE = "done"
+UNDER_WAY = "under way"
+"""Below the report's name: a signal that fails when the push ends, in whatever way."""
 
 
 class Source(Struct, forbid_unknown_fields=True):

@@ -5,20 +5,21 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import xipc
 from xipc.backend.errors import ClosedError, PeerLostError, XipcError
-from xipc.integrations.pushing.order import MOST_WORKERS, REPORT_BYTES, Order, Source
+from xipc.integrations.pushing.order import MOST_WORKERS, REPORT_BYTES, UNDER_WAY, Order, Source
 from xipc.integrations.pushing.ranks import Team
 from xipc.memory import casts, modules
 from xipc.runtime.arguments import integer, seconds
-from xipc.runtime.hints import Foreign
+from xipc.runtime.hints import AnyArray, Foreign
 from xipc.weights.pages import NUMBER_LIMIT
 
-SLOT_BYTES, SLOTS = 64 << 20, 3
+SLOT_BYTES, SLOTS = 64 << 20, 2
+"""A third slot comes in while a loader still refers to its last tensor."""
 UNFINISHED = "xipc: a push has not finished"
 """An engine's weight version from its pause until it resumes, for the next trainer to find."""
 
@@ -56,13 +57,17 @@ def push(
     version = None if version is None else integer("version", version, NUMBER_LIMIT)
     timeout, name = seconds("timeout", timeout), f"push/{os.urandom(8).hex()}"
     casts.parse_choice(dtype)
-    with xipc.open(_device_of(weights)) as dev, xipc.open("host") as host:
+    if modules.is_module(weights) and not isinstance(weights, Mapping):
+        weights = _as_in_a_checkpoint(weights)
+    with xipc.open(_device_of(weights)) as dev, xipc.open("host") as host, ExitStack() as stack:
         end: xipc.Sender | xipc.Publisher
         end = dev.sender(name, SLOT_BYTES, SLOTS) if lock_step else dev.publisher(name, 1, dtype)
-        team = Team(engine.key if engine else None, Source(name, dev.backend, dev.uuid), timeout)
+        source = Source(name, dev.backend, dev.uuid)
+        team = stack.enter_context(Team(engine.key if engine else None, source, timeout))
         only_gather = partial(dev.publisher(None).publish, weights)
         report = host.alloc(MOST_WORKERS * REPORT_BYTES)
-        host.export(report, report_name := f"{name}/report")
+        stack.callback(host.revoke, host.export(report, report_name := f"{name}/report"))
+        host.export(host.signal(), f"{report_name}/{UNDER_WAY}", readonly=True)
         order = Order(team.sources, lock_step, timeout, report_name)
         try:
             team.lead(lambda: engine and engine.join(order, report))
@@ -104,15 +109,19 @@ def _in_lock_step(sender: xipc.Sender, send: Foreign, load: Foreign) -> None:
         loading.result()
 
 
+def _as_in_a_checkpoint(module: Foreign) -> dict[str, AnyArray]:
+    """A tied tensor goes under its first name alone, so the engine need not hold it for another."""
+    first: dict[int, tuple[str, AnyArray]] = {}
+    for name, value in modules.state_dict(module, keep_vars=True).items():
+        if sys.modules["torch"].is_tensor(value):
+            first.setdefault(id(value), (name, value))
+    return {name: tensor.detach() for name, tensor in first.values()}
+
+
 def _device_of(weights: Any) -> Foreign:
     """That of the first tensor on a GPU. A generator's is taken to be the current one."""
     torch = sys.modules["torch"]
-    if modules.is_module(weights) and not isinstance(weights, Mapping):
-        tensors = weights.parameters()
-    elif isinstance(weights, Mapping):
-        tensors = filter(torch.is_tensor, weights.values())
-    elif torch.cuda.is_initialized():
-        return torch.device("cuda", torch.cuda.current_device())
-    else:
-        tensors = iter(())
-    return next((each.device for each in tensors if each.is_cuda), torch.device("cpu"))
+    if isinstance(weights, Mapping):
+        on_gpus = (each.device for each in weights.values() if getattr(each, "is_cuda", False))
+        return next(on_gpus, "cpu")
+    return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cpu"

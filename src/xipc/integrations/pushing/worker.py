@@ -3,12 +3,14 @@
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import xipc
-from xipc.backend.errors import InvalidHandleError, PeerLostError
+from xipc.backend.errors import EndOfStreamError, InvalidHandleError, PeerLostError, XipcError
 from xipc.device import folder_of
-from xipc.integrations.pushing.order import REPORT_BYTES, Order, Source
+from xipc.integrations.pushing.order import REPORT_BYTES, UNDER_WAY, Order, Source
+from xipc.runtime.daemons import start_daemon
 from xipc.runtime.hints import AnyArray, Foreign
 from xipc.sharing.protocol import names
 from xipc.sharing.protocol.socket_dir import default_folder
@@ -35,12 +37,11 @@ def choose(sources: list[Source], dev: xipc.Device, rank: int) -> Source:
 
 
 class Report:
-    """This worker's part of the trainer's report. `on_lost` is called if the trainer dies."""
+    """This worker's part of the trainer's report."""
 
-    def __init__(self, dev: xipc.Device, name: str, on_lost: Foreign) -> None:
+    def __init__(self, dev: xipc.Device, name: str) -> None:
         start = world_rank() * REPORT_BYTES
-        self._whole = dev.import_(name, timeout=_PATIENCE, on_lost=on_lost)
-        self._ours = self._whole[start : start + REPORT_BYTES]
+        self._ours = dev.import_(name, timeout=_PATIENCE)[start : start + REPORT_BYTES]
 
     def write(self, text: str) -> None:
         self._ours.write(text.encode()[:REPORT_BYTES].ljust(REPORT_BYTES, b"\0"))
@@ -59,7 +60,9 @@ class Inlet:
                 self._dev = dev = xipc.open(source.backend)
             join = dev.receiver if order.lock_step else dev.subscriber
             self._end = join(source.name, _PATIENCE)
-            self._report = Report(dev, order.report, self._note_loss) if order.report else None
+            if order.report is not None:
+                under_way = dev.import_(f"{order.report}/{UNDER_WAY}", timeout=_PATIENCE)
+                start_daemon("xipc-inlet", partial(self._close_after, under_way))
         except BaseException:
             dev.close()
             raise
@@ -71,19 +74,27 @@ class Inlet:
             if self._lost:
                 raise PeerLostError("the trainer went before it had sent its weights")
             if isinstance(self._end, xipc.Subscriber):
-                with self._end.latest("torch", self.order.timeout, version=version) as snapshot:
-                    yield snapshot.weights.items()
+                with ExitStack() as stack:
+                    yield self._take(self._end, version, stack).weights.items()
             else:
                 yield (pairs := iter(self._end.recv_all("torch", self.order.timeout)))
                 for _ in pairs:  # a loader may stop early, and must not miss the trainer's death
                     pass
 
     def close(self) -> None:
-        self._report = None
         self._dev.close()
 
-    def _note_loss(self, error: PeerLostError) -> None:
-        """A subscriber would otherwise keep the dead trainer's snapshot until the next push."""
+    def _take(self, end: xipc.Subscriber, version: int | None, stack: ExitStack) -> Foreign:
+        latest = partial(end.latest, "torch", self.order.timeout, version=version)
+        if self.order.report is None:  # the news of an earlier publisher's end comes first
+            with suppress(PeerLostError, EndOfStreamError):
+                return stack.enter_context(latest())
+        return stack.enter_context(latest())
+
+    def _close_after(self, under_way: xipc.Signal) -> None:
+        """Otherwise the worker would keep an abandoned push's memory until the next."""
+        with suppress(XipcError):
+            under_way.wait(1)
         with self._in_use:
             self._lost = True
             self.close()

@@ -20,6 +20,7 @@ from xipc.sharing.importing import owning
 _BATCH_BYTES = 1 << 30
 _LEAST_SHARED = 1024
 """Smaller parameters are scales and kernels' work space, which an engine may write."""
+_KEEPERS_TIME = 0.5
 _guarded: "weakref.WeakKeyDictionary[Foreign, Residence]" = weakref.WeakKeyDictionary()
 
 
@@ -30,6 +31,7 @@ class Residence:
         self, device: Foreign, name: str, timeout: float, dev: xipc.Device | None = None
     ) -> None:
         self.device, self._name = device, name
+        self._room: xipc.Buffer | None = None
         self._dev = dev = dev or xipc.open(device)
         try:
             imported = keeping(
@@ -71,6 +73,18 @@ class Residence:
         for parameter in model.parameters():
             copy_on_write.instead_of_copying(parameter, self.make_own)
 
+    def reserve_room(self) -> bool:
+        """Set aside what `make_own` will need, before a KV cache takes it. False if it cannot."""
+        export = server.server_in(folder_of(self._dev)).exports.find(None, self._name)
+        if export is not None and export.heir_to is None:  # one of its leases is this engine's
+            try:
+                Deadline(_KEEPERS_TIME).poll(lambda: len(export.leases) > 1, "")
+            except WaitTimeoutError:
+                return True
+        with suppress(DriverError):
+            self._room = self._dev.alloc(self.nbytes, context_in(self._dev).lasting_kind.name)
+        return self._room is not None
+
     def make_own(self) -> None:
         """Stop keeping the export, and put a copy under the same addresses, a batch at a time."""
         if not any(each.readonly for each in self._storages):
@@ -80,18 +94,30 @@ class Residence:
             torch.cuda.synchronize(self.device)
             torch.cuda.empty_cache()
         owning.let_go_of_leases(self._storages)
-        self.leave()
-        with suppress(WaitTimeoutError):  # if nobody else has it, each copy then frees its original
-            server.wait_released(folder_of(self._dev), self._name, Deadline(IDLE))
         try:
+            self._leave_if_it_fits()
             for storage in self._storages:
                 owning.make_own(storage)
         except DriverError as error:
             raise DriverError(
-                f"cannot change weights that others may share, since this engine's own copy of "
-                f"{self.nbytes} bytes does not fit ({error}). They are as they were. Leave more "
-                "memory free, or stop the processes that `xipc ls` shows to hold them."
+                f"cannot change weights that others share, since this engine's own copy of "
+                f"{self.nbytes} bytes does not fit ({error}). They are as they were. Stop the "
+                "processes that `xipc ls` shows to hold them, or start this engine after those."
             ) from None
+
+    def _leave_if_it_fits(self) -> None:
+        """If nobody offers the export once this engine has left, each copy frees its original."""
+        self.leave()
+        self._dev = dev = xipc.open(self.device)
+        try:
+            keeping(dev, self._name, IDLE, True, None, str)
+        except WaitTimeoutError:
+            pass
+        else:
+            dev.empty_cache()
+            if (free := context_in(dev).driver.free_bytes()) is not None and free < self.nbytes:
+                raise DriverError(f"{free} are free")
+        self.leave()
 
     def leave(self) -> None:
         self._dev.close()

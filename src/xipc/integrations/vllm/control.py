@@ -66,8 +66,10 @@ class _InProcess(_Client):
         self._llm = llm
 
     def load(self, version: int | None) -> None:
-        super().load(version)
-        self._llm.reset_prefix_cache()
+        try:
+            super().load(version)
+        finally:
+            self._llm.reset_prefix_cache()
 
 
 class _Routes:
@@ -107,7 +109,11 @@ class _Served(_Client):
         ours = before == UNFINISHED or not server.get("is_paused")["is_paused"]
         if ours:
             server.post("update_weight_version", new_version=UNFINISHED)
-        server.post("pause?mode=keep&clear_cache=true")
+        try:
+            server.post("pause?mode=keep&clear_cache=true")
+        except RequestFailedError:
+            server.post("update_weight_version", new_version=before)
+            raise
         try:
             super().load(version)
         except RequestFailedError as error:

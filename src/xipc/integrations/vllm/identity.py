@@ -26,6 +26,8 @@ def identity_of(vllm_config: Foreign, model_config: Foreign) -> dict[str, str]:
         "checkpoint": _digest(_files_in(source) or _commit_of(source, model_config.revision)),
         "config": _digest(settings),
         "runner": (model_config.runner_type, model_config.convert_type, model_config.model_impl),
+        "pp_layers": os.environ.get("VLLM_PP_LAYER_PARTITION"),
+        "encoder_sharding": getattr(model_config.multimodal_config, "mm_encoder_tp_mode", None),
         "lora": vllm_config.lora_config is not None,
     }
     return {field: str(value) for field, value in key.items()}

@@ -18,6 +18,7 @@ from xipc.integrations.torch.residence import Residence
 from xipc.integrations.vllm import identity, interface
 from xipc.integrations.vllm.interface import log
 from xipc.runtime.hints import Foreign
+from xipc.runtime.wording import some_of
 from xipc.sharing.protocol import names
 
 _CHANGE_OF_HOLDER = 1.0
@@ -85,10 +86,14 @@ class Loader(interface.DefaultModelLoader):  # type: ignore[misc]
         model = interface.build_model_from_processed_weights(
             vllm_config, model_config, prefix, tensors, manifest, *rest
         )
+        if unknown := sorted(set(_names_in(model)) - set(about["names"])):  # vLLM makes those up
+            raise ValueError(f"it lacks {some_of(unknown)}")
         for layer in model.modules():  # or a reload would build its layers on the meta device
             interface.get_layerwise_info(layer).restore_device = found.device
         interface.bind_model_loader(model, self)
         found.guard(model)
+        if vllm_config.weight_transfer_config is not None and not found.reserve_room():
+            log.warning("xipc: a push will be refused, as a copy of the weights does not fit")
         weakref.finalize(model, found.leave).atexit = False
         return model
 
@@ -134,6 +139,7 @@ class _Wanted:
         tensors, kinds, aliases = interface.collect_tensors(model)
         attrs = interface.export_model_attrs(model)
         about: dict[str, Any] = {"identity": self._identity, "aliases": aliases, "attrs": attrs}
+        about["names"] = _names_in(model)
         parameters = [name for name, kind in kinds.items() if kind == "param"]
         try:
             return residence.establish(self._device, self.name, tensors, parameters, about)
@@ -142,6 +148,10 @@ class _Wanted:
         except (XipcError, ValueError, TypeError) as error:
             log.warning("xipc: these weights are not shared: %s", error)
             return None
+
+
+def _names_in(model: Foreign) -> list[str]:
+    return [name for name, _ in model.named_parameters(remove_duplicate=False)]
 
 
 def _why_not_attachable(model: Foreign) -> str | None:

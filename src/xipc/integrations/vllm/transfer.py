@@ -40,8 +40,12 @@ class WorkerEngine(interface.WeightTransferEngine):  # type: ignore[misc]
     def init_transfer_engine(self, init_info: _InitInfo) -> None:
         self.shutdown()
         order = msgspec.convert(init_info.order, Order)
-        residence.make_own(self.model)
         self._inlet = Inlet(self.device, order)
+        try:
+            residence.make_own(self.model)
+        except BaseException:
+            self.shutdown()
+            raise
 
     def start_weight_update(self) -> None:
         """See `receive_weights`."""
@@ -71,12 +75,24 @@ class WorkerEngine(interface.WeightTransferEngine):  # type: ignore[misc]
         model = self.model
         interface.start_reload(model)
         try:
-            model.load_weights(weights)
+            if model.load_weights(weights) == set():
+                raise ValueError("xipc: the model knows none of the names; use a checkpoint's")
+            self._check_fused_layers()
         except BaseException:
             if not interface.reloads_directly(model):
                 self._drop_unfinished_layers()
             raise
         interface.finish_reload(model, self.model_config, self.device)
+
+    def _check_fused_layers(self) -> None:
+        """A layerwise reload would fill a missing part of one, such as `k_proj`, with zeros."""
+        for name, layer in self.model.named_modules():
+            info = interface.get_layerwise_info(layer)
+            parts = getattr(layer, "output_partition_sizes", ())
+            if info.load_numel and len(parts) > 1:
+                missing = 1 - info.load_numel / info.load_numel_total
+                if missing > 0.9 * min(parts) / sum(parts):  # less than that is padding
+                    raise ValueError(f"xipc: the push has only some of the parts of {name!r}")
 
     def _drop_unfinished_layers(self) -> None:
         """The next reload would count their parts twice, and take a layer for whole too soon."""

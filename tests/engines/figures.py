@@ -20,6 +20,7 @@ import xipc
 from servers import RESIDENT, SMALL_MODEL, TRANSFER, Vllm, check_runs
 
 MIB, REPEATS = 1 << 20, 5
+SETTLE = 2.5  # for what came before to have given its memory back
 
 
 def used():
@@ -32,6 +33,7 @@ def row(work, seconds, nbytes, more=""):
 
 
 def start(stack, work, *flags):
+    time.sleep(SETTLE)
     before, engine = used(), Vllm(SMALL_MODEL, *TRANSFER, *flags)
     stack.callback(engine.kill)
     whole = engine.ready() and time.monotonic() - engine.started
@@ -43,7 +45,7 @@ def start(stack, work, *flags):
 def repeat(work, call):
     times, peaks = [], []
     for _ in range(REPEATS):
-        time.sleep(1.5)
+        time.sleep(SETTLE)
         samples, done = [used()], threading.Event()
 
         def watch(samples=samples, done=done):

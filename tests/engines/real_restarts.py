@@ -73,3 +73,30 @@ def test_other_weights_are_never_attached_and_vllms_own_reload_changes_nobody_el
     check_runs(twin, tiny_model(1))
     check_runs(first, tiny_model(0))
     assert twin.probe()[0]["addresses"] == addresses
+
+
+def test_whatever_changes_the_weights_changes_their_name(tiny, tmp_path, monkeypatch):
+    import vllm
+    from vllm.engine.arg_utils import EngineArgs
+
+    from xipc.integrations.vllm import identity
+
+    def identity_with(model=tiny, quantization=None, **options):
+        options = {"dtype": "float32", "max_model_len": 128} | options
+        config = EngineArgs(model, **options).create_engine_config()
+        config.model_config.quantization = quantization  # none runs on this CPU
+        return identity.identity_of(config, config.model_config)
+
+    ours = identity_with()
+    assert identity_with(max_num_seqs=3) == ours
+    others = {
+        "model": identity_with(save_tiny_model(tmp_path / "tuned", seed=1)),
+        "revision": identity_with(revision="other"),
+        "dtype": identity_with(dtype="bfloat16"),
+        "quantization": identity_with(quantization="fp8"),
+        "tp_size": identity_with(tensor_parallel_size=2),
+    }
+    monkeypatch.setattr(vllm.version, "__version__", "0.37.0")
+    for field, theirs in (others | {"vllm_version": identity_with()}).items():
+        assert identity.name_of(theirs, "gpu") != identity.name_of(ours, "gpu")
+        assert f"{field} is" in identity.differences(ours, theirs)

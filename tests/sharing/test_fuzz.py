@@ -440,7 +440,9 @@ def update_from_a_damaged_publisher(dev, catalog, changes, absences=b"\x90", ext
         service = pub._versions
         service._histories = (History(encoded=absences),)
         header = pages.Header(b"", extras, ())
-        service.commit(service.snapshots[0], catalog, header, StreamRef(dev._context))
+        service.commit(
+            service.snapshots[0], catalog, pages.Label(2, header), StreamRef(dev._context)
+        )
         with dev.subscriber("weights") as sub:
             with sub.latest(timeout=5) as snapshot:
                 touch(snapshot.weights)

@@ -22,7 +22,7 @@ class Absences(msgspec.Struct, array_like=True, frozen=True):
     forgotten: messages.Count = 0
     """The newest version of those names for which there was no room."""
     numbers: dict[messages.Count, messages.Count] = {}
-    """Those of the versions above."""
+    """Those of the versions above, where they differ from the version."""
 
     def after(self, version: int) -> list[str]:
         return [name for name, last in self.last_in.items() if last > version]
@@ -38,7 +38,7 @@ class Absences(msgspec.Struct, array_like=True, frozen=True):
             what, last = "other arrays", self.forgotten
         else:
             return ""
-        number = self.numbers.get(last)
+        number = self.numbers.get(last, last)
         return (
             f"this subscriber skipped version {number}, which had {what}, and the newest does not"
         )
@@ -75,6 +75,7 @@ class History(NamedTuple):
         kept = [each for each in gone if each[1] >= recent[0]][-_MOST:]
         dropped = {last for _, last in set(gone).difference(kept)}
         forgotten = max(dropped, default=self.absences.forgotten)
-        numbers = {0: 0, **self.absences.numbers, self.version: self.number}
-        absences = Absences(dict(kept), forgotten, {v: numbers[v] for v in (*recent, forgotten)})
+        known = self.absences.numbers | {self.version: self.number}
+        numbers = {v: known[v] for v in (*recent, forgotten) if known.get(v, v) != v}
+        absences = Absences(dict(kept), forgotten, numbers)
         return History(version, number, catalog, extras, absences, messages.encode(absences))

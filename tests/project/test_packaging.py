@@ -85,7 +85,7 @@ def test_wheels_from_a_git_url_add_and_remove_backends(tmp_path, source, pytestc
             files = archive.namelist()
             metadata = archive.read(next(name for name in files if name.endswith("/METADATA")))
         tops = {name.split("/")[0].split("-")[0].removesuffix(".py") for name in files}
-        assert tops == ({package, "pytest_xipc"} if package == "xipc" else {package})
+        assert tops == ({package, "pytest_xipc", "vllm_xipc"} if package == "xipc" else {package})
         assert not [name for name in files if re.search(r"\.c$|/lib.*\.so", name)]
         if package == "xipc":
             assert {"xipc/backend/packing.cu", "xipc/backend/casts.cuh"} <= set(files)

@@ -127,6 +127,8 @@ def test_release_gives_back_every_snapshot_in_every_process(dev: Device, peer: P
             sub.update(theirs, version=pub.publish(ours))
         assert peer.run(large_blocks) > before[1]
         pub.release(WAIT)
+        if not dev._context.lasting_kind.outlives_exporter:
+            peer.dev.empty_cache()  # there `update` goes through a copy, whose memory is cached
         assert (large_blocks(), peer.run(large_blocks), pub.stats().used_bytes) == (*before, 0)
         assert sub.poll() is sub.update(theirs) is None
         with pytest.raises(StaleHandleError, match="released"):

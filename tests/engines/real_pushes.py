@@ -123,6 +123,14 @@ def test_vllm_runs_on_what_was_pushed(start, tiny, reload, ranks):
     assert [each["addresses"] for each in engine.probe()] == [e["addresses"] for e in before]
 
 
+def pause_and_update(engine, version):
+    post = engine.http.post
+    post("pause")
+    post("start_weight_update")
+    post("update_weights", update_info={"version": version})
+    post("finish_weight_update")
+
+
 def test_vllms_own_interfaces_reach_the_backend(start, tiny):
     engine = start(Vllm, tiny, *TRANSFER).ready()
     post = engine.http.post
@@ -133,19 +141,13 @@ def test_vllms_own_interfaces_reach_the_backend(start, tiny):
         post("init_weight_transfer_engine", init_info={"order": {"sources": [{"name": "policy"}]}})
         for version in (2, 3):
             pub.publish(tiny_model(version), version=version)
-        post("pause")
-        post("start_weight_update")
-        post("update_weights", update_info={"version": 2})
-        post("finish_weight_update")
+        pause_and_update(engine, 2)
         post("resume")
         check_runs(engine, tiny_model(2))
     with xipc.open() as dev, dev.publisher("policy") as restarted:
         eventually(lambda: restarted.subscribers, "the engine to follow the new trainer")
         restarted.publish(tiny_model(7), version=2)
-        post("pause")
-        post("start_weight_update")
-        post("update_weights", update_info={"version": 2})
-        post("finish_weight_update")
+        pause_and_update(engine, 2)
     post("resume")
     check_runs(engine, tiny_model(7))
     post("pause")

@@ -13,7 +13,6 @@ from xipc.integrations.pushing.order import REPORT_BYTES, UNDER_WAY, Order, Sour
 from xipc.runtime.daemons import start_daemon
 from xipc.runtime.hints import AnyArray, Foreign
 from xipc.sharing.protocol import names
-from xipc.sharing.protocol.socket_dir import default_folder
 
 _PATIENCE = 5.0
 
@@ -30,7 +29,7 @@ def choose(sources: list[Source], dev: xipc.Device, rank: int) -> Source:
     if not here:
         raise InvalidHandleError(
             f"nothing is offered as {' or '.join(repr(each.name) for each in sources)} in "
-            f"{default_folder()!r}. The trainer must run on the engine's machine, as the same user "
+            f"{folder_of(dev)!r}. The trainer must run on the engine's machine, as the same user "
             "and with the same XIPC_DIR."
         )
     return beside[rank % len(beside)] if beside else here[0]

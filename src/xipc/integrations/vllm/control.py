@@ -47,16 +47,13 @@ class _Client(Engine):
         client = self._client
         try:
             client.start_weight_update()
-        except Exception:  # a trainer that died may have left its update open
-            self.abandon()
+        except Exception:
+            # A trainer that died may have left its update open. vLLM ends one only if it fails.
+            with suppress(Exception):
+                client.update_weights({"abandon": True})
             client.start_weight_update()
         client.update_weights({"version": version})
         client.finish_weight_update(None if version is None else str(version))
-
-    def abandon(self) -> None:
-        """vLLM has no call to end an open update, but ends one that fails."""
-        with suppress(Exception):
-            self._client.update_weights({"abandon": True})
 
 
 class _InProcess(_Client):

@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 import xipc
 from servers import TOKENS, check_runs, tiny_model
 
@@ -28,6 +30,9 @@ class Vllm:
         [output] = self.engine.generate({"prompt_token_ids": TOKENS}, self._options)[0].outputs
         return output.token_ids[0], output.cumulative_logprob
 
+    def version(self):
+        return self.engine.get_weight_version()
+
 
 class Sglang:
     def __init__(self, folder):
@@ -51,12 +56,21 @@ class Sglang:
         [(value, token, _)] = answer["meta_info"]["output_token_logprobs"]
         return token, value
 
+    def version(self):
+        return self.engine.get_model_info()["weight_version"]
+
 
 if __name__ == "__main__":
     name, folder = sys.argv[1:]
     ours = {"vllm": Vllm, "sglang": Sglang}[name](folder)
     check_runs(ours, tiny_model(0))
+    push = getattr(xipc.integrations, name).push
     for seed, lock_step in [(1, False), (2, True)]:
         model = tiny_model(seed)
-        getattr(xipc.integrations, name).push(model, ours.engine, lock_step=lock_step)
+        with pytest.raises(xipc.RequestFailedError, match="leaves out"):
+            push(dict(list(model.state_dict().items())[:12]), ours.engine, lock_step=lock_step)
+        with pytest.raises(xipc.RequestFailedError, match="push again"):
+            ours.next_token()
+        push(model, ours.engine, seed, lock_step=lock_step)
         check_runs(ours, model)
+        assert ours.version() == str(seed)

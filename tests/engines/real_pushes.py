@@ -65,20 +65,26 @@ def check_both_ways(engine):
     check_nothing_is_left()
 
 
+def check_a_part_may_be_pushed(engine):
+    engine.push(model := tiny_model(2), engine.url)
+    engine.push(
+        {"model.norm.weight": model.model.norm.weight.data.mul_(0.5)}, engine.url, strict=False
+    )
+    check_runs(engine, model)
+
+
 def check_failures_are_repaired(name, engine):
     push, model = engine.push, tiny_model(3)
     wrong = model.state_dict() | {"model.layers.1.mlp.up_proj.weight": torch.ones(2, 2)}
     for lock_step in (False, True):
         with pytest.raises(xipc.RequestFailedError, match="stays paused"):
             push(wrong, engine.url, lock_step=lock_step)
-    with pytest.raises(xipc.RequestFailedError, match=r"base_model|none of the names"):
+    with pytest.raises(xipc.RequestFailedError, match=r"base_model|none of the names|leaves out"):
         push({"base_model.norm.weight": torch.ones(256)}, engine.url)
-    if name == "vllm":
-        with pytest.raises(xipc.RequestFailedError, match=r"some of the parts|did not load"):
-            push(
-                {key: each for key, each in model.state_dict().items() if "q_proj" in key},
-                engine.url,
-            )
+    for left_out in ("1.mlp.", "1.self_attn.k_proj", "model.norm", "lm_head"):
+        some = {key: each for key, each in model.state_dict().items() if left_out not in key}
+        with pytest.raises(xipc.RequestFailedError, match=r"leaves out|some of the parts"):
+            push(some, engine.url)
     push(model, engine.url)
     check_runs(engine, model)
     assert run_trainer("die_in_the_middle", name, engine.url, "by version") == -signal.SIGKILL
@@ -118,6 +124,8 @@ def test_vllm_runs_on_what_was_pushed(start, tiny, reload, ranks):
     before = engine.probe()
     assert [each["direct"] for each in before] == [reload == "direct"] * ranks
     check_both_ways(engine)
+    if reload == "layerwise":
+        check_a_part_may_be_pushed(engine)
     check_failures_are_repaired("vllm", engine)
     check_a_sharded_trainer("vllm", engine)
     assert [each["addresses"] for each in engine.probe()] == [e["addresses"] for e in before]
@@ -170,6 +178,7 @@ def test_sglang_runs_on_what_was_pushed(start, tiny):
     with pytest.raises(xipc.RequestFailedError, match="401"):
         xipc.integrations.sglang.push(tiny_model(1), engine.url)
     check_both_ways(engine)
+    check_a_part_may_be_pushed(engine)
     check_failures_are_repaired("sglang", engine)
     check_a_sharded_trainer("sglang", engine)
 

@@ -96,6 +96,9 @@ def test_whatever_changes_the_weights_changes_their_name(tiny, tmp_path, monkeyp
         "quantization": identity_with(quantization="fp8"),
         "tp_size": identity_with(tensor_parallel_size=2),
     }
+    with monkeypatch.context() as changed:
+        changed.setenv("VLLM_PP_LAYER_PARTITION", "2")
+        others["pp_layers"] = identity_with()
     monkeypatch.setattr(vllm.version, "__version__", "0.37.0")
     for field, theirs in (others | {"vllm_version": identity_with()}).items():
         assert identity.name_of(theirs, "gpu") != identity.name_of(ours, "gpu")

@@ -13,7 +13,7 @@ import standins
 import xipc
 from xipc.contract.peer import WAIT
 from xipc.contract.probes import eventually
-from xipc.integrations.pushing import ranks, trainer, worker
+from xipc.integrations.pushing import completeness, ranks, trainer, worker
 from xipc.integrations.pushing.order import Order, Source
 
 
@@ -82,7 +82,7 @@ class Receiving(trainer.Engine):
 def push(lock_step, fails=False, device="cpu"):
     trainer.SLOT_BYTES, engine = 1 << 12, Receiving(torch.device(device), fails)
     weights = {name: torch.ones(1 << 12, device=device) for name in "abcdefgh"}
-    trainer.push(weights, engine, lock_step, 0, None, WAIT)
+    trainer.push(weights, engine, 0, lock_step, True, None, WAIT)
     return engine.got
 
 
@@ -93,6 +93,88 @@ def test_the_engine_gets_the_weights_and_the_trainer_its_error(spawn, lock_step,
     with pytest.raises(xipc.RequestFailedError, match="no such layer"):
         peer.run(push, lock_step, True, device)
     assert peer.run(push, lock_step, False, device) == dict.fromkeys("abcdefgh", 4096)
+
+
+class Meddling(Receiving):
+    """Two workers on one source. Each writes to what it is given, and notes the ring's size."""
+
+    def join(self, order, report):
+        self._inlets, self.most = [worker.Inlet(self._device, order) for _ in range(2)], 0
+
+    def load(self, version):
+        def load(inlet):
+            sums = []
+            with inlet.weights(version) as weights:
+                for name, each in weights:
+                    in_a_slot = xipc.runtime.readonly.holds(each.data_ptr())
+                    sums.append(((each.add_(1) if name == "3" else each).sum().item(), in_a_slot))
+                    ring = inlet._end._ring_end
+                    slots = ring.slots + sum(added.count for added in ring.added.copy().values())
+                    self.most = max(self.most, slots * ring.slot_bytes)
+            inlet.close()
+            return sums
+
+        with ThreadPoolExecutor(2) as threads:
+            self.got = list(threads.map(load, self._inlets, timeout=WAIT))
+
+
+def push_to_meddlers(device, sizes):
+    trainer.SLOT_BYTES, engine = 1 << 12, Meddling(torch.device(device), False)
+    weights = {str(n): torch.ones(size, device=device) for n, size in enumerate(sizes)}
+    trainer.push(weights, engine, 0, True, True, "bfloat16", WAIT)
+    return engine.got, engine.most
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_lock_step_takes_a_ring_of_two_slots_and_no_copy_outside_it(spawn, device):
+    peer, sizes = spawn("host" if device == "cpu" else "cuda"), [4096, 16, 4096, 1024, 4096] * 8
+    got, most = peer.run(push_to_meddlers, device, sizes)
+    assert got == [[(size * (1 + (n == 3)), True) for n, size in enumerate(sizes)]] * 2
+    assert most <= 2 * 2 * max(sizes)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "slot"),
+    [([], 64), ([9, 60], 64), ([108, 3], 108), ([900, 900], 900), ([1000, 112, 112, 8], 64)],
+)
+def test_the_largest_tensor_gets_a_slot_unless_that_takes_more_memory(sizes, slot):
+    assert trainer._slot_for([size << 20 for size in sizes]) == slot << 20
+
+
+def load_some(device, left_out):
+    """As engines load: through `.data`, on other threads, and with no word of what was written."""
+    values = {
+        "fused": torch.rand(96, 1024) + 1,
+        "turned": (torch.rand(64, 32) + 1).bfloat16().t(),
+        "padded": torch.cat([torch.ones(8, 8), torch.zeros(8, 8)]),
+        "discarded": torch.zeros(8, 8),
+        "qweight": torch.randint(-128, 128, (4096,), dtype=torch.int8),
+        "weight_scale": torch.ones(8),
+        "g_idx": torch.arange(8),
+    }
+    model = torch.nn.Module()
+    for name, value in values.items():
+        model.register_parameter(name, torch.nn.Parameter(value.to(device, copy=True), False))
+    values["fused"][:95] += 1
+    rows = {"padded": 8, "weight_scale": 0, "g_idx": 0, left_out: 95 if left_out == "fused" else 0}
+
+    def write(name):
+        model.get_parameter(name).data[: rows.get(name)].copy_(values[name][: rows.get(name)])
+
+    try:
+        with completeness.all_written(model), ThreadPoolExecutor(2) as threads:
+            list(threads.map(write, values))
+    finally:
+        assert all(each.cpu().equal(values[name]) for name, each in model.named_parameters())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_what_a_loader_leaves_out_is_named_and_keeps_its_values(spawn, device):
+    peer = spawn("host" if device == "cpu" else "cuda")
+    peer.run(load_some, device, None)
+    for name in ("fused", "turned", "padded", "discarded", "qweight"):
+        with pytest.raises(ValueError, match=f"leaves out all or part of '{name}'\\."):
+            peer.run(load_some, device, name)
 
 
 def join_the_job(rank, file):
@@ -145,6 +227,26 @@ def test_a_rank_that_comes_late_gets_its_teams_outcome(dev, job):
         job[1].run(push, False)
 
 
+ELASTIC = """
+import os, torch
+from test_pushing import push
+torch.distributed.init_process_group("gloo")
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+for _ in range(2 + attempt):
+    print(attempt, len(push(False)), flush=True)
+os._exit(1 - attempt)
+"""
+
+
+def test_a_trainer_that_torchrun_restarts_loses_no_push(python, tmp_path, monkeypatch):
+    (script := tmp_path / "trainer.py").write_text(ELASTIC)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([os.path.dirname(__file__), *sys.path]))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    flags = "--standalone", "--local-addr", "127.0.0.1", "--max-restarts", "1"
+    done = python("-m", "torch.distributed.run", *flags, script)
+    assert (done.returncode, done.stdout) == (0, "0 8\n" * 2 + "1 8\n" * 3), done.stderr
+
+
 def push_and_abandon():
     class Unreachable(Receiving):
         def load(self, version):
@@ -152,7 +254,7 @@ def push_and_abandon():
 
     engine = Unreachable(torch.device("cpu"), False)
     with pytest.raises(xipc.RequestFailedError):
-        trainer.push({"w": torch.ones(8)}, engine, False, 0, None, WAIT)
+        trainer.push({"w": torch.ones(8)}, engine, 0, False, True, None, WAIT)
     eventually(lambda: "closed" in repr(engine._inlet._end), "the worker to let go")
 
 

@@ -28,7 +28,7 @@ def test_the_trainers_numbers_arrive_and_must_rise(dev: Device, peer: Peer) -> N
     sub = peer.dev.subscriber("w")
     for asked, given in [(0, 0), (None, 1), (100, 100), (None, 101), (1 << 60, 1 << 60)]:
         assert pub.publish(weights(dev, given % 251), version=asked) == pub.version == given
-        assert sub.poll(WAIT) == given
+        assert sub.poll(WAIT) == given and sub.poll()
         assert peer.run(take, peer.dev, sub, timeout=WAIT) == (given, given % 251, pub.epoch)
         with pytest.raises(ValueError, match=f"{given} is not above the last, {given}"):
             pub.publish(weights(dev, 9), version=given)

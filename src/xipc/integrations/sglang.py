@@ -4,11 +4,11 @@ Importing this does not import SGLang, so a trainer can `push` without it.
 """
 
 import base64
+import importlib
 import logging
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -16,13 +16,12 @@ import msgspec
 
 import xipc
 from xipc.backend.errors import BackendUnavailableError, RequestFailedError, XipcError
-from xipc.integrations.pushing import trainer
+from xipc.integrations.pushing import completeness, trainer
 from xipc.integrations.pushing.http import Server
 from xipc.integrations.pushing.order import DONE, REPORT_BYTES, Order
 from xipc.integrations.pushing.trainer import UNFINISHED
 from xipc.integrations.pushing.worker import Inlet, Report
 from xipc.runtime.hints import AnyArray, Foreign
-from xipc.runtime.wording import some_of
 from xipc.sharing.protocol.messages import printable
 
 __all__ = ["load", "push"]
@@ -46,6 +45,7 @@ def push(
     version: int | None = None,
     *,
     lock_step: bool = False,
+    strict: bool = True,
     dtype: Any = None,
     timeout: float = 300.0,
     api_key: str | None = None,
@@ -60,6 +60,7 @@ def push(
         engine: The server's address, an `sglang.Engine`, or `None`.
         version: As for vLLM.
         lock_step: As for vLLM.
+        strict: As for vLLM.
         dtype: As for vLLM.
         timeout: As for vLLM.
         api_key: The server's `--admin-api-key`, without which it takes no weights.
@@ -72,7 +73,7 @@ def push(
         control = _Served(Server(engine, timeout, api_key, _UNKNOWN))
     elif engine is not None:
         control = _InProcess(engine)
-    trainer.push(weights, control, lock_step, version, dtype, timeout)
+    trainer.push(weights, control, version, lock_step, strict, dtype, timeout)
 
 
 def load(model: Any, named_tensors: list[tuple[str, AnyArray]]) -> None:
@@ -109,34 +110,12 @@ def _serve(model: Any, request: _Request) -> None:
         elif inlet is None or inlet.order != request.order:
             raise RequestFailedError("another trainer has begun a push meanwhile")
         else:
-            with inlet.weights(request.version) as weights:
-                _load_some(model, weights)
+            checked = completeness.all_written(model) if request.order.strict else nullcontext()
+            with inlet.weights(request.version) as weights, checked:
+                model.load_weights(weights)
     finally:
         if inlet is not None:
             inlet.close()
-
-
-def _load_some(model: Any, weights: Iterable[tuple[str, AnyArray]]) -> None:
-    """SGLang's models skip the names that they do not know, even if that is all of them."""
-    import torch
-
-    known, names, copies = dict(model.named_parameters()), list[str](), list[object]()
-
-    class NotingCopies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-        def __torch_function__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if call is torch.Tensor.copy_:
-                copies.append(call)
-            return call(*args, **kwargs or {})
-
-    def noting_names() -> Iterator[tuple[str, AnyArray]]:
-        for pair in weights:
-            names.append(pair[0])
-            yield pair
-
-    with NotingCopies():  # it misses the copies that some models make on other threads
-        model.load_weights(noting_names())
-    if not copies and known.keys().isdisjoint(names):
-        raise ValueError(f"the model knows none of the names {some_of(names)}; use a checkpoint's")
 
 
 class _Control(trainer.Engine):
@@ -186,7 +165,7 @@ class _Served(_Control):
             self._ask(_Request(self._order, True, version))
             self._server.post("end_weight_update")
         except RequestFailedError as error:
-            raise RequestFailedError(f"{error} It stays paused until a push succeeds.") from None
+            raise RequestFailedError(f"{error}. It stays paused until a push succeeds.") from None
         self._server.post("continue_generation")
         after = "default" if self._before == UNFINISHED else self._before
         self._set_version(after if version is None else str(version))
@@ -234,10 +213,18 @@ class _InProcess(_Control):
         self._engine, self.key = engine, os.urandom(8).hex()
 
     def load(self, version: int | None) -> None:
-        try:
-            self._ask(_Request(self._order, True, version))
-        finally:
-            _check(self._engine.end_weight_update())
+        engine, manager = self._engine, self._engine.tokenizer_manager
+        with trainer.barred_on_failure(manager, "generate_request"):
+            try:
+                self._ask(_Request(self._order, True, version))
+            finally:
+                _check(engine.end_weight_update())
+        if version is not None:
+            requests = importlib.import_module("sglang.srt.managers.io_struct")
+            news = requests.UpdateWeightVersionReqInput(
+                new_version=str(version), abort_all_requests=False
+            )
+            engine.loop.run_until_complete(manager.update_weight_version(news))
 
     def abandon(self) -> None:
         self._engine.end_weight_update()

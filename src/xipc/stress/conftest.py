@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import pytest
 
-from xipc.contract.conftest import dev, folder, peer, pytest_configure, spawn, third
+from xipc.contract.conftest import dev, folder, lasting_memory, peer, pytest_configure, spawn, third
 
-__all__ = ["dev", "folder", "peer", "pytest_configure", "spawn", "third"]
+__all__ = ["dev", "folder", "lasting_memory", "peer", "pytest_configure", "spawn", "third"]
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from xipc import Device
 from xipc.contract.needs import need_to_run
 from xipc.contract.peer import DEADLINE, Peer
 from xipc.contract.probes import Inbox, contents, eventually, filled
+from xipc.contract.test_shared_pool import build_and_export
 from xipc.contract.waits import assert_held
 
 _UNSHARE = ["unshare", "--map-root-user", "--pid", "--mount-proc", "--ipc", "--net", "--kill-child"]
@@ -92,3 +93,12 @@ def test_a_channel_crosses_if_its_ring_can(dev: Device, containers: list[Peer]) 
         return
     tx.send(owner.run(filled, owner.dev, b"a frame"))
     assert user.run(contents, user.dev, rx.recv().data) == b"a frame"
+
+
+@pytest.mark.usefixtures("lasting_memory")
+def test_a_shared_pool_crosses_and_outlives_its_container(containers: list[Peer]) -> None:
+    owner, user = containers
+    _model = owner.run(build_and_export, owner.dev)
+    arrays = user.dev.import_("model", keep=True)
+    owner.kill()
+    assert [user.run(contents, user.dev, each)[0] for each in arrays] == list(range(40))

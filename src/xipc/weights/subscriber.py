@@ -50,6 +50,13 @@ class Update:
     """The `Publisher.epoch` of its publisher. A restarted trainer may use a version again."""
 
 
+class _Zero(int):
+    """A trainer's own numbers may start at 0, which `if sub.poll():` must not miss."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
 class _Plan(NamedTuple):
     moves: Moves
     written: list[int] | None
@@ -136,7 +143,7 @@ class Subscriber(Waitable):
 
         Returns:
             The newest version, if neither `update` nor `latest` has given it yet; else `None`.
-            A trainer's own numbers may start at 0, so compare it with `None`.
+            It is true even if it is 0.
 
         Raises:
             PeerLostError: The publisher has died or failed.
@@ -150,7 +157,7 @@ class Subscriber(Waitable):
         follower, deadline = self._checked(), Deadline(timeout)
         while version := self._until(partial(follower.offer, wishes.unseen, False), deadline):
             if (link := follower.link) and (number := link.number_of(version)) is not None:
-                return number
+                return number or _Zero()
         return None
 
     def update(

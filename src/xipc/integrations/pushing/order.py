@@ -25,3 +25,5 @@ class Order(Struct, forbid_unknown_fields=True):
     timeout: float = 300.0
     report: str | None = None
     """An export of the trainer's. With one, the sources serve for a single push."""
+    strict: bool = True
+    """Whether the weights must cover the whole model."""

@@ -1,16 +1,18 @@
 """A push, as the trainer sees it. Nothing of it is left afterwards, on either side."""
 
+import math
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple, NoReturn
 
 import xipc
-from xipc.backend.errors import ClosedError, PeerLostError, XipcError
+from xipc.backend.errors import ClosedError, PeerLostError, RequestFailedError, XipcError
 from xipc.integrations.pushing.order import MOST_WORKERS, REPORT_BYTES, UNDER_WAY, Order, Source
 from xipc.integrations.pushing.ranks import Team
 from xipc.memory import casts, modules
@@ -18,8 +20,8 @@ from xipc.runtime.arguments import integer, seconds
 from xipc.runtime.hints import AnyArray, Foreign
 from xipc.weights.pages import NUMBER_LIMIT
 
-SLOT_BYTES, SLOTS = 64 << 20, 2
-"""A third slot comes in while a loader still refers to its last tensor."""
+SLOT_BYTES = 64 << 20
+"""One slot is in rotation. A second comes in, as a loader still refers to its last tensor."""
 UNFINISHED = "xipc: a push has not finished"
 """An engine's weight version from its pause until it resumes, for the next trainer to find."""
 
@@ -42,33 +44,67 @@ class Engine(ABC):
         """In place of `load`."""
 
 
+@contextmanager
+def barred_on_failure(engine: Foreign, *methods: str) -> Iterator[None]:
+    """If the block fails, the engine's methods for generating raise until such a block succeeds.
+
+    An engine in this process cannot be left paused, since its caller would then wait for ever.
+    """
+    own: dict[str, Foreign] = engine.__dict__
+    try:
+        yield
+    except BaseException:
+        for method in methods:
+            if not isinstance(own.get(method), _Bar):
+                own[method] = _Bar(own.get(method))
+        raise
+    for method in methods:
+        if isinstance(own.get(method), _Bar) and (hidden := own.pop(method).hidden):
+            own[method] = hidden
+
+
+class _Bar(NamedTuple):
+    hidden: Foreign
+    """What someone else had put in the method's place, if anything."""
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise RequestFailedError(f"{UNFINISHED}, so the weights may be mixed; push again")
+
+
 def push(
     weights: Any,
     engine: Engine | None,
-    lock_step: bool,
     version: int | None,
+    lock_step: bool,
+    strict: bool,
     dtype: Any,
     timeout: float,
+    tensors: Iterable[Foreign] = (),
 ) -> None:
+    """`tensors` have the `shape` and `dtype` of what a generator will give, if those are known."""
     import torch  # noqa: F401 - the other modules find it loaded
 
-    if type(lock_step) is not bool:
-        raise TypeError("lock_step must be True or False")
+    if type(lock_step) is not bool or type(strict) is not bool:
+        raise TypeError("lock_step and strict must be True or False")
     version = None if version is None else integer("version", version, NUMBER_LIMIT)
     timeout, name = seconds("timeout", timeout), f"push/{os.urandom(8).hex()}"
-    casts.parse_choice(dtype)
+    cast = casts.parse_choice(dtype)
     if modules.is_module(weights) and not isinstance(weights, Mapping):
         weights = _as_in_a_checkpoint(weights)
     with xipc.open(_device_of(weights)) as dev, xipc.open("host") as host, ExitStack() as stack:
         end: xipc.Sender | xipc.Publisher
-        end = dev.sender(name, SLOT_BYTES, SLOTS) if lock_step else dev.publisher(name, 1, dtype)
+        if lock_step:
+            tensors = weights.values() if isinstance(weights, Mapping) else tensors
+            end = dev.sender(name, _slot_for([_sent_bytes(each, cast) for each in tensors]), 1)
+        else:
+            end = dev.publisher(name, 1, dtype)
         source = Source(name, dev.backend, dev.uuid)
         team = stack.enter_context(Team(engine.key if engine else None, source, timeout))
         only_gather = partial(dev.publisher(None).publish, weights)
         report = host.alloc(MOST_WORKERS * REPORT_BYTES)
         stack.callback(host.revoke, host.export(report, report_name := f"{name}/report"))
         host.export(host.signal(), f"{report_name}/{UNDER_WAY}", readonly=True)
-        order = Order(team.sources, lock_step, timeout, report_name)
+        order = Order(team.sources, lock_step, timeout, report_name, strict)
         try:
             team.lead(lambda: engine and engine.join(order, report))
         except Exception:
@@ -88,6 +124,24 @@ def push(
             raise
         load()
         end.release(timeout)
+
+
+def _sent_bytes(tensor: Foreign, cast: casts.Choice) -> int:
+    if not hasattr(getattr(tensor, "dtype", None), "is_floating_point"):
+        return 0
+    if isinstance(cast, tuple) and tensor.dtype.is_floating_point:
+        return int(math.prod(tensor.shape) * cast[1] // 8)
+    return int(math.prod(tensor.shape) * tensor.dtype.itemsize)
+
+
+def _slot_for(sizes: list[int]) -> int:
+    """Room for the largest tensor, unless it takes less to have workers piece those together.
+
+    A loader needs whole tensors, and refers to one until it has the next.
+    """
+    large = [0, *(size if size > SLOT_BYTES else 0 for size in sizes), 0]
+    in_pieces = 2 * SLOT_BYTES + max(map(sum, pairwise(large)))
+    return max(SLOT_BYTES, *large) if 2 * max(large) <= in_pieces else SLOT_BYTES
 
 
 def _in_lock_step(sender: xipc.Sender, send: Foreign, load: Foreign) -> None:

@@ -10,6 +10,7 @@ import xipc
 from xipc.backend.errors import EndOfStreamError, InvalidHandleError, PeerLostError, XipcError
 from xipc.device import folder_of
 from xipc.integrations.pushing.order import REPORT_BYTES, UNDER_WAY, Order, Source
+from xipc.memory import copy_on_write
 from xipc.runtime.daemons import start_daemon
 from xipc.runtime.hints import AnyArray, Foreign
 from xipc.sharing.protocol import names
@@ -35,6 +36,14 @@ def choose(sources: list[Source], dev: xipc.Device, rank: int) -> Source:
     return beside[rank % len(beside)] if beside else here[0]
 
 
+def _guarded(pair: tuple[str, AnyArray]) -> tuple[str, AnyArray]:
+    """Workers read one slot, so a loader that writes to what it is given gets a copy then."""
+    if sys.modules["torch"].is_tensor(pair[1]):
+        copy_on_write.watch(pair[1])
+        copy_on_write.spare_the_exporter(pair[1:])
+    return pair
+
+
 class Report:
     """This worker's part of the trainer's report."""
 
@@ -57,7 +66,7 @@ class Inlet:
             if source.backend not in (None, dev.backend):
                 dev.close()
                 self._dev = dev = xipc.open(source.backend)
-            join = dev.receiver if order.lock_step else dev.subscriber
+            join = partial(dev.receiver, copy=False) if order.lock_step else dev.subscriber
             self._end = join(source.name, _PATIENCE)
             if order.report is not None:
                 under_way = dev.import_(f"{order.report}/{UNDER_WAY}", timeout=_PATIENCE)
@@ -76,7 +85,7 @@ class Inlet:
                 with ExitStack() as stack:
                     yield self._take(self._end, version, stack).weights.items()
             else:
-                yield (pairs := iter(self._end.recv_all("torch", self.order.timeout)))
+                yield (pairs := map(_guarded, self._end.recv_all("torch", self.order.timeout)))
                 for _ in pairs:  # a loader may stop early, and must not miss the trainer's death
                     pass
 

@@ -20,6 +20,7 @@ def push(
     version: int | None = None,
     *,
     lock_step: bool = False,
+    strict: bool = True,
     dtype: Any = None,
     timeout: float = 300.0,
     api_key: str | None = None,
@@ -27,14 +28,16 @@ def push(
     """Give a vLLM engine new weights, and return when it is generating with them.
 
     The engine is paused meanwhile, and its caches are cleared. If it fails or the trainer dies
-    while it loads, it stays paused until the next push. Call this on every rank of a sharded model.
+    while it loads, it generates nothing until the next push. Call this on every rank of a sharded
+    model.
 
     Args:
         weights: A PyTorch module, a mapping, or `(name, tensor)` pairs, named as in a checkpoint.
         engine: The address of `vllm serve`, or a `vllm.LLM`. `None` on a rank that has no engine on
             its machine, and only takes part in gathers.
         version: What the engine is to report as its weight version.
-        lock_step: Send through a ring of 192 MiB, and not through a snapshot of all the weights.
+        lock_step: Send through a ring, and not through a snapshot of all the weights.
+        strict: If false, what is left out keeps its old values, where the engine allows that.
         dtype: As for `Device.publisher`. The engine casts to its own dtype in any case.
         timeout: Seconds for each step.
         api_key: The server's, if it wants one.
@@ -46,7 +49,8 @@ def push(
     Examples:
         >>> xipc.integrations.vllm.push(model, "http://127.0.0.1:8000", step)  # doctest: +SKIP
     """
-    trainer.push(weights, control_of(engine, timeout, api_key), lock_step, version, dtype, timeout)
+    control = control_of(engine, timeout, api_key)
+    trainer.push(weights, control, version, lock_step, strict, dtype, timeout)
 
 
 if not TYPE_CHECKING:

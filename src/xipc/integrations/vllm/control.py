@@ -11,7 +11,7 @@ import xipc
 from xipc.backend.errors import RequestFailedError
 from xipc.integrations.pushing.http import Server
 from xipc.integrations.pushing.order import Order
-from xipc.integrations.pushing.trainer import UNFINISHED, Engine
+from xipc.integrations.pushing.trainer import UNFINISHED, Engine, barred_on_failure
 from xipc.runtime.hints import Foreign
 
 TESTED = "0.36.0"
@@ -27,8 +27,8 @@ def control_of(engine: Any, timeout: float, api_key: str | None = None) -> Engin
         return None
     if isinstance(url := getattr(engine, "base_url", engine), str):
         return _Served(Server(url, timeout, api_key, _MISSING))
-    if hasattr(engine, "reset_prefix_cache"):
-        return _InProcess(engine)
+    if hasattr(llm := getattr(engine, "llm", engine), "llm_engine"):
+        return _InProcess(llm)
     if hasattr(engine, "init_weight_transfer_engine"):
         return _Client(engine)
     raise TypeError(f"expected a server's address or a vllm.LLM, not {type(engine).__name__}")
@@ -63,10 +63,13 @@ class _InProcess(_Client):
         self._llm = llm
 
     def load(self, version: int | None) -> None:
-        try:
-            super().load(version)
-        finally:
-            self._llm.reset_prefix_cache()
+        with barred_on_failure(self._llm.llm_engine, "add_request", "step"):
+            try:
+                super().load(version)
+            except Exception as error:
+                raise RequestFailedError(f"vLLM refused the push: {error}") from error
+            self._llm.reset_prefix_cache(reset_running_requests=True)
+            self._llm.reset_encoder_cache()
 
 
 class _Routes:

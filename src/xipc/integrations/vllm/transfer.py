@@ -1,11 +1,9 @@
 """The weight-transfer backend `xipc`, for vLLM's workers and for its trainer's interface."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import msgspec
-import torch
 
 import vllm_xipc
 from xipc.backend.errors import ClosedError
@@ -15,7 +13,8 @@ from xipc.integrations.pushing.worker import Inlet
 from xipc.integrations.torch import residence
 from xipc.integrations.vllm import interface
 from xipc.integrations.vllm.control import control_of
-from xipc.runtime.hints import AnyArray, Foreign
+from xipc.integrations.vllm.reloading import reload
+from xipc.runtime.hints import Foreign
 
 vllm_xipc.register()  # vLLM loads no plug-ins in a trainer
 
@@ -60,7 +59,7 @@ class WorkerEngine(interface.WeightTransferEngine):  # type: ignore[misc]
             raise ClosedError("xipc: call init_weight_transfer_engine before each push")
         try:
             with inlet.weights(update_info.version) as weights:
-                self._reload(weights)
+                reload(self.model, weights, inlet.order.strict, self.model_config, self.device)
         finally:
             if inlet.order.report is not None:
                 self.shutdown()
@@ -70,38 +69,6 @@ class WorkerEngine(interface.WeightTransferEngine):  # type: ignore[misc]
         if inlet is not None:
             inlet.close()
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
-    def _reload(self, weights: Iterable[tuple[str, AnyArray]]) -> None:
-        model = self.model
-        interface.start_reload(model)
-        try:
-            if model.load_weights(weights) == set():
-                raise ValueError("xipc: the model knows none of the names; use a checkpoint's")
-            self._check_fused_layers()
-        except BaseException:
-            if not interface.reloads_directly(model):
-                self._drop_unfinished_layers()
-            raise
-        interface.finish_reload(model, self.model_config, self.device)
-
-    def _check_fused_layers(self) -> None:
-        """A layerwise reload would fill a missing part of one, such as `k_proj`, with zeros."""
-        for name, layer in self.model.named_modules():
-            info = interface.get_layerwise_info(layer)
-            parts = getattr(layer, "output_partition_sizes", ())
-            if info.load_numel and len(parts) > 1:
-                missing = 1 - info.load_numel / info.load_numel_total
-                if missing > 0.9 * min(parts) / sum(parts):  # less than that is padding
-                    raise ValueError(f"xipc: the push has only some of the parts of {name!r}")
-
-    def _drop_unfinished_layers(self) -> None:
-        """The next reload would count their parts twice, and take a layer for whole too soon."""
-        for layer in self.model.modules():
-            info = interface.get_layerwise_info(layer)
-            info.loaded_weights.clear()
-            info.load_numel = 0
-        interface.finish_reload(self.model, self.model_config, self.device)
-
 
 @dataclass
 class TrainerInitInfo(interface.TrainerInitInfo):  # type: ignore[misc]
@@ -109,6 +76,7 @@ class TrainerInitInfo(interface.TrainerInitInfo):  # type: ignore[misc]
 
     backend: ClassVar[str] = "xipc"
     lock_step: bool = False
+    strict: bool = True
     dtype: Any = None
     timeout: float = 300.0
 
@@ -131,4 +99,5 @@ class TrainerEngine(interface.TrainerWeightTransferEngine):  # type: ignore[misc
         info = self._info
         engine = control_of(self.client if self.is_sender else None, info.timeout)
         weights = ((name, tensor.detach()) for name, tensor in self.source.iter_full())
-        trainer.push(weights, engine, info.lock_step, None, info.dtype, info.timeout)
+        options = info.lock_step, info.strict, info.dtype, info.timeout
+        trainer.push(weights, engine, None, *options, self.source.metadata)

@@ -67,7 +67,7 @@ if __name__ == "__main__":
     push = getattr(xipc.integrations, name).push
     for seed, lock_step in [(1, False), (2, True)]:
         model = tiny_model(seed)
-        with pytest.raises(xipc.RequestFailedError, match="leaves out"):
+        with pytest.raises(xipc.RequestFailedError, match="not loaded all"):
             push(dict(list(model.state_dict().items())[:12]), ours.engine, lock_step=lock_step)
         with pytest.raises(xipc.RequestFailedError, match="push again"):
             ours.next_token()

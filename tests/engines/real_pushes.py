@@ -79,11 +79,13 @@ def check_failures_are_repaired(name, engine):
     for lock_step in (False, True):
         with pytest.raises(xipc.RequestFailedError, match="stays paused"):
             push(wrong, engine.url, lock_step=lock_step)
-    with pytest.raises(xipc.RequestFailedError, match=r"base_model|none of the names|leaves out"):
+    with pytest.raises(
+        xipc.RequestFailedError, match=r"base_model|none of the names|not loaded all"
+    ):
         push({"base_model.norm.weight": torch.ones(256)}, engine.url)
     for left_out in ("1.mlp.", "1.self_attn.k_proj", "model.norm", "lm_head"):
         some = {key: each for key, each in model.state_dict().items() if left_out not in key}
-        with pytest.raises(xipc.RequestFailedError, match=r"leaves out|some of the parts"):
+        with pytest.raises(xipc.RequestFailedError, match=r"not loaded all|some of the parts"):
             push(some, engine.url)
     push(model, engine.url)
     check_runs(engine, model)
@@ -206,3 +208,9 @@ def test_the_grpo_example_matches_its_server_across_a_kill(start, tmp_path, name
     found = [re.fullmatch(r"step (\d): .* (\S+), .* (\S+)\n", each).groups() for each in steps]
     assert [step for step, _, _ in found] == ["0", "1", "2", "3"]
     assert all(float(gap) < 1e-3 and float(moved) > 2e-2 for _, gap, moved in found)
+
+
+def test_whole_pushes_of_other_families_load_and_partial_ones_are_refused(tmp_path):
+    command = under("vllm.env", HERE / "families.py", tmp_path)
+    done = subprocess.run(command, timeout=START, stdout=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stdout.count("passed:")) == (0, 8)

@@ -120,6 +120,7 @@ class Meddling(Receiving):
 
 def push_to_meddlers(device, sizes):
     trainer.SLOT_BYTES, engine = 1 << 12, Meddling(torch.device(device), False)
+    worker._SMALL = 64
     weights = {str(n): torch.ones(size, device=device) for n, size in enumerate(sizes)}
     trainer.push(weights, engine, 0, True, True, "bfloat16", WAIT)
     return engine.got, engine.most
@@ -129,7 +130,7 @@ def push_to_meddlers(device, sizes):
 def test_lock_step_takes_a_ring_of_two_slots_and_no_copy_outside_it(spawn, device):
     peer, sizes = spawn("host" if device == "cpu" else "cuda"), [4096, 16, 4096, 1024, 4096] * 8
     got, most = peer.run(push_to_meddlers, device, sizes)
-    assert got == [[(size * (1 + (n == 3)), True) for n, size in enumerate(sizes)]] * 2
+    assert got == [[(size * (1 + (n == 3)), size > 16) for n, size in enumerate(sizes)]] * 2
     assert most <= 2 * 2 * max(sizes)
 
 
@@ -147,34 +148,67 @@ def load_some(device, left_out):
         "fused": torch.rand(96, 1024) + 1,
         "turned": (torch.rand(64, 32) + 1).bfloat16().t(),
         "padded": torch.cat([torch.ones(8, 8), torch.zeros(8, 8)]),
-        "discarded": torch.zeros(8, 8),
-        "qweight": torch.randint(-128, 128, (4096,), dtype=torch.int8),
-        "weight_scale": torch.ones(8),
+        "discarded": torch.zeros(96, 8),
+        "qweight": torch.randint(-2, 2, (96, 64), dtype=torch.int8),
+        "fp8": torch.ones(96, 64).to(torch.float8_e4m3fn),
+        "w13_weight": torch.zeros(96, 4, 8),
+        "input_scale": torch.ones(8),
         "g_idx": torch.arange(8),
     }
     model = torch.nn.Module()
     for name, value in values.items():
         model.register_parameter(name, torch.nn.Parameter(value.to(device, copy=True), False))
     values["fused"][:95] += 1
-    rows = {"padded": 8, "weight_scale": 0, "g_idx": 0, left_out: 95 if left_out == "fused" else 0}
+    rows = {"padded": 8, "input_scale": 0, "g_idx": 0}
+    rows[left_out] = 95 if len(values.get(left_out, ())) == 96 else 0
 
     def write(name):
         model.get_parameter(name).data[: rows.get(name)].copy_(values[name][: rows.get(name)])
 
     try:
-        with completeness.all_written(model), ThreadPoolExecutor(2) as threads:
+        with completeness.all_written(model, lambda *_: True), ThreadPoolExecutor(2) as threads:
             list(threads.map(write, values))
     finally:
-        assert all(each.cpu().equal(values[name]) for name, each in model.named_parameters())
+        assert all(
+            each.cpu().float().equal(values[name].float())
+            for name, each in model.named_parameters()
+        )
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_what_a_loader_leaves_out_is_named_and_keeps_its_values(spawn, device):
     peer = spawn("host" if device == "cpu" else "cuda")
     peer.run(load_some, device, None)
-    for name in ("fused", "turned", "padded", "discarded", "qweight"):
-        with pytest.raises(ValueError, match=f"leaves out all or part of '{name}'\\."):
+    for name in ("fused", "turned", "padded", "discarded", "qweight", "fp8", "w13_weight"):
+        with pytest.raises(ValueError, match=f"not loaded all of '{name}'\\."):
             peer.run(load_some, device, name)
+
+
+def push_experts(folder, lock_step, sharded):
+    import safetensors.torch
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 32, "hidden_size": 32, "moe_intermediate_size": 8, "num_experts": 8}
+    model = Qwen3MoeForCausalLM(Qwen3MoeConfig(num_hidden_layers=2, **sizes))
+    model.should_save_on_this_rank = lambda *_: True
+    model.save_pretrained(folder)
+    saved = safetensors.torch.load_file(f"{folder}/model.safetensors")
+    assert saved.keys() != model.state_dict().keys()
+    if sharded:
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    engine = Receiving(torch.device("cpu"), False)
+    trainer.push(model if sharded else torch.compile(model), engine, 0, lock_step, True, None, WAIT)
+    return engine.got == {name: each.sum().item() for name, each in saved.items()}
+
+
+def test_a_transformers_model_goes_as_in_its_checkpoint(job, peer, tmp_path):
+    assert peer.run(push_experts, str(tmp_path / "plain"), False, False)
+    for rank, each in enumerate(job):
+        each.begin(push_experts, str(tmp_path / str(rank)), True, True)
+    assert True in [each.result() for each in job]
 
 
 def join_the_job(rank, file):

@@ -9,6 +9,7 @@ import logging
 import os
 from abc import abstractmethod
 from contextlib import nullcontext, suppress
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -110,12 +111,21 @@ def _serve(model: Any, request: _Request) -> None:
         elif inlet is None or inlet.order != request.order:
             raise RequestFailedError("another trainer has begun a push meanwhile")
         else:
-            checked = completeness.all_written(model) if request.order.strict else nullcontext()
-            with inlet.weights(request.version) as weights, checked:
+            checked = completeness.all_written(model, partial(_is_loaded, model))
+            with (
+                inlet.weights(request.version) as weights,
+                checked if request.order.strict else nullcontext(),
+            ):
                 model.load_weights(weights)
     finally:
         if inlet is not None:
             inlet.close()
+
+
+def _is_loaded(model: Any, path: str, parameter: AnyArray) -> bool:
+    """A quantisation gives a loader to what comes from a checkpoint, and computes the rest."""
+    layer = model.get_submodule(path.rpartition(".")[0])
+    return hasattr(parameter, "weight_loader") or not hasattr(layer, "quant_method")
 
 
 class _Control(trainer.Engine):

@@ -4,8 +4,9 @@ Loaders skip names that they do not know, say little of what they have written, 
 other threads. So some elements of each parameter are marked first, and must be gone afterwards.
 """
 
+import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from xipc.runtime.hints import AnyArray, Foreign
@@ -16,58 +17,78 @@ _MARK = -1  # all bits set, which is a NaN that no arithmetic makes
 
 
 def is_required(name: str, parameter: AnyArray) -> bool:
-    """A checkpoint may lack a quantisation's scales and indexes, which the engine computes."""
-    own_name = name.rpartition(".")[2]
-    is_weight = parameter.is_floating_point() or own_name.endswith(("weight", "weight_packed"))
-    return bool(is_weight and parameter.numel() > 1 and "scale" not in own_name)
+    """A checkpoint may lack a quantisation's indexes, and the scales of inputs and caches."""
+    is_weight = parameter.is_floating_point() or name.endswith(("weight", "weight_packed"))
+    return bool(is_weight and parameter.numel() > 1 and "input_scale" not in name)
 
 
 def incomplete(names: Sequence[str]) -> ValueError:
     return ValueError(
-        f"xipc: the push leaves out all or part of {some_of(names)}. Name the tensors as in the "
-        "checkpoint, and push every one; or pass strict=False to keep the old values"
+        f"xipc: the engine has not loaded all of {some_of(names)}. Push every tensor, named as in "
+        "the checkpoint. If you left those out, and they are to stay as they are, pass strict=False"
     )
 
 
 @contextmanager
-def all_written(model: Foreign) -> Iterator[None]:
-    """Raise unless the block writes every parameter in place. No mark is left in any case."""
+def all_written(model: Foreign, is_loaded: Callable[[str, AnyArray], bool]) -> Iterator[None]:
+    """Raise unless the block writes the parameters in place. No mark is left in any case.
+
+    `is_loaded` gets a parameter with its path, and is false for one that the engine derives.
+    """
     marks: dict[str, _Marks] = {}
     try:
-        for name, parameter in model.named_parameters():
-            if is_required(name, parameter) and (flat := _flat(parameter.data)) is not None:
-                marks[name] = _Marks(flat)
+        for path, parameter in model.named_parameters():
+            name = path.rpartition(".")[2]
+            wanted = is_required(name, parameter) and is_loaded(path, parameter)
+            if wanted and (words := _as_words(parameter.data)) is not None:
+                marks[path] = _Marks(words, name)
         yield
     finally:
-        left = {name: each.take_back() for name, each in marks.items()}
-    if names := [name for name, some in left.items() if some]:
-        raise incomplete(names)
+        left = [path for path, each in marks.items() if each.take_back()]
+    if left:
+        raise incomplete(left)
 
 
 class _Marks:
-    """On evenly spaced elements. Zeros after the first may be padding, which no loader writes."""
+    def __init__(self, words: AnyArray, name: str) -> None:
+        self._flat = flat = words.view(-1)
+        evenly = sys.modules["torch"].arange(
+            0, len(flat), len(flat) // _MARKS | 1, device=flat.device
+        )
+        self._places = evenly[flat[evenly] != 0]  # zeros may be padding, which no loader writes
+        if not len(self._places):  # as after the engine has slept
+            self._places = (
+                _starts_of_experts(words, name) if name.startswith(("w13_", "w2_")) else evenly
+            )
+        self._before = flat[self._places]
+        flat[self._places] = _MARK
 
-    def __init__(self, flat: AnyArray) -> None:
-        torch = sys.modules["torch"]
-        self._sample = flat.view(getattr(torch, f"int{8 * flat.itemsize}"))[
-            :: len(flat) // _MARKS | 1
-        ]
-        self._is_nan = flat.dtype.is_floating_point and flat.itemsize > 1
-        self._before, self._marked = self._sample.clone(), self._sample != 0
-        self._marked[0] = True
-        self._sample.masked_fill_(self._marked, _MARK)
-
-    def take_back(self) -> AnyArray:
-        """Whether any were left. Where a mark could be a weight, that takes all of them."""
-        left = (self._sample == _MARK) & self._marked
-        if not self._is_nan:
-            left &= (left == self._marked).all()
-        self._sample.copy_(self._before.where(left, self._sample))
-        return left.any()
+    def take_back(self) -> bool:
+        """Whether any were left."""
+        left = self._flat[self._places] == _MARK
+        self._flat[self._places[left]] = self._before[left]
+        return bool(left.any())
 
 
-def _flat(data: AnyArray) -> AnyArray | None:
-    if type(data) is not sys.modules["torch"].Tensor or data.is_meta:
+def _starts_of_experts(words: AnyArray, name: str) -> AnyArray:
+    """Those are never padding. An expert's `w13` has two halves."""
+    parts = len(words) * (2 if name.startswith("w13_") and words.ndim > 2 else 1)
+    return sys.modules["torch"].arange(parts, device=words.device) * (words.numel() // parts)
+
+
+def _as_words(data: AnyArray) -> AnyArray | None:
+    """Its memory, as integers so wide that no weights look like a mark."""
+    torch = sys.modules["torch"]
+    if type(data) is not torch.Tensor or data.is_meta:
         return None
     data = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True))
-    return data.view(-1) if data.is_contiguous() else None
+    if not data.is_contiguous():
+        return None
+    if data.is_floating_point() and data.itemsize > 1:
+        return data.view(getattr(torch, f"int{8 * data.itemsize}"))
+    width = math.gcd(8, data.shape[-1] * data.itemsize, data.storage_offset() * data.itemsize)
+    return (
+        data.view(getattr(torch, f"int{8 * width}"))
+        if width >= 4 and data.stride(-1) == 1
+        else None
+    )

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import xipc
 from xipc.backend.errors import ClosedError, PeerLostError, RequestFailedError, XipcError
+from xipc.integrations.pushing import checkpoints
 from xipc.integrations.pushing.order import MOST_WORKERS, REPORT_BYTES, UNDER_WAY, Order, Source
 from xipc.integrations.pushing.ranks import Team
 from xipc.memory import casts, modules
 from xipc.runtime.arguments import integer, seconds
-from xipc.runtime.hints import AnyArray, Foreign
+from xipc.runtime.hints import Foreign
 from xipc.weights.pages import NUMBER_LIMIT
 
 SLOT_BYTES = 64 << 20
@@ -90,8 +91,11 @@ def push(
     timeout, name = seconds("timeout", timeout), f"push/{os.urandom(8).hex()}"
     cast = casts.parse_choice(dtype)
     if modules.is_module(weights) and not isinstance(weights, Mapping):
-        weights = _as_in_a_checkpoint(weights)
-    with xipc.open(_device_of(weights)) as dev, xipc.open("host") as host, ExitStack() as stack:
+        device = _device_of(state := checkpoints.state_of(weights))
+        weights, tensors = checkpoints.as_saved(weights, state)
+    else:
+        device = _device_of(weights)
+    with xipc.open(device) as dev, xipc.open("host") as host, ExitStack() as stack:
         end: xipc.Sender | xipc.Publisher
         if lock_step:
             tensors = weights.values() if isinstance(weights, Mapping) else tensors
@@ -161,15 +165,6 @@ def _in_lock_step(sender: xipc.Sender, send: Foreign, load: Foreign) -> None:
                 loading.result()  # the engine's error is the cause
             raise
         loading.result()
-
-
-def _as_in_a_checkpoint(module: Foreign) -> dict[str, AnyArray]:
-    """A tied tensor goes under its first name alone, so the engine need not hold it for another."""
-    first: dict[int, tuple[str, AnyArray]] = {}
-    for name, value in modules.state_dict(module, keep_vars=True).items():
-        if sys.modules["torch"].is_tensor(value):
-            first.setdefault(id(value), (name, value))
-    return {name: tensor.detach() for name, tensor in first.values()}
 
 
 def _device_of(weights: Any) -> Foreign:

@@ -16,6 +16,8 @@ from xipc.runtime.hints import AnyArray, Foreign
 from xipc.sharing.protocol import names
 
 _PATIENCE = 5.0
+_SMALL = 1 << 20
+"""Some loaders keep norms and biases until the end, and each would keep a whole slot."""
 
 
 def world_rank() -> int:
@@ -38,9 +40,12 @@ def choose(sources: list[Source], dev: xipc.Device, rank: int) -> Source:
 
 def _guarded(pair: tuple[str, AnyArray]) -> tuple[str, AnyArray]:
     """Workers read one slot, so a loader that writes to what it is given gets a copy then."""
-    if sys.modules["torch"].is_tensor(pair[1]):
-        copy_on_write.watch(pair[1])
-        copy_on_write.spare_the_exporter(pair[1:])
+    name, tensor = pair
+    if sys.modules["torch"].is_tensor(tensor):
+        if tensor.nbytes < _SMALL:
+            return name, tensor.clone()
+        copy_on_write.watch(tensor)
+        copy_on_write.spare_the_exporter([tensor])
     return pair
 
 

@@ -17,6 +17,7 @@ try:
     from vllm.model_executor.model_loader.reload import finish_reload, start_reload
     from vllm.model_executor.model_loader.reload.direct import reloads_directly
     from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+    from vllm.model_executor.model_loader.reload.meta import SKIP_LOAD_TENSORS
     from vllm.model_executor.model_loader.utils import build_model_from_processed_weights
     from vllm.preload.protocol import UnsupportedQuantForIPCError, check_ipc_quant_support
     from vllm.preload.utils import (

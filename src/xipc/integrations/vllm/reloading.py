@@ -1,5 +1,6 @@
 """One reload of a worker's model, direct or layerwise, that takes no part for the whole."""
 
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import nullcontext
 
@@ -21,7 +22,8 @@ def reload(
     layers = None if interface.reloads_directly(model) else _Layers(model)
     interface.start_reload(model)
     try:
-        with completeness.all_written(model) if strict and layers is None else nullcontext():
+        in_place = _is_from_a_checkpoint if layers is None else _bypasses_its_layer
+        with completeness.all_written(model, in_place) if strict else nullcontext():
             if model.load_weights(weights) == set():
                 raise ValueError("xipc: the model knows none of the names; use a checkpoint's")
         if layers is not None:
@@ -36,6 +38,36 @@ def reload(
     interface.finish_reload(model, model_config, device)
 
 
+def _is_from_a_checkpoint(path: str, parameter: AnyArray) -> bool:
+    return hasattr(parameter, "_ckpt")
+
+
+def _bypasses_its_layer(path: str, parameter: AnyArray) -> bool:
+    return path.rpartition(".")[2] in interface.SKIP_LOAD_TENSORS
+
+
+def _lacks_parts(layer: Foreign, info: Foreign) -> bool:
+    if len(parts := getattr(layer, "output_partition_sizes", ())) < 2:
+        return False
+    loads = Counter(name for name, _ in info.loaded_weights)
+    missing = 1 - info.load_numel / info.load_numel_total
+    more_than_padding = missing > 0.9 * min(parts) / sum(parts)
+    return more_than_padding or 0 < loads["bias"] < max(loads.values())
+
+
+def _lacks_experts(layer: Foreign, info: Foreign) -> bool:
+    """Every expert must have all of its matrices. Sizes do not tell, as experts are padded."""
+    parts: dict[int, set[tuple[str, str]]] = {}
+    for name, call in info.loaded_weights:
+        given = call.arguments
+        if name.endswith("weight") and "expert_id" in given and given["loaded_weight"].ndim < 3:
+            parts.setdefault(given["expert_id"], set()).add((name, given["shard_id"]))
+    if not parts or not (config := getattr(layer, "moe_config", None)):
+        return False
+    fewest = min(map(len, parts.values()))
+    return bool(len(parts) < config.num_local_experts or fewest < 2 + config.is_act_and_mul)
+
+
 class _Layers:
     """A layerwise reload gathers each layer's tensors, and writes it once it has them all."""
 
@@ -47,27 +79,27 @@ class _Layers:
         ]
 
     def check_fused(self) -> None:
-        """A missing part of such a layer, as `k_proj` is, would be filled with zeros."""
+        """A missing part, as `k_proj` or an expert is, would be filled with zeros."""
         for path, layer, _ in self._layers:
             info = interface.get_layerwise_info(layer)
-            parts = getattr(layer, "output_partition_sizes", ())
-            if info.load_numel and len(parts) > 1:
-                missing = 1 - info.load_numel / info.load_numel_total
-                if missing > 0.9 * min(parts) / sum(parts):  # less than that is padding
-                    raise ValueError(f"xipc: the push has only some of the parts of {path!r}")
+            if info.load_numel and (_lacks_parts(layer, info) or _lacks_experts(layer, info)):
+                raise ValueError(f"xipc: the push has only some of the parts of {path!r}")
 
     def left_out(self) -> list[str]:
         """Tied layers share a parameter, which comes only once."""
         required, loaded = dict[int, str](), set[int]()
         for path, layer, parameters in self._layers:
             info = interface.get_layerwise_info(layer)
-            came = {name for name, _ in info.loaded_weights} if info.can_load() else parameters
-            for name, each in parameters.items():
-                is_derived = came and name not in info.restore_metadata[0]  # as a repacked weight
-                if name in came or is_derived:
-                    loaded.add(id(each))
+            came = {name for name, _ in info.loaded_weights}
+            as_loaded = info.restore_metadata[0] | {
+                n: p for n, p in parameters.items() if n == "bias"
+            }
+            for name, each in as_loaded.items():
+                key = id(parameters.get(name, each))
+                if name in came or not info.can_load():
+                    loaded.add(key)
                 elif completeness.is_required(name, each):
-                    required[id(each)] = f"{path}.{name}"
+                    required[key] = f"{path}.{name}"
         return [name for key, name in required.items() if key not in loaded]
 
     def drop_unfinished(self) -> None:

@@ -66,6 +66,8 @@ def check_both_ways(engine):
 
 
 def check_a_part_may_be_pushed(engine):
+    with pytest.raises(xipc.RequestFailedError, match=r"base_model|none of the names"):
+        engine.push({"base_model.norm.weight": torch.ones(256)}, engine.url, strict=False)
     engine.push(model := tiny_model(2), engine.url)
     engine.push(
         {"model.norm.weight": model.model.norm.weight.data.mul_(0.5)}, engine.url, strict=False

@@ -8,7 +8,8 @@ import importlib
 import logging
 import os
 from abc import abstractmethod
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -23,6 +24,7 @@ from xipc.integrations.pushing.order import DONE, REPORT_BYTES, Order
 from xipc.integrations.pushing.trainer import UNFINISHED
 from xipc.integrations.pushing.worker import Inlet, Report
 from xipc.runtime.hints import AnyArray, Foreign
+from xipc.runtime.wording import some_of
 from xipc.sharing.protocol.messages import printable
 
 __all__ = ["load", "push"]
@@ -111,15 +113,39 @@ def _serve(model: Any, request: _Request) -> None:
         elif inlet is None or inlet.order != request.order:
             raise RequestFailedError("another trainer has begun a push meanwhile")
         else:
-            checked = completeness.all_written(model, partial(_is_loaded, model))
-            with (
-                inlet.weights(request.version) as weights,
-                checked if request.order.strict else nullcontext(),
-            ):
-                model.load_weights(weights)
+            with inlet.weights(request.version) as weights:
+                (_load_all if request.order.strict else _load_some)(model, weights)
     finally:
         if inlet is not None:
             inlet.close()
+
+
+def _load_all(model: Any, weights: Iterable[tuple[str, AnyArray]]) -> None:
+    with completeness.all_written(model, partial(_is_loaded, model)):
+        model.load_weights(weights)
+
+
+def _load_some(model: Any, weights: Iterable[tuple[str, AnyArray]]) -> None:
+    """SGLang's models skip the names that they do not know, even if that is all of them."""
+    import torch
+
+    known, names, copies = dict(model.named_parameters()), list[str](), list[object]()
+
+    class NotingCopies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if call is torch.Tensor.copy_:
+                copies.append(call)
+            return call(*args, **kwargs or {})
+
+    def noting_names() -> Iterator[tuple[str, AnyArray]]:
+        for pair in weights:
+            names.append(pair[0])
+            yield pair
+
+    with NotingCopies():  # it misses the copies that some models make on other threads
+        model.load_weights(noting_names())
+    if not copies and known.keys().isdisjoint(names):
+        raise ValueError(f"the model knows none of the names {some_of(names)}; use a checkpoint's")
 
 
 def _is_loaded(model: Any, path: str, parameter: AnyArray) -> bool:

@@ -155,6 +155,7 @@ def load_some(device, left_out):
         "input_scale": torch.ones(8),
         "g_idx": torch.arange(8),
     }
+    values["qweight"][7] = -1
     model = torch.nn.Module()
     for name, value in values.items():
         model.register_parameter(name, torch.nn.Parameter(value.to(device, copy=True), False))

@@ -13,7 +13,8 @@ from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.wording import some_of
 
 _MARKS = 2048  # in each parameter: enough to fall in every expert of a fused one
-_MARK = -1  # all bits set, which is a NaN that no arithmetic makes
+_MARK = 0x7FF5_A3C9_6E1B_D742
+"""Its top 16, 32 or 64 bits are a NaN that no arithmetic makes, and no run of equal integers."""
 
 
 def is_required(name: str, parameter: AnyArray) -> bool:
@@ -61,11 +62,11 @@ class _Marks:
                 _starts_of_experts(words, name) if name.startswith(("w13_", "w2_")) else evenly
             )
         self._before = flat[self._places]
-        flat[self._places] = _MARK
+        flat[self._places] = self._mark = _MARK >> (64 - 8 * flat.itemsize)
 
     def take_back(self) -> bool:
         """Whether any were left."""
-        left = self._flat[self._places] == _MARK
+        left = self._flat[self._places] == self._mark
         self._flat[self._places[left]] = self._before[left]
         return bool(left.any())
 

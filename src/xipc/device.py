@@ -637,7 +637,13 @@ class Device:
         names.check_name(name)
         deadline, only_to_read = Deadline(timeout), choice("copy", copy) is False
         joined = join(
-            ChannelWelcome, context, self._folder, name, deadline, self._checked, only_to_read
+            ChannelWelcome,
+            context,
+            self._folder,
+            name,
+            deadline,
+            self._checked,
+            only_to_read=only_to_read,
         )
         return self._own(Receiver(ReceiverRing(joined, copy, deadline)))
 

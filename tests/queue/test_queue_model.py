@@ -75,7 +75,7 @@ class Arena(RuleBasedStateMachine):
 
     def join(self, number):
         board = Board(replace(self.owner.welcome, number=number, id=number), None)
-        board.control.enter(number, number, Hello(number, ""))
+        board.control.enter(number, number, Hello(number, "", ""))
         board.overflows = 0b11 * (number != MEMBERS[0])
         return board
 

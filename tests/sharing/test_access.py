@@ -85,7 +85,7 @@ def test_the_secret_is_in_no_repr_log_or_error(dev, peer, caplog):
     own = dev.export(1)
     address, secret = open_handle(handle)
     shown = [repr(dev.import_(handle, on_lost=lambda error: 1 / 0)), repr([handle, own])]
-    shown.append(repr(messages.Import(bytes(16), secret, None, "export", 0)))
+    shown.append(repr(messages.Import(bytes(16), secret, None, "export", 0, messages.NO_TERMS)))
     shown.append(repr(local_servers()[open_handle(own)[0].socket].exports.named(None)))
     peer.dev.revoke(handle)
     text = str(handle)

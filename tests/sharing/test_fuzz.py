@@ -225,13 +225,13 @@ def test_an_exporter_survives_any_request(dev, subject):
     limit, other = subject.run(footprint), b"another lease id"
     requests = [
         importing(secret, table_id=0),
-        ["import", other, None, "frames", "channel", None],
+        ["import", other, None, "frames", "channel", None, [0, True, "latest", 2]],
         ["borrow", other, LEASE, [region[1] for region in regions], [[page, offset]]],
         ["commit", LEASE],
         ["release", LEASE],
         ["evict", 1, False],
         ["list"],
-        ["hello", 1, "program"],
+        ["hello", 1, "program", "container"],
     ]
     whole = st.sampled_from(requests).flatmap(lambda r: st.just(msgpack.encode(r)) | damaged(r))
     headers = st.just(HEADER) | st.integers(0, 4).map(header_with)

@@ -34,13 +34,13 @@ def visit(handle, pidfd=()):
     notices, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with new_socket() as sock, notices, theirs:
         sock.connect(path)
-        hello = HEADER + msgpack.encode(["hello", 0, ""])
+        hello = HEADER + msgpack.encode(["hello", 0, "", ""])
         socket.send_fds(sock, [hello], [theirs.fileno(), *pidfd])
         yield sock, secret
 
 
 def importing(secret, table_id=None):
-    return ["import", LEASE, secret, None, "export", table_id]
+    return ["import", LEASE, secret, None, "export", table_id, [0, False, None, 1]]
 
 
 def send(sock, message, fds=()):

@@ -93,6 +93,7 @@ TABLE_BYTES: int
 HEADER_BYTES: int
 HEADER_ROOM: int
 MAX_SLOTS: int
+MOST_BACKLOG: int
 HELD: int
 LEFT: int
 POOL_SLOTS: int

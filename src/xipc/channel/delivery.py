@@ -1,6 +1,5 @@
 """Before a sender goes: seeing that what it has sent will arrive, or saying that it is lost."""
 
-import os
 from contextlib import nullcontext, suppress
 
 from xipc._native import ext
@@ -25,7 +24,7 @@ def await_readers(ring: SenderRing) -> None:
 
     def readers() -> list[Recipient]:
         ring.survey()
-        return [m for m in ring.members if m.present and m.active and m.who.pid != os.getpid()]
+        return [m for m in ring.members if m.present and m.active and not m.is_this_process]
 
     try:
         await_progress(lambda: [member.active for member in readers()], GRACE, "")

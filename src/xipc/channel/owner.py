@@ -12,12 +12,13 @@ from xipc.channel import ring as r
 from xipc.channel.sender_ring import Recipient, SenderRing
 from xipc.memory.layout import aligned
 from xipc.runtime import exiting
+from xipc.runtime.reaper import IDLE
 from xipc.runtime.wording import some_of
 from xipc.service.joining import Welcome
 from xipc.service.members import lags
 from xipc.service.service import Service, Site
 from xipc.sharing.exporting.registry import Refused
-from xipc.sharing.protocol.messages import Hello
+from xipc.sharing.protocol.messages import Hello, Terms
 from xipc.sharing.protocol.stats import Stats
 from xipc.sync.signal import Signal
 
@@ -25,7 +26,7 @@ from xipc.sync.signal import Signal
 class Channel(Service[Recipient]):
     """It outlives a Sender that is dropped, for as long as it has receivers or owes a message."""
 
-    what = "channel"
+    what, patience_with_waiters = "channel", IDLE  # so that each gets the first message
     signal: Signal
 
     def __init__(self, ring: SenderRing, site: Site, max_receivers: int | None) -> None:
@@ -68,7 +69,7 @@ class Channel(Service[Recipient]):
     def _present(self) -> list[Recipient]:
         return [member for member in self.members if member.present]
 
-    def _new_member(self, id_: int, who: Hello) -> Recipient:
+    def _new_member(self, id_: int, who: Hello, terms: Terms) -> Recipient:
         if self.ring.transfer_from and self._present():
             raise self._between_transfers()
         counted = [member for member in self.members if not member.said_goodbye()]
@@ -83,6 +84,7 @@ class Channel(Service[Recipient]):
         ring = self.ring
         return r.ChannelWelcome(
             id=member.id,
+            epoch=self.epoch,
             control=ring.control_buffer,
             filled=self.signal,
             row=member.row_buffer,

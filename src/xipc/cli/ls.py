@@ -14,6 +14,7 @@ from xipc.backend.errors import StaleHandleError, WaitTimeoutError, XipcError
 from xipc.cli.terminal import plain, size
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.pages import PAGE_KINDS
+from xipc.sharing.exporting.listing import program_of
 from xipc.sharing.importing.client import connect
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import Address
@@ -54,7 +55,13 @@ def _ask(folder: str, socket: str) -> Process | None:
             connection.done(connection)
         close_all(fds)
         if isinstance(reply, messages.Listing):
-            return Process(**{**msgspec.structs.asdict(reply), "pid": pid or reply.pid})
+            return Process(
+                **{
+                    **msgspec.structs.asdict(reply),
+                    "pid": pid or reply.pid,
+                    "program": program_of(reply),
+                }
+            )
         problem = reply.message if isinstance(reply, messages.Refusal) else "it gave no listing"
     except StaleHandleError:
         return None
@@ -62,7 +69,7 @@ def _ask(folder: str, socket: str) -> Process | None:
         problem = "it does not answer: it is stopped, or holds its GIL"
     except XipcError as error:
         problem = str(error)
-    return Process(pid, "", [], [], [], problem)
+    return Process(pid, "", "", [], [], [], problem)
 
 
 def as_json(node: object) -> object:

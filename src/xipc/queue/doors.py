@@ -10,7 +10,7 @@ from xipc.runtime.deadline import Deadline
 from xipc.sharing.exporting.manifest import Offer
 from xipc.sharing.exporting.registry import Admission
 from xipc.sharing.importing.importer import import_tree
-from xipc.sharing.protocol.messages import Hello, What, malformed
+from xipc.sharing.protocol.messages import Hello, Terms, What, malformed
 
 
 class Door:
@@ -21,7 +21,7 @@ class Door:
     def __init__(self, offer: Offer) -> None:
         self._offer = offer
 
-    def admit(self, who: Hello) -> Admission:
+    def admit(self, who: Hello, terms: Terms) -> Admission:
         return Admission(self._offer, None, lambda: None)
 
     def note_replacement(self) -> None:

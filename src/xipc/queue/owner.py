@@ -32,7 +32,7 @@ from xipc.service.service import Service, Site
 from xipc.sharing.exporting import listing, server
 from xipc.sharing.exporting.manifest import Offer
 from xipc.sharing.exporting.registry import Admission, Refused
-from xipc.sharing.protocol.messages import Hello
+from xipc.sharing.protocol.messages import Hello, Terms
 from xipc.sharing.protocol.stats import Stats
 
 _INVITATION_TIME = 300.0
@@ -86,6 +86,7 @@ class Owner(Service[QueueMember]):
         lasts = kind.outlives_exporter and offer.fds  # a bare handle dies with its process
         self.welcome = own = QueueWelcome(
             id=1,
+            epoch=self.epoch,
             number=pages.OWNER,
             max_items=max_items,
             nbytes=nbytes,
@@ -121,8 +122,8 @@ class Owner(Service[QueueMember]):
         _owners().add(self)
         exiting.call_before_exit(self)
 
-    def admit(self, who: Hello) -> Admission:
-        return super().admit(who)._replace(fds=self._shelf.fds)
+    def admit(self, who: Hello, terms: Terms) -> Admission:
+        return super().admit(who, terms)._replace(fds=self._shelf.fds)
 
     def later_blocks(self) -> list[Block]:
         with suppress(XipcError):
@@ -280,7 +281,7 @@ class Owner(Service[QueueMember]):
             if (totals := self.board.counts()).phase and (left := totals.depth):
                 log.warning("queue %r has ended with %d item(s) not taken", self.name, left)
 
-    def _new_member(self, id_: int, who: Hello) -> QueueMember:
+    def _new_member(self, id_: int, who: Hello, terms: Terms) -> QueueMember:
         taken, control = {pages.OWNER, *(m.number for m in self.members)}, self.board.control
         for number in range(1, ext.MOST_MEMBERS + 1):
             if number not in taken:
@@ -297,7 +298,7 @@ class Owner(Service[QueueMember]):
         self.board.control.enter(member.number, member.id, member.who)
 
     def _remove(self, member: QueueMember) -> None:
-        self.board.control.enter(member.number, 0, Hello(0, ""))
+        self.board.control.enter(member.number, 0, Hello(0, "", ""))
         super()._remove(member)
 
     def _dismiss(self, member: QueueMember) -> None:

@@ -23,6 +23,7 @@ class Welcome(msgspec.Struct, forbid_unknown_fields=True):
 
     what: ClassVar[messages.What]
     id: Positive
+    epoch: Positive
     control: Buffer
     """The host memory that all members share."""
 
@@ -63,12 +64,12 @@ def join(
     target: str,
     deadline: Deadline,
     check_open: Callable[[], object],
+    terms: messages.Terms = messages.NO_TERMS,
     only_to_read: bool = False,
 ) -> Joined[_W]:
     """`target` is the service's name or handle. The member stays while it holds any memory."""
-    imported = import_tree(
-        context, folder, target, deadline, check_open, what=cls.what, only_to_read=only_to_read
-    )
+    place = context, folder, target, deadline, check_open
+    imported = import_tree(*place, what=cls.what, only_to_read=only_to_read, terms=terms)
     try:
         return Joined(msgspec.convert(imported.root, cls), imported)
     except msgspec.ValidationError as error:

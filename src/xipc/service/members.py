@@ -9,6 +9,7 @@ from xipc.memory.buffer import host_buffer, new_buffer
 from xipc.runtime.context import Context
 from xipc.runtime.waking import Bell
 from xipc.service.words import HostWords
+from xipc.sharing.exporting import listing
 from xipc.sharing.protocol.messages import Hello
 from xipc.sharing.protocol.stats import PeerStats
 from xipc.sync.counter import Counter
@@ -33,6 +34,11 @@ class Member:
     def title(self) -> str:
         """What logs and errors call it."""
         return f"{self.role} {self.id} ({self})"
+
+    @property
+    def is_this_process(self) -> bool:
+        ours = listing.introduce()
+        return (self.who.pid, self.who.container) == (ours.pid, ours.container)
 
     def has_joined(self) -> bool:
         """False until it has accepted its welcome, which it may refuse."""

@@ -1,6 +1,7 @@
 """The owner's side of a channel, a publisher or a queue: its name, its members and its end."""
 
 import logging
+import secrets
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -21,8 +22,8 @@ from xipc.service.members import Member
 from xipc.sharing.exporting import server
 from xipc.sharing.exporting.manifest import Offer, offer_of
 from xipc.sharing.exporting.registry import Admission, Refused
-from xipc.sharing.protocol import tree
-from xipc.sharing.protocol.messages import Hello, What
+from xipc.sharing.protocol import tree, waiters
+from xipc.sharing.protocol.messages import Hello, Terms, What
 from xipc.sharing.protocol.stats import Stats
 from xipc.sync.signal import Signal
 
@@ -57,9 +58,12 @@ class Service(ABC, Generic[_M]):
     what: ClassVar[What]
     death_level: ClassVar[int] = logging.INFO
     """How loudly a member's death is logged."""
+    patience_with_waiters: ClassVar[float] = 0
+    """For how long `open` lets those join who were waiting for its name."""
 
     def __init__(self, context: Context, site: Site, name: str, first_id: int = 1) -> None:
         self.context, self.site, self.name = context, site, name
+        self.epoch = 1 + secrets.randbits(52)  # which survives JSON
         self.members: tuple[_M, ...] = ()
         self.handle = ""
         self.ended = False
@@ -83,16 +87,19 @@ class Service(ABC, Generic[_M]):
         self.site.services.add(self)
         self.context.faults.tell_named(self)
         self.context.reaper.when_dropped(front, _end_once_unneeded(weakref.ref(self)))
+        waiters.call(self.site.folder, self.name, self.patience_with_waiters)
 
     def offer(self, root: object) -> Offer:
         return offer_of(self.context, tree.flatten(root), watched=self.signal, ordered=False)
 
-    def admit(self, who: Hello) -> Admission:
+    def admit(self, who: Hello, terms: Terms) -> Admission:
+        if terms.after == self.epoch:
+            raise Refused("stale", "this process is a member already")
         member = None
         try:
             self.context.driver.enter_background()
             with self._joining:
-                self._add(joiner := self._new_member(self._next_id, who))
+                self._add(joiner := self._new_member(self._next_id, who, terms))
                 member, self._next_id = joiner, self._next_id + 1
             offer = self.offer(self._tree_of(self._welcome(member)))
         except Refused as refusal:
@@ -141,7 +148,7 @@ class Service(ABC, Generic[_M]):
         """Whether members still use it, `waited` seconds after the user let go of it."""
 
     @abstractmethod
-    def _new_member(self, id_: int, who: Hello) -> _M:
+    def _new_member(self, id_: int, who: Hello, terms: Terms) -> _M:
         """Raises `Refused` if the process cannot join, or not yet."""
 
     @abstractmethod

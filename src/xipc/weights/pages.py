@@ -44,7 +44,6 @@ _NUMBERS_USED = 1 + MAX_SNAPSHOTS
 class PublisherWelcome(TicketWelcome):
     what = "publisher"
     backend: str
-    epoch: messages.Count
     snapshots: Annotated[int, msgspec.Meta(ge=1, le=MAX_SNAPSHOTS)]
 
 

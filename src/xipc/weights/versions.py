@@ -1,6 +1,5 @@
 """A publisher's side of the shared pages: its subscribers, and which snapshot it may overwrite."""
 
-import secrets
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +22,7 @@ from xipc.service.waiting import until
 from xipc.sharing.exporting.manifest import offer_of
 from xipc.sharing.exporting.registry import Refused
 from xipc.sharing.protocol import tree
-from xipc.sharing.protocol.messages import Hello
+from xipc.sharing.protocol.messages import Hello, Terms
 from xipc.sharing.protocol.stats import Stats
 from xipc.sync.counter import Counter
 from xipc.sync.signal import Signal
@@ -58,7 +57,7 @@ class Versions(Service[Subscription]):
         self._control = pages.Control(self._pages, snapshots)
         self._counter = Counter(Timeline.new(context))
         self.filled, self.signal = self._counter.timeline, Signal(self._counter)
-        self._nbytes, self.epoch = 0, secrets.randbits(53)  # which survives JSON
+        self._nbytes = 0
         self._histories = History(), History()
         """As of the last commit and of the one before, since the last may have been cut short."""
         self._only = 0
@@ -285,7 +284,7 @@ class Versions(Service[Subscription]):
             return "a free snapshot: this process's stream has yet to copy the earlier versions"
         return f"a free snapshot: {who} must finish reading"
 
-    def _new_member(self, id_: int, who: Hello) -> Subscription:
+    def _new_member(self, id_: int, who: Hello, terms: Terms) -> Subscription:
         if self.ended:
             raise Refused("stale", "the publisher is closing")
         return Subscription(id_, who, self.context, pages.row_bytes(len(self._control.snapshots)))

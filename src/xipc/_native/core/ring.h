@@ -26,6 +26,7 @@
 #define HEADER_ROOM (HEADER_BYTES - sizeof(Head))
 #define MAX_SLOTS 1024  /* in rotation */
 #define POOL_SLOTS 2048 /* with those that are kept */
+#define MOST_BACKLOG 256
 #define HANDLE_ROOM 512
 #define HELD POISON       /* a subscriber's ticket for a snapshot in use, which is never reached */
 #define LEFT (POISON - 1) /* what a receiver or a subscriber promises when it closes */

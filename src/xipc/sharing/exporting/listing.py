@@ -15,6 +15,7 @@ from xipc.sharing.protocol import messages
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
+_LONGEST_PROGRAM = 40  # so that a queue's row has room for the container's number
 
 
 @fork.per_process
@@ -26,9 +27,24 @@ def orphaned() -> weakref.WeakValueDictionary[int, weakref.WeakValueDictionary[H
 def introduce() -> messages.Hello:
     folder, script = os.path.split(sys.argv[0] if sys.argv else "")
     program = os.path.basename(folder) if script == "__main__.py" else script
-    return messages.Hello(
-        os.getpid(), messages.printable("python" if program in ("", "-c") else program)
-    )
+    program = messages.printable("python" if program in ("", "-c") else program)
+    return messages.Hello(os.getpid(), program, _container())
+
+
+def program_of(peer: messages.Hello | messages.Listing) -> str:
+    """Its name for people. In another container its pid says little, so that is named too."""
+    program, container = messages.printable(peer.program), messages.printable(peer.container)
+    if container.partition(" ")[0] in ("", _container().partition(" ")[0]):
+        return program
+    return f"{program[:_LONGEST_PROGRAM]} in container {container}"
+
+
+def _container() -> str:
+    """The number of this pid namespace, as `lsns` shows it, and the host name, which is a pod's."""
+    try:
+        return f"{os.stat('/proc/self/ns/pid').st_ino} on {os.uname().nodename}"
+    except OSError:
+        return ""
 
 
 def describe(exports: Registry) -> messages.Listing:
@@ -55,7 +71,7 @@ def describe(exports: Registry) -> messages.Listing:
     orphans = [block for mapped in _live(orphaned()) for block in _live(mapped)]
     me = introduce()
     memory = _holdings(everything) + unmapped
-    return messages.Listing(me.pid, me.program, rows, memory, _holdings(orphans))
+    return messages.Listing(me.pid, me.program, me.container, rows, memory, _holdings(orphans))
 
 
 def memory_of(offer: Offer) -> list[messages.Holding]:

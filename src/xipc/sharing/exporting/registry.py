@@ -24,8 +24,8 @@ from xipc.sharing.exporting.lineage import Lineage
 from xipc.sharing.exporting.manifest import Offer
 from xipc.sharing.exporting.past_names import PastNames
 from xipc.sharing.exporting.table import ExportTable
-from xipc.sharing.protocol import names
-from xipc.sharing.protocol.messages import Hello, What
+from xipc.sharing.protocol import names, waiters
+from xipc.sharing.protocol.messages import Hello, Terms, What
 from xipc.sharing.protocol.stats import Stats
 from xipc.sharing.protocol.table import NO_ENTRY
 
@@ -45,7 +45,7 @@ class Door(Protocol):
 
     what: ClassVar[What]
 
-    def admit(self, who: Hello) -> Admission: ...
+    def admit(self, who: Hello, terms: Terms) -> Admission: ...
     def note_replacement(self) -> None: ...
     def stats(self) -> Stats | None: ...
     def later_blocks(self) -> list[Block]:
@@ -152,6 +152,7 @@ class Registry:
                     claim.release()
                     raise
                 self._by_name[name] = export, claim
+        waiters.call(self._folder, name)
 
     def inherit(self, export: Export, name: str) -> bool:
         """Give a standby's export the name, if that is free and the export has not ended."""
@@ -168,7 +169,8 @@ class Registry:
                     claim.release()
                     return False
                 export.name, self._by_name[name] = name, (export, claim)
-                return True
+        waiters.call(self._folder, name)
+        return True
 
     def has_its_names(self) -> bool:
         return all(claim.intact for _, claim in list(self._by_name.values()))

@@ -40,7 +40,7 @@ class Session:
         self._transport = Transport(sock, MAX_REQUEST_BYTES)
         self._exports = exports
         self._notices: Transport | None = None
-        self._who = messages.Hello(0, "")
+        self._who = messages.Hello(0, "", "")
         self._pidfd: list[int] = []
         self._leases: dict[bytes, list[_Writer]] = {}
         self._admissions: dict[bytes, Admission] = {}
@@ -98,7 +98,7 @@ class Session:
             hello = messages.decode(messages.REQUEST, payload)
             if not isinstance(hello, messages.Hello) or not fds:
                 raise messages.malformed("a connection must start with hello")
-            self._who = messages.Hello(hello.pid, messages.printable(hello.program))
+            self._who = messages.Hello(hello.pid, listing.program_of(hello), hello.container)
             self._notices = Transport(fork.private(socket.socket(fileno=fds[0])))
             self._pidfd, fds = fds[1:], []
         finally:
@@ -142,7 +142,8 @@ class Session:
             )
             offer = self._start_lease(request.lease, export)
             if export.door is not None:
-                admitted = self._admissions[request.lease] = export.door.admit(self._who)
+                admitted = export.door.admit(self._who, request.terms)
+                self._admissions[request.lease] = admitted
                 offer, bell = admitted.offer, admitted.bell
                 extra_fds = [bell.fileno()] if bell else [*admitted.fds]
             elif (column := self._place_in_table(request)) and column.table.id != request.table_id:

@@ -1,7 +1,7 @@
 """The steps of one import, from a handle or a name to the exporter's object in this process."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from xipc._native import ext
@@ -53,6 +53,7 @@ def import_tree(
     stream: object = None,
     on_lost: OnLost | None = None,
     only_to_read: bool = False,
+    terms: messages.Terms = messages.NO_TERMS,
 ) -> Imported:
     """`target` is a handle or a name of a `what`. `check_open` raises to end a wait.
 
@@ -66,12 +67,13 @@ def import_tree(
     rebuilder = Rebuilder(mappings, maker, reader)
     try:
         if by_handle := meant_as_handle(target):
-            lease = _claim_or_take(mappings, what, *open_handle(target), None)
+            lease = _claim_or_take(mappings, what, terms, *open_handle(target), None)
         else:
-            for address in holders_of(folder, target, what, deadline, check_open):
-                with suppress(StaleHandleError):
-                    lease = _claim_or_take(mappings, what, address, None, target)
-                    break
+            with closing(holders_of(folder, target, what, deadline, check_open)) as holders:
+                for address in holders:
+                    with suppress(StaleHandleError):
+                        lease = _claim_or_take(mappings, what, terms, address, None, target)
+                        break
         if lease.claimed is None:
             uninterrupted(mappings.map_all, lease)
         if mappings.unfinished:
@@ -104,6 +106,7 @@ def import_tree(
 def _claim_or_take(
     mappings: Mappings,
     what: messages.What,
+    terms: messages.Terms,
     address: Address,
     secret: bytes | None,
     name: str | None,
@@ -120,4 +123,4 @@ def _claim_or_take(
         except Unmapped:
             lease.unclaim()
             mappings.clear()
-    return uninterrupted(leases.take, lease, lambda new: new.request(secret, name, what))
+    return uninterrupted(leases.take, lease, lambda new: new.request(secret, name, what, terms))

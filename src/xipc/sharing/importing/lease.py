@@ -25,11 +25,12 @@ from xipc.sharing.protocol import messages, names, table
 from xipc.sharing.protocol.transport import close_all
 
 _ANSWER_TIME = 0.25  # however short the time-out, a live exporter gets to answer
-_REFUSALS: dict[str, type[XipcError]] = {
+_REFUSALS: dict[str, type[Exception]] = {
     "stale": StaleHandleError,
     "limit": DriverError,
     "invalid": InvalidHandleError,
     "unfit": NotExportableError,
+    "terms": ValueError,
 }
 _Request: TypeAlias = messages.Import | messages.Borrow | messages.StandBy
 _Answer = TypeVar("_Answer", messages.Grant, messages.Bequest)
@@ -96,11 +97,11 @@ class Lease:
         self.claimed = None
 
     def request(
-        self, secret: bytes | None, name: str | None, what: messages.What
+        self, secret: bytes | None, name: str | None, what: messages.What, terms: messages.Terms
     ) -> messages.Import:
         # A process's imports of its own exports use the originals, so they have no use for a table.
         table_id = None if self.address.socket in local_servers() else self.connection.table_id
-        return messages.Import(self.id, secret, name, what, table_id)
+        return messages.Import(self.id, secret, name, what, table_id, terms)
 
     def take(self, request: messages.Import | messages.Borrow, deadline: Deadline) -> None:
         """Ask the exporter for the lease, over the socket."""

@@ -7,7 +7,7 @@ no mapping and no driver. Its own imports come from that export, and so do not d
 import select
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -56,20 +56,21 @@ def stand_by(
     if meant_as_handle(name):
         raise ValueError("keep=True takes over a name, so pass the export's name and not a handle")
     server, holders = server_in(folder), holders_of(folder, name, "export", deadline, check_open)
-    while True:
-        begun: list[Export] = []
-        try:
-            inheritance = _ask(folder, next(holders), messages.StandBy(name, None), deadline)
-            export = uninterrupted(_begin, server, owner, name, inheritance, begun)
-            del inheritance
-            result = use(make_handle(server.address, export.secret))
-            check_open()
-            return result
-        except BaseException as error:
-            for export in begun:
-                server.exports.revoke(export)
-            if not isinstance(error, StaleHandleError):
-                raise
+    with closing(holders):
+        while True:
+            begun: list[Export] = []
+            try:
+                inheritance = _ask(folder, next(holders), messages.StandBy(name, None), deadline)
+                export = uninterrupted(_begin, server, owner, name, inheritance, begun)
+                del inheritance
+                result = use(make_handle(server.address, export.secret))
+                check_open()
+                return result
+            except BaseException as error:
+                for export in begun:
+                    server.exports.revoke(export)
+                if not isinstance(error, StaleHandleError):
+                    raise
 
 
 def _ask(

@@ -118,12 +118,27 @@ class Hello(_Row, tag="hello"):
     """Carries the socket for notices, then the importer's pidfd if it has one."""
 
     pid: Count
-    """For display only, as is `program`."""
+    """For display only, as are the rest."""
     program: str
+    container: str
+    """It differs for each pid namespace. See `listing.program_of`."""
 
 
 class List(_Row, tag="list"):
     """Answered with a `Listing`."""
+
+
+class Terms(_Row):
+    """What a process asks of a service that it joins."""
+
+    after: Count = 0
+    """The epoch of a service of which it is a member already, and which will not do."""
+    reconnects: bool = False
+    policy: Literal["block", "latest"] | None = None
+    backlog: Annotated[int, Meta(ge=1, le=ext.MOST_BACKLOG)] = 1
+
+
+NO_TERMS = Terms()
 
 
 class Import(_Row, tag="import"):
@@ -134,6 +149,7 @@ class Import(_Row, tag="import"):
     """What the importer expects to find."""
     table_id: Count | None
     """The export table that the importer has mapped, 0 if none, or `None` if it wants none."""
+    terms: Terms
 
     def __repr__(self) -> str:
         return f"Import(name={self.name!r})"  # without the secret
@@ -215,7 +231,7 @@ class TableGrant(_Row, tag="grant"):
 
 
 class Refusal(_Row, tag="refusal"):
-    code: str  # "stale", "busy", "full", "limit", "access", "unfit" or "invalid"
+    code: str  # "stale", "busy", "full", "limit", "access", "unfit", "terms" or "invalid"
     message: str
 
 
@@ -261,6 +277,7 @@ class Listing(_Row, tag="listing"):
 
     pid: Count
     program: str
+    container: str
     exports: list[Listed]
     memory: list[Holding]
     orphans: list[Holding]

@@ -23,7 +23,7 @@ from xipc.sharing.protocol.version import PROTOCOL
 MAX_NAME_BYTES = 255
 _PATIENCE = 0.25  # the lock may be a sweeper's, or that of a process that is dying this moment
 _NAME_FILE = re.compile(r"[0-9a-f]{32}\.name")
-_SOCKET_FILE = re.compile(r"\.?[0-9a-f]{16}\.sock")
+_SOCKET_FILE = re.compile(r"(\.|[0-9a-f]{32}-)?[0-9a-f]{16}\.sock")  # unready, or a waiter's
 
 
 class _Record(msgspec.Struct):
@@ -50,8 +50,13 @@ def digest(name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little") | 1
 
 
+def stem_of(name: str) -> str:
+    """What stands for the name in the names of files."""
+    return hashlib.sha256(name.encode()).hexdigest()[:32]
+
+
 def _path(folder: str, name: str) -> str:
-    return os.path.join(folder, f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.name")
+    return os.path.join(folder, f"{stem_of(name)}.name")
 
 
 def _lock(path: str, flags: int = 0) -> io.FileIO | None:

@@ -11,11 +11,18 @@ class PeerStats:
     pid: int
     """As that process knows itself, so in its own container."""
     program: str
+    """Its script's name. If it is in another container than the owner, that follows."""
     lag: int
     """A receiver's slots to release, a subscriber's versions to go, or a member's items in hand."""
     put: int = 0
     got: int = 0
-    """A member's items so far."""
+    """A member's items so far; `got` is a receiver's messages, or a subscriber's versions, too."""
+    dropped: int = 0
+    """The messages that a receiver has skipped, or the versions that a subscriber has."""
+    age: float = 0.0
+    """Seconds from the sending, publishing or putting of what it got last, until it got that."""
+    waited: float = 0.0
+    """Seconds for which the sender or publisher has waited for it, in all."""
 
 
 @dataclass(frozen=True)

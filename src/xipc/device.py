@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overlo
 
 from xipc.backend import Kind, plugins
 from xipc.backend.errors import ClosedError, PeerLostError
+from xipc.channel.options import receiver_terms, sender_options
+from xipc.channel.owner import Channel
 from xipc.channel.receiver import Receiver
-from xipc.channel.receiver_ring import ReceiverRing
-from xipc.channel.ring import ChannelWelcome
-from xipc.channel.sender import Sender, open_sender
+from xipc.channel.receiver_ring import join_channel
+from xipc.channel.reconnecting import ReconnectingReceiver, Senders
+from xipc.channel.sender import Sender
 from xipc.memory import casts, copying, locate, modules
 from xipc.memory.array import Array
 from xipc.memory.attaching.assignment import assign
@@ -25,15 +27,15 @@ from xipc.queue.joining import join_queue
 from xipc.queue.owner import Owner
 from xipc.queue.pages import TOO_MANY_RETRIES
 from xipc.queue.queue import Queue
+from xipc.queue.reconnecting import Owners, ReconnectingQueue
 from xipc.runtime import devices, fork
-from xipc.runtime.arguments import choice, integer, seconds
+from xipc.runtime.arguments import choice, flag, integer, seconds
 from xipc.runtime.block import addresses
 from xipc.runtime.context import BackendStatus, Context, status
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
 from xipc.runtime.hints import AnyArray, FrameworkName, Policy
 from xipc.runtime.weak import note_weakly, still_alive
-from xipc.service.joining import join
 from xipc.service.service import Service, Site
 from xipc.sharing import caches, driver_handles
 from xipc.sharing.driver_handles import NativeHandle
@@ -50,7 +52,7 @@ from xipc.sync.event import Event
 from xipc.sync.signal import Signal
 from xipc.sync.stream import Stream, any_stream, stream_of
 from xipc.sync.timeline import VALUE_LIMIT, Timeline
-from xipc.weights.follower import Follower
+from xipc.weights.follower import Publishers
 from xipc.weights.pages import MAX_SNAPSHOTS
 from xipc.weights.publisher import Publisher
 from xipc.weights.subscriber import Subscriber
@@ -574,47 +576,60 @@ class Device:
     def sender(
         self,
         name: str,
-        slot_bytes: int,
+        slot_bytes: int | None = None,
         slots: int | None = None,
         policy: Policy = "block",
         max_receivers: int | None = None,
         max_held: int | None = None,
         *,
         require_receiver: bool | None = None,
+        kind: str = "auto",
     ) -> Sender:
         """Open a channel: a pool of slots that each receiver maps once.
 
+        It returns once those who were waiting for the name have joined, or after a second.
+
         Args:
             name: What receivers join by. A second sender of that name in this process takes it
-                over, and the first keeps its receivers.
-            slot_bytes: The size of the largest message.
-            slots: How many are in rotation. By default 3 under `"block"`, and under `"latest"` the
-                least that it needs, `max_receivers * max_held + 2`.
-            policy: `"block"` waits for the slowest receiver, and loses nothing. `"latest"` never
-                waits, and a receiver skips to the newest message.
-            max_receivers: How many may join. Under `"latest"`, 4 by default.
-            max_held: Under `"latest"`, how many messages a receiver may hold at a time; 1 by
-                default. A message counts until the receiver's GPU work on it has finished.
+                over, and the first keeps its receivers, unless they reconnect.
+            slot_bytes: The size of the largest message. With `None`, slots follow the messages.
+            slots: How many are in rotation, and so how far a receiver that blocks may fall behind;
+                3 by default. More are added for what receivers hold.
+            policy: That of the receivers which choose none. Under `"block"`, what is sent while
+                there is no receiver is kept for the first; under `"latest"`, only the newest is.
+            max_receivers: How many may join; by default, any number.
+            max_held: How many messages a `"latest"` receiver may hold at a time. A message counts
+                until its GPU work on it has finished. By default it may hold 64, but gets the next
+                only when that work is done for those that it has released.
             require_receiver: What becomes of a message while there is no receiver. Under `"block"`,
                 `None` keeps it for the first. `False` drops it, and `True` raises `PeerLostError`.
+            kind: The slots' memory. With `"pinned"`, processes with no GPU can join too.
 
         Raises:
             NameInUseError: Another live process holds the name.
-            ValueError: The sizes do not fit together.
+            ValueError: An argument is out of range.
 
         Examples:
-            >>> dev.sender("camera", slot_bytes=1 << 20, policy="latest").slots
-            6
+            >>> dev.sender("camera", policy="latest").send(torch.ones(480, 640))
+            1
         """
         context = self._checked()
         names.check_name(name)
         sizes = slot_bytes, slots, policy, max_receivers, max_held
-        sender = open_sender(context, self._site(), name, *sizes, require_receiver)
+        options = sender_options(*sizes, require_receiver, context.kind_for_messages(kind))
+        sender = Sender(Channel(context, self._site(), name, options))
         self._check_not_overtaken()
         return sender
 
     def receiver(
-        self, name: str, timeout: float | None = 30.0, *, copy: bool | None = None
+        self,
+        name: str,
+        timeout: float | None = 30.0,
+        *,
+        copy: bool | None = None,
+        policy: Policy | None = None,
+        backlog: int = 1,
+        reconnect: bool = False,
     ) -> Receiver:
         """Join a channel.
 
@@ -624,28 +639,28 @@ class Device:
             copy: `None` lends a message in place if it is this receiver's alone, and else copies
                 it. `False` is for a receiver that only reads: it gets the shared bytes, read-only
                 where their kind allows. `True` always copies.
+            policy: With `"block"` it gets every message, and the sender waits for it. With
+                `"latest"` it skips to the newest, and holds nobody up. `None` is the sender's.
+            backlog: Under `"latest"`, how many of the newest it gets, in order; up to 256.
+            reconnect: When the sender dies or closes, go on with the next of that name. Calls wait
+                meanwhile, and a loop over the messages does not end.
 
         Raises:
             WaitTimeoutError: No such channel appeared.
             InvalidHandleError: The name is not a channel's.
 
         Examples:
-            >>> dev.receiver("frames").id in tx.receivers
+            >>> dev.receiver("frames", policy="latest").id in tx.receivers
             True
         """
-        context = self._checked()
+        context, deadline, copy = self._checked(), Deadline(timeout), choice("copy", copy)
         names.check_name(name)
-        deadline, only_to_read = Deadline(timeout), choice("copy", copy) is False
-        joined = join(
-            ChannelWelcome,
-            context,
-            self._folder,
-            name,
-            deadline,
-            self._checked,
-            only_to_read=only_to_read,
-        )
-        return self._own(Receiver(ReceiverRing(joined, copy, deadline)))
+        terms = receiver_terms(policy, backlog, flag("reconnect", reconnect))
+        wanted = context, self._folder, name, terms, copy
+        if not reconnect:
+            return self._own(Receiver(join_channel(*wanted, deadline, self._checked)))
+        (senders := Senders(*wanted)).join_first(deadline, self._checked)
+        return self._own(ReconnectingReceiver(senders))
 
     def publisher(self, name: str | None, snapshots: int = 3, dtype: Any = None) -> Publisher:
         """Offer weights by version, to subscribers that take the newest when it suits them.
@@ -691,7 +706,7 @@ class Device:
         """
         context = self._checked()
         names.check_name(name)
-        follower = Follower(context, self._folder, name, Deadline(timeout), self._checked)
+        follower = Publishers(context, self._folder, name, Deadline(timeout), self._checked)
         return self._own(Subscriber(follower))
 
     def queue(
@@ -705,6 +720,8 @@ class Device:
         *,
         reply_nbytes: int | None = None,
         copy: bool | None = None,
+        kind: str = "auto",
+        reconnect: bool = False,
     ) -> Queue:
         """Create a queue and own its memory, or join one. Only its creator gives the sizes.
 
@@ -722,6 +739,9 @@ class Device:
             copy: Whether this member gets its own copy of what it takes. `None` copies an item that
                 may be delivered again. `False` says that it only reads items, and `True` copies
                 replies too.
+            kind: The arenas' memory. With `"pinned"`, processes with no GPU can join too.
+            reconnect: For a member: when the owner dies or closes, go on with the next of that
+                name. Calls wait meanwhile, and a loop over the items does not end.
 
         Raises:
             NameInUseError: Another live process holds the name.
@@ -734,17 +754,21 @@ class Device:
         """
         context, deadline = self._checked(), Deadline(timeout)
         names.check_name(name)
-        if type(create) is not bool:
-            raise TypeError("create must be True or False")
-        copy = choice("copy", copy)
-        retries = integer("retries", retries, TOO_MANY_RETRIES)
-        if not create:
-            if not (nbytes is max_items is reply_nbytes is None and retries == 2):
-                raise ValueError("a queue's sizes and retries are for its owner; pass create=True")
-            board = join_queue(context, self._folder, name, copy, deadline, self._checked)
-            return self._own(Queue(board))
-        owner = Owner(context, self._site(), name, nbytes, reply_nbytes, max_items, retries, copy)
-        return self._own(Queue(owner.board, owner))
+        create, reconnect = flag("create", create), flag("reconnect", reconnect)
+        copy, retries = choice("copy", copy), integer("retries", retries, TOO_MANY_RETRIES)
+        if create and reconnect:
+            raise ValueError("reconnect is for a queue's members; its owner has nobody to follow")
+        if create:
+            sizes, memory = (nbytes, reply_nbytes, max_items), context.kind_for_messages(kind)
+            owner = Owner(context, self._site(), name, *sizes, retries, copy, memory)
+            return self._own(Queue(owner.board, owner))
+        if not (nbytes is max_items is reply_nbytes is None and (retries, kind) == (2, "auto")):
+            raise ValueError("a queue's sizes, kind and retries are its owner's; pass create=True")
+        wanted = context, self._folder, name, copy
+        if not reconnect:
+            return self._own(Queue(join_queue(*wanted, deadline, self._checked)))
+        (owners := Owners(*wanted)).join_first(deadline, self._checked)
+        return self._own(ReconnectingQueue(owners))
 
     def export_native(self, obj: Any) -> NativeHandle:
         """Get the driver's own handle, for a program without xipc.

@@ -27,7 +27,7 @@ def offer(dev, what):
         *((what, "id", 0) for what in JOINS),
         *((what, "control", b"no buffer") for what in JOINS),
         ("channel", "slots", 1025),
-        ("channel", "max_held", 4),
+        ("channel", "backlog", 1000),
         ("channel", "done", None),
         ("publisher", "snapshots", True),
         ("queue", "number", 256),
@@ -38,8 +38,7 @@ def test_a_wrong_welcome_is_refused_and_its_member_forgotten(dev, peer, what, fi
     _made, service = offer(dev, what)
     right = service.offer
     service.offer = lambda welcome: right({**welcome, field: value})
-    cause = "more slots than" if field == "max_held" else field
-    with pytest.raises(xipc.InvalidHandleError, match=f"{what}'s welcome: .*{cause}"):
+    with pytest.raises(xipc.InvalidHandleError, match=f"{what}'s welcome: .*{field}"):
         getattr(peer.dev, JOINS[what])("it")
     peer.collect()
     eventually(lambda: not service.members, "the member is dismissed")

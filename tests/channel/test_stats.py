@@ -1,17 +1,19 @@
 """Seeing what goes on: `stats()`, the log, time-outs that name a process, `ls` and `top`."""
 
+import asyncio
 import json
 import logging
 import os
 import re
 import threading
+import time
 from contextlib import suppress
 
 import pytest
 
 import xipc
 from xipc.contract.peer import WAIT
-from xipc.contract.probes import eventually, filled
+from xipc.contract.probes import MOMENT, eventually, filled
 from xipc.contract.queues import KIB, put, take
 
 
@@ -154,3 +156,39 @@ def test_top_shows_rates(dev, python):
     rates = [float(rate) for rate in re.findall(r"queue 'busy' +([\d.]+) +[\d.]+ KiB", shown)]
     assert len(rates) == 2 and all(0 < rate <= 220 for rate in rates), shown
     assert re.search(r"channel '\[i\]idle' +0.0 +0 bytes", shown)
+
+
+def test_a_publisher_knows_what_a_subscriber_skipped_and_how_long_it_waited_for_it(dev, peer):
+    pub, ours, weights = dev.publisher("w", 1), dev.subscriber("w"), {"w": dev.alloc(8)}
+    _idle = peer.dev.subscriber("w")
+    for _ in range(3):
+        pub.publish(weights)
+    time.sleep(MOMENT)
+    with ours.latest(timeout=WAIT), pytest.raises(xipc.WaitTimeoutError):
+        pub.publish(weights, timeout=MOMENT)
+    reader, idle = pub.stats().peers
+    assert (reader.got, reader.dropped, idle.got, idle.waited) == (1, 2, 0, 0)
+    assert MOMENT <= reader.age < WAIT
+    assert MOMENT / 2 <= reader.waited < WAIT
+
+
+def test_a_queue_knows_how_long_a_members_last_item_had_waited(dev, peer):
+    q, theirs = dev.queue("q", create=True, nbytes=KIB), peer.dev.queue("q")
+    put(dev, q, 1)
+    time.sleep(MOMENT)
+    peer.run(take, peer.dev, theirs)
+    owner, member = q.stats().peers
+    assert owner.age == 0
+    assert MOMENT <= member.age < WAIT
+
+
+def test_the_wait_of_a_task_that_gave_up_is_not_counted_on(dev):
+    tx, _rx, frame = dev.sender("frames", 8, slots=1), dev.receiver("frames"), dev.alloc(8)
+    tx.send(frame)
+    with pytest.raises(xipc.WaitTimeoutError):
+        asyncio.run(tx.send_async(frame, timeout=MOMENT))
+    waited = tx.stats().peers[0].waited
+    time.sleep(MOMENT)
+    _rx.recv().release()
+    tx.send(frame)
+    assert tx.stats().peers[0].waited == waited >= MOMENT / 2

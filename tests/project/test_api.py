@@ -28,8 +28,8 @@ PUBLIC = {
     xipc.Array: "close device dtype kind nbytes ptr readonly shape strides",
     xipc.Signal: "close ptr readonly set set_on value wait wait_async wait_on",
     xipc.Event: "close done readonly record wait wait_on",
-    xipc.Sender: """close disconnect receivers reserve send send_all send_async slot_bytes slots
-        wait_for_receivers release_mappings stats""",
+    xipc.Sender: """close disconnect epoch receivers reserve send send_all send_async slot_bytes
+        slots wait_for_receivers release_mappings stats""",
     xipc.Receiver: """close dropped fileno id messages poll recv recv_all recv_async recv_into
         missing unexpected""",
     xipc.Publisher: "close epoch publish release stats subscribers version",
@@ -39,7 +39,7 @@ PUBLIC = {
     xipc.Item: "attempt confirm data is_request meta release reply reply_async reserve_reply",
     xipc.Reply: "data meta release",
     xipc.Request: "cancel done result result_async",
-    xipc.Message: "confirm data meta release seq",
+    xipc.Message: "confirm data epoch meta release seq time",
     xipc.Stream: "close done handle synchronize",
 }
 
@@ -62,11 +62,11 @@ Device.empty: shape dtype kind stream
 Device.empty_cache: timeout
 Device.export: obj name readonly once ttl copy stream
 Device.import_: handle framework device stream timeout on_lost * keep
-Device.receiver: name timeout * copy
+Device.receiver: name timeout * copy policy backlog reconnect
 Device.record_stream: obj stream
 Device.revoke: handle
-Device.sender: name slot_bytes slots policy max_receivers max_held * require_receiver
-Device.queue: name create nbytes max_items retries timeout * reply_nbytes copy
+Device.sender: name slot_bytes slots policy max_receivers max_held * require_receiver kind
+Device.queue: name create nbytes max_items retries timeout * reply_nbytes copy kind reconnect
 Queue.put: obj meta * stream timeout
 Queue.reserve: shape dtype meta framework * stream timeout
 Queue.request: obj meta * stream timeout

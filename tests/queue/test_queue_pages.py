@@ -18,11 +18,11 @@ from xipc.runtime.lifetime import StreamRef
 
 pytestmark = pytest.mark.asan
 
-LOGS, WORDS, HEADER = 167936, 430080, 65536
+LOGS, WORDS, HEADER = 184320, 446464, 65536
 PUT, SIGNPOSTS, RECORDS = 10, 96, 224
 MAX_ITEMS = 6
 WITH_RECORDS = 2 * MAX_ITEMS + ext.MOST_KEPT
-ANSWERS, RECENT = 36864 + 512, (7 + 2 * WITH_RECORDS) * HEADER + 8192
+ANSWERS, RECENT = 53248 + 512, (7 + 2 * WITH_RECORDS) * HEADER + 8192
 """The owner's."""
 USED = [*range(8), *range(WITH_RECORDS, WITH_RECORDS + 8)]
 """The records that the first few items and their replies get, counted from 0."""

@@ -18,7 +18,7 @@ from xipc._native import ext
 from xipc.sharing.protocol import handle, transport, tree, version
 from xipc.weights import pages
 
-DIGESTS = {2: "46d6b80707138829"}
+DIGESTS = {2: "ac54372cadc20ab6"}
 """Add a line for each new protocol. Change one only while no release has that protocol."""
 SHARING_LAYERS = ("sharing", "transfer", "service", "channel", "queue", "weights")
 
@@ -63,6 +63,7 @@ def test_a_change_to_what_is_shared_raises_the_protocol(monkeypatch):
             for at in (pages.control_bytes, pages.mapped_word, pages.ticket_word, pages.pin_word)
         ],
         [pages.SEEN, pages.KEPT_VERSIONS, pages.KEPT_BYTES, pages.CHANGES_AT],
+        [pages.GOT, pages.DROPPED, pages.AGE, pages._HEAD.format],
     ]
     digest = hashlib.sha256(repr([fields, samples, ext.SHARED_LAYOUTS]).encode()).hexdigest()[:16]
     assert len(fields) > 25

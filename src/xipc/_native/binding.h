@@ -24,8 +24,7 @@
             each(decode_entry) each(decode_body) each(astuple) each(region) each(array_leaf)       \
                 each(encode_special) each(decode_special) each(take_apart) each(restore)           \
                     each(get_handler) each(set_handler) each(ties_by_keeper) each(retirer)         \
-                        each(held_arrays) each(follow) each(copy_out) each(runners)                \
-                            each(take_segment)
+                        each(held_arrays) each(follow) each(runners) each(take_segment)
 #define AS_FIELD(name) PyObject *name;
 extern struct Linked {
     LINKED(AS_FIELD)
@@ -63,6 +62,7 @@ extern unsigned forks; /* the number of forks in this process's ancestry */
     (PyCFunction)(void (*)(void))(function), METH_VARARGS | METH_KEYWORDS
 #define KEYWORDS(...) ((char *[]){__VA_ARGS__, NULL})
 #define FIELD(type, name, kind) {#name, kind, offsetof(type, name), READONLY, NULL}
+#define WRITABLE_FIELD(type, name, kind) {#name, kind, offsetof(type, name), 0, NULL}
 #define REPLACE(field, value)                                                                      \
     do {                                                                                           \
         PyObject *before_ = OBJECT(field);                                                         \

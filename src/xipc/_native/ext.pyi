@@ -574,14 +574,22 @@ class ReceiverRow:
     first_seq: int
     ignored: bool
     """It was disconnected, or its lease has ended."""
+    exited: bool
+    backlog: int
+    keeps_place: bool
+    succeeded: bool
+    waited: float
+    figures: tuple[int, int, float]
+    """What it says of itself: how many it has got and dropped, and the age of the last."""
     active: int
-    """As of the last survey, as are the next three: its messages unread, in hand or draining."""
+    """As of the last survey, as are the next five: its messages unread, in hand or draining."""
     oldest: int
-    newest_released: int
+    vacant: bool
+    next: int
     unread: int
     keeps: int
     def __init__(
-        self, *, number: int, done: Timeline, row: int, bell: int, blocks: bool, kept: object
+        self, *, number: int, done: Timeline, row: int, bell: int, backlog: int, kept: object
     ) -> None: ...
 
 class Sending:
@@ -596,14 +604,21 @@ class Sending:
     unheard: int
     needed: int
     transfer_from: int
-    def __init__(self, ring: RingFields, require_receiver: bool | None, /) -> None: ...
+    carries_transfers: bool
+    slot_bytes: int
+    largest: int
+    refit: bool
+    def __init__(self, ring: RingFields, require_receiver: bool | None, skips: bool, /) -> None: ...
+    def use_slots_of(self, nbytes: int, /) -> None: ...
+    def busy_bytes(self) -> int: ...
+    def stop_waiting(self) -> None: ...
     def turn(
         self, timeout: _Timeout, patient: bool = True, on_the_cpu: bool = False, /
     ) -> Turn: ...
     def blockers(self, on_the_cpu: bool, /) -> list[_Blocker] | None: ...
     def abandoned(self) -> tuple[lifetime.StreamRef, int] | None: ...
     def settle(self, attempt: int, /) -> None: ...
-    def acquire(self, stream: StreamRef, timeout: _Timeout, /) -> tuple[int, int]:
+    def acquire(self, nbytes: int, stream: StreamRef, timeout: _Timeout, /) -> tuple[int, int]:
         """A slot, and its address."""
     def await_return(self, slot: int, seq: int, /) -> list[_Blocker] | None: ...
     def survey(self) -> int:
@@ -645,6 +660,10 @@ class Message(Generic[Data]):
     meta: Tree
     @property
     def seq(self) -> int: ...
+    @property
+    def epoch(self) -> int: ...
+    @property
+    def time(self) -> float: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exc_info: object) -> None: ...
     def release(self) -> None: ...
@@ -653,6 +672,10 @@ class Message(Generic[Data]):
 class Receiving:
     next_seq: int
     dropped: int
+    backlog: int
+    stop_at: int
+    untaken: int
+    is_busy: bool
     closed: bool
     paused: bool
     def __init__(
@@ -662,7 +685,11 @@ class Receiving:
         done: Timeline,
         row: int,
         row_ptr: int,
+        epoch: int,
         first: int,
+        dropped: int,
+        backlog: int,
+        most_draining: int,
         copy: bool | None,
         fleeting: bool,
     ) -> None: ...
@@ -687,6 +714,7 @@ class Receiving:
     def retire_due(self, tripwire: object, /) -> None: ...
     def note_change(self) -> None: ...
     def check_connected(self) -> None: ...
+    def stop_here(self) -> None: ...
     def say_goodbye(self) -> None: ...
 
 # queue/
@@ -716,6 +744,11 @@ class Run:
 
 class Tag: ...
 
+class Traced:
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exc_info: object) -> None: ...
+
+def traced(name: str, /) -> Traced: ...
 def run_at(depth: int, /) -> Run | None: ...
 
 class ItemMemory:
@@ -779,7 +812,7 @@ class _QueueCells:
     answers: int
 
 def queue_cells(control: int, member: int = 0, /) -> _QueueCells: ...
-def member_row(control: int, member: int, /) -> tuple[dict[str, int], bytes]:
+def member_row(control: int, member: int, /) -> tuple[dict[str, int], float, bytes]:
     """Its numbers by name, and its program."""
 
 def member_numbers(control: int, /) -> tuple[int, ...]: ...
@@ -818,6 +851,7 @@ class Entry:
 
 class Board:
     closed: bool
+    superseded: bool
     overflows: int
     live: int
     def __init__(

@@ -1,21 +1,21 @@
 """Before a sender goes: seeing that what it has sent will arrive, or saying that it is lost."""
 
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 from xipc._native import ext
 from xipc.backend.errors import PeerLostError, WaitTimeoutError, XipcError
 from xipc.channel.sender_ring import TO_DROP, Recipient, SenderRing
+from xipc.channel.vacancies import are_owed
 from xipc.runtime.deadline import Deadline, await_progress
-from xipc.runtime.reaper import GRACE, PATIENCE
+from xipc.runtime.reaper import GRACE, IDLE, PATIENCE
 
 
 def see_delivered(ring: SenderRing) -> None:
     """Return once the receivers need nothing more of this process. Raises if anything is lost."""
     with suppress(WaitTimeoutError):  # the first receiver may be starting up just now
-        Deadline(GRACE).poll(lambda: not ring.survey(), "", longest=0.01)
+        Deadline(GRACE).poll(lambda: not (ring.survey() or are_owed(ring)), "", longest=0.01)
     _await_the_stream(ring)
-    with suppress(WaitTimeoutError) if ring.max_held else nullcontext():  # `latest` owes nothing
-        _await_mappings(ring, Deadline(GRACE))
+    _await_mappings(ring, Deadline(GRACE))
     check_nothing_lost(ring)
 
 
@@ -24,7 +24,8 @@ def await_readers(ring: SenderRing) -> None:
 
     def readers() -> list[Recipient]:
         ring.survey()
-        return [m for m in ring.members if m.present and m.active and not m.is_this_process]
+        owed = (member for member in ring.members if member.present and not member.backlog)
+        return [member for member in owed if member.active and not member.is_this_process]
 
     try:
         await_progress(lambda: [member.active for member in readers()], GRACE, "")
@@ -74,17 +75,20 @@ def _await_the_stream(ring: SenderRing) -> None:
 
 
 def _await_mappings(ring: SenderRing, deadline: Deadline) -> None:
+    """A receiver that may skip messages is owed none, and gets only a moment."""
+    with suppress(WaitTimeoutError):
+        Deadline(deadline.left(IDLE / 4)).poll(lambda: not _unready(ring, skipping=True), "")
     deadline.poll(lambda: not _unready(ring), lambda: _name_the_unready(ring))
 
 
-def _unready(ring: SenderRing) -> list[Recipient]:
+def _unready(ring: SenderRing, skipping: bool = False) -> list[Recipient]:
     """The receivers that have yet to map a slot that may hold a message for them."""
     ring.survey()
     present = (member for member in ring.members if member.present)
     return [
         member
         for member in present
-        if (member.unread or (ring.max_held and ring.added))
+        if (member.unread or (skipping and member.backlog and ring.added))
         and not (member.ready and member.row.load(ext.ROW_MAPPED) >= ring.generation)
     ]
 

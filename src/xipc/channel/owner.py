@@ -7,19 +7,19 @@ import msgspec
 
 from xipc._native import ext
 from xipc.backend.errors import XipcError
-from xipc.channel import delivery
+from xipc.channel import delivery, vacancies
 from xipc.channel import ring as r
+from xipc.channel.options import NO_BACKLOG, Options
 from xipc.channel.sender_ring import Recipient, SenderRing
-from xipc.memory.layout import aligned
 from xipc.runtime import exiting
+from xipc.runtime.context import Context
 from xipc.runtime.reaper import IDLE
 from xipc.runtime.wording import some_of
 from xipc.service.joining import Welcome
-from xipc.service.members import lags
 from xipc.service.service import Service, Site
 from xipc.sharing.exporting.registry import Refused
 from xipc.sharing.protocol.messages import Hello, Terms
-from xipc.sharing.protocol.stats import Stats
+from xipc.sharing.protocol.stats import PeerStats, Stats
 from xipc.sync.signal import Signal
 
 
@@ -29,9 +29,10 @@ class Channel(Service[Recipient]):
     what, patience_with_waiters = "channel", IDLE  # so that each gets the first message
     signal: Signal
 
-    def __init__(self, ring: SenderRing, site: Site, max_receivers: int | None) -> None:
-        super().__init__(ring.context, site, ring.name)
-        self.ring, self.signal, self._max_receivers = ring, Signal(ring.counter), max_receivers
+    def __init__(self, context: Context, site: Site, name: str, options: Options) -> None:
+        super().__init__(context, site, name)
+        self.ring = SenderRing(context, site, name, options)
+        self.signal, self._max_receivers = Signal(self.ring.counter), options.max_receivers
         self._on_end: Callable[[], Callable[[], object] | None] = lambda: None
 
     def open_for(self, sender: object, on_end: Callable[[], object]) -> None:
@@ -49,11 +50,9 @@ class Channel(Service[Recipient]):
     def stats(self) -> Stats:
         ring = self.ring
         ring.survey()
-        depth, peers = lags(self._present(), self._lag)
-        depth, stride = max(depth, ring.unheard), aligned(ring.slot_bytes)
-        return Stats(
-            ring.sent, ring.sent_bytes, depth, peers, ring.busy * stride, ring.total * stride
-        )
+        peers = [self._stats_of(member) for member in self._present()]
+        depth = max([ring.unheard, *(peer.lag for peer in peers)])
+        return Stats(ring.sent, ring.sent_bytes, depth, peers, ring.busy_bytes(), ring.capacity)
 
     def is_needed(self, waited: float) -> bool:
         return bool(self._present() or (self.ring.survey() and not self.replaced))
@@ -63,13 +62,18 @@ class Channel(Service[Recipient]):
             return
         if not self.ended:
             delivery.see_delivered(self.ring)
-        if not (self.ring.first.outlives_its_sender or self.ring.max_held):
+        if not self.ring.first.outlives_its_sender:
             delivery.await_readers(self.ring)
 
     def _present(self) -> list[Recipient]:
         return [member for member in self.members if member.present]
 
     def _new_member(self, id_: int, who: Hello, terms: Terms) -> Recipient:
+        blocks = (terms.policy or self.ring.policy) == "block"
+        if blocks and terms.backlog > 1:
+            raise Refused("terms", f'its policy is "block", and {NO_BACKLOG}')
+        if self.ring.carries_transfers and not blocks:
+            raise Refused("terms", 'it carries transfers, of which "latest" could drop a part')
         if self.ring.transfer_from and self._present():
             raise self._between_transfers()
         counted = [member for member in self.members if not member.said_goodbye()]
@@ -78,7 +82,7 @@ class Channel(Service[Recipient]):
                 raise Refused("busy", "a receiver is still leaving")
             named = some_of([member.title for member in counted], spell=str)
             raise Refused("full", f"it already has its {len(counted)} max_receivers: {named}")
-        return Recipient(id_, who, self.context, blocks=not self.ring.max_held)
+        return Recipient(id_, who, self.context, 0 if blocks else terms.backlog, terms.reconnects)
 
     def _welcome(self, member: Recipient) -> r.ChannelWelcome:
         ring = self.ring
@@ -90,8 +94,10 @@ class Channel(Service[Recipient]):
             row=member.row_buffer,
             done=Signal(member.counter),
             segment=ring.first,
+            backlog=member.backlog,
             max_held=ring.max_held,
             first=member.first_seq,
+            missed=member.missed,
         )
 
     def _tree_of(self, welcome: Welcome) -> dict[str, object]:
@@ -101,16 +107,26 @@ class Channel(Service[Recipient]):
         return {"segment": msgspec.structs.asdict(self.ring.first), **rest}
 
     def _add(self, member: Recipient) -> None:
-        if not self.ring.set_members((*self.members, member)):
+        vacant = vacancies.open_among(self.ring)
+        if not self._show((*self.members, member)):
             raise self._between_transfers()
         super()._add(member)
+        member.missed = vacancies.missed_by(member, vacant)
+        self._show(self.members)
         self.ring.joiner_waits = False
 
     def _remove(self, member: Recipient) -> None:
-        member.ignored = True
+        member.ignored = member.exited = True
         super()._remove(member)
-        self.ring.set_members(self.members)
+        self._show(self.members)
         member.cell.raise_to(member.cell.value() + 1)  # a send may be sleeping on it
+        if member in self.ring.members:
+            self.context.reaper.start(vacancies.keep_for_a_while(member, weakref.ref(self.ring)))
+
+    def _show(self, members: tuple[Recipient, ...]) -> bool:
+        """Tell the ring of them, and of those who have gone but whose places are open."""
+        gone = (member for member in vacancies.open_among(self.ring) if member.exited)
+        return self.ring.set_members((*gone, *members))
 
     def _end(self, cleanly: bool) -> None:
         ring = self.ring
@@ -124,6 +140,7 @@ class Channel(Service[Recipient]):
             raise
         finally:
             self.site.revoke(self.handle)
+            vacancies.give_up_all(ring)
             ring.revoke_added()
             ring.lender.close()
             if not cleanly:
@@ -146,9 +163,8 @@ class Channel(Service[Recipient]):
         self.ring.joiner_waits = True
         return Refused("busy", "receivers join only between transfers")
 
-    def _lag(self, member: Recipient) -> int:
-        if not self.ring.max_held:
-            return member.active
-        return self.ring.published - min(
-            self.ring.published, max(member.first_seq - 1, member.newest_released)
-        )
+    def _stats_of(self, member: Recipient) -> PeerStats:
+        got, dropped, age = member.figures
+        unread = self.ring.published + 1 - member.next if member.backlog else 0
+        dropped += max(0, unread - member.backlog)  # which it has yet to find out
+        return member.stats(member.active + unread, got, dropped, age, member.waited)

@@ -1,4 +1,4 @@
-"""A sender's slots beyond the first: adding them for those that are kept, and giving them back."""
+"""A sender's slots beyond the first: adding more or larger ones, and giving them back."""
 
 import itertools
 import weakref
@@ -8,8 +8,10 @@ from functools import partial
 import msgspec
 
 from xipc._native import ext
+from xipc.backend import Kind
 from xipc.backend.errors import DriverError
-from xipc.channel.ring import Ring, Segment
+from xipc.channel import sizing
+from xipc.channel.ring import FIRST_SEGMENT, Ring, Segment
 from xipc.memory.buffer import host_buffer, new_buffer
 from xipc.memory.layout import aligned
 from xipc.runtime.context import Context
@@ -22,34 +24,58 @@ from xipc.sharing.exporting.session import open_sessions
 from xipc.sharing.protocol import tree
 
 
-def new_segment(context: Context, count: int, slot_bytes: int) -> Segment:
-    data = new_buffer(context, context.lasting_kind.name, count * aligned(slot_bytes))
+def new_segment(context: Context, kind: Kind, count: int, slot_bytes: int) -> Segment:
+    data = new_buffer(context, kind.name, count * aligned(slot_bytes))
     return Segment(data, host_buffer(count * ext.HEADER_BYTES), count, slot_bytes)
 
 
 class Pool(ext.Sending, Ring):
-    """C calls `grow` when no slot is free."""
+    """C calls `grow` when no slot is free, and `resize_for` when they do not fit a message."""
 
-    def set_up_pool(self, site: Site, name: str) -> None:
-        self.site, self.name = site, name
+    def set_up_pool(self, site: Site, name: str, kind: Kind, fixed: bool) -> None:
+        self.site, self.name, self._kind = site, name, kind
+        self._sizing = None if fixed else sizing.Sizing()
+        self.most_bytes = self.first.slot_bytes if fixed else sizing.LARGEST
         self.generation = 0
         """What a receiver must have caught up with, to have mapped every slot."""
         self.shortage = ""
         """Why the last try to add a slot failed."""
         self._handles: dict[int, str] = {}
         self._serials, self._retry, self._trimming = itertools.count(2), Deadline(0), False
+        self.add_segment(self.first.fields(FIRST_SEGMENT), "")
+        self.use_slots_of(self.first.slot_bytes)
+
+    @property
+    def capacity(self) -> int:
+        return sum(segment.nbytes for segment in (self.first, *self.added.copy().values()))
+
+    def too_large(self, nbytes: int) -> ValueError:
+        if self._sizing:
+            return ValueError(f"the message has {nbytes} bytes, and the most is {self.most_bytes}")
+        return ValueError(
+            f"the message has {nbytes} bytes, and a slot has {self.most_bytes}; leave slot_bytes "
+            "out, raise it, or use send_all"
+        )
+
+    def room_for_parts(self, nbytes: int | None) -> int:
+        """How much of a slot a transfer fills. A generator's size is not known."""
+        if not self._sizing:
+            return self.most_bytes
+        return sizing.size_for(
+            min(sizing.TRANSFER_SLOT, sizing.LARGEST if nbytes is None else nbytes)
+        )
+
+    def resize_for(self, nbytes: int) -> None:
+        assert self._sizing is not None
+        self.refit = False
+        uninterrupted(self._resize, self._sizing.choose(nbytes, self.slot_bytes), nbytes)
 
     def grow(self) -> bool:
         """Whether there is another slot now. Each segment takes fds, so they grow with the pool."""
         if self._retry.left() and any(member.active for member in self.members):
             return False
-        for count in sorted({1, max(1, (self.total - self.slots) // 4)}, reverse=True):
-            try:
-                uninterrupted(partial(self._add, count))
-            except DriverError as error:
-                self.shortage = str(error)
-            else:
-                return True
+        if self._add_some(max(1, (self.total - self.slots) // 4), self.slot_bytes):
+            return True
         self._retry = Deadline(IDLE)
         return False
 
@@ -60,21 +86,56 @@ class Pool(ext.Sending, Ring):
     def give_back_idle(self) -> bool:
         """Close the segments that were not needed since the last call. True if any are left."""
         self.survey()
+        largest, self.largest = self.largest, 0
+        if self._sizing and largest:
+            self.refit = self._sizing.should_shrink(largest, self.slot_bytes)
         spare, self.needed = self.total - self.needed, 0
-        for number, segment in reversed(self.added.copy().items()):
-            if self.close_segment(number, segment.count <= spare):
-                spare -= segment.count
-                del self.added[number]
-                self.site.revoke(self._handles.pop(number, ""))
-                _nudge_receivers()
+        self._close(spare)
         self._trimming = False
         if self.added:  # asked last, since an `_add` before that line would have started no job
             self._trimming = True
         return self._trimming
 
-    def _add(self, count: int) -> None:
+    def _close(self, spare: int) -> None:
+        """The segments of another size, and up to `spare` slots of this one."""
+        for number, segment in reversed(self.added.copy().items()):
+            count = segment.count * (segment.slot_bytes == self.slot_bytes)
+            if self.close_segment(number, count <= max(spare, 0)):
+                spare -= count
+                del self.added[number]
+                self.site.revoke(self._handles.pop(number, ""))
+                _nudge_receivers()
+
+    def _resize(self, size: int, nbytes: int) -> None:
+        """If there is no memory for the new slots, the channel stays as it is."""
+        before = self.slot_bytes
+        self.use_slots_of(size)
+        if self.total < self.slots:
+            self._add_some(self.slots - self.total, size)
+        if self.total:
+            self.survey()
+            self._close(0)
+            return
+        self.use_slots_of(before)
+        if nbytes > before:
+            raise DriverError(
+                f"the channel {self.name!r} cannot make a slot for a message of {nbytes} bytes: "
+                f"{self.shortage}"
+            )
+
+    def _add_some(self, wanted: int, slot_bytes: int) -> bool:
+        for count in sorted({1, wanted}, reverse=True):
+            try:
+                uninterrupted(partial(self._add, count, slot_bytes))
+            except DriverError as error:
+                self.shortage = str(error)
+            else:
+                return True
+        return False
+
+    def _add(self, count: int, slot_bytes: int) -> None:
         number = next(self._serials) * ext.POOL_SLOTS + self._gap_for(count)
-        segment = new_segment(self.context, count, self.slot_bytes)
+        segment = new_segment(self.context, self._kind, count, slot_bytes)
         offer = offer_of(self.context, tree.flatten(msgspec.structs.asdict(segment)), ordered=False)
         handle = self._handles[number] = self.site.export(offer, self.name)
         self.note_added(number, segment)

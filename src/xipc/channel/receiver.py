@@ -91,7 +91,7 @@ class Receiver(Waitable, Generic[Data]):
 
     @property
     def dropped(self) -> int:
-        """How many messages the policy `latest` has skipped for this receiver."""
+        """How many messages it has skipped under `latest`, or missed as another's successor."""
         return self._checked().dropped
 
     @property
@@ -217,9 +217,11 @@ class Receiver(Waitable, Generic[Data]):
             return end.try_recv(route, deadline, task)
 
         try:
-            if (end.on_host and stream is not None) or ext.driver_may_stall():
-                await waking.until_callable(route.stream, end.on_host and bool(framework), deadline)
-            got = await self._line.until(step, deadline, end.awaited, doorbell.sleep)
+            with ext.traced("xipc.recv"):
+                if (end.on_host and not route.stream.inline) or ext.driver_may_stall():
+                    drained = end.on_host and bool(framework)
+                    await waking.until_callable(route.stream, drained, deadline)
+                got = await self._line.until(step, deadline, end.awaited, doorbell.sleep)
             end.user = ext.run_at(1) or end.user
             self._update_fd()
             return got
@@ -293,7 +295,9 @@ class Receiver(Waitable, Generic[Data]):
             True
         """
         try:
-            return self._recv_into(named_arrays, select, cast, strict, stream, Deadline(timeout))
+            with ext.traced("xipc.recv_into"):
+                deadline = Deadline(timeout)
+                return self._recv_into(named_arrays, select, cast, strict, stream, deadline)
         except (ValueError, XipcError) as error:
             for names in ("written", "damaged"):
                 vars(error).setdefault(names, [])
@@ -435,8 +439,8 @@ class Receiver(Waitable, Generic[Data]):
             end_soon_if_left(transfer)
 
     def _begin_transfer(self, end: ReceiverRing, route: ext.Route, deadline: Deadline) -> ext.Turn:
-        if end.max_held:
-            raise ValueError('this channel has policy="latest", which carries no transfers')
+        if end.backlog:
+            raise ValueError('this receiver has policy="latest", which carries no transfers')
         self._give_up_transfer()
         return end.begin_transfer(route, deadline)
 

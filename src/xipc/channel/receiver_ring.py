@@ -1,6 +1,7 @@
 """A receiver's end of a channel: joining, and errors. See _native/channel/receiver.c."""
 
 import weakref
+from collections.abc import Callable
 from functools import partial
 
 from xipc._native import ext
@@ -12,23 +13,24 @@ from xipc.backend.errors import (
     PeerLostError,
 )
 from xipc.channel import ring as r
-from xipc.channel.following import Follower
 from xipc.channel.loans import Borrower
+from xipc.channel.mapper import Mapper
 from xipc.memory.layout import aligned
 from xipc.runtime import exiting
+from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import Job
 from xipc.service.failures import has_raised, text_of
-from xipc.service.joining import Joined
+from xipc.service.joining import Joined, join
 from xipc.service.members import READY
 from xipc.service.users import watch_generators
-from xipc.sharing.protocol.messages import malformed
+from xipc.sharing.protocol.messages import Terms, malformed
 from xipc.sync.counter import counter_of
 
 _DUE_TIME = 0.02  # for which a slot whose last array has gone waits for the receiver's next call
 
 
-class ReceiverRing(Follower):
+class ReceiverRing(Mapper):
     def __init__(
         self, joined: Joined[r.ChannelWelcome], copy: bool | None, deadline: Deadline
     ) -> None:
@@ -36,13 +38,14 @@ class ReceiverRing(Follower):
         self.user_failed = False
         self.user: ext.Run | None = None
         """The function that made it, or last received from it. A time-out is no failure of that."""
-        self.id, self.sender = welcome.id, joined.connection.exporter
+        self.id, self.epoch, self.sender = welcome.id, welcome.epoch, joined.connection.exporter
         self._done_signal, done, filled = (
             welcome.done,
             counter_of(welcome.done),
             counter_of(welcome.filled),
         )
-        self.set_up_following(joined.connection, welcome.row, only_to_read=copy is False)
+        self.set_up_mapping(joined.connection, welcome.row, only_to_read=copy is False)
+        self._done_cell = done.timeline.cell
         kept = filled, done, self.row
         fields = self.set_up(
             welcome.segment, welcome.control, welcome.max_held, filled.timeline, [], kept
@@ -52,7 +55,11 @@ class ReceiverRing(Follower):
             done=done.timeline,
             row=self.row.address,
             row_ptr=welcome.row.ptr,
+            epoch=welcome.epoch,
             first=welcome.first,
+            dropped=welcome.missed,
+            backlog=welcome.backlog,
+            most_draining=welcome.max_held or 1,
             copy=copy,
             fleeting=not welcome.segment.outlives_its_sender,
         )
@@ -61,12 +68,20 @@ class ReceiverRing(Follower):
         exiting.call_before_exit(self)
         try:
             self.add_segment(welcome.segment.fields(r.FIRST_SEGMENT))
-            self.start_following(deadline)
+            self.start_mapping(deadline)
             self.row.store(READY, 1)
         except BaseException:
             self.user_failed = True
             self.leave()
             raise
+
+    @property
+    def was_disconnected(self) -> bool:
+        return self._done_cell.failure() == ext.Cause.OWNER_CLOSED
+
+    def is_over(self) -> bool:
+        """Whether nothing more will be sent to it, as its sender has gone, closed or given way."""
+        return bool(self.stop_at or self.control.load(ext.END) or self.filled.cell.failure())
 
     def answer_loan(self, notice: bytes, deadline: Deadline) -> None:
         self.row.store(READY, self.borrower.answer(notice, deadline))
@@ -80,7 +95,7 @@ class ReceiverRing(Follower):
     def leave(self) -> None:
         self._decline_the_rest()
         self.say_goodbye()
-        self.stop_following()
+        self.stop_mapping()
         self.borrower.forget()
         self._done_signal.close()
         self.bell.ring()
@@ -92,7 +107,7 @@ class ReceiverRing(Follower):
     def _decline_the_rest(self) -> None:
         """What it leaves unread of its own accord is no loss."""
         if not (self.closed or self.user_failed):
-            self.row.store(ext.ROW_LEFT_AT, self.filled.cell.promised())
+            self.row.store(ext.ROW_LEFT_AT, self.filled.cell.promised() + 1)
 
     # C asks for these errors by name.
 
@@ -106,8 +121,8 @@ class ReceiverRing(Follower):
                 f"the sender's stream to finish message {seq}, in {self.sender}. A message is "
                 "given out only when the work that was enqueued before its send is done"
             )
-        if self.max_held and seq <= filled.promised():
-            return f"this receiver's own work on earlier messages, as max_held is {self.max_held}"
+        if self.backlog and seq <= filled.promised():
+            return "this receiver's own work on earlier messages; see the sender's max_held"
         return f"message {seq} of the channel, from {self.sender}"
 
     def closed_error(self) -> ClosedError:
@@ -132,7 +147,7 @@ class ReceiverRing(Follower):
         """For slots that do not outlive the sender's process. That may live on after a failure."""
         if not self._connection.has_ended():
             return
-        if self.max_held and self.control.load(ext.END):
+        if self.backlog and self.control.load(ext.END):
             raise self.ended()
         raise PeerLostError(
             f"message {seq} and all after it are lost: the sender has gone, and this backend's "
@@ -146,9 +161,10 @@ class ReceiverRing(Follower):
         )
 
     def keeps_too_many(self, kept: int) -> DriverError:
+        newest = [self.first, *self.added.copy().values()][-1]
         return DriverError(
             f"this receiver keeps the arrays of {kept} messages in the sender's slots, "
-            f"{kept * aligned(self.slot_bytes)} bytes, and there is no room for more. Drop some, "
+            f"{kept * aligned(newest.slot_bytes)} bytes, and there is no room for more. Drop some, "
             "and ask again; or open it without copy=False"
         )
 
@@ -158,6 +174,21 @@ class ReceiverRing(Follower):
         if form == ext.Form.BEGIN:
             return ValueError("a transfer comes next; take it with recv_into or recv_all")
         return malformed(f"a message of form {form}")
+
+
+def join_channel(
+    context: Context,
+    folder: str,
+    name: str,
+    terms: Terms,
+    copy: bool | None,
+    deadline: Deadline,
+    check_open: Callable[[], object],
+) -> ReceiverRing:
+    joined = join(
+        r.ChannelWelcome, context, folder, name, deadline, check_open, terms, copy is False
+    )
+    return ReceiverRing(joined, copy, deadline)
 
 
 def _note_why_dropped(ref: "weakref.ref[ReceiverRing]", front: object) -> None:

@@ -13,12 +13,14 @@ from xipc.memory.window import offset_of, storage_of
 from xipc.runtime.lifetime import Lifetime, StreamRef
 from xipc.service.joining import Positive, TicketWelcome
 from xipc.service.words import HostWords
-from xipc.sharing.protocol.messages import malformed
+from xipc.sharing.protocol.messages import Count, malformed
 from xipc.sync.timeline import Timeline
 from xipc.transfer.area import Area
 
 FIRST_SEGMENT = ext.POOL_SLOTS
 """The number of the segment that a channel starts with, and keeps. See `SlotWords.segment`."""
+MOST_HELD = 64
+"""The messages that a receiver which may skip can hold, unless its sender gave `max_held`."""
 
 _SlotCount: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=ext.MAX_SLOTS)]
 
@@ -64,14 +66,13 @@ class Segment(msgspec.Struct, forbid_unknown_fields=True):
 class ChannelWelcome(TicketWelcome):
     what = "channel"
     segment: Segment
-    max_held: Annotated[int, msgspec.Meta(ge=0)]
+    backlog: Annotated[int, msgspec.Meta(ge=0, le=ext.MOST_BACKLOG)]
     """0 under the policy `block`."""
+    max_held: _SlotCount | None
     first: Positive
     """The number of the first message that is for this receiver."""
-
-    def __post_init__(self) -> None:
-        if self.max_held > self.segment.count:
-            raise ValueError("a receiver may hold more slots than there are")
+    missed: Count
+    """The messages before that which its predecessor had not taken."""
 
 
 class Ring(Area):
@@ -81,13 +82,13 @@ class Ring(Area):
         self,
         first: Segment,
         control: Buffer,
-        max_held: int,
+        max_held: int | None,
         filled: Timeline,
         written: Iterable[Lifetime],
         kept: object,
     ) -> "ext.RingFields":
         """Returns the fields of C's `Ring`. `written` is as for `set_up_area`."""
-        self.slots, self.slot_bytes, self.max_held = first.count, first.slot_bytes, max_held
+        self.first, self.slots, self.max_held = first, first.count, max_held
         self.control, self.filled = HostWords(control, ext.CONTROL_BYTES), filled
         self.added: dict[int, Segment] = {}
         """The segments beside the first, by their numbers."""
@@ -97,7 +98,7 @@ class Ring(Area):
             "kept": (self.control, kept),
             "control": self.control.address,
             "slots": self.slots,
-            "max_held": max_held,
+            "max_held": max_held or MOST_HELD,
         }
 
     def track(self, stream: StreamRef) -> None:

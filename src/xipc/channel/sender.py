@@ -13,13 +13,11 @@ from xipc.memory import casts, frameworks
 from xipc.memory.array import Array
 from xipc.memory.frameworks.torch import Torch
 from xipc.runtime import fork, waking
-from xipc.runtime.arguments import choice, integer
-from xipc.runtime.context import Context
+from xipc.runtime.arguments import flag, integer
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import is_failure
 from xipc.runtime.hints import FrameworkName, Tree
 from xipc.runtime.line import Line
-from xipc.service.service import Site
 from xipc.sharing import caches
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.stats import Stats
@@ -35,56 +33,18 @@ if TYPE_CHECKING:
 _MESSAGE = int(ext.Form.MESSAGE)
 
 
-def open_sender(
-    context: Context,
-    site: Site,
-    name: str,
-    slot_bytes: int,
-    slots: int | None,
-    policy: str,
-    max_receivers: int | None,
-    max_held: int | None,
-    require_receiver: bool | None,
-) -> "Sender":
-    """The arguments from `name` on are those of `Device.sender`."""
-    require_receiver = choice("require_receiver", require_receiver)
-    slot_bytes = integer("slot_bytes", slot_bytes, least=1)
-    if slots is not None:
-        slots = integer("slots", slots, ext.MAX_SLOTS + 1, least=1)
-    if max_receivers is not None:
-        max_receivers = integer("max_receivers", max_receivers, least=1)
-    if policy == "block":
-        if max_held is not None:
-            raise ValueError('max_held is for policy="latest"; under "block", slots is the limit')
-        slots, max_held = slots or 3, 0
-    elif policy == "latest":
-        max_held = 1 if max_held is None else integer("max_held", max_held, least=1)
-        max_receivers = max_receivers or (4 if slots is None else max(1, (slots - 2) // max_held))
-        needed = max_receivers * max_held + 2  # the newest message, and the one being written
-        if needed > (slots or ext.MAX_SLOTS):
-            raise ValueError(
-                f'policy="latest" needs max_receivers * max_held + 2 = {needed} slots, and there '
-                f"can be only {slots or ext.MAX_SLOTS}"
-            )
-        slots = slots or needed
-    else:
-        raise ValueError(f'policy must be "block" or "latest", not {policy!r}')
-    end = SenderRing(context, site, name, (slots, slot_bytes, max_held), require_receiver)
-    return Sender(Channel(end, site, max_receivers), policy)
-
-
 class Sender:
     """The sending end of a channel, from `Device.sender`. Threads take turns, a message at a time.
 
     One that is dropped, or whose name was taken over, is closed when its last receiver has left.
     """
 
-    def __init__(self, channel: Channel, policy: str) -> None:
+    def __init__(self, channel: Channel) -> None:
         end = channel.ring
         self._ring_end: SenderRing | None = end
         self._channel: Channel | None = channel
-        self._policy, self._replaced = policy, False
-        self._slots, self._slot_bytes = end.slots, end.slot_bytes
+        self._policy, self._epoch, self._replaced = end.policy, channel.epoch, False
+        self._slots, self._slot_bytes, self._most_bytes = end.slots, end.slot_bytes, end.most_bytes
         self._context, self._packer = end.context, Packer(end.context)
         self._line = Line()
         self._recall = Recall(self._packer, sending=True)
@@ -94,7 +54,7 @@ class Sender:
 
     def __repr__(self) -> str:
         state = "" if self._ring_end else ", closed"
-        return f"<xipc.Sender of {self._slots} x {self._slot_bytes} bytes, {self._policy}{state}>"
+        return f"<xipc.Sender of {self._slots} x {self.slot_bytes} bytes, {self._policy}{state}>"
 
     def __enter__(self) -> Self:
         return self
@@ -107,13 +67,18 @@ class Sender:
 
     @property
     def slots(self) -> int:
-        """How many slots are in rotation. It adds others for those whose arrays are kept."""
+        """How many slots are in rotation. It adds others for those that receivers hold on to."""
         return self._slots
 
     @property
     def slot_bytes(self) -> int:
-        """The size of each."""
-        return self._slot_bytes
+        """The size of each. Unless that was given, it follows the messages."""
+        return end.slot_bytes if (end := self._ring_end) else self._slot_bytes
+
+    @property
+    def epoch(self) -> int:
+        """A number that differs for each sender. `Message.epoch` repeats it."""
+        return self._epoch
 
     @property
     def receivers(self) -> list[int]:
@@ -221,7 +186,8 @@ class Sender:
             timeout: Seconds to wait for a free slot.
 
         Raises:
-            ValueError: The array is larger than a slot.
+            ValueError: The array is larger than the `slot_bytes` that were given.
+            DriverError: There is no memory for a slot of its size.
             WaitTimeoutError: The time-out passed.
 
         Examples:
@@ -229,9 +195,9 @@ class Sender:
             ...     out[:] = 7
         """
         plan = headers.one_array(tuple(shape) if type(shape) is list else shape, dtype)
-        if (nbytes := plan[0][0].nbytes) > self._slot_bytes:
-            raise self._too_large(nbytes)
         end = self._ring_end or self._checked()
+        if (nbytes := plan[0][0].nbytes) > self._most_bytes:
+            raise end.too_large(nbytes)
         return end.reserve(plan, meta, framework, stream, timeout)
 
     def send(
@@ -253,7 +219,8 @@ class Sender:
             The message's number, counted from 1.
 
         Raises:
-            ValueError: It is larger than a slot.
+            ValueError: It is larger than the `slot_bytes` that were given.
+            DriverError: There is no memory for a slot of its size.
             PeerLostError: There is no receiver, and the channel requires one.
             WaitTimeoutError: The time-out passed.
 
@@ -264,7 +231,10 @@ class Sender:
         flat, seq = tree.flatten(obj), None
         if stream is None:
             seq = self._send_tensors(flat, meta, timeout, True)
-        return seq or self._deliver(self._read(flat, meta, stream), Deadline(timeout), True)
+        if seq:
+            return seq
+        with ext.traced("xipc.send"):
+            return self._deliver(self._read(flat, meta, stream), Deadline(timeout), True)
 
     async def send_async(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
@@ -279,18 +249,12 @@ class Sender:
         at_once = stream is None and not ext.driver_may_stall()
         if at_once and (seq := self._send_tensors(flat, meta, timeout, False)):
             return seq
-        message = self._read(flat, meta, stream)  # now: other tasks may change the current stream
-        on_the_cpu = message.holds_the_caller
-        step = partial(end.blockers, on_the_cpu)
-        while True:
-            await self._line.until(step, deadline, end.awaited)
-            if on_the_cpu and (abandoned := end.abandoned()):
-                stream_of_last, attempt = abandoned
-                await waking.until_callable(stream_of_last, True, deadline)
-                end.settle(attempt)
-            await waking.until_callable(message.stream, on_the_cpu, deadline)
-            if seq := self._deliver(message, Deadline(timeout), False):
-                return seq
+        try:
+            with ext.traced("xipc.send"):
+                message = self._read(flat, meta, stream)  # now: tasks may change the current stream
+                return await self._deliver_async(end, message, deadline)
+        finally:
+            end.stop_waiting()
 
     def send_all(
         self,
@@ -315,7 +279,7 @@ class Sender:
             timeout: Seconds for the whole transfer.
 
         Raises:
-            ValueError: The channel's policy is not `"block"`.
+            ValueError: The policy of the channel, or of a receiver, is not `"block"`.
             PeerLostError: The last receiver went in the middle of it.
             WaitTimeoutError: The time-out passed.
 
@@ -329,15 +293,12 @@ class Sender:
             self._context, named_arrays, stream, casts.parse_choice(dtype), self._recall
         ) as intake:
             end = self._checked()
-            if self._policy != "block":
-                raise ValueError('send_all needs policy="block": "latest" could drop part of it')
-            if type(direct) is not bool:
-                raise TypeError("direct must be True or False")
+            flag("direct", direct)
             deadline, encoded = Deadline(timeout), headers.encode_meta(meta, 0)
             extras = headers.encode_extras(intake.extras, len(encoded))
             if intake.reading is not None and (not direct or end.would_wait()):
                 intake.reading.hold()
-            with end.turn(deadline):
+            with ext.traced("xipc.send_all"), end.turn(deadline):
                 writer = TransferWriter(end, self._packer, intake, stream, deadline)
                 writer.send(encoded, extras, direct)
 
@@ -394,9 +355,10 @@ class Sender:
         return end.send(*flat, meta, pytorch.exchange, timeout, patient)
 
     def _read(self, flat: tree.Flat, meta: Tree, stream: object) -> Outgoing:
-        message = Outgoing(self._checked().context, self._packer, flat, stream, "send")
-        if message.nbytes > self._slot_bytes:
-            raise self._too_large(message.nbytes)
+        end = self._checked()
+        message = Outgoing(end.context, self._packer, flat, stream, "send")
+        if message.nbytes > self._most_bytes:
+            raise end.too_large(message.nbytes)
         message.meta = headers.encode_meta(meta, len(message.body))
         return message
 
@@ -406,11 +368,24 @@ class Sender:
         with end.turn(deadline, patient, not patient and message.holds_the_caller) as ours:
             if not ours:
                 return 0
-            slot, address = end.acquire(stream, deadline)
+            slot, address = end.acquire(message.nbytes, stream, deadline)
             message.copy_to(address, deadline)
             seq = end.publish(slot, stream, _MESSAGE, message.body, message.meta)
             end.sent_bytes += message.nbytes
             return seq
+
+    async def _deliver_async(self, end: SenderRing, message: Outgoing, deadline: Deadline) -> int:
+        on_the_cpu = message.holds_the_caller
+        step = partial(end.blockers, on_the_cpu)
+        while True:
+            await self._line.until(step, deadline, end.awaited)
+            if on_the_cpu and (abandoned := end.abandoned()):
+                stream_of_last, attempt = abandoned
+                await waking.until_callable(stream_of_last, True, deadline)
+                end.settle(attempt)
+            await waking.until_callable(message.stream, on_the_cpu, deadline)
+            if seq := self._deliver(message, Deadline(deadline.timeout), False):
+                return seq
 
     def _end(self, cleanly: bool) -> None:
         if (channel := self._channel) is not None:
@@ -419,7 +394,7 @@ class Sender:
 
     def _let_go(self) -> None:
         if (channel := self._channel) is not None:
-            self._replaced = channel.replaced
+            self._replaced, self._slot_bytes = channel.replaced, channel.ring.slot_bytes
         self._ring_end = None
         self._channel = None
 
@@ -431,9 +406,3 @@ class Sender:
         if self._born != fork.generation:
             raise fork.inherited()
         return end
-
-    def _too_large(self, nbytes: int) -> ValueError:
-        return ValueError(
-            f"the message has {nbytes} bytes, and a slot has {self._slot_bytes}; raise "
-            "slot_bytes, or use send_all"
-        )

@@ -4,17 +4,17 @@ import time
 
 from xipc._native import ext
 from xipc.backend.errors import ClosedError, DriverError, PeerLostError
-from xipc.channel import ring as r
+from xipc.channel import sizing
 from xipc.channel.loans import Lender
+from xipc.channel.options import Options
 from xipc.channel.pool import Pool, new_segment
-from xipc.memory import private
 from xipc.memory.buffer import host_buffer
 from xipc.memory.layout import aligned
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.runtime.wording import some_of
-from xipc.service.members import READY, TicketHolder
+from xipc.service.members import READY, TicketHolder, titles
 from xipc.service.service import Site
 from xipc.sharing.protocol.messages import Hello
 from xipc.sync.counter import Counter
@@ -29,16 +29,27 @@ class Recipient(ext.ReceiverRow, TicketHolder):
 
     role = "receiver"
 
-    def __init__(self, id_: int, who: Hello, context: Context, blocks: bool) -> None:
+    def __init__(
+        self, id_: int, who: Hello, context: Context, backlog: int, reconnects: bool
+    ) -> None:
+        """A `backlog` of 0 stands for the policy `block`."""
         TicketHolder.__init__(self, id_, who, context, ext.ROW_BYTES, for_streams=True)
         super().__init__(
             number=id_,
             done=self.counter.timeline,
             row=self.row.address,
             bell=self.bell.fileno(),
-            blocks=blocks,
+            backlog=backlog,
             kept=(self.row, self.counter, self.bell),
         )
+        self.reconnects, self.keeps_place = reconnects, reconnects and not backlog
+        self.missed, self.was_given_up = 0, False
+        """See vacancies.py."""
+
+    @property
+    def awaits_a_successor(self) -> bool:
+        has_failed = not (self.present or self.row.load(ext.ROW_LEFT_AT))
+        return self.reconnects and has_failed and not (self.backlog or self.succeeded)
 
     @property
     def present(self) -> bool:
@@ -51,24 +62,16 @@ class Recipient(ext.ReceiverRow, TicketHolder):
 class SenderRing(Pool):
     members: tuple[Recipient, ...]
 
-    def __init__(
-        self,
-        context: Context,
-        site: Site,
-        name: str,
-        sizes: tuple[int, int, int],
-        require_receiver: bool | None,
-    ) -> None:
-        """`sizes` are `slots`, `slot_bytes` and `max_held`, which is 0 for the policy `block`."""
-        self.first = first = new_segment(context, *sizes[:2])
+    def __init__(self, context: Context, site: Site, name: str, options: Options) -> None:
+        self.policy, kind = options.policy, options.kind
+        first = new_segment(context, kind, options.slots, options.slot_bytes or sizing.SMALLEST)
         self.control_buffer = control = host_buffer(ext.CONTROL_BYTES)
         self.counter = counter = Counter(Timeline.new(context))
         fields = self.set_up(
-            first, control, sizes[2], counter.timeline, [counter.lifetime], counter
+            first, control, options.max_held, counter.timeline, [counter.lifetime], counter
         )
-        super().__init__(fields, require_receiver)
-        self.set_up_pool(site, name)
-        self.add_segment(first.fields(r.FIRST_SEGMENT), "")
+        super().__init__(fields, options.require_receiver, self.policy == "latest")
+        self.set_up_pool(site, name, kind, fixed=options.slot_bytes is not None)
         self.lender = Lender(context, site)
         self.joiner_waits = False
         """Whether a receiver was turned away during a transfer, and is asking again."""
@@ -80,6 +83,17 @@ class SenderRing(Pool):
     def would_wait(self) -> bool:
         """Whether a send would wait for another thread's turn, or for a receiver."""
         return self.blockers(False) is not None
+
+    def admit_transfers(self) -> None:
+        """From now on, no receiver joins that may skip: it could drop part of a transfer."""
+        before, self.carries_transfers = self.carries_transfers, True
+        skipping = [member for member in self.members if member.present and member.backlog]
+        if skipping or self.policy == "latest":
+            self.carries_transfers = before
+            whose = f", of {titles(skipping)}," if skipping else ""
+            raise ValueError(
+                f'send_all needs policy="block": "latest"{whose} could drop part of it'
+            )
 
     def let_a_joiner_in(self) -> None:
         """Pause before a transfer, so that a receiver turned away during the last one can join."""
@@ -93,10 +107,8 @@ class SenderRing(Pool):
     def follow(self, earlier: StreamRef, stream: StreamRef, deadline: Deadline) -> None:
         StreamMarker(earlier).wait_on(stream, deadline)
 
-    private_holding = staticmethod(private.holding_of)
-
     def disconnect(self, member: Recipient) -> None:
-        member.row.store(ext.ROW_LEFT_AT, self.published)  # so its unread messages are no loss
+        member.row.store(ext.ROW_LEFT_AT, self.published + 1)  # so what it has not read is no loss
         member.ignored = True
         member.counter.timeline.fail(ext.Cause.OWNER_CLOSED)
         self.ring_bells()
@@ -108,7 +120,8 @@ class SenderRing(Pool):
                 f"a receiver to join the channel {self.name!r}, whose slots are full of messages "
                 f"that are kept for the first. {TO_DROP}"
             )
-        slowest = max(self.members, key=lambda member: member.active, default=None)
+        blocking = (member for member in self.members if not member.backlog)
+        slowest = max(blocking, key=lambda member: member.active, default=None)
         if slowest is None or not slowest.active:
             return "a free slot"
         behind = f"receiver {slowest.id} to release message {slowest.oldest} ({slowest})"
@@ -116,7 +129,11 @@ class SenderRing(Pool):
         return f"{awaited}. {self.out_of_slots()}" if self.control.load(ext.STARVED) else awaited
 
     def out_of_slots(self) -> DriverError:
-        keepers = [(member.title, member.keeps) for member in self.members if member.keeps]
+        keepers = [
+            (m.title, count)
+            for m in self.members
+            if (count := m.keeps + m.active * bool(m.backlog))
+        ]
         keepers += [("this sender, by aliases of reservations,", self.own)] if self.own else []
         stride = aligned(self.slot_bytes)
         kept = [f"{who} keeps {count} slot(s), {count * stride} bytes" for who, count in keepers]

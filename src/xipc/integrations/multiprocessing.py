@@ -33,6 +33,7 @@ from xipc.queue.joining import join_queue
 from xipc.queue.owner import wait_while_drained
 from xipc.queue.pages import Control
 from xipc.queue.queue import Queue, board_of
+from xipc.queue.reconnecting import Owners, ReconnectingQueue
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER, Deadline
@@ -188,6 +189,29 @@ def _rebuild_queue(backend: str, uuid: str, handle: str, copy: bool | None) -> o
     return Queue(board)
 
 
+def _reduce_reconnecting(
+    queue: ReconnectingQueue,
+) -> tuple[Callable[..., object], tuple[object, ...]]:
+    owners = queue.owners
+    try:
+        owners.check_open()
+    except XipcError as error:
+        return _Undelivered, (type(error), str(error))
+    context = owners.context
+    return _rebuild_reconnecting, (context.backend, context.info.uuid, owners.name, owners.copy)
+
+
+def _rebuild_reconnecting(backend: str, uuid: str, name: str, copy: bool | None) -> object:
+    """It may arrive between two owners."""
+    try:
+        owners = Owners(context_with(backend, uuid), default_folder(), name, copy)
+        with suppress(WaitTimeoutError):
+            owners.join_first(Deadline(IDLE), owners.check_open)
+    except XipcError as error:
+        return _Undelivered(type(error), str(error))
+    return ReconnectingQueue(owners)
+
+
 def _rebuild(backend: str, uuid: str, handle: str) -> object:
     try:
         return _courier().device(context_with(backend, uuid)).import_(handle, timeout=None)
@@ -217,6 +241,7 @@ def register() -> None:
     for cls in (Buffer, Array, Signal, Event):
         ForkingPickler.register(cls, _reduce)
     ForkingPickler.register(Queue, _reduce_queue)
+    ForkingPickler.register(ReconnectingQueue, _reduce_reconnecting)
     frameworks.when_torch_is_used.append(keep_storages_in_place)
     _wait_at_exit()
     util.register_after_fork(_wait_at_exit, _wait_at_exit)  # a new child forgets its finalisers

@@ -31,15 +31,14 @@ def confirm(source: Storage, stream: StreamRef, deadline: Deadline) -> None:
         )
 
 
-def copy_out(source: Storage, ptr: int, nbytes: int, stream: StreamRef) -> ext.Holding:
+def copy_out(
+    source: Storage, ptr: int, nbytes: int, stream: StreamRef, kind: str = "auto"
+) -> ext.Holding:
     """As `private.copy_of`, for bytes of `source`. It waits for none of `stream`'s work."""
     if not is_fleeting(source):
-        return private.copy_of(ptr, nbytes, stream)
+        return private.copy_of(ptr, nbytes, stream, kind)
     source.track(spare := spare_stream(stream.context))
-    copy = private.copy_of(ptr, nbytes, spare)
+    copy = private.copy_of(ptr, nbytes, spare, kind)
     confirm(source, spare, Deadline(PATIENCE))
     copy.memory.storage.track(stream)
     return ext.Holding(copy.memory, copy.offset, nbytes, stream, copy)
-
-
-ext.link(copy_out=copy_out)

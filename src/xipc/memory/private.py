@@ -22,8 +22,8 @@ _SMALLEST_CHUNK = 1 << 20
 class _Chunk:
     """One allocation, cut into pieces of one size."""
 
-    def __init__(self, stream: StreamRef, size: int, count: int) -> None:
-        storage = Storage.allocate(stream, stream.context.kind("auto"), size * count)
+    def __init__(self, stream: StreamRef, kind: str, size: int, count: int) -> None:
+        storage = Storage.allocate(stream, stream.context.kind(kind), size * count)
         self.memory, self.count, self.used = lendable(storage, size * count), count, True
         self._size, self._fresh = size, iter(range(0, size * count, size))
         self._lent: dict[int, _Piece] = {}
@@ -65,17 +65,17 @@ class _Pools:
         self._chunks: dict[tuple[Hashable, int], tuple[_Chunk, ...]] = {}
         self._trimming = False
 
-    def take(self, nbytes: int, stream: StreamRef) -> ext.Holding:
+    def take(self, nbytes: int, stream: StreamRef, kind: str) -> ext.Holding:
         step = max(ext.ALIGNMENT, 1 << max(0, nbytes.bit_length() - 4))  # wastes at most an eighth
         size = nbytes + -nbytes % step or step
-        for chunk in (chunks := self._chunks.get(key := (stream.key, size), ())):
+        for chunk in (chunks := self._chunks.get(key := ((stream.key, kind), size), ())):
             if holding := chunk.take(nbytes, stream):
                 return holding
         try:  # each chunk takes a file descriptor on some backends, so they grow with the pool
             count = max(1, _SMALLEST_CHUNK // size, sum(each.count for each in chunks) // 8)
-            chunk = _Chunk(stream, size, count)
+            chunk = _Chunk(stream, kind, size, count)
         except DriverError:
-            chunk = self._smallest_chunk(stream, size)
+            chunk = self._smallest_chunk(stream, kind, size)
         holding = chunk.take(nbytes, stream)
         assert holding is not None
         self._chunks[key] = (*self._chunks.get(key, ()), chunk)
@@ -95,10 +95,10 @@ class _Pools:
             elif len(kept) < len(chunks):
                 self._chunks[key] = kept
 
-    def _smallest_chunk(self, stream: StreamRef, size: int) -> _Chunk:
+    def _smallest_chunk(self, stream: StreamRef, kind: str, size: int) -> _Chunk:
         self.trim(even_if_used=True)
         with suppress(DriverError):
-            return _Chunk(stream, size, 1)
+            return _Chunk(stream, kind, size, 1)
         lent = [(size, c.lent) for (_, size), chunks in self._chunks.copy().items() for c in chunks]
         raise DriverError(
             f"cannot copy {size} bytes on {stream.context}: out of memory. This process keeps the "
@@ -120,14 +120,14 @@ class _Pools:
 _pools = fork.per_process(_Pools)
 
 
-def holding_of(nbytes: int, stream: StreamRef) -> ext.Holding:
+def holding_of(nbytes: int, stream: StreamRef, kind: str = "auto") -> ext.Holding:
     """Uninitialised bytes that only this process can reach, for work on `stream`."""
-    return _pools().take(nbytes, stream)
+    return _pools().take(nbytes, stream, kind)
 
 
-def copy_of(ptr: int, nbytes: int, stream: StreamRef) -> ext.Holding:
+def copy_of(ptr: int, nbytes: int, stream: StreamRef, kind: str = "auto") -> ext.Holding:
     """Enqueue a copy of those bytes. The caller must keep them until `stream` has made it."""
-    holding = _pools().take(nbytes, stream)
+    holding = _pools().take(nbytes, stream, kind)
     holding.copy_from(ptr, nbytes)
     return holding
 

@@ -50,7 +50,7 @@ class Board(ext.Board):
         """A member is given the `fds` of the owner's shelf."""
         self.name, self.retries, self.copy = printable(welcome.name), welcome.retries, copy
         self.max_items, self.number = welcome.max_items, welcome.number
-        self.id, self.handle = welcome.id, welcome.handle
+        self.id, self.epoch, self.handle = welcome.id, welcome.epoch, welcome.handle
         self.capacities = [aligned(welcome.nbytes), aligned(welcome.reply_nbytes)]
         self.control, marks = pages.Control(welcome.control, self.max_items), welcome.marks
         if not (marks_address := host_ptr_of(marks)) or marks_address % 8 or marks.readonly:
@@ -64,6 +64,8 @@ class Board(ext.Board):
         self.items.lends_from = self._first_lent(self.retries + 1)
         self.knows_of_failure = False
         """Whether a call has raised for the owner's end."""
+        self.reconnects = False
+        """If so, a reply to a request whose owner has gone is dropped: its asker has been told."""
         self.fault = ""
         """The driver's error, if this member has left because of a kernel's fault."""
         self._fetcher: Executor | None = None
@@ -161,7 +163,7 @@ class Board(ext.Board):
             if group.state == ext.State.TAKEN and not group.is_reply:
                 held[group.holder] += group.records
         peers = [
-            PeerStats(m.id, m.pid, m.program, held[m.number], m.put, m.got)
+            PeerStats(m.id, m.pid, m.program, held[m.number], m.put, m.got, age=m.age)
             for m in sorted(self.control.members(), key=lambda member: member.id)
             if not m.left
         ]

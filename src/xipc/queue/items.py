@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError, WaitTimeoutError, XipcError
-from xipc.memory import fleeting
 from xipc.memory.array import Array
 from xipc.queue import causes, sending, waiting
 from xipc.queue.arena import Arena
@@ -155,7 +154,10 @@ class Item(Reply[Data]):
         """
         board, request = self._board, self._request()
         arena = board.arenas[ext.REPLIES] or board.arena(ext.REPLIES)
-        sending.send(board, arena, arena.read(obj, stream, "reply"), meta, timeout, False, request)
+        with ext.traced("xipc.reply"):
+            sending.send(
+                board, arena, arena.read(obj, stream, "reply"), meta, timeout, False, request
+            )
 
     async def reply_async(
         self, obj: Any, meta: Any = None, *, stream: object = None, timeout: float | None = None
@@ -171,7 +173,8 @@ class Item(Reply[Data]):
         message = board.items.read(obj, stream, "reply")  # now: tasks may change the current stream
         arena = await board.arena_async(ext.REPLIES)
         arena.track(message.stream)
-        await sending.send_async(board, message, meta, deadline, False, request)
+        with ext.traced("xipc.reply"):
+            await sending.send_async(board, message, meta, deadline, False, request)
 
     @overload
     def reserve_reply(
@@ -270,7 +273,7 @@ def opened(
         else:
             address = board.address_of(entry, route.stream)
             source = (board.arenas[entry.arena] or arena).storage
-            copy = fleeting.copy_out(source, address, entry.nbytes, route.stream)
+            copy = arena.copy_out(source, address, entry.nbytes, route.stream)
             arrays = copy.arrays(route, layouts, offsets, deadline)
         held._data, held._board, held._entry = tree.rebuild(skeleton, arrays), board, entry
         held._users, held._bare = None, True
@@ -412,8 +415,9 @@ class Request:
         entry, arena, route, deadline = self._begin(framework, timeout, stream)
         try:
             self._awaiting = True
-            until(partial(entry.collect, route.stream), deadline, self._awaited)
-            return self._let_go(opened(Reply, self._board, arena, entry, route, deadline))
+            with ext.traced("xipc.result"):
+                until(partial(entry.collect, route.stream), deadline, self._awaited)
+                return self._let_go(opened(Reply, self._board, arena, entry, route, deadline))
         except BaseException as error:
             self._undo(entry, isinstance(error, WaitTimeoutError))
             raise
@@ -439,12 +443,13 @@ class Request:
         try:
             self._awaiting = True
             await waking.until_callable(route.stream, arena.on_host and bool(framework), deadline)
-            await waiting.until_collected_async(
-                self._board, entry, route.stream, deadline, self._awaited
-            )
-            if entry.arena >= ext.OVERFLOW:
-                await self._board.arena_async(entry.arena)
-            return self._let_go(opened(Reply, self._board, arena, entry, route, deadline))
+            with ext.traced("xipc.result"):
+                await waiting.until_collected_async(
+                    self._board, entry, route.stream, deadline, self._awaited
+                )
+                if entry.arena >= ext.OVERFLOW:
+                    await self._board.arena_async(entry.arena)
+                return self._let_go(opened(Reply, self._board, arena, entry, route, deadline))
         except BaseException as error:
             self._undo(entry, isinstance(error, WaitTimeoutError | CancelledError))
             raise

@@ -9,6 +9,7 @@ from xipc.queue.welcome import QueueWelcome
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.service.joining import join
+from xipc.sharing.protocol.messages import NO_TERMS, Terms
 
 
 def join_queue(
@@ -18,9 +19,10 @@ def join_queue(
     copy: bool | None,
     deadline: Deadline,
     check_open: Callable[[], object],
+    terms: Terms = NO_TERMS,
 ) -> Board:
     """`target` is the queue's name, or its handle."""
-    joined = join(QueueWelcome, context, folder, target, deadline, check_open)
+    joined = join(QueueWelcome, context, folder, target, deadline, check_open, terms)
     board = Board(joined.welcome, copy, joined.fds)
     board.map_to_read(folder, joined.welcome.to_read, deadline)
     socket = joined.connection.transport.socket

@@ -11,7 +11,7 @@ from contextlib import suppress
 import msgspec
 
 from xipc._native import ext
-from xipc.backend import SIGNAL
+from xipc.backend import SIGNAL, Kind
 from xipc.backend.errors import InvalidHandleError, XipcError
 from xipc.memory.buffer import host_buffer, new_buffer
 from xipc.memory.layout import aligned
@@ -28,6 +28,7 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import GRACE, IDLE, PATIENCE, Job
 from xipc.runtime.retirer import log
 from xipc.service import members
+from xipc.service.joining import Welcome
 from xipc.service.service import Service, Site
 from xipc.sharing.exporting import listing, server
 from xipc.sharing.exporting.manifest import Offer
@@ -75,13 +76,14 @@ class Owner(Service[QueueMember]):
         max_items: int | None,
         retries: int,
         copy: bool | None,
+        kind: Kind,
     ) -> None:
         super().__init__(context, site, name, first_id=2)
         nbytes = _size("nbytes", nbytes, 256 << 20, pages.MAX_NBYTES)
         reply_nbytes = _size("reply_nbytes", reply_nbytes, nbytes, pages.MAX_NBYTES)
         max_items = _size("max_items", max_items, 1024, ext.MOST_ITEMS)
         control_bytes, marks_bytes = ext.queue_bytes(max_items)
-        data = new_buffer(context, (kind := context.lasting_kind).name, aligned(nbytes))
+        data = new_buffer(context, kind.name, aligned(nbytes))
         self._door = Door(offer := self.offer(data))
         lasts = kind.outlives_exporter and offer.fds  # a bare handle dies with its process
         self.welcome = own = QueueWelcome(
@@ -292,6 +294,10 @@ class Owner(Service[QueueMember]):
 
     def _welcome(self, member: QueueMember) -> QueueWelcome:
         return msgspec.structs.replace(self.welcome, id=member.id, number=member.number)
+
+    def _tree_of(self, welcome: Welcome) -> dict[str, object]:
+        """The arena comes first, as it says which device the rest is for."""
+        return {"data": self.welcome.data, **super()._tree_of(welcome)}
 
     def _add(self, member: QueueMember) -> None:
         super()._add(member)

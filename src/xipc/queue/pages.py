@@ -22,6 +22,7 @@ class MemberRow(NamedTuple):
     left: int
     id: int
     pid: int
+    age: float
     program: str
 
     def __str__(self) -> str:
@@ -51,9 +52,9 @@ class Control(HostWords):
         return len(ext.member_numbers(self.address))
 
     def member(self, number: int) -> MemberRow:
-        numbers, name = ext.member_row(self.address, number)
+        numbers, age, name = ext.member_row(self.address, number)
         program = printable(name.rstrip(b"\0").decode(errors="replace"))
-        return MemberRow(number=number, program=program, **numbers)
+        return MemberRow(number=number, age=age, program=program, **numbers)
 
     def members(self) -> list[MemberRow]:
         """Every member, including those that have left but whose leases have not yet ended."""

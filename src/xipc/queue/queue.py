@@ -96,7 +96,8 @@ class Queue(Waitable, Generic[Data]):
             >>> q.put({"tokens": torch.arange(5)}, meta={"user": 3})
         """
         board = self._board or self._checked()
-        sending.send(board, board.items, board.items.read(obj, stream, "put"), meta, timeout)
+        with ext.traced("xipc.put"):
+            sending.send(board, board.items, board.items.read(obj, stream, "put"), meta, timeout)
 
     async def put_async(
         self, obj: Data, meta: Any = None, *, stream: object = None, timeout: float | None = None
@@ -107,8 +108,8 @@ class Queue(Waitable, Generic[Data]):
             >>> asyncio.run(q.put_async(torch.ones(2)))
         """
         board, deadline = self._checked(), Deadline(timeout)
-        message = board.items.read(obj, stream, "put")
-        await sending.send_async(board, message, meta, deadline)
+        with ext.traced("xipc.put"):
+            await sending.send_async(board, board.items.read(obj, stream, "put"), meta, deadline)
 
     @overload
     def reserve(
@@ -196,8 +197,9 @@ class Queue(Waitable, Generic[Data]):
         board = self._board or self._checked()
         if board.arenas[ext.REPLIES] is None:
             board.arena(ext.REPLIES)
-        message = board.items.read(obj, stream, "request")
-        return Request(board, sending.send(board, board.items, message, meta, timeout, True))
+        with ext.traced("xipc.request"):
+            message = board.items.read(obj, stream, "request")
+            return Request(board, sending.send(board, board.items, message, meta, timeout, True))
 
     async def request_async(
         self, obj: Data, meta: Any = None, *, stream: object = None, timeout: float | None = None
@@ -208,9 +210,10 @@ class Queue(Waitable, Generic[Data]):
             >>> request = asyncio.run(q.request_async(torch.ones(3)))
         """
         board, deadline = self._checked(), Deadline(timeout)
-        message = board.items.read(obj, stream, "request")
-        await board.arena_async(ext.REPLIES)
-        return Request(board, await sending.send_async(board, message, meta, deadline, True))
+        with ext.traced("xipc.request"):
+            message = board.items.read(obj, stream, "request")
+            await board.arena_async(ext.REPLIES)
+            return Request(board, await sending.send_async(board, message, meta, deadline, True))
 
     def get(
         self,
@@ -244,11 +247,12 @@ class Queue(Waitable, Generic[Data]):
         route = board.items.route(framework, stream)
         entry = item = None
         try:
-            while item is None:
-                if isinstance(entry := board.take(route.stream), list):
-                    awaited = partial(causes.for_an_item, board)
-                    entry = until(lambda: board.take(route.stream), deadline, awaited)
-                item = self._open(board, entry, route, deadline)
+            with ext.traced("xipc.get"):
+                while item is None:
+                    if isinstance(entry := board.take(route.stream), list):
+                        awaited = partial(causes.for_an_item, board)
+                        entry = until(lambda: board.take(route.stream), deadline, awaited)
+                    item = self._open(board, entry, route, deadline)
         except BaseException:
             put_back(entry)
             excuse_the_previous()
@@ -273,13 +277,14 @@ class Queue(Waitable, Generic[Data]):
         awaited, entry, item = partial(causes.for_an_item, board), None, None
         await waking.until_callable(route.stream, board.items.on_host and bool(framework), deadline)
         try:
-            while item is None:
-                entry = await board.for_an_item.until(
-                    lambda: board.take(route.stream), deadline, awaited
-                )
-                if entry.arena >= ext.OVERFLOW:
-                    await board.arena_async(entry.arena)
-                item = self._open(board, entry, route, deadline)
+            with ext.traced("xipc.get"):
+                while item is None:
+                    entry = await board.for_an_item.until(
+                        lambda: board.take(route.stream), deadline, awaited
+                    )
+                    if entry.arena >= ext.OVERFLOW:
+                        await board.arena_async(entry.arena)
+                    item = self._open(board, entry, route, deadline)
         except BaseException:
             put_back(entry)
             excuse_the_previous()

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Generic, TypeAlias
 
 from xipc._native import ext
-from xipc.memory import held, private
+from xipc.backend.errors import PeerLostError
+from xipc.memory import held
 from xipc.queue import waiting
 from xipc.queue.arena import Arena, Payload
 from xipc.queue.board import Board
@@ -60,9 +61,10 @@ def send(
             _fill_after_waiting(board, entry, message, encoded, asks, deadline)
         else:
             entry.cancel()
-    except BaseException:
+    except BaseException as error:
         entry.cancel()
-        raise
+        if not _goes_unheard(error, board, request):
+            raise
     return entry
 
 
@@ -82,10 +84,15 @@ async def send_async(
             _fill_after_waiting(board, entry, message, encoded, asks, deadline)
         else:
             entry.cancel()
-    except BaseException:
+    except BaseException as error:
         entry.cancel()
-        raise
+        if not _goes_unheard(error, board, request):
+            raise
     return entry
+
+
+def _goes_unheard(error: BaseException, board: Board, request: ext.Entry | None) -> bool:
+    return board.reconnects and request is not None and isinstance(error, PeerLostError)
 
 
 def _fill_after_waiting(
@@ -149,37 +156,43 @@ class Reservation(Generic[Data]):
     def __enter__(self) -> Data:
         entry, deadline = self._begin()
         try:
-            if entry.place(True) is not True:
-                waiting.until_placed(self._board, entry, self._request is not None, True, deadline)
-            return self._array_of(entry, deadline)
-        except BaseException:
-            self._entry = self._holding = self._out = None
-            entry.cancel()
-            raise
+            with ext.traced("xipc.reserve"):
+                if entry.place(True) is not True:
+                    waiting.until_placed(
+                        self._board, entry, self._request is not None, True, deadline
+                    )
+                return self._array_of(entry, deadline)
+        except BaseException as error:
+            if (scrap := self._give_up(entry, error, deadline)) is None:
+                raise
+            return scrap
 
     async def __aenter__(self) -> Data:
         entry, deadline = self._begin()
         maker, stream = self._route.maker, self._route.stream
         try:
-            await waiting.until_placed_async(
-                self._board, entry, self._request is not None, True, deadline
-            )
-            await waking.until_callable(stream, self._arena.on_host and bool(maker), deadline)
-            return self._array_of(entry, deadline)
-        except BaseException:
-            self._entry = self._holding = self._out = None
-            entry.cancel()
-            raise
+            with ext.traced("xipc.reserve"):
+                await waiting.until_placed_async(
+                    self._board, entry, self._request is not None, True, deadline
+                )
+                await waking.until_callable(stream, self._arena.on_host and bool(maker), deadline)
+                return self._array_of(entry, deadline)
+        except BaseException as error:
+            if (scrap := self._give_up(entry, error, deadline)) is None:
+                raise
+            return scrap
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
-        if filled := self._end(error_type is None):
-            meta = ext.decode_meta(self._meta)
-            send(self._board, self._arena, filled, meta, self._timeout, False, self._request)
+        with ext.traced("xipc.put" if self._request is None else "xipc.reply"):
+            if filled := self._end(error_type is None):
+                meta = ext.decode_meta(self._meta)
+                send(self._board, self._arena, filled, meta, self._timeout, False, self._request)
 
     async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:
-        if filled := self._end(error_type is None):
-            meta, deadline = ext.decode_meta(self._meta), Deadline(self._timeout)
-            await send_async(self._board, filled, meta, deadline, False, self._request)
+        with ext.traced("xipc.put" if self._request is None else "xipc.reply"):
+            if filled := self._end(error_type is None):
+                meta, deadline = ext.decode_meta(self._meta), Deadline(self._timeout)
+                await send_async(self._board, filled, meta, deadline, False, self._request)
 
     def _begin(self) -> tuple[ext.Entry, Deadline]:
         if self._entry is not None:
@@ -188,11 +201,21 @@ class Reservation(Generic[Data]):
         entry = self._board.entry(self._layouts[0].nbytes, stream, self._request)
         return entry, Deadline(self._timeout)
 
+    def _give_up(self, entry: ext.Entry, error: BaseException, deadline: Deadline) -> Data | None:
+        """For a reply that goes unheard, it gives an array to fill in vain."""
+        self._entry = self._holding = self._out = None
+        entry.cancel()
+        if not _goes_unheard(error, self._board, self._request):
+            return None
+        holding = self._arena.private_holding(self._layouts[0].nbytes, self._route.stream)
+        scrap: Data = holding.arrays(self._route, self._layouts, self._offsets, deadline)[0]
+        return scrap
+
     def _array_of(self, entry: ext.Entry, deadline: Deadline) -> Data:
         if entry.lendable:
             holding = entry.lend(self._arena.lendable)
         else:
-            holding = private.holding_of(entry.nbytes, self._route.stream)
+            holding = self._arena.private_holding(entry.nbytes, self._route.stream)
         holding.reserved = True
         out: Data = holding.arrays(self._route, self._layouts, self._offsets, deadline)[0]
         self._entry, self._holding, self._out = entry, holding, out
@@ -219,6 +242,10 @@ class Reservation(Generic[Data]):
                 return filled
             deadline = Deadline(self._timeout)
             _fill_after_waiting(self._board, entry, filled, self._meta, False, deadline)
+            return None
+        except PeerLostError as error:
+            if not _goes_unheard(error, self._board, self._request):
+                raise
             return None
         finally:
             entry.cancel()

@@ -28,3 +28,9 @@ def choice(name: str, value: bool | None) -> bool | None:
     if value is not None and type(value) is not bool:
         raise TypeError(f"{name} must be True, False or None, not {type(value).__name__}")
     return value
+
+
+def flag(name: str, value: bool) -> bool:
+    if type(value) is not bool:
+        raise TypeError(f"{name} must be True or False")
+    return value

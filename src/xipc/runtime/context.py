@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from xipc._native import ext
-from xipc.backend import Allocation, Backend, DeviceInfo, DriverEvent, Kind, plugins
+from xipc.backend import SIGNAL, Allocation, Backend, DeviceInfo, DriverEvent, Kind, plugins
 from xipc.backend.errors import BackendUnavailableError, DriverError, WaitTimeoutError
 from xipc.runtime import fork
 from xipc.runtime.deadline import Deadline
@@ -65,6 +65,15 @@ class Context:
         kinds = self.driver.kinds.values()
         fit = (k for k in kinds if k.exportable and k.outlives_exporter and k.enforces_readonly)
         return next(fit, self.kind("auto"))
+
+    def kind_for_messages(self, name: str) -> Kind:
+        """For a channel or a queue."""
+        kind = self.kind(name)
+        if name == "auto":
+            return self.lasting_kind
+        if not kind.exportable or kind.name == SIGNAL.name or kind.max_nbytes is not None:
+            raise ValueError(f"{name!r} memory cannot hold messages; use 'auto' or 'pinned'")
+        return kind
 
     @cached_property
     def waiting_kind(self) -> Kind | None:

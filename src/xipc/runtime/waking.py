@@ -189,7 +189,8 @@ async def until_async(
     while isinstance(got := step(), list):
         if not (left := deadline.left(GLANCE)):
             raise deadline.error(awaited())
-        await sleep(got, left)
+        with ext.traced("xipc.wait"):
+            await sleep(got, left)
     return got
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Generic, TypeAlias, TypeVar
 
 import msgspec
 
+from xipc.backend.errors import BackendUnavailableError
 from xipc.memory.buffer import Buffer
 from xipc.memory.window import storage_of
 from xipc.runtime.context import Context
@@ -69,7 +70,13 @@ def join(
 ) -> Joined[_W]:
     """`target` is the service's name or handle. The member stays while it holds any memory."""
     place = context, folder, target, deadline, check_open
-    imported = import_tree(*place, what=cls.what, only_to_read=only_to_read, terms=terms)
+    try:
+        imported = import_tree(*place, what=cls.what, only_to_read=only_to_read, terms=terms)
+    except BackendUnavailableError as error:
+        raise BackendUnavailableError(
+            f"cannot join the {cls.what}: {str(error).rstrip('.')}. A process with no GPU can "
+            'join a channel or a queue that is made with kind="pinned"'
+        ) from error.__cause__
     try:
         return Joined(msgspec.convert(imported.root, cls), imported)
     except msgspec.ValidationError as error:

@@ -1,7 +1,7 @@
 """The processes that have joined a service, as its owner knows them."""
 
-from collections.abc import Callable, Iterable
-from typing import ClassVar, TypeVar
+from collections.abc import Iterable
+from typing import ClassVar
 
 from xipc._native import ext
 from xipc.backend import SIGNAL
@@ -81,14 +81,8 @@ class TicketHolder(Member):
     def has_joined(self) -> bool:
         return bool(self.row.load(READY))
 
-
-_M = TypeVar("_M", bound=Member)
-
-
-def lags(members: Iterable[_M], lag_of: Callable[[_M], int]) -> tuple[int, list[PeerStats]]:
-    """The `depth` and `peers` of `Stats`."""
-    peers = [PeerStats(m.id, m.who.pid, m.who.program, lag_of(m)) for m in members]
-    return max((peer.lag for peer in peers), default=0), peers
+    def stats(self, lag: int, got: int, dropped: int, age: float, waited: float) -> PeerStats:
+        return PeerStats(self.id, self.who.pid, self.who.program, lag, 0, got, dropped, age, waited)
 
 
 def titles(members: Iterable[Member]) -> str:

@@ -121,4 +121,5 @@ def wait(receivers: Iterable[_W], timeout: float | None = None) -> list[_W]:
         ready = [receiver for receiver, end in pairs if end is None or end.set_bell()]
         if ready or not deadline.left():
             return ready
-        poller.poll(1e3 * deadline.left(1.0))
+        with ext.traced("xipc.wait"):
+            poller.poll(1e3 * deadline.left(1.0))

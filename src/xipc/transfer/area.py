@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 
 from xipc._native import ext
-from xipc.memory import frameworks
+from xipc.backend import PINNED
+from xipc.memory import fleeting, frameworks, private
 from xipc.memory.buffer import Buffer
-from xipc.memory.storage import CPU
+from xipc.memory.storage import CPU, Storage
 from xipc.memory.window import storage_of
 from xipc.runtime.lifetime import Lifetime, StreamRef
 from xipc.sync.stream import stream_of
 
 
 class Area:
-    """The part of an area that is in Python. C calls `resolve` and `track`."""
+    """The part of an area that is in Python. C calls its methods by name."""
 
     def set_up_area(self, data: Buffer, written: Iterable[Lifetime]) -> "ext.MemoryFields":
         """Returns the fields of C's `MessageMemory`.
@@ -22,6 +23,9 @@ class Area:
         self.storage = storage = storage_of(data)
         self.context, self.ptr = storage.context, data.ptr
         self.on_host = storage.host_ptr is not None
+        pinned = storage.block is not None and storage.block.kind.name == PINNED.name
+        self.private_kind = PINNED.name if pinned else "auto"
+        """For copies of its arrays, which must be on the same side of the bus as those are."""
         self._lifetimes = [storage.lifetime, *written]
         return {
             "device": CPU if self.on_host else self.context.dlpack_device,
@@ -45,6 +49,12 @@ class Area:
         exchanges = exchange is not None and self.context.conventions.cuda_protocols
         askable = exchanges and not self.on_host and not (ref.owner or ref.thread)
         return ext.Route(maker, exchange, ref, askable or self.context.dlpack_device == CPU)
+
+    def private_holding(self, nbytes: int, stream: StreamRef) -> ext.Holding:
+        return private.holding_of(nbytes, stream, self.private_kind)
+
+    def copy_out(self, source: Storage, ptr: int, nbytes: int, stream: StreamRef) -> ext.Holding:
+        return fleeting.copy_out(source, ptr, nbytes, stream, self.private_kind)
 
     def track(self, stream: StreamRef) -> None:
         for lifetime in self._lifetimes:

@@ -4,23 +4,18 @@ It maps each snapshot when that is first used, lets go of a dead publisher's mem
 next publisher of the name.
 """
 
-import ctypes
 import select
-import threading
-import time
 import weakref
 from collections.abc import Callable, Collection
 from functools import partial
 
 from xipc._native import ext
-from xipc.backend.errors import ClosedError, WaitTimeoutError, XipcError
+from xipc.backend.errors import XipcError
 from xipc.runtime.context import Context
-from xipc.runtime.daemons import start_daemon
 from xipc.runtime.deadline import Deadline
-from xipc.runtime.reaper import IDLE
-from xipc.runtime.retirer import log
 from xipc.runtime.waking import Blocker
 from xipc.runtime.wording import some_of
+from xipc.service.following import Follower
 from xipc.service.joining import join
 from xipc.service.waiting import Doorbell
 from xipc.weights.absences import among
@@ -31,7 +26,9 @@ from xipc.weights.wishes import unseen
 _GLANCE = 0.05
 
 
-class Follower:
+class Publishers(Follower[Link]):
+    user, holder = "Subscriber", "publisher"
+
     def __init__(
         self,
         context: Context,
@@ -40,24 +37,15 @@ class Follower:
         deadline: Deadline,
         check_open: Callable[[], object],
     ) -> None:
-        self.context, self._folder, self._name = context, folder, name
-        self.closed = False
+        super().__init__(context, folder, name)
         self._doorbell: Doorbell | None = None
-        page = (ctypes.c_uint64 * (ext.CELL_BYTES // 8))()
-        self._news = ext.Cell(page, ctypes.addressof(page))
-        """It rises with each change that the publisher's own cell does not show."""
-        self._lock = threading.RLock()
         self.endings: list[XipcError] = []
         """An error for each publisher that has gone, kept until it is raised to the user."""
         self._untaken = set[str]()
         """The names in earlier publishers' versions that `update` never wrote."""
         self.link: Link | None = self._join(deadline, check_open)
         self.id = self.link.id
-        start_daemon("xipc-subscriber", self._run)
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise ClosedError("this Subscriber is closed")
+        self._start()
 
     def current(self, wish: Wish) -> Link | None:
         """The link to the current publisher, if there is one.
@@ -81,7 +69,7 @@ class Follower:
 
     def offer(self, wish: Wish, mapped: bool) -> int | list[Blocker]:
         """A step: the version wished for, once it is whole and maybe `mapped`."""
-        news = self._news, self._news.value() + 1, ext.HOST_WORD
+        news = self._next_news()
         if (link := self.current(wish)) is None:
             return [news]
         cell, filled = link.cell, link.cell.value()
@@ -94,7 +82,7 @@ class Follower:
 
     def awaited(self, wish: Wish) -> str:
         link = self.link
-        return link.awaited(wish) if link else f"the next publisher of {self._name!r}"
+        return link.awaited(wish) if link else self.next_holder()
 
     def note_applied(self, link: Link, version: int) -> None:
         """The link may have been parted with while the version was copied."""
@@ -128,14 +116,15 @@ class Follower:
 
     def close(self) -> None:
         with self._lock:
-            link, self.link, self.closed = self.link, None, True
+            link, self.link = self.link, None
+            self._stop()
         if link is not None:
             link.leave()
             link.bell.ring()
         self._tell()
 
     def _tell(self) -> None:
-        self._news.raise_to(self._news.ticket())
+        super()._tell()
         self.refresh()
 
     def _part_with(self, link: Link) -> None:
@@ -146,29 +135,15 @@ class Follower:
                 link.leave()
 
     def _join(self, deadline: Deadline, check_open: Callable[[], object]) -> Link:
-        joined = join(
-            PublisherWelcome, self.context, self._folder, self._name, deadline, check_open
-        )
-        return Link(self.context, self._folder, joined)
+        joined = join(PublisherWelcome, self.context, self.folder, self.name, deadline, check_open)
+        return Link(self.context, self.folder, joined)
 
-    def _run(self) -> None:
-        trouble = ""
-        while not self.closed:
-            try:
-                self.context.driver.enter_background()
-                self._follow()
-                self._join_the_next()
-            except (WaitTimeoutError, ClosedError):
-                pass
-            except XipcError as error:
-                if trouble != (trouble := str(error)):
-                    log.warning("the subscriber of %r will keep trying: %s", self._name, error)
-                time.sleep(IDLE / 4)
-
-    def _follow(self) -> None:
+    def _tend(self) -> bool:
         """Map each new snapshot and keep the user's bell up to date, until the publisher goes."""
         if (link := self.link) is None:
-            return
+            return False
+        if not link.cell.failure():
+            self._waiter.close()  # nobody would answer there meanwhile
         cell, poller = link.cell, select.poll()
         poller.register(link.bell, select.POLLIN)
         while not self.closed:
@@ -186,20 +161,18 @@ class Follower:
             del failure
         link.keep_only_the_last()
         self._tell()
+        return False
 
-    def _join_the_next(self) -> None:
-        self.check_open()
-        link = self._join(Deadline(IDLE), self.check_open)
+    def _adopt(self, link: Link) -> None:
         with self._lock:
             if self.link is not None:
                 self._part_with(self.link)
             self.link, self.id = link, link.id
             if self.closed:
                 self.close()
-        self._tell()
 
 
-def _look(follower: Follower) -> bool | list[Blocker]:
+def _look(follower: Publishers) -> bool | list[Blocker]:
     """It names no blockers, as the follower's thread sets the bell after every change."""
     link = follower.link
     if follower.closed or follower.endings:

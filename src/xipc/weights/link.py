@@ -71,6 +71,7 @@ class Hold:
     version: int
     number: int
     epoch: int
+    age: float
     mapped: Mapped
 
 
@@ -106,7 +107,7 @@ class Link:
         """The last version that `update` wrote."""
         self.seen = 0
         """The last version that `update` or `latest` gave."""
-        self._excused = max(0, self.cell.value() - 1)
+        self._excused = self._gone_at_first = max(0, self.cell.value() - 1)
         """The versions up to this one had gone when it joined, or it has been told of them."""
         self.waited_for = 0
         """The last version that was still unmapped after a call had waited for it."""
@@ -167,6 +168,7 @@ class Link:
                     self.release(hold)
                     continue
                 hold.number, hold.epoch = self._control.number(hold.snapshot), self._epoch
+                hold.age = self._control.age(hold.snapshot)
                 if isinstance(mapped := self.mapping_of(hold.snapshot), Mapped):
                     hold.mapped = mapped
                     return True
@@ -178,9 +180,14 @@ class Link:
                 raise type(mapped)(f"cannot map version {hold.number}: {mapped}{self._keeping()}")
         return False
 
-    def note_seen(self, version: int) -> None:
-        self.seen = max(self.seen, version)
-        self._row.store(pages.SEEN, self.seen)
+    def note_seen(self, hold: Hold) -> None:
+        row, before = self._row, max(self.seen, self._gone_at_first)
+        self.seen = max(self.seen, hold.version)
+        row.store(pages.SEEN, self.seen)
+        if hold.version > before:
+            row.store(pages.GOT, row.load(pages.GOT) + 1)
+            row.store(pages.DROPPED, row.load(pages.DROPPED) + hold.version - before - 1)
+            row.store(pages.AGE, int(1e6 * hold.age))
 
     def plain_values(self, hold: Hold) -> tuple[Tree, dict[str, Tree]]:
         return self._control.plain_values(hold.snapshot)

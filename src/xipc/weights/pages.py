@@ -15,6 +15,7 @@ Here a version is one of 1, 2, 3 and so on. Users see only its *number*, which t
 """
 
 import struct
+import time
 from collections.abc import Mapping, Sequence
 from typing import Annotated, NamedTuple
 
@@ -37,7 +38,7 @@ CHANGES_AT = 1024
 ADVICE = "A kept array keeps its whole version: drop it, or keep a copy of it instead."
 
 _HANDLE_ROOM = MAX_CHARS + 1
-_HEAD = struct.Struct(f"<{_HANDLE_ROOM}sIIQ")
+_HEAD = struct.Struct(f"<{_HANDLE_ROOM}sIIQd")
 _NUMBERS_USED = 1 + MAX_SNAPSHOTS
 
 
@@ -54,6 +55,8 @@ def control_bytes(snapshots: int) -> int:
 
 SEEN, KEPT_VERSIONS, KEPT_BYTES = 1, 2, 3
 """In a subscriber's row: the newest version that it has taken, and all that it has pinned."""
+GOT, DROPPED, AGE = 4, 5, 6
+"""And its figures for `PeerStats`. The age is in microseconds."""
 
 
 def row_bytes(snapshots: int) -> int:
@@ -62,15 +65,15 @@ def row_bytes(snapshots: int) -> int:
 
 def mapped_word(snapshot: int) -> int:
     """In a subscriber's row: the latest version for which it has mapped that snapshot."""
-    return 4 + 3 * snapshot
+    return 7 + 3 * snapshot
 
 
 def ticket_word(snapshot: int) -> int:
-    return 5 + 3 * snapshot
+    return 8 + 3 * snapshot
 
 
 def pin_word(snapshot: int) -> int:
-    return 6 + 3 * snapshot
+    return 9 + 3 * snapshot
 
 
 def kept_in(row: HostWords) -> str:
@@ -136,9 +139,15 @@ class Control(HostWords):
         number: int = _HEAD.unpack_from(self.bytes, self._header(snapshot))[3]
         return number
 
+    def age(self, snapshot: int) -> float:
+        """Of a snapshot that is held: the seconds since it was published."""
+        published: float = _HEAD.unpack_from(self.bytes, self._header(snapshot))[4]
+        return age if 0 <= (age := time.monotonic() - published) < NUMBER_LIMIT / 1e6 else 0
+
     def write_header(self, snapshot: int, handle: str, number: int, header: Header) -> None:
         (meta, extras, _), start = header, self._header(snapshot)
-        whole = _HEAD.pack(handle.encode(), len(meta), len(extras), number) + meta + extras
+        head = _HEAD.pack(handle.encode(), len(meta), len(extras), number, time.monotonic())
+        whole = head + meta + extras
         self.bytes[start : start + len(whole)] = whole
 
     def handle(self, snapshot: int) -> bytes:
@@ -148,7 +157,7 @@ class Control(HostWords):
     def plain_values(self, snapshot: int) -> tuple[Tree, dict[str, Tree]]:
         """Its meta, and its module's extra state."""
         at = self._header(snapshot)
-        (_, meta, extras, _), start = _HEAD.unpack_from(self.bytes, at), at + _HEAD.size
+        (_, meta, extras, _, _), start = _HEAD.unpack_from(self.bytes, at), at + _HEAD.size
         if meta + extras > ext.HEADER_BYTES - _HEAD.size:
             raise messages.malformed(f"a version's metadata claims {meta + extras} bytes")
         both = bytes(self.bytes[start : start + meta + extras])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from msgspec.structs import replace
 
+from xipc._native import ext
 from xipc.backend.errors import ClosedError, DriverError
 from xipc.memory import casts
 from xipc.memory.views import stream_for
@@ -126,7 +127,10 @@ class Publisher:
             1
         """
         fork.check(self._born)
-        with Intake(self._context, weights, stream, self._dtype, self._recall) as intake:
+        with (
+            ext.traced("xipc.publish"),
+            Intake(self._context, weights, stream, self._dtype, self._recall) as intake,
+        ):
             deadline, header = Deadline(timeout), pages.header_of(meta, intake.extras)
             return holding(
                 self._turn,

@@ -28,7 +28,7 @@ from xipc.transfer.matching import Coming, Matcher, Select
 from xipc.transfer.plan import Reading, Recall, targets_in
 from xipc.transfer.staging import Staging
 from xipc.weights import absences, wishes
-from xipc.weights.follower import Follower
+from xipc.weights.follower import Publishers
 from xipc.weights.lending import Loan, Snapshot, lend
 from xipc.weights.link import Hold, Link, Mapped, Wish
 
@@ -76,7 +76,7 @@ def _run(target: View, coming: Coming) -> Run:
 
 
 def _left(
-    follower: Follower, hold: Hold, plan: _Plan, matcher: Matcher, extras: dict[str, Any]
+    follower: Publishers, hold: Hold, plan: _Plan, matcher: Matcher, extras: dict[str, Any]
 ) -> tuple[list[str], list[str]]:
     """What is missing, and what is unexpected. A `select` hides which array a target would get."""
     try:
@@ -97,7 +97,7 @@ class Subscriber(Waitable):
     close. It then follows the next publisher of that name, whose versions all count as newer.
     """
 
-    def __init__(self, follower: Follower) -> None:
+    def __init__(self, follower: Publishers) -> None:
         self._follower, self._context = follower, follower.context
         self._born = fork.generation
         self._context.reaper.retirer.when_dropped(self, {}, follower.close)
@@ -219,7 +219,7 @@ class Subscriber(Waitable):
             return targets, Matcher(targets, select, cast, strict, "the publisher")
 
         while self._await(wish, deadline, read):
-            with self._turn:
+            with ext.traced("xipc.update"), self._turn:
                 if new := self._update(wish, *read(), stream):
                     return new
         if version is not None:
@@ -333,7 +333,7 @@ class Subscriber(Waitable):
         if self._born == fork.generation:
             self._follower.close()
 
-    def _checked(self) -> Follower:
+    def _checked(self) -> Publishers:
         fork.check(self._born)
         self._follower.check_open()
         return self._follower
@@ -412,7 +412,7 @@ class Subscriber(Waitable):
         targets.finish_loading(extras, (missing, unexpected), None if stream is None else ref)
         new = Update(hold.number, meta, missing, unexpected, hold.epoch)
         self._follower.note_applied(link, hold.version)
-        link.note_seen(hold.version)
+        link.note_seen(hold)
         self._follower.refresh()
         return new
 
@@ -520,7 +520,7 @@ class Subscriber(Waitable):
                 link.check_nothing_was_skipped(hold)
                 loan, finished = Loan(hold, ref, maker, *link.plain_values(hold)), False
                 try:
-                    link.note_seen(hold.version)
+                    link.note_seen(hold)
                     self._follower.refresh()
                     yield loan.snapshot
                     finished = self._born == fork.generation

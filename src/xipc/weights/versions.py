@@ -16,14 +16,14 @@ from xipc.runtime.interrupts import despite_ctrl_c, uninterrupted
 from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.waking import Blocker
 from xipc.runtime.weak import note_weakly, still_alive
-from xipc.service.members import READY, TicketHolder, lags, titles
+from xipc.service.members import READY, TicketHolder, titles
 from xipc.service.service import Service, Site
 from xipc.service.waiting import until
 from xipc.sharing.exporting.manifest import offer_of
 from xipc.sharing.exporting.registry import Refused
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.messages import Hello, Terms
-from xipc.sharing.protocol.stats import Stats
+from xipc.sharing.protocol.stats import PeerStats, Stats
 from xipc.sync.counter import Counter
 from xipc.sync.signal import Signal
 from xipc.sync.timeline import Timeline
@@ -39,9 +39,16 @@ class Subscription(TicketHolder):
     """A subscriber, as its publisher knows it."""
 
     role = "subscriber"
+    waited = 0.0
 
     def said_goodbye(self) -> bool:
         return not self.row.load(READY)
+
+    def stats_at(self, version: int) -> PeerStats:
+        seen, got, dropped, age = map(
+            self.row.load, (pages.SEEN, pages.GOT, pages.DROPPED, pages.AGE)
+        )
+        return self.stats(max(0, version - seen), got, dropped, age / 1e6, self.waited)
 
 
 class Versions(Service[Subscription]):
@@ -96,6 +103,8 @@ class Versions(Service[Subscription]):
                 control.set_version(number, 0)
         self._only = control.version(0) if len(self.snapshots) == 1 else 0
 
+        blamed, since = set[Subscription](), deadline
+
         def free() -> SnapshotMemory | None:
             self.check_open()
             found = next(filter(self._withdraw, self._candidates(may_overtake)), None)
@@ -104,7 +113,11 @@ class Versions(Service[Subscription]):
             return found
 
         def step() -> SnapshotMemory | list[Blocker]:
+            nonlocal blamed, since
+            for member in blamed:
+                member.waited += since.elapsed()
             blockers = self._blockers()  # first, so that whatever changes after them ends the sleep
+            blamed, since = self._holding_up(), Deadline(None)
             return free() or blockers
 
         try:
@@ -194,7 +207,8 @@ class Versions(Service[Subscription]):
 
     def stats(self) -> Stats:
         version = self.filled.cell.promised()
-        depth, peers = lags(self.subscribers(), lambda m: max(0, version - m.row.load(pages.SEEN)))
+        peers = [member.stats_at(version) for member in self.subscribers()]
+        depth = max((peer.lag for peer in peers), default=0)
         sizes = [snapshot.nbytes for snapshot in self.snapshots if snapshot.storage is not None]
         kept = sum(block.memory.nbytes for block in still_alive(self._given_up))
         capacity = max(sizes, default=0) * len(self.snapshots)
@@ -278,9 +292,11 @@ class Versions(Service[Subscription]):
             self._adopt(SnapshotMemory(number, self.context))
         self._ring_bells()
 
+    def _holding_up(self) -> set[Subscription]:
+        return {m for s in self._candidates(may_overtake=False) for m in self._readers(s.number)}
+
     def _what_holds_up(self) -> str:
-        candidates = self._candidates(may_overtake=False)
-        if not (who := titles(m for s in candidates for m in self._readers(s.number))):
+        if not (who := titles(sorted(self._holding_up(), key=lambda member: member.id))):
             return "a free snapshot: this process's stream has yet to copy the earlier versions"
         return f"a free snapshot: {who} must finish reading"
 

@@ -10,6 +10,7 @@ typedef struct {
 } Next;
 
 int check_connected(void *receiving);
+uint64_t end_of(const Receiving *self); /* the number after its last message, or 0 */
 /* None if `next` is a message that its sender has finished; else the blockers. With `a_start`, it
  * passes over the rest of a transfer that was given up. It needs the turn. */
 PyObject *look(Receiving *self, Next *next, int a_start);

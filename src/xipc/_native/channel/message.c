@@ -53,24 +53,27 @@ static PyObject *message_confirm(PyObject *self, PyObject *args, PyObject *kwarg
     Py_RETURN_NONE;
 }
 
-static PyObject **field_at(PyObject *self, void *offset) {
+static void *field_at(PyObject *self, void *offset) {
     ((Message *)self)->seen = 1;
-    return (PyObject **)((char *)self + (size_t)offset);
+    return (char *)self + (size_t)offset;
 }
 
 static PyObject *message_get(PyObject *self, void *offset) {
-    PyObject *value = *field_at(self, offset);
+    PyObject *value = *(PyObject **)field_at(self, offset);
     return Py_NewRef(value ? value : Py_None);
 }
 
 static int message_set(PyObject *self, PyObject *value, void *offset) {
-    REPLACE(*field_at(self, offset), Py_XNewRef(value));
+    REPLACE(*(PyObject **)field_at(self, offset), Py_XNewRef(value));
     return 0;
 }
 
-static PyObject *message_seq(PyObject *self, void *unused) {
-    ((Message *)self)->seen = 1;
-    return PyLong_FromUnsignedLongLong(((Message *)self)->seq);
+static PyObject *message_number(PyObject *self, void *offset) {
+    return PyLong_FromUnsignedLongLong(*(uint64_t *)field_at(self, offset));
+}
+
+static PyObject *message_time(PyObject *self, void *offset) {
+    return PyFloat_FromDouble(*(double *)field_at(self, offset));
 }
 
 static PyObject *message_repr(Message *self) {
@@ -133,7 +136,12 @@ static PyGetSetDef message_properties[] = {
      (void *)offsetof(Message, data)},
     {"meta", message_get, message_set, "The plain values that were sent with it.",
      (void *)offsetof(Message, meta)},
-    {"seq", message_seq, NULL, "Its number, counted from 1.", NULL},
+    {"seq", message_number, NULL, "Its number, counted from 1 by each sender.",
+     (void *)offsetof(Message, seq)},
+    {"epoch", message_number, NULL, "The `Sender.epoch` of its sender.",
+     (void *)offsetof(Message, epoch)},
+    {"time", message_time, NULL, "The sender's `time.monotonic()` when it sent it.",
+     (void *)offsetof(Message, time)},
     {0},
 };
 

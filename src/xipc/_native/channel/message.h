@@ -8,7 +8,8 @@ typedef struct {
     Receiving *receiving; /* these two are NULL once it has ended */
     Holding *holding;     /* the slot's, even if `data` is a copy */
     PyObject *data, *meta;
-    uint64_t seq;
+    uint64_t seq, epoch;
+    double time;
     int slot;
     char seen;
 } Message;

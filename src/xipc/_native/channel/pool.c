@@ -1,9 +1,19 @@
 /* See pool.h. */
 #include "channel/pool.h"
+#include "core/clock.h"
+
+#define MOST_INHERITED 1024 /* messages that are kept for a successor */
+#define MOST_INHERITED_BYTES (UINT64_C(2) << 30)
+#define CATCHING_UP 8 /* a successor must gain one message on the sender in every so many */
 
 int is_present(const ReceiverRow *member) {
     const Cell *done = member->done->cell;
     return !member->ignored && !cell_failure(done) && cell_promised(done) != LEFT;
+}
+
+int is_reader(const Sending *self, const ReceiverRow *member) {
+    return is_present(member) ||
+           (member->keeps_place && !self->carries_transfers && !atomic_load(&member->row->left_at));
 }
 
 static int active(const ReceiverRow *member) {
@@ -14,9 +24,21 @@ static int active(const ReceiverRow *member) {
  * arrays on what it took, until its lease ends. */
 static int phase_for(const ReceiverRow *member, int slot, uint64_t seq) {
     const int phase = phase_in(member->row, slot, seq);
+    if (member->exited) return RETURNED;
     if (phase == UNREAD)
-        return member->present && member->blocks && seq >= member->first_seq ? UNREAD : RETURNED;
+        return member->present && !member->backlog && seq >= member->first_seq ? UNREAD : RETURNED;
     return phase == RETURNED || member->present ? phase : KEEPS;
+}
+
+/* How far a receiver has got that is not waited for. One that blocks is known by its slots. */
+static void read_progress(Sending *self, ReceiverRow *member) {
+    const uint64_t next = atomic_load(&member->row->next), end = self->published + 1;
+    member->next = next < member->first_seq ? member->first_seq : next < end ? next : end;
+    const uint64_t behind = end - member->next;
+    if (!member->present && (behind > MOST_INHERITED || member->next <= self->forsaken ||
+                             behind * self->slot_bytes > MOST_INHERITED_BYTES))
+        member->keeps_place = 0;
+    member->vacant = !member->present && is_reader(self, member);
 }
 
 static void meet_members(Sending *self) {
@@ -27,6 +49,7 @@ static void meet_members(Sending *self) {
         self->listeners += member->present = (char)is_present(member);
         memset(member->count, 0, sizeof member->count);
         member->oldest = 0;
+        if (member->first_seq && (member->backlog || !member->present)) read_progress(self, member);
     }
 }
 
@@ -37,8 +60,9 @@ static void note_heard(Sending *self) {
         if (slot->state != SENT || slot->heard) continue;
         EACH_MEMBER(member, self->members) {
             slot->heard |= phase_in(member->row, index, slot->seq) != UNREAD;
-            slot->declined |= !member->present && member->first_seq <= slot->seq &&
-                              slot->seq <= atomic_load(&member->row->left_at);
+            slot->declined |= member->first_seq <= slot->seq &&
+                              (member->present ? member->backlog > 0
+                                               : slot->seq < atomic_load(&member->row->left_at));
         }
         if (slot->heard && slot->seq >= self->unheard_from) self->unheard_from = slot->seq + 1;
     }
@@ -61,10 +85,16 @@ static int count_uses(Sending *self, int index) {
 }
 
 static int is_wanted(Sending *self, const PoolSlot *slot) {
-    if (self->ring.max_held) return slot->seq == self->published; /* the newest stays */
-    const int unheard = self->keeps_unheard && !self->listeners && slot->seq >= self->unheard_from;
-    self->unheard += unheard;
-    return unheard;
+    const uint64_t seq = slot->seq, newer = self->published - seq;
+    ReceiverRow *member;
+    if (self->keeps_unheard && !self->listeners && seq >= self->unheard_from)
+        return ++self->unheard;
+    if (seq <= self->forsaken) return 0;
+    EACH_MEMBER(member, self->members)
+        if (seq >= member->next &&
+            (member->present ? newer < (uint64_t)member->backlog : member->vacant))
+            return 1;
+    return self->keeps_newest && !newer;
 }
 
 static void vacate(Sending *self, PoolSlot *slot) {
@@ -102,8 +132,31 @@ void survey(Sending *self) {
         atomic_store(&ring->control->starved, 0);
 }
 
+void count_slots(Sending *self) {
+    self->total = 0;
+    for (int index = 0; index < self->ring.extent; index++)
+        self->total += self->ring.places[index].nbytes == self->slot_bytes;
+}
+
+void blame(Sending *self, uint64_t number) {
+    ReceiverRow *member;
+    if (!self->blamed && !number) return;
+    const double time = now();
+    EACH_MEMBER(member, self->members)
+        if (member->number == self->blamed) member->waited += time - self->blamed_since;
+    self->blamed = number;
+    self->blamed_since = time;
+}
+
+static int holds_up(const Sending *self, const ReceiverRow *member) {
+    if (member->backlog || active(member) < self->ring.slots) return 0;
+    const uint64_t gained = atomic_load(&member->row->got) / CATCHING_UP;
+    return (uint64_t)(active(member) - self->ring.slots) + gained >= (uint64_t)member->inherited;
+}
+
 /* What ends when that receiver has moved on from how the last survey found it. */
 static PyObject *await_member(Sending *self, ReceiverRow *member) {
+    blame(self, member->number);
     Cell *done = member->done->cell;
     PyObject *list = Py_None;
     int draining = 0;
@@ -130,7 +183,7 @@ PyObject *held_up(Sending *self) {
         return raising(RAISE(self, "deserted", ""));
     if (self->unheard >= slots) return ring_await_change(&self->ring);
     EACH_MEMBER(member, self->members)
-        if (member->blocks && active(member) >= slots) return await_member(self, member);
+        if (holds_up(self, member)) return await_member(self, member);
     Py_RETURN_NONE;
 }
 
@@ -139,7 +192,9 @@ static int pick(Sending *self) {
     int last_resort = -1;
     for (int step = 1; step <= extent; step++) {
         const int index = (self->latest_slot + step) % extent;
-        if (!self->ring.places[index].memory || self->slot[index].state != FREE_SLOT) continue;
+        if (self->ring.places[index].nbytes != self->slot_bytes ||
+            self->slot[index].state != FREE_SLOT)
+            continue;
         if (!self->slot[index].closing) return index;
         last_resort = index;
     }
@@ -153,10 +208,24 @@ static int expel_hoarders(Sending *self) {
     ReceiverRow *member;
     int result = 0;
     EACH_MEMBER(member, members)
-        if (!result && !member->blocks && member->count[HAS] > self->ring.max_held + 1)
+        if (!result && member->backlog && member->count[HAS] > self->ring.max_held + 1)
             result = CALL(self, "disconnect", "O", member);
     Py_DECREF(members);
     return result;
+}
+
+/* Gives up the oldest message that is kept only in case it is wanted. 0 if there is none. */
+static int forsake_oldest(Sending *self) {
+    uint64_t oldest = 0;
+    for (int index = 0; index < self->ring.extent; index++) {
+        const PoolSlot *slot = &self->slot[index];
+        if (slot->state == SENT && slot->seq > self->forsaken && (!oldest || slot->seq < oldest))
+            oldest = slot->seq;
+    }
+    if (!oldest) return 0;
+    self->forsaken = oldest;
+    survey(self);
+    return 1;
 }
 
 PyObject *free_slot(Sending *self) {
@@ -180,8 +249,9 @@ PyObject *free_slot(Sending *self) {
         if (pick(self) >= 0) continue;
         if (self->unheard) return ring_await_change(&self->ring);
         EACH_MEMBER(member, self->members)
-            if (member->blocks && active(member)) return await_member(self, member);
-        return raising(RAISE(self, "out_of_slots", ""));
+            if (!member->backlog && active(member)) return await_member(self, member);
+        while (pick(self) < 0)
+            if (!forsake_oldest(self)) return raising(RAISE(self, "out_of_slots", ""));
     }
 }
 
@@ -189,6 +259,7 @@ PyObject *await_return(Sending *self, int index, uint64_t seq) {
     const PoolSlot *slot = &self->slot[index];
     ReceiverRow *member;
     survey(self);
+    blame(self, 0);
     if (slot->state != SENT || slot->seq != seq) Py_RETURN_NONE;
     if (self->keeps_unheard && !self->listeners && !slot->heard)
         return raising(RAISE(self, "deserted", ""));
@@ -196,6 +267,7 @@ PyObject *await_return(Sending *self, int index, uint64_t seq) {
         Cell *done = member->done->cell;
         if (member->ignored || cell_failure(done) || phase_for(member, index, seq) == RETURNED)
             continue;
+        blame(self, member->number);
         const int phase = phase_in(member->row, index, seq);
         PyObject *list = phase < DRAINS ? Py_None
                                         : add_blocker(Py_None, OBJECT(member), done->shared,
@@ -209,13 +281,11 @@ PyObject *await_return(Sending *self, int index, uint64_t seq) {
 
 static int receiver_row_init(ReceiverRow *self, PyObject *args, PyObject *kwargs) {
     PyObject *done, *kept;
-    int blocks;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O&O!O&ipO",
-                                     KEYWORDS("number", "done", "row", "bell", "blocks", "kept"),
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O&O!O&iiO",
+                                     KEYWORDS("number", "done", "row", "bell", "backlog", "kept"),
                                      as_u64, &self->number, timeline_type, &done, as_address,
-                                     &self->row, &self->bell, &blocks, &kept))
+                                     &self->row, &self->bell, &self->backlog, &kept))
         return -1;
-    self->blocks = (char)blocks;
     REPLACE(self->done, Py_NewRef(done));
     REPLACE(self->kept, Py_NewRef(kept));
     return 0;
@@ -230,28 +300,32 @@ static PyObject *py_active(PyObject *self, void *unused) {
     return PyLong_FromLong(active((ReceiverRow *)self));
 }
 
-static PyObject *py_newest_released(PyObject *self, void *unused) {
-    uint64_t newest = 0;
-    for (int slot = 0; slot < POOL_SLOTS; slot++) {
-        const uint64_t use = atomic_load(&((ReceiverRow *)self)->row->uses[slot]);
-        if (use % RETURNED != HAS && use > newest) newest = use;
-    }
-    return PyLong_FromUnsignedLongLong(newest ? (newest - 1) / RETURNED : 0);
+/* (got, dropped, age) */
+static PyObject *py_figures(PyObject *self, void *unused) {
+    const Row *row = ((ReceiverRow *)self)->row;
+    return Py_BuildValue("KKd", (uint64_t)row->got, (uint64_t)row->dropped, (double)row->age);
 }
 
 static PyGetSetDef receiver_row_properties[] = {
+    {"figures", py_figures, NULL, NULL, NULL},
     {"active", py_active, NULL, NULL, NULL},
-    {"newest_released", py_newest_released, NULL, NULL, NULL},
     {0},
 };
 
 static PyMemberDef receiver_row_members[] = {
     FIELD(ReceiverRow, number, T_ULONGLONG),
     FIELD(ReceiverRow, first_seq, T_ULONGLONG),
+    FIELD(ReceiverRow, backlog, T_INT),
+    FIELD(ReceiverRow, waited, T_DOUBLE),
+    WRITABLE_FIELD(ReceiverRow, keeps_place, T_BOOL),
+    WRITABLE_FIELD(ReceiverRow, exited, T_BOOL),
+    WRITABLE_FIELD(ReceiverRow, succeeded, T_BOOL),
+    FIELD(ReceiverRow, vacant, T_BOOL),
+    FIELD(ReceiverRow, next, T_ULONGLONG),
     FIELD(ReceiverRow, oldest, T_ULONGLONG),
     {"unread", T_INT, offsetof(ReceiverRow, count[UNREAD]), READONLY, NULL},
     {"keeps", T_INT, offsetof(ReceiverRow, count[KEEPS]), READONLY, NULL},
-    {"ignored", T_BOOL, offsetof(ReceiverRow, ignored), 0, NULL},
+    WRITABLE_FIELD(ReceiverRow, ignored, T_BOOL),
     {0},
 };
 

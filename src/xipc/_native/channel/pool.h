@@ -12,10 +12,17 @@ typedef struct {
     PyObject *kept;
     Row *row;
     uint64_t number, first_seq;
-    int bell;     /* an eventfd */
-    char blocks;  /* it is to get every message, and so can hold the sender up */
+    int bell;         /* an eventfd */
+    int backlog;      /* with 0 it is to get every message, and so can hold the sender up */
+    int inherited;    /* how many messages had been kept for it, as another's successor */
+    double waited;    /* for how long it has held the sender up */
+    char keeps_place; /* if it fails, what it has not taken is kept for a successor */
+    char succeeded;
     char ignored; /* it was disconnected, or its lease has ended */
+    char exited;  /* the second of those, so it has no claim on any slot */
     char present;
+    char vacant;         /* it has failed, and its place is being kept */
+    uint64_t next;       /* the first message that it may yet take */
     int count[RETURNED]; /* its slots in each phase. All those of one that has gone are KEEPS. */
     uint64_t oldest;     /* the first of its messages that are not kept */
     uint64_t seen;       /* `done`, from before its row was read */
@@ -36,16 +43,23 @@ typedef struct {
     Ring ring;
     PyObject *members; /* a tuple, which is replaced and never changed */
     PoolSlot *slot;
-    int total, busy, own;   /* slots that there are, that are not free, and that are OWN */
+    uint64_t slot_bytes;    /* only slots of this size are filled */
+    uint64_t largest;       /* message, since Python last reset it */
+    char refit;             /* Python wants to choose `slot_bytes` again */
+    int total;              /* slots of that size */
+    int busy, own;          /* slots of any size that are not free, and that are OWN */
     int needed;             /* the most that were needed at once, since Python last reset it */
     int latest_slot;        /* the last that was picked */
     int listeners, unheard; /* receivers that are present; slots kept for the next, if none is */
-    char keeps_unheard, requires_receiver;
+    char keeps_unheard, keeps_newest, requires_receiver, carries_transfers;
     uint64_t published;        /* slots, so a transfer counts once for each part */
     uint64_t sent, sent_bytes; /* messages and whole transfers */
     uint64_t unheard_from;     /* no receiver has taken this message, or any later one */
     uint64_t lost;             /* messages that nobody took, and whose slots have been reused */
-    uint64_t transfer_from;    /* the first number of the transfer under way, or 0 */
+    uint64_t forsaken;         /* messages up to this one are kept for nobody who may skip them */
+    uint64_t blamed;           /* the number of the receiver for which it is waiting, or 0 */
+    double blamed_since;
+    uint64_t transfer_from; /* the first number of the transfer under way, or 0 */
     /* For sender.c and reservation.c. */
     Stream *last_stream; /* the last that was given work */
     PyObject *last_plan; /* of the last reservation */
@@ -63,7 +77,11 @@ extern PyTypeObject *receiver_row_type;
          i_++)
 
 int is_present(const ReceiverRow *member);
-void survey(Sending *self); /* it frees the slots that nobody needs */
+int is_reader(const Sending *self, const ReceiverRow *member); /* it, or its successor */
+void survey(Sending *self);      /* it frees the slots that nobody needs */
+void count_slots(Sending *self); /* after a change of them, or of `slot_bytes` */
+/* Books the time that has been waited. From now on it is for that receiver, or with 0 for none. */
+void blame(Sending *self, uint64_t number);
 /* None if flow control lets a message go; else the blockers. */
 PyObject *held_up(Sending *self);
 /* A free slot's number, or the blockers. It may call Python for more slots. */

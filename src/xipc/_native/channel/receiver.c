@@ -8,6 +8,7 @@
 #include "channel/turn.h"
 #include "core/clock.h"
 #include "core/watch.h"
+#include "sync/ranges.h"
 
 #define MOST_KEPT_SLOTS 8      /* slots that a receiver keeps before it turns to copies */
 #define MOST_KEPT_UNCOPIED 512 /* and before it refuses, if it never copies */
@@ -38,7 +39,7 @@ static int tidy(Receiving *self) { return end_part(self, 1) < 0 ? -1 : return_du
 
 /* Raises if waiting would deadlock, as the caller itself holds the messages that must end first. */
 static int check_not_held_up(Receiving *self, uint64_t task) {
-    const int most = self->ring.max_held ? self->ring.max_held : self->ring.slots;
+    const int most = self->backlog ? self->ring.max_held : self->ring.slots;
     int own = 0;
     for (int index = 0; self->count[IN_HAND] >= most && index < self->slot_extent; index++) {
         const Slot *slot = &self->slot[index];
@@ -115,8 +116,8 @@ static PyObject *arrays_of(Call *call, Message *message, PyObject *layouts, PyOb
     if (ready) return ready;
     if (in_place) return holding_arrays(message->holding, route, layouts, offsets, &call->deadline);
     const uint64_t ptr = message->holding->memory->ptr + message->holding->offset;
-    PyObject *copy = PyObject_CallFunction(
-        linked.copy_out, "OKKO", message->holding->memory->storage, ptr, nbytes, route->stream);
+    PyObject *copy = ASK(self, "copy_out", "OKKO", message->holding->memory->storage, ptr, nbytes,
+                         route->stream);
     PyObject *arrays =
         copy && expect_type(copy, holding_type)
             ? holding_arrays((Holding *)copy, route, layouts, offsets, &call->deadline)
@@ -162,6 +163,8 @@ static PyObject *deliver(Call *call, const Next *next) {
     if (message) {
         message->slot = next->slot;
         message->seq = next->seq;
+        message->epoch = self->epoch;
+        message->time = self->slot[next->slot].sent_at;
         if (fill_in(call, message, &place) < 0) {
             Py_CLEAR(message);
             after_failure(self, next->slot);
@@ -215,7 +218,9 @@ static PyObject *py_recv(Receiving *self, PyObject *const *args, Py_ssize_t coun
         deadline_from(args[1], &call.deadline) < 0 ||
         !(call.route = memory_route(&self->ring.memory, args[0], args[2])))
         return NULL;
+    PyObject *range = range_open("xipc.recv");
     PyObject *message = until(start, awaited, &call, &call.deadline);
+    range_close(range);
     Py_DECREF(OBJECT(call.route));
     return message;
 }
@@ -246,7 +251,7 @@ static PyObject *peek_past_parts(Receiving *self) {
     Ring *ring = &self->ring;
     Cell *filled = ring->filled->cell;
     const unsigned failed = cell_failure(filled);
-    const uint64_t promised = cell_promised(filled), end = atomic_load(&ring->control->end);
+    const uint64_t promised = cell_promised(filled), end = end_of(self);
     uint64_t seq = self->next_seq;
     for (int slot; seq <= promised && seq != end && (slot = slot_of(ring->control, seq)) >= 0;
          seq++) {
@@ -399,6 +404,32 @@ static PyObject *py_check_connected(PyObject *self, PyObject *unused) {
     return check_connected(self) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+/* For this receiver the channel ends after what has been sent so far. */
+static PyObject *py_stop_here(PyObject *object, PyObject *unused) {
+    Receiving *self = (Receiving *)object;
+    Cell *filled = self->ring.filled->cell;
+    const uint64_t promised = cell_promised(filled);
+    if (!atomic_load(&self->ring.control->end) && !cell_failure(filled))
+        self->stop_at = promised + 1;
+    cell_interrupt(filled);
+    Py_RETURN_NONE;
+}
+
+/* How many messages were sent for it that it has neither taken nor skipped. */
+static PyObject *py_untaken(PyObject *object, void *unused) {
+    const Receiving *self = (Receiving *)object;
+    const uint64_t promised = cell_promised(self->ring.filled->cell), given = end_of(self);
+    const uint64_t end = given ? given : promised + 1;
+    const uint64_t next = self->next_seq > self->first_seq ? self->next_seq : self->first_seq;
+    return PyLong_FromUnsignedLongLong(end > next ? end - next : 0);
+}
+
+/* Whether it is in the middle of a message or a transfer, or has put one back. */
+static PyObject *py_is_busy(PyObject *object, void *unused) {
+    const Receiving *self = (Receiving *)object;
+    return PyBool_FromLong(self->ring.turn || self->paused || self->count[CLAIMED]);
+}
+
 /* It calls no driver. Messages and arrays that the user still has give their own slots back. */
 static PyObject *py_say_goodbye(PyObject *object, PyObject *unused) {
     Receiving *self = (Receiving *)object;
@@ -417,18 +448,21 @@ static PyObject *py_say_goodbye(PyObject *object, PyObject *unused) {
 static int receiving_init(Receiving *self, PyObject *args, PyObject *kwargs) {
     PyObject *fields, *done, *copy;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OO!O&O&O&Op",
-            KEYWORDS("ring", "done", "row", "row_ptr", "first", "copy", "fleeting"), &fields,
-            timeline_type, &done, as_address, &self->row, as_u64, &self->row_ptr, as_u64,
-            &self->first_seq, &copy, &self->fleeting) ||
+            args, kwargs, "OO!O&O&O&O&KiiOp",
+            KEYWORDS("ring", "done", "row", "row_ptr", "epoch", "first", "dropped", "backlog",
+                     "most_draining", "copy", "fleeting"),
+            &fields, timeline_type, &done, as_address, &self->row, as_u64, &self->row_ptr, as_u64,
+            &self->epoch, as_u64, &self->first_seq, &self->dropped, &self->backlog,
+            &self->most_draining, &copy, &self->fleeting) ||
         ring_init(&self->ring, fields) < 0)
         return -1;
     self->done = (Timeline *)Py_NewRef(done);
-    /* Under `latest`, the newest message from before it joined is still there. */
-    self->next_seq = self->first_seq - (self->ring.max_held && self->first_seq > 1);
+    /* Under `latest`, the newest message from before it joined may still be there. */
+    self->next_seq = self->first_seq - (self->backlog && self->first_seq > 1);
     self->copies = copy == Py_False                    ? NEVER
                    : copy == Py_True || self->fleeting ? ALWAYS
                                                        : IF_NEEDED;
+    note_progress(self->row, self->next_seq, 0, self->dropped);
     self->count[VACANT] = POOL_SLOTS;
     self->slot = calloc(POOL_SLOTS, sizeof *self->slot);
     return self->slot ? 0 : discard(PyErr_NoMemory());
@@ -458,18 +492,24 @@ static PyMethodDef receiving_methods[] = {
     {"retire_due", py_retire_due, METH_O, NULL},
     {"note_change", py_note_change, METH_NOARGS, NULL},
     {"check_connected", py_check_connected, METH_NOARGS, NULL},
+    {"stop_here", py_stop_here, METH_NOARGS, NULL},
     {"say_goodbye", py_say_goodbye, METH_NOARGS, NULL},
     {0},
 };
 
+static PyGetSetDef receiving_properties[] = {
+    {"untaken", py_untaken, NULL, NULL, NULL}, {"is_busy", py_is_busy, NULL, NULL, NULL}, {0}};
+
 static PyMemberDef receiving_members[] = {
     FIELD(Receiving, next_seq, T_ULONGLONG),
     FIELD(Receiving, dropped, T_ULONGLONG),
+    FIELD(Receiving, stop_at, T_ULONGLONG),
+    FIELD(Receiving, backlog, T_INT),
     {"closed", T_BOOL, offsetof(Receiving, ring.closed), READONLY, NULL},
-    {"paused", T_BOOL, offsetof(Receiving, paused), 0, NULL},
+    WRITABLE_FIELD(Receiving, paused, T_BOOL),
     {0},
 };
 
 DEFINE_TYPE(receiving, Receiving, .name = IN_EXT("Receiving"), .init = receiving_init,
             .dealloc = receiving_dealloc, .methods = receiving_methods,
-            .members = receiving_members);
+            .members = receiving_members, .properties = receiving_properties);

@@ -3,6 +3,7 @@
 #include "arrays/header.h"
 #include "arrays/layout.h"
 #include "channel/turn.h"
+#include "sync/ranges.h"
 
 #define MOST_OWN 2 /* slots that aliases may keep. Beyond that, the user fills private memory. */
 
@@ -66,8 +67,10 @@ static PyObject *reservation_enter(PyObject *object, PyObject *unused) {
     PyObject *array = NULL;
     Deadline deadline;
     if (deadline_from(self->timeout, &deadline) < 0 || begin(sending, &deadline) < 0) return NULL;
-    if ((self->slot = acquire(sending, self->route->stream, &deadline)) >= 0)
+    PyObject *range = range_open("xipc.reserve");
+    if ((self->slot = acquire(sending, nbytes_of(self), self->route->stream, &deadline)) >= 0)
         array = arrays_for(self, &deadline, &holding);
+    range_close(range);
     if (array) REPLACE(array, Py_XNewRef(PyList_GetItem(array, 0)));
     if (!array) {
         Py_XDECREF(OBJECT(holding));
@@ -119,7 +122,7 @@ static int send_filled(Reservation *self, Holding *holding) {
     sending->cleared = (char)(copies && in_its_slot);
     if (copies && in_its_slot &&
         (deadline_from(self->timeout, &deadline) < 0 ||
-         (slot = acquire(sending, stream, &deadline)) < 0))
+         (slot = acquire(sending, nbytes, stream, &deadline)) < 0))
         return -1;
     const Copy copy = {slot_address(sending, slot), holding->memory->ptr + holding->offset, nbytes};
     /* The CPU can write an alias in host memory at any moment, so there the copy must be done. */
@@ -164,7 +167,7 @@ static void prepare_next(const Reservation *self) {
     Ring *ring = &sending->ring;
     ring_make_ahead(ring, ring_next_slot(ring, sending->latest_slot), self->route,
                     PyTuple_GetItem(self->plan, 0), PyTuple_GetItem(self->plan, 1));
-    if (sending->busy == ring->slots && sending->total == ring->slots) survey(sending);
+    if (sending->busy >= ring->slots && sending->total == ring->slots) survey(sending);
 }
 
 static PyObject *reservation_exit(Reservation *self, PyObject *const *args, Py_ssize_t count) {
@@ -180,7 +183,11 @@ static PyObject *reservation_exit(Reservation *self, PyObject *const *args, Py_s
     Py_CLEAR(self->array);
     int result = emptied < 0 ? -1 : sends ? holding_rejoin(holding) : 0;
     leave_slot(self, holding);
-    if (!result && sends) result = send_filled(self, holding);
+    if (!result && sends) {
+        PyObject *range = range_open("xipc.send");
+        result = send_filled(self, holding);
+        range_close(range);
+    }
     end_turn(&sending->ring);
     if (sent) result |= mark_sent(self, sent);
     RELEASE(sent, holding);

@@ -87,9 +87,11 @@ void ring_drop_segment(Ring *ring, uint64_t segment) {
 }
 
 int ring_next_slot(const Ring *ring, int slot) {
-    for (int step = 1; step <= ring->extent; step++)
-        if (ring->places[(slot + step) % ring->extent].memory) return (slot + step) % ring->extent;
-    return 0;
+    for (int step = 1; step < ring->extent; step++) {
+        const int next = (slot + step) % ring->extent;
+        if (ring->places[next].nbytes == ring->places[slot].nbytes) return next;
+    }
+    return slot;
 }
 
 Holding *ring_holding(Ring *ring, int slot, Stream *stream) {

@@ -24,7 +24,7 @@ typedef struct {
     RingControl *control;
     SlotPlace *places;
     int extent;          /* no slot from here on has ever been mapped */
-    int slots, max_held; /* `max_held` is 0 under `block` */
+    int slots, max_held; /* the second is for receivers that may skip messages */
     unsigned born;
     char closed;
     SharedCell
@@ -52,7 +52,7 @@ PyObject *ring_await_change(Ring *ring); /* the blockers for that */
  * count. */
 int ring_add_segment(Ring *ring, PyObject *fields, int *first, int *count);
 void ring_drop_segment(Ring *ring, uint64_t segment);
-int ring_next_slot(const Ring *ring, int slot); /* the mapped one after it, round and round */
+int ring_next_slot(const Ring *ring, int slot); /* the next of its size, round and round */
 
 Holding *ring_holding(Ring *ring, int slot, Stream *stream); /* it keeps nothing yet */
 /* The tensors that were made ahead, with their holding, if they are the ones wanted; else NULL. */

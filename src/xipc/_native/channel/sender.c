@@ -3,6 +3,7 @@
 #include "channel/reservation.h"
 #include "channel/turn.h"
 #include "core/clock.h"
+#include "sync/ranges.h"
 #include "sync/retirer.h"
 
 #include <stdio.h>
@@ -78,16 +79,17 @@ static PyObject *py_turn(PyObject *object, PyObject *args) {
     return blocked < 0 ? NULL : turn_object(blocked ? NULL : (Ring *)object);
 }
 
-/* (stream, timeout) gives (slot, address). */
+/* (nbytes, stream, timeout) gives (slot, address). */
 static PyObject *py_acquire(PyObject *object, PyObject *args) {
     Sending *self = (Sending *)object;
     PyObject *timeout;
     Stream *stream;
     Deadline deadline;
-    if (!PyArg_ParseTuple(args, "O!O", stream_type, &stream, &timeout) ||
+    uint64_t nbytes;
+    if (!PyArg_ParseTuple(args, "O&O!O", as_u64, &nbytes, stream_type, &stream, &timeout) ||
         deadline_from(timeout, &deadline))
         return NULL;
-    int slot = check_open(self) < 0 ? -1 : acquire(self, stream, &deadline);
+    int slot = check_open(self) < 0 ? -1 : acquire(self, nbytes, stream, &deadline);
     return slot < 0 ? NULL : Py_BuildValue("iK", slot, slot_address(self, slot));
 }
 
@@ -122,7 +124,7 @@ static PyObject *py_publish(PyObject *self, PyObject *args) {
 /* 1 if the tree is the usual message, and fits. */
 static int read_usual(Sending *self, PyObject *const *args, Tensors *tensors) {
     const int usual = tensors_read(&self->ring.memory, args[0], args[1], args[3], tensors);
-    if (usual <= 0 || tensors->nbytes <= self->ring.places[0].nbytes) return usual;
+    if (usual <= 0 || tensors->nbytes <= self->slot_bytes) return usual;
     tensors_clear(tensors);
     return 0;
 }
@@ -139,11 +141,13 @@ static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given)
     const uint64_t pauses = self->pauses;
     int usual = read_usual(self, args, &tensors);
     if (usual <= 0) return usual ? NULL : Py_NewRef(Py_None);
+    PyObject *range = range_open("xipc.send");
+    self->pauses += range != NULL;
     Stream *stream = (Stream *)Py_NewRef(OBJECT(tensors.route->stream));
     PyObject *meta = encode_meta(args[2], PyBytes_Size(tensors.body), HEADER_ROOM);
     const int blocked =
         meta ? begin_unless_blocked(self, &deadline, args[5] == Py_True, stream->is_inline) : -1;
-    const int slot = blocked ? -1 : acquire(self, stream, &deadline);
+    const int slot = blocked ? -1 : acquire(self, tensors.nbytes, stream, &deadline);
     if (slot >= 0 && self->pauses != pauses) { /* the tensors may have other memory by now */
         tensors_clear(&tensors);
         usual = read_usual(self, args, &tensors);
@@ -156,6 +160,7 @@ static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given)
     if (!blocked) end_turn(&self->ring);
     if (usual > 0) tensors_clear(&tensors);
     RELEASE(meta, stream);
+    range_close(range);
     return seq;
 }
 
@@ -173,21 +178,43 @@ static uint64_t first_for_a_joiner(Sending *self) {
     return first;
 }
 
-/* Replaces the receivers; False if a new one would join in the middle of a transfer. Python makes
- * one such call at a time. */
+/* A successor starts where the earliest vacant place does, and ends the latest. It may then get a
+ * message that its predecessor had, but whichever receiver it replaces, none misses one. */
+static void succeed(Sending *self, ReceiverRow *joiner) {
+    ReceiverRow *member, *latest = NULL;
+    uint64_t wanted = joiner->first_seq;
+    EACH_MEMBER(member, self->members) {
+        if (!member->vacant) continue;
+        if (member->next < wanted) wanted = member->next;
+        if (!latest || member->next > latest->next) latest = member;
+    }
+    if (!latest) return;
+    latest->keeps_place = 0;
+    latest->succeeded = 1;
+    for (; joiner->first_seq > wanted && slot_of(self->ring.control, joiner->first_seq - 1) >= 0;
+         joiner->inherited++)
+        joiner->first_seq--;
+}
+
+/* Replaces the receivers; False if transfers keep a new one out. Python makes one such call at a
+ * time. */
 static PyObject *py_set_members(PyObject *object, PyObject *members) {
     Sending *self = (Sending *)object;
     ReceiverRow *member;
     if (!expect_type(members, &PyTuple_Type)) return NULL;
     survey(self);
     const uint64_t first = first_for_a_joiner(self);
+    const int inside_one = self->transfer_from && first > self->transfer_from;
     EACH_MEMBER(member, members) {
         if (!expect_type(OBJECT(member), receiver_row_type)) return NULL;
-        if (!member->first_seq && self->transfer_from && first > self->transfer_from)
+        if (!member->first_seq && (inside_one || (member->backlog && self->carries_transfers)))
             Py_RETURN_FALSE;
     }
-    EACH_MEMBER(member, members)
-        if (!member->first_seq) member->first_seq = first;
+    EACH_MEMBER(member, members) {
+        if (member->first_seq) continue;
+        member->first_seq = first;
+        if (member->keeps_place) succeed(self, member);
+    }
     ring_note_change(&self->ring);
     REPLACE(self->members, Py_NewRef(members));
     Py_RETURN_TRUE;
@@ -216,6 +243,7 @@ static PyObject *py_commit_transfer(PyObject *self, PyObject *unused) {
 /* The caller has been told, so the transfer is owed to nobody, and a later receiver skips it. */
 static void give_up_transfer(Sending *self) {
     RingControl *control = self->ring.control;
+    blame(self, 0);
     if (!self->transfer_from || self->published < self->transfer_from) return;
     atomic_store(&control->aborted, self->published);
     survey(self);
@@ -250,7 +278,7 @@ static PyObject *py_add_segment(PyObject *object, PyObject *args) {
         self->slot[index] = (PoolSlot){0};
         atomic_store(&control->slots[index].segment, self->ring.places[index].segment);
     }
-    self->total += count;
+    count_slots(self);
     return PyLong_FromUnsignedLongLong(atomic_fetch_add(&control->generation, 1) + 1);
 }
 
@@ -271,9 +299,30 @@ static PyObject *py_close_segment(PyObject *object, PyObject *args) {
     for (int index = first; index < end; index++)
         atomic_store(&ring->control->slots[index].segment, 0);
     atomic_fetch_add(&ring->control->generation, 1);
-    self->total -= end - first;
+    self->total -= ring->places[first].nbytes == self->slot_bytes ? end - first : 0;
     ring_drop_segment(ring, segment);
     Py_RETURN_TRUE;
+}
+
+static PyObject *py_use_slots_of(PyObject *object, PyObject *nbytes) {
+    Sending *self = (Sending *)object;
+    if (!as_u64(nbytes, &self->slot_bytes)) return NULL;
+    count_slots(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_busy_bytes(PyObject *object, PyObject *unused) {
+    Sending *self = (Sending *)object;
+    uint64_t nbytes = 0;
+    for (int index = 0; index < self->ring.extent; index++)
+        if (self->slot[index].state != FREE_SLOT)
+            nbytes += place_after(self->ring.places[index].nbytes);
+    return PyLong_FromUnsignedLongLong(nbytes);
+}
+
+static PyObject *py_stop_waiting(PyObject *self, PyObject *unused) {
+    blame((Sending *)self, 0);
+    Py_RETURN_NONE;
 }
 
 static PyObject *py_end(PyObject *object, PyObject *cleanly) {
@@ -299,10 +348,13 @@ static PyObject *py_ring_bells(PyObject *self, PyObject *unused) {
 
 static int sending_init(Sending *self, PyObject *args, PyObject *kwargs) {
     PyObject *fields, *required;
-    if (!PyArg_ParseTuple(args, "OO", &fields, &required) || ring_init(&self->ring, fields) < 0)
+    int skips;
+    if (!PyArg_ParseTuple(args, "OOp", &fields, &required, &skips) ||
+        ring_init(&self->ring, fields) < 0)
         return -1;
     self->requires_receiver = required == Py_True;
-    self->keeps_unheard = required != Py_False && !self->ring.max_held;
+    self->keeps_unheard = required != Py_False && !skips;
+    self->keeps_newest = (char)skips;
     self->latest_slot = -1;
     self->unheard_from = 1;
     if (!(self->slot = calloc(POOL_SLOTS, sizeof *self->slot))) return discard(PyErr_NoMemory());
@@ -333,12 +385,13 @@ static PyMethodDef sending_methods[] = {
     {"give_up_transfer", py_give_up_transfer, METH_NOARGS, NULL},
     {"add_segment", py_add_segment, METH_VARARGS, NULL},
     {"close_segment", py_close_segment, METH_VARARGS, NULL},
+    {"use_slots_of", py_use_slots_of, METH_O, NULL},
+    {"busy_bytes", py_busy_bytes, METH_NOARGS, NULL},
+    {"stop_waiting", py_stop_waiting, METH_NOARGS, NULL},
     {"ring_bells", py_ring_bells, METH_NOARGS, NULL},
     {"end", py_end, METH_O, NULL},
     {0},
 };
-
-#define WRITABLE(name, kind) {#name, kind, offsetof(Sending, name), 0, NULL}
 
 static PyMemberDef sending_members[] = {
     FIELD(Sending, members, T_OBJECT_EX),
@@ -349,9 +402,13 @@ static PyMemberDef sending_members[] = {
     FIELD(Sending, busy, T_INT),
     FIELD(Sending, own, T_INT),
     FIELD(Sending, unheard, T_INT),
-    WRITABLE(needed, T_INT),
-    WRITABLE(sent_bytes, T_ULONGLONG),
-    WRITABLE(transfer_from, T_ULONGLONG),
+    FIELD(Sending, slot_bytes, T_ULONGLONG),
+    WRITABLE_FIELD(Sending, largest, T_ULONGLONG),
+    WRITABLE_FIELD(Sending, refit, T_BOOL),
+    WRITABLE_FIELD(Sending, carries_transfers, T_BOOL),
+    WRITABLE_FIELD(Sending, needed, T_INT),
+    WRITABLE_FIELD(Sending, sent_bytes, T_ULONGLONG),
+    WRITABLE_FIELD(Sending, transfer_from, T_ULONGLONG),
     {0},
 };
 

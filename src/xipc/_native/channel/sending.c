@@ -63,11 +63,19 @@ static PyObject *try_to_acquire(void *self) {
 
 static PyObject *awaited(void *self) { return ASK(self, "awaited", ""); }
 
-int acquire(Sending *self, Stream *stream, const Deadline *deadline) {
-    if (switch_to(self, stream, deadline) < 0) return -1;
+static int fit(Sending *self, uint64_t nbytes) {
+    if (nbytes >= self->largest) self->largest = nbytes ? nbytes : 1;
+    if (nbytes <= self->slot_bytes && !self->refit) return 0;
+    self->pauses++;
+    return CALL(self, "resize_for", "K", nbytes);
+}
+
+int acquire(Sending *self, uint64_t nbytes, Stream *stream, const Deadline *deadline) {
+    if (fit(self, nbytes) < 0 || switch_to(self, stream, deadline) < 0) return -1;
     PyObject *number = until(try_to_acquire, awaited, self, deadline);
     const int slot = number ? (int)PyLong_AsLong(number) : -1;
     self->cleared = 0;
+    blame(self, 0);
     Py_XDECREF(number);
     return slot;
 }
@@ -88,7 +96,7 @@ PyObject *publish(Sending *self, int index, Stream *stream, int form, PyObject *
     ReceiverRow *member;
     int readers = 0;
     EACH_MEMBER(member, self->members)
-        readers += PyTuple_Size(self->members) > 1 && is_present(member);
+        readers += PyTuple_Size(self->members) > 1 && is_reader(self, member);
     post_slot(ring->control, index, seq, (uint32_t)form, readers);
     self->slot[index] = (PoolSlot){.seq = seq,
                                    .state = SENT,

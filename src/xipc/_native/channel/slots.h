@@ -24,6 +24,7 @@ typedef struct {
     int state;
     uint32_t lent; /* to this receiver, as far as it has asked */
     uint64_t seq, thread, task;
+    double sent_at;
     double ready_since; /* when a CLAIMED one was first seen to be finished */
     Holding *due;
 } Slot;
@@ -38,7 +39,10 @@ typedef struct {
     Slot *slot;
     int slot_extent; /* no slot from here on has ever been claimed */
     int count[SLOT_STATES];
-    uint64_t first_seq, next_seq, dropped;
+    uint64_t epoch, first_seq, next_seq, got, dropped;
+    uint64_t stop_at;  /* unless it is 0, the channel ends here for this receiver */
+    int backlog;       /* how many of the newest messages it wants; 0 for every one */
+    int most_draining; /* with a backlog: no message comes while streams are at work on so many */
     int copies;
     int fleeting;       /* the slots do not outlive the sender */
     char paused;        /* a transfer timed out before its first bytes, and is to be resumed */

@@ -113,6 +113,7 @@ enum { NO_REQUEST, ASKED, REPLIED, REFUSED, GIVEN_UP, FAULTED }; /* a record's O
 
 typedef struct {
     _Atomic uint64_t reached, wanted;
+    _Atomic double time; /* when it was put, for `stats` alone */
 } Mark;
 
 typedef struct {
@@ -128,7 +129,8 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t put, got, consumes, joined, left;
     _Atomic uint64_t id, pid; /* `id` is 0 while the number is free */
-    char program[72];
+    _Atomic double age;       /* of the last item that it got, at that moment */
+    char program[128];
 } MemberRow;
 
 /* The items about which one member's askers were last woken, so that its event loops need not look

@@ -1,11 +1,13 @@
 /* See ring.h. */
 #include "core/ring.h"
+#include "core/clock.h"
 
 void post_slot(RingControl *control, int slot, uint64_t seq, uint32_t form, int readers) {
     SlotWords *words = &control->slots[slot];
     /* The promise that follows is what publishes these. */
     atomic_store_explicit(&words->form, form, memory_order_relaxed);
     atomic_store_explicit(&words->lent, readers > 1 ? TO_MANY : UNLENT, memory_order_relaxed);
+    atomic_store_explicit(&words->time, now(), memory_order_relaxed);
     atomic_store_explicit(&words->seq, seq, memory_order_release);
     atomic_store_explicit(&control->order[seq % POOL_SLOTS], (uint16_t)slot, memory_order_release);
 }
@@ -36,6 +38,12 @@ uint32_t borrow_slot(RingControl *control, int slot, uint32_t wanted) {
     uint32_t lent = atomic_load(word); /* so that many receivers need not fight for the line */
     if (lent == UNLENT && atomic_compare_exchange_strong(word, &lent, wanted)) return wanted;
     return lent == TO_MANY ? TO_MANY : UNLENT;
+}
+
+void note_progress(Row *row, uint64_t next, uint64_t got, uint64_t dropped) {
+    atomic_store_explicit(&row->got, got, memory_order_relaxed);
+    atomic_store_explicit(&row->dropped, dropped, memory_order_relaxed);
+    atomic_store_explicit(&row->next, next, memory_order_release);
 }
 
 void set_phase(Row *row, Cell *done, int slot, uint64_t seq, int phase) {

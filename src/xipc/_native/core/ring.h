@@ -11,8 +11,9 @@
  *          the message has ended     so has its last array    and its stream's work
  *
  * Any step may be left out. The last may be a stream's write, and the others are the host's. The
- * sender waits only for a receiver that has `slots` messages unread, taken or draining. It takes
- * another slot in place of one that is kept. No stream ever waits for another process.
+ * sender waits only for a receiver that is to get every message, and has `slots` of them unread,
+ * taken or draining. For any other slot that is in use, it takes another. No stream ever waits for
+ * another process.
  *
  * A receiver need not take every message, and each chooses by itself, so that each may have a
  * policy of its own. To reuse a slot, the sender zeroes its number and then reads the rows. To take
@@ -38,6 +39,7 @@ typedef struct {
     _Atomic uint64_t seq;     /* of the message in it; 0 once that cannot be taken any more */
     _Atomic uint64_t segment; /* its generation * POOL_SLOTS + its first slot; 0 if there is none */
     _Atomic uint32_t form, lent;
+    _Atomic double time; /* when it was sent */
 } SlotWords;
 
 typedef struct {
@@ -60,8 +62,13 @@ typedef struct {
     _Atomic uint64_t ready;   /* 0 until it has joined, and then its answer to the latest loan */
     _Atomic uint64_t armed;   /* it wants its bell rung */
     _Atomic uint64_t mapped;  /* the generation whose segments it has mapped */
-    _Atomic uint64_t left_at; /* the newest message that it has declined, by leaving */
+    _Atomic uint64_t left_at; /* the number after those that it has declined, by leaving */
     uint8_t reserved[32];
+    /* These change with each message, so they have a cache line that a send need not read. */
+    _Atomic uint64_t next; /* it has taken or skipped every message before this one */
+    _Atomic uint64_t got, dropped;
+    _Atomic double age; /* of the last that it got, at that moment */
+    uint8_t padding[32];
     _Atomic uint64_t uses[POOL_SLOTS];
 } Row;
 
@@ -76,5 +83,6 @@ int claim_slot(Row *row, RingControl *control, int slot, uint64_t seq); /* wheth
 /* Asks for the slot TO_ONE or TO_MANY, and returns how it is lent, if that is to this receiver too;
  * else UNLENT. */
 uint32_t borrow_slot(RingControl *control, int slot, uint32_t wanted);
+void note_progress(Row *row, uint64_t next, uint64_t got, uint64_t dropped);
 void set_phase(Row *row, Cell *done, int slot, uint64_t seq, int phase);
 void note_change_of_row(Cell *done); /* it wakes the sender; `set_phase` does it too */

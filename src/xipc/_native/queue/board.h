@@ -21,6 +21,7 @@ typedef struct {
     unsigned char overflows; /* a bit for each arena whose overflow Python has mapped */
     char closed, lasting;    /* `lasting`: the arenas outlive the owner */
     char sealed;             /* it will change the pages no more, so its number may go to another */
+    char superseded; /* the member has joined the next owner, and waits for no more items here */
     struct {
         uint32_t window;
         double since;

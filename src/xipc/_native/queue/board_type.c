@@ -62,6 +62,7 @@ static PyObject *py_take(PyObject *object, PyObject *stream) {
         return OBJECT(entry);
     }
     Py_XDECREF(OBJECT(entry));
+    if (result >= 0 && self->superseded) result = RAISE(self, "refusal", "i", DRAINED);
     return result < 0 ? NULL
                       : board_blockers(self, &control->arrivals, &control->arrivals.promised, seen,
                                        move.peeks ? HOST_WORD : RIVALS_WORD, &move);
@@ -204,9 +205,10 @@ static PyMethodDef board_methods[] = {
     {0},
 };
 
-static PyMemberDef board_members[] = {{"closed", T_BOOL, offsetof(Board, closed), 0, NULL},
+static PyMemberDef board_members[] = {WRITABLE_FIELD(Board, closed, T_BOOL),
+                                      WRITABLE_FIELD(Board, superseded, T_BOOL),
                                       FIELD(Board, live, T_UINT),
-                                      {"overflows", T_UBYTE, offsetof(Board, overflows), 0, NULL},
+                                      WRITABLE_FIELD(Board, overflows, T_UBYTE),
                                       {0}};
 
 DEFINE_TYPE(board, Board, .name = IN_EXT("Board"), .init = board_init, .dealloc = board_dealloc,

@@ -34,6 +34,8 @@ void entry_assume(Entry *self, int role, const Move *move) {
     if (role == HOLDS && is_item(self)) {
         self->board->holding++;
         atomic_fetch_add(&row_of(self->board)->got, 1);
+        const double age = now() - atomic_load(&self->board->queue.marks[self->record - 1].time);
+        atomic_store_explicit(&row_of(self->board)->age, age, memory_order_relaxed);
     }
 }
 
@@ -301,6 +303,7 @@ static PyObject *py_publish(Entry *self, PyObject *const *args, Py_ssize_t count
         write_header((char *)&item_header(&board->queue, self->record)->head, ITEM_HEADER_ROOM,
                      args[0], args[1]) < 0)
         return NULL;
+    atomic_store_explicit(&board->queue.marks[self->record - 1].time, now(), memory_order_relaxed);
     Move move = {.make = publish_record,
                  .record = self->record,
                  .nbytes = self->nbytes,

@@ -224,7 +224,8 @@ static PyObject *py_member_row(PyObject *module, PyObject *args) {
                             {"consumes", row->consumes}, {"joined", row->joined},
                             {"left", row->left},         {"id", row->id},
                             {"pid", row->pid},           {0}};
-    return Py_BuildValue("Ny#", dict_of(fields), row->program, (Py_ssize_t)sizeof row->program);
+    return Py_BuildValue("Ndy#", dict_of(fields), (double)row->age, row->program,
+                         (Py_ssize_t)sizeof row->program);
 }
 
 static PyObject *py_member_numbers(PyObject *module, PyObject *address) {

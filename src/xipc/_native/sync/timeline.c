@@ -1,5 +1,6 @@
 /* See timeline.h. */
 #include "sync/timeline.h"
+#include "sync/ranges.h"
 
 /* Py_BEGIN_ALLOW_THREADS and its end, unless the calls between them are all Python's. */
 #define BEGIN_STREAM_CALLS(stream)                                                                 \
@@ -144,8 +145,10 @@ static PyObject *py_wait(Timeline *self, PyObject *const *args, Py_ssize_t count
     if (!expect_arguments(count, 3) || !as_u64(args[0], &value) ||
         deadline_from(args[1], &deadline))
         return NULL;
-    return conclude(self, cell_await(self->cell, value, &deadline, call_check, args[2]), value,
-                    &deadline);
+    PyObject *range = cell_value(self->cell) < value ? range_open("xipc.wait") : NULL;
+    const int outcome = cell_await(self->cell, value, &deadline, call_check, args[2]);
+    range_close(range);
+    return conclude(self, outcome, value, &deadline);
 }
 
 /* (stream, value, timeout, check_open) */

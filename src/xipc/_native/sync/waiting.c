@@ -1,6 +1,7 @@
 /* See waiting.h. */
 #include "sync/waiting.h"
 #include "core/clock.h"
+#include "sync/ranges.h"
 
 #define MOST_WORDS 512
 
@@ -50,15 +51,18 @@ static int sleep_on(PyObject *list, double seconds, double waited) {
 }
 
 PyObject *until(Attempt step, Attempt awaited, void *context, const Deadline *deadline) {
-    PyObject *answer;
-    for (double waited = 0; is_blocked(answer = step(context));) {
+    PyObject *answer = step(context);
+    PyObject *range = is_blocked(answer) ? range_open("xipc.wait") : NULL;
+    for (double waited = 0; is_blocked(answer);) {
         const double span = deadline_left(deadline, SLICE), start = now();
         const int result = span ? sleep_on(answer, span, waited) : 0;
         Py_DECREF(answer);
-        if (result < 0 || (!span && timed_out(deadline, awaited(context)) < 0)) return NULL;
+        const int over = result < 0 || (!span && timed_out(deadline, awaited(context)) < 0);
         /* After a sleep that ran its course, the next one need not spin. */
         waited = now() - start < span ? 0 : waited + span;
+        answer = over ? NULL : step(context);
     }
+    range_close(range);
     return answer;
 }
 

@@ -36,6 +36,8 @@ class Arrival:
     """For each announced array that the sender has narrowed, its dtype before that."""
     pieces: list[tuple[int, int, int, int]]
     """The array's number, where in its bytes, how many bytes, and the offset in the slot."""
+    extent: int
+    """How far into the slot they reach."""
     reached: tuple[int, int]
     """The array, and the place in it, of the next byte to arrive."""
     work: object = None
@@ -160,6 +162,8 @@ class TransferReader:
         else:
             plan[number:] = [self._decode(body, *(plan[number - 1].reached if number else (0, 0)))]
         arrival = plan[number]
+        if arrival.extent > (self.holding.nbytes if self.holding else 0):
+            raise messages.malformed("a transfer's bytes lie outside their slot")
         self.names += arrival.part.names
         if arrival.pieces or arrival.part.lent:
             self.preamble = None
@@ -169,7 +173,7 @@ class TransferReader:
         return arrival
 
     def _decode(self, body: bytes, index: int, position: int) -> Arrival:
-        part, slot_bytes = messages.decode(PART, body), self.end.slot_bytes
+        part = messages.decode(PART, body)
         announced = headers.layouts_of(part.names, part.shapes, part.shape_of, "a transfer's")
         pieces, layouts = [], self.layouts
         narrowed = headers.narrowed_among(part.shapes, part.shape_of, count_from(len(layouts)))
@@ -194,12 +198,11 @@ class TransferReader:
             if index == len(layouts) or position + nbytes > size(index):
                 raise messages.malformed("a transfer has more bytes than its arrays")
             itemsize = max(1, layouts[index].bits // 8)
-            if not nbytes or offset + nbytes > slot_bytes or nbytes % itemsize:
-                raise messages.malformed(
-                    "a transfer's bytes lie outside their slot, or cut an element"
-                )
+            if not nbytes or nbytes % itemsize:
+                raise messages.malformed("a transfer's bytes cut an element")
             pieces.append((index, position, nbytes, offset))
             position += nbytes
         if part.last and sum(map(size, range(index, len(layouts)))) != position:
             raise messages.malformed("a transfer has fewer bytes than its arrays")
-        return Arrival(body, part, announced, ties, narrowed, pieces, (index, position))
+        extent = max(map(sum, part.pieces), default=0)
+        return Arrival(body, part, announced, ties, narrowed, pieces, extent, (index, position))

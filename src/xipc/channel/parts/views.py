@@ -118,9 +118,7 @@ class Views:
                 reader.map_loan()
                 yield from self._lent(reader.lent(arrival.part.lent))
                 reader.let_go_of_loan()
-            in_place = bool(arrival.pieces) and end.lends_part(
-                max(p[2] + p[3] for p in arrival.pieces)
-            )
+            in_place = bool(arrival.pieces) and end.lends_part(arrival.extent)
             for index, position, nbytes, within in arrival.pieces:
                 yield from self._without_bytes(index)
                 size, stream = reader.layouts[index].nbytes, reader.stream
@@ -143,7 +141,7 @@ class Views:
             if index in ties and self._reader.layouts[index].nbytes:
                 yield self._from_copy(index, ties[index], index < self._last_name[ties[index]])
             else:
-                yield self._give(index, private.holding_of(0, self._reader.stream))
+                yield self._give(index, self._reader.end.private_holding(0, self._reader.stream))
 
     def _lent(self, sources: list[Source]) -> Iterator[tuple[str, AnyArray]]:
         """Each is copied, since the sender's own arrays are lent only for this part."""
@@ -159,7 +157,9 @@ class Views:
     def _address_of_copy(self, index: int) -> int:
         if (copy := self._copies.get(index)) is None:
             nbytes = self._reader.layouts[index].nbytes
-            copy = self._copies[index] = private.holding_of(nbytes, self._reader.stream)
+            copy = self._copies[index] = self._reader.end.private_holding(
+                nbytes, self._reader.stream
+            )
         return copy.memory.ptr + copy.offset
 
     def _from_copy(self, index: int, first: int, again: bool) -> tuple[str, AnyArray]:
@@ -167,7 +167,8 @@ class Views:
         if not again:
             return self._give(index, self._copies.pop(first))
         address, nbytes = self._address_of_copy(first), self._reader.layouts[index].nbytes
-        return self._give(index, private.copy_of(address, nbytes, self._reader.stream))
+        stream, kind = self._reader.stream, self._reader.end.private_kind
+        return self._give(index, private.copy_of(address, nbytes, stream, kind))
 
     def _give(self, index: int, holding: ext.Holding, within: int = 0) -> tuple[str, AnyArray]:
         reader, self._given = self._reader, index + 1

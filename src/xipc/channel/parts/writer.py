@@ -116,20 +116,21 @@ class TransferWriter:
         self.stream = stream_for(
             end.context, stream, intake.reading.named.leaders if intake.reading else ()
         )
-        self._cutter = _Cutter(packer, end.slot_bytes)
         self._slot: tuple[int, int] | None = None
         """The one that is being filled, and its address."""
         self._loan: Loan | None = None
-        self._nbytes = 0
+        # Now, so that a cast which fails starts no transfer.
+        self._nbytes = self._size(intake.reading) if intake.reading else 0
+        self._capacity = end.room_for_parts(self._nbytes if intake.reading else None)
+        self._cutter = _Cutter(packer, self._capacity)
 
     def send(self, meta: bytes, extras: bytes, direct: bool) -> None:
         ring, reading = self._ring, self._intake.reading
-        if reading is not None:  # first, so that a cast which fails starts no transfer
-            self._nbytes = self._size(reading)
+        ring.admit_transfers()
         ring.let_a_joiner_in()
         try:
             ring.transfer_from = ring.published + 1
-            slot, _ = ring.acquire(self.stream, self._deadline)
+            slot, _ = ring.acquire(self._capacity, self.stream, self._deadline)
             ring.publish(slot, self.stream, ext.Form.BEGIN, extras, meta)
             if reading is None:
                 self._intake.copy_into(self, self._packer)
@@ -155,10 +156,10 @@ class TransferWriter:
         self._nbytes += layout.nbytes
 
     def room(self) -> Room:
-        ring, cutter = self._ring, self._cutter
+        cutter = self._cutter
         _, base = self._acquire()
         arrays, header_bytes = cutter.room_to_announce()
-        return Room(base, cutter.used, ring.slot_bytes, arrays, header_bytes)
+        return Room(base, cutter.used, self._capacity, arrays, header_bytes)
 
     def note(self, names: list[str], layouts: list[Layout], offsets: list[int]) -> None:
         self._cutter.note(names, layouts, offsets)
@@ -225,7 +226,7 @@ class TransferWriter:
 
     def _acquire(self) -> tuple[int, int]:
         if self._slot is None:
-            self._slot = self._ring.acquire(self.stream, self._deadline)
+            self._slot = self._ring.acquire(self._capacity, self.stream, self._deadline)
         return self._slot
 
     def _take(self, step: _Step) -> None:

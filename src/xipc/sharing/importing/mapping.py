@@ -94,9 +94,7 @@ class Mappings:
         self.unfinished.clear()
 
     def _map(self, lease: Lease, region: messages.Region, readonly: bool) -> MappedRegion:
-        # Pages are host memory, so the importing device can map them. Those of a channel or a queue
-        # are mapped for the same device as its GPU memory.
-        if region.kind in PAGE_KINDS and self._what not in ("channel", "queue"):
+        if region.kind in PAGE_KINDS and not self._goes_with_gpu_memory(lease):
             context = self.peer or self.leases.home
             owner = context.info
         else:
@@ -105,6 +103,15 @@ class Mappings:
             kind = context.driver.kinds.get(region.kind)
             readonly = readonly or bool(kind and kind.enforces_readonly)
         return MappedRegion(region, lease.map(region, context, owner, readonly), lease, readonly)
+
+    def _goes_with_gpu_memory(self, lease: Lease) -> bool:
+        """Any device can map pages, but a channel's or a queue's go where its messages do.
+
+        Those are in its first region.
+        """
+        first = lease.manifest.regions[0]
+        on_a_device = isinstance(first, messages.Region) and first.kind not in PAGE_KINDS
+        return on_a_device and self._what in ("channel", "queue")
 
     def _borrow(self, manifest: messages.Manifest) -> dict[int, MappedRegion]:
         """Lease the forwarded regions from their owners. The keys are indexes in the manifest."""

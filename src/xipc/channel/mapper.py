@@ -31,21 +31,21 @@ from xipc.sharing.protocol.messages import malformed, printable
 _STEP_TIME = 0.25  # after which a receive looks at its own time-out again
 
 
-class Follower(ext.Receiving, Ring):
-    """As a rule it follows in the background. C calls `map_segments` if a receive comes first."""
+class Mapper(ext.Receiving, Ring):
+    """As a rule it maps in the background. C calls `map_segments` if a receive comes first."""
 
-    def set_up_following(self, connection: Connection, row: Buffer, only_to_read: bool) -> None:
+    def set_up_mapping(self, connection: Connection, row: Buffer, only_to_read: bool) -> None:
         self.row = HostWords(row, ext.ROW_BYTES)
         self._connection, self._only_to_read = connection, only_to_read
         self._mapping, self._failed = threading.RLock(), False
 
-    def start_following(self, deadline: Deadline) -> None:
-        self._connection.nudged.add(weakref.WeakMethod(self._follow_quietly))
-        self._follow(deadline.at_least(_STEP_TIME))
+    def start_mapping(self, deadline: Deadline) -> None:
+        self._connection.nudged.add(weakref.WeakMethod(self._map_quietly))
+        self._map_all(deadline.at_least(_STEP_TIME))
 
-    def stop_following(self) -> None:
+    def stop_mapping(self) -> None:
         """Call it once closed. Arrays that the user keeps hold their own segments."""
-        self._connection.nudged.discard(weakref.WeakMethod(self._follow_quietly))
+        self._connection.nudged.discard(weakref.WeakMethod(self._map_quietly))
         self._drop_all_but({})
 
     def map_segments(self, may_wait: bool) -> bool:
@@ -53,17 +53,17 @@ class Follower(ext.Receiving, Ring):
         if may_wait or self._failed:
             self._failed = False
             with suppress(WaitTimeoutError):
-                self._follow(Deadline(_STEP_TIME))
+                self._map_all(Deadline(_STEP_TIME))
                 return True
         elif self._mapping.acquire(blocking=False):  # else a thread is at it already
             self._mapping.release()
-            start_daemon("xipc-nudged", self._follow_quietly)
+            start_daemon("xipc-nudged", self._map_quietly)
         return False
 
-    def _follow_quietly(self) -> None:
+    def _map_quietly(self) -> None:
         try:
             self.context.driver.enter_background()
-            self._follow(Deadline(GRACE))
+            self._map_all(Deadline(GRACE))
         except WaitTimeoutError:
             pass
         except XipcError:
@@ -71,7 +71,7 @@ class Follower(ext.Receiving, Ring):
         finally:
             self.note_change()
 
-    def _follow(self, deadline: Deadline) -> None:
+    def _map_all(self, deadline: Deadline) -> None:
         holding(self._mapping, deadline, "the sender", partial(self._catch_up, deadline))
 
     def _catch_up(self, deadline: Deadline) -> None:
@@ -113,8 +113,6 @@ class Follower(ext.Receiving, Ring):
         storage = storage_of(segment.data)
         if storage.context is not self.context or (storage.host_ptr is not None) != self.on_host:
             raise malformed("a channel's segment in other memory than its first")
-        if segment.slot_bytes < self.slot_bytes:
-            raise malformed("a channel's segment with smaller slots than its first")
         return segment
 
     def _drop_all_but(self, listed: dict[int, bytes]) -> None:

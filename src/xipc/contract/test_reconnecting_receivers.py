@@ -1,0 +1,240 @@
+"""With `reconnect=True`, a receiver follows its channel's name from one sender to the next."""
+
+import asyncio
+import select
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+import xipc
+from xipc import Device
+from xipc.contract.frames import FRAME, number_in, send, take
+from xipc.contract.peer import WAIT, Peer
+from xipc.contract.probes import (
+    MOMENT,
+    contents,
+    eventually,
+    filled,
+    footprint,
+    footprint_within,
+    held_stream,
+)
+from xipc.contract.waits import still_waiting
+from xipc.sharing.protocol import names
+
+
+def camera(side: Peer, *numbers: int, **options: Any) -> Any:
+    tx = side.dev.sender("camera", **options)
+    side.run(send, side.dev, tx, numbers)
+    return tx
+
+
+@pytest.mark.usefixtures("lasting_memory")
+@pytest.mark.parametrize("ending", ["kill", "close", "exit", "raise"])
+def test_it_takes_what_a_sender_left_and_then_goes_on_with_the_next(
+    dev: Device, peer: Peer, third: Peer, ending: str
+) -> None:
+    first = camera(peer, 1, 2)
+    rx, epochs = dev.receiver("camera", reconnect=True), [first.epoch]
+    endings: dict[str, Callable[[], object]] = {
+        "close": first.close,
+        "raise": lambda: peer.run(xipc.Sender.__exit__, first, OSError, OSError(), None),
+    }
+    endings.get(ending, getattr(peer, ending, int))()
+    epochs.append((second := camera(third, 3)).epoch)
+    seen = []
+    with pytest.raises(xipc.WaitTimeoutError, match="message 2 of the channel"):
+        for message in rx.messages(timeout=1):
+            seen.append((number_in(dev, message), message.seq, epochs.index(message.epoch)))
+    assert seen == [(1, 1, 0), (2, 2, 0), (3, 1, 1)]
+    assert (second.receivers, rx.dropped) == ([rx.id], 0)
+
+
+def test_calls_wait_through_the_gap_within_their_time_outs(
+    dev: Device, peer: Peer, third: Peer
+) -> None:
+    _first, rx = camera(peer), dev.receiver("camera", reconnect=True)
+    with still_waiting(take, dev, rx, 1) as waiting:
+        peer.kill()
+        with pytest.raises(xipc.WaitTimeoutError, match="the next sender of 'camera'"):
+            eventually(lambda: rx.recv(timeout=MOMENT), "it is over")
+        assert rx.poll() is None
+        assert xipc.wait([rx], MOMENT) == []
+        _second = camera(third, 5)
+        assert waiting.result(WAIT) == [5]
+
+
+def test_a_file_descriptor_and_a_task_outlast_the_sender(
+    dev: Device, spawn: Callable[..., Peer]
+) -> None:
+    _tx, rx = camera(side := spawn()), dev.receiver("camera", reconnect=True)
+    fd = rx.fileno()
+    side.kill()
+    _tx = camera(side := spawn(), 1)
+    while not rx.poll():
+        assert select.select([fd], [], [], WAIT)[0]
+    assert take(dev, rx, 1) == [1]
+    assert not select.select([fd], [], [], MOMENT)[0]
+
+    async def across_a_restart() -> int:
+        waiting = asyncio.create_task(rx.recv_async(timeout=WAIT))
+        await asyncio.to_thread(side.kill)
+        _tx = await asyncio.to_thread(camera, spawn(), 2)
+        with await waiting as message:
+            return number_in(dev, message)
+
+    assert asyncio.run(across_a_restart()) == 2
+
+
+def test_close_ends_a_wait_in_the_gap(dev: Device, peer: Peer) -> None:
+    _tx, rx = camera(peer), dev.receiver("camera", reconnect=True)
+    peer.kill()
+    with still_waiting(rx.recv, timeout=WAIT) as waiting:
+        rx.close()
+        with pytest.raises(xipc.ClosedError, match="this Receiver is closed"):
+            waiting.result(WAIT)
+
+
+def is_waiting_for(folder: Any, count: int) -> bool:
+    return len(list(folder.rglob(f"{names.stem_of('camera')}-*"))) == count
+
+
+@pytest.mark.parametrize("policy", ["block", "latest"])
+def test_all_who_wait_for_a_name_get_its_first_message(
+    dev: Device, peer: Peer, third: Peer, folder: Any, policy: Any
+) -> None:
+    for side in (peer, third):
+        side.begin(side.dev.receiver, "camera", policy="block")
+    eventually(lambda: is_waiting_for(folder, 2), "both wait")
+    send(dev, _tx := dev.sender("camera", policy=policy), [1, 2])
+    for side in (peer, third):
+        assert side.run(take, side.dev, side.result(), 2) == [1, 2]
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_no_receiver_misses_a_message_of_a_sender_that_comes_at_once(
+    dev: Device, peer: Peer, third: Peer, closes: bool
+) -> None:
+    """Unless it `closes` first, a sender takes the name over."""
+    tx = dev.sender("camera")
+    for side in (peer, third):
+        side.begin(take, side.dev, side.dev.receiver("camera", reconnect=True), 10)
+    for number in range(0, 10, 2):
+        if closes:
+            tx.close()
+        tx = dev.sender("camera")
+        send(dev, tx, [number, number + 1])
+    assert peer.result() == third.result() == list(range(10))
+
+
+def test_a_message_that_its_sender_never_finished_counts_as_dropped(
+    dev: Device, peer: Peer, third: Peer, caplog: pytest.LogCaptureFixture
+) -> None:
+    tx, rx = camera(peer), dev.receiver("camera", reconnect=True)
+    frame, (slow, _gate) = peer.dev.alloc(FRAME), peer.run(held_stream, peer.dev)
+    tx.send(frame, stream=slow)
+    peer.kill()
+    _second = camera(third, 2)
+    assert (take(dev, rx, 1), rx.dropped) == ([2], 1)
+    assert "the last 1 message(s) of process" in caplog.text
+
+
+def test_a_viewer_skips_to_the_new_sender_and_keeps_nothing_of_the_old(
+    dev: Device, peer: Peer
+) -> None:
+    tx, rx = camera(peer), dev.receiver("camera", policy="latest", reconnect=True)
+    before = footprint()
+    for number in range(20):
+        tx.close()
+        tx = camera(peer, number)
+    eventually(lambda: footprint_within((before[0] + 8, before[1] + 8)), "the old ones have gone")
+    assert (take(dev, rx, 1), rx.dropped) == ([19], 19)
+
+
+def test_a_receiver_that_was_disconnected_stays_out(dev: Device, peer: Peer) -> None:
+    tx, rx = camera(peer), dev.receiver("camera", reconnect=True)
+    tx.disconnect(rx.id)
+    for _ in range(2):
+        with pytest.raises(xipc.PeerLostError, match="disconnected"):
+            rx.recv(timeout=WAIT)
+    tx.close()
+    _second = camera(peer, 1)
+    assert take(dev, rx, 1) == [1]
+
+
+def test_a_transfer_comes_from_the_next_sender(dev: Device, peer: Peer, third: Peer) -> None:
+    _first, rx = camera(peer), dev.receiver("camera", reconnect=True)
+    peer.kill()
+    second, target = camera(third), dev.alloc(4)
+    second.send_all({"w": third.run(filled, third.dev, b"next")}, "meta")
+    assert rx.recv_into({"w": target, "more": dev.alloc(1)}, strict=False, timeout=WAIT) == "meta"
+    assert (contents(dev, target), rx.missing) == (b"next", ["more"])
+
+
+@pytest.mark.parametrize("policy", ["block", "latest"])
+@pytest.mark.parametrize("beside", ["block", "latest"])
+def test_a_recorders_successor_misses_only_what_that_had_in_hand(
+    dev: Device, peer: Peer, third: Peer, policy: Any, beside: Any
+) -> None:
+    tx, other = dev.sender("camera", policy=policy), dev.receiver("camera", policy=beside)
+    recorder = peer.dev.receiver("camera", policy="block", reconnect=True)
+
+    def film(*numbers: int) -> None:
+        for number in numbers:
+            send(dev, tx, [number])
+            with other.recv(timeout=WAIT) as message:
+                dev.copy(message.data, filled(dev, bytes(FRAME)))  # its writes are its own
+
+    film(1, 2, 3)
+    assert peer.run(take, peer.dev, recorder, 1) == [1]
+    _in_hand = recorder.recv(timeout=WAIT)
+    peer.kill()
+    film(*range(4, 60))
+    successor = third.dev.receiver("camera", policy="block", reconnect=True)
+    film(60, 61)
+    assert third.run(take, third.dev, successor, 59) == list(range(3, 62))
+    assert successor.dropped == 0
+
+    def has_shrunk() -> bool:
+        film(62)
+        third.run(take, third.dev, successor, 1)
+        return tx.stats().capacity == 3 * tx.slot_bytes
+
+    eventually(has_shrunk, "the slots are given back")
+
+
+def test_a_place_is_kept_only_so_far_and_the_successor_is_told(
+    dev: Device, peer: Peer, third: Peer, caplog: pytest.LogCaptureFixture
+) -> None:
+    tx, frame = dev.sender("camera", 8, policy="latest"), dev.alloc(8)
+    _recorder = peer.dev.receiver("camera", policy="block", reconnect=True)
+    peer.kill()
+    for _ in range(1100):
+        tx.send(frame, timeout=WAIT)
+    eventually(lambda: "messages from 1 on are no longer kept" in caplog.text, "it is logged")
+    eventually(lambda: tx.send(frame) and tx.stats().capacity < 2048, "the slots are given back")
+    sent = tx.stats().count
+    successor = third.dev.receiver("camera", policy="block", reconnect=True)
+    send(dev, tx, [7], 8)
+    assert (third.run(take, third.dev, successor, 1), successor.dropped) == ([7], sent)
+
+
+def test_no_place_is_kept_for_a_recorder_that_closed(dev: Device, peer: Peer) -> None:
+    tx = dev.sender("camera", FRAME, policy="latest")
+    peer.dev.receiver("camera", policy="block", reconnect=True).close()
+    send(dev, tx, range(10))
+    assert tx.stats().capacity == 3 * FRAME
+
+
+@pytest.mark.parametrize("how", ["closed", "dropped"])
+def test_it_leaves_nothing_behind(dev: Device, peer: Peer, folder: Any, how: str) -> None:
+    tx = camera(peer)
+    dev.receiver("camera").close()
+    before, rx = footprint(), dev.receiver("camera", reconnect=True)
+    if how == "closed":
+        rx.close()
+    else:
+        del rx
+    eventually(lambda: not tx.receivers and is_waiting_for(folder, 0), "it has left")
+    eventually(lambda: footprint_within(before), "all is given back")

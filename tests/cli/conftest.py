@@ -1,10 +1,14 @@
 import os
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
 
 import pytest
+
+from xipc.contract.needs import need_to_run
+from xipc.contract.peer import Peer
 
 
 def heed_signals():
@@ -38,3 +42,19 @@ def start(tmp_path):
 
     with ExitStack() as started:
         yield run
+
+
+@pytest.fixture
+def contained():
+    """Starts a peer that is pid 1 of a container, whose host name is as long as a pod's can be."""
+    unshare = "unshare", "--map-root-user", "--uts", "--pid", "--kill-child", "--mount-proc"
+    need_to_run(*unshare, "true")
+
+    def start():
+        peer = Peer("host", under=unshare)
+        peers.callback(peer.close)
+        peer.run(socket.sethostname, "pod-".ljust(63, "x"))
+        return peer
+
+    with ExitStack() as peers:
+        yield start

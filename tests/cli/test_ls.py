@@ -2,12 +2,17 @@
 
 import json
 import os
+import re
 
 import pytest
 
 import standins
+from surveys import flow, lines_of, owner, survey
+from xipc import PeerStats
+from xipc.cli.ls import show
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import eventually
+from xipc.sharing.protocol.messages import Holder
 
 MIB = 1 << 20
 
@@ -92,3 +97,28 @@ def test_a_stopped_process_is_named_and_hides_no_other(dev, peer, ls):
     found = ls()
     assert "does not answer" in found[peer.process.pid]["problem"]
     assert found[os.getpid()]["exports"][0]["name"] == "served"
+
+
+def test_each_peer_has_a_line_with_its_figures_that_are_not_zero():
+    slow = PeerStats(1, 20, "detect.py", 2, got=79, dropped=152, age=0.0412, waited=3.5)
+    well = [PeerStats(n, 19 + n, "record.py", 0, got=231) for n in range(2, 40)]
+    lines = lines_of(show(survey(owner(flow(231, slow, *well)))), 200)
+    assert lines[1].endswith(
+        "20 detect.py (id 1, lag 2, dropped 152 of 231, age 41.2 ms, waited for 3.5 s)"
+    )
+    assert lines[2:] == [f"{peer.pid} record.py (id {peer.id})" for peer in well]
+
+
+def test_a_holder_is_not_taken_for_a_peer_that_has_its_pid():
+    here, gone = "python in container 7 on a", "python in container 8 on a"
+    channel = flow(0, PeerStats(1, 1, here, 0))
+    channel.holders = [Holder(1, here, 1), Holder(1, gone, 1)]
+    _, first, second = lines_of(show(survey(owner(channel))), 200)
+    assert (first.endswith(f"1 {here} (id 1)"), second) == (True, f"1 {gone}")
+
+
+def test_members_in_containers_are_each_listed_once(dev, contained, ls):
+    _queue = dev.queue("jobs", create=True, nbytes=MIB)
+    _members = [contained().dev.queue("jobs") for _ in range(2)]
+    containers = re.findall(r" 1 python in container (\d+)", ls(as_json=False))
+    assert len(containers) == len(set(containers)) == 2

@@ -9,9 +9,10 @@ from pathlib import Path
 import msgspec
 from rich.console import RenderableType
 from rich.table import Table
+from rich.text import Text
 
 from xipc.backend.errors import StaleHandleError, WaitTimeoutError, XipcError
-from xipc.cli.terminal import plain, size
+from xipc.cli.terminal import duration, plain, size
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.pages import PAGE_KINDS
 from xipc.sharing.exporting.listing import program_of
@@ -85,36 +86,39 @@ def show(report: Survey) -> RenderableType:
     for heading in ("Process", "What", "Memory", "Held by"):
         table.add_column(heading, overflow="fold")
     for process in report.processes:
-        for row in _rows(process):
-            table.add_row(*map(plain, (who(process), *row)))
+        for thing, held, holders in _rows(process):
+            lines = Text("\n").join(map(plain, holders))
+            table.add_row(plain(who(process)), plain(thing), plain(held), lines)
     return table if table.rows else plain(f"Nothing is shared in {report.folder!r}.")
 
 
-def _rows(process: Process) -> list[tuple[str, str, str]]:
+def _rows(process: Process) -> list[tuple[str, str, tuple[str, ...]]]:
     rows = [
         (what(export) + _figures(export), memory(export.memory), _holders(export))
         for export in process.exports
     ]
     rows = [
-        (thing if count == 1 else f"{count} x {thing}", held, holders or "nobody")
+        (thing if count == 1 else f"{count} x {thing}", held, holders or ("nobody",))
         for (thing, held, holders), count in Counter(rows).items()
     ]
     if len(process.exports) > 1:
-        rows.append(("in all", memory(process.memory), ""))
+        rows.append(("in all", memory(process.memory), ()))
     if process.orphans:
-        rows.append(("imports whose exporter has gone", memory(process.orphans), "itself"))
+        rows.append(("imports whose exporter has gone", memory(process.orphans), ("itself",)))
     if process.problem:
-        rows.append((process.problem, "", ""))
+        rows.append((process.problem, "", ()))
     return rows
 
 
 def what(export: messages.Listed) -> str:
     name = "" if export.name is None else f" {export.name!r}"
     state = ", revoked" if export.revoked else ""
-    sorts = {"channel": export.channel, "publisher": export.publisher, "queue": export.queue}
-    sorts["stands by for"] = export.standby
-    sort = next(filter(sorts.get, sorts), "export")
-    return f"{sort}{name}{state}"
+    return f"{'stands by for' if export.standby else kind(export)}{name}{state}"
+
+
+def kind(export: messages.Listed) -> str:
+    kinds = {"channel": export.channel, "publisher": export.publisher, "queue": export.queue}
+    return next(filter(kinds.get, kinds), "export")
 
 
 def _figures(export: messages.Listed) -> str:
@@ -126,13 +130,27 @@ def _figures(export: messages.Listed) -> str:
     return f": {stats.count:,} {verb} ({size(stats.nbytes)}), depth {stats.depth:,}{more}"
 
 
-def _holders(export: messages.Listed) -> str:
+def _holders(export: messages.Listed) -> tuple[str, ...]:
     """Its peers, and then the processes that have left but still have arrays of it."""
     peers = export.stats.peers if export.stats else []
-    pids = {peer.pid for peer in peers}
-    present = (f"{who(peer)} (id {peer.id}, lag {peer.lag})" for peer in peers)
-    others = (_holder(holder) for holder in export.holders if holder.pid not in pids)
-    return ", ".join([*present, *others])
+    present = set(map(_identity, peers))
+    others = (holder for holder in export.holders if _identity(holder) not in present)
+    return *map(_peer, peers), *map(_holder, others)
+
+
+def _identity(process: PeerStats | messages.Holder) -> tuple[int, bytes]:
+    """A queue keeps only the start of a member's `program`, which has its container's number."""
+    return process.pid, process.program.encode()[:64]
+
+
+def _peer(peer: PeerStats) -> str:
+    figures = {
+        f"lag {peer.lag:,}": peer.lag,
+        f"dropped {peer.dropped:,} of {peer.got + peer.dropped:,}": peer.dropped,
+        f"age {duration(peer.age)}": peer.age,
+        f"waited for {duration(peer.waited)}": peer.waited,
+    }
+    return f"{who(peer)} ({', '.join([f'id {peer.id}', *filter(figures.get, figures)])})"
 
 
 def memory(holdings: list[messages.Holding]) -> str:
@@ -144,6 +162,7 @@ def memory(holdings: list[messages.Holding]) -> str:
 
 
 def who(process: Process | PeerStats | messages.Holder) -> str:
+    """A pid alone would not do: each container has its own pid 1."""
     return f"{process.pid} {process.program}".strip()
 
 

@@ -1,4 +1,4 @@
-"""Showing other people's text, and sizes."""
+"""Showing other people's text, sizes and times."""
 
 from rich.filesize import pick_unit_and_suffix
 from rich.text import Text
@@ -14,3 +14,8 @@ def plain(text: object, style: str = "") -> Text:
 def size(nbytes: int) -> str:
     unit, suffix = pick_unit_and_suffix(nbytes, ["bytes", "KiB", "MiB", "GiB", "TiB"], 1024)
     return f"{nbytes / unit:,.{0 if unit == 1 else 1}f} {suffix}"
+
+
+def duration(seconds: float) -> str:
+    unit, suffix = (1, "s") if seconds >= 1 else (1e-3, "ms") if seconds >= 1e-3 else (1e-6, "µs")
+    return f"{seconds / unit:,.1f} {suffix}"

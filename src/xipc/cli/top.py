@@ -1,62 +1,120 @@
-"""`xipc top`: every channel, publisher and queue, live, with its rates."""
+"""`xipc top`: every channel, publisher and queue, and each of their peers, live, with rates."""
 
 import itertools
 import time
+from dataclasses import replace
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.padding import Padding
 from rich.table import Table
 
 from xipc.cli import ls
-from xipc.cli.terminal import plain, size
-from xipc.sharing.protocol.stats import Stats
+from xipc.cli.terminal import duration, plain, size
+from xipc.sharing.protocol.stats import PeerStats, Stats
 
-_Flows = dict[tuple[int, str, int], Stats]
-"""Stats by pid, description, and a number that tells apart those that match in both."""
+_Flows = dict[tuple[str, str], list[Stats]]
+"""Stats by owner and description. A process may have several that match in both."""
+_UNKNOWN = "-"
 
 
 def run(console: Console, interval: float, updates: int | None) -> None:
-    before, then = _flows(ls.survey()), time.monotonic()
+    # The clock is read first: most processes answer at once, and then a survey waits for the rest.
+    then, before = time.monotonic(), ls.survey()
     with Live(console=console, auto_refresh=False, transient=updates is None) as live:
         for _ in itertools.count() if updates is None else range(updates):
             time.sleep(interval)
-            report, now = ls.survey(), time.monotonic()
-            shown = _table(report, before, now - then)
+            now, report = time.monotonic(), ls.survey()
+            shown = show(before, report, now - then)
             if console.is_terminal:
                 live.update(shown, refresh=True)
             else:
                 console.print(shown)
-            before, then = _flows(report), now
+            then, before = now, report
+
+
+def show(before: ls.Survey, report: ls.Survey, seconds: float) -> RenderableType:
+    owners = _table(["Process", "What"], ["Items/s", "Bytes/s", "Depth", "Full"])
+    peers = _table(["Peer"], ["Got/s", "Drops/s", "Dropped", "Age", "Waited", "Lag"])
+    earlier = _flows(before)
+    for (owner, what), flows in _flows(report).items():
+        for old, stats in _paired(earlier.get((owner, what), []), flows):
+            owners.add_row(*map(plain, (owner, what, *_figures(old, stats, seconds))))
+            if stats.peers:
+                peers.add_row(plain(f"{what} of {owner}", "bold"))
+            for peer in stats.peers:
+                name = Padding.indent(plain(f"{ls.who(peer)} (id {peer.id})"), 2)
+                peers.add_row(
+                    name, *map(plain, _peer_figures(_as_it_was(old, peer), peer, seconds))
+                )
+    for process in report.processes:
+        if process.problem:
+            owners.add_row(plain(ls.who(process)), plain(process.problem))
+    if not owners.rows:
+        return plain(f"No channel, publisher or queue is open in {report.folder!r}.")
+    return Group(owners, "", peers) if peers.rows else owners
+
+
+def _table(texts: list[str], figures: list[str]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in texts:
+        table.add_column(heading, overflow="fold")
+    for heading in figures:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
 
 
 def _flows(report: ls.Survey) -> _Flows:
     flows: _Flows = {}
     for process in report.processes:
         for export in process.exports:
-            keys = ((process.pid, ls.what(export), place) for place in itertools.count())
             if export.stats:
-                flows[next(key for key in keys if key not in flows)] = export.stats
+                flows.setdefault((ls.who(process), ls.what(export)), []).append(export.stats)
     return flows
 
 
-def _table(report: ls.Survey, before: _Flows, seconds: float) -> RenderableType:
-    table = Table(box=None, pad_edge=False)
-    for heading in ("Process", "What"):
-        table.add_column(heading, overflow="fold")
-    for heading in ("Items/s", "Bytes/s", "Depth", "Full"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    table.add_column("Peers (lag)", overflow="fold")
-    flows = _flows(report)
-    for process in report.processes:
-        if process.problem:
-            table.add_row(plain(ls.who(process)), plain(process.problem))
-        for key in filter(lambda key: key[0] == process.pid, flows):
-            stats, old = flows[key], before.get(key)
-            count = max(0, stats.count - (old.count if old else 0)) / seconds
-            nbytes = max(0, stats.nbytes - (old.nbytes if old else 0)) / seconds
-            full = f"{stats.used_bytes / (stats.capacity or 1):.0%}"
-            figures = f"{count:,.1f}", size(round(nbytes)), stats.depth, full
-            peers = ", ".join(f"{ls.who(peer)} ({peer.lag})" for peer in stats.peers)
-            table.add_row(*map(plain, (ls.who(process), key[1], *figures, peers)))
-    nothing = f"No channel, publisher or queue is open in {report.folder!r}."
-    return table if table.rows else plain(nothing)
+def _paired(before: list[Stats], now: list[Stats]) -> list[tuple[Stats | None, Stats]]:
+    """Each with its earlier figures, or `None` if it is new or there is no telling which they are.
+
+    Zeros would not do for those: an owner that did not answer last time has a long history.
+    """
+    if len(before) != len(now):
+        return [(None, stats) for stats in now]
+    pairs = zip(before, now, strict=True)
+    return [(old if _continues(old, stats) else None, stats) for old, stats in pairs]
+
+
+def _continues(old: Stats, stats: Stats) -> bool:
+    """Under one owner, no count falls, and no id goes to another process."""
+    peers = {peer.id: peer for peer in old.peers}
+    pairs = [(peers[peer.id], peer) for peer in stats.peers if peer.id in peers]
+    return (old.count <= stats.count and old.nbytes <= stats.nbytes) and all(
+        ls.who(was) == ls.who(peer) and was.got <= peer.got and was.dropped <= peer.dropped
+        for was, peer in pairs
+    )
+
+
+def _as_it_was(old: Stats | None, peer: PeerStats) -> PeerStats | None:
+    if old is None:
+        return None
+    newcomer = replace(peer, got=0, dropped=0, waited=0.0)
+    return next((was for was in old.peers if was.id == peer.id), newcomer)
+
+
+def _figures(old: Stats | None, stats: Stats, seconds: float) -> tuple[object, ...]:
+    items = nbytes = _UNKNOWN
+    if old:
+        items = f"{(stats.count - old.count) / seconds:,.1f}"
+        nbytes = size(round((stats.nbytes - old.nbytes) / seconds))
+    return items, nbytes, stats.depth, f"{stats.used_bytes / (stats.capacity or 1):.0%}"
+
+
+def _peer_figures(old: PeerStats | None, peer: PeerStats, seconds: float) -> tuple[object, ...]:
+    got = drops = waited = _UNKNOWN
+    if old:
+        got = f"{(peer.got - old.got) / seconds:,.1f}"
+        drops = f"{(peer.dropped - old.dropped) / seconds:,.1f}"
+        # A wait that began in an earlier interval may be counted in this one.
+        waited = f"{min(1, max(0, peer.waited - old.waited) / seconds):.0%}"
+    age = duration(peer.age) if peer.age else _UNKNOWN
+    return got, drops, f"{peer.dropped:,}", age, waited, peer.lag

@@ -100,6 +100,19 @@ def _top(
         top.run(Console(), interval, updates)
 
 
+@app.command("metrics")
+def _metrics(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 9472,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Whoever reaches it can read the names.")
+    ] = "127.0.0.1",
+) -> None:
+    """Serve the figures of `xipc top` to Prometheus, until stopped."""
+    from xipc.cli import metrics  # no other command needs prometheus_client, or waits for it
+
+    metrics.run(host, port)
+
+
 @app.command("serve")
 def _serve(
     path: Annotated[str, typer.Argument(help="A safetensors file, a model's folder, or a hub id.")],

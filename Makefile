@@ -16,6 +16,11 @@ SLOW := $(addprefix tests/,project/test_cuda_12.py cli/test_bench.py integration
 	integrations/test_architectures.py integrations/test_torch_route_is_invisible.py \
 	project/test_packaging.py project/test_sanitizers.py)
 ENGINES := build/engines
+# The oldest glibc that the core's wheel runs on. It is that of PyTorch's wheels.
+GLIBC := 2.28
+MACHINE := $(shell uname -m)
+MANYLINUX := $(CURDIR)/build/manylinux-$(GLIBC)
+WHEELS := build/wheels
 BACKEND ?= auto
 SEED ?= 0
 # The tests start thousands of interpreters, and each would compile xipc again.
@@ -24,7 +29,7 @@ unexport PYTHONDONTWRITEBYTECODE
 test slow-tests other-rocms large-pages: export PYTEST_PLUGINS := forked_peers
 test slow-tests other-rocms large-pages: export PYTHONPATH := $(CURDIR)/tests/support/plugins
 
-.PHONY: test slow-tests lint docs contract other-rocms large-pages rocm engines stress demo bench
+.PHONY: test slow-tests lint docs contract other-rocms large-pages rocm engines wheels stress demo bench
 
 test: $(READY)
 	$(MAKE) -j2 --output-sync lint docs contract
@@ -84,6 +89,27 @@ $(ENGINES)/built: tests/engines/build.sh
 
 $(ENGINES)/installed: $(ENGINES)/built pyproject.toml CMakeLists.txt $(filter src/%,$(C_FILES))
 	$(ENGINES)/venv/bin/pip install -q -e .
+	touch $@
+
+# Each wheel is built from an sdist, so that it holds nothing that an earlier build left.
+# conda-forge's gcc adds an rpath, by which the module would look for libc here on every machine.
+wheels: export PATH := $(MANYLINUX)/bin:$(PATH)
+wheels: $(MANYLINUX)/ready
+	rm -rf $(WHEELS) dist/xipc*.whl
+	for project in . $(dir $(BACKENDS)); do \
+		CC=gcc CFLAGS= LDFLAGS= python -m build -q -o $(WHEELS) $$project || exit; \
+	done
+	python -m wheel unpack -d $(WHEELS)/core $(WHEELS)/xipc-*.whl
+	patchelf --remove-rpath $(WHEELS)/core/*/xipc/_native/*.so
+	python -m wheel pack -d $(WHEELS) $(WHEELS)/core/*
+	python -m auditwheel repair -w dist --only-plat \
+		--plat manylinux_$(subst .,_,$(GLIBC))_$(MACHINE) $(WHEELS)/xipc-*.whl
+	cp $(WHEELS)/*-any.whl dist
+
+$(MANYLINUX)/ready:
+	micromamba create -qy -p $(MANYLINUX) --override-channels -c conda-forge \
+		gcc=14 sysroot_linux-$(subst x86_64,64,$(MACHINE))=$(GLIBC) patchelf python=3.11 pip
+	$(MANYLINUX)/bin/python -m pip install -q "auditwheel>=6" "build>=1.4" wheel
 	touch $@
 
 stress: $(READY)

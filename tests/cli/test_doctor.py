@@ -1,6 +1,7 @@
 """`xipc doctor`, on backends that work and on backends that are broken on purpose."""
 
 import json
+import shutil
 
 import pytest
 
@@ -80,14 +81,15 @@ def test_settings_that_break_sharing_are_named_with_their_fixes(doctor, python, 
     report = doctor("--backend", "hip", **standins.hip("7.2"), **settings, GPU_MAX_HW_QUEUES="4")
     assert {finding["setting"] for finding in report["findings"]} - {"ulimit -n"} == set(settings)
     assert all(finding["fix"] for finding in report["findings"])
-    folder.chmod(0o777)
+    shutil.rmtree(folder)
+    folder.touch()
     few_fds = "import resource as r, xipc.cli; r.setrlimit(r.RLIMIT_NOFILE, (256, 4096)); "
     result = python("-c", f"{few_fds}xipc.cli.main()", "doctor", "--backend=host", COLUMNS="300")
     assert result.returncode == 1
     for text in (
         "only 256 files",
         "`ulimit -n 4096`",
-        "other users can write",
+        "it is not a folder",
         "Fix: set XIPC_DIR",
     ):
         assert text in result.stdout

@@ -6,8 +6,8 @@ import stat
 import pytest
 
 import xipc
+from xipc.sharing.protocol import access, names
 from xipc.sharing.protocol import handle as handles
-from xipc.sharing.protocol import names
 
 
 def test_every_cut_is_reported_as_one(dev):
@@ -77,10 +77,10 @@ def test_the_folder_and_its_files_are_private(dev, folder):
     assert modes == {stat.S_ISVTX | 0o600}  # systemd-tmpfiles spares a sticky file
 
 
-def test_a_folder_that_others_can_write_is_refused_on_both_ends(dev, peer, folder):
-    handle = peer.dev.export(1)
+def test_a_private_folder_that_is_opened_to_others_is_no_longer_used(dev, peer, folder):
+    peer.dev.export(1, name="name")
     folder.chmod(0o777)
-    for call in (lambda: dev.export(1), lambda: dev.import_(handle), lambda: dev.import_("name")):
+    for call in (lambda: dev.export(1), lambda: dev.import_("name")):
         with pytest.raises(xipc.XipcError, match="other users can write"):
             call()
 
@@ -94,14 +94,10 @@ def test_another_users_folder_is_refused(dev, folder, monkeypatch):
 
 def test_each_end_checks_the_others_user(dev, peer, monkeypatch):
     ours, theirs = dev.export(1), peer.dev.export(1)
-    for user in (
-        "xipc.sharing.exporting.session.peer_uid",
-        "xipc.sharing.protocol.socket_dir.peer_uid",
-    ):
-        monkeypatch.setattr(user, lambda sock: os.geteuid() + 1)
-    with pytest.raises(xipc.XipcError, match="only the exporter's own user"):
+    monkeypatch.setattr(access, "_credentials", lambda sock: (0, os.geteuid() + 1, 0))
+    with pytest.raises(xipc.XipcError, match="the importer runs as another user"):
         peer.dev.import_(ours)
-    with pytest.raises(xipc.XipcError, match="another user"):
+    with pytest.raises(xipc.XipcError, match="the exporter runs as another user"):
         dev.import_(theirs)
 
 

@@ -13,7 +13,7 @@ from xipc.sharing.exporting import listing
 from xipc.sharing.exporting.server import server_in
 from xipc.sharing.importing.standby import stand_by
 from xipc.sharing.protocol import names
-from xipc.sharing.protocol.socket_dir import check_folder, default_folder
+from xipc.sharing.protocol.folders import default_folder
 
 _ROUND = 0.1
 
@@ -26,8 +26,7 @@ class _Keeper:
 
     def look(self) -> bool:
         """Returns whether every name that matches has been dealt with."""
-        there = check_folder(self._folder, create=False)
-        wanted = list(filter(self._matches, names.offered_in(self._folder))) if there else []
+        wanted = list(filter(self._matches, names.offered_in(self._folder)))
         kept = {export.heir_to for export in self._exports.open_ones(self)}
         self._said = {name: said for name, said in self._said.items() if name in wanted}
         return all([self._keep(name) for name in wanted if name not in kept])  # noqa: C419

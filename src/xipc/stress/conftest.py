@@ -6,8 +6,10 @@ from collections.abc import Callable
 import pytest
 
 from xipc.contract.conftest import dev, folder, lasting_memory, peer, pytest_configure, spawn, third
+from xipc.stress.users import user, volume
 
 __all__ = ["dev", "folder", "lasting_memory", "peer", "pytest_configure", "spawn", "third"]
+__all__ += ["user", "volume"]
 
 
 @pytest.fixture

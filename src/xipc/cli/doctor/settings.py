@@ -2,13 +2,15 @@
 
 import os
 import resource
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from xipc.backend.errors import XipcError
 from xipc.cli.doctor.trials import FAILED, KERNEL, Json
 from xipc.runtime.context import backend_from_environment, unused_gpus
-from xipc.sharing.protocol.socket_dir import REMEDY, check_folder, default_folder
+from xipc.sharing.protocol import entering, folders
 
 _FEW_FDS = 4096
 _TORCH = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
@@ -40,11 +42,7 @@ def findings(backends: list[Json], named: bool, device: int) -> Iterator[Finding
     yield from _visibility()
     yield from _queues()
     yield from _rocm(backends)
-    try:
-        check_folder(default_folder(), create=False)
-    except XipcError as error:
-        problem = str(error).removesuffix(f" {REMEDY}")
-        yield Finding("XIPC_DIR", problem, REMEDY[0].lower() + REMEDY[1:], fatal=True)
+    yield from _sharing()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _FEW_FDS:
         yield Finding(
@@ -55,6 +53,24 @@ def findings(backends: list[Json], named: bool, device: int) -> Iterator[Finding
             if hard >= _FEW_FDS
             else "raise the hard limit (LimitNOFILE in systemd, --ulimit nofile in Docker).",
         )
+
+
+def _sharing() -> Iterator[Finding]:
+    setting = "XIPC_GROUP"
+    try:
+        folder, setting = folders.default_folder(), "XIPC_DIR"
+        entering.check_folder(folder, create=True)
+    except XipcError as error:
+        problem, _, fix = str(error).partition(". ")
+        yield Finding(setting, f"{problem}.", fix[:1].lower() + fix[1:], fatal=True)
+        return
+    if (group := folders.group_of(folder)) is not None:
+        for above in Path(folder).parents:
+            found = above.stat()
+            if not found.st_mode & (stat.S_IXGRP if found.st_gid == group else stat.S_IXOTH):
+                problem = f"the other members of XIPC_GROUP cannot enter {str(above)!r}."
+                yield Finding("XIPC_DIR", problem, "set it to a folder that they can reach.")
+                return
 
 
 def _backends(backends: list[Json], usable: set[str], named: bool) -> Iterator[Finding]:

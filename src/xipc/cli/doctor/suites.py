@@ -32,6 +32,7 @@ class _Process:
         ours = {"XIPC_RECORD": "record", "XIPC_DIR": "xipc", "PYTEST_DEBUG_TEMPROOT": ""}
         env = {**os.environ, **{name: str(self.folder / path) for name, path in ours.items()}}
         env |= {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        env.pop("XIPC_GROUP", None)
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         with open(self.folder / "out", "wb") as out, open(self.folder / "err", "wb") as err:
             self._popen = subprocess.Popen(

@@ -31,6 +31,7 @@ class Listener:
     def __init__(
         self, address: Address, serve: Callable[[socket.socket], None], tend: Callable[[], None]
     ) -> None:
+        self._folder = address.folder
         self._path = socket_dir.socket_path(address.folder, address.socket)
         self._serve, self._tend = serve, tend
         self._closing, self._open = threading.Lock(), True
@@ -54,9 +55,7 @@ class Listener:
         return socket_dir.is_at(self._file, self._path)
 
     def close(self) -> None:
-        if self.reachable():
-            with suppress(OSError):
-                os.unlink(self._path)
+        socket_dir.remove(self._folder, os.path.basename(self._path), self._file)
         with self._closing:
             self._open = False
             self._socket.shutdown(socket.SHUT_RDWR)

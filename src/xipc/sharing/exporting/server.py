@@ -22,7 +22,7 @@ from xipc.sharing.exporting.listener import ROUND_TIME, Listener
 from xipc.sharing.exporting.manifest import Offer, tensor_exporter
 from xipc.sharing.exporting.registry import Door, Export, Registry
 from xipc.sharing.exporting.session import Session
-from xipc.sharing.protocol import names, socket_dir
+from xipc.sharing.protocol import folders, names
 from xipc.sharing.protocol.handle import (
     Address,
     Handle,
@@ -133,8 +133,7 @@ class Server:
         old = self._listener
         if old is not None and old.reachable():
             return
-        if socket_dir.check_folder(self.address.folder, create=False):
-            names.sweep(self.address.folder)
+        names.sweep(self.address.folder)
         machine()  # before an export is entered, as it may fail
         self._listener = Listener(self.address, self._serve, self._tend)
         if old is not None:
@@ -142,7 +141,7 @@ class Server:
             self.exports.renew_names()
 
     def _serve(self, sock: socket.socket) -> None:
-        Session(sock, self.exports).serve()
+        Session(sock, self.exports, folders.group_of(self.address.folder)).serve()
 
     def _tend(self) -> None:
         """Put back the socket and the names, if a cleaner or a user has removed them."""

@@ -1,6 +1,5 @@
 """The exporter's end of one connection. Each has a thread, so a stalled one holds up no other."""
 
-import os
 import select
 import socket
 import weakref
@@ -21,8 +20,7 @@ from xipc.sharing.exporting import bequests, listing
 from xipc.sharing.exporting.adopted import Offered
 from xipc.sharing.exporting.manifest import Offer, fence_row
 from xipc.sharing.exporting.registry import Admission, Column, Export, Refused, Registry
-from xipc.sharing.protocol import messages
-from xipc.sharing.protocol.socket_dir import peer_uid
+from xipc.sharing.protocol import access, messages
 from xipc.sharing.protocol.transport import MAX_REQUEST_BYTES, Transport, close_all
 from xipc.sync.counter import Counter
 
@@ -36,9 +34,11 @@ class _Writer(NamedTuple):
 
 
 class Session:
-    def __init__(self, sock: socket.socket, exports: Registry) -> None:
+    def __init__(self, sock: socket.socket, exports: Registry, group: int | None) -> None:
         self._transport = Transport(sock, MAX_REQUEST_BYTES)
-        self._exports = exports
+        self._exports, self._group = exports, group
+        self._distrust: str | None = None
+        """Why the peer may not import. Only root gets past its hello with that, to list."""
         self._notices: Transport | None = None
         self._who = messages.Hello(0, "", "")
         self._pidfd: list[int] = []
@@ -91,8 +91,10 @@ class Session:
         return self.evict(new_id(), everything=True)
 
     def _greet(self) -> None:
-        if peer_uid(self._transport.socket) != os.geteuid():
-            raise Refused("access", "only the exporter's own user may import")
+        sock = self._transport.socket
+        self._distrust = access.why_distrusted(sock, self._group, "the exporter", "the importer")
+        if self._distrust and not access.is_root(sock):
+            raise Refused("access", self._distrust)
         payload, fds = self._transport.receive(Deadline(_HELLO_TIMEOUT), max_fds=2)
         try:
             hello = messages.decode(messages.REQUEST, payload)
@@ -105,6 +107,8 @@ class Session:
             close_all(fds)
 
     def _handle(self, request: messages.Request) -> None:
+        if self._distrust and not isinstance(request, messages.List):
+            raise Refused("access", self._distrust)
         if isinstance(request, messages.Import | messages.Borrow):
             try:
                 self._grant(request)

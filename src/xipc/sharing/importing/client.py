@@ -24,7 +24,7 @@ from xipc.runtime.reaper import IDLE, Job, the_reaper
 from xipc.runtime.retirer import log
 from xipc.sharing.exporting import listing
 from xipc.sharing.exporting.server import server_in
-from xipc.sharing.protocol import messages, names, socket_dir
+from xipc.sharing.protocol import access, folders, messages, names, socket_dir
 from xipc.sharing.protocol.handle import Address
 from xipc.sharing.protocol.transport import Transport, close_all
 
@@ -47,6 +47,24 @@ def _own_pidfd() -> int:
     return int(_syscall(*map(ctypes.c_long, (_PIDFD_OPEN, os.getpid(), 0))))
 
 
+def say_hello(transport: Transport) -> Transport:
+    """Returns where the exporter's notices will come."""
+    fds: list[int] = []
+    try:
+        with fork.lock:
+            ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            fork.private(ours)
+        fds.append(theirs.detach())
+    except OSError as error:
+        raise os_error("connect to the exporter", error) from None
+    if (pidfd := _own_pidfd()) >= 0:  # without it, the exporter waits out a grace period
+        fds.append(pidfd)
+    with suppress(OSError):  # if this fails, so does the first request
+        transport.send(messages.encode(listing.introduce()), fds)
+    close_all(fds)
+    return Transport(ours)
+
+
 def _report(callback: OnLost) -> None:
     try:
         with suppress(SystemExit):  # as in any thread, it ends that thread alone
@@ -61,7 +79,7 @@ class Connection:
     def __init__(self, sock: socket.socket, address: Address) -> None:
         self.address = address
         self.transport = Transport(sock)
-        self.exporter = socket_dir.peer_name(sock)
+        self.exporter = access.peer_name(sock)
         self.mapped: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
         self.mapping = threading.RLock()
         """Held to add to `mapped`, or to `warm_mappings` and what is in it."""
@@ -85,7 +103,7 @@ class Connection:
         self._retiring = False
         self._retired = threading.Event()
         self._all = _connections()
-        self._notices = self._say_hello()
+        self._notices = say_hello(self.transport)
         start_daemon("xipc-watcher", self._watch)
 
     def ask(
@@ -153,22 +171,6 @@ class Connection:
                 start_daemon("xipc-on-lost", partial(_report, callback))
             except RuntimeError:  # no more threads
                 _report(callback)
-
-    def _say_hello(self) -> Transport:
-        fds: list[int] = []
-        try:
-            with fork.lock:
-                ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-                fork.private(ours)
-            fds.append(theirs.detach())
-        except OSError as error:
-            raise os_error("connect to the exporter", error) from None
-        if (pidfd := _own_pidfd()) >= 0:  # without it, the exporter waits out a grace period
-            fds.append(pidfd)
-        with suppress(OSError):  # if this fails, so does the first request
-            self.transport.send(messages.encode(listing.introduce()), fds)
-        close_all(fds)
-        return Transport(ours)
 
     def _catch_up(self, deadline: Deadline | None) -> None:
         """Throw away the reply to a request that was given up."""
@@ -316,19 +318,23 @@ def connect(
 
 
 def _dial(own_folder: str, address: Address) -> Connection:
-    for folder in dict.fromkeys((own_folder, address.folder)):
-        there = "\0" not in folder and os.path.lexists(
-            socket_dir.socket_path(folder, address.socket)
-        )
-        if not (folder and there and socket_dir.check_folder(folder, create=False)):
+    closed = None
+    moved = folders.as_mounted_here(address.folder, own_folder)
+    for folder in filter(None, dict.fromkeys((own_folder, moved, address.folder))):
+        try:
+            os.lstat(socket_dir.socket_path(folder, address.socket))
+        except (OSError, ValueError) as error:
+            if isinstance(error, PermissionError) and folder in (moved, address.folder):
+                closed = folder
             continue
         if sock := socket_dir.dial(folder, address.socket):
             try:
-                if socket_dir.peer_uid(sock) != os.geteuid():
-                    raise XipcError("cannot import: the exporter runs as another user")
+                group = folders.group_of(own_folder)
+                if why := access.why_distrusted(sock, group, them="the exporter"):
+                    raise XipcError(f"cannot import: {why}")
                 return Connection(sock, Address(address.socket, folder))
             except BaseException:
                 sock.close()
                 raise
         the_reaper().soon(partial(names.sweep, folder))
-    raise exporter_gone()
+    raise socket_dir.closed_to_us(closed) if closed else exporter_gone()

@@ -1,10 +1,12 @@
 """Finding the process that holds a name."""
 
+import os
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, suppress
 
+from xipc.backend.errors import XipcError
 from xipc.runtime.deadline import Deadline
-from xipc.sharing.protocol import messages, names, socket_dir
+from xipc.sharing.protocol import access, folders, messages, names
 from xipc.sharing.protocol.handle import Address
 from xipc.sharing.protocol.waiters import Waiter
 
@@ -30,7 +32,8 @@ def holders_of(
             check_open()
             if not deadline.left():
                 article = "an" if what == "export" else "a"
-                raise deadline.error(f"{article} {what} named {name!r} in {folder!r}")
+                awaited = f"{article} {what} named {name!r} in {folder!r}"
+                raise deadline.error(awaited + _why_unseen(folder, name))
             waiter.sleep(deadline.left(_GLANCE))
             with waiter.answering():
                 if holder := _holder_of(folder, name):
@@ -38,5 +41,20 @@ def holders_of(
 
 
 def _holder_of(folder: str, name: str) -> Address | None:
-    socket = socket_dir.check_folder(folder, create=False) and names.look_up(folder, name)
+    socket = names.look_up(folder, name)
     return Address(socket, folder) if socket else None
+
+
+def _why_unseen(folder: str, name: str) -> str:
+    """What a time-out adds, in case the holder runs with another user or `XIPC_GROUP`."""
+    group = folders.group_of(folder)
+    for other in (None, *access.own_groups()):
+        with suppress(XipcError):
+            if other != group and names.live_holder(folders.folder_for(other), name, anyones=True):
+                theirs = "no XIPC_GROUP" if other is None else f"XIPC_GROUP={other}"
+                return f". A process with {theirs} has that name: give both the same XIPC_GROUP."
+    if group is not None:
+        return f". If another user offers it, that process needs XIPC_GROUP={group} too."
+    if folder == folders.given_folder():
+        return ""
+    return f", where only uid {os.geteuid()} offers names. {access.TO_SHARE}"

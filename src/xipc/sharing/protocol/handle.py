@@ -32,14 +32,16 @@ _WHOLE = re.compile(r"xipc:[0-9]+:[\w.+!-]+:([\w-]{32,}):[0-9a-f]{40}", re.ASCII
 
 
 class Address(NamedTuple):
-    """Where an exporter listens. `folder` is its own `XIPC_DIR`, or empty if that is too long."""
+    """Where an exporter listens. `folder` is its own path to that, or empty if it is too long."""
 
     socket: str
     folder: str
 
 
 class Handle(str, Generic[Data]):
-    """The right to import one export, as text. Whoever has it, and is the same user, may import.
+    """The right to import one export, as text. Whoever has it, and is trusted, may import.
+
+    The exporter trusts its own user, and the members of `XIPC_GROUP`.
 
     It is a `str`, so it pickles and fits in JSON. Its `repr` leaves the secret out.
     """

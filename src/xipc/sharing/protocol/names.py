@@ -1,27 +1,31 @@
 """Names. A name is a locked file that says which socket serves it; death drops the lock."""
 
+import errno
 import fcntl
-import glob
 import hashlib
 import io
 import os
 import re
+import stat
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import msgspec
 
 from xipc.backend.errors import NameInUseError, XipcError, os_error
 from xipc.runtime import fork
 from xipc.runtime.deadline import Deadline
-from xipc.sharing.protocol import socket_dir
+from xipc.sharing.protocol import entering, socket_dir
 from xipc.sharing.protocol.handle import PREFIX, meant_as_handle
 from xipc.sharing.protocol.messages import SocketName
 from xipc.sharing.protocol.version import PROTOCOL
 
 MAX_NAME_BYTES = 255
 _PATIENCE = 0.25  # the lock may be a sweeper's, or that of a process that is dying this moment
+_UNREADY = 0.2  # for how long a new file may still be closed to the rest of its group
+_NO_RECORD = (errno.ENOENT, errno.EACCES, errno.ELOOP, errno.EISDIR, errno.ENXIO)
+"""There is no file, or it is still being made, or it is no plain file."""
 _NAME_FILE = re.compile(r"[0-9a-f]{32}\.name")
 _SOCKET_FILE = re.compile(r"(\.|[0-9a-f]{32}-)?[0-9a-f]{16}\.sock")  # unready, or a waiter's
 
@@ -55,28 +59,52 @@ def stem_of(name: str) -> str:
     return hashlib.sha256(name.encode()).hexdigest()[:32]
 
 
-def _path(folder: str, name: str) -> str:
-    return os.path.join(folder, f"{stem_of(name)}.name")
+def _file_of(name: str) -> str:
+    return f"{stem_of(name)}.name"
 
 
-def _lock(path: str, flags: int = 0) -> io.FileIO | None:
-    """The file now at `path`, locked; `None` if someone else has it or has just removed it."""
+def _open_plainly(path: str, flags: int) -> int:
+    """It follows no link, and waits for no FIFO."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+
+
+def _lock(path: str, new_in: str | None = None) -> io.FileIO | None:
+    """The file now at `path`, locked; `None` if someone else has it or has just removed it.
+
+    Given its folder, it makes the file. So nothing that was there is ever written to.
+    """
     with fork.lock:
-        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o600)
-        file = fork.private(io.FileIO(fd, "r+"))
-    with suppress(BlockingIOError, FileNotFoundError):
+        file = fork.private(io.FileIO(path, "x" if new_in else "r+", opener=_open_plainly))
+    with ExitStack() as unless_locked, suppress(BlockingIOError, FileNotFoundError):
+        unless_locked.enter_context(file)
+        if new_in:
+            entering.set_mode(file.fileno(), new_in)
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.path.samestat(os.fstat(fd), os.stat(path)):
+        if os.path.samestat(os.fstat(file.fileno()), os.lstat(path)):
+            unless_locked.pop_all()
             return file
-    file.close()
     return None
+
+
+def _remove_unless_held(path: str) -> None:
+    with suppress(FileNotFoundError):
+        found = os.lstat(path)
+        if not stat.S_ISREG(found.st_mode):
+            os.unlink(path)
+        elif found.st_uid != os.geteuid() and not found.st_mode & stat.S_IWGRP:
+            if abs(time.time() - found.st_ctime) > _UNREADY:  # its maker died before locking it
+                os.unlink(path)
+        elif file := _lock(path):
+            with file:
+                os.unlink(path)
 
 
 class Lock:
     """This process's hold on a name. If the file is removed, another process can take the name."""
 
     def __init__(self, folder: str, name: str, socket: str, patience: float = _PATIENCE) -> None:
-        self._folder, self._name, self._path = folder, name, _path(folder, name)
+        self._folder, self._name = folder, name
+        self._path = os.path.join(folder, _file_of(name))
         self._record = msgspec.json.encode(_Record(PROTOCOL, socket, name))
         self._held: tuple[io.FileIO, os.stat_result] | None = None
         self._changing, self._released = threading.RLock(), False
@@ -108,12 +136,10 @@ class Lock:
             if self._released or self.intact:
                 return True
             self._let_go()
-            if (file := _lock(self._path, os.O_CREAT)) is None:
+            if (file := self._make_file()) is None:
                 return False
             self._held, record = (file, os.fstat(file.fileno())), self._record
             try:
-                os.fchmod(file.fileno(), socket_dir.FILE_MODE)
-                file.truncate()
                 while record:  # a disk that fills takes a part, and fails only the next write
                     record = record[file.write(record) :]
             except BaseException:
@@ -121,51 +147,63 @@ class Lock:
                 raise
             return True
 
+    def _make_file(self) -> io.FileIO | None:
+        with entering.entered(self._folder, create=True) as route, suppress(FileExistsError):
+            assert route is not None
+            _remove_unless_held(path := os.path.join(route, _file_of(self._name)))
+            return _lock(path, self._folder)
+        return None
+
     def _let_go(self) -> None:
         held, self._held = self._held, None
         if held is not None:
-            with held[0], suppress(OSError):
-                if socket_dir.is_at(held[1], self._path):
-                    os.unlink(self._path)
+            with held[0]:
+                socket_dir.remove(self._folder, _file_of(self._name), held[1])
 
 
-def look_up(folder: str, name: str) -> str | None:
-    """The socket that last served `name`."""
-    record = _read(_path(folder, name), f"look up the name {name!r}")
+def look_up(folder: str, name: str, anyones: bool = False) -> str | None:
+    """The socket that last served `name`. For `anyones`, see `entered`."""
+    with entering.entered(folder, anyones=anyones) as route:
+        record = _read(f"{route}/{_file_of(name)}", f"look up the name {name!r}") if route else None
     return record.socket if record else None
 
 
 def offered_in(folder: str) -> list[str]:
     """Some may be those of processes that have died."""
-    paths = glob.glob(os.path.join(glob.escape(folder), "*.name"))
-    return sorted(record.name for path in paths if (record := _read(path, "list the names")))
+    with entering.entered(folder) as route:
+        paths = [
+            f"{route}/{file}" for file in entering.files_in(route) if _NAME_FILE.fullmatch(file)
+        ]
+        return sorted(record.name for path in paths if (record := _read(path, "list the names")))
 
 
 def _read(path: str, action: str) -> _Record | None:
     try:
-        with open(path, "rb") as file:
-            return msgspec.json.decode(file.read(4096), type=_Record)
-    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):  # maybe half written
+        with io.FileIO(path, opener=_open_plainly) as file:
+            return msgspec.json.decode(file.read(4096) or b"", type=_Record)
+    except (msgspec.DecodeError, UnicodeDecodeError):  # maybe half written
         return None
     except OSError as error:
+        if error.errno in _NO_RECORD:
+            return None
         raise os_error(action, error) from None
 
 
 def check_free(folder: str, name: str) -> None:
     """Fail early if `name` is in use, ahead of slow set-up. Only a `Lock` reserves the name."""
-    if socket_dir.check_folder(folder, create=False) and _holder(folder, name):
+    if live_holder(folder, name):
         raise _in_use(folder, name)
 
 
-def _holder(folder: str, name: str) -> str | None:
-    socket = look_up(folder, name)
+def live_holder(folder: str, name: str, anyones: bool = False) -> str | None:
+    socket = look_up(folder, name, anyones)
     return None if socket is None else socket_dir.who_listens(folder, socket)
 
 
 def _in_use(folder: str, name: str) -> NameInUseError:
     holder = None
     with suppress(XipcError):
-        holder = _holder(folder, name)
+        holder = live_holder(folder, name)
     return NameInUseError(
         f"cannot export as {name!r}: another live process holds that name in {folder!r}. "
         f"Stop {holder or 'it'} first, or choose another name."
@@ -174,11 +212,15 @@ def _in_use(folder: str, name: str) -> NameInUseError:
 
 def sweep(folder: str) -> None:
     """Remove the sockets and names of dead processes."""
-    with suppress(OSError):
-        for entry in list(os.scandir(folder)):
+    with suppress(XipcError), entering.entered(folder) as route:
+        for file in entering.files_in(route):
             with suppress(OSError, XipcError):
-                if _SOCKET_FILE.fullmatch(entry.name):
-                    socket_dir.sweep_socket(entry)
-                elif _NAME_FILE.fullmatch(entry.name) and (file := _lock(entry.path)):
-                    with file:
-                        os.unlink(entry.path)
+                path = f"{route}/{file}"
+                if _NAME_FILE.fullmatch(file):
+                    _remove_unless_held(path)
+                elif (
+                    _SOCKET_FILE.fullmatch(file)
+                    and stat.S_ISSOCK(os.lstat(path).st_mode)
+                    and not socket_dir.who_listens(folder, file.removesuffix(".sock"))
+                ):
+                    os.unlink(path)

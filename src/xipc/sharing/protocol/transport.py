@@ -16,8 +16,8 @@ from xipc.backend.errors import fd_limit_error
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.interrupts import interruptible
 from xipc.runtime.reaper import Job, the_reaper
+from xipc.sharing.protocol.access import peer_name
 from xipc.sharing.protocol.messages import malformed, printable
-from xipc.sharing.protocol.socket_dir import peer_name
 from xipc.sharing.protocol.version import PROTOCOL, RELEASE, other_protocol
 
 MAX_MESSAGE_BYTES = 256 << 20

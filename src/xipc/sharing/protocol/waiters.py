@@ -16,7 +16,7 @@ from xipc.runtime import fork
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.interrupts import interruptible, uninterrupted
 from xipc.runtime.waking import Bell
-from xipc.sharing.protocol import names, socket_dir
+from xipc.sharing.protocol import access, entering, folders, names, socket_dir
 
 _UNHEARD_GLANCE = 0.02  # between looks, in a folder where this process cannot listen
 
@@ -67,14 +67,16 @@ class Waiter:
         self._listening = self._remove = None
 
     def _open(self) -> None:
-        self._listening = listener, _ = socket_dir.listen(self._folder, self._name)
-        self._remove = weakref.finalize(self, _remove, listener, self._path, fork.generation)
+        self._listening = socket_dir.listen(self._folder, self._name)
+        place = self._folder, os.path.basename(self._path)
+        self._remove = weakref.finalize(self, _remove, *self._listening, *place, fork.generation)
 
 
-def _remove(listener: socket.socket, path: str, born: int) -> None:
+def _remove(
+    listener: socket.socket, file: os.stat_result, folder: str, name: str, born: int
+) -> None:
     if born == fork.generation:
-        with suppress(OSError):
-            os.unlink(path)
+        socket_dir.remove(folder, name, file)
         listener.close()
 
 
@@ -82,12 +84,14 @@ def call(folder: str, name: str, patience: float = 0) -> None:
     """Wake all who wait for `name`, and give them `patience` seconds to look."""
     prefix, poller, waiting = f"{names.stem_of(name)}-", select.poll(), 0
     with ExitStack() as calls:
-        with suppress(OSError):
-            for entry in [entry for entry in os.listdir(folder) if entry.startswith(prefix)]:
+        with suppress(XipcError), entering.entered(folder) as route:
+            for file in [file for file in entering.files_in(route) if file.startswith(prefix)]:
                 with suppress(OSError, XipcError):
-                    if line := socket_dir.dial(folder, entry.removesuffix(".sock")):
-                        poller.register(calls.enter_context(line), select.POLLRDHUP)
-                        waiting += 1
+                    if line := socket_dir.dial(folder, file.removesuffix(".sock")):
+                        calls.enter_context(line)
+                        if not access.why_distrusted(line, folders.group_of(folder)):
+                            poller.register(line, select.POLLRDHUP)
+                            waiting += 1
         deadline = Deadline(patience)
         while waiting and deadline.left():
             for fd, _ in poller.poll(1e3 * deadline.left()):

@@ -3,13 +3,13 @@
 import ctypes
 import importlib
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import pytest
 
-from xipc.backend import plugins
 from xipc.contract.needs import lacking
 from xipc.contract.peer import Peer
 from xipc.sharing.protocol import folders
@@ -48,7 +48,7 @@ def user(
         peers.append(peer := spawn(**(usual | env)))
         if groups is None:
             groups = [] if group is None else [group]
-        peer.run(_load, peer.backend, request.module.__name__)
+        peer.run(_load, request.module.__name__)
         peer.run(_become, uid, uid if gid is None else gid, groups)
         if not peer.run(os.access, __file__, os.R_OK):
             lacking("xipc is installed where other users cannot read it")
@@ -64,11 +64,17 @@ def use_as_tmp(path: Path) -> None:
     folders._USUAL_VOLUME = str(path)
 
 
-def _load(backend: str, module: str) -> None:
-    """Python itself may be in a folder that only root can read."""
-    for name in (module, "concurrent.futures.thread", "importlib.readers"):
-        importlib.import_module(name)
-    plugins.load(plugins.installed()[backend])
+def _load(module: str) -> None:
+    """Python itself may be under a folder that only root can enter, so hold its library open."""
+    importlib.import_module(module)
+    library = os.path.dirname(os.__file__)
+    route = f"/proc/self/fd/{os.open(library, os.O_PATH)}"
+    packages = [
+        getattr(each, "__dict__", {}).get("__path__") for each in list(sys.modules.values())
+    ]
+    for paths in (sys.path, *packages):
+        if isinstance(paths, list):
+            paths[:] = [path.replace(library, route) for path in paths]
 
 
 def _become(uid: int, gid: int, groups: Sequence[int]) -> None:

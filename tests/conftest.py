@@ -36,6 +36,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XIPC_DIR", str(tmp_path / "xipc"))
+    monkeypatch.delenv("XIPC_GROUP", raising=False)
     monkeypatch.delenv("XIPC_BACKEND", raising=False)
     return tmp_path / "xipc"
 

@@ -45,8 +45,8 @@ from xipc.sharing.importing import warm
 from xipc.sharing.importing.importer import Imported, import_tree
 from xipc.sharing.importing.standby import stand_by
 from xipc.sharing.protocol import names, tree
+from xipc.sharing.protocol.folders import default_folder
 from xipc.sharing.protocol.handle import Handle, secret_in, stem_of
-from xipc.sharing.protocol.socket_dir import default_folder
 from xipc.sync.counter import Counter, NativeEvent, Shareable, counter_of, note_exit
 from xipc.sync.event import Event
 from xipc.sync.signal import Signal

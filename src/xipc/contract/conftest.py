@@ -46,6 +46,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.fixture
 def folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
     monkeypatch.setenv("XIPC_DIR", str(tmp_path / "xipc"))
+    monkeypatch.delenv("XIPC_GROUP", raising=False)
     return tmp_path / "xipc"
 
 

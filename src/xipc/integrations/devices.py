@@ -3,7 +3,7 @@
 from xipc.device import Device
 from xipc.runtime import fork
 from xipc.runtime.context import Context, context_of, devices_of
-from xipc.sharing.protocol.socket_dir import default_folder
+from xipc.sharing.protocol.folders import default_folder
 
 
 def device_for(purpose: str, context: Context) -> Device:

@@ -42,7 +42,7 @@ from xipc.runtime.reaper import GRACE, IDLE, Job, the_reaper
 from xipc.runtime.weak import note_weakly
 from xipc.sharing.exporting import server
 from xipc.sharing.exporting.registry import Export
-from xipc.sharing.protocol.socket_dir import default_folder
+from xipc.sharing.protocol.folders import default_folder
 from xipc.sync.counter import Shareable, counter_of
 from xipc.sync.event import Event
 from xipc.sync.signal import Signal

@@ -36,7 +36,7 @@ def test_one_receiver_too_many_is_told_who_has_the_places(dev, peer, caplog):
     with pytest.raises(xipc.XipcError, match=cause) as caught:
         peer.dev.receiver("it", WAIT)
     assert type(caught.value) is xipc.XipcError
-    assert f"process {peer.process.pid} was refused" in caplog.text
+    assert f"process {peer.process.pid} (python) was refused" in caplog.text
 
 
 @pytest.mark.parametrize("exits", [False, True])

@@ -124,7 +124,7 @@ def test_ls_shows_a_queues_figures_and_members(dev, peer, python):
     assert (queue["queue"], queue["stats"]["depth"], queue["stats"]["peers"][1]["lag"]) == (1, 1, 1)
     table = python("-m", "xipc", "ls", COLUMNS="250").stdout
     assert "queue '[b]jobs': 2 put (2.0 KiB), depth 1, 1 held" in table
-    assert f"{peer.process.pid} python (id 2, lag 1)" in table
+    assert f"{peer.process.pid} python (id 2, lag 1, age " in table
     assert take(dev, q) == 2
 
 

@@ -5,14 +5,14 @@ import io
 from rich.console import Console
 
 from xipc import Stats
-from xipc.cli.ls import Process, Survey
+from xipc.cli.survey import Process, Survey
 from xipc.sharing.protocol.messages import Listed
 
 
-def flow(count, *peers, name="frames", kind="channel", **figures):
+def flow(count, *peers, name="frames", kind="channel", epoch=1, **figures):
     """Each of its items has 1 KiB."""
     depth = max((peer.lag for peer in peers), default=0)
-    stats = Stats(count, count << 10, depth, list(peers), 1024, 4096, **figures)
+    stats = Stats(count, count << 10, depth, list(peers), 1024, 4096, epoch, **figures)
     kinds = {each: each == kind for each in ("channel", "publisher", "queue")}
     return Listed(name, revoked=False, memory=[], holders=[], stats=stats, standby=False, **kinds)
 

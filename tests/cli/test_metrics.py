@@ -15,7 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from surveys import flow, owner, survey
 from xipc import PeerStats, Stats
-from xipc.cli import ls, metrics
+from xipc.cli import metrics
+from xipc.contract.frames import send, take
 from xipc.contract.peer import DEADLINE, WAIT
 from xipc.contract.queues import put
 
@@ -39,7 +40,7 @@ class Scrape:
 @pytest.fixture
 def collected(monkeypatch):
     def collect(*processes):
-        monkeypatch.setattr(ls, "survey", lambda: survey(*processes))
+        monkeypatch.setattr(metrics, "survey", lambda: survey(*processes))
         registry = CollectorRegistry()
         registry.register(metrics.Surveyor())
         return Scrape(generate_latest(registry).decode())
@@ -90,9 +91,10 @@ def test_a_peers_figures_have_their_units_and_types(collected):
 
 
 def test_every_figure_of_stats_is_served_once(collected):
-    figures = {field.name: 10 + n for n, field in enumerate(fields(Stats)) if field.name != "peers"}
+    figures = {field.name: 10 + n for n, field in enumerate(fields(Stats))}
+    del figures["peers"], figures["epoch"]
     queue = flow(0, kind="queue")
-    queue.stats = Stats(peers=[], **figures)
+    queue.stats = Stats(peers=[], epoch=1, **figures)
     values = [sample.value for sample in collected(owner(queue)).samples if "name" in sample.labels]
     assert sorted(values) == sorted(figures.values())
 
@@ -196,3 +198,17 @@ def test_what_keeps_it_from_serving_is_one_line(server, python, folder):
 def test_no_other_command_imports_prometheus_client(python):
     imports = python("-X", "importtime", "-m", "xipc", "ls").stderr
     assert "xipc.cli.top" in imports and "prometheus_client" not in imports
+
+
+def test_a_stage_that_drops_frames_shows_in_ls_top_and_the_metrics(dev, peer, python):
+    tx, viewer = dev.sender("camera"), peer.dev.receiver("camera", policy="latest")
+    send(dev, tx, range(231))
+    assert peer.run(take, peer.dev, viewer, 1) == [230]
+    registry = CollectorRegistry()
+    registry.register(metrics.Surveyor())
+    scrape, pid = Scrape(generate_latest(registry).decode()), str(peer.process.pid)
+    assert scrape.by("peer_pid", "peer_dropped_total") == {pid: 230}
+    assert 0 < scrape.by("peer_pid", "peer_age_seconds")[pid] < WAIT
+    assert "dropped 230 of 231, age" in python("-m", "xipc", "ls", COLUMNS="200").stdout
+    top = python("-m", "xipc", "top", "--updates=1", "--interval=0.05").stdout
+    assert re.search(rf"{pid} python \(id 1\) +0\.0 +0\.0 +230 ", top)

@@ -50,7 +50,9 @@ def test_long_names_and_large_figures_are_not_cut():
 def test_owners_that_have_one_pid_keep_their_own_figures():
     def both(first, second):
         counts = {"a in container 7": first, "a in container 8": second}
-        return [owner(flow(count), pid=0, program=name) for name, count in counts.items()]
+        return [
+            owner(flow(count, epoch=name), pid=0, program=name) for name, count in counts.items()
+        ]
 
     assert shown(both(10, 1000)[::-1], both(12, 1100), 100)[1:] == [
         "0 a in container 7 channel 'frames' 1.0 1.0 KiB 0 25%",
@@ -59,19 +61,14 @@ def test_owners_that_have_one_pid_keep_their_own_figures():
 
 
 def test_channels_of_one_name_keep_their_own_figures():
-    lines = shown([owner(flow(10), flow(1000))], [owner(flow(12), flow(1100))])
+    lines = shown([owner(flow(1000, epoch=2), flow(10))], [owner(flow(12), flow(1100, epoch=2))])
     assert [line.split()[4] for line in lines[1:]] == ["1.0", "50.0"]
 
 
 @pytest.mark.parametrize(
     "before",
     [
-        pytest.param(owner(flow(5, detector(5)), pid=9), id="it had another pid"),
-        pytest.param(owner(flow(900, detector(5))), id="its count has fallen"),
-        pytest.param(owner(flow(90, detector(90))), id="a peer's count has fallen"),
-        pytest.param(owner(flow(90, detector(5, 85))), id="a peer's drops have fallen"),
-        pytest.param(owner(flow(5, detector(5, pid=19))), id="an id was another's"),
-        pytest.param(owner(flow(5), flow(99)), id="one of two has ended"),
+        pytest.param(owner(flow(5, detector(5), epoch=2)), id="it was restarted"),
         pytest.param(owner(program="", problem="it does not answer"), id="it did not answer"),
     ],
 )

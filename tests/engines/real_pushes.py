@@ -25,7 +25,7 @@ from servers import (
     tiny_model,
     under,
 )
-from xipc.cli.ls import survey
+from xipc.cli.survey import survey
 from xipc.contract.probes import eventually
 
 LOADER = "--custom-weight-loader", "xipc.integrations.sglang.load"

@@ -5,7 +5,7 @@ import sys
 
 import xipc
 from servers import RESIDENT, TRANSFER, Vllm, check_runs, save_tiny_model, tiny_model
-from xipc.cli.ls import survey
+from xipc.cli.survey import survey
 from xipc.contract.probes import eventually
 
 READS = "Loading safetensors checkpoint"

@@ -18,7 +18,7 @@ from xipc._native import ext
 from xipc.sharing.protocol import handle, transport, tree, version
 from xipc.weights import pages
 
-DIGESTS = {2: "ac54372cadc20ab6"}
+DIGESTS = {2: "f1362ed0db966a17"}
 """Add a line for each new protocol. Change one only while no release has that protocol."""
 SHARING_LAYERS = ("sharing", "transfer", "service", "channel", "queue", "weights")
 

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 
-from xipc._native import ext
 from xipc.backend.errors import PeerLostError, WaitTimeoutError, XipcError
 from xipc.channel.sender_ring import TO_DROP, Recipient, SenderRing
 from xipc.channel.vacancies import are_owed
@@ -89,7 +88,7 @@ def _unready(ring: SenderRing, skipping: bool = False) -> list[Recipient]:
         member
         for member in present
         if (member.unread or (skipping and member.backlog and ring.added))
-        and not (member.ready and member.row.load(ext.ROW_MAPPED) >= ring.generation)
+        and not ring.has_mapped_all(member)
     ]
 
 

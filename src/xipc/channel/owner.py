@@ -52,7 +52,8 @@ class Channel(Service[Recipient]):
         ring.survey()
         peers = [self._stats_of(member) for member in self._present()]
         depth = max([ring.unheard, *(peer.lag for peer in peers)])
-        return Stats(ring.sent, ring.sent_bytes, depth, peers, ring.busy_bytes(), ring.capacity)
+        memory = ring.busy_bytes(), ring.capacity
+        return Stats(ring.sent, ring.sent_bytes, depth, peers, *memory, self.epoch)
 
     def is_needed(self, waited: float) -> bool:
         return bool(self._present() or (self.ring.survey() and not self.replaced))

@@ -1,9 +1,10 @@
 """The sender's end of a channel: its receivers and its errors. See _native/channel/sender.c."""
 
 import time
+from contextlib import suppress
 
 from xipc._native import ext
-from xipc.backend.errors import ClosedError, DriverError, PeerLostError
+from xipc.backend.errors import ClosedError, DriverError, PeerLostError, WaitTimeoutError
 from xipc.channel import sizing
 from xipc.channel.loans import Lender
 from xipc.channel.options import Options
@@ -21,6 +22,7 @@ from xipc.sync.counter import Counter
 from xipc.sync.timeline import Timeline
 
 _DOOR_TIME = 0.02  # a receiver that was turned away asks again every 2 ms
+_MAPPING_TIME = 0.25  # it takes a few milliseconds, unless the receiver is stopped
 TO_DROP = "Pass require_receiver=False to drop what is sent to nobody"
 
 
@@ -102,7 +104,27 @@ class SenderRing(Pool):
             time.sleep(1e-3)
         self.joiner_waits = False
 
+    def has_mapped_all(self, member: Recipient) -> bool:
+        return member.ready and member.row.load(ext.ROW_MAPPED) >= self.generation
+
+    def _let_receivers_map(self) -> None:
+        """A message would die with this process, if it lay in a slot that they had yet to map."""
+        owed = [member for member in self.members if not member.backlog]
+        with suppress(WaitTimeoutError):
+            Deadline(_MAPPING_TIME).poll(
+                lambda: all(self.has_mapped_all(member) for member in owed if member.present), ""
+            )
+
     # C asks for the rest by name.
+
+    def grow(self) -> bool:
+        if grown := super().grow():
+            self._let_receivers_map()
+        return grown
+
+    def resize_for(self, nbytes: int) -> None:
+        super().resize_for(nbytes)
+        self._let_receivers_map()
 
     def follow(self, earlier: StreamRef, stream: StreamRef, deadline: Deadline) -> None:
         StreamMarker(earlier).wait_on(stream, deadline)

@@ -15,6 +15,7 @@ from xipc.cli import bench, demo, doctor, keep, ls, serve, top
 from xipc.cli.checkpoint import CheckpointError
 from xipc.cli.doctor import report
 from xipc.cli.partner import PartnerError
+from xipc.cli.survey import survey
 from xipc.sharing.protocol.names import check_name
 
 app = typer.Typer(
@@ -81,7 +82,7 @@ def _doctor(
 @app.command("ls")
 def _ls(as_json: JsonOption = False) -> None:
     """Show what is shared right now, by whom, how large it is, and who holds it."""
-    found = ls.survey()
+    found = survey()
     if as_json:
         print(json.dumps(ls.as_json(found), indent=2))
     else:

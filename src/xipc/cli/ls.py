@@ -1,76 +1,18 @@
-"""`xipc ls`: asking every process that listens in the folder what it shares."""
+"""`xipc ls`: what each process shares, as a table or as JSON."""
 
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from functools import partial
-from pathlib import Path
 
 import msgspec
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from xipc.backend.errors import StaleHandleError, WaitTimeoutError, XipcError
+from xipc.cli.survey import Process, Survey
 from xipc.cli.terminal import duration, plain, size
-from xipc.runtime.deadline import Deadline
 from xipc.runtime.pages import PAGE_KINDS
-from xipc.sharing.exporting.listing import program_of
-from xipc.sharing.importing.client import connect
 from xipc.sharing.protocol import messages
-from xipc.sharing.protocol.handle import Address
-from xipc.sharing.protocol.socket_dir import check_folder, default_folder, peer_pid
 from xipc.sharing.protocol.stats import PeerStats, Stats
-from xipc.sharing.protocol.transport import close_all
-
-_PATIENCE = 2.0
-
-
-class Process(messages.Listing):
-    problem: str | None = None
-    """Why it gave no listing."""
-
-
-class Survey(msgspec.Struct):
-    folder: str
-    processes: list[Process]
-
-
-def survey() -> Survey:
-    folder = default_folder()
-    there = check_folder(folder, create=False)
-    sockets = [path.stem for path in Path(folder).glob("[0-9a-f]" * 16 + ".sock")] if there else []
-    with ThreadPoolExecutor(32) as pool:
-        found = [process for process in pool.map(partial(_ask, folder), sockets) if process]
-    return Survey(folder, sorted(found, key=lambda process: process.pid))
-
-
-def _ask(folder: str, socket: str) -> Process | None:
-    deadline, pid = Deadline(_PATIENCE), 0
-    try:
-        connection = connect(folder, Address(socket, folder), deadline, lambda itself: itself)
-        try:
-            pid = peer_pid(connection.transport.socket)
-            reply, fds = connection.ask(messages.List(), deadline)
-        finally:
-            connection.done(connection)
-        close_all(fds)
-        if isinstance(reply, messages.Listing):
-            return Process(
-                **{
-                    **msgspec.structs.asdict(reply),
-                    "pid": pid or reply.pid,
-                    "program": program_of(reply),
-                }
-            )
-        problem = reply.message if isinstance(reply, messages.Refusal) else "it gave no listing"
-    except StaleHandleError:
-        return None
-    except WaitTimeoutError:
-        problem = "it does not answer: it is stopped, or holds its GIL"
-    except XipcError as error:
-        problem = str(error)
-    return Process(pid, "", "", [], [], [], problem)
 
 
 def as_json(node: object) -> object:

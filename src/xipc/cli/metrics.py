@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from xipc.backend.errors import XipcError
 from xipc.cli import ls
+from xipc.cli.survey import Process, survey
 from xipc.sharing.protocol.messages import printable
 from xipc.sharing.protocol.stats import PeerStats, Stats
 
@@ -53,7 +54,7 @@ _OF_PEERS: _Table = {
 class Surveyor(Collector):
     def collect(self) -> Iterator[Metric]:
         try:
-            processes, up = ls.survey().processes, True
+            processes, up = survey().processes, True
         except (XipcError, OSError) as error:
             print(f"xipc: {printable(str(error))}", file=sys.stderr, flush=True)
             processes, up = [], False
@@ -62,7 +63,7 @@ class Surveyor(Collector):
         yield from _figures(processes)
 
 
-def _answers(processes: list[ls.Process]) -> Metric:
+def _answers(processes: list[Process]) -> Metric:
     family = GaugeMetricFamily("xipc_process_up", "Whether it answered.", labels=_PROCESS_LABELS)
     seen = Counter[_Labels]()
     for process in processes:
@@ -70,7 +71,7 @@ def _answers(processes: list[ls.Process]) -> Metric:
     return family
 
 
-def _figures(processes: list[ls.Process]) -> Iterator[Metric]:
+def _figures(processes: list[Process]) -> Iterator[Metric]:
     flows: dict[_Labels, Stats] = {}
     queues: dict[_Labels, Stats] = {}
     peers: dict[_Labels, PeerStats] = {}
@@ -91,7 +92,7 @@ def _figures(processes: list[ls.Process]) -> Iterator[Metric]:
     yield from _families(_OF_PEERS, _PEER_LABELS, peers)
 
 
-def _who(process: ls.Process | PeerStats) -> _Labels:
+def _who(process: Process | PeerStats) -> _Labels:
     return str(process.pid), printable(process.program)
 
 
@@ -115,7 +116,7 @@ def _families(
 def run(host: str, port: int) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
-        ls.survey()  # so that a folder which cannot be used is an error now
+        survey()  # so that a folder which cannot be used is an error now
         registry = CollectorRegistry()
         registry.register(Surveyor())
         try:

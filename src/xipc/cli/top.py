@@ -10,21 +10,20 @@ from rich.padding import Padding
 from rich.table import Table
 
 from xipc.cli import ls
+from xipc.cli.survey import Survey, survey
 from xipc.cli.terminal import duration, plain, size
 from xipc.sharing.protocol.stats import PeerStats, Stats
 
-_Flows = dict[tuple[str, str], list[Stats]]
-"""Stats by owner and description. A process may have several that match in both."""
 _UNKNOWN = "-"
 
 
 def run(console: Console, interval: float, updates: int | None) -> None:
     # The clock is read first: most processes answer at once, and then a survey waits for the rest.
-    then, before = time.monotonic(), ls.survey()
+    then, before = time.monotonic(), survey()
     with Live(console=console, auto_refresh=False, transient=updates is None) as live:
         for _ in itertools.count() if updates is None else range(updates):
             time.sleep(interval)
-            now, report = time.monotonic(), ls.survey()
+            now, report = time.monotonic(), survey()
             shown = show(before, report, now - then)
             if console.is_terminal:
                 live.update(shown, refresh=True)
@@ -33,20 +32,19 @@ def run(console: Console, interval: float, updates: int | None) -> None:
             then, before = now, report
 
 
-def show(before: ls.Survey, report: ls.Survey, seconds: float) -> RenderableType:
+def show(before: Survey, report: Survey, seconds: float) -> RenderableType:
     owners = _table(["Process", "What"], ["Items/s", "Bytes/s", "Depth", "Full"])
     peers = _table(["Peer"], ["Got/s", "Drops/s", "Dropped", "Age", "Waited", "Lag"])
-    earlier = _flows(before)
-    for (owner, what), flows in _flows(report).items():
-        for old, stats in _paired(earlier.get((owner, what), []), flows):
-            owners.add_row(*map(plain, (owner, what, *_figures(old, stats, seconds))))
-            if stats.peers:
-                peers.add_row(plain(f"{what} of {owner}", "bold"))
-            for peer in stats.peers:
-                name = Padding.indent(plain(f"{ls.who(peer)} (id {peer.id})"), 2)
-                peers.add_row(
-                    name, *map(plain, _peer_figures(_as_it_was(old, peer), peer, seconds))
-                )
+    # An owner that is new has no rates. Zeros would not do: it may only have failed to answer.
+    earlier = {stats.epoch: stats for _, _, stats in _flows(before)}
+    for owner, what, stats in _flows(report):
+        old = earlier.get(stats.epoch)
+        owners.add_row(*map(plain, (owner, what, *_figures(old, stats, seconds))))
+        if stats.peers:
+            peers.add_row(plain(f"{what} of {owner}", "bold"))
+        for peer in stats.peers:
+            name = Padding.indent(plain(f"{ls.who(peer)} (id {peer.id})"), 2)
+            peers.add_row(name, *map(plain, _peer_figures(_as_it_was(old, peer), peer, seconds)))
     for process in report.processes:
         if process.problem:
             owners.add_row(plain(ls.who(process)), plain(process.problem))
@@ -64,34 +62,13 @@ def _table(texts: list[str], figures: list[str]) -> Table:
     return table
 
 
-def _flows(report: ls.Survey) -> _Flows:
-    flows: _Flows = {}
-    for process in report.processes:
-        for export in process.exports:
-            if export.stats:
-                flows.setdefault((ls.who(process), ls.what(export)), []).append(export.stats)
-    return flows
-
-
-def _paired(before: list[Stats], now: list[Stats]) -> list[tuple[Stats | None, Stats]]:
-    """Each with its earlier figures, or `None` if it is new or there is no telling which they are.
-
-    Zeros would not do for those: an owner that did not answer last time has a long history.
-    """
-    if len(before) != len(now):
-        return [(None, stats) for stats in now]
-    pairs = zip(before, now, strict=True)
-    return [(old if _continues(old, stats) else None, stats) for old, stats in pairs]
-
-
-def _continues(old: Stats, stats: Stats) -> bool:
-    """Under one owner, no count falls, and no id goes to another process."""
-    peers = {peer.id: peer for peer in old.peers}
-    pairs = [(peers[peer.id], peer) for peer in stats.peers if peer.id in peers]
-    return (old.count <= stats.count and old.nbytes <= stats.nbytes) and all(
-        ls.who(was) == ls.who(peer) and was.got <= peer.got and was.dropped <= peer.dropped
-        for was, peer in pairs
-    )
+def _flows(report: Survey) -> list[tuple[str, str, Stats]]:
+    return [
+        (ls.who(process), ls.what(export), export.stats)
+        for process in report.processes
+        for export in process.exports
+        if export.stats
+    ]
 
 
 def _as_it_was(old: Stats | None, peer: PeerStats) -> PeerStats | None:

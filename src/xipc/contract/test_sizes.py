@@ -1,5 +1,7 @@
 """With no `slot_bytes`, a channel's slots follow its messages."""
 
+import os
+import signal
 from typing import Any
 from unittest import mock
 
@@ -8,7 +10,7 @@ import pytest
 import xipc
 from xipc import Device
 from xipc.contract.frames import number_in, send, take
-from xipc.contract.peer import WAIT, Peer
+from xipc.contract.peer import WAIT, Peer, PeerDiedError
 from xipc.contract.probes import contents, eventually, filled, pattern
 from xipc.runtime.block import Block
 
@@ -103,3 +105,17 @@ def test_a_transfer_needs_no_size_either(dev: Device, peer: Peer, form: Any) -> 
         peer.begin(as_bytes, peer.dev, rx)
         tx.send_all(form([(name, filled(dev, data)) for name, data in sent.items()]), timeout=WAIT)
         assert peer.result() == sent
+
+
+def send_and_die(dev: Device, tx: xipc.Sender) -> None:
+    send(dev, tx, [1], MIB)
+    dev.alloc(1).read()  # which waits for the stream
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.usefixtures("lasting_memory")
+def test_a_frame_in_a_new_slot_outlives_a_sender_that_dies_at_once(dev: Device, peer: Peer) -> None:
+    tx, rx = peer.dev.sender("camera"), dev.receiver("camera")
+    with pytest.raises(PeerDiedError):
+        peer.run(send_and_die, peer.dev, tx)
+    assert take(dev, rx, 1) == [1]

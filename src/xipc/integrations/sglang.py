@@ -181,7 +181,7 @@ class _Control(trainer.Engine):
         for worker in range(self._workers):
             text = self._report.read(worker * REPORT_BYTES, REPORT_BYTES).rstrip(b"\0")
             if (outcome := printable(text.decode(errors="replace"), REPORT_BYTES)) != DONE:
-                unseen = "it cannot reach this trainer, which must share its user and XIPC_DIR"
+                unseen = "it cannot reach this trainer; see XIPC_DIR and XIPC_GROUP"
                 raise RequestFailedError(f"SGLang's worker {worker} failed: {outcome or unseen}")
 
     @abstractmethod

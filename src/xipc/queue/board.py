@@ -174,6 +174,7 @@ class Board(ext.Board):
             peers=peers,
             used_bytes=totals.item_units * ext.UNIT,
             capacity=self.capacities[0],
+            epoch=self.epoch,
             reply_bytes=totals.reply_units * ext.UNIT,
             held=totals.held,
             done=totals.done,

@@ -38,7 +38,8 @@ class Follower(ABC, Generic[_Link]):
         page = (ctypes.c_uint64 * (ext.CELL_BYTES // 8))()
         self._news = ext.Cell(page, ctypes.addressof(page))
         """It rises with each change that a holder's own cells do not show."""
-        self._waiter, self._bell, self._trouble = Waiter(folder, name), Bell(), ""
+        self._waiter, self._trouble = Waiter(folder, name), ""
+        self._bell: Bell | None = Bell()
 
     def check_open(self) -> None:
         if self.closed:
@@ -65,7 +66,9 @@ class Follower(ABC, Generic[_Link]):
 
     def _stop(self) -> None:
         self.closed = True
-        self._bell.ring()
+        bell, self._bell = self._bell, None
+        if bell is not None:
+            bell.ring()
 
     def _next_news(self) -> Blocker:
         """Ask before you look at the links."""
@@ -75,7 +78,7 @@ class Follower(ABC, Generic[_Link]):
         self._news.raise_to(self._news.ticket())
 
     def _run(self) -> None:
-        called = True
+        called, bell = True, self._bell
         with closing(self._waiter):
             while not self.closed:
                 try:
@@ -94,7 +97,7 @@ class Follower(ABC, Generic[_Link]):
                     if self._trouble != str(error):
                         self._trouble, who = str(error), self.user.lower()
                         log.warning("the %s of %r will keep trying: %s", who, self.name, error)
-                called |= self._waiter.sleep(IDLE / 2, self._bell)
+                called |= self._waiter.sleep(IDLE / 2, bell)
 
 
 def _give_up() -> NoReturn:

@@ -105,7 +105,8 @@ class Service(ABC, Generic[_M]):
         except Refused as refusal:
             code, why = refusal.args
             if code == "full":
-                log.info("%s %r: process %d was refused: %s", self.what, self.name, who.pid, why)
+                joiner_is = f"process {who.pid} ({who.program})"
+                log.info("%s %r: %s was refused: %s", self.what, self.name, joiner_is, why)
             raise
         except XipcError as error:
             if member is not None:

@@ -91,7 +91,7 @@ class Publisher:
             1
         """
         versions = self._checked()
-        return versions.stats() if versions else Stats(self._count, 0, 0, [], 0, 0)
+        return versions.stats() if versions else Stats(self._count, 0, 0, [], 0, 0, 0)
 
     def publish(
         self,

@@ -212,7 +212,8 @@ class Versions(Service[Subscription]):
         sizes = [snapshot.nbytes for snapshot in self.snapshots if snapshot.storage is not None]
         kept = sum(block.memory.nbytes for block in still_alive(self._given_up))
         capacity = max(sizes, default=0) * len(self.snapshots)
-        return Stats(version, self._nbytes, depth, peers, sum(sizes) + kept, capacity + kept)
+        memory = sum(sizes) + kept, capacity + kept
+        return Stats(version, self._nbytes, depth, peers, *memory, self.epoch)
 
     def who_keeps(self) -> str:
         """For an error about memory: the subscribers that keep old versions, or ""."""

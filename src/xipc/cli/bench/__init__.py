@@ -15,6 +15,7 @@ from rich.table import Table
 
 import xipc
 from xipc.cli.bench import (
+    appearing,
     busy_exporter,
     busy_streams,
     channels,
@@ -43,6 +44,7 @@ CASES: dict[str, Callable[[xipc.Device, bool], Iterable[Timing]]] = {
     "leaves": sharing.leaves,
     "busy": busy_exporter.busy,
     "fresh": fresh.fresh,
+    "appear": appearing.appear,
     "request": queues.request,
     "pool": queues.pool,
     "slot": channels.slot,

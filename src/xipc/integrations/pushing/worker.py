@@ -32,8 +32,8 @@ def choose(sources: list[Source], dev: xipc.Device, rank: int) -> Source:
     if not here:
         raise InvalidHandleError(
             f"nothing is offered as {' or '.join(repr(each.name) for each in sources)} in "
-            f"{folder_of(dev)!r}. The trainer must run on the engine's machine, as the same user "
-            "and with the same XIPC_DIR."
+            f"{folder_of(dev)!r}. The trainer must run on the engine's machine, with the same "
+            "XIPC_DIR, and as the same user or with the same XIPC_GROUP."
         )
     return beside[rank % len(beside)] if beside else here[0]
 

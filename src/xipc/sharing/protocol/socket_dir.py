@@ -10,9 +10,6 @@ from contextlib import contextmanager, suppress
 from xipc.backend.errors import XipcError, os_error
 from xipc.runtime import fork
 from xipc.sharing.protocol import access, entering
-from xipc.sharing.protocol.access import peer_pid as peer_pid
-from xipc.sharing.protocol.entering import check_folder as check_folder
-from xipc.sharing.protocol.folders import default_folder as default_folder
 
 _SUN_PATH = 107
 

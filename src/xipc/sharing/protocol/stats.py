@@ -39,6 +39,8 @@ class Stats:
     used_bytes: int
     capacity: int
     """The GPU memory that it has, or may take, replies aside."""
+    epoch: int
+    """A number that differs for each sender, publisher and queue, and so after a restart."""
     reply_bytes: int = 0
     held: int = 0
     done: int = 0

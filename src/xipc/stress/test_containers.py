@@ -124,10 +124,11 @@ def test_members_that_are_both_pid_1_are_told_apart(dev: Device, containers: lis
     _idle, busy = (peer.dev.queue("work") for peer in containers)
     assert [peer.program for peer in q.stats().peers if peer.pid == 1] == names
     q.put(None)
-    _item = busy.get(timeout=WAIT)
+    item = busy.get(timeout=WAIT)
     with pytest.raises(xipc.WaitTimeoutError) as caught:
         q.put(None, timeout=0.5)
     assert [name in str(caught.value) for name in names] == [False, True]
+    item.release()
 
 
 def test_containers_share_a_volume_that_anyone_may_write(

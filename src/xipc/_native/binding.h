@@ -24,7 +24,8 @@
             each(decode_entry) each(decode_body) each(astuple) each(region) each(array_leaf)       \
                 each(encode_special) each(decode_special) each(take_apart) each(restore)           \
                     each(get_handler) each(set_handler) each(ties_by_keeper) each(retirer)         \
-                        each(held_arrays) each(follow) each(runners) each(take_segment)
+                        each(held_arrays) each(follow) each(runners) each(take_segment)            \
+                            each(own_packages)
 #define AS_FIELD(name) PyObject *name;
 extern struct Linked {
     LINKED(AS_FIELD)

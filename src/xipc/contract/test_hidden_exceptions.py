@@ -419,8 +419,13 @@ def outcome(q: xipc.Queue) -> tuple[int, int]:
         ),
     ],
 )
-def test_an_item_comes_again_only_if_its_consumer_has_raised(dev: Device, consume: Any) -> None:
-    q = dev.queue("q", create=True, nbytes=KIB)
+@pytest.mark.parametrize("reconnect", [False, True])
+def test_an_item_comes_again_only_if_its_consumer_has_raised(
+    dev: Device, consume: Any, reconnect: bool
+) -> None:
+    q = _owner = dev.queue("q", create=True, nbytes=KIB)
+    if reconnect:  # whose calls have more of xipc's own frames above them
+        q = dev.queue("q", reconnect=True)
     put(dev, q, 1)
     consume(q, run_out_of_memory)
     assert outcome(q) == (0, 1)

@@ -16,7 +16,8 @@ from xipc.runtime.exiting import is_failure
 from xipc.runtime.waking import running_task
 
 RAISED = b"the worker raised an exception"
-_OURS = ("xipc", "xipc.channel", "xipc.queue", "xipc.service")
+_OURS = frozenset(("xipc", "xipc.channel", "xipc.queue", "xipc.service"))
+ext.link(own_packages=_OURS)
 _EXITS = ("__exit__", "__aexit__", "_exit_wrapper")
 """As of `contextlib`'s managers, which close a generator or drop its names."""
 _ANSWER_BY_RAISING = ("__next__", "__anext__", "__getattr__")

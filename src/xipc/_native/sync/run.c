@@ -39,7 +39,7 @@ typedef struct {
 extern PyTypeObject *run_type, *tag_type;
 static uint64_t frame_size, code_size; /* without their names and instructions */
 static struct {
-    PyObject *f_back, *f_trace, *f_globals, *co_flags, *name;
+    PyObject *f_back, *f_trace, *f_globals, *co_flags, *name, *package;
 } names;
 
 /* The offset of the last instruction, if the frame has outlived its run. Python's own calls cannot
@@ -123,10 +123,11 @@ static Run *new_run(PyObject *frame, PyObject *tracer) {
     return run;
 }
 
-static int runs_others_work(PyObject *frame) {
+/* Whether that one of the frame's globals is in the set. */
+static int belongs_to(PyObject *frame, PyObject *name, PyObject *set) {
     PyObject *globals = PyObject_GetAttr(frame, names.f_globals);
-    PyObject *module = globals ? PyDict_GetItem(globals, names.name) : NULL;
-    const int result = module ? PySet_Contains(linked.runners, module) : globals ? 0 : -1;
+    PyObject *module = globals ? PyDict_GetItem(globals, name) : NULL;
+    const int result = module ? PySet_Contains(set, module) : globals ? 0 : -1;
     Py_XDECREF(globals);
     return result;
 }
@@ -140,7 +141,7 @@ static PyObject *run_of(PyObject *frame, int *known) {
         run = Py_NewRef(OBJECT(((Tag *)tracer)->run));
         *known = !(((Run *)run)->flags & (GENERATOR | COROUTINE));
     } else if (tracer) {
-        const int is_runner = runs_others_work(frame);
+        const int is_runner = belongs_to(frame, names.name, linked.runners);
         run = is_runner < 0 ? NULL
               : is_runner   ? Py_NewRef(Py_None)
                             : OBJECT(new_run(frame, tracer));
@@ -158,20 +159,25 @@ static int learn_layout(PyObject *frame) {
                    (names.f_globals = PyUnicode_InternFromString("f_globals")) &&
                    (names.co_flags = PyUnicode_InternFromString("co_flags")) &&
                    (names.name = PyUnicode_InternFromString("__name__")) &&
+                   (names.package = PyUnicode_InternFromString("__package__")) &&
                    u64_attribute(OBJECT(Py_TYPE(frame)), "__basicsize__", &frame_size) &&
                    u64_attribute(OBJECT(Py_TYPE(code)), "__basicsize__", &code_size);
     Py_DECREF(code);
     return ok;
 }
 
-/* The run of what `sys._getframe(depth)` would give. None if that is no function of the user's. */
+/* The run of the first function from `sys._getframe(depth)` on that is not xipc's. None if that is
+ * not the user's either. */
 static PyObject *py_run_at(PyObject *module, PyObject *given) {
     PyObject *frame = OBJECT(PyEval_GetFrame());
     long depth = PyLong_AsLong(given);
     if (!frame) Py_RETURN_NONE;
     if (PyErr_Occurred() || !learn_layout(frame)) return NULL;
-    for (Py_INCREF(frame); frame && frame != Py_None && depth > 0; depth--)
-        REPLACE(frame, PyObject_GetAttr(frame, names.f_back));
+    for (Py_INCREF(frame); frame && frame != Py_None; depth--) {
+        const int ours = depth > 0 ? 1 : belongs_to(frame, names.package, linked.own_packages);
+        if (!ours) break;
+        REPLACE(frame, ours < 0 ? NULL : PyObject_GetAttr(frame, names.f_back));
+    }
     int known;
     PyObject *first = frame ? run_of(frame, &known) : NULL;
     for (Run *run = (Run *)first; first && !known;) {

@@ -27,6 +27,7 @@ static const Named NUMBERS[] = {
     WORD("ABORTED", RingControl, aborted),
     WORD("STARVED", RingControl, starved), {"ROW_BYTES", sizeof(Row)}, WORD("ROW_ARMED", Row, armed),
     WORD("ROW_MAPPED", Row, mapped), WORD("ROW_LEFT_AT", Row, left_at),
+    WORD("ROW_RETIRED", Row, retired),
     OWN(ROW_READY), OWN(MOST_ITEMS), OWN(MOST_MEMBERS), OWN(UNIT), OWN(ITEM_HEADER_ROOM),
     OWN(MOST_BACKLOG), OWN(MOST_KEPT), OWN(ITEMS), OWN(REPLIES), OWN(OVERFLOW), {0}};
 /* clang-format on */
@@ -89,7 +90,8 @@ static PyObject *shared_layouts(void) {
         AT(RingControl, end), AT(RingControl, aborted),
         AT(RingControl, generation), AT(RingControl, starved), AT(RingControl, reserved),
         AT(RingControl, order), AT(RingControl, slots), AT(RingControl, handles), AT(Row, ready),
-        AT(Row, armed), AT(Row, mapped), AT(Row, left_at), AT(Row, reserved), AT(Row, next),
+        AT(Row, armed), AT(Row, mapped), AT(Row, left_at), AT(Row, retired),
+        AT(Row, reserved), AT(Row, next),
         AT(Row, got), AT(Row, dropped), AT(Row, age), AT(Row, padding), AT(Row, uses),
         /* table.h */
         SECRET_BYTES, TABLE_ENTRIES, TABLE_COLUMNS, ENTRY_BYTES, GRANT_ROOM, MOST_LEASES, EXPORTER,

@@ -105,6 +105,7 @@ ROW_BYTES: int
 ROW_ARMED: int
 ROW_MAPPED: int
 ROW_LEFT_AT: int
+ROW_RETIRED: int
 ROW_READY: int
 MOST_ITEMS: int
 MOST_KEPT: int
@@ -577,7 +578,7 @@ class ReceiverRow:
     exited: bool
     backlog: int
     keeps_place: bool
-    succeeded: bool
+    is_heir: bool
     waited: float
     figures: tuple[int, int, float]
     """What it says of itself: how many it has got and dropped, and the age of the last."""
@@ -607,6 +608,7 @@ class Sending:
     carries_transfers: bool
     slot_bytes: int
     largest: int
+    latest_bytes: int
     refit: bool
     def __init__(self, ring: RingFields, require_receiver: bool | None, skips: bool, /) -> None: ...
     def use_slots_of(self, nbytes: int, /) -> None: ...
@@ -675,7 +677,8 @@ class Receiving:
     backlog: int
     stop_at: int
     untaken: int
-    is_busy: bool
+    in_a_call: bool
+    has_begun: bool
     closed: bool
     paused: bool
     def __init__(

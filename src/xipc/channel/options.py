@@ -1,12 +1,15 @@
 """The arguments of `Device.sender` and `Device.receiver`, checked."""
 
+import os
 from typing import NamedTuple
 
 from xipc._native import ext
 from xipc.backend import Kind
 from xipc.runtime.arguments import choice, integer
 from xipc.runtime.hints import Policy
-from xipc.sharing.protocol.messages import Terms
+from xipc.service.failures import users_frame
+from xipc.sharing.exporting import listing
+from xipc.sharing.protocol.messages import Terms, printable
 
 NO_BACKLOG = 'backlog is for policy="latest"; under "block", a receiver gets every message'
 _USUAL_SLOTS = 3
@@ -46,7 +49,14 @@ def receiver_terms(policy: Policy | None, backlog: int, reconnect: bool) -> Term
     backlog = integer("backlog", backlog, ext.MOST_BACKLOG + 1, least=1)
     if policy == "block" and backlog > 1:
         raise ValueError(NO_BACKLOG)
-    return Terms(reconnects=reconnect, policy=policy, backlog=backlog)
+    return Terms(stage=_stage() if reconnect else None, policy=policy, backlog=backlog)
+
+
+def _stage() -> str:
+    """The program, and its function that opens the receiver. A restart changes neither."""
+    code = frame.f_code if (frame := users_frame()) else None
+    function = f"{os.path.basename(code.co_filename)} {code.co_qualname}" if code else ""
+    return printable(f"{listing.introduce().program} {function}")
 
 
 def _check_policy(policy: object) -> None:

@@ -83,7 +83,7 @@ class Channel(Service[Recipient]):
                 raise Refused("busy", "a receiver is still leaving")
             named = some_of([member.title for member in counted], spell=str)
             raise Refused("full", f"it already has its {len(counted)} max_receivers: {named}")
-        return Recipient(id_, who, self.context, 0 if blocks else terms.backlog, terms.reconnects)
+        return Recipient(id_, who, self.context, terms, blocks)
 
     def _welcome(self, member: Recipient) -> r.ChannelWelcome:
         ring = self.ring
@@ -108,12 +108,15 @@ class Channel(Service[Recipient]):
         return {"segment": msgspec.structs.asdict(self.ring.first), **rest}
 
     def _add(self, member: Recipient) -> None:
-        vacant = vacancies.open_among(self.ring)
+        predecessor, wanted = vacancies.predecessor_of(member, self.ring), member.next
         if not self._show((*self.members, member)):
             raise self._between_transfers()
         super()._add(member)
-        member.missed = vacancies.missed_by(member, vacant)
-        self._show(self.members)
+        member.missed = max(0, member.first_seq - wanted) if wanted else 0
+        if predecessor is not None:
+            member.missed = max(0, member.first_seq - predecessor.next)
+            predecessor.retire()
+            self._show(self.members)
         self.ring.joiner_waits = False
 
     def _remove(self, member: Recipient) -> None:

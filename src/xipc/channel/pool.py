@@ -35,6 +35,7 @@ class Pool(ext.Sending, Ring):
     def set_up_pool(self, site: Site, name: str, kind: Kind, fixed: bool) -> None:
         self.site, self.name, self._kind = site, name, kind
         self._sizing = None if fixed else sizing.Sizing()
+        self._need = sizing.Need(1, 8)
         self.most_bytes = self.first.slot_bytes if fixed else sizing.LARGEST
         self.generation = 0
         """What a receiver must have caught up with, to have mapped every slot."""
@@ -74,7 +75,13 @@ class Pool(ext.Sending, Ring):
         """Whether there is another slot now. Each segment takes fds, so they grow with the pool."""
         if self._retry.left() and any(member.active for member in self.members):
             return False
-        if self._add_some(max(1, (self.total - self.slots) // 4), self.slot_bytes):
+        if self._sizing and self._sizing.would_waste(self.latest_bytes, before := self.slot_bytes):
+            self.resize_for(self.latest_bytes)
+            if self.slot_bytes != before:
+                return True
+        self._need.note_growth()
+        extra = self.total - self.slots
+        if self._add_some(max(1, -extra, extra // 4), self.slot_bytes):
             return True
         self._retry = Deadline(IDLE)
         return False
@@ -86,11 +93,14 @@ class Pool(ext.Sending, Ring):
     def give_back_idle(self) -> bool:
         """Close the segments that were not needed since the last call. True if any are left."""
         self.survey()
-        largest, self.largest = self.largest, 0
-        if self._sizing and largest:
+        (largest, needed), self.largest, self.needed = (self.largest, self.needed), 0, 0
+        spare = self.total - (self._need.peak(needed) or self.total)
+        if self._sizing:
             self.refit = self._sizing.should_shrink(largest, self.slot_bytes)
-        spare, self.needed = self.total - self.needed, 0
+            spare = self.total if self._sizing.should_give_all_back() else spare
+        before = self.total
         self._close(spare)
+        self._need.gave_back |= self.total < before
         self._trimming = False
         if self.added:  # asked last, since an `_add` before that line would have started no job
             self._trimming = True

@@ -372,6 +372,8 @@ class Receiver(Waitable, Generic[Data]):
     def _end(self, error: BaseException | None) -> None:
         if (end := self._ring_end) is not None and self._born == fork.generation:
             end.user_failed = text_of(error) is not None
+            if not end.user_failed:
+                end.row.store(ext.ROW_RETIRED, 1)
             end.leave()  # first, so that after Ctrl-C another close, or dropping it, still does
             self._leaving.release = None
             end.context.reaper.retirer.start(self._leaving)

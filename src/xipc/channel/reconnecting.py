@@ -23,9 +23,8 @@ from xipc.transfer.matching import Select
 
 
 class _Link:
-    def __init__(self, ring: ReceiverRing, name: str) -> None:
-        self.ring, self.epoch, self._name = ring, ring.epoch, name
-        self.receiver = Receiver[Any](ring)
+    def __init__(self, ring: ReceiverRing) -> None:
+        self.ring, self.epoch, self.receiver = ring, ring.epoch, Receiver[Any](ring)
 
     def is_over(self) -> bool:
         return self.ring.is_over()
@@ -33,7 +32,9 @@ class _Link:
     def is_spent(self, newest: Self) -> bool:
         ring = self.ring
         outdated = newest is not self and 0 < ring.backlog <= newest.ring.filled.cell.value()
-        return outdated or (ring.is_over() and not (ring.untaken or ring.is_busy))
+        return outdated or (
+            ring.is_over() and not (ring.untaken or ring.in_a_call or ring.has_begun)
+        )
 
     def is_ended_by(self, error: Exception) -> bool:
         return self.is_over() or not (isinstance(error, ClosedError) or self.ring.was_disconnected)
@@ -44,13 +45,8 @@ class _Link:
     def look(self) -> object:
         return self.ring.peek()
 
-    def part(self) -> int:
-        ring = self.ring
-        self.close(None)
-        if (untaken := ring.untaken) and not ring.backlog:
-            what = "channel %r: the last %d message(s) of %s were lost with it"
-            log.warning(what, self._name, untaken, ring.sender)
-        return ring.dropped + untaken
+    def is_unused(self) -> bool:
+        return not self.ring.in_a_call
 
     def close(self, error: BaseException | None) -> None:
         self.receiver.__exit__(type(error), error, None)
@@ -64,14 +60,34 @@ class Senders(Links[_Link]):
     ) -> None:
         super().__init__(context, folder, name)
         self._terms, self._copy = terms, copy
-        self.id = 0
+        self.id = self._dropped = 0
+
+    @property
+    def dropped(self) -> int:
+        with self._lock:
+            self.check_open()
+            parted = sum(link.ring.dropped + link.ring.untaken for link in self.parted)
+            return self._dropped + parted + sum(link.ring.dropped for link in self.links)
 
     def _join(self, deadline: Deadline, check_open: Callable[[], object]) -> _Link:
         terms = replace(self._terms, after=self._epoch)
         place = self.context, self.folder, self.name
-        link = _Link(join_channel(*place, terms, self._copy, deadline, check_open), self.name)
-        self.id = link.ring.id
-        return link
+        ring = join_channel(*place, terms, self._copy, deadline, check_open)
+        self.id = ring.id
+        if ring.dropped:
+            log.warning(
+                "channel %r: this receiver has missed %d message(s)", self.name, ring.dropped
+            )
+        return _Link(ring)
+
+    def _note_parting(self, link: _Link) -> None:
+        if (ring := link.ring).untaken and not (ring.backlog or ring.in_a_call):
+            what = "channel %r: the last %d message(s) of %s were lost with it"
+            log.warning(what, self.name, ring.untaken, ring.sender)
+
+    def _close_quietly(self, link: _Link) -> None:
+        link.close(None)
+        self._dropped += link.ring.dropped + link.ring.untaken
 
 
 class ReconnectingReceiver(Receiver[Data]):
@@ -88,8 +104,7 @@ class ReconnectingReceiver(Receiver[Data]):
 
     @property
     def dropped(self) -> int:
-        self._senders.check_open()
-        return self._senders.lost + sum(link.ring.dropped for link in self._senders.links)
+        return self._senders.dropped
 
     def fileno(self) -> int:
         return self._senders.fileno()
@@ -150,6 +165,7 @@ class ReconnectingReceiver(Receiver[Data]):
         """Only the wait for its beginning goes on to another sender. After that, it can fail."""
 
         def wait(link: _Link, left: float | None) -> Receiver[Data]:
+            link.receiver._give_up_transfer()  # noqa: SLF001 - `poll` would wait behind it
             if link.receiver.poll(left) is None:
                 raise deadline.error(link.ring.awaited())
             return self._of(link)

@@ -17,7 +17,7 @@ from xipc.runtime.lifetime import StreamMarker, StreamRef
 from xipc.runtime.wording import some_of
 from xipc.service.members import READY, TicketHolder, titles
 from xipc.service.service import Site
-from xipc.sharing.protocol.messages import Hello
+from xipc.sharing.protocol.messages import Hello, Terms
 from xipc.sync.counter import Counter
 from xipc.sync.timeline import Timeline
 
@@ -31,27 +31,30 @@ class Recipient(ext.ReceiverRow, TicketHolder):
 
     role = "receiver"
 
-    def __init__(
-        self, id_: int, who: Hello, context: Context, backlog: int, reconnects: bool
-    ) -> None:
-        """A `backlog` of 0 stands for the policy `block`."""
+    def __init__(self, id_: int, who: Hello, context: Context, terms: Terms, blocks: bool) -> None:
         TicketHolder.__init__(self, id_, who, context, ext.ROW_BYTES, for_streams=True)
         super().__init__(
             number=id_,
             done=self.counter.timeline,
             row=self.row.address,
             bell=self.bell.fileno(),
-            backlog=backlog,
+            backlog=0 if blocks else terms.backlog,
             kept=(self.row, self.counter, self.bell),
         )
-        self.reconnects, self.keeps_place = reconnects, reconnects and not backlog
+        self.terms, self.keeps_place = terms, blocks and terms.stage is not None
         self.missed, self.was_given_up = 0, False
         """See vacancies.py."""
 
     @property
     def awaits_a_successor(self) -> bool:
-        has_failed = not (self.present or self.row.load(ext.ROW_LEFT_AT))
-        return self.reconnects and has_failed and not (self.backlog or self.succeeded)
+        if self.terms.stage is None or self.backlog or self.present:
+            return False
+        return (self.is_heir or self.has_joined()) and not self.row.load(ext.ROW_RETIRED)
+
+    def retire(self) -> None:
+        """It is to have no successor, or no other."""
+        self.keeps_place = False
+        self.row.store(ext.ROW_RETIRED, 1)
 
     @property
     def present(self) -> bool:
@@ -131,6 +134,7 @@ class SenderRing(Pool):
 
     def disconnect(self, member: Recipient) -> None:
         member.row.store(ext.ROW_LEFT_AT, self.published + 1)  # so what it has not read is no loss
+        member.retire()
         member.ignored = True
         member.counter.timeline.fail(ext.Cause.OWNER_CLOSED)
         self.ring_bells()

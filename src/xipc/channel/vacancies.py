@@ -1,7 +1,7 @@
-"""The places of receivers that reconnect, are to get every message, and have failed.
+"""The places of receivers that reconnect, are to get every message, and have gone unclosed.
 
 A supervisor is likely to start such a one again. Until then the sender keeps its messages, in more
-slots, and does not wait for it. See `succeed` in _native/channel/sender.c.
+slots, and does not wait for it.
 """
 
 import weakref
@@ -13,27 +13,40 @@ from xipc.runtime.retirer import log
 
 
 def open_among(ring: SenderRing) -> list[Recipient]:
-    """Those who have failed and have no successor, whether or not their places are still kept."""
+    """Those who have no successor yet, whether or not their messages are still kept."""
     ring.survey()
-    failed = (member for member in ring.members if member.awaits_a_successor)
-    return [] if ring.carries_transfers else list(failed)
+    return [] if ring.carries_transfers else [m for m in ring.members if m.awaits_a_successor]
 
 
 def are_owed(ring: SenderRing) -> bool:
     return any(member.vacant and member.next <= ring.published for member in open_among(ring))
 
 
-def missed_by(joiner: Recipient, before: list[Recipient]) -> int:
-    """How many messages could not be kept for it. `before` were open until it joined."""
-    if not (joiner.reconnects and before) or joiner.backlog:
-        return 0
-    predecessor = next((member for member in before if member.succeeded), before[0])
-    predecessor.succeeded = True
-    return max(0, joiner.first_seq - predecessor.next)
+def predecessor_of(joiner: Recipient, ring: SenderRing) -> Recipient | None:
+    """It also sets where the joiner wants to start.
+
+    Of several places of one stage, it wants the earliest and ends the latest. So whichever of them
+    it really replaces, no successor misses a message.
+    """
+    if not joiner.keeps_place or ring.carries_transfers:
+        return None
+    places = [member for member in open_among(ring) if member.terms.stage == joiner.terms.stage]
+    was_waiting = int(joiner.terms.after > 0)  # since the last sender, so it is owed the first
+    joiner.next = min((member.next for member in places), default=was_waiting)
+    joiner.is_heir = bool(places)
+    return max(places, key=lambda member: member.next, default=None)
 
 
 def give_up_all(ring: SenderRing) -> None:
     for member in open_among(ring):
+        _give_up(member, ring)
+
+
+def keep_for_a_while(member: Recipient, ref: "weakref.ref[SenderRing]") -> Job:
+    deadline = Deadline(PATIENCE)
+    while deadline.left() and member.keeps_place and ref():
+        yield IDLE / 4
+    if ring := ref():
         _give_up(member, ring)
 
 
@@ -47,11 +60,3 @@ def _give_up(member: Recipient, ring: SenderRing) -> None:
             "longer kept for one",
             *(ring.name, member.title, member.next),
         )
-
-
-def keep_for_a_while(member: Recipient, ref: "weakref.ref[SenderRing]") -> Job:
-    deadline = Deadline(PATIENCE)
-    while deadline.left() and member.keeps_place and ref():
-        yield IDLE / 4
-    if ring := ref():
-        _give_up(member, ring)

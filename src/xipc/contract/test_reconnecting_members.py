@@ -105,7 +105,7 @@ def test_items_that_die_with_an_owner_are_an_error_for_their_producer(
     second = own(third)
     put(dev, q, 3)
     assert third.run(take, third.dev, second) == 3
-    assert "2 item(s) that this process put were lost" in caplog.text
+    assert "2 item(s) were lost with its owner" in caplog.text
     with pytest.raises(xipc.PeerLostError, match="has lost items: 2 that this process put"):
         q.close()
     q.close()
@@ -168,3 +168,27 @@ def test_an_idle_member_lets_go_of_a_dead_owners_memory(dev: Device, peer: Peer)
     peer.kill()
     eventually(lambda: footprint_within((files, mappings - 2)), "the queue is unmapped")
     assert q.poll() is None
+
+
+def test_items_that_a_closed_owner_left_to_its_members_are_their_error(
+    dev: Device, peer: Peer
+) -> None:
+    owned, q = own(peer), dev.queue("q", reconnect=True)
+    put(dev, q, 1)
+    _request = ask(dev, q, 2)  # which keeps it a member until the owner has gone
+    owned.close()
+    assert peer.exit() == 0
+    eventually(lambda: is_orphaned(q), "it has parted with the owner")
+    _request.cancel()
+    with pytest.raises(xipc.PeerLostError, match=r"1 item\(s\) were not taken"):
+        q.close()
+
+
+def test_a_worker_that_is_busy_keeps_no_other_from_the_next_owner(dev: Device, peer: Peer) -> None:
+    first = own(peer)
+    busy, free = (dev.queue("q", reconnect=True) for _ in range(2))
+    peer.run(put, peer.dev, first, 1)
+    with busy.get(timeout=WAIT) as item, still_waiting(take, dev, free) as taking:
+        first.close()
+        peer.run(put, peer.dev, _second := own(peer), 2)
+        assert (taking.result(WAIT), number_in(dev, item)) == (2, 1)

@@ -4,11 +4,13 @@ import asyncio
 import select
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import pytest
 
 import xipc
 from xipc import Device
+from xipc.channel.receiver_ring import ReceiverRing
 from xipc.contract.frames import FRAME, number_in, send, take
 from xipc.contract.peer import WAIT, Peer
 from xipc.contract.probes import (
@@ -214,10 +216,12 @@ def test_a_place_is_kept_only_so_far_and_the_successor_is_told(
         tx.send(frame, timeout=WAIT)
     eventually(lambda: "messages from 1 on are no longer kept" in caplog.text, "it is logged")
     eventually(lambda: tx.send(frame) and tx.stats().capacity < 2048, "the slots are given back")
+    send(dev, tx, [6], 8)
     sent = tx.stats().count
     successor = third.dev.receiver("camera", policy="block", reconnect=True)
     send(dev, tx, [7], 8)
-    assert (third.run(take, third.dev, successor, 1), successor.dropped) == ([7], sent)
+    assert (third.run(take, third.dev, successor, 2), successor.dropped) == ([6, 7], sent - 1)
+    successor.close()
 
 
 def test_no_place_is_kept_for_a_recorder_that_closed(dev: Device, peer: Peer) -> None:
@@ -238,3 +242,58 @@ def test_it_leaves_nothing_behind(dev: Device, peer: Peer, folder: Any, how: str
         del rx
     eventually(lambda: not tx.receivers and is_waiting_for(folder, 0), "it has left")
     eventually(lambda: footprint_within(before), "all is given back")
+
+
+def record(dev: Device) -> xipc.Receiver:
+    return dev.receiver("camera", policy="block", reconnect=True)
+
+
+@pytest.mark.parametrize("ending", ["kill", "exit", "drop"])
+def test_a_place_is_for_the_same_stage_however_that_went_unclosed(
+    dev: Device, peer: Peer, third: Peer, ending: str
+) -> None:
+    tx, recorders = dev.sender("camera", policy="latest"), [peer.run(record, peer.dev)]
+    if ending == "drop":
+        recorders.clear()
+    getattr(peer, ending, peer.collect)()
+    eventually(lambda: not tx.receivers, "it has gone")
+    send(dev, tx, range(1, 11))
+    detector = dev.receiver("camera", policy="block", reconnect=True)
+    successor = third.run(record, third.dev)
+    send(dev, tx, [11])
+    assert take(dev, detector, 1) == [11]
+    assert third.run(take, third.dev, successor, 11) == list(range(1, 12))
+
+
+def test_a_recorder_that_joins_the_next_sender_late_is_told_what_it_missed(
+    dev: Device, peer: Peer
+) -> None:
+    first = dev.sender("camera", policy="latest")
+    recorder = peer.run(record, peer.dev)
+    with peer.stopped():
+        first.close()
+        send(dev, tx := dev.sender("camera", policy="latest"), range(1, 11))
+    (got,) = peer.run(take, peer.dev, recorder, 1)
+    assert (got, recorder.dropped, tx.stats().peers[0].dropped) == (10, 9, 9)
+    assert "has missed 9 message(s)" in peer.output()
+
+
+def test_a_join_that_fails_leaves_no_place(dev: Device, peer: Peer) -> None:
+    tx = peer.dev.sender("camera", FRAME, policy="latest")
+    refusal = mock.patch.object(ReceiverRing, "start_mapping", side_effect=xipc.DriverError)
+    with refusal, pytest.raises(xipc.DriverError):
+        record(dev)
+    peer.run(send, peer.dev, tx, range(10))
+    assert tx.stats().capacity == 3 * FRAME
+
+
+def test_transfers_that_are_left_or_polled_behave_as_for_any_receiver(
+    dev: Device, peer: Peer
+) -> None:
+    tx, rx = peer.dev.sender("camera", FRAME, slots=16), dev.receiver("camera", reconnect=True)
+    weights = {name: peer.run(filled, peer.dev, bytes(FRAME)) for name in "abc"}
+    tx.send_all(weights), tx.send_all(weights), tx.close()
+    next(iter(_left := rx.recv_all(timeout=WAIT)))
+    assert [(name, rx.poll()) for name, _ in rx.recv_all(timeout=WAIT)] == [
+        (name, None) for name in "abc"
+    ]

@@ -9,6 +9,7 @@ import pytest
 
 import xipc
 from xipc import Device
+from xipc.channel import sizing
 from xipc.contract.frames import number_in, send, take
 from xipc.contract.peer import WAIT, Peer, PeerDiedError
 from xipc.contract.probes import contents, eventually, filled, pattern
@@ -119,3 +120,20 @@ def test_a_frame_in_a_new_slot_outlives_a_sender_that_dies_at_once(dev: Device, 
     with pytest.raises(PeerDiedError):
         peer.run(send_and_die, peer.dev, tx)
     assert take(dev, rx, 1) == [1]
+
+
+def test_small_frames_do_not_each_take_a_large_slot(dev: Device, peer: Peer) -> None:
+    tx, rx = dev.sender("camera", policy="latest"), peer.dev.receiver("camera", backlog=31)
+    send(dev, tx, [0], 8 * MIB)
+    send(dev, tx, range(1, 31), 10)
+    assert tx.stats().capacity < 4 * 8 * MIB
+    assert peer.run(take, peer.dev, rx, 31) == list(range(31))
+
+
+def test_a_channel_that_lies_idle_gives_its_slots_back(dev: Device, peer: Peer) -> None:
+    tx, rx = dev.sender("camera"), peer.dev.receiver("camera")
+    with mock.patch.object(sizing, "_IDLE_TIMES", 1):
+        for number in (1, 2):
+            send(dev, tx, [number], MIB)
+            assert peer.run(take, peer.dev, rx, 1) == [number]
+            eventually(lambda: tx.stats().capacity < MIB, "only the first slots are left")

@@ -152,6 +152,10 @@ class Board(ext.Board):
             self.guards.clear()  # or they would take the end of the connection for the owner's
             self._marks.lifetime.end()
 
+    def only_keeps_arrays(self) -> bool:
+        """Whether this member has no item, reply or request that is still to end."""
+        return self.live == sum(each.keeps for each in self.entries())
+
     def has_failed(self) -> bool:
         """Whether its owner has gone without closing it, so that nothing more can be taken."""
         return bool(self.control.arrivals.failure()) and not self.counts().phase
@@ -234,9 +238,10 @@ class Board(ext.Board):
             return self.over()
         if code == ext.Refusal.STALE:
             return PeerLostError("the queue's owner has given this member up for dead; join again")
-        self.knows_of_failure = True
+        self.knows_of_failure = not self.reconnects  # whose calls hide this error
         how = "after closing it" if self.counts().phase else "without closing it"
-        return PeerLostError(f"the queue's owner, {owner}, has gone {how}; join its successor")
+        remedy = "later calls go to" if self.reconnects else "join"
+        return PeerLostError(f"the queue's owner, {owner}, has gone {how}; {remedy} its successor")
 
     def failed(self, text: bytes) -> RequestFailedError:
         lines = text.decode(errors="replace").splitlines()

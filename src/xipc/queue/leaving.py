@@ -103,10 +103,10 @@ class Membership:
         """Wait for this member's streams to write what it put: exit would kill them."""
         try:
             await_progress(
-                partial(_unwritten, board),
+                partial(unwritten, board),
                 PATIENCE if patiently else GRACE,
                 lambda: (
-                    f"this process's stream to write {_unwritten(board)} more item(s) of the "
+                    f"this process's stream to write {unwritten(board)} more item(s) of the "
                     f"queue {board.name!r}, which are lost if it exits first"
                 ),
             )
@@ -134,7 +134,7 @@ def _unheard() -> dict[Membership, DriverError]:
     return {}
 
 
-def _unwritten(board: Board) -> int:
+def unwritten(board: Board) -> int:
     """An item that was taken has been given back, and is whole."""
     if board.fault or board.has_failed():
         return 0
@@ -150,12 +150,12 @@ def _unwritten(board: Board) -> int:
 def _linger(board: Board) -> Job:
     """After the Queue has gone, and its items too, arrays that are kept make nobody a member."""
     with suppress(InvalidHandleError):
-        while _unwritten(board):
+        while unwritten(board):
             yield IDLE / 4
     ref, has_left = weakref.ref(board), board.closed or board.number == OWNER
     del board
     while (left := ref()) and left.live:
-        if not has_left and (has_left := left.live == sum(each.keeps for each in left.entries())):
+        if not has_left and (has_left := left.only_keeps_arrays()):
             left.note_leaving()
         del left
         yield IDLE / 4

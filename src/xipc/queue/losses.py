@@ -25,13 +25,18 @@ def others(board: Board) -> list[MemberRow]:
 def decline_the_rest(board: Board) -> None:
     """For a member that is closing of its own accord."""
     consumes = board.control.member(board.number).consumes
-    if consumes and not any(row.consumes for row in others(board)):
+    if (
+        consumes
+        and not (board.reconnects and board.has_failed())
+        and not any(row.consumes for row in others(board))
+    ):
         board.control.declined.raise_to(board.counts().put)
 
 
 def untaken(board: Board, producer: int = 0) -> int:
     """How many items would be lost if the queue ended now. A consumer knows what it leaves."""
-    if not (counts := board.counts()).depth or board.control.member(board.number).consumes:
+    knows = board.control.member(board.number).consumes and not (board.reconnects and producer)
+    if not (counts := board.counts()).depth or knows:
         return 0
     return board.untaken(max(0, counts.put - board.control.declined.value()), producer)
 

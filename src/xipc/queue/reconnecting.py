@@ -9,11 +9,13 @@ from xipc.backend.errors import (
     InvalidHandleError,
     PeerLostError,
     WaitTimeoutError,
+    XipcError,
 )
 from xipc.queue import sending
 from xipc.queue.board import Board
 from xipc.queue.items import Batch, Item, Request
 from xipc.queue.joining import join_queue
+from xipc.queue.leaving import unwritten
 from xipc.queue.queue import Queue
 from xipc.runtime import exiting, fork
 from xipc.runtime.context import Context
@@ -54,21 +56,17 @@ class _Link:
         return self.is_over()
 
     def give_way(self) -> None:
-        if not self.is_over():
-            self.board.superseded = True
+        self.board.superseded = True
+        if not self.board.closed:
             self.board.wake_all(self.board.number)
 
     def look(self) -> object:
         return self.board.take(None)
 
-    def part(self) -> int:
-        """Its Queue is only dropped, so that the user's items and requests come to their ends."""
-        board = self.board
-        board.knows_of_failure = True
+    def is_unused(self) -> bool:
         with suppress(ClosedError, InvalidHandleError):
-            if board.has_failed() and board.control.member(board.number).put:
-                return board.untaken(board.counts().put, board.number)
-        return 0
+            return not unwritten(self.board) and self.board.only_keeps_arrays()
+        return True
 
     def close(self, error: BaseException | None) -> None:
         self.queue.__exit__(type(error), error, None)
@@ -81,32 +79,36 @@ class Owners(Links[_Link]):
         super().__init__(context, folder, name)
         self.copy, self.sizes = copy, (0, 0, 0)
         """The `id`, `nbytes` and `max_items` with the latest owner."""
+        self._losses: list[str] = []
 
     def answer(self) -> None:
         """Raise, once, for the items that have been lost with owners."""
         _debtors().discard(self)
-        lost, self.lost = self.lost, 0
-        if lost:
-            raise PeerLostError(
-                f"the queue {self.name!r} has lost items: {lost} that this process put had not "
-                "been taken when their owner went"
-            )
+        losses, self._losses = self._losses, []
+        if losses:
+            more = f"; and so with {len(losses) - 1} later owner(s)" if losses[1:] else ""
+            raise PeerLostError(losses[0] + more)
 
     def prepare_for_exit(self) -> None:
         if not exiting.ends_by_an_exception():
             self.answer()
 
     def _join(self, deadline: Deadline, check_open: Callable[[], object]) -> _Link:
-        place, terms = (self.context, self.folder, self.name), Terms(self._epoch, reconnects=True)
+        place, terms = (self.context, self.folder, self.name), Terms(after=self._epoch)
         board = join_queue(*place, self.copy, deadline, check_open, terms)
         self.sizes = board.id, board.capacities[0], board.max_items
         return _Link(board)
 
-    def _note_loss(self, count: int) -> None:
-        super()._note_loss(count)
-        if count:
-            what = "queue %r: %d item(s) that this process put were lost with its owner"
-            log.warning(what, self.name, count)
+    def _note_parting(self, link: _Link) -> None:
+        with suppress(ClosedError, InvalidHandleError):
+            if link.board.has_failed() and (left := link.board.counts().depth):
+                log.warning("queue %r: %d item(s) were lost with its owner", self.name, left)
+
+    def _close_quietly(self, link: _Link) -> None:
+        try:
+            link.close(None)
+        except XipcError as error:
+            self._losses.append(str(error))
             _debtors().add(self)
             exiting.call_before_exit(self)
 

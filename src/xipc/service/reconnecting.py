@@ -6,6 +6,7 @@ taken first, and what is put goes to the newest.
 
 import math
 import weakref
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
@@ -40,8 +41,8 @@ class Link(Protocol):
     def look(self) -> object:
         """A step that takes nothing."""
 
-    def part(self) -> int:
-        """Leave, with no wait and no error. Returns how much was lost with it."""
+    def is_unused(self) -> bool:
+        """Whether it can be closed at once, and take nothing from the user."""
 
     def close(self, error: BaseException | None) -> None: ...
 
@@ -55,8 +56,8 @@ class Links(Follower[_L]):
         super().__init__(context, folder, name)
         self.links: tuple[_L, ...] = ()
         """The oldest comes first."""
-        self.lost = 0
-        """With the links that it has parted with."""
+        self.parted: tuple[_L, ...] = ()
+        """Those that take no more calls, and are closed once they are unused."""
         self._epoch, self._born = 0, fork.generation
         self._doorbell: Doorbell | None = None
 
@@ -138,7 +139,7 @@ class Links(Follower[_L]):
             return
         with self._lock:
             self._stop()
-            links, self.links = self.links, ()
+            links, self.links, self.parted = (*self.parted, *self.links), (), ()
             doorbell, self._doorbell = self._doorbell, None
         self._tell()
         with ExitStack() as each:
@@ -191,20 +192,35 @@ class Links(Follower[_L]):
         for link in (links := self.links):
             if link.is_spent(links[-1]):
                 self._part_with(link)
+        self._close_unused()
         return bool(links) and not links[-1].is_over()
 
     def _part_with(self, link: _L) -> None:
         with self._lock:
-            if link in self.links:
-                self.links = tuple(other for other in self.links if other is not link)
-                self._note_loss(link.part())
+            if link not in self.links:
+                return
+            self.parted = (*self.parted, link)
+            self.links = tuple(other for other in self.links if other is not link)
+        self._note_parting(link)
         self._tell()
+        self._close_unused()
 
-    def _note_loss(self, count: int) -> None:
-        self.lost += count
+    def _close_unused(self) -> None:
+        with self._lock:
+            for link in self.parted:
+                if link.is_unused():
+                    self.parted = tuple(other for other in self.parted if other is not link)
+                    self._close_quietly(link)
+
+    @abstractmethod
+    def _note_parting(self, link: _L) -> None:
+        """Log what has been lost with it."""
+
+    @abstractmethod
+    def _close_quietly(self, link: _L) -> None: ...
 
 
 def _let_go(ref: "weakref.ref[Links[_L]]", front: object) -> None:
     if (links := ref()) and links._born == fork.generation:  # noqa: SLF001
         links._stop()  # noqa: SLF001
-        links.links = ()
+        links.links = links.parted = ()

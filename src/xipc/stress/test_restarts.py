@@ -96,9 +96,13 @@ def test_receivers_outlive_their_senders(
     report(f"{kills} kills; {sum(map(len, seen[recorder].values()))} frames, and {lost} lost")
 
 
+def recorder_of(dev: Device) -> xipc.Receiver:
+    return dev.receiver("camera", policy="block", reconnect=True)
+
+
 def record(dev: Device, path: Path) -> None:
     log = os.open(path, os.O_WRONLY | os.O_APPEND)
-    for message in dev.receiver("camera", policy="block", reconnect=True):
+    for message in recorder_of(dev):
         os.write(log, b"%d\n" % frames.number_in(dev, message))
 
 
@@ -107,8 +111,8 @@ def test_a_recorder_misses_only_what_it_had_in_hand(
 ) -> None:
     (path := tmp_path / "frames").touch()
     with dev.sender("camera", policy="latest") as tx, dev.receiver("camera") as viewer:
-        with suppress(KeyError), dev.receiver("camera", policy="block", reconnect=True):
-            raise KeyError  # so that there is a place from the first frame on
+        with closing(first := Peer(dev.backend)):  # so that there is a place from the start
+            _recorder = first.run(recorder_of, first.dev)
         numbers, pause = itertools.count(1), threading.Event().wait
 
         def send() -> None:
@@ -118,11 +122,12 @@ def test_a_recorder_misses_only_what_it_had_in_hand(
 
         with _repeating(send):
             kills = kill_in_turn(record, path)
-        with dev.receiver("camera", policy="block", reconnect=True) as last:
-            recorded = list(map(int, path.read_text().split()))
+        with closing(side := Peer(dev.backend)):
+            last, recorded = side.run(recorder_of, side.dev), [*map(int, path.read_text().split())]
             while last.poll(0.2):
-                recorded += frames.take(dev, last, 1)
+                recorded += side.run(frames.take, side.dev, last, 1)
             assert last.dropped == 0
+            last.close()
     missed = next(numbers) - 1 - len(recorded)
     assert recorded == sorted(set(recorded))
     assert 0 <= missed <= kills < len(recorded)

@@ -12,8 +12,9 @@ int is_present(const ReceiverRow *member) {
 }
 
 int is_reader(const Sending *self, const ReceiverRow *member) {
-    return is_present(member) ||
-           (member->keeps_place && !self->carries_transfers && !atomic_load(&member->row->left_at));
+    if (is_present(member)) return 1;
+    return member->keeps_place && !self->carries_transfers && !atomic_load(&member->row->retired) &&
+           (member->is_heir || atomic_load(&member->row->ready));
 }
 
 static int active(const ReceiverRow *member) {
@@ -30,15 +31,22 @@ static int phase_for(const ReceiverRow *member, int slot, uint64_t seq) {
     return phase == RETURNED || member->present ? phase : KEEPS;
 }
 
+uint64_t bytes_in_use(const Sending *self, uint64_t from) {
+    uint64_t nbytes = 0;
+    for (int index = 0; index < self->ring.extent; index++)
+        if (self->slot[index].state != FREE_SLOT && self->slot[index].seq >= from)
+            nbytes += place_after(self->ring.places[index].nbytes);
+    return nbytes;
+}
+
 /* How far a receiver has got that is not waited for. One that blocks is known by its slots. */
 static void read_progress(Sending *self, ReceiverRow *member) {
     const uint64_t next = atomic_load(&member->row->next), end = self->published + 1;
     member->next = next < member->first_seq ? member->first_seq : next < end ? next : end;
-    const uint64_t behind = end - member->next;
-    if (!member->present && (behind > MOST_INHERITED || member->next <= self->forsaken ||
-                             behind * self->slot_bytes > MOST_INHERITED_BYTES))
-        member->keeps_place = 0;
     member->vacant = !member->present && is_reader(self, member);
+    if (member->vacant && (end - member->next > MOST_INHERITED || member->next <= self->forsaken ||
+                           bytes_in_use(self, member->next) > MOST_INHERITED_BYTES))
+        member->vacant = member->keeps_place = 0;
 }
 
 static void meet_members(Sending *self) {
@@ -319,9 +327,9 @@ static PyMemberDef receiver_row_members[] = {
     FIELD(ReceiverRow, waited, T_DOUBLE),
     WRITABLE_FIELD(ReceiverRow, keeps_place, T_BOOL),
     WRITABLE_FIELD(ReceiverRow, exited, T_BOOL),
-    WRITABLE_FIELD(ReceiverRow, succeeded, T_BOOL),
+    WRITABLE_FIELD(ReceiverRow, is_heir, T_BOOL),
     FIELD(ReceiverRow, vacant, T_BOOL),
-    FIELD(ReceiverRow, next, T_ULONGLONG),
+    WRITABLE_FIELD(ReceiverRow, next, T_ULONGLONG),
     FIELD(ReceiverRow, oldest, T_ULONGLONG),
     {"unread", T_INT, offsetof(ReceiverRow, count[UNREAD]), READONLY, NULL},
     {"keeps", T_INT, offsetof(ReceiverRow, count[KEEPS]), READONLY, NULL},

@@ -17,12 +17,12 @@ typedef struct {
     int inherited;    /* how many messages had been kept for it, as another's successor */
     double waited;    /* for how long it has held the sender up */
     char keeps_place; /* if it fails, what it has not taken is kept for a successor */
-    char succeeded;
-    char ignored; /* it was disconnected, or its lease has ended */
-    char exited;  /* the second of those, so it has no claim on any slot */
+    char is_heir;     /* it has taken another's place */
+    char ignored;     /* it was disconnected, or its lease has ended */
+    char exited;      /* the second of those, so it has no claim on any slot */
     char present;
-    char vacant;         /* it has failed, and its place is being kept */
-    uint64_t next;       /* the first message that it may yet take */
+    char vacant;   /* it has failed, and its place is being kept */
+    uint64_t next; /* the first message that it may yet take; until it joins, the one it wants */
     int count[RETURNED]; /* its slots in each phase. All those of one that has gone are KEEPS. */
     uint64_t oldest;     /* the first of its messages that are not kept */
     uint64_t seen;       /* `done`, from before its row was read */
@@ -45,6 +45,7 @@ typedef struct {
     PoolSlot *slot;
     uint64_t slot_bytes;    /* only slots of this size are filled */
     uint64_t largest;       /* message, since Python last reset it */
+    uint64_t latest_bytes;  /* of the last message that a slot was sought for */
     char refit;             /* Python wants to choose `slot_bytes` again */
     int total;              /* slots of that size */
     int busy, own;          /* slots of any size that are not free, and that are OWN */
@@ -80,6 +81,7 @@ int is_present(const ReceiverRow *member);
 int is_reader(const Sending *self, const ReceiverRow *member); /* it, or its successor */
 void survey(Sending *self);      /* it frees the slots that nobody needs */
 void count_slots(Sending *self); /* after a change of them, or of `slot_bytes` */
+uint64_t bytes_in_use(const Sending *self, uint64_t from); /* by the messages from that one on */
 /* Books the time that has been waited. From now on it is for that receiver, or with 0 for none. */
 void blame(Sending *self, uint64_t number);
 /* None if flow control lets a message go; else the blockers. */

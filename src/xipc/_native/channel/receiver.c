@@ -424,10 +424,14 @@ static PyObject *py_untaken(PyObject *object, void *unused) {
     return PyLong_FromUnsignedLongLong(end > next ? end - next : 0);
 }
 
-/* Whether it is in the middle of a message or a transfer, or has put one back. */
-static PyObject *py_is_busy(PyObject *object, void *unused) {
+static PyObject *py_in_a_call(PyObject *self, void *unused) {
+    return PyBool_FromLong(((Ring *)self)->turn != 0);
+}
+
+/* Whether it has put a message back, or is to resume a transfer. */
+static PyObject *py_has_begun(PyObject *object, void *unused) {
     const Receiving *self = (Receiving *)object;
-    return PyBool_FromLong(self->ring.turn || self->paused || self->count[CLAIMED]);
+    return PyBool_FromLong(self->paused || self->count[CLAIMED]);
 }
 
 /* It calls no driver. Messages and arrays that the user still has give their own slots back. */
@@ -497,8 +501,10 @@ static PyMethodDef receiving_methods[] = {
     {0},
 };
 
-static PyGetSetDef receiving_properties[] = {
-    {"untaken", py_untaken, NULL, NULL, NULL}, {"is_busy", py_is_busy, NULL, NULL, NULL}, {0}};
+static PyGetSetDef receiving_properties[] = {{"untaken", py_untaken, NULL, NULL, NULL},
+                                             {"in_a_call", py_in_a_call, NULL, NULL, NULL},
+                                             {"has_begun", py_has_begun, NULL, NULL, NULL},
+                                             {0}};
 
 static PyMemberDef receiving_members[] = {
     FIELD(Receiving, next_seq, T_ULONGLONG),

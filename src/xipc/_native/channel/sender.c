@@ -178,22 +178,15 @@ static uint64_t first_for_a_joiner(Sending *self) {
     return first;
 }
 
-/* A successor starts where the earliest vacant place does, and ends the latest. It may then get a
- * message that its predecessor had, but whichever receiver it replaces, none misses one. */
-static void succeed(Sending *self, ReceiverRow *joiner) {
-    ReceiverRow *member, *latest = NULL;
-    uint64_t wanted = joiner->first_seq;
-    EACH_MEMBER(member, self->members) {
-        if (!member->vacant) continue;
-        if (member->next < wanted) wanted = member->next;
-        if (!latest || member->next > latest->next) latest = member;
+/* Starts it at the message that it wants, or as near as those are still whole for it. */
+static void reach_back(Sending *self, ReceiverRow *joiner) {
+    RingControl *control = self->ring.control;
+    for (; joiner->next && joiner->first_seq > joiner->next; joiner->first_seq--) {
+        const int slot = slot_of(control, joiner->first_seq - 1);
+        if (slot < 0 || self->slot[slot].state != SENT || !borrow_slot(control, slot, TO_MANY))
+            return;
+        joiner->inherited++;
     }
-    if (!latest) return;
-    latest->keeps_place = 0;
-    latest->succeeded = 1;
-    for (; joiner->first_seq > wanted && slot_of(self->ring.control, joiner->first_seq - 1) >= 0;
-         joiner->inherited++)
-        joiner->first_seq--;
 }
 
 /* Replaces the receivers; False if transfers keep a new one out. Python makes one such call at a
@@ -213,7 +206,7 @@ static PyObject *py_set_members(PyObject *object, PyObject *members) {
     EACH_MEMBER(member, members) {
         if (member->first_seq) continue;
         member->first_seq = first;
-        if (member->keeps_place) succeed(self, member);
+        reach_back(self, member);
     }
     ring_note_change(&self->ring);
     REPLACE(self->members, Py_NewRef(members));
@@ -311,13 +304,8 @@ static PyObject *py_use_slots_of(PyObject *object, PyObject *nbytes) {
     Py_RETURN_NONE;
 }
 
-static PyObject *py_busy_bytes(PyObject *object, PyObject *unused) {
-    Sending *self = (Sending *)object;
-    uint64_t nbytes = 0;
-    for (int index = 0; index < self->ring.extent; index++)
-        if (self->slot[index].state != FREE_SLOT)
-            nbytes += place_after(self->ring.places[index].nbytes);
-    return PyLong_FromUnsignedLongLong(nbytes);
+static PyObject *py_busy_bytes(PyObject *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(bytes_in_use((Sending *)self, 0));
 }
 
 static PyObject *py_stop_waiting(PyObject *self, PyObject *unused) {
@@ -402,6 +390,7 @@ static PyMemberDef sending_members[] = {
     FIELD(Sending, busy, T_INT),
     FIELD(Sending, own, T_INT),
     FIELD(Sending, unheard, T_INT),
+    FIELD(Sending, latest_bytes, T_ULONGLONG),
     FIELD(Sending, slot_bytes, T_ULONGLONG),
     WRITABLE_FIELD(Sending, largest, T_ULONGLONG),
     WRITABLE_FIELD(Sending, refit, T_BOOL),

@@ -64,6 +64,7 @@ static PyObject *try_to_acquire(void *self) {
 static PyObject *awaited(void *self) { return ASK(self, "awaited", ""); }
 
 static int fit(Sending *self, uint64_t nbytes) {
+    self->latest_bytes = nbytes;
     if (nbytes >= self->largest) self->largest = nbytes ? nbytes : 1;
     if (nbytes <= self->slot_bytes && !self->refit) return 0;
     self->pauses++;

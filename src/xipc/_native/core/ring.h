@@ -63,7 +63,8 @@ typedef struct {
     _Atomic uint64_t armed;   /* it wants its bell rung */
     _Atomic uint64_t mapped;  /* the generation whose segments it has mapped */
     _Atomic uint64_t left_at; /* the number after those that it has declined, by leaving */
-    uint8_t reserved[32];
+    _Atomic uint64_t retired; /* it is to have no successor */
+    uint8_t reserved[24];
     /* These change with each message, so they have a cache line that a send need not read. */
     _Atomic uint64_t next; /* it has taken or skipped every message before this one */
     _Atomic uint64_t got, dropped;

@@ -152,7 +152,8 @@ class Registry:
                     claim.release()
                     raise
                 self._by_name[name] = export, claim
-        waiters.call(self._folder, name)
+        if export.door is None:  # a service calls them itself
+            waiters.call(self._folder, name)
 
     def inherit(self, export: Export, name: str) -> bool:
         """Give a standby's export the name, if that is free and the export has not ended."""

@@ -133,7 +133,8 @@ class Terms(_Row):
 
     after: Count = 0
     """The epoch of a service of which it is a member already, and which will not do."""
-    reconnects: bool = False
+    stage: str | None = None
+    """For a receiver that reconnects: what it has in common with its successor, if it dies."""
     policy: Literal["block", "latest"] | None = None
     backlog: Annotated[int, Meta(ge=1, le=ext.MOST_BACKLOG)] = 1
 

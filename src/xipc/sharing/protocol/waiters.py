@@ -28,6 +28,7 @@ class Waiter:
         self._folder, self._name = folder, f"{names.stem_of(name)}-{os.urandom(8).hex()}"
         self._path = socket_dir.socket_path(folder, self._name)
         self._listening: tuple[socket.socket, os.stat_result] | None = None
+        self._cannot_answer = False
         self._remove: weakref.finalize[..., Waiter] | None = None
 
     def listen(self) -> bool:
@@ -43,7 +44,9 @@ class Waiter:
         """Return early for a call or the bell. True if the name may have a new holder."""
         if self.listen():
             return True
-        poller, ours = select.poll(), self._listening[0] if self._listening else None
+        poller, ours = select.poll(), None
+        if self._listening and not self._cannot_answer:
+            ours = self._listening[0]
         for each in (ours, bell):
             if each is not None:
                 poller.register(each, select.POLLIN)
@@ -56,9 +59,12 @@ class Waiter:
     def answering(self) -> Iterator[None]:
         """Look for the name within this block. Those who have called so far wait until its end."""
         with ExitStack() as calls:
-            with suppress(OSError), fork.lock:
-                while self._listening:
-                    calls.enter_context(fork.private(self._listening[0].accept()[0]))
+            try:
+                with fork.lock:
+                    while self._listening:
+                        calls.enter_context(fork.private(self._listening[0].accept()[0]))
+            except OSError as error:  # with no fd to spare, the call would wake it without end
+                self._cannot_answer = not isinstance(error, BlockingIOError)
             yield
 
     def close(self) -> None:

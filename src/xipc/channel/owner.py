@@ -33,6 +33,7 @@ class Channel(Service[Recipient]):
         super().__init__(context, site, name)
         self.ring = SenderRing(context, site, name, options)
         self.signal, self._max_receivers = Signal(self.ring.counter), options.max_receivers
+        self._stages = set[str | None]()
         self._on_end: Callable[[], Callable[[], object] | None] = lambda: None
 
     def open_for(self, sender: object, on_end: Callable[[], object]) -> None:
@@ -108,10 +109,12 @@ class Channel(Service[Recipient]):
         return {"segment": msgspec.structs.asdict(self.ring.first), **rest}
 
     def _add(self, member: Recipient) -> None:
-        predecessor, wanted = vacancies.predecessor_of(member, self.ring), member.next
+        is_known = member.terms.stage in self._stages
+        predecessor, wanted = vacancies.predecessor_of(member, self.ring, is_known), member.next
         if not self._show((*self.members, member)):
             raise self._between_transfers()
         super()._add(member)
+        self._stages.add(member.terms.stage)
         member.missed = max(0, member.first_seq - wanted) if wanted else 0
         if predecessor is not None:
             member.missed = max(0, member.first_seq - predecessor.next)

@@ -22,17 +22,19 @@ def are_owed(ring: SenderRing) -> bool:
     return any(member.vacant and member.next <= ring.published for member in open_among(ring))
 
 
-def predecessor_of(joiner: Recipient, ring: SenderRing) -> Recipient | None:
+def predecessor_of(joiner: Recipient, ring: SenderRing, is_known: bool) -> Recipient | None:
     """It also sets where the joiner wants to start.
 
     Of several places of one stage, it wants the earliest and ends the latest. So whichever of them
-    it really replaces, no successor misses a message.
+    it really replaces, no successor misses a message. A stage that is not yet known may be one that
+    has been renamed, so it too starts at the earliest place, but ends none.
     """
     if not joiner.keeps_place or ring.carries_transfers:
         return None
     places = [member for member in open_among(ring) if member.terms.stage == joiner.terms.stage]
+    wanted = places if is_known else open_among(ring)
     was_waiting = int(joiner.terms.after > 0)  # since the last sender, so it is owed the first
-    joiner.next = min((member.next for member in places), default=was_waiting)
+    joiner.next = min((member.next for member in wanted), default=was_waiting)
     joiner.is_heir = bool(places)
     return max(places, key=lambda member: member.next, default=None)
 

@@ -253,15 +253,18 @@ def test_a_place_is_for_the_same_stage_however_that_went_unclosed(
     dev: Device, peer: Peer, third: Peer, ending: str
 ) -> None:
     tx, recorders = dev.sender("camera", policy="latest"), [peer.run(record, peer.dev)]
+    dev.receiver("camera", policy="block", reconnect=True).close()
     if ending == "drop":
         recorders.clear()
     getattr(peer, ending, peer.collect)()
     eventually(lambda: not tx.receivers, "it has gone")
     send(dev, tx, range(1, 11))
     detector = dev.receiver("camera", policy="block", reconnect=True)
+    renamed = third.dev.receiver("camera", policy="block", reconnect=True)
     successor = third.run(record, third.dev)
     send(dev, tx, [11])
     assert take(dev, detector, 1) == [11]
+    assert third.run(take, third.dev, renamed, 11) == list(range(1, 12))
     assert third.run(take, third.dev, successor, 11) == list(range(1, 12))
 
 

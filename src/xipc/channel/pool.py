@@ -117,14 +117,15 @@ class Pool(ext.Sending, Ring):
                 _nudge_receivers()
 
     def _resize(self, size: int, nbytes: int) -> None:
-        """If there is no memory for the new slots, the channel stays as it is."""
+        """The old slots go first, as the new may need their memory. If there is none even so, the
+        channel keeps its size, and `grow` replaces them."""
         before = self.slot_bytes
         self.use_slots_of(size)
+        self.survey()
+        self._close(0)
         if self.total < self.slots:
             self._add_some(self.slots - self.total, size)
         if self.total:
-            self.survey()
-            self._close(0)
             return
         self.use_slots_of(before)
         if nbytes > before:

@@ -150,6 +150,7 @@ def test_a_viewer_skips_to_the_new_sender_and_keeps_nothing_of_the_old(
     for number in range(20):
         tx.close()
         tx = camera(peer, number)
+    peer.dev.alloc(1).read()  # which waits for the last frame
     eventually(lambda: footprint_within((before[0] + 8, before[1] + 8)), "the old ones have gone")
     assert (take(dev, rx, 1), rx.dropped) == ([19], 19)
 

@@ -185,6 +185,7 @@ class Links(Follower[_L]):
             earlier, self.links, self._epoch = self.links, (*self.links, link), link.epoch
             if self.closed:
                 self.links = ()
+                link.close(None)
         for each in earlier:
             each.give_way()
 

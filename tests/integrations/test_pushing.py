@@ -110,7 +110,7 @@ class Meddling(Receiving):
                     sums.append(((each.add_(1) if name == "3" else each).sum().item(), in_a_slot))
                     ring = inlet._end._ring_end
                     slots = ring.slots + sum(added.count for added in ring.added.copy().values())
-                    self.most = max(self.most, slots * ring.slot_bytes)
+                    self.most = max(self.most, slots * ring.first.slot_bytes)
             inlet.close()
             return sums
 

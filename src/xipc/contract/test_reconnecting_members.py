@@ -170,6 +170,7 @@ def test_an_idle_member_lets_go_of_a_dead_owners_memory(dev: Device, peer: Peer)
     assert q.poll() is None
 
 
+@pytest.mark.usefixtures("lasting_memory")
 def test_items_that_a_closed_owner_left_to_its_members_are_their_error(
     dev: Device, peer: Peer
 ) -> None:

@@ -24,6 +24,13 @@ _MOMENTS = ("at any step", "mid-handshake", TIMER)
 _SIZES = (100, 100_000, 100, 1 << 20)
 
 
+def _warm_up(dev: Device) -> None:
+    """Or on a GPU, each would be killed while it makes its context."""
+    with dev.sender("warm") as tx, dev.receiver("warm") as rx:
+        frames.send(dev, tx, [1])
+        frames.take(dev, rx, 1)
+
+
 @pytest.fixture
 def kill_in_turn(
     dev: Device, long: bool, chance: random.Random, tmp_path: Path, spawn: Callable[..., Peer]
@@ -34,6 +41,7 @@ def kill_in_turn(
     def kill(role: Callable[..., None], *args: object) -> int:
         for moment in itertools.islice(itertools.cycle(_MOMENTS), kills):
             with closing(Victim(Peer(dev.backend), moment, chance, tmp_path / "note")) as victim:
+                victim.peer.run(_warm_up, victim.peer.dev)
                 victim.play(role, *args)
                 victim.death()
         return kills
@@ -93,6 +101,7 @@ def test_receivers_outlive_their_senders(
     assert all(seqs == list(range(1, len(seqs) + 1)) for seqs in seen[recorder].values())
     assert all(seqs == sorted(set(seqs)) for seqs in seen[viewer].values())
     assert lost <= (0 if dev.backend == "host" else 3 * kills)  # which their streams had in hand
+    assert len(seen[recorder]) > 1, "no victim lived to send"
     report(f"{kills} kills; {sum(map(len, seen[recorder].values()))} frames, and {lost} lost")
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from xipc._native import ext
 from xipc.backend import Kind
-from xipc.runtime.arguments import choice, integer
+from xipc.runtime.arguments import choice, count, integer
 from xipc.runtime.hints import Policy
 from xipc.service.failures import users_frame
 from xipc.sharing.exporting import listing
@@ -35,10 +35,10 @@ def sender_options(
     kind: Kind,
 ) -> Options:
     _check_policy(policy)
-    slot_bytes = _count("slot_bytes", slot_bytes)
-    max_receivers = _count("max_receivers", max_receivers)
-    max_held = _count("max_held", max_held, ext.MAX_SLOTS)
-    slots = _count("slots", slots, ext.MAX_SLOTS) or _USUAL_SLOTS
+    slot_bytes = count("slot_bytes", slot_bytes)
+    max_receivers = count("max_receivers", max_receivers)
+    max_held = count("max_held", max_held, ext.MAX_SLOTS)
+    slots = count("slots", slots, ext.MAX_SLOTS) or _USUAL_SLOTS
     require_receiver = choice("require_receiver", require_receiver)
     return Options(slot_bytes, slots, policy, max_receivers, max_held, require_receiver, kind)
 
@@ -62,11 +62,3 @@ def _stage() -> str:
 def _check_policy(policy: object) -> None:
     if policy not in ("block", "latest"):
         raise ValueError(f'policy must be "block" or "latest", not {policy!r}')
-
-
-def _count(name: str, given: int | None, most: int | None = None) -> int | None:
-    if given is None:
-        return None
-    return (
-        integer(name, given, least=1) if most is None else integer(name, given, most + 1, least=1)
-    )

@@ -44,7 +44,7 @@ class Sender:
         self._ring_end: SenderRing | None = end
         self._channel: Channel | None = channel
         self._policy, self._epoch, self._replaced = end.policy, channel.epoch, False
-        self._slots, self._slot_bytes, self._most_bytes = end.slots, end.slot_bytes, end.most_bytes
+        self._slots, self._slot_bytes = end.slots, end.slot_bytes
         self._context, self._packer = end.context, Packer(end.context)
         self._line = Line()
         self._recall = Recall(self._packer, sending=True)
@@ -196,7 +196,7 @@ class Sender:
         """
         plan = headers.one_array(tuple(shape) if type(shape) is list else shape, dtype)
         end = self._ring_end or self._checked()
-        if (nbytes := plan[0][0].nbytes) > self._most_bytes:
+        if (nbytes := plan[0][0].nbytes) > end.most_bytes:
             raise end.too_large(nbytes)
         return end.reserve(plan, meta, framework, stream, timeout)
 
@@ -357,7 +357,7 @@ class Sender:
     def _read(self, flat: tree.Flat, meta: Tree, stream: object) -> Outgoing:
         end = self._checked()
         message = Outgoing(end.context, self._packer, flat, stream, "send")
-        if message.nbytes > self._most_bytes:
+        if message.nbytes > end.most_bytes:
             raise end.too_large(message.nbytes)
         message.meta = headers.encode_meta(meta, len(message.body))
         return message

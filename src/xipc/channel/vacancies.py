@@ -31,8 +31,9 @@ def predecessor_of(joiner: Recipient, ring: SenderRing, is_known: bool) -> Recip
     """
     if not joiner.keeps_place or ring.carries_transfers:
         return None
-    places = [member for member in open_among(ring) if member.terms.stage == joiner.terms.stage]
-    wanted = places if is_known else open_among(ring)
+    anyones = open_among(ring)
+    places = [member for member in anyones if member.terms.stage == joiner.terms.stage]
+    wanted = places if is_known else anyones
     was_waiting = int(joiner.terms.after > 0)  # since the last sender, so it is owed the first
     joiner.next = min((member.next for member in wanted), default=was_waiting)
     joiner.is_heir = bool(places)

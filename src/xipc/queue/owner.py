@@ -21,7 +21,7 @@ from xipc.queue.doors import Door
 from xipc.queue.pages import MemberRow
 from xipc.queue.welcome import QueueWelcome
 from xipc.runtime import exiting, fork
-from xipc.runtime.arguments import integer
+from xipc.runtime.arguments import count
 from xipc.runtime.block import Block
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
@@ -37,10 +37,6 @@ from xipc.sharing.protocol.messages import Hello, Terms
 from xipc.sharing.protocol.stats import Stats
 
 _INVITATION_TIME = 300.0
-
-
-def _size(name: str, given: int | None, default: int, most: int) -> int:
-    return default if given is None else integer(name, given, most + 1, least=1)
 
 
 class QueueMember(members.Member):
@@ -79,9 +75,9 @@ class Owner(Service[QueueMember]):
         kind: Kind,
     ) -> None:
         super().__init__(context, site, name, first_id=2)
-        nbytes = _size("nbytes", nbytes, 256 << 20, pages.MAX_NBYTES)
-        reply_nbytes = _size("reply_nbytes", reply_nbytes, nbytes, pages.MAX_NBYTES)
-        max_items = _size("max_items", max_items, 1024, ext.MOST_ITEMS)
+        nbytes = count("nbytes", nbytes, pages.MAX_NBYTES) or 256 << 20
+        reply_nbytes = count("reply_nbytes", reply_nbytes, pages.MAX_NBYTES) or nbytes
+        max_items = count("max_items", max_items, ext.MOST_ITEMS) or 1024
         control_bytes, marks_bytes = ext.queue_bytes(max_items)
         data = new_buffer(context, kind.name, aligned(nbytes))
         self._door = Door(offer := self.offer(data))

@@ -16,6 +16,11 @@ def integer(name: str, value: SupportsIndex, below: int = SIZE_LIMIT, least: int
     return value
 
 
+def count(name: str, given: int | None, most: int = SIZE_LIMIT - 1) -> int | None:
+    """At least 1, or `None` for the default."""
+    return None if given is None else integer(name, given, most + 1, least=1)
+
+
 def seconds(name: str, value: float) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number of seconds or None, not {type(value).__name__}")

@@ -14,6 +14,7 @@ from xipc.memory.layout import aligned
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
+from xipc.runtime.reaper import PATIENCE
 from xipc.runtime.wording import some_of
 from xipc.service.members import READY, TicketHolder, titles
 from xipc.service.service import Site
@@ -43,6 +44,7 @@ class Recipient(ext.ReceiverRow, TicketHolder):
         )
         self.terms, self.keeps_place = terms, blocks and terms.stage is not None
         self.missed, self.was_given_up = 0, False
+        self.heir_from, self.is_new = 0, Deadline(PATIENCE)
         """See vacancies.py."""
 
     @property

@@ -34,10 +34,19 @@ def predecessor_of(joiner: Recipient, ring: SenderRing, is_known: bool) -> Recip
     anyones = open_among(ring)
     places = [member for member in anyones if member.terms.stage == joiner.terms.stage]
     wanted = places if is_known else anyones
-    was_waiting = int(joiner.terms.after > 0)  # since the last sender, so it is owed the first
-    joiner.next = min((member.next for member in wanted), default=was_waiting)
-    joiner.is_heir = bool(places)
+    joiner.next = min((member.next for member in wanted), default=_owed_from(joiner, ring))
+    joiner.is_heir, joiner.heir_from = bool(places), joiner.next
     return max(places, key=lambda member: member.next, default=None)
+
+
+def _owed_from(joiner: Recipient, ring: SenderRing) -> int:
+    """For one that finds no open place. It is told of what it cannot get any more."""
+    if joiner.terms.after:  # it has been waiting since the last sender
+        return 1
+    heirs = (member for member in ring.members if member.is_heir and member.present)
+    copies = (member for member in heirs if member.terms.stage == joiner.terms.stage)
+    # Another copy of its stage may have taken the place that was this one's.
+    return min((member.heir_from for member in copies if member.is_new.left()), default=0)
 
 
 def give_up_all(ring: SenderRing) -> None:

@@ -1,6 +1,7 @@
 """With `reconnect=True`, a member follows its queue's name from one owner to the next."""
 
 import asyncio
+import multiprocessing
 import select
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +11,7 @@ import pytest
 
 import xipc
 from xipc import Device
-from xipc.contract.peer import WAIT, Peer
+from xipc.contract.peer import DEADLINE, WAIT, Peer
 from xipc.contract.probes import MOMENT, eventually, footprint, footprint_within
 from xipc.contract.queues import KIB, answer, ask, number_in, payload, put, result, take
 from xipc.contract.waits import still_waiting
@@ -193,3 +194,25 @@ def test_a_worker_that_is_busy_keeps_no_other_from_the_next_owner(dev: Device, p
         first.close()
         peer.run(put, peer.dev, _second := own(peer), 2)
         assert (taking.result(WAIT), number_in(dev, item)) == (2, 1)
+
+
+def serve_in_a_child(backend: str, q: xipc.Queue) -> None:
+    with xipc.open(backend) as dev, q:
+        serve(dev, q, 2)
+
+
+def test_a_queue_that_is_passed_to_a_child_reconnects_there(
+    dev: Device, peer: Peer, third: Peer
+) -> None:
+    _first, q = own(peer), dev.queue("q", reconnect=True)
+    start = multiprocessing.get_context("spawn").Process
+    (child := start(target=serve_in_a_child, args=(dev.backend, q), daemon=True)).start()
+    try:
+        assert result(dev, ask(dev, q, 1), DEADLINE) == 101
+        peer.kill()
+        _second = own(third)
+        assert result(dev, ask(dev, q, 2)) == 102
+        child.join(DEADLINE)
+        assert child.exitcode == 0
+    finally:
+        child.kill()

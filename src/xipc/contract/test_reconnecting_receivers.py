@@ -269,6 +269,24 @@ def test_a_place_is_for_the_same_stage_however_that_went_unclosed(
     assert third.run(take, third.dev, successor, 11) == list(range(1, 12))
 
 
+@pytest.mark.parametrize("rival", ["reopened", "added"])
+def test_a_recorder_whose_place_another_copy_took_is_told_what_it_missed(
+    dev: Device, peer: Peer, third: Peer, spawn: Callable[..., Peer], rival: str
+) -> None:
+    tx, _first = dev.sender("camera", policy="latest"), peer.run(record, peer.dev)
+    if rival == "reopened":
+        third.run(record, third.dev).close()
+    peer.kill()
+    eventually(lambda: not tx.receivers, "it has gone")
+    send(dev, tx, range(1, 11))
+    other = third.run(record, third.dev)
+    assert third.run(take, third.dev, other, 10) == list(range(1, 11))
+    eventually(lambda: not tx.stats().depth, "it has released them")
+    successor = (side := spawn()).run(record, side.dev)
+    assert (successor.dropped, side.run(take, side.dev, successor, 1)) == (9, [10])
+    assert "has missed 9 message(s)" in side.output()
+
+
 def test_a_recorder_that_joins_the_next_sender_late_is_told_what_it_missed(
     dev: Device, peer: Peer
 ) -> None:

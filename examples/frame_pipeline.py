@@ -98,7 +98,7 @@ class Supervisor:
             for name in names:
                 if name not in self.running or not self.running[name].is_alive():
                     start = {"target": run_stage, "args": (name, self.folder), "daemon": True}
-                    self.running[name] = self.context.Process(**start)
+                    self.running[name] = self.context.Process(name=name, **start)
                     self.running[name].start()
             if time.monotonic() > deadline:
                 sys.exit("the pipeline has stopped")

@@ -225,7 +225,7 @@ def test_an_exporter_survives_any_request(dev, subject):
     limit, other = subject.run(footprint), b"another lease id"
     requests = [
         importing(secret, table_id=0),
-        ["import", other, None, "frames", "channel", None, [0, "stage", "latest", 2]],
+        ["import", other, None, "frames", "channel", None, [0, "stage", "copy", "latest", 2]],
         ["borrow", other, LEASE, [region[1] for region in regions], [[page, offset]]],
         ["commit", LEASE],
         ["release", LEASE],

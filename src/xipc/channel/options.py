@@ -1,15 +1,13 @@
 """The arguments of `Device.sender` and `Device.receiver`, checked."""
 
-import os
 from typing import NamedTuple
 
 from xipc._native import ext
 from xipc.backend import Kind
+from xipc.channel.identity import identify
 from xipc.runtime.arguments import choice, count, integer
 from xipc.runtime.hints import Policy
-from xipc.service.failures import users_frame
-from xipc.sharing.exporting import listing
-from xipc.sharing.protocol.messages import Terms, printable
+from xipc.sharing.protocol.messages import Terms
 
 NO_BACKLOG = 'backlog is for policy="latest"; under "block", a receiver gets every message'
 _USUAL_SLOTS = 3
@@ -49,14 +47,8 @@ def receiver_terms(policy: Policy | None, backlog: int, reconnect: bool) -> Term
     backlog = integer("backlog", backlog, ext.MOST_BACKLOG + 1, least=1)
     if policy == "block" and backlog > 1:
         raise ValueError(NO_BACKLOG)
-    return Terms(stage=_stage() if reconnect else None, policy=policy, backlog=backlog)
-
-
-def _stage() -> str:
-    """The program, and its function that opens the receiver. A restart changes neither."""
-    code = frame.f_code if (frame := users_frame()) else None
-    function = f"{os.path.basename(code.co_filename)} {code.co_qualname}" if code else ""
-    return printable(f"{listing.introduce().program} {function}")
+    stage, copy = identify() if reconnect else (None, "")
+    return Terms(stage=stage, copy=copy, policy=policy, backlog=backlog)
 
 
 def _check_policy(policy: object) -> None:

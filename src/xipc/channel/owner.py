@@ -33,7 +33,6 @@ class Channel(Service[Recipient]):
         super().__init__(context, site, name)
         self.ring = SenderRing(context, site, name, options)
         self.signal, self._max_receivers = Signal(self.ring.counter), options.max_receivers
-        self._stages = set[str | None]()
         self._on_end: Callable[[], Callable[[], object] | None] = lambda: None
 
     def open_for(self, sender: object, on_end: Callable[[], object]) -> None:
@@ -109,16 +108,14 @@ class Channel(Service[Recipient]):
         return {"segment": msgspec.structs.asdict(self.ring.first), **rest}
 
     def _add(self, member: Recipient) -> None:
-        is_known = member.terms.stage in self._stages
-        predecessor, wanted = vacancies.predecessor_of(member, self.ring, is_known), member.next
+        predecessor = vacancies.predecessor_of(member, self.ring)
+        owed_from = (predecessor or member).next
         if not self._show((*self.members, member)):
             raise self._between_transfers()
         super()._add(member)
-        self._stages.add(member.terms.stage)
-        member.missed = max(0, member.first_seq - wanted) if wanted else 0
+        member.missed = max(0, member.first_seq - owed_from) if owed_from else 0
+        vacancies.note_joined(member, predecessor, self.ring)
         if predecessor is not None:
-            member.missed = max(0, member.first_seq - predecessor.next)
-            predecessor.retire()
             self._show(self.members)
         self.ring.joiner_waits = False
 

@@ -368,17 +368,23 @@ class Sender:
         with end.turn(deadline, patient, not patient and message.holds_the_caller) as ours:
             if not ours:
                 return 0
-            slot, address = end.acquire(message.nbytes, stream, deadline)
+            slot, address = end.acquire(message.nbytes, stream, deadline, patient)
+            if end.unmapped:
+                return 0
             message.copy_to(address, deadline)
             seq = end.publish(slot, stream, _MESSAGE, message.body, message.meta)
             end.sent_bytes += message.nbytes
             return seq
 
     async def _deliver_async(self, end: SenderRing, message: Outgoing, deadline: Deadline) -> int:
+        import asyncio  # slow to import, and already loaded if this runs
+
         on_the_cpu = message.holds_the_caller
         step = partial(end.blockers, on_the_cpu)
         while True:
             await self._line.until(step, deadline, end.awaited)
+            while end.awaits_mappings(deadline):
+                await asyncio.sleep(1e-3)
             if on_the_cpu and (abandoned := end.abandoned()):
                 stream_of_last, attempt = abandoned
                 await waking.until_callable(stream_of_last, True, deadline)

@@ -1,20 +1,20 @@
 """The sender's end of a channel: its receivers and its errors. See _native/channel/sender.c."""
 
 import time
-from contextlib import suppress
+from collections import OrderedDict
 
 from xipc._native import ext
-from xipc.backend.errors import ClosedError, DriverError, PeerLostError, WaitTimeoutError
+from xipc.backend.errors import ClosedError, DriverError, PeerLostError
 from xipc.channel import sizing
 from xipc.channel.loans import Lender
 from xipc.channel.options import Options
 from xipc.channel.pool import Pool, new_segment
+from xipc.channel.ring import Segment
 from xipc.memory.buffer import host_buffer
 from xipc.memory.layout import aligned
 from xipc.runtime.context import Context
-from xipc.runtime.deadline import Deadline
+from xipc.runtime.deadline import FOREVER, Deadline
 from xipc.runtime.lifetime import StreamMarker, StreamRef
-from xipc.runtime.reaper import PATIENCE
 from xipc.runtime.wording import some_of
 from xipc.service.members import READY, TicketHolder, titles
 from xipc.service.service import Site
@@ -43,8 +43,7 @@ class Recipient(ext.ReceiverRow, TicketHolder):
             kept=(self.row, self.counter, self.bell),
         )
         self.terms, self.keeps_place = terms, blocks and terms.stage is not None
-        self.missed, self.was_given_up = 0, False
-        self.heir_from, self.is_new = 0, Deadline(PATIENCE)
+        self.missed, self.was_given_up, self.has_a_stand_in = 0, False, False
         """See vacancies.py."""
 
     @property
@@ -82,6 +81,9 @@ class SenderRing(Pool):
         self.lender = Lender(context, site)
         self.joiner_waits = False
         """Whether a receiver was turned away during a transfer, and is asking again."""
+        self.known = OrderedDict[str | None, int]()
+        """The stages and copies that have joined, and the first message that each is owed, or 0."""
+        self._mapping_time = Deadline(0)
 
     def loan_answers(self) -> set[int]:
         """The distinct READY words of the receivers that are present. See `ring.answer_to`."""
@@ -112,24 +114,22 @@ class SenderRing(Pool):
     def has_mapped_all(self, member: Recipient) -> bool:
         return member.ready and member.row.load(ext.ROW_MAPPED) >= self.generation
 
-    def _let_receivers_map(self) -> None:
+    def awaits_mappings(self, deadline: Deadline) -> bool:
         """A message would die with this process, if it lay in a slot that they had yet to map."""
-        owed = [member for member in self.members if not member.backlog]
-        with suppress(WaitTimeoutError):
-            Deadline(_MAPPING_TIME).poll(
-                lambda: all(self.has_mapped_all(member) for member in owed if member.present), ""
-            )
+        if self.unmapped:
+            owed = (member for member in self.members if member.present and not member.backlog)
+            has_time = bool(deadline.left() and self._mapping_time.left())
+            self.unmapped = has_time and not all(map(self.has_mapped_all, owed))
+        return self.unmapped
+
+    def note_added(self, number: int, segment: Segment) -> None:
+        super().note_added(number, segment)
+        self.unmapped, self._mapping_time = True, Deadline(_MAPPING_TIME)
 
     # C asks for the rest by name.
 
-    def grow(self) -> bool:
-        if grown := super().grow():
-            self._let_receivers_map()
-        return grown
-
-    def resize_for(self, nbytes: int) -> None:
-        super().resize_for(nbytes)
-        self._let_receivers_map()
+    def let_receivers_map(self, deadline: Deadline) -> None:
+        FOREVER.poll(lambda: not self.awaits_mappings(deadline), "")
 
     def follow(self, earlier: StreamRef, stream: StreamRef, deadline: Deadline) -> None:
         StreamMarker(earlier).wait_on(stream, deadline)

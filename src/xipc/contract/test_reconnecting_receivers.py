@@ -1,7 +1,10 @@
 """With `reconnect=True`, a receiver follows its channel's name from one sender to the next."""
 
 import asyncio
+import multiprocessing
+import os
 import select
+import sys
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -269,22 +272,78 @@ def test_a_place_is_for_the_same_stage_however_that_went_unclosed(
     assert third.run(take, third.dev, successor, 11) == list(range(1, 12))
 
 
-@pytest.mark.parametrize("rival", ["reopened", "added"])
-def test_a_recorder_whose_place_another_copy_took_is_told_what_it_missed(
-    dev: Device, peer: Peer, third: Peer, spawn: Callable[..., Peer], rival: str
+def record_to(dev: Device, disk: str, given_by: str = "an argument") -> xipc.Receiver:
+    """As one of several copies of a stage. Like systemd, it gives each start a new id."""
+    os.environ["INVOCATION_ID"] = str(os.getpid())
+    if given_by == "an argument":
+        sys.argv[1:] = [disk]
+    elif given_by == "a variable":
+        os.environ["DISK"] = disk
+    else:
+        multiprocessing.current_process().name = disk
+    return record(dev)
+
+
+def kill_a_recorder(dev: Device, tx: xipc.Sender, side: Peer, numbers: range, *copy: str) -> None:
+    """Those messages are sent after its death."""
+    before, _rx = tx.receivers, side.run(record_to, side.dev, *copy)
+    side.kill()
+    eventually(lambda: tx.receivers == before, "it has gone")
+    send(dev, tx, numbers)
+
+
+@pytest.mark.parametrize("given_by", ["an argument", "a variable", "its name"])
+def test_another_copy_of_a_recorder_does_not_take_its_place_away(
+    dev: Device, third: Peer, spawn: Callable[..., Peer], given_by: str
 ) -> None:
-    tx, _first = dev.sender("camera", policy="latest"), peer.run(record, peer.dev)
-    if rival == "reopened":
-        third.run(record, third.dev).close()
-    peer.kill()
-    eventually(lambda: not tx.receivers, "it has gone")
-    send(dev, tx, range(1, 11))
-    other = third.run(record, third.dev)
-    assert third.run(take, third.dev, other, 10) == list(range(1, 11))
-    eventually(lambda: not tx.stats().depth, "it has released them")
-    successor = (side := spawn()).run(record, side.dev)
-    assert (successor.dropped, side.run(take, side.dev, successor, 1)) == (9, [10])
-    assert "has missed 9 message(s)" in side.output()
+    tx = dev.sender("camera", FRAME, policy="latest")
+    kill_a_recorder(dev, tx, spawn(), range(1, 11), "a", given_by)
+    other = third.run(record_to, third.dev, "b", given_by)
+    send(dev, tx, [11])
+    assert third.run(take, third.dev, other, 11) == list(range(1, 12))
+    successor = (side := spawn()).run(record_to, side.dev, "a", given_by)
+    assert (side.run(take, side.dev, successor, 11), successor.dropped) == (list(range(1, 12)), 0)
+    eventually(lambda: tx.stats().used_bytes <= FRAME, "the place has ended")
+
+
+def test_a_copy_that_reopens_gets_nothing_of_anothers_place(
+    dev: Device, third: Peer, spawn: Callable[..., Peer]
+) -> None:
+    tx = dev.sender("camera", policy="latest")
+    third.run(record_to, third.dev, "b").close()
+    kill_a_recorder(dev, tx, spawn(), range(1, 11), "a")
+    other = third.run(record_to, third.dev, "b")
+    successor = (side := spawn()).run(record_to, side.dev, "a")
+    send(dev, tx, [11])
+    assert third.run(take, third.dev, other, 1) == [11]
+    assert side.run(take, side.dev, successor, 11) == list(range(1, 12))
+
+
+def test_a_recorder_whose_arguments_change_at_each_start_gets_each_message_once(
+    dev: Device, spawn: Callable[..., Peer]
+) -> None:
+    tx = dev.sender("camera", policy="latest")
+    kill_a_recorder(dev, tx, spawn(), range(1, 6), "start 0")
+    for start in (5, 10):
+        rx = (side := spawn()).run(record_to, side.dev, f"start {start}")
+        assert side.run(take, side.dev, rx, 5) == list(range(start - 4, start + 1))
+        assert rx.dropped == 0
+        side.kill()
+        send(dev, tx, range(start + 1, start + 6))
+
+
+def test_a_place_with_a_stand_in_ends_quietly_and_a_late_successor_is_told(
+    dev: Device, spawn: Callable[..., Peer], caplog: pytest.LogCaptureFixture
+) -> None:
+    tx, frame, third = dev.sender("camera", 8, policy="latest"), dev.alloc(8), spawn()
+    kill_a_recorder(dev, tx, spawn(), range(0), "a")
+    third.run(record_to, third.dev, "b").close()
+    for _ in range(1100):
+        tx.send(frame, timeout=WAIT)
+    eventually(lambda: tx.send(frame) and tx.stats().capacity < 2048, "the slots are given back")
+    successor = (side := spawn()).run(record_to, side.dev, "a")
+    assert (successor.dropped, caplog.text) == (tx.stats().count - 1, "")
+    successor.close()
 
 
 def test_a_recorder_that_joins_the_next_sender_late_is_told_what_it_missed(

@@ -1,5 +1,7 @@
 """With no `slot_bytes`, a channel's slots follow its messages."""
 
+import asyncio
+import math
 import os
 import signal
 from typing import Any
@@ -9,10 +11,10 @@ import pytest
 
 import xipc
 from xipc import Device
-from xipc.channel import sizing
+from xipc.channel import sender_ring, sizing
 from xipc.contract.frames import number_in, send, take
 from xipc.contract.peer import WAIT, Peer, PeerDiedError
-from xipc.contract.probes import contents, eventually, filled, pattern
+from xipc.contract.probes import MOMENT, contents, eventually, filled, pattern
 from xipc.runtime.block import Block
 
 MIB = 1 << 20
@@ -137,3 +139,29 @@ def test_a_channel_that_lies_idle_gives_its_slots_back(dev: Device, peer: Peer) 
             send(dev, tx, [number], MIB)
             assert peer.run(take, peer.dev, rx, 1) == [number]
             eventually(lambda: tx.stats().capacity < MIB, "only the first slots are left")
+
+
+def test_a_send_waits_for_a_stopped_receiver_to_map_only_within_its_time_out(
+    dev: Device, peer: Peer
+) -> None:
+    tx, rx = dev.sender("camera"), peer.dev.receiver("camera")
+    with mock.patch.object(sender_ring, "_MAPPING_TIME", math.inf), peer.stopped():
+        tx.send(filled(dev, bytes(MIB)), 0, timeout=MOMENT)
+    assert peer.run(take, peer.dev, rx, 1) == [0]
+
+
+def test_a_task_that_waits_for_new_slots_to_be_mapped_leaves_its_loop_free(
+    dev: Device, peer: Peer
+) -> None:
+    tx, rx = dev.sender("camera"), peer.dev.receiver("camera")
+
+    async def send_while_stopped() -> None:
+        with peer.stopped():
+            sending = asyncio.create_task(tx.send_async(filled(dev, bytes(MIB)), 0, timeout=WAIT))
+            await asyncio.wait([sending], timeout=MOMENT)
+            assert not sending.done()
+        await sending
+
+    with mock.patch.object(sender_ring, "_MAPPING_TIME", math.inf):
+        asyncio.run(send_while_stopped())
+    assert peer.run(take, peer.dev, rx, 1) == [0]

@@ -47,6 +47,7 @@ typedef struct {
     uint64_t largest;       /* message, since Python last reset it */
     uint64_t latest_bytes;  /* of the last message that a slot was sought for */
     char refit;             /* Python wants to choose `slot_bytes` again */
+    char unmapped;          /* it has added slots, and a send is to wait until those are mapped */
     int total;              /* slots of that size */
     int busy, own;          /* slots of any size that are not free, and that are OWN */
     int needed;             /* the most that were needed at once, since Python last reset it */

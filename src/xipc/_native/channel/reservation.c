@@ -68,7 +68,7 @@ static PyObject *reservation_enter(PyObject *object, PyObject *unused) {
     Deadline deadline;
     if (deadline_from(self->timeout, &deadline) < 0 || begin(sending, &deadline) < 0) return NULL;
     PyObject *range = range_open("xipc.reserve");
-    if ((self->slot = acquire(sending, nbytes_of(self), self->route->stream, &deadline)) >= 0)
+    if ((self->slot = acquire(sending, nbytes_of(self), self->route->stream, &deadline, 1)) >= 0)
         array = arrays_for(self, &deadline, &holding);
     range_close(range);
     if (array) REPLACE(array, Py_XNewRef(PyList_GetItem(array, 0)));
@@ -122,7 +122,7 @@ static int send_filled(Reservation *self, Holding *holding) {
     sending->cleared = (char)(copies && in_its_slot);
     if (copies && in_its_slot &&
         (deadline_from(self->timeout, &deadline) < 0 ||
-         (slot = acquire(sending, nbytes, stream, &deadline)) < 0))
+         (slot = acquire(sending, nbytes, stream, &deadline, 1)) < 0))
         return -1;
     const Copy copy = {slot_address(sending, slot), holding->memory->ptr + holding->offset, nbytes};
     /* The CPU can write an alias in host memory at any moment, so there the copy must be done. */

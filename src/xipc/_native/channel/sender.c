@@ -79,17 +79,19 @@ static PyObject *py_turn(PyObject *object, PyObject *args) {
     return blocked < 0 ? NULL : turn_object(blocked ? NULL : (Ring *)object);
 }
 
-/* (nbytes, stream, timeout) gives (slot, address). */
+/* (nbytes, stream, timeout, patient) gives (slot, address). */
 static PyObject *py_acquire(PyObject *object, PyObject *args) {
     Sending *self = (Sending *)object;
     PyObject *timeout;
     Stream *stream;
     Deadline deadline;
     uint64_t nbytes;
-    if (!PyArg_ParseTuple(args, "O&O!O", as_u64, &nbytes, stream_type, &stream, &timeout) ||
+    int patient = 1;
+    if (!PyArg_ParseTuple(args, "O&O!O|p", as_u64, &nbytes, stream_type, &stream, &timeout,
+                          &patient) ||
         deadline_from(timeout, &deadline))
         return NULL;
-    int slot = check_open(self) < 0 ? -1 : acquire(self, nbytes, stream, &deadline);
+    int slot = check_open(self) < 0 ? -1 : acquire(self, nbytes, stream, &deadline, patient);
     return slot < 0 ? NULL : Py_BuildValue("iK", slot, slot_address(self, slot));
 }
 
@@ -145,15 +147,18 @@ static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given)
     self->pauses += range != NULL;
     Stream *stream = (Stream *)Py_NewRef(OBJECT(tensors.route->stream));
     PyObject *meta = encode_meta(args[2], PyBytes_Size(tensors.body), HEADER_ROOM);
+    const int patient = args[5] == Py_True;
     const int blocked =
-        meta ? begin_unless_blocked(self, &deadline, args[5] == Py_True, stream->is_inline) : -1;
-    const int slot = blocked ? -1 : acquire(self, tensors.nbytes, stream, &deadline);
+        meta ? begin_unless_blocked(self, &deadline, patient, stream->is_inline) : -1;
+    const int slot = blocked ? -1 : acquire(self, tensors.nbytes, stream, &deadline, patient);
     if (slot >= 0 && self->pauses != pauses) { /* the tensors may have other memory by now */
         tensors_clear(&tensors);
         usual = read_usual(self, args, &tensors);
     }
-    if (blocked > 0 || !usual) seq = Py_NewRef(usual ? Py_False : Py_None);
-    if (slot >= 0 && usual > 0 && !tensors_copy(&tensors, slot_address(self, slot), linked.retirer))
+    if (blocked > 0 || !usual || (usual > 0 && slot >= 0 && self->unmapped))
+        seq = Py_NewRef(usual ? Py_False : Py_None);
+    else if (slot >= 0 && usual > 0 &&
+             !tensors_copy(&tensors, slot_address(self, slot), linked.retirer))
         seq = publish(self, slot, stream, MESSAGE, tensors.body, meta,
                       tensors.count ? BUSY : MAYBE_IDLE);
     if (seq && PyLong_CheckExact(seq)) self->sent_bytes += tensors.nbytes;
@@ -394,6 +399,7 @@ static PyMemberDef sending_members[] = {
     FIELD(Sending, slot_bytes, T_ULONGLONG),
     WRITABLE_FIELD(Sending, largest, T_ULONGLONG),
     WRITABLE_FIELD(Sending, refit, T_BOOL),
+    WRITABLE_FIELD(Sending, unmapped, T_BOOL),
     WRITABLE_FIELD(Sending, carries_transfers, T_BOOL),
     WRITABLE_FIELD(Sending, needed, T_INT),
     WRITABLE_FIELD(Sending, sent_bytes, T_ULONGLONG),

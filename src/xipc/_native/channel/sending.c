@@ -71,14 +71,17 @@ static int fit(Sending *self, uint64_t nbytes) {
     return CALL(self, "resize_for", "K", nbytes);
 }
 
-int acquire(Sending *self, uint64_t nbytes, Stream *stream, const Deadline *deadline) {
+int acquire(Sending *self, uint64_t nbytes, Stream *stream, const Deadline *deadline, int patient) {
     if (fit(self, nbytes) < 0 || switch_to(self, stream, deadline) < 0) return -1;
     PyObject *number = until(try_to_acquire, awaited, self, deadline);
     const int slot = number ? (int)PyLong_AsLong(number) : -1;
     self->cleared = 0;
     blame(self, 0);
     Py_XDECREF(number);
-    return slot;
+    if (slot < 0 || !self->unmapped || !patient) return slot;
+    self->pauses++;
+    PyObject *limit = deadline_object(deadline);
+    return !limit || CALL(self, "let_receivers_map", "N", limit) < 0 ? -1 : slot;
 }
 
 uint64_t slot_address(const Sending *self, int slot) {

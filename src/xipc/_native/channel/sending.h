@@ -12,8 +12,9 @@ int begin(Sending *self, const Deadline *deadline); /* takes the turn */
 int alert(Sending *self); /* wakes a receiver that sleeps, while its message is being made */
 void ring_bells(Sending *self);
 int switch_to(Sending *self, Stream *stream, const Deadline *deadline);
-/* A slot that work enqueued on `stream` from now on may overwrite. */
-int acquire(Sending *self, uint64_t nbytes, Stream *stream, const Deadline *deadline);
+/* A slot that work enqueued on `stream` from now on may overwrite. Unless `patient`, the caller
+ * must look at `unmapped` itself. */
+int acquire(Sending *self, uint64_t nbytes, Stream *stream, const Deadline *deadline, int patient);
 uint64_t slot_address(const Sending *self, int slot);
 /* The message's number. `state` is as for `timeline_submit`. */
 PyObject *publish(Sending *self, int slot, Stream *stream, int form, PyObject *body, PyObject *meta,

@@ -1,0 +1,29 @@
+"""How a sender knows a receiver again, when a supervisor has restarted its process."""
+
+import hashlib
+import multiprocessing
+import os
+import sys
+
+from xipc.service.failures import users_frame
+from xipc.sharing.exporting import listing
+from xipc.sharing.protocol.messages import printable
+
+_NEW_AT_EACH_START = {"INVOCATION_ID", "JOURNAL_STREAM", "SYSTEMD_EXEC_PID", "WATCHDOG_PID"}
+"""systemd's variables."""
+
+
+def identify() -> tuple[str, str]:
+    """The stage, and which copy of it this is.
+
+    A stage is a program and its function that opens the receiver; a restart changes neither. A copy
+    is a digest of all that a supervisor may give each its own of. A restart may change that too,
+    which costs the sender some memory, but loses nothing.
+    """
+    code = frame.f_code if (frame := users_frame()) else None
+    function = f"{os.path.basename(code.co_filename)} {code.co_qualname}" if code else ""
+    stage = printable(f"{listing.introduce().program} {function}")
+    variables = sorted(item for item in os.environ.items() if item[0] not in _NEW_AT_EACH_START)
+    place = os.uname().nodename, os.path.realpath("/proc/self/cwd")
+    given = stage, sys.argv, variables, place, multiprocessing.current_process().name
+    return stage, hashlib.sha256(ascii(given).encode()).hexdigest()

@@ -50,6 +50,8 @@ class Sender:
         self._recall = Recall(self._packer, sending=True)
         self._born = fork.generation
         self._torch: Torch | None = None
+        self._reserved: tuple[object, object, Any] = object(), None, None
+        """The last reservation's shape, dtype and plan. A loop passes the very same objects."""
         channel.open_for(self, self._let_go)
 
     def __repr__(self) -> str:
@@ -194,10 +196,13 @@ class Sender:
             >>> with tx.reserve((2, 2), "uint8", framework="torch") as out:
             ...     out[:] = 7
         """
-        plan = headers.one_array(tuple(shape) if type(shape) is list else shape, dtype)
-        end = self._ring_end or self._checked()
-        if (nbytes := plan[0][0].nbytes) > end.most_bytes:
-            raise end.too_large(nbytes)
+        end, (last_shape, last_dtype, plan) = self._ring_end or self._checked(), self._reserved
+        if shape is not last_shape or dtype is not last_dtype:
+            shape = tuple(shape) if type(shape) is list else shape
+            plan = headers.one_array(shape, dtype)
+            if (nbytes := plan[0][0].nbytes) > end.most_bytes:
+                raise end.too_large(nbytes)
+            self._reserved = shape, dtype, plan
         return end.reserve(plan, meta, framework, stream, timeout)
 
     def send(

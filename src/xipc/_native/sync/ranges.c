@@ -10,11 +10,11 @@ static PyObject *profiler(void) {
         return NULL;
     }
     if (!globals) {
-        PyObject *module = PyDict_GetItem(PyImport_GetModuleDict(), module_name);
+        PyObject *module = PyDict_GetItemWithError(PyImport_GetModuleDict(), module_name);
         if (!module || !PyModule_Check(module)) return NULL;
         globals = Py_NewRef(PyModule_GetDict(module));
     }
-    return PyDict_GetItem(globals, flag_name) == Py_True ? globals : NULL;
+    return PyDict_GetItemWithError(globals, flag_name) == Py_True ? globals : NULL;
 }
 
 PyObject *range_open(const char *name) {

@@ -58,9 +58,9 @@ PyObject *until(Attempt step, Attempt awaited, void *context, const Deadline *de
         const int result = span ? sleep_on(answer, span, waited) : 0;
         Py_DECREF(answer);
         const int over = result < 0 || (!span && timed_out(deadline, awaited(context)) < 0);
-        /* After a sleep that ran its course, the next one need not spin. */
-        waited = now() - start < span ? 0 : waited + span;
         answer = over ? NULL : step(context);
+        /* After a sleep that ran its course, the next one need not spin. */
+        if (is_blocked(answer)) waited = now() - start < span ? 0 : waited + span;
     }
     range_close(range);
     return answer;

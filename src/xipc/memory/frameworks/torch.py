@@ -20,10 +20,6 @@ from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.lifetime import StreamRef
 from xipc.sync.stream import stream_of
 
-_TAKE_ADDRESSES = "cupy", "numba.cuda", "warp", "pycuda"
-"""Libraries whose arrays may keep a tensor's address, and only its Python object."""
-_IMPORTED = sys.modules.keys()
-
 
 class Torch(Framework):
     name, array_class, to_plain = "torch", "Tensor", "x.as_subclass(torch.Tensor)"
@@ -143,9 +139,12 @@ class Torch(Framework):
     def take_back(self, array: AnyArray) -> bool:
         """PyTorch's own aliases hold the storage or the C++ tensor, so they cannot be missed.
 
-        Finding the name takes a microsecond, so that is done only if others could have made one.
+        The arrays of four libraries may keep a tensor's address, and only its Python object.
+        Finding the name takes a microsecond, so that is done only if one of them is imported.
         """
-        names = _IMPORTED.isdisjoint(_TAKE_ADDRESSES) or is_named(array)
+        known = sys.modules
+        at_risk = "cupy" in known or "numba.cuda" in known or "warp" in known or "pycuda" in known
+        names = not at_risk or is_named(array)
         if sys.getrefcount(array) > OWN_REFERENCES + names or array._use_count() > 1:
             return False
         array.data = self._nothing

@@ -194,6 +194,8 @@ static PyObject *start(void *argument) {
     Receiving *self = call->self;
     Ring *ring = &self->ring;
     Next next = {-1, 0, BEGIN};
+    const int likely = ring->ahead.slot;
+    prefetch_slot(ring->control, likely, self->next_seq, ring->places[likely].header);
     if (check_connected(self) < 0) return NULL;
     if (call->task && ring->turn) return turn_blockers(ring);
     if (take_turn(ring, &call->deadline, check_connected) < 0) return NULL;

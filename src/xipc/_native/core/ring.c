@@ -12,6 +12,12 @@ void post_slot(RingControl *control, int slot, uint64_t seq, uint32_t form, int 
     atomic_store_explicit(&control->order[seq % POOL_SLOTS], (uint16_t)slot, memory_order_release);
 }
 
+void prefetch_slot(const RingControl *control, int slot, uint64_t seq, const char *header) {
+    __builtin_prefetch(&control->order[seq % POOL_SLOTS]);
+    __builtin_prefetch(&control->slots[slot]);
+    __builtin_prefetch(header);
+}
+
 int phase_in(const Row *row, int slot, uint64_t seq) {
     const uint64_t use = atomic_load(&row->uses[slot]);
     return use <= USE(seq, UNREAD)    ? UNREAD

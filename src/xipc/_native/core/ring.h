@@ -79,6 +79,8 @@ int phase_in(const Row *row, int slot, uint64_t seq);
 int row_disarm(Row *row); /* whether its bell is to be rung */
 
 /* A receiver's. */
+/* Asks at once for the cache lines that taking the message would else miss one after another. */
+void prefetch_slot(const RingControl *control, int slot, uint64_t seq, const char *header);
 int slot_of(const RingControl *control, uint64_t seq);                  /* or -1 */
 int claim_slot(Row *row, RingControl *control, int slot, uint64_t seq); /* whether it has it */
 /* Asks for the slot TO_ONE or TO_MANY, and returns how it is lent, if that is to this receiver too;

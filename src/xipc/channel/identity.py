@@ -3,6 +3,7 @@
 import hashlib
 import multiprocessing
 import os
+import re
 import sys
 
 from xipc.service.failures import users_frame
@@ -11,19 +12,20 @@ from xipc.sharing.protocol.messages import printable
 
 _NEW_AT_EACH_START = {"INVOCATION_ID", "JOURNAL_STREAM", "SYSTEMD_EXEC_PID", "WATCHDOG_PID"}
 """systemd's variables."""
+_NUMBERED = re.compile(r"^\w*(Process|PoolWorker)-[\d:]+$")
+"""What `multiprocessing` calls a process that was given no name."""
 
 
 def identify() -> tuple[str, str]:
     """The stage, and which copy of it this is.
 
     A stage is a program and its function that opens the receiver; a restart changes neither. A copy
-    is a digest of all that a supervisor may give each its own of. A restart may change that too,
-    which costs the sender some memory, but loses nothing.
+    is a digest of all that a supervisor may give each its own of. A restart may change that too.
     """
     code = frame.f_code if (frame := users_frame()) else None
     function = f"{os.path.basename(code.co_filename)} {code.co_qualname}" if code else ""
     stage = printable(f"{listing.introduce().program} {function}")
     variables = sorted(item for item in os.environ.items() if item[0] not in _NEW_AT_EACH_START)
-    place = os.uname().nodename, os.path.realpath("/proc/self/cwd")
-    given = stage, sys.argv, variables, place, multiprocessing.current_process().name
+    name = _NUMBERED.sub("", multiprocessing.current_process().name)
+    given = stage, sys.argv, variables, os.path.realpath("/proc/self/cwd"), name
     return stage, hashlib.sha256(ascii(given).encode()).hexdigest()

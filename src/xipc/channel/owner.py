@@ -11,6 +11,7 @@ from xipc.channel import delivery, vacancies
 from xipc.channel import ring as r
 from xipc.channel.options import NO_BACKLOG, Options
 from xipc.channel.sender_ring import Recipient, SenderRing
+from xipc.channel.succession import Succession
 from xipc.runtime import exiting
 from xipc.runtime.context import Context
 from xipc.runtime.reaper import IDLE
@@ -33,6 +34,7 @@ class Channel(Service[Recipient]):
         super().__init__(context, site, name)
         self.ring = SenderRing(context, site, name, options)
         self.signal, self._max_receivers = Signal(self.ring.counter), options.max_receivers
+        self._succession = Succession(self.ring)
         self._on_end: Callable[[], Callable[[], object] | None] = lambda: None
 
     def open_for(self, sender: object, on_end: Callable[[], object]) -> None:
@@ -98,7 +100,7 @@ class Channel(Service[Recipient]):
             backlog=member.backlog,
             max_held=ring.max_held,
             first=member.first_seq,
-            missed=member.missed,
+            missed=max(0, member.first_seq - member.owed_from) if member.owed_from else 0,
         )
 
     def _tree_of(self, welcome: Welcome) -> dict[str, object]:
@@ -108,14 +110,12 @@ class Channel(Service[Recipient]):
         return {"segment": msgspec.structs.asdict(self.ring.first), **rest}
 
     def _add(self, member: Recipient) -> None:
-        predecessor = vacancies.predecessor_of(member, self.ring)
-        owed_from = (predecessor or member).next
+        predecessor = self._succession.predecessor_of(member)
         if not self._show((*self.members, member)):
             raise self._between_transfers()
         super()._add(member)
-        member.missed = max(0, member.first_seq - owed_from) if owed_from else 0
-        vacancies.note_joined(member, predecessor, self.ring)
         if predecessor is not None:
+            self._succession.replace(predecessor, member)
             self._show(self.members)
         self.ring.joiner_waits = False
 
@@ -129,6 +129,7 @@ class Channel(Service[Recipient]):
 
     def _show(self, members: tuple[Recipient, ...]) -> bool:
         """Tell the ring of them, and of those who have gone but whose places are open."""
+        self._succession.note_closed()
         gone = (member for member in vacancies.open_among(self.ring) if member.exited)
         return self.ring.set_members((*gone, *members))
 

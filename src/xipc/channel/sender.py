@@ -1,5 +1,6 @@
 """The sending end of a channel."""
 
+import itertools
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
@@ -46,7 +47,7 @@ class Sender:
         self._policy, self._epoch, self._replaced = end.policy, channel.epoch, False
         self._slots, self._slot_bytes = end.slots, end.slot_bytes
         self._context, self._packer = end.context, Packer(end.context)
-        self._line = Line()
+        self._line, self._ranks = Line(), itertools.count()
         self._recall = Recall(self._packer, sending=True)
         self._born = fork.generation
         self._torch: Torch | None = None
@@ -251,7 +252,7 @@ class Sender:
             1
         """
         end, deadline, flat = self._checked(), Deadline(timeout), tree.flatten(obj)
-        at_once = stream is None and not ext.driver_may_stall()
+        at_once = stream is None and self._line.is_empty() and not ext.driver_may_stall()
         if at_once and (seq := self._send_tensors(flat, meta, timeout, False)):
             return seq
         try:
@@ -367,14 +368,15 @@ class Sender:
         message.meta = headers.encode_meta(meta, len(message.body))
         return message
 
-    def _deliver(self, message: Outgoing, deadline: Deadline, patient: bool) -> int:
+    def _deliver(self, message: Outgoing, whole: Deadline, patient: bool) -> int:
         """Returns the message's number; or 0, if it would have to wait and is not `patient`."""
         end, stream = self._checked(), message.stream
+        deadline = whole if patient else Deadline(whole.timeout)
         with end.turn(deadline, patient, not patient and message.holds_the_caller) as ours:
             if not ours:
                 return 0
             slot, address = end.acquire(message.nbytes, stream, deadline, patient)
-            if end.unmapped:
+            if not patient and end.awaits_mappings(whole):
                 return 0
             message.copy_to(address, deadline)
             seq = end.publish(slot, stream, _MESSAGE, message.body, message.meta)
@@ -382,20 +384,18 @@ class Sender:
             return seq
 
     async def _deliver_async(self, end: SenderRing, message: Outgoing, deadline: Deadline) -> int:
-        import asyncio  # slow to import, and already loaded if this runs
-
-        on_the_cpu = message.holds_the_caller
+        on_the_cpu, rank = message.holds_the_caller, next(self._ranks)
         step = partial(end.blockers, on_the_cpu)
         while True:
-            await self._line.until(step, deadline, end.awaited)
-            while end.awaits_mappings(deadline):
-                await asyncio.sleep(1e-3)
+            await self._line.until(step, deadline, end.awaited, rank=rank)
+            if end.awaits_mappings(deadline) or not self._line.is_empty():
+                await self._line.in_turn(partial(end.until_mapped, deadline), deadline, rank)
             if on_the_cpu and (abandoned := end.abandoned()):
                 stream_of_last, attempt = abandoned
                 await waking.until_callable(stream_of_last, True, deadline)
                 end.settle(attempt)
             await waking.until_callable(message.stream, on_the_cpu, deadline)
-            if seq := self._deliver(message, Deadline(deadline.timeout), False):
+            if seq := self._deliver(message, deadline, False):
                 return seq
 
     def _end(self, cleanly: bool) -> None:

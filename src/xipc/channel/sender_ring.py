@@ -1,7 +1,6 @@
 """The sender's end of a channel: its receivers and its errors. See _native/channel/sender.c."""
 
 import time
-from collections import OrderedDict
 
 from xipc._native import ext
 from xipc.backend.errors import ClosedError, DriverError, PeerLostError
@@ -43,18 +42,27 @@ class Recipient(ext.ReceiverRow, TicketHolder):
             kept=(self.row, self.counter, self.bell),
         )
         self.terms, self.keeps_place = terms, blocks and terms.stage is not None
-        self.missed, self.was_given_up, self.has_a_stand_in = 0, False, False
-        """See vacancies.py."""
+        self.owed_from = 0
+        """Unless it is 0, the messages from this one on that it cannot get count as missed."""
+        self.was_given_up = self.has_a_stand_in = self.is_accounted_for = False
+        """See vacancies.py and succession.py."""
 
     @property
     def awaits_a_successor(self) -> bool:
+        return self._has_left_its_stage() and not self.row.load(ext.ROW_RETIRED)
+
+    @property
+    def has_closed(self) -> bool:
+        return self._has_left_its_stage() and bool(self.row.load(ext.ROW_RETIRED))
+
+    def _has_left_its_stage(self) -> bool:
         if self.terms.stage is None or self.backlog or self.present:
             return False
-        return (self.is_heir or self.has_joined()) and not self.row.load(ext.ROW_RETIRED)
+        return self.is_heir or self.has_joined()
 
     def retire(self) -> None:
         """It is to have no successor, or no other."""
-        self.keeps_place = False
+        self.keeps_place, self.is_accounted_for = False, True
         self.row.store(ext.ROW_RETIRED, 1)
 
     @property
@@ -81,8 +89,6 @@ class SenderRing(Pool):
         self.lender = Lender(context, site)
         self.joiner_waits = False
         """Whether a receiver was turned away during a transfer, and is asking again."""
-        self.known = OrderedDict[str | None, int]()
-        """The stages and copies that have joined, and the first message that each is owed, or 0."""
         self._mapping_time = Deadline(0)
 
     def loan_answers(self) -> set[int]:
@@ -118,13 +124,21 @@ class SenderRing(Pool):
         """A message would die with this process, if it lay in a slot that they had yet to map."""
         if self.unmapped:
             owed = (member for member in self.members if member.present and not member.backlog)
-            has_time = bool(deadline.left() and self._mapping_time.left())
-            self.unmapped = has_time and not all(map(self.has_mapped_all, owed))
-        return self.unmapped
+            mapping_time = self._mapping_time
+            if mapping_time.left() and not all(map(self.has_mapped_all, owed)):
+                return bool(deadline.left())
+            self.unmapped = self._mapping_time is not mapping_time  # another thread may add more
+        return False
+
+    async def until_mapped(self, deadline: Deadline) -> None:
+        import asyncio  # slow to import, and already loaded if this runs
+
+        while self.awaits_mappings(deadline):
+            await asyncio.sleep(1e-3)
 
     def note_added(self, number: int, segment: Segment) -> None:
         super().note_added(number, segment)
-        self.unmapped, self._mapping_time = True, Deadline(_MAPPING_TIME)
+        self._mapping_time, self.unmapped = Deadline(_MAPPING_TIME), True
 
     # C asks for the rest by name.
 

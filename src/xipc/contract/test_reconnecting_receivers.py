@@ -1,6 +1,7 @@
 """With `reconnect=True`, a receiver follows its channel's name from one sender to the next."""
 
 import asyncio
+import itertools
 import multiprocessing
 import os
 import select
@@ -306,44 +307,88 @@ def test_another_copy_of_a_recorder_does_not_take_its_place_away(
     eventually(lambda: tx.stats().used_bytes <= FRAME, "the place has ended")
 
 
-def test_a_copy_that_reopens_gets_nothing_of_anothers_place(
-    dev: Device, third: Peer, spawn: Callable[..., Peer]
+@pytest.mark.parametrize("policy", ["block", "latest"])
+@pytest.mark.parametrize(
+    ("disks", "reopened_gets"), [("abba", [4]), ("aaaa", [1, 2, 3, 4]), ("abcd", [1, 2, 3, 4])]
+)
+def test_a_copy_that_is_restarted_cleanly_leaves_anothers_place_open(
+    dev: Device, spawn: Callable[..., Peer], policy: Any, disks: str, reopened_gets: list[int]
 ) -> None:
-    tx = dev.sender("camera", policy="latest")
-    third.run(record_to, third.dev, "b").close()
-    kill_a_recorder(dev, tx, spawn(), range(1, 11), "a")
-    other = third.run(record_to, third.dev, "b")
-    successor = (side := spawn()).run(record_to, side.dev, "a")
-    send(dev, tx, [11])
-    assert third.run(take, third.dev, other, 1) == [11]
-    assert side.run(take, side.dev, successor, 11) == list(range(1, 12))
+    """The copies differ, or are alike, or are new at each start."""
+    tx = dev.sender("camera", FRAME, slots=4, policy=policy)
+    closing = (side := spawn()).run(record_to, side.dev, disks[1])
+    kill_a_recorder(dev, tx, spawn(), range(0), disks[0])
+    closing.close()
+    send(dev, tx, range(1, 4))
+    reopened = side.run(record_to, side.dev, disks[2])
+    send(dev, tx, [4])
+    if policy == "block":  # it kept them for whoever came first
+        reopened_gets = [1, 2, 3, 4]
+    assert side.run(take, side.dev, reopened, len(reopened_gets)) == reopened_gets
+    successor = (last := spawn()).run(record_to, last.dev, disks[3])
+    assert (last.run(take, last.dev, successor, 4), successor.dropped) == ([1, 2, 3, 4], 0)
 
 
-def test_a_recorder_whose_arguments_change_at_each_start_gets_each_message_once(
+@pytest.mark.parametrize("disks", ["aaaaa", "abcde", "abacd"])
+def test_one_recorder_gets_each_message_once_whatever_its_arguments(
+    dev: Device, spawn: Callable[..., Peer], disks: str
+) -> None:
+    tx, numbers, missed = dev.sender("camera", policy="latest"), itertools.count(1), list[int]()
+    for disk, killed in zip(disks, [False, True, True, False, False], strict=True):
+        rx = (side := spawn()).run(record_to, side.dev, disk)
+        send(dev, tx, [newest := next(numbers)])
+        assert side.run(take, side.dev, rx, len(missed) + 1) == [*missed, newest]
+        assert rx.dropped == 0
+        (side.kill if killed else rx.close)()
+        send(dev, tx, missed := [next(numbers) for _ in range(5 * killed)])
+
+
+def test_a_receiver_that_joins_first_does_not_write_on_a_recorders_messages(
     dev: Device, spawn: Callable[..., Peer]
 ) -> None:
-    tx = dev.sender("camera", policy="latest")
-    kill_a_recorder(dev, tx, spawn(), range(1, 6), "start 0")
-    for start in (5, 10):
-        rx = (side := spawn()).run(record_to, side.dev, f"start {start}")
-        assert side.run(take, side.dev, rx, 5) == list(range(start - 4, start + 1))
-        assert rx.dropped == 0
-        side.kill()
-        send(dev, tx, range(start + 1, start + 6))
-
-
-def test_a_place_with_a_stand_in_ends_quietly_and_a_late_successor_is_told(
-    dev: Device, spawn: Callable[..., Peer], caplog: pytest.LogCaptureFixture
-) -> None:
-    tx, frame, third = dev.sender("camera", 8, policy="latest"), dev.alloc(8), spawn()
-    kill_a_recorder(dev, tx, spawn(), range(0), "a")
-    third.run(record_to, third.dev, "b").close()
-    for _ in range(1100):
-        tx.send(frame, timeout=WAIT)
-    eventually(lambda: tx.send(frame) and tx.stats().capacity < 2048, "the slots are given back")
+    tx = dev.sender("camera", FRAME)
+    kill_a_recorder(dev, tx, spawn(), range(1, 3), "a")
+    with dev.receiver("camera") as other, other.recv(timeout=WAIT) as message:
+        dev.copy(message.data, filled(dev, bytes(FRAME)))
     successor = (side := spawn()).run(record_to, side.dev, "a")
-    assert (successor.dropped, caplog.text) == (tx.stats().count - 1, "")
-    successor.close()
+    assert (side.run(take, side.dev, successor, 2), successor.dropped) == ([1, 2], 0)
+
+
+def test_processes_without_a_name_are_one_copy(dev: Device, spawn: Callable[..., Peer]) -> None:
+    tx = dev.sender("camera", FRAME, policy="latest")
+    kill_a_recorder(dev, tx, spawn(), range(1, 11), "SpawnProcess-1", "its name")
+    successor = (side := spawn()).run(record_to, side.dev, "SpawnProcess-2", "its name")
+    assert side.run(take, side.dev, successor, 10) == list(range(1, 11))
+    eventually(lambda: tx.stats().used_bytes <= FRAME, "the place has ended")
+
+
+@pytest.mark.parametrize("rival", ["a", "b"])
+def test_a_recorder_whose_place_has_gone_to_another_is_told_what_it_missed(
+    dev: Device, spawn: Callable[..., Peer], caplog: pytest.LogCaptureFixture, rival: str
+) -> None:
+    tx = dev.sender("camera", 8, policy="latest")
+    kill_a_recorder(dev, tx, spawn(), range(0), "a")
+    other = (third := spawn()).run(record_to, third.dev, rival)
+    third.begin(take, third.dev, other, 1100)
+    send(dev, tx, range(1100), 8)
+    third.result()
+    eventually(lambda: tx.stats().used_bytes <= 256, "nothing is kept")
+    successor = (side := spawn()).run(record_to, side.dev, "a")
+    assert (successor.dropped, caplog.text) == (1100, "")
+    assert "has missed 1100 message(s)" in side.output()
+
+
+def test_a_recorder_that_only_reconnects_takes_no_place(
+    dev: Device, peer: Peer, spawn: Callable[..., Peer]
+) -> None:
+    first = dev.sender("camera", policy="latest")
+    late = peer.run(record_to, peer.dev, "b")
+    with peer.stopped():
+        first.close()
+        send(dev, tx := dev.sender("camera", policy="latest"), range(1, 11))
+        kill_a_recorder(dev, tx, spawn(), range(11, 13), "a")
+    (got,) = peer.run(take, peer.dev, late, 1)
+    assert late.dropped == got - 1 > 0
 
 
 def test_a_recorder_that_joins_the_next_sender_late_is_told_what_it_missed(

@@ -150,18 +150,19 @@ def test_a_send_waits_for_a_stopped_receiver_to_map_only_within_its_time_out(
     assert peer.run(take, peer.dev, rx, 1) == [0]
 
 
-def test_a_task_that_waits_for_new_slots_to_be_mapped_leaves_its_loop_free(
+def test_tasks_that_wait_for_new_slots_to_be_mapped_keep_their_order_and_their_loop_free(
     dev: Device, peer: Peer
 ) -> None:
-    tx, rx = dev.sender("camera"), peer.dev.receiver("camera")
+    tx, rx = dev.sender("camera", slots=16), peer.dev.receiver("camera")
+    frames = [filled(dev, bytes([number]) * MIB) for number in range(12)]
 
     async def send_while_stopped() -> None:
         with peer.stopped():
-            sending = asyncio.create_task(tx.send_async(filled(dev, bytes(MIB)), 0, timeout=WAIT))
-            await asyncio.wait([sending], timeout=MOMENT)
-            assert not sending.done()
-        await sending
+            await tx.send_async(frames[0], 0, timeout=0)  # which spares no later one the wait
+            tasks = [asyncio.create_task(tx.send_async(frames[n], n)) for n in range(1, 12)]
+            assert not (await asyncio.wait(tasks, timeout=MOMENT))[0]
+        await asyncio.wait_for(asyncio.gather(*tasks), WAIT)
 
     with mock.patch.object(sender_ring, "_MAPPING_TIME", math.inf):
         asyncio.run(send_while_stopped())
-    assert peer.run(take, peer.dev, rx, 1) == [0]
+    assert peer.run(take, peer.dev, rx, 12) == list(range(12))

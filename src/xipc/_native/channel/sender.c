@@ -155,7 +155,7 @@ static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given)
         tensors_clear(&tensors);
         usual = read_usual(self, args, &tensors);
     }
-    if (blocked > 0 || !usual || (usual > 0 && slot >= 0 && self->unmapped))
+    if (blocked > 0 || !usual || (usual > 0 && slot >= 0 && !patient && self->unmapped))
         seq = Py_NewRef(usual ? Py_False : Py_None);
     else if (slot >= 0 && usual > 0 &&
              !tensors_copy(&tensors, slot_address(self, slot), linked.retirer))
@@ -194,6 +194,16 @@ static void reach_back(Sending *self, ReceiverRow *joiner) {
     }
 }
 
+/* A joiner may not write on the messages that wait for it, if they are kept for a successor too. */
+static void share_with_places(Sending *self, uint64_t first) {
+    ReceiverRow *member;
+    EACH_MEMBER(member, self->members)
+        for (uint64_t seq = first; member->vacant && seq <= self->published; seq++) {
+            const int slot = slot_of(self->ring.control, seq);
+            if (slot >= 0) borrow_slot(self->ring.control, slot, TO_MANY);
+        }
+}
+
 /* Replaces the receivers; False if transfers keep a new one out. Python makes one such call at a
  * time. */
 static PyObject *py_set_members(PyObject *object, PyObject *members) {
@@ -211,6 +221,7 @@ static PyObject *py_set_members(PyObject *object, PyObject *members) {
     EACH_MEMBER(member, members) {
         if (member->first_seq) continue;
         member->first_seq = first;
+        share_with_places(self, first);
         reach_back(self, member);
     }
     ring_note_change(&self->ring);

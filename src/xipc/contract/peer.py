@@ -43,6 +43,10 @@ class Remote:
             raise AttributeError(name)
         return self._peer.run(getattr, self, name)
 
+    def __bool__(self) -> bool:
+        """An empty dict or set of the peer's must fail an `assert` here too."""
+        return bool(self._peer.run(bool, self))
+
     def __getitem__(self, key: object) -> Any:
         return self._peer.run(getitem, self, key)
 

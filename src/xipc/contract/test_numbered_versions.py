@@ -9,7 +9,7 @@ import pytest
 from xipc import Device, MismatchError, PeerLostError, StaleHandleError, WaitTimeoutError
 from xipc.contract.peer import WAIT, Peer
 from xipc.contract.probes import contents, eventually, filled
-from xipc.runtime.block import addresses, being_freed
+from xipc.runtime.block import addresses, being_freed, new_id
 
 _LARGE = 4 << 20
 
@@ -111,25 +111,37 @@ def test_a_skipped_version_is_named_by_its_number(dev: Device) -> None:
         sub.update(weights(dev, 0) | weights(dev, 0, name="x"), strict=False, version=50)
 
 
-def large_blocks() -> int:
-    """Those that are mapped in this process, or still being freed."""
-    known = addresses()
-    return len(being_freed()) + sum(end - at >= _LARGE for at, end in known._ends.copy().items())
+def large_ranges() -> set[int]:
+    return {at for at, end in addresses()._ends.copy().items() if end - at >= _LARGE}
+
+
+def large_blocks(since: int) -> dict[int, int]:
+    """Where each lies, by id. Older ones may be another test's, and go at any moment."""
+    found = ((block.id, at) for at in large_ranges() for block in addresses().find(at)[1])
+    return {block_id: at for block_id, at in found if block_id > since}
+
+
+def not_given_back(seen: dict[int, int], since: int) -> set[int]:
+    """The blocks that are in use, or that were `seen` and are still mapped or being freed."""
+    mapped = {block_id for block_id, at in seen.items() if at in large_ranges()}
+    return mapped | (seen.keys() & being_freed().copy()) | large_blocks(since).keys()
 
 
 def test_release_gives_back_every_snapshot_in_every_process(dev: Device, peer: Peer) -> None:
     pub, ours = dev.publisher("w"), weights(dev, 3, _LARGE)
     sub, theirs = peer.dev.subscriber("w"), peer.run(weights, peer.dev, 0, _LARGE)
-    dev.empty_cache()
-    before = large_blocks(), peer.run(large_blocks)
+    since, peer_since = new_id(), peer.run(new_id)
     for version in (1, 3):
         for _ in range(2):
             sub.update(theirs, version=pub.publish(ours))
-        assert peer.run(large_blocks) > before[1]
+        snapshots, mappings = large_blocks(since), peer.run(large_blocks, peer_since)
+        assert snapshots and mappings
         pub.release(WAIT)
+        assert not not_given_back(snapshots, since)
         if not dev._context.lasting_kind.outlives_exporter:
             peer.dev.empty_cache()  # there `update` goes through a copy, whose memory is cached
-        assert (large_blocks(), peer.run(large_blocks), pub.stats().used_bytes) == (*before, 0)
+        assert not peer.run(not_given_back, mappings, peer_since)
+        assert pub.stats().used_bytes == 0
         assert sub.poll() is sub.update(theirs) is None
         with pytest.raises(StaleHandleError, match="released"):
             sub.update(theirs, version=version + 1)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Generator
@@ -19,11 +20,12 @@ from xipc.contract.probes import (
     eventually,
     filled,
     held_stream,
+    hold,
     is_allocated,
     with_fewest_fds,
 )
 from xipc.memory.window import storage_of
-from xipc.sync.stream import ref_of
+from xipc.sync.stream import _spare, ref_of
 
 MANY = 24
 
@@ -134,6 +136,19 @@ def test_empty_cache_unmaps_and_frees_at_once_what_nobody_uses(
     ours = look_and_drop(dev, peer.dev.export(peer.run(filled, peer.dev, b"lent", shared_kind)))
     dev.empty_cache()
     assert not is_allocated(dev, ours)
+
+
+def test_empty_cache_waits_for_the_stream_of_xipcs_own_copies(dev: Device) -> None:
+    spare, gate, buffer = _spare(dev._context), dev.signal(), dev.alloc(8)
+    ptr = buffer.ptr
+    dev.record_stream(buffer, spare)
+    hold(dev, spare, gate, 1)
+    (opener := threading.Timer(MOMENT, gate.set, [1])).start()
+    buffer.close()
+    dev.empty_cache()
+    freed = not is_allocated(dev, ptr)
+    opener.join(DEADLINE)
+    assert freed
 
 
 def test_empty_cache_names_an_importer_that_does_not_answer(dev: Device, peer: Peer) -> None:

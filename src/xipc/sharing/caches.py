@@ -13,6 +13,7 @@ from xipc.sharing.exporting.adopted import adopted
 from xipc.sharing.exporting.server import local_servers
 from xipc.sharing.exporting.session import open_sessions
 from xipc.sharing.importing.client import open_connections
+from xipc.sync.stream import spare_streams
 
 
 def empty(context: Context, deadline: Deadline, importers: Container[object] | None = None) -> None:
@@ -24,7 +25,7 @@ def empty(context: Context, deadline: Deadline, importers: Container[object] | N
         deadline.poll(reached.is_set, awaited)
 
     def after_the_retirer() -> None:
-        streams = {default.key: default}
+        streams = spare_streams() | {default.key: default}
         after(lambda call: reaper.retirer.after(streams, call), "the default stream's work")
 
     segments.collect()

@@ -12,7 +12,7 @@ from xipc.runtime import fork
 from xipc.runtime.context import Context, context_of
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Foreign
-from xipc.runtime.lifetime import StreamKeeper, StreamRef
+from xipc.runtime.lifetime import StreamKeeper, StreamRef, Streams
 
 _LOWEST_HANDLE = 4096
 
@@ -194,4 +194,14 @@ def spare_stream(context: Context) -> StreamRef:
     return StreamRef(context) if context.driver.inline_default_stream else ref_of(_spare(context))
 
 
-_spare = fork.per_process(Stream)
+@fork.per_process
+def spare_streams() -> Streams:
+    """Those that have been made."""
+    return {}
+
+
+@fork.per_process
+def _spare(context: Context) -> Stream:
+    ref = ref_of(spare := Stream(context))
+    spare_streams()[ref.key] = ref
+    return spare

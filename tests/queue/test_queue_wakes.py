@@ -33,10 +33,14 @@ def keep_calling(dev, call):
                     await result
 
     names = {"q": dev.queue("q"), "unit": dev.alloc(ext.UNIT)}
-    threading.Thread(target=asyncio.run, args=(repeat(),), daemon=True).start()
+    (thread := threading.Thread(target=asyncio.run, args=(repeat(),), daemon=True)).start()
+    return thread.native_id
 
 
-def switches_in(peers):
+def switches_in(peers, callers, call):
+    """A blocked call wakes every 50 ms, so a look at it must be quick. A task has helpers."""
+    if "async" not in call:
+        return switches_of(callers)
     return [switches_of(os.listdir(f"/proc/{peer.process.pid}/task")) for peer in peers]
 
 
@@ -52,14 +56,13 @@ def switches_in(peers):
 def test_one_change_wakes_few_of_the_processes_that_wait(dev, spawn, call, max_items):
     """Each also wakes by itself now and then, so the quieter tries count."""
     q, peers, woken = dev.queue("q", True, ext.UNIT, max_items), [spawn() for _ in range(MANY)], []
-    for peer in peers:
-        peer.run(keep_calling, peer.dev, call)
+    callers = [peer.run(keep_calling, peer.dev, call) for peer in peers]
     for _ in range(20):
         time.sleep(0.02)
-        before = switches_in(peers)
+        before = switches_in(peers, callers, call)
         q.put(None, timeout=WAIT) if "get" in call else q.get(timeout=WAIT).release()
         time.sleep(5e-3)
-        woken.append(sum(map(operator.ne, before, switches_in(peers))))
+        woken.append(sum(map(operator.ne, before, switches_in(peers, callers, call))))
     assert sorted(woken)[5] < MANY * 2 // 3
 
 

@@ -875,6 +875,8 @@ class Device:
 
         This process and its importers unmap what they had kept in case of another import, and what
         has been dropped here is freed. Memory that an export or import still holds stays.
+        It waits for none of your streams but the default one: memory that was used on another is
+        freed when that has caught up, which may be after the call.
 
         Args:
             timeout: Seconds to wait for the default stream, and for every importer to answer.

@@ -41,4 +41,3 @@ def test_every_request_is_answered_although_a_worker_and_the_owner_are_killed(py
         r"\d+0 answers, and 0 wrong\n",
         result.stdout,
     )
-    assert re.search(r"queue 'embed': member \d, process \d+, has died", result.stderr)

@@ -183,3 +183,28 @@ def test_a_reservation_is_emptied_unless_it_has_an_alias(dev, way):
             out += 1
             assert (reservation.copied, reservation.received) == (True, [[7, 7], [7, 7]]), alias
             assert out.tolist() == [[8, 8], [8, 8]]
+
+
+@pytest.mark.parametrize("way", ["channel", "queue"])
+@runs_in("gpu")
+def test_a_send_follows_the_pending_work_of_cupy_and_jax(dev, way):
+    import cupy
+    import jax
+    import torch
+
+    (sender, receive), model = ends_of(dev, way, f"pending-{way}"), slow_jax()
+    send, side = (
+        sender.send if way == "channel" else sender.put,
+        cupy.cuda.Stream(non_blocking=True),
+    )
+    for number, stream in enumerate([cupy.cuda.Stream.null, side] * 3):
+        with stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+            array = cupy.zeros(4, "float32")
+            torch.cuda._sleep(100_000_000)
+            array += number
+            send(array)
+            array += 1
+        send(model(jax.numpy.full(4, number, "float32")))
+        for framework in ("cupy", "jax"):
+            with receive(framework, DEADLINE) as message:
+                assert message.data.tolist() == [number] * 4

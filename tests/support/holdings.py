@@ -12,8 +12,10 @@ from xipc.runtime.lifetime import StreamRef
 
 def array_of(holding, framework, shape, dtype):
     maker = framework and frameworks.named(framework)
-    route = ext.Route(maker, maker and maker.exchange, holding.stream, False)
-    return holding.arrays(route, (parse_layout(shape, dtype),), (0,), None)[0]
+    route = ext.Route(
+        maker, holding.stream, False, maker and maker.plain_from_dlpack(holding.stream.context)
+    )
+    return ext.make_arrays(holding, route, (parse_layout(shape, dtype),), (0,), None)[0]
 
 
 def private_array(dev, framework, shape=4, dtype="float32"):

@@ -14,6 +14,12 @@ PyObject *none_unless_interrupted(void) {
     Py_RETURN_NONE;
 }
 
+PyObject *none_if_refused(void) {
+    if (PyErr_ExceptionMatches(PyExc_TypeError) || PyErr_ExceptionMatches(PyExc_ValueError))
+        PyErr_Clear();
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 void report_in_finaliser(void) {
     if (!PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) return PyErr_WriteUnraisable(NULL);
     PyErr_Clear();

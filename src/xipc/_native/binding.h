@@ -24,7 +24,7 @@
             each(decode_entry) each(decode_body) each(astuple) each(region) each(array_leaf)       \
                 each(encode_special) each(decode_special) each(take_apart) each(restore)           \
                     each(get_handler) each(set_handler) each(ties_by_keeper) each(retirer)         \
-                        each(held_arrays) each(follow) each(runners) each(take_segment)            \
+                        each(held_array) each(follow) each(runners) each(take_segment)             \
                             each(own_packages)
 #define AS_FIELD(name) PyObject *name;
 extern struct Linked {
@@ -77,6 +77,9 @@ void release_all(void **objects, size_t count); /* Py_XDECREF for each */
 /* For a fast path that has failed. Python's general path will meet the same error and word it, so
  * this clears it and gives None. It gives NULL for KeyboardInterrupt and the like. */
 PyObject *none_unless_interrupted(void);
+/* As that, after Python code, in which a signal's handler may raise anything. It clears only a
+ * TypeError or a ValueError. */
+PyObject *none_if_refused(void);
 /* For a finaliser whose call of Python has failed. Ctrl-C is raised again, just afterwards. */
 void report_in_finaliser(void);
 /* Given what a finaliser has fetched: that exception, or else a GeneratorExit. */

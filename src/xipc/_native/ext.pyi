@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from enum import IntEnum
-from types import CodeType
+from types import CodeType, FrameType
 from typing import (
     Generic,
     NamedTuple,
@@ -473,14 +473,14 @@ def decode_meta(encoded: bytes, /) -> Tree: ...
 
 class Route:
     maker: Framework | None
-    exchange: Exchange | None
     stream: lifetime.StreamRef
     def __init__(
         self,
         maker: Framework | None,
-        exchange: Exchange | None,
         stream: StreamRef,
-        reusable: bool,
+        reusable: bool = False,
+        from_dlpack: Callable[[object], AnyArray] | None = None,
+        current: Callable[[], int] | None = None,
         /,
     ) -> None: ...
 
@@ -497,6 +497,7 @@ class Lendable:
         nbytes: int,
         device: _Device,
         on_host: bool,
+        readonly: bool,
     ) -> None: ...
 
 class Holding:
@@ -518,20 +519,22 @@ class Holding:
         /,
     ) -> None: ...
     def token(self) -> object: ...
-    def arrays(
-        self,
-        route: Route,
-        layouts: tuple[Layout, ...],
-        offsets: tuple[int, ...],
-        timeout: _Timeout,
-        /,
-    ) -> list[AnyArray]: ...
     def copy_from(self, ptr: int, nbytes: int, /) -> None: ...
     def copy_to(self, ptr: int, /) -> None: ...
     def add_stream(self, stream: StreamRef, /) -> None: ...
     def rejoin(self) -> None: ...
     def settle(self) -> None: ...
 
+def make_arrays(
+    holding: Holding,
+    route: Route,
+    layouts: tuple[Layout, ...],
+    offsets: tuple[int, ...],
+    timeout: _Timeout,
+    /,
+) -> list[AnyArray]: ...
+def binds(frame: FrameType, value: object, /) -> bool: ...
+def drop_snapshot(frame: FrameType, /) -> None: ...
 def holdings_at(address: int, /) -> list[Holding]: ...
 def reached_holdings() -> list[Holding]: ...
 
@@ -642,7 +645,6 @@ class Sending:
         skeleton: object,
         leaves: list[object],
         meta: object,
-        exchange: Exchange | None,
         timeout: _Timeout,
         patient: bool,
         /,
@@ -760,7 +762,7 @@ def run_at(depth: int, /) -> Run | None: ...
 class ItemMemory:
     def __init__(self, memory: MemoryFields, /) -> None: ...
     def read_usual(
-        self, skeleton: object, leaves: list[object], exchange: Exchange | None, retirer: Retirer, /
+        self, skeleton: object, leaves: list[object], retirer: Retirer, /
     ) -> Usual | None: ...
     def route(self, framework: str | None, stream: object, /) -> Route: ...
 

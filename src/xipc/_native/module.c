@@ -28,15 +28,16 @@
             each(anchor) each(turn) each(slot_claim) each(receiver_row) each(sending)              \
                 each(reservation) each(receiving) each(message) each(item_memory) each(route)      \
                     each(mapped_region) each(usual) each(board) each(entry) each(lendable)         \
-                        each(holding) each(token) each(loop) each(run) each(tag) each(traced)
+                        each(holding) each(token) each(piece) each(loop) each(run) each(tag)       \
+                            each(traced)
 #define DECLARE_TYPE(name) extern TypeDefinition name##_definition;
 TYPES(DECLARE_TYPE)
 
 extern PyMethodDef word_functions[], dlpack_functions[], cpu_copy_functions[], layout_functions[],
     tree_functions[], stall_functions[], host_functions[], import_functions[], anchor_functions[],
     deferral_functions[], meta_functions[], pack_functions[], queue_functions[],
-    holding_functions[], waiting_functions[], run_functions[], fault_functions[],
-    dispatch_key_functions[], segment_functions[], range_functions[];
+    holding_functions[], making_functions[], name_functions[], waiting_functions[], run_functions[],
+    fault_functions[], dispatch_key_functions[], segment_functions[], range_functions[];
 
 static PyObject *link_python(PyObject *module, PyObject *args, PyObject *kwargs) {
     PyObject *value;
@@ -108,13 +109,13 @@ static int add_type(PyObject *module, const TypeDefinition *given) {
 }
 
 static int fill(PyObject *module) {
-    PyMethodDef *functions[] = {module_functions,       word_functions,     dlpack_functions,
-                                cpu_copy_functions,     layout_functions,   tree_functions,
-                                stall_functions,        host_functions,     import_functions,
-                                anchor_functions,       deferral_functions, meta_functions,
-                                pack_functions,         queue_functions,    holding_functions,
-                                waiting_functions,      run_functions,      fault_functions,
-                                dispatch_key_functions, segment_functions,  range_functions};
+    PyMethodDef *functions[] = {
+        module_functions,       word_functions,    dlpack_functions,   cpu_copy_functions,
+        layout_functions,       tree_functions,    stall_functions,    host_functions,
+        import_functions,       anchor_functions,  deferral_functions, meta_functions,
+        pack_functions,         queue_functions,   holding_functions,  making_functions,
+        name_functions,         waiting_functions, run_functions,      fault_functions,
+        dispatch_key_functions, segment_functions, range_functions};
 #define ADD_TYPE(name)                                                                             \
     if (add_type(module, &name##_definition) < 0) return -1;
     TYPES(ADD_TYPE)

@@ -408,7 +408,7 @@ class Receiver(Waitable, Generic[Data]):
         matcher, named = Matcher(targets, select, cast, strict, "the sender"), targets.named
         targets.hold()
         ref = stream_for(end.context, stream, named.leaders)
-        route = ext.Route(None, None, ref, False)
+        route = ext.Route(None, ref)
         with self._begin_transfer(end, route, deadline):
             plan = named.plans(Arrival, matcher.options)
             meta, reader = self._read_beginning(end, route, deadline, plan)

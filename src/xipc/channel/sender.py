@@ -10,9 +10,8 @@ from xipc.backend.errors import ClosedError
 from xipc.channel.owner import Channel
 from xipc.channel.parts.writer import TransferWriter
 from xipc.channel.sender_ring import SenderRing
-from xipc.memory import casts, frameworks
+from xipc.memory import casts
 from xipc.memory.array import Array
-from xipc.memory.frameworks.torch import Torch
 from xipc.runtime import fork, waking
 from xipc.runtime.arguments import flag, integer
 from xipc.runtime.deadline import Deadline
@@ -50,7 +49,6 @@ class Sender:
         self._line, self._ranks = Line(), itertools.count()
         self._recall = Recall(self._packer, sending=True)
         self._born = fork.generation
-        self._torch: Torch | None = None
         self._reserved: tuple[object, object, Any] = object(), None, None
         """The last reservation's shape, dtype and plan. A loop passes the very same objects."""
         channel.open_for(self, self._let_go)
@@ -212,8 +210,8 @@ class Sender:
         """Copy an array, or a small tree of them, into a slot.
 
         Arrays arrive contiguous, on the ring's device. For a framework's CPU array, the call waits
-        for the copy. It is quickest for up to 16 contiguous PyTorch tensors on their current
-        stream.
+        for the copy. It is quickest for up to 16 contiguous arrays of one framework, on its
+        current stream.
 
         Args:
             obj: What to send.
@@ -234,10 +232,8 @@ class Sender:
             >>> tx.send({"pixels": torch.ones(4)}, meta={"camera": 2})
             1
         """
-        flat, seq = tree.flatten(obj), None
-        if stream is None:
-            seq = self._send_tensors(flat, meta, timeout, True)
-        if seq:
+        flat, end = tree.flatten(obj), self._ring_end or self._checked()
+        if stream is None and (seq := end.send(*flat, meta, timeout, True)):
             return seq
         with ext.traced("xipc.send"):
             return self._deliver(self._read(flat, meta, stream), Deadline(timeout), True)
@@ -253,7 +249,7 @@ class Sender:
         """
         end, deadline, flat = self._checked(), Deadline(timeout), tree.flatten(obj)
         at_once = stream is None and self._line.is_empty() and not ext.driver_may_stall()
-        if at_once and (seq := self._send_tensors(flat, meta, timeout, False)):
+        if at_once and (seq := end.send(*flat, meta, timeout, False)):
             return seq
         try:
             with ext.traced("xipc.send"):
@@ -343,22 +339,6 @@ class Sender:
             []
         """
         self._end(cleanly=True)
-
-    def _send_tensors(
-        self, flat: tree.Flat, meta: Tree, timeout: float | None, patient: bool
-    ) -> int | None:
-        """Send a few plain tensors in C, and return the message's number.
-
-        Nothing is sent if it returns `None`, for any other message, or 0: it would have to wait,
-        and is not `patient`.
-        """
-        end = self._ring_end or self._checked()
-        if (pytorch := self._torch or frameworks.torch()) is None:
-            return end.send(*flat, meta, None, timeout, patient)
-        self._torch = pytorch
-        if end.on_host and pytorch.on_a_gpu(end.context):
-            pytorch.finish_pinned(flat[1], end.context)
-        return end.send(*flat, meta, pytorch.exchange, timeout, patient)
 
     def _read(self, flat: tree.Flat, meta: Tree, stream: object) -> Outgoing:
         end = self._checked()

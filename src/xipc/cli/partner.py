@@ -56,6 +56,17 @@ def partner(dev: Device, work: Callable[..., None], *args: object) -> Iterator[C
         ours.close()
 
 
+def apart(dev: Device, work: Callable[..., Tree], *args: object) -> Tree:
+    """What `work(its_device, *args)` gives in a fresh interpreter, which may have partners too."""
+    with partner(dev, _answer, work, *args) as pipe:
+        return pipe.recv()
+
+
+def _answer(pipe: Connection, dev: Device, work: Callable[..., Tree], *args: object) -> None:
+    multiprocessing.current_process().daemon = False
+    pipe.send(work(dev, *args))
+
+
 def receive(pipe: Connection) -> Tree:
     if not pipe.poll(PATIENCE):
         raise PartnerError(f"the other process said nothing for {PATIENCE:g} s")

@@ -1,14 +1,12 @@
 """Arrays in memory that is lent out and used again. See _native/arrays/holding.h."""
 
-from collections.abc import Sequence
-
 from xipc._native import ext
 from xipc.memory import inheritance
 from xipc.memory.array import Array
 from xipc.memory.frameworks import Framework
 from xipc.memory.layout import Layout
 from xipc.memory.storage import CPU, Storage
-from xipc.runtime.deadline import FOREVER, Deadline
+from xipc.runtime.deadline import FOREVER
 from xipc.runtime.hints import AnyArray
 from xipc.runtime.lifetime import StreamMarker, StreamRef, Streams, follow
 
@@ -25,6 +23,7 @@ def lendable(storage: Storage, nbytes: int) -> ext.Lendable:
         nbytes=nbytes,
         device=CPU if on_host else storage.context.dlpack_device,
         on_host=on_host,
+        readonly=storage.readonly,
     )
 
 
@@ -65,22 +64,16 @@ class Held(Storage):
         super().hand_to(stream)
 
 
-def _held_arrays(
-    holding: ext.Holding,
-    maker: Framework | None,
-    layouts: Sequence[Layout],
-    offsets: Sequence[int],
-    deadline: Deadline,
-) -> list[AnyArray]:
-    """What `Holding.arrays` calls for the arrays that C cannot make."""
-    if holding.reserved and maker is not None:
+def _held_array(
+    holding: ext.Holding, maker: Framework | None, offset: int, layout: Layout
+) -> AnyArray:
+    """See _native/arrays/making.h."""
+    array = Array(Held(holding), holding.offset + offset, layout)
+    if maker is None:
+        return array
+    if holding.reserved:
         maker.check_writable()
-    held = Held(holding)
-    if maker is not None and held.host_ptr is not None and not holding.stream.inline:
-        holding.stream.synchronize(deadline)  # the framework would wait too, but with no time-out
-    places = zip(offsets, layouts, strict=True)
-    arrays = [Array(held, holding.offset + offset, layout) for offset, layout in places]
-    return arrays if maker is None else list(map(maker.convert, arrays))
+    return maker.convert(array)
 
 
 def take_back(array: AnyArray, maker: Framework | None) -> bool | None:
@@ -96,5 +89,5 @@ def take_back(array: AnyArray, maker: Framework | None) -> bool | None:
     return maker.take_back(passed.pop())
 
 
-ext.link(held_arrays=_held_arrays, follow=follow)
+ext.link(held_array=_held_array, follow=follow)
 inheritance.register()

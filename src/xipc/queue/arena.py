@@ -3,9 +3,8 @@
 from typing import TypeAlias
 
 from xipc._native import ext
-from xipc.memory import frameworks, held
+from xipc.memory import held
 from xipc.memory.buffer import Buffer
-from xipc.memory.frameworks.torch import Torch
 from xipc.memory.window import offset_of, storage_of
 from xipc.runtime.hints import Tree
 from xipc.runtime.lifetime import Lifetime
@@ -29,17 +28,11 @@ class Arena(ext.ItemMemory, Area):
         self.lendable = self.to_read = held.lendable(self.storage, nbytes)
         """`to_read` is for `copy=False`, and may be a second mapping, which is read-only."""
         self._packer, self._retirer = Packer(self.context), self.context.reaper.retirer.queue
-        self._torch: Torch | None = None
 
     def read(self, obj: Tree, stream: object, doing: str) -> Payload:
-        flat = skeleton, leaves = tree.flatten(obj)
-        if stream is None:
-            torch = self._torch = self._torch or frameworks.torch()
-            if torch and self.on_host and torch.on_a_gpu(self.context):
-                torch.finish_pinned(leaves, self.context)
-            exchange = torch.exchange if torch else None
-            if usual := self.read_usual(skeleton, leaves, exchange, self._retirer):
-                return usual
+        flat = tree.flatten(obj)
+        if stream is None and (usual := self.read_usual(*flat, self._retirer)):
+            return usual
         message = Outgoing(self.context, self._packer, flat, stream, doing)
         message.stream.check_not_capturing(doing)
         self.track(message.stream)

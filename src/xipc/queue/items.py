@@ -269,12 +269,12 @@ def opened(
         if not layouts:
             arrays = []
         elif entry.lendable and entry.attempt >= arena.lends_from:
-            arrays = entry.lend(arena.to_read).arrays(route, layouts, offsets, deadline)
+            arrays = ext.make_arrays(entry.lend(arena.to_read), route, layouts, offsets, deadline)
         else:
             address = board.address_of(entry, route.stream)
             source = (board.arenas[entry.arena] or arena).storage
             copy = arena.copy_out(source, address, entry.nbytes, route.stream)
-            arrays = copy.arrays(route, layouts, offsets, deadline)
+            arrays = ext.make_arrays(copy, route, layouts, offsets, deadline)
         held._data, held._board, held._entry = tree.rebuild(skeleton, arrays), board, entry
         held._users, held._bare = None, True
         if cls is Item:

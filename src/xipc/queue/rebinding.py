@@ -6,7 +6,8 @@ from functools import lru_cache
 from itertools import pairwise
 from types import CodeType
 
-from xipc.memory.frameworks.aliases import OWN_REFERENCES, drop_snapshot
+from xipc._native import ext
+from xipc.memory.frameworks.aliases import OWN_REFERENCES
 from xipc.service.failures import users_frame
 
 _AWAITING = ("YIELD_VALUE", "RESUME", "JUMP_BACKWARD_NO_INTERRUPT", "END_SEND")
@@ -23,7 +24,7 @@ def about_to_be_replaced() -> list[object]:
     value = frame.f_locals.get(name)
     variables = _loop_variables(frame.f_code) if isinstance(value, list) else ()
     looped = [id(frame.f_locals.get(each)) for each in variables]
-    drop_snapshot(frame)
+    ext.drop_snapshot(frame)
     if sys.getrefcount(value) != OWN_REFERENCES:
         return []
     if not isinstance(value, list):

@@ -208,7 +208,9 @@ class Reservation(Generic[Data]):
         if not _goes_unheard(error, self._board, self._request):
             return None
         holding = self._arena.private_holding(self._layouts[0].nbytes, self._route.stream)
-        scrap: Data = holding.arrays(self._route, self._layouts, self._offsets, deadline)[0]
+        scrap: Data = ext.make_arrays(holding, self._route, self._layouts, self._offsets, deadline)[
+            0
+        ]
         return scrap
 
     def _array_of(self, entry: ext.Entry, deadline: Deadline) -> Data:
@@ -217,7 +219,7 @@ class Reservation(Generic[Data]):
         else:
             holding = self._arena.private_holding(entry.nbytes, self._route.stream)
         holding.reserved = True
-        out: Data = holding.arrays(self._route, self._layouts, self._offsets, deadline)[0]
+        out: Data = ext.make_arrays(holding, self._route, self._layouts, self._offsets, deadline)[0]
         self._entry, self._holding, self._out = entry, holding, out
         return out
 

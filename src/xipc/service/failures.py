@@ -11,7 +11,6 @@ from functools import lru_cache
 from types import CodeType, FrameType, TracebackType
 
 from xipc._native import ext
-from xipc.memory.frameworks.aliases import drop_snapshot
 from xipc.runtime.exiting import is_failure
 from xipc.runtime.waking import running_task
 
@@ -131,7 +130,7 @@ def _calls_close(code: CodeType, at: int) -> bool:
 
 def _exception_given_to(frame: FrameType) -> BaseException | None:
     values = list(frame.f_locals.values())
-    drop_snapshot(frame)
+    ext.drop_snapshot(frame)
     values += [each for value in values if type(value) is tuple for each in value]
     return next((value for value in values if isinstance(value, BaseException)), None)
 

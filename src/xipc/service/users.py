@@ -13,7 +13,6 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from xipc._native import ext
-from xipc.memory.frameworks.aliases import drop_snapshot
 from xipc.runtime.weak import note_weakly, still_alive
 from xipc.service.failures import (
     GENERATORS,
@@ -116,7 +115,7 @@ def _current_future() -> "Future[Any] | None":
     if frame is None:
         return None
     future = getattr(frame.f_locals.get("self"), "future", None)
-    drop_snapshot(frame)
+    ext.drop_snapshot(frame)
     return future
 
 

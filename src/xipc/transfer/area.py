@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from xipc._native import ext
 from xipc.backend import PINNED
-from xipc.memory import fleeting, frameworks, private
+from xipc.memory import fleeting, frameworks, private, sources
 from xipc.memory.buffer import Buffer
 from xipc.memory.storage import CPU, Storage
 from xipc.memory.window import storage_of
@@ -33,22 +33,30 @@ class Area:
         }
 
     def resolve(self, framework: str | None, stream: object) -> ext.Route:
-        """A call's framework, exchange API and stream, and whether C may cache that answer.
+        """A call's framework and stream, and whether C may use that answer again.
 
         C may do so if it can tell by itself when the current stream has changed.
         """
-        maker = None if framework is None else frameworks.named(framework)
-        exchange = None if maker is None else maker.exchange
-        if framework is not None:
-            self.context.admit(framework)
+        context = self.context
+        if framework is None:
+            return ext.Route(None, stream_of(context, stream), stream is None)
+        maker = frameworks.named(framework)
+        context.admit(framework)
+        frameworks.torch()  # so that it knows xipc, if it is given one of these arrays
         if stream is not None:
-            return ext.Route(maker, exchange, stream_of(self.context, stream), False)
-        if maker is None:
-            return ext.Route(None, None, StreamRef(self.context), True)
-        ref = maker.current_stream(self.context)
-        exchanges = exchange is not None and self.context.conventions.cuda_protocols
-        askable = exchanges and not self.on_host and not (ref.owner or ref.thread)
-        return ext.Route(maker, exchange, ref, askable or self.context.dlpack_device == CPU)
+            return ext.Route(maker, stream_of(context, stream))
+        ref, from_dlpack = maker.current_stream(context), maker.plain_from_dlpack(context)
+        if context.dlpack_device == CPU:
+            return ext.Route(maker, ref, True, from_dlpack)
+        current = maker.current_handle(context)
+        exchanges = maker.exchange and context.conventions.cuda_protocols and not self.on_host
+        reusable = bool(current or exchanges) and not (ref.owner or ref.thread)
+        return ext.Route(maker, ref, reusable, from_dlpack, current)
+
+    def source_of(self, cls: type) -> sources.Source | None:
+        """A GPU's stream copies pinned memory, which is for `Outgoing` to order."""
+        pinned = self.on_host and self.context.dlpack_device != CPU
+        return None if pinned else sources.source_of(cls, self.context)
 
     def private_holding(self, nbytes: int, stream: StreamRef) -> ext.Holding:
         return private.holding_of(nbytes, stream, self.private_kind)

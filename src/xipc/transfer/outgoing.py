@@ -1,4 +1,4 @@
-"""A message that C does not copy by itself: other frameworks, strides, or a named stream."""
+"""A message that C does not copy by itself: strides, other devices, or a named stream."""
 
 from xipc.memory import casts
 from xipc.memory.views import Reader, View, foreign_keepers, stream_for

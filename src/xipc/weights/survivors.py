@@ -18,10 +18,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from xipc._native import ext
 from xipc.backend.errors import XipcError
 from xipc.memory import private
 from xipc.memory.array import Array, array_in
-from xipc.memory.frameworks import Framework, aliases
+from xipc.memory.frameworks import Framework
 from xipc.memory.held import Held
 from xipc.memory.storage import Storage
 from xipc.memory.views import Reader
@@ -95,7 +96,7 @@ def _variables() -> list[Any]:
         namespaces[id(frame.f_globals)] = frame.f_globals
         if frame.f_code.co_flags & CO_OPTIMIZED:
             values += list(frame.f_locals.values())
-            aliases.drop_snapshot(frame)
+            ext.drop_snapshot(frame)
     for names in namespaces.values():
         values += list(names.values())
     return values

@@ -79,6 +79,16 @@ DLManagedTensorVersioned *managed_tensor(PyObject *owner, uint64_t ptr, Place pl
     return (DLManagedTensorVersioned *)make_managed(owner, ptr, place, layout, 1, 0);
 }
 
+PyObject *capsule_of(int versioned, PyObject *owner, uint64_t ptr, Place place, PyObject *layout,
+                     uint64_t flags) {
+    Managed *managed = make_managed(owner, ptr, place, layout, versioned, flags);
+    if (!managed) return NULL;
+    PyObject *capsule =
+        PyCapsule_New(managed, versioned ? VERSIONED_NAME : LEGACY_NAME, destroy_capsule);
+    if (!capsule) delete_managed(managed);
+    return capsule;
+}
+
 static PyObject *make_capsule(PyObject *module, PyObject *args) {
     PyObject *owner, *layout;
     uint64_t ptr, flags;
@@ -87,12 +97,7 @@ static PyObject *make_capsule(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "pOO&(ii)OK", &versioned, &owner, as_u64, &ptr, &place.type,
                           &place.id, &layout, &flags))
         return NULL;
-    Managed *managed = make_managed(owner, ptr, place, layout, versioned, flags);
-    if (!managed) return NULL;
-    PyObject *capsule =
-        PyCapsule_New(managed, versioned ? VERSIONED_NAME : LEGACY_NAME, destroy_capsule);
-    if (!capsule) delete_managed(managed);
-    return capsule;
+    return capsule_of(versioned, owner, ptr, place, layout, flags);
 }
 
 /* CuPy divides a negative stride in bytes as an unsigned number. Multiplying it back wraps. */

@@ -1,6 +1,5 @@
 /* See holding.h. */
 #include "arrays/holding.h"
-#include "arrays/exchange.h"
 #include "core/list.h"
 #include "sync/retirer.h"
 #include "sync/timeline.h"
@@ -10,18 +9,19 @@ static Holding *reached; /* those that have tokens */
 static PyObject *lendable_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     Lendable *self = (Lendable *)PyType_GenericAlloc(type, 0);
     PyObject *storage;
-    int on_host;
+    int on_host, readonly;
     if (!self) return NULL;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OO&O&O&O&p",
-            KEYWORDS("storage", "ptr", "tensor_ptr", "nbytes", "device", "on_host"), &storage,
-            as_u64, &self->ptr, as_u64, &self->tensor_ptr, as_u64, &self->nbytes, as_place,
-            &self->place, &on_host)) {
+            args, kwargs, "OO&O&O&O&pp",
+            KEYWORDS("storage", "ptr", "tensor_ptr", "nbytes", "device", "on_host", "readonly"),
+            &storage, as_u64, &self->ptr, as_u64, &self->tensor_ptr, as_u64, &self->nbytes,
+            as_place, &self->place, &on_host, &readonly)) {
         Py_DECREF(OBJECT(self));
         return NULL;
     }
     self->storage = Py_NewRef(storage);
     self->on_host = (char)on_host;
+    self->readonly = (char)readonly;
     return OBJECT(self);
 }
 
@@ -55,11 +55,10 @@ static void token_dealloc(Token *self) {
 
 DEFINE_TYPE(token, Token, .name = IN_EXT("Token"), .dealloc = token_dealloc);
 
-static PyObject *py_token(PyObject *object, PyObject *unused) {
-    Holding *self = (Holding *)object;
+PyObject *holding_token(Holding *self) {
     Token *token = (Token *)PyType_GenericAlloc(token_type, 0);
     if (!token) return NULL;
-    token->holding = (Holding *)Py_NewRef(object);
+    token->holding = (Holding *)Py_NewRef(OBJECT(self));
     if (!self->tokens++) LINK_IN(&reached, self);
     return OBJECT(token);
 }
@@ -109,46 +108,6 @@ static void holding_dealloc(Holding *self) {
     free_instance(OBJECT(self));
 }
 
-PyObject *holding_tensors(Holding *self, const Route *route, PyObject *layouts, PyObject *offsets) {
-    const Lendable *memory = self->memory;
-    if (route->exchange == Py_None || (memory->on_host && !route->stream->is_inline))
-        Py_RETURN_NONE;
-    const Py_ssize_t count = PyTuple_Size(layouts);
-    PyObject *token = count < 0 ? NULL : py_token(OBJECT(self), NULL);
-    PyObject *tensors = token ? PyList_New(count) : NULL;
-    for (Py_ssize_t i = 0; tensors && tensors != Py_None && i < count; i++) {
-        PyObject *offset = PyTuple_GetItem(offsets, i), *tensor = NULL;
-        uint64_t within;
-        if (offset && as_u64(offset, &within))
-            tensor =
-                exchange_make(route->exchange, token, memory->tensor_ptr + self->offset + within,
-                              memory->place, PyTuple_GetItem(layouts, i));
-        if (tensor && tensor != Py_None) PyList_SetItem(tensors, i, tensor);
-        else REPLACE(tensors, tensor);
-    }
-    Py_XDECREF(token);
-    return tensors;
-}
-
-static PyObject *arrays_by_python(Holding *self, const Route *route, PyObject *layouts,
-                                  PyObject *offsets, PyObject *deadline) {
-    PyObject *arrays = PyObject_CallFunctionObjArgs(linked.held_arrays, self, route->maker, layouts,
-                                                    offsets, deadline, NULL);
-    if (arrays && !expect_type(arrays, &PyList_Type)) Py_CLEAR(arrays);
-    return arrays;
-}
-
-PyObject *holding_arrays(Holding *self, const Route *route, PyObject *layouts, PyObject *offsets,
-                         const Deadline *deadline) {
-    PyObject *arrays = holding_tensors(self, route, layouts, offsets);
-    if (arrays != Py_None) return arrays;
-    Py_DECREF(arrays);
-    PyObject *limit = deadline_object(deadline);
-    arrays = limit ? arrays_by_python(self, route, layouts, offsets, limit) : NULL;
-    Py_XDECREF(limit);
-    return arrays;
-}
-
 int holding_copy_from(Holding *self, uint64_t ptr, uint64_t nbytes) {
     const Copy copy = {self->memory->ptr + self->offset, ptr, nbytes};
     if (nbytes > self->nbytes) return fail(PyExc_ValueError, "the copy does not fit");
@@ -178,21 +137,6 @@ static PyObject *py_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     Holding *self = holding_new((Lendable *)memory, offset, nbytes, (Stream *)stream, kept);
     if (self) self->in_order = (char)in_order;
     return OBJECT(self);
-}
-
-/* (route, layouts, offsets, timeout) */
-static PyObject *py_arrays(Holding *self, PyObject *const *args, Py_ssize_t count) {
-    Deadline deadline;
-    if (!expect_arguments(count, 4) || !expect_type(args[0], route_type)) return NULL;
-    if (OBJECT(Py_TYPE(args[3])) != linked.deadline)
-        return deadline_from(args[3], &deadline) < 0
-                   ? NULL
-                   : holding_arrays(self, (Route *)args[0], args[1], args[2], &deadline);
-    /* Taking a Deadline apart costs as much as a tensor does, and only Python needs it. */
-    PyObject *arrays = holding_tensors(self, (Route *)args[0], args[1], args[2]);
-    if (arrays == Py_None)
-        REPLACE(arrays, arrays_by_python(self, (Route *)args[0], args[1], args[2], args[3]));
-    return arrays;
 }
 
 /* (ptr, nbytes) */
@@ -228,6 +172,10 @@ static PyObject *py_others(PyObject *self, void *unused) {
     return others ? PyList_AsTuple(others) : PyTuple_New(0);
 }
 
+static PyObject *py_token(PyObject *self, PyObject *unused) {
+    return holding_token((Holding *)self);
+}
+
 static PyObject *py_rejoin(PyObject *self, PyObject *unused) {
     return holding_rejoin((Holding *)self) < 0 ? NULL : Py_NewRef(Py_None);
 }
@@ -238,10 +186,13 @@ static PyObject *py_settle(PyObject *self, PyObject *unused) {
 }
 
 static PyMethodDef holding_methods[] = {
-    {"token", py_token, METH_NOARGS, NULL},      {"arrays", FAST(py_arrays), NULL},
-    {"copy_from", FAST(py_copy_from), NULL},     {"copy_to", py_copy_to, METH_O, NULL},
-    {"add_stream", py_add_stream, METH_O, NULL}, {"rejoin", py_rejoin, METH_NOARGS, NULL},
-    {"settle", py_settle, METH_NOARGS, NULL},    {0},
+    {"token", py_token, METH_NOARGS, NULL},
+    {"copy_from", FAST(py_copy_from), NULL},
+    {"copy_to", py_copy_to, METH_O, NULL},
+    {"add_stream", py_add_stream, METH_O, NULL},
+    {"rejoin", py_rejoin, METH_NOARGS, NULL},
+    {"settle", py_settle, METH_NOARGS, NULL},
+    {0},
 };
 
 static PyMemberDef holding_members[] = {

@@ -10,7 +10,6 @@
 #pragma once
 
 #include "arrays/message_memory.h"
-#include "sync/deadline.h"
 
 /* Memory that is lent out piece by piece, and used again. */
 typedef struct {
@@ -18,7 +17,7 @@ typedef struct {
     PyObject *storage;
     uint64_t ptr, tensor_ptr, nbytes; /* its start for streams and for tensors, and its size */
     Place place;
-    char on_host;
+    char on_host, readonly;
 } Lendable;
 
 typedef struct Holding {
@@ -46,12 +45,7 @@ static inline int holding_is_reached(const Holding *holding) {
 
 Holding *holding_new(Lendable *memory, uint64_t offset, uint64_t nbytes, Stream *stream,
                      PyObject *kept);
-/* A list of arrays, at `offsets` from the holding's start. The caller has checked that they fit. */
-PyObject *holding_arrays(Holding *holding, const Route *route, PyObject *layouts, PyObject *offsets,
-                         const Deadline *deadline);
-/* As that, but None unless C can make them all by itself. */
-PyObject *holding_tensors(Holding *holding, const Route *route, PyObject *layouts,
-                          PyObject *offsets);
+PyObject *holding_token(Holding *holding);
 /* While its arrays are made ahead, and no user has them, no search should find it. */
 void holding_hide(Holding *holding, int hidden);
 int holding_copy_from(Holding *holding, uint64_t ptr, uint64_t nbytes); /* on its stream */

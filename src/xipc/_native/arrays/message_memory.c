@@ -7,26 +7,32 @@
 #include "sync/timeline.h"
 
 static PyObject *route_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    PyObject *maker, *exchange, *stream, *reusable;
-    if (!PyArg_UnpackTuple(args, "Route", 4, 4, &maker, &exchange, &stream, &reusable) ||
-        !expect_type(stream, stream_type))
+    PyObject *maker, *stream, *from_dlpack = Py_None, *current = Py_None;
+    int reusable = 0;
+    if (!PyArg_ParseTuple(args, "OO!|pOO", &maker, stream_type, &stream, &reusable, &from_dlpack,
+                          &current))
         return NULL;
     Route *self = (Route *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->maker = Py_NewRef(maker);
-    self->exchange = Py_NewRef(exchange);
+    self->from_dlpack = Py_NewRef(from_dlpack);
     self->stream = (Stream *)Py_NewRef(stream);
-    self->reusable = reusable == Py_True;
+    self->reusable = reusable;
+    self->current = Py_NewRef(current);
+    self->exchange = maker == Py_None ? Py_NewRef(Py_None) : attribute(maker, "exchange");
+    if (!self->exchange ||
+        (self->exchange != Py_None && !expect_type(self->exchange, exchange_type)))
+        Py_CLEAR(self);
     return OBJECT(self);
 }
 
 static void route_dealloc(Route *self) {
-    RELEASE(self->maker, self->exchange, self->stream);
+    RELEASE(self->maker, self->exchange, self->from_dlpack, self->stream, self->current);
     free_instance(OBJECT(self));
 }
 
 static PyMemberDef route_members[] = {FIELD(Route, maker, T_OBJECT_EX),
-                                      FIELD(Route, exchange, T_OBJECT_EX),
+
                                       FIELD(Route, stream, T_OBJECT_EX),
                                       {0}};
 
@@ -45,16 +51,29 @@ int memory_init(MessageMemory *memory, PyObject *fields) {
 }
 
 void memory_clear(MessageMemory *memory) {
-    RELEASE(memory->framework, memory->resolved, memory->tracked);
+    RELEASE(memory->framework, memory->resolved, memory->array_class, memory->source,
+            memory->tracked);
+}
+
+static int is_current(const MessageMemory *memory, const Route *route) {
+    uint64_t handle = 0;
+    if (route->current != Py_None) {
+        PyObject *number = PyObject_CallNoArgs(route->current);
+        const int read = number && as_u64(number, &handle);
+        Py_XDECREF(number);
+        if (!read) return -1;
+    } else if (route->exchange != Py_None && !memory->on_host &&
+               exchange_stream(route->exchange, memory->place, &handle) < 0) {
+        return -1;
+    }
+    return stream_is_named(route->stream, handle);
 }
 
 Route *memory_route(MessageMemory *memory, PyObject *framework, PyObject *stream) {
-    if (stream == Py_None && framework == memory->framework) {
+    const Py_ssize_t modules = PyDict_Size(PyImport_GetModuleDict());
+    if (stream == Py_None && framework == memory->framework && modules == memory->modules) {
         Route *last = (Route *)Py_NewRef(OBJECT(memory->resolved));
-        uint64_t current = 0;
-        const int failed = last->exchange != Py_None && !memory->on_host &&
-                           exchange_stream(last->exchange, memory->place, &current) < 0;
-        const int same = failed ? -1 : stream_is_named(last->stream, current);
+        const int same = is_current(memory, last);
         if (same > 0) return last;
         Py_DECREF(OBJECT(last));
         if (same < 0) return NULL;
@@ -65,6 +84,7 @@ Route *memory_route(MessageMemory *memory, PyObject *framework, PyObject *stream
         void *before[] = {memory->framework, memory->resolved};
         memory->framework = Py_NewRef(framework);
         memory->resolved = (Route *)Py_NewRef(OBJECT(route));
+        memory->modules = modules;
         release_all(before, 2);
     }
     return route;
@@ -106,20 +126,68 @@ static void lay_out(PyObject *skeleton, PyObject *ptrs, PyObject *layouts, Tenso
     RELEASE(shapes, offsets);
 }
 
-int tensors_read(MessageMemory *memory, PyObject *skeleton, PyObject *leaves, PyObject *exchange,
-                 Tensors *tensors) {
-    static PyObject *torch;
+enum { FRAMEWORK, READER, PREPARE }; /* the fields of a Source */
+
+/* Appends the leaf's pointer, layout and keeper to the three lists; 0 if it is not at `place`. */
+static int describe(PyObject *reader, PyObject *leaf, Place place, PyObject *lists) {
+    static const int fields[] = {0, 2, 3}; /* of a Described */
+    PyObject *described = PyObject_CallFunctionObjArgs(reader, leaf, NULL);
+    Place found;
+    int here = described && described != Py_None && PyTuple_Size(described) == 5 &&
+               as_place(PyTuple_GetItem(described, 1), &found) && found.type == place.type &&
+               found.id == place.id;
+    for (int i = 0; here && i < 3; i++)
+        here = !PyList_Append(PyTuple_GetItem(lists, i), PyTuple_GetItem(described, fields[i]));
+    Py_XDECREF(described);
+    return here;
+}
+
+PyObject *leaves_read(PyObject *source, PyObject *leaves, Place place) {
+    PyObject *reader = PyTuple_GetItem(source, READER), *prepare = PyTuple_GetItem(source, PREPARE);
+    if (!prepare ||
+        (prepare != Py_None && discard(PyObject_CallFunctionObjArgs(prepare, leaves, NULL)) < 0))
+        return NULL;
+    if (Py_TYPE(reader) == exchange_type) return exchange_read_all(reader, leaves, place);
+    PyObject *lists = Py_BuildValue("[][][]");
+    for (Py_ssize_t i = 0; lists && i < PyList_Size(leaves); i++) {
+        PyObject *leaf = PyList_GetItem(leaves, i);
+        if (Py_TYPE(leaf) == Py_TYPE(PyList_GetItem(leaves, 0)) &&
+            describe(reader, leaf, place, lists))
+            continue;
+        Py_DECREF(lists);
+        return none_if_refused();
+    }
+    return lists;
+}
+
+static PyObject *source_for(MessageMemory *memory, PyObject *leaf) {
+    PyObject *type = OBJECT(Py_TYPE(leaf));
+    if (type == memory->array_class) return Py_NewRef(memory->source);
+    PyObject *source = ASK(memory, "source_of", "O", type);
+    if (!source) return NULL;
+    void *before[] = {memory->array_class, memory->source};
+    memory->array_class = Py_NewRef(type);
+    memory->source = Py_NewRef(source);
+    release_all(before, 2);
+    return source;
+}
+
+int tensors_read(MessageMemory *memory, PyObject *skeleton, PyObject *leaves, Tensors *tensors) {
     const Py_ssize_t count = PyList_Size(leaves);
-    if (count < 0 || (!torch && !(torch = PyUnicode_InternFromString("torch")))) return -1;
-    if (count > MOST_COPIES || (count && exchange == Py_None)) return 0;
-    if (count && !expect_type(exchange, exchange_type)) return -1;
-    PyObject *found =
-        count ? exchange_read_all(exchange, leaves, memory->place) : Py_BuildValue("[][][]");
-    if (!found || found == Py_None) return discard(found);
+    if (count < 0 || count > MOST_COPIES) return count < 0 ? -1 : 0;
+    PyObject *source = count ? source_for(memory, PyList_GetItem(leaves, 0)) : NULL;
+    if (count && (!source || source == Py_None)) return discard(source);
+    PyObject *found = count ? leaves_read(source, leaves, memory->place) : Py_BuildValue("[][][]");
+    if (!found || found == Py_None) {
+        Py_XDECREF(source);
+        return discard(found);
+    }
     tensors->body = NULL;
     tensors->nbytes = tensors->count = 0;
+    tensors->source = source;
     tensors->keepers = Py_NewRef(PyTuple_GetItem(found, 2));
-    tensors->route = memory_route(memory, count ? torch : Py_None, Py_None);
+    tensors->route =
+        memory_route(memory, count ? PyTuple_GetItem(source, FRAMEWORK) : Py_None, Py_None);
     if (tensors->route && (!memory->on_host || tensors->route->stream->is_inline))
         lay_out(skeleton, PyTuple_GetItem(found, 0), PyTuple_GetItem(found, 1), tensors);
     Py_DECREF(found);
@@ -140,4 +208,6 @@ int tensors_copy(const Tensors *tensors, uint64_t to, PyObject *retirer) {
     return retire_after(retirer, stream, tensors->keepers) < 0 ? -1 : result;
 }
 
-void tensors_clear(Tensors *tensors) { RELEASE(tensors->body, tensors->keepers, tensors->route); }
+void tensors_clear(Tensors *tensors) {
+    RELEASE(tensors->body, tensors->keepers, tensors->source, tensors->route);
+}

@@ -114,14 +114,13 @@ static PyObject *arrays_of(Call *call, Message *message, PyObject *layouts, PyOb
     if (!message->holding) return NULL;
     if (nbytes < message->holding->nbytes) message->holding->nbytes = nbytes;
     if (ready) return ready;
-    if (in_place) return holding_arrays(message->holding, route, layouts, offsets, &call->deadline);
+    if (in_place) return make_arrays(message->holding, route, layouts, offsets, &call->deadline);
     const uint64_t ptr = message->holding->memory->ptr + message->holding->offset;
     PyObject *copy = ASK(self, "copy_out", "OKKO", message->holding->memory->storage, ptr, nbytes,
                          route->stream);
-    PyObject *arrays =
-        copy && expect_type(copy, holding_type)
-            ? holding_arrays((Holding *)copy, route, layouts, offsets, &call->deadline)
-            : NULL;
+    PyObject *arrays = copy && expect_type(copy, holding_type)
+                           ? make_arrays((Holding *)copy, route, layouts, offsets, &call->deadline)
+                           : NULL;
     Py_XDECREF(copy);
     return arrays;
 }
@@ -175,17 +174,18 @@ static PyObject *deliver(Call *call, const Next *next) {
     return OBJECT(message);
 }
 
-static void make_ahead(Call *call, const Next *next) {
+static int make_ahead(Call *call, const Next *next) {
     Receiving *self = call->self;
-    if (!self->last.repeated || self->last_slot < 0) return;
+    if (!self->last.repeated || self->last_slot < 0) return 0;
     int slot = next->slot < 0 ? ring_next_slot(&self->ring, self->last_slot) : next->slot;
     for (int tries = FEW_KEPT; tries && self->slot[slot].state == OUTLIVED; tries--)
         slot = ring_next_slot(&self->ring, slot);
-    if (self->ring.places[slot].nbytes < self->last.nbytes) return;
+    if (self->ring.places[slot].nbytes < self->last.nbytes) return 0;
     PyObject *contents = Py_NewRef(self->last.contents);
-    ring_make_ahead(&self->ring, slot, call->route, PyTuple_GetItem(contents, 0),
-                    PyTuple_GetItem(contents, 1));
+    const int result = ring_make_ahead(&self->ring, slot, call->route, PyTuple_GetItem(contents, 0),
+                                       PyTuple_GetItem(contents, 1));
     Py_DECREF(contents);
+    return result;
 }
 
 /* A message; for a transfer, the turn for the whole of it; or the blockers. */
@@ -209,7 +209,8 @@ static PyObject *start(void *argument) {
         else answer = deliver(call, &next);
     }
     end_turn(ring);
-    if (is_blocked(answer) && call->form == MESSAGE) make_ahead(call, &next);
+    if (is_blocked(answer) && call->form == MESSAGE && make_ahead(call, &next) < 0)
+        Py_CLEAR(answer);
     return answer;
 }
 

@@ -57,7 +57,7 @@ static PyObject *arrays_for(Reservation *self, const Deadline *deadline, Holding
     if (!*holding || !expect_type(OBJECT(*holding), holding_type)) return NULL;
     (*holding)->reserved = 1;
     (*holding)->nbytes = nbytes_of(self);
-    return ready ? ready : holding_arrays(*holding, self->route, layouts, offsets, deadline);
+    return ready ? ready : make_arrays(*holding, self->route, layouts, offsets, deadline);
 }
 
 static PyObject *reservation_enter(PyObject *object, PyObject *unused) {
@@ -162,12 +162,14 @@ static int mark_sent(const Reservation *self, PyObject *array) {
 }
 
 /* Does for the next reservation what it can, while the receivers work on this one. */
-static void prepare_next(const Reservation *self) {
+static int prepare_next(const Reservation *self) {
     Sending *sending = self->sending;
     Ring *ring = &sending->ring;
-    ring_make_ahead(ring, ring_next_slot(ring, sending->latest_slot), self->route,
-                    PyTuple_GetItem(self->plan, 0), PyTuple_GetItem(self->plan, 1));
+    if (ring_make_ahead(ring, ring_next_slot(ring, sending->latest_slot), self->route,
+                        PyTuple_GetItem(self->plan, 0), PyTuple_GetItem(self->plan, 1)) < 0)
+        return -1;
     if (sending->busy >= ring->slots && sending->total == ring->slots) survey(sending);
+    return 0;
 }
 
 static PyObject *reservation_exit(Reservation *self, PyObject *const *args, Py_ssize_t count) {
@@ -192,7 +194,7 @@ static PyObject *reservation_exit(Reservation *self, PyObject *const *args, Py_s
     if (sent) result |= mark_sent(self, sent);
     RELEASE(sent, holding);
     if (result < 0) return NULL;
-    if (sending->last_plan == self->plan && sends) prepare_next(self);
+    if (sending->last_plan == self->plan && sends && prepare_next(self) < 0) return NULL;
     REPLACE(sending->last_plan, Py_NewRef(self->plan));
     Py_RETURN_NONE;
 }

@@ -18,9 +18,10 @@ int ring_init(Ring *ring, PyObject *fields) {
 }
 
 static void drop_ahead(Ring *ring) {
-    void *before[] = {ring->ahead.tensors, ring->ahead.layouts, ring->ahead.holding};
+    void *before[] = {ring->ahead.arrays, ring->ahead.layouts, ring->ahead.maker,
+                      ring->ahead.holding};
     memset(&ring->ahead, 0, sizeof ring->ahead);
-    release_all(before, 3);
+    release_all(before, 4);
 }
 
 void ring_clear(Ring *ring) {
@@ -102,44 +103,56 @@ Holding *ring_holding(Ring *ring, int slot, Stream *stream) {
     return NULL;
 }
 
-/* Making a tensor is most of a message's cost, above all when the caches are cold after a sleep. An
- * end that has seen the same layouts twice makes the next slot's tensors while it has time to. */
-void ring_make_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts,
-                     PyObject *offsets) {
-    if (route->exchange == Py_None || !ring->places[slot].memory ||
-        (ring->ahead.tensors && ring->ahead.slot == slot && ring->ahead.layouts == layouts))
-        return;
-    const int inference = exchange_in_inference_mode(route->exchange);
+static int has_ahead(const Ring *ring, int slot, const Route *route, PyObject *layouts) {
+    return ring->ahead.arrays && ring->ahead.slot == slot && ring->ahead.layouts == layouts &&
+           ring->ahead.maker == route->maker;
+}
+
+/* Making an array is most of a message's cost, above all when the caches are cold after a sleep. An
+ * end that has seen the same layouts twice makes the next slot's arrays while it has time to. */
+int ring_make_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts,
+                    PyObject *offsets) {
+    const Lendable *memory = ring->places[slot].memory;
+    if (!memory || !can_make_ahead(route, memory) || has_ahead(ring, slot, route, layouts))
+        return 0;
+    const int inference =
+        route->exchange == Py_None ? 0 : exchange_in_inference_mode(route->exchange);
     Holding *holding = inference < 0 ? NULL : ring_holding(ring, slot, route->stream);
-    PyObject *tensors = holding ? holding_tensors(holding, route, layouts, offsets) : NULL;
-    if (!tensors) PyErr_Clear();
+    PyObject *arrays =
+        holding ? make_arrays(holding, route, layouts, offsets, &(Deadline){0, 0}) : NULL;
+    if (!arrays) {
+        Py_XDECREF(OBJECT(holding));
+        return discard(none_if_refused());
+    }
     drop_ahead(ring);
-    if (!tensors || tensors == Py_None || ring->ahead.tensors ||
-        holding->memory != ring->places[slot].memory)
-        return RELEASE(tensors, holding);
+    if (ring->ahead.arrays || holding->memory != ring->places[slot].memory) {
+        RELEASE(arrays, holding);
+        return 0;
+    }
     holding_hide(holding, 1);
-    ring->ahead.tensors = tensors;
+    ring->ahead.arrays = arrays;
     ring->ahead.layouts = Py_NewRef(layouts);
+    ring->ahead.maker = Py_NewRef(route->maker);
     ring->ahead.holding = holding;
     ring->ahead.slot = slot;
     ring->ahead.inference = inference;
+    return 0;
 }
 
 PyObject *ring_take_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts,
                           Holding **holding) {
-    PyObject *tensors = ring->ahead.tensors;
-    if (!tensors || ring->ahead.slot != slot || ring->ahead.layouts != layouts ||
-        route->exchange == Py_None || ring->ahead.holding->stream != route->stream)
+    PyObject *arrays = ring->ahead.arrays;
+    if (!has_ahead(ring, slot, route, layouts) || ring->ahead.holding->stream != route->stream)
         return NULL;
     const int inference = ring->ahead.inference;
     holding_hide(*holding = ring->ahead.holding, 0);
-    ring->ahead.tensors = NULL;
+    ring->ahead.arrays = NULL;
     ring->ahead.holding = NULL;
     drop_ahead(ring);
     /* A tensor that was made in PyTorch's inference mode cannot be written outside it. */
-    if (!inference || exchange_in_inference_mode(route->exchange) > 0) return tensors;
+    if (!inference || exchange_in_inference_mode(route->exchange) > 0) return arrays;
     PyErr_Clear();
-    Py_DECREF(tensors);
+    Py_DECREF(arrays);
     Py_CLEAR(*holding);
     return NULL;
 }

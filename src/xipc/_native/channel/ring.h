@@ -4,7 +4,7 @@
  * stream, a segment to add or to map, and the wording of errors. */
 #pragma once
 
-#include "arrays/holding.h"
+#include "arrays/making.h"
 #include "core/ring.h"
 #include "sync/timeline.h"
 #include "sync/waiting.h"
@@ -33,9 +33,9 @@ typedef struct {
     char turn_wanted; /* a task waits for it */
     uint64_t turn;    /* the thread that has it, or 0 */
     struct Waiter *waiters;
-    /* Tensors that were made ahead, for the slot and layouts that are likely to come next. */
+    /* Arrays that were made ahead, for the slot and layouts that are likely to come next. */
     struct {
-        PyObject *tensors, *layouts;
+        PyObject *arrays, *layouts, *maker;
         Holding *holding;
         int slot, inference;
     } ahead;
@@ -55,11 +55,10 @@ void ring_drop_segment(Ring *ring, uint64_t segment);
 int ring_next_slot(const Ring *ring, int slot); /* the next of its size, round and round */
 
 Holding *ring_holding(Ring *ring, int slot, Stream *stream); /* it keeps nothing yet */
-/* The tensors that were made ahead, with their holding, if they are the ones wanted; else NULL. */
+/* The arrays that were made ahead, with their holding, if they are the ones wanted; else NULL. */
 PyObject *ring_take_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts,
                           Holding **holding);
-void ring_make_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts,
-                     PyObject *offsets);
+int ring_make_ahead(Ring *ring, int slot, const Route *route, PyObject *layouts, PyObject *offsets);
 
 /* What a slot's holding keeps once it has outlived its message. It calls `ended` as it goes. */
 typedef struct SlotClaim {

@@ -125,19 +125,19 @@ static PyObject *py_publish(PyObject *self, PyObject *args) {
 
 /* 1 if the tree is the usual message, and fits. */
 static int read_usual(Sending *self, PyObject *const *args, Tensors *tensors) {
-    const int usual = tensors_read(&self->ring.memory, args[0], args[1], args[3], tensors);
+    const int usual = tensors_read(&self->ring.memory, args[0], args[1], tensors);
     if (usual <= 0 || tensors->nbytes <= self->slot_bytes) return usual;
     tensors_clear(tensors);
     return 0;
 }
 
-/* (skeleton, leaves, meta, exchange, timeout, patient) gives the message's number; or False if it
+/* (skeleton, leaves, meta, timeout, patient) gives the message's number; or False if it
  * is not patient and would wait; or None if it is not the usual message, or does not fit. */
 static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given) {
     PyObject *seq = NULL;
     Deadline deadline;
     Tensors tensors;
-    if (!expect_arguments(given, 6) || deadline_from(args[4], &deadline) < 0 || alert(self) < 0)
+    if (!expect_arguments(given, 5) || deadline_from(args[3], &deadline) < 0 || alert(self) < 0)
         return NULL;
     retirer_dispose(linked.retirer);
     const uint64_t pauses = self->pauses;
@@ -147,7 +147,7 @@ static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given)
     self->pauses += range != NULL;
     Stream *stream = (Stream *)Py_NewRef(OBJECT(tensors.route->stream));
     PyObject *meta = encode_meta(args[2], PyBytes_Size(tensors.body), HEADER_ROOM);
-    const int patient = args[5] == Py_True;
+    const int patient = args[4] == Py_True;
     const int blocked =
         meta ? begin_unless_blocked(self, &deadline, patient, stream->is_inline) : -1;
     const int slot = blocked ? -1 : acquire(self, tensors.nbytes, stream, &deadline, patient);

@@ -1,5 +1,4 @@
 /* ItemMemory: the MessageMemory of a queue's items or replies, on which Python takes the steps. */
-#include "arrays/exchange.h"
 #include "arrays/layout.h"
 #include "arrays/message_memory.h"
 #include "sync/retirer.h"
@@ -9,7 +8,7 @@ typedef struct {
     PyObject_HEAD
     Tensors tensors;
     Stream *stream; /* borrowed from the tensors' route */
-    PyObject *retirer, *leaves, *exchange;
+    PyObject *retirer, *leaves;
     Place place;
 } Usual;
 
@@ -43,13 +42,13 @@ static int aim_again(Tensors *tensors, PyObject *ptrs, PyObject *layouts) {
 static PyObject *usual_read_again(PyObject *object, PyObject *unused) {
     Usual *self = (Usual *)object;
     if (!self->tensors.count) Py_RETURN_NONE;
-    PyObject *found = exchange_read_all(self->exchange, self->leaves, self->place);
+    PyObject *found = leaves_read(self->tensors.source, self->leaves, self->place);
     if (!found) return NULL;
     if (found != Py_None &&
         aim_again(&self->tensors, PyTuple_GetItem(found, 0), PyTuple_GetItem(found, 1)))
         REPLACE(self->tensors.keepers, Py_NewRef(PyTuple_GetItem(found, 2)));
     else if (!PyErr_Occurred())
-        fail(PyExc_ValueError, "a tensor was resized or freed while the call waited for room");
+        fail(PyExc_ValueError, "an array was resized or freed while the call waited for room");
     Py_DECREF(found);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
@@ -60,7 +59,7 @@ static PyObject *usual_holds_the_caller(PyObject *self, void *unused) {
 
 static void usual_dealloc(Usual *self) {
     tensors_clear(&self->tensors);
-    RELEASE(self->retirer, self->leaves, self->exchange);
+    RELEASE(self->retirer, self->leaves);
     free_instance(OBJECT(self));
 }
 
@@ -80,11 +79,11 @@ static PyMemberDef usual_members[] = {
 DEFINE_TYPE(usual, Usual, .name = IN_EXT("Usual"), .dealloc = usual_dealloc,
             .methods = usual_methods, .members = usual_members, .properties = usual_properties);
 
-/* (skeleton, leaves, exchange, retirer) gives None unless it is the usual message. */
+/* (skeleton, leaves, retirer) gives None unless it is the usual message. */
 static PyObject *py_read(MessageMemory *self, PyObject *const *args, Py_ssize_t count) {
     Tensors tensors;
-    if (!expect_arguments(count, 4) || !expect_type(args[3], retirer_type)) return NULL;
-    const int usual = tensors_read(self, args[0], args[1], args[2], &tensors);
+    if (!expect_arguments(count, 3) || !expect_type(args[2], retirer_type)) return NULL;
+    const int usual = tensors_read(self, args[0], args[1], &tensors);
     if (usual <= 0) return usual ? NULL : Py_NewRef(Py_None);
     Usual *made = memory_track(self, tensors.route->stream) < 0
                       ? NULL
@@ -96,9 +95,8 @@ static PyObject *py_read(MessageMemory *self, PyObject *const *args, Py_ssize_t 
     made->tensors = tensors;
     made->stream = tensors.route->stream;
     made->leaves = Py_NewRef(args[1]);
-    made->exchange = Py_NewRef(args[2]);
     made->place = self->place;
-    made->retirer = Py_NewRef(args[3]);
+    made->retirer = Py_NewRef(args[2]);
     return OBJECT(made);
 }
 

@@ -173,6 +173,6 @@ class Views:
     def _give(self, index: int, holding: ext.Holding, within: int = 0) -> tuple[str, AnyArray]:
         reader, self._given = self._reader, index + 1
         layouts = (reader.layouts[index],)
-        return reader.names[index], holding.arrays(
-            reader.route, layouts, (within,), reader.deadline
+        return reader.names[index], ext.make_arrays(
+            holding, reader.route, layouts, (within,), reader.deadline
         )[0]

@@ -5,12 +5,12 @@ hold the memory. Such an array must not be emptied. All that shows of the alias 
 reference, as with a name, and `out = memoryview(out)` even leaves the count as it was.
 """
 
-import contextlib
 import sys
-from inspect import CO_OPTIMIZED
-from types import FrameType
 
-from xipc.runtime.wording import PACKAGE
+from xipc._native import ext
+
+_BETWEEN = {"contextlib", "xipc.memory.held", "xipc.queue.sending", "xipc.queue.reconnecting"}
+"""The modules whose frames may lie between a `with` and a framework's `take_back`."""
 
 
 def _count_of(argument: object) -> int:
@@ -22,20 +22,8 @@ OWN_REFERENCES = _count_of(object()) + 1
 
 
 def is_named(array: object) -> bool:
-    """Whether a variable of the code that called xipc is bound to `array`."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith((PACKAGE, contextlib.__file__)):
+    """Whether a variable of the code that ends a reservation is bound to `array`."""
+    frame = sys._getframe(2)
+    while frame.f_globals.get("__name__") in _BETWEEN and frame.f_back:
         frame = frame.f_back
-    found = id(array) in map(id, list(frame.f_locals.values()))
-    drop_snapshot(frame)
-    return found
-
-
-def drop_snapshot(frame: FrameType) -> None:
-    """Before Python 3.13, `f_locals` copies a function's variables, and the copies stay alive."""
-    code, names = frame.f_code, frame.f_locals
-    if type(names) is not dict or not code.co_flags & CO_OPTIMIZED:
-        return
-    if sys.getrefcount(names) == OWN_REFERENCES:  # else the function has kept its `locals()`
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            names.pop(name, None)
+    return ext.binds(frame, array)

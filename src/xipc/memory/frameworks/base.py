@@ -1,6 +1,6 @@
 """What xipc asks of a framework, and the answers that hold for most."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from types import ModuleType
 
@@ -40,6 +40,14 @@ class Framework:
 
     def current_stream(self, context: Context) -> StreamRef:
         return StreamRef(context)
+
+    def current_handle(self, context: Context) -> Callable[[], int] | None:
+        """A quick call that gives the handle of `current_stream` on a GPU, if there is one."""
+        return lambda: 0
+
+    def plain_from_dlpack(self, context: Context) -> Callable[[object], AnyArray] | None:
+        """Its `from_dlpack`, if what that makes on its current stream needs none of `convert`."""
+        return None
 
     def describe(self, array: AnyArray, home: Context) -> Described:
         """Where `array` lies. No stream is made to wait: the caller asks for `current_stream`."""

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from types import ModuleType
 
 from xipc.memory.frameworks.aliases import OWN_REFERENCES, is_named
@@ -28,6 +29,14 @@ class CuPy(Framework):
             return StreamRef(context)
         _check_device(context)
         return stream_of(context, self.module.cuda.get_current_stream(context.info.index))
+
+    def current_handle(self, context: Context) -> Callable[[], int]:
+        current, index = self.module.cuda.get_current_stream, context.info.index
+        return lambda: current(index).ptr
+
+    def plain_from_dlpack(self, context: Context) -> Callable[[object], AnyArray] | None:
+        """It raises while another device is current, and `convert` then sees to that."""
+        return self._on_the_host.plain_from_dlpack(context) or self.module.from_dlpack
 
     def convert(self, array: TypedWindow) -> AnyArray:
         if storage_of(array).context.dlpack_device == CPU:

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
 
@@ -25,6 +26,9 @@ class NumPy(Framework):
         super().__init__(module)
         self.plain = module.ndarray, module.memmap
         self._sent = module.dtype([("already sent", [])])
+
+    def plain_from_dlpack(self, context: Context) -> Callable[[object], AnyArray] | None:
+        return self.module.from_dlpack if context.dlpack_device == CPU else None
 
     def describe(self, array: AnyArray, home: Context) -> Described:
         dtype = array.dtype

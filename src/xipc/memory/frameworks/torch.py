@@ -72,6 +72,9 @@ class Torch(Framework):
             raise ValueError(f"this PyTorch has no GPU support, so it cannot use {context}")
         return stream_of(context, devices.current_stream(context.info.index))
 
+    def current_handle(self, context: Context) -> None:
+        """C asks its exchange API instead."""
+
     def describe(self, array: AnyArray, home: Context) -> Described:
         if array.layout is not self.module.strided or array.is_meta or array.is_quantized:
             raise TypeError("only dense tensors that have memory can be shared")
@@ -124,11 +127,12 @@ class Torch(Framework):
 
         A `non_blocking=True` copy may be filling it, and a host Device has no stream to order.
         """
+        if not self.on_a_gpu(context):
+            return False
         tensors = (array for array in arrays if isinstance(array, self.module.Tensor))
-        pinned = self.on_a_gpu(context) and any(tensor.is_pinned() for tensor in tensors)
-        if pinned:
+        if pinned := any(tensor.is_pinned() for tensor in tensors):
             self._device_module(context).current_stream().synchronize()
-        return bool(pinned)
+        return pinned
 
     def check(self, array: TypedWindow) -> None:
         if layout_in(array).backwards:

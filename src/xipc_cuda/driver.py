@@ -1,5 +1,6 @@
 """One NVIDIA GPU, as xipc's `Driver`."""
 
+import os
 from collections.abc import Mapping
 from functools import cache, cached_property, partial
 
@@ -61,6 +62,8 @@ class CudaDriver(PackingDriver):
                     'xipc orders every hand-off with that. Use another GPU, or backend="host".'
                 )
         self.ipc_events = bool(self._gpu.supports("IPC_EVENT_SUPPORTED", unknown=1))
+        told_to = "CUDA_MPS_PIPE_DIRECTORY" in os.environ  # an older driver does not say
+        self.shares_faults = bool(self._gpu.supports("MPS_ENABLED", unknown=told_to))
 
     @cached_property
     def kinds(self) -> Mapping[str, Kind]:
@@ -82,7 +85,8 @@ class CudaDriver(PackingDriver):
 
     def versions(self) -> Mapping[str, str]:
         number = check(cu.cuDriverGetVersion(), "ask the driver's version")
-        return {"CUDA driver": f"{number // 1000}.{number % 1000 // 10}"}
+        mps = "on" if self.shares_faults else "off"
+        return {"CUDA driver": f"{number // 1000}.{number % 1000 // 10}", "MPS": mps}
 
     def entry_points(self) -> EntryPoints:
         return entry_points(self._gpu)

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import standins
+from xipc.cli.doctor.settings import findings
 
 
 @pytest.fixture
@@ -79,7 +80,8 @@ def test_settings_that_break_sharing_are_named_with_their_fixes(doctor, python, 
         "GPU_STREAMOPS_CP_WAIT": "1",
     }
     report = doctor("--backend", "hip", **standins.hip("7.2"), **settings, GPU_MAX_HW_QUEUES="4")
-    assert {finding["setting"] for finding in report["findings"]} - {"ulimit -n"} == set(settings)
+    named = {finding["setting"] for finding in report["findings"]}
+    assert named - {"ulimit -n", "MPS"} == set(settings)
     assert all(finding["fix"] for finding in report["findings"])
     shutil.rmtree(folder)
     folder.touch()
@@ -98,3 +100,19 @@ def test_settings_that_break_sharing_are_named_with_their_fixes(doctor, python, 
 def test_a_named_backend_or_device_that_is_unusable_fails(doctor):
     assert not doctor("--device", "99")["ok"]
     assert not doctor("--backend", "absent")["ok"]
+
+
+@pytest.mark.skipif(standins.HAS_GPU, reason="needs the stand-in, which can claim to be under MPS")
+@pytest.mark.parametrize("mps", ["off", "on"])
+def test_it_times_a_turn_and_names_xipc_mps_if_switching_is_the_cost(doctor, mps):
+    report = doctor(
+        "--backend", "cuda", **standins.cuda(), **{"STANDIN_MPS": "1"} if mps == "on" else {}
+    )
+    (found,) = report["backends"]
+    assert (found["versions"]["MPS"], found["shares_faults"]) == (mps, mps == "on")
+    assert results(report, "cuda")["a turn"] == "passed"
+    assert min(found["turn"].values()) > 0
+    for apart, named in ((334e-6, mps == "off"), (49e-6, False)):
+        found["turn"] = {"apart": apart, "together": 40e-6}
+        fixes = [finding.fix for finding in findings([found], True, 0)]
+        assert any("xipc-mps COMMAND" in fix for fix in fixes) == named

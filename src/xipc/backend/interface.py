@@ -248,6 +248,8 @@ class Driver(ABC):
     """Users may make more contexts on the device, each with a default stream of its own."""
     destroy_stalls: bool = False
     """`destroy_stream` waits for other streams, so the core puts it off as it does such frees."""
+    shares_faults: bool = False
+    """A process that is killed or faults may harm the device's others, as under NVIDIA's MPS."""
     batch_moves: bool = False
     """The driver has `batch_move`, once `load_batch_copy` has succeeded."""
     why_no_batch_copy: str | None = None

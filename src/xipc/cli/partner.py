@@ -3,6 +3,7 @@
 import importlib
 import multiprocessing
 import signal
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
@@ -22,6 +23,7 @@ class PartnerError(Exception):
 
 def _be_partner(backend: str, work: Callable[..., None], pipe: Connection, *args: object) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process ends this one
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         with xipc.open(backend) as dev:
             work(pipe, dev, *args)
@@ -51,6 +53,9 @@ def partner(dev: Device, work: Callable[..., None], *args: object) -> Iterator[C
             raise
         raise PartnerError(f"the other process ended with status {process.exitcode}") from None
     finally:
+        if shares_faults(dev):
+            process.terminate()
+            process.join(PATIENCE)
         process.kill()
         process.join()
         ours.close()
@@ -103,3 +108,7 @@ def torch_on(dev: Device) -> Foreign:
 
 def on_cpu(dev: Device) -> bool:
     return context_in(dev).dlpack_device == CPU
+
+
+def shares_faults(dev: Device) -> bool:
+    return context_in(dev).driver.shares_faults

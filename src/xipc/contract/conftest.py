@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import xipc
+from xipc.contract.kills import mentions_a_kill
 from xipc.contract.peer import Peer
 from xipc.contract.probes import CannotHoldError, streams_can_wait
 
@@ -56,6 +57,9 @@ def dev(
 ) -> Iterator[xipc.Device]:
     """A free that fails in the background raises in no caller, so its log fails the test."""
     with _open(request.config) as device:
+        Peer.spared = device._context.driver.shares_faults
+        if Peer.spared and mentions_a_kill(request.node):
+            request.getfixturevalue("may_kill")
         yield device
     records = [*caplog.get_records("setup"), *caplog.get_records("call"), *caplog.records]
     errors = [r.getMessage() for r in records if r.name == "xipc" and r.levelno >= logging.ERROR]
@@ -74,6 +78,14 @@ def lasting_memory(dev: xipc.Device) -> None:
     """For a rule about what is read, or still in a stream, after its sender or owner has gone."""
     if not dev._context.lasting_kind.outlives_exporter:
         pytest.skip("the backend declares no lasting kind")
+
+
+@pytest.fixture
+def may_kill(request: pytest.FixtureRequest) -> None:
+    """For a test that kills a process, or makes one fault. `dev` asks for it if it sees a kill."""
+    with _open(request.config) as device:
+        if device._context.driver.shares_faults:
+            pytest.skip("the backend declares shares_faults, so nothing is killed or made to fault")
 
 
 @pytest.hookimpl(wrapper=True)

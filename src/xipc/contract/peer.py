@@ -14,7 +14,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 from operator import getitem
 from typing import Any
@@ -64,6 +64,9 @@ def launch(
 
 
 class Peer:
+    spared = False
+    """Nothing may kill it, as that could harm the device's other processes."""
+
     def __init__(
         self, backend: str, env: Mapping[str, str] | None = None, under: Sequence[str] = ()
     ) -> None:
@@ -119,6 +122,7 @@ class Peer:
         return self.process.wait(DEADLINE)
 
     def kill(self) -> None:
+        assert not self.spared, "this test needs the fixture may_kill"
         self.process.kill()
         self.process.wait(DEADLINE)
 
@@ -138,9 +142,20 @@ class Peer:
             self.resume()
 
     def close(self) -> None:
-        self.kill()
+        with closing(self._output), closing(self._pipe):
+            if self.spared:
+                self._let_it_end()
+            else:
+                self.kill()
+
+    def _let_it_end(self) -> None:
+        self.resume()
         self._pipe.close()
-        self._output.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(WAIT)
+        self.process.send_signal(signal.SIGINT)  # it is in a call that nobody waits for
+        status = self.process.wait(DEADLINE)
+        assert status >= 0 or status == -signal.SIGINT, f"signal {-status} ended a spared peer"
 
 
 def _number_of(value: object) -> int | None:

@@ -30,7 +30,8 @@ def reused_peer(request: pytest.FixtureRequest, dev: xipc.Device, folder: Path) 
     peer.run(_use_folder, str(folder))
     yield peer
     if request.session.testsfailed > failures:  # it may be in the middle of a call
-        peer.kill()
+        del idle[request.fixturename]
+        peer.close()
     elif peer.process.poll() is None:
         peer.dev.close()
         peer._dev = None

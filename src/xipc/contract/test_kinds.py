@@ -105,6 +105,7 @@ def scribble(dev: Device, target: Any) -> None:
         source.read()
 
 
+@pytest.mark.usefixtures("may_kill")
 def test_readonly_is_enforced_or_refused(dev: Device, peer: Peer, shared_kind: str) -> None:
     buffer = filled(dev, b"pristine", shared_kind)
     if not dev.kinds[shared_kind].enforces_readonly:

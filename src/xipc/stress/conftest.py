@@ -5,11 +5,25 @@ from collections.abc import Callable
 
 import pytest
 
-from xipc.contract.conftest import dev, folder, lasting_memory, peer, pytest_configure, spawn, third
+from xipc.contract.conftest import (
+    dev,
+    folder,
+    lasting_memory,
+    may_kill,
+    peer,
+    pytest_configure,
+    spawn,
+    third,
+)
 from xipc.stress.users import user, volume
 
 __all__ = ["dev", "folder", "lasting_memory", "peer", "pytest_configure", "spawn", "third"]
-__all__ += ["user", "volume"]
+__all__ += ["may_kill", "user", "volume"]
+
+
+@pytest.fixture(autouse=True)
+def kills(may_kill: None) -> None:
+    """Any of these tests may end a peer with work in flight."""
 
 
 @pytest.fixture

@@ -42,6 +42,7 @@ def findings(backends: list[Json], named: bool, device: int) -> Iterator[Finding
     yield from _visibility()
     yield from _queues()
     yield from _rocm(backends)
+    yield from _switching(backends)
     yield from _sharing()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _FEW_FDS:
@@ -123,6 +124,19 @@ def _queues() -> Iterator[Finding]:
                 f"it is {value}, so streams share hardware queues more often, and one that waits "
                 "for a signal holds up the others in its queue.",
                 "unset it, or enqueue all that a signal's write depends on before its wait_on.",
+            )
+
+
+def _switching(backends: list[Json]) -> Iterator[Finding]:
+    for found in backends:
+        turn = found["turn"] if found["versions"].get("MPS") == "off" else None
+        if turn and turn["apart"] > 2 * turn["together"]:
+            yield Finding(
+                "MPS",
+                f"it is off, and about {(turn['apart'] - turn['together']) * 1e6:,.0f} µs of each "
+                "turn go to the GPU's switching between processes.",
+                "if both sides run kernels for each message, start them by `xipc-mps COMMAND`. A "
+                "fault or a kill of one process can then harm the others.",
             )
 
 

@@ -3,16 +3,19 @@
 import importlib
 import importlib.util
 import operator
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
+from subprocess import TimeoutExpired
 from typing import Any, TypeAlias
 
 import xipc
 from xipc.backend import Driver
 from xipc.backend.packing_check import check_against_the_cpu
+from xipc.cli.doctor.switching import time_turns
 from xipc.contract.peer import Peer, PeerDiedError
 from xipc.contract.probes import driver_exports, filled, pattern, streams_can_wait
 from xipc.device import context_in
@@ -39,6 +42,7 @@ class _Pair:
         self._backend, self._index = backend, index
         self._sides: list[tuple[Peer, xipc.Device]] = []
         self._peers: list[Peer] = []
+        self.spared = False
 
     def start(self) -> Peer:
         self._peers.append(peer := Peer(self._backend))
@@ -58,12 +62,15 @@ class _Pair:
                 dev.close()
         self._sides.clear()
         while self._peers:
-            self._peers.pop().close()
+            (peer := self._peers.pop()).spared = self.spared
+            with suppress(AssertionError, TimeoutExpired):  # its trial has failed, and says why
+                peer.close()
 
 
 def examine(backend: str, index: int) -> Json:
     found: Json = {"name": backend, "available": False, "reason": None, "gpu": None}
     found |= {"devices": [], "tried": None, "kinds": [], "tests": [], "versions": {}}
+    found |= {"shares_faults": False, "turn": None}
     with closing(_Pair(backend, index)) as pair:
         try:
             found |= pair.start().run(_describe, backend, index)
@@ -71,6 +78,7 @@ def examine(backend: str, index: int) -> Json:
             found["reason"] = _cause(error)
         if not found["available"]:
             return found
+        pair.spared = found["shares_faults"]
         for kind in found["kinds"]:
             trial = _share if kind["exportable"] else _try_the_driver
             found["tests"].append(_test(kind["name"], pair, partial(trial, pair, kind)))
@@ -78,6 +86,8 @@ def examine(backend: str, index: int) -> Json:
         for name, optional in ((KERNEL, _try_the_kernel), ("frameworks", _import_frameworks)):
             if (test := _test(name, pair, partial(_in_a_peer, pair, optional)))["result"]:
                 found["tests"].append(test)
+        if {"name": KERNEL, "result": PASSED, "detail": None} in found["tests"]:
+            found["tests"].append(_test("a turn", pair, partial(_time_a_turn, pair, found)))
     return found
 
 
@@ -89,6 +99,7 @@ def _describe(backend: str, index: int) -> Json:
         kinds = [asdict(kind) for kind in dev.kinds.values()]
         found["gpu"] = is_gpu(backend)
         found["versions"] = dict(context_in(dev).driver.versions())
+        found["shares_faults"] = context_in(dev).driver.shares_faults
         found |= {"devices": [asdict(device) for device in devices], "tried": index, "kinds": kinds}
     return found
 
@@ -149,6 +160,20 @@ def _take_turns(pair: _Pair) -> _Outcome:
     signal.set_on(ours, 1)
     signal.wait(2, _PATIENCE / 3)
     return PASSED, None
+
+
+def _time_a_turn(pair: _Pair, found: Json) -> _Outcome:
+    (first, firsts), (second, seconds) = pair.side(0), pair.side(1)
+    there, back, itself = (f"xipc-doctor-{secrets.token_hex(8)}" for _ in range(3))
+    together = first.run(time_turns, firsts, itself, itself, True, _PATIENCE)
+    second.begin(time_turns, seconds, back, there, False, _PATIENCE)
+    apart = first.run(time_turns, firsts, there, back, True, _PATIENCE)
+    second.result()
+    found["turn"] = {"apart": apart, "together": together}
+    return PASSED, (
+        f"{apart * 1e6:,.0f} µs with a kernel in each of two processes, and {together * 1e6:,.0f} "
+        "µs with both in one"
+    )
 
 
 def _in_a_peer(pair: _Pair, trial: Callable[[xipc.Device], _Outcome]) -> _Outcome:

@@ -90,10 +90,12 @@ int cuDeviceGetPCIBusId(char *id, int length, int device) {
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     enum { MANAGED_MEMORY = 83, HOST_REGISTER = 99, VIRTUAL_MEMORY = 102, POSIX_FD = 103 };
     enum { RDMA_WITH_VMM = 110, POOL_HANDLE_TYPES = 119, STREAM_OPS_64 = 122, IPC_EVENTS = 125 };
+    enum { MPS_ENABLED = 133 };
     const char *lacks = getenv("STANDIN_LACKS_ATTRIBUTE");
     *value = attribute == MANAGED_MEMORY || attribute == VIRTUAL_MEMORY || attribute == POSIX_FD ||
              attribute == POOL_HANDLE_TYPES || attribute == HOST_REGISTER ||
              attribute == RDMA_WITH_VMM || attribute == STREAM_OPS_64 || attribute == IPC_EVENTS;
+    if (attribute == MPS_ENABLED) *value = getenv("STANDIN_MPS") != NULL;
     if (lacks && atoi(lacks) == attribute) *value = 0;
     return check_device(device);
 }

@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import pytest
 
 import standins
+from xipc.cli.bench import jobs
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import eventually
 
@@ -34,6 +35,10 @@ def test_every_benchmark_runs_and_checks_its_data_on_the_host(python, tmp_path):
     result = python("-m", "xipc", *arguments, COLUMNS="200")
     assert result.returncode == 0, result.stderr
     for work in (
+        "for a ResNet-50",
+        "for a small transformer",
+        "with NumPy",
+        "JAX's own from_dlpack",
         "hop",
         "24 MiB tensor",
         "1,000 leaves",
@@ -139,3 +144,12 @@ def test_the_unchanged_programs_consumers_end_with_it(start):
     eventually(consuming, "the consumer runs", DEADLINE)
     program.kill()
     eventually(lambda: not alive_in(program.pid), "all its processes have ended")
+
+
+def test_a_jobs_check_refuses_outputs_that_are_swapped_changed_or_not_numbers():
+    import torch
+
+    expected = list(torch.eye(4))
+    assert jobs.are_right(torch, [each + 0.01 for each in expected * 2], expected)
+    for last in (expected[0], expected[3] * 0, expected[3] * torch.nan):
+        assert not jobs.are_right(torch, [*expected, *expected[:3], last], expected)

@@ -20,11 +20,13 @@ from xipc.cli.bench import (
     busy_streams,
     channels,
     echo,
+    frames_job,
     fresh,
     host_queue,
     paced,
     queues,
     ray_actors,
+    requests_job,
     resident,
     sharing,
     signals,
@@ -34,9 +36,12 @@ from xipc.cli.bench import (
 )
 from xipc.cli.bench.chart import chart
 from xipc.cli.bench.timing import Skipped, Timing, spelled
+from xipc.cli.partner import shares_faults
 from xipc.cli.terminal import plain
 
 CASES: dict[str, Callable[[xipc.Device, bool], Iterable[Timing]]] = {
+    "frames-job": frames_job.frames,
+    "requests-job": requests_job.requests,
     "hop": signals.hop,
     "tensor": sharing.tensor,
     "model": sharing.model,
@@ -75,7 +80,7 @@ def run(
     progress = Console(stderr=True)
     shown = progress if as_json else Console()
     report: dict[str, Any] = {"xipc": xipc.__version__, "backend": dev.backend, "device": dev.name}
-    report |= {"complete": False, "results": [], "skipped": {}}
+    report |= {"mps": shares_faults(dev), "complete": False, "results": [], "skipped": {}}
 
     def draw() -> None:
         if svg is not None:
@@ -83,7 +88,7 @@ def run(
 
     _exit_on_signals()
     try:
-        shown.print(plain(f"{dev.name} ({dev.backend})", "bold"))
+        shown.print(plain(f"{dev.name} ({dev.backend}){' under MPS' * report['mps']}", "bold"))
         for number, case in enumerate(cases, 1):
             try:
                 with progress.status(f"Timing {case} ({number} of {len(cases)})"):

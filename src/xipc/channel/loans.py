@@ -14,7 +14,7 @@ import msgspec
 
 from xipc.backend.errors import PeerLostError, StaleHandleError, XipcError
 from xipc.channel import ring as r
-from xipc.memory import casts
+from xipc.memory import casts, segments
 from xipc.memory.buffer import Buffer
 from xipc.memory.layout import Layout, layout_of
 from xipc.memory.locate import find_storage
@@ -63,11 +63,15 @@ class Loan(NamedTuple):
 
 
 class _Survey:
-    """Notes the allocations under some blocks, to notice if an allocator replaces any of them."""
+    """Notes the allocations under some blocks, to notice if an allocator replaces any of them.
+
+    It leaves out xipc's own memory, a shared pool's too, whose addresses a block keeps from reuse.
+    """
 
     def __init__(self, context: Context, blocks: Sequence[Block]) -> None:
         self._context, self._starts = context, list[int]()
-        for memory in (block.memory for block in blocks if block.adopted):
+        adopted = (block.memory for block in blocks if block.adopted)
+        for memory in (each for each in adopted if not segments.allocation_at(each.ptr)):
             ptr = memory.ptr
             while ptr < memory.ptr + memory.nbytes and (found := context.driver.locate(ptr, 1)):
                 self._starts.append(ptr)

@@ -1,14 +1,16 @@
 """A framework's allocator can take its memory from xipc, and that is shared with no copy."""
 
 import ctypes
+import importlib
 from typing import Any
+from unittest import mock
 
 import pytest
 
 from xipc import Device
 from xipc._native import ext
 from xipc.contract.peer import WAIT, Peer
-from xipc.contract.probes import contents, eventually, filled, held_stream
+from xipc.contract.probes import contents, eventually, filled, held_stream, torch_device
 from xipc.memory import segments
 from xipc.memory.layout import parse_layout
 
@@ -91,3 +93,22 @@ def test_too_much_or_too_late_gets_no_memory(dev: Device) -> None:
     with segments.serving(dev._context, 0):
         assert Segment(dev, 1 << 46).ptr is None
     assert Segment(dev, _MIB).ptr is None
+
+
+def test_lending_it_again_asks_the_driver_nothing(dev: Device, peer: Peer) -> None:
+    if torch_device(dev) is None:
+        pytest.skip("it needs a PyTorch that can use this device")
+    torch, driver = importlib.import_module("torch"), dev._context.driver
+    with segments.serving(dev._context, 0):
+        weight = torch.from_dlpack(segment := Segment(dev, _MIB))
+    tx, rx = dev.sender("weights"), peer.dev.receiver("weights")
+    target = peer.dev.empty(4, "uint8")
+    with mock.patch.object(driver, "locate", wraps=driver.locate) as asked:
+        for number in (1, 2):
+            peer.begin(rx.recv_into, {"w": target}, timeout=WAIT)
+            tx.send_all({"w": weight.fill_(number)}, direct=True, timeout=WAIT)
+            peer.result()
+            assert peer.run(contents, peer.dev, target) == bytes([number]) * 4
+    assert tx._checked().lender._loan is not None
+    assert not asked.called
+    segment.free()

@@ -1,8 +1,10 @@
 """Each framework's arrays go through C's steps, and keep every check that Python's have."""
 
+import asyncio
 import sys
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ import torch
 import xipc
 from holdings import ends_of
 from in_peer import runs_in
+from xipc._native import ext
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import MOMENT, eventually, held_stream
 from xipc.memory import held
@@ -173,3 +176,52 @@ def test_cupys_current_stream_is_followed_from_call_to_call(dev):
     finally:
         gate.set(1)
     eventually(lambda: tx.stats().depth == 0, "its stream has finished")
+
+
+def test_passing_a_message_on_does_not_keep_it(cuda_peer):
+    assert cuda_peer.run(holdings_after_a_relay, cuda_peer.dev) == 0
+
+
+def holdings_after_a_relay(dev):
+    """The relay's stream has yet to make the copy."""
+    (tx, receive), onward = ends_of(dev, "channel"), ends_of(dev, "channel", "onward")
+    tx.send(dev.empty(4, "uint8"))
+    message, gate = receive(None, DEADLINE), dev.signal()
+    gate.wait_on(None, 1)
+    try:
+        onward[0].send(message.data, timeout=DEADLINE)
+        message.release()
+        return len(ext.reached_holdings())
+    finally:
+        gate.set(1)
+
+
+def test_a_time_out_fires_although_the_arrays_own_stream_is_busy(dev):
+    (tx, receive), full, rx = (
+        ends_of(dev, "channel"),
+        dev.sender("full", 8, 1),
+        dev.receiver("full"),
+    )
+    tx.send(array := own(dev, [1])), full.send(array)
+    message = receive(None, DEADLINE, stream=(stream := dev.stream()))
+    (gate := dev.signal()).wait_on(stream, 1)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            error = pool.submit(full.send, message.data, timeout=0.1).exception(DEADLINE / 4)
+        finally:
+            gate.set(1)
+    assert isinstance(error, xipc.WaitTimeoutError)
+    rx.close()
+
+
+def test_an_array_may_be_closed_while_its_put_waits(dev):
+    async def put_late():
+        with own(dev, [2]) as array:
+            task = asyncio.create_task(q.put_async(array, timeout=DEADLINE))
+            await asyncio.sleep(0)
+        q.get(timeout=DEADLINE).release()
+        await task
+
+    (q := dev.queue("q", create=True, nbytes=4096, max_items=1)).put(own(dev, [1]))
+    asyncio.run(put_late())
+    assert q.get("numpy", DEADLINE).data.tolist() == [2]

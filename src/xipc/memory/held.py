@@ -58,6 +58,10 @@ class Held(Storage):
         if stream.key != first.key and not first.inline and stream.state() != ext.IS_CAPTURING:
             StreamMarker(first).wait_on(stream, FOREVER)
 
+    def is_ready_for(self, stream: StreamRef) -> bool:
+        first = self._holding.stream
+        return (first.inline or first.key == stream.key) and super().is_ready_for(stream)
+
     def hand_to(self, stream: StreamRef | None) -> None:
         if stream is None:
             self._holding.stream.synchronize()

@@ -23,28 +23,33 @@ class Source(NamedTuple):
     reader: ext.Exchange | Callable[[AnyArray], Described | None]
     prepare: Callable[[list[AnyArray]], object] | None = None
     """It is first given all of the message's arrays."""
+    may_move: bool = False
+    """Their keepers may get other memory, so they are read again after any wait."""
+    foreign: bool = True
+    """Their keepers are held until the copy has run. xipc's own memory sees to that itself."""
 
 
 def source_of(cls: type, context: Context) -> Source | None:
     """None if its instances need more than a copy, such as a warning."""
     if cls is Array:
-        return Source(None, partial(_own, StreamRef(context)))
+        return Source(None, partial(_own, StreamRef(context)), foreign=False)
     if (framework := frameworks.owning(cls)) is None:
         speaks = hasattr(cls, "__dlpack_device__")
         return Source(None, partial(_anyones, context)) if speaks else None
     if cls not in framework.plain:
         return None
     reader = framework.exchange or partial(framework.describe, home=context)
-    if isinstance(framework, Torch) and context.dlpack_device == CPU:
-        return Source(framework.name, reader, partial(framework.finish_pinned, context=context))
-    return Source(framework.name, reader)
+    if not isinstance(framework, Torch):
+        return Source(framework.name, reader)
+    finish = partial(framework.finish_pinned, context=context)
+    return Source(framework.name, reader, finish if context.dlpack_device == CPU else None, True)
 
 
 def _own(stream: StreamRef, array: Array) -> Described | None:
     storage = storage_of(array)
-    if storage.context is not stream.context:
+    if storage.context is not stream.context or not storage.is_ready_for(stream):
         return None
-    storage.hand_to(stream)
+    storage.track(stream)
     return place_of(array)[1], array.__dlpack_device__(), layout_in(array), storage, False
 
 

@@ -127,6 +127,13 @@ class Storage:
     def awaits_a_copy(self) -> bool:
         return not all(copy.done() for copy in (self.copies or {}).values())
 
+    def is_ready_for(self, stream: StreamRef) -> bool:
+        """Whether `hand_to` would have nothing to wait for."""
+        if not self.copies and self.lifetime.allocated is None:
+            return True
+        markers = self.lifetime.allocated, *(self.copies or {}).values()
+        return all(each.key == stream.key or each.done() for each in markers if each)
+
     def hand_to(self, stream: StreamRef | None) -> None:
         """As `use`, and also wait for xipc's copies into it. With `None`, this thread waits."""
         copies = list(self.copies.values()) if self.copies else ()

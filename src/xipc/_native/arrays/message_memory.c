@@ -126,7 +126,7 @@ static void lay_out(PyObject *skeleton, PyObject *ptrs, PyObject *layouts, Tenso
     RELEASE(shapes, offsets);
 }
 
-enum { FRAMEWORK, READER, PREPARE }; /* the fields of a Source */
+enum { FRAMEWORK, READER, PREPARE, MAY_MOVE, FOREIGN }; /* the fields of a Source */
 
 /* Appends the leaf's pointer, layout and keeper to the three lists; 0 if it is not at `place`. */
 static int describe(PyObject *reader, PyObject *leaf, Place place, PyObject *lists) {
@@ -185,6 +185,8 @@ int tensors_read(MessageMemory *memory, PyObject *skeleton, PyObject *leaves, Te
     tensors->body = NULL;
     tensors->nbytes = tensors->count = 0;
     tensors->source = source;
+    tensors->may_move = count && PyTuple_GetItem(source, MAY_MOVE) == Py_True;
+    tensors->foreign = count && PyTuple_GetItem(source, FOREIGN) == Py_True;
     tensors->keepers = Py_NewRef(PyTuple_GetItem(found, 2));
     tensors->route =
         memory_route(memory, count ? PyTuple_GetItem(source, FRAMEWORK) : Py_None, Py_None);
@@ -205,7 +207,7 @@ int tensors_copy(const Tensors *tensors, uint64_t to, PyObject *retirer) {
         copies[i].dst += to;
     }
     const int result = stream_copy(stream, copies, tensors->count);
-    return retire_after(retirer, stream, tensors->keepers) < 0 ? -1 : result;
+    return tensors->foreign && retire_after(retirer, stream, tensors->keepers) < 0 ? -1 : result;
 }
 
 void tensors_clear(Tensors *tensors) {

@@ -37,6 +37,7 @@ typedef struct {
     Route *route;
     uint64_t nbytes;
     size_t count;
+    char may_move, foreign;   /* as the source says */
     Copy copies[MOST_COPIES]; /* as if the message were at address 0 */
 } Tensors;
 

@@ -151,7 +151,7 @@ static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given)
     const int blocked =
         meta ? begin_unless_blocked(self, &deadline, patient, stream->is_inline) : -1;
     const int slot = blocked ? -1 : acquire(self, tensors.nbytes, stream, &deadline, patient);
-    if (slot >= 0 && self->pauses != pauses) { /* the tensors may have other memory by now */
+    if (slot >= 0 && tensors.may_move && self->pauses != pauses) {
         tensors_clear(&tensors);
         usual = read_usual(self, args, &tensors);
     }

@@ -41,14 +41,14 @@ static int aim_again(Tensors *tensors, PyObject *ptrs, PyObject *layouts) {
 /* For after a wait: `share_memory_` gives a storage new memory, and frees the old. */
 static PyObject *usual_read_again(PyObject *object, PyObject *unused) {
     Usual *self = (Usual *)object;
-    if (!self->tensors.count) Py_RETURN_NONE;
+    if (!self->tensors.count || !self->tensors.may_move) Py_RETURN_NONE;
     PyObject *found = leaves_read(self->tensors.source, self->leaves, self->place);
     if (!found) return NULL;
     if (found != Py_None &&
         aim_again(&self->tensors, PyTuple_GetItem(found, 0), PyTuple_GetItem(found, 1)))
         REPLACE(self->tensors.keepers, Py_NewRef(PyTuple_GetItem(found, 2)));
     else if (!PyErr_Occurred())
-        fail(PyExc_ValueError, "an array was resized or freed while the call waited for room");
+        fail(PyExc_ValueError, "a tensor was resized or freed while the call waited for room");
     Py_DECREF(found);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }

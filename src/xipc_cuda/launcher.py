@@ -21,21 +21,20 @@ _FAILED, _CANNOT_RUN, _NOT_FOUND = 125, 126, 127  # as `env` has them
 
 
 class _Job:
-    """All of this process's descendants, but for the keeper of the daemon."""
+    """This process's descendants, but for the children that it has already, and theirs.
 
-    def __init__(self, keeper: int | None) -> None:
-        self._keeper = keeper
+    Those are the daemon's keeper, what a shell has left it, and as process 1 the daemon.
+    """
+
+    def __init__(self) -> None:
+        self._others = set(_children()[os.getpid()])
 
     def __contains__(self, pid: object) -> bool:
         return pid in list(self)
 
     def __iter__(self) -> Iterator[int]:
-        children = defaultdict[int, list[int]](list)
-        for stat in Path("/proc").glob("[0-9]*/stat"):
-            with suppress(OSError, IndexError):  # it has just gone
-                parent = stat.read_bytes().rpartition(b")")[2].split()[1]
-                children[int(parent)].append(int(stat.parent.name))
-        found = [pid for pid in children[os.getpid()] if pid != self._keeper]
+        children = _children()
+        found = [pid for pid in children[os.getpid()] if pid not in self._others]
         for pid in found:
             found += children[pid]
         return iter(found)
@@ -80,6 +79,15 @@ class _Job:
             signal.raise_signal(signal.SIGSTOP)
 
 
+def _children() -> defaultdict[int, list[int]]:
+    children = defaultdict[int, list[int]](list)
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError, IndexError):  # it has just gone
+            parent = stat.read_bytes().rpartition(b")")[2].split()[1]
+            children[int(parent)].append(int(stat.parent.name))
+    return children
+
+
 def _reap() -> Iterator[tuple[int, int]]:
     """The children that have ended, with the status that a shell would give."""
     with suppress(ChildProcessError):
@@ -105,8 +113,8 @@ def main() -> None:
     if not (command := given[given[:1] == ["--"] :]):
         parser.error("name a command")
     try:
-        with mps.running() as keeper:
-            status = _Job(keeper).run(command)
+        with mps.running():
+            status = _Job().run(command)
     except (XipcError, OSError) as error:
         _say(str(error))
         status = _FAILED

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
 from collections.abc import Container, Iterator
@@ -48,15 +49,12 @@ def _is_running() -> bool:
 
 
 @contextmanager
-def running() -> Iterator[int | None]:
-    """Point the environment at a daemon: the one that is there, or else one for this block alone.
-
-    It gives the id of the child process that stops the latter.
-    """
+def running() -> Iterator[None]:
+    """Point the environment at the daemon that is there, or else at one for this block alone."""
     if shutil.which(CONTROL) is None:
         raise XipcError(f"{CONTROL} is not on the PATH; it comes with NVIDIA's driver")
     if _is_running():
-        yield None
+        yield
         return
     _name_the_gpus_by_uuid()
     if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_FOLDER - len("/xipc-mps-12345678"):
@@ -74,7 +72,7 @@ def running() -> Iterator[int | None]:
         if not _is_running():
             said = _last_line(Path(folder, "start.log")) or _last_line(Path(logs, "control.log"))
             raise XipcError(f"MPS did not start: {said or 'it gave no reason'}")
-        yield keeper.pid
+        yield
         options = b"-t 10\n"  # a server whose client was killed may never end by itself
     finally:
         try:
@@ -112,7 +110,12 @@ def _name_the_gpus_by_uuid() -> None:
     given = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     from_zero = ",".join(map(str, range(given.count(",") + 1)))
     if re.match(r"\s*\d", given) and given != from_zero:
-        uuids = (device.uuid for device in CudaBackend().devices())
+        # The driver's threads inherit this mask, and so leave the signals to the main one.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            uuids = [device.uuid for device in CudaBackend().devices()]
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
 
 

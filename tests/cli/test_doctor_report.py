@@ -5,6 +5,7 @@ import json
 import signal
 import socket
 import time
+from contextlib import closing
 
 import pytest
 
@@ -74,7 +75,7 @@ def test_a_benchmark_that_is_stopped_still_gives_its_finished_cases(monkeypatch)
         return True
 
     monkeypatch.setattr(suites._Process, "over", over)
-    found = suites.run_bench("host", ["upload"] + ["hop"] * 10_000)
+    found = suites.run_bench("host", ["upload"] + ["hop"] * 10_000, False)
     assert found["trouble"].startswith("no end in")
     assert (found["ok"], found["complete"], list(found["skipped"])) == (False, False, ["upload"])
 
@@ -113,3 +114,14 @@ def test_names_handles_and_passwords_are_taken_out_of_any_text(dev, monkeypatch)
             "/tmp/pytest-of-<user>/a on <host> by <user>: <handle> https://x/ /home/<user>/y"
         ],
     }
+
+
+def test_where_faults_are_shared_a_suite_is_left_to_end_by_itself(tmp_path):
+    script = (
+        "import signal, sys, time; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT]);"
+        "print('ready', flush=True); signal.sigtimedwait([signal.SIGINT], 100); time.sleep(0.3);"
+        "open(sys.argv[1], 'w')"
+    )
+    with closing(suites._Process(["-c", script, tmp_path / "ended"], spared=True)) as job:
+        eventually(lambda: job.read("out"), "it is ready", DEADLINE)
+    assert (tmp_path / "ended").exists()

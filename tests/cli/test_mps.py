@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import standins
+from xipc.contract.needs import need_to_run
 from xipc.contract.peer import DEADLINE
 from xipc.contract.probes import eventually
 
@@ -224,3 +225,14 @@ def test_a_spared_peer_ends_by_itself(peer):
         peer.kill()
     peer.stop(), peer.close()
     assert peer.process.returncode == 0
+
+
+def test_a_child_that_the_shell_has_left_it_is_no_part_of_the_job(machine):
+    shell = ["bash", "-c", 'exec "$@" > >(cat)', "bash", *XIPC_MPS]
+    assert machine.run("echo", "through", under=shell) == (0, "through\n", "")
+
+
+def test_it_ends_as_a_containers_first_process(machine):
+    need_to_run(*(container := ["unshare", "-Urpf", "--mount-proc"]), "true")
+    assert machine.run("echo", "inside", under=[*container, *XIPC_MPS]) == (0, "inside\n", "")
+    assert machine.is_clean()

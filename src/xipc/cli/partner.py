@@ -22,7 +22,8 @@ class PartnerError(Exception):
 
 
 def _be_partner(backend: str, work: Callable[..., None], pipe: Connection, *args: object) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process ends this one
+    for ending in (signal.SIGINT, signal.SIGHUP):  # the first process ends this one
+        signal.signal(ending, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         with xipc.open(backend) as dev:

@@ -462,6 +462,9 @@ def test_an_item_comes_again_if_a_process_pools_job_has_raised(dev: Device, make
         assert outcome(q) == (0, 1)
         run(int)
         assert outcome(q) == (1, 1)
+        if maker == "multiprocessing":  # or its worker would be terminated
+            pool.close()
+            pool.join()
 
 
 def test_an_item_that_was_a_jobs_argument_is_done(dev: Device) -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 import xipc
-from xipc.cli.bench.sharing import MIB, torch_and_place
+from xipc.cli.bench.sharing import MIB, needs_to_kill, torch_and_place
 from xipc.cli.bench.timing import Skipped, Timing, rows
 from xipc.cli.partner import PATIENCE, PartnerError, on_cpu
 from xipc.integrations.ray import register
@@ -29,6 +29,7 @@ def actors(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     place = torch_and_place(dev)[1]
     if importlib.util.find_spec("ray") is None:
         raise Skipped("it needs the ray package")
+    needs_to_kill(dev)
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", XIPC_BACKEND=dev.backend)
     import ray
 

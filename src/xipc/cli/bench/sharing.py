@@ -17,7 +17,16 @@ from multiprocessing.connection import Connection
 
 import xipc
 from xipc.cli.bench.timing import Skipped, Timing, summarise
-from xipc.cli.partner import PartnerError, checked_order, on_cpu, orders, partner, receive, torch_on
+from xipc.cli.partner import (
+    PartnerError,
+    checked_order,
+    on_cpu,
+    orders,
+    partner,
+    receive,
+    shares_faults,
+    torch_on,
+)
 from xipc.integrations.torch import shared_pool
 from xipc.runtime.hints import AnyArray, Foreign, Tree
 
@@ -51,6 +60,11 @@ def torch_and_place(dev: xipc.Device) -> tuple[Foreign, str]:
 def needs_a_gpu(dev: xipc.Device) -> None:
     if torch_and_place(dev)[1] == "cpu":
         raise Skipped("it needs a GPU")
+
+
+def needs_to_kill(dev: xipc.Device) -> None:
+    if shares_faults(dev):
+        raise Skipped("it kills processes, which under MPS may harm others")
 
 
 def numbered(torch: Foreign, place: str, shapes: Shapes, seed: int) -> dict[str, AnyArray]:

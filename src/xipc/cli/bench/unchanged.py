@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterator
 
 import xipc
-from xipc.cli.bench.sharing import torch_and_place
+from xipc.cli.bench.sharing import needs_to_kill, torch_and_place
 from xipc.cli.bench.timing import Skipped, Timing, summarise
-from xipc.cli.partner import PATIENCE, PartnerError, on_cpu, shares_faults
+from xipc.cli.partner import PATIENCE, PartnerError, on_cpu
 
 _ROUTES = "xipc", "torch.multiprocessing"
 
@@ -18,8 +18,7 @@ def unchanged(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     place = torch_and_place(dev)[1]
     if on_cpu(dev):
         raise Skipped("install() leaves ordinary CPU tensors to PyTorch")
-    if shares_faults(dev):
-        raise Skipped("it kills processes, which under MPS may harm others")
+    needs_to_kill(dev)
     items, kills = (20, 1) if quick else (1000, 20)
     found = {}
     for route in _ROUTES:

@@ -46,10 +46,11 @@ def write(path: Path, backend: str | None, progress: Console) -> Json:
         report["doctor"] = doctor = examine(backend, 0, progress)
         report["backend"] = chosen = _chosen(doctor["backends"])
         if chosen is not None:
+            spared = any(each["shares_faults"] for each in doctor["backends"])
             with progress.status("") as status:
-                suites.run_contract(chosen, report["contract"], status.update)
+                suites.run_contract(chosen, report["contract"], status.update, spared)
                 status.update("Running the quick benchmark")
-                report["bench"] = suites.run_bench(chosen, bench.USUAL)
+                report["bench"] = suites.run_bench(chosen, bench.USUAL, spared)
             report["ok"] = all(report[part]["ok"] for part in ("doctor", "contract", "bench"))
         report["complete"] = True
     finally:

@@ -20,13 +20,15 @@ PATIENCE = 900.0
 """Seconds for one file of the contract, or for the benchmark."""
 _SIDE_BY_SIDE = 4
 _GLANCE = 0.05
-_TIME_TO_END = 10.0
+_TIME_TO_END, _TIME_IF_SPARED = 10.0, 300.0
 
 
 class _Process:
     """A Python process and all that it starts, with a folder of its own."""
 
-    def __init__(self, *arguments: str) -> None:
+    def __init__(self, arguments: Sequence[str], spared: bool) -> None:
+        """One that is `spared` gets minutes to end by itself, as a kill could harm others."""
+        self._spared = spared
         self._folder = tempfile.TemporaryDirectory(prefix="xipc-", ignore_cleanup_errors=True)
         self.folder, self._deadline = Path(self._folder.name), time.monotonic() + PATIENCE
         ours = {"XIPC_RECORD": "record", "XIPC_DIR": "xipc", "PYTEST_DEBUG_TEMPROOT": ""}
@@ -60,11 +62,13 @@ class _Process:
         return f"{end}: {ending(self.read('out') + self.read('err'))}"
 
     def interrupt(self) -> None:
-        self._popen.terminate()
+        self._popen.send_signal(signal.SIGINT if self._spared else signal.SIGTERM)
         with suppress(subprocess.TimeoutExpired):
-            self._popen.wait(_TIME_TO_END)
+            self._popen.wait(_TIME_IF_SPARED if self._spared else _TIME_TO_END)
 
     def close(self) -> None:
+        if self._spared:
+            self.interrupt()
         with suppress(ProcessLookupError):
             os.killpg(self._popen.pid, signal.SIGKILL)
         self._popen.wait()
@@ -75,13 +79,13 @@ def contract_files() -> list[Path]:
     return sorted(Path(contract.__file__).parent.glob("test_*.py"))
 
 
-def run_contract(backend: str, into: Json, say: Callable[[str], object]) -> None:
+def run_contract(backend: str, into: Json, say: Callable[[str], object], spared: bool) -> None:
     """It fills `into` as it goes, so that Ctrl-C leaves what is known by then."""
     files, counts = contract_files(), Counter[str]()
     into |= {"ok": False, "counts": counts, "files": {}}
     say("Running the contract")
     commands = [(path.stem, _pytest(path, backend)) for path in files]
-    with closing(_side_by_side(commands)) as jobs:
+    with closing(_side_by_side(commands, spared)) as jobs:
         for name, job in jobs:
             tests = {}
             for event in map(json.loads, job.read("record").splitlines()):
@@ -95,9 +99,9 @@ def run_contract(backend: str, into: Json, say: Callable[[str], object]) -> None
     into["ok"] = whole and set(counts) <= {"passed", "skipped"}
 
 
-def run_bench(backend: str, cases: Sequence[str]) -> Json:
+def run_bench(backend: str, cases: Sequence[str], spared: bool) -> Json:
     options = "--quick", "--json", f"--backend={backend}", *(f"--only={case}" for case in cases)
-    with closing(_Process("-m", "xipc", "bench", *options)) as job:
+    with closing(_Process(["-m", "xipc", "bench", *options], spared)) as job:
         while not job.over():
             time.sleep(_GLANCE)
         trouble = job.trouble(0)
@@ -116,7 +120,7 @@ def _pytest(path: Path, backend: str) -> list[str]:
 
 
 def _side_by_side(
-    commands: list[tuple[str, list[str]]],
+    commands: list[tuple[str, list[str]]], spared: bool
 ) -> Generator[tuple[str, _Process], None, None]:
     """Run the commands a few at a time, and yield each one's name and process as it ends."""
     waiting, running = deque(commands), dict[str, _Process]()
@@ -124,7 +128,7 @@ def _side_by_side(
         while waiting or running:
             if waiting and len(running) < _SIDE_BY_SIDE:
                 name, command = waiting.popleft()
-                running[name] = _Process(*command)
+                running[name] = _Process(command, spared)
             for name in [name for name, job in running.items() if job.over()]:
                 yield name, running[name]
                 running.pop(name).close()

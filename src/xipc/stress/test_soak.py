@@ -255,19 +255,23 @@ def test_a_server_holds_and_spends_no_more_late_in_its_life_than_early(
 
     costs_before = live(early)
     held = census.at_rest(dev), peer.run(census.at_rest, peer.dev)
-    heaps = census.heap(), peer.run(census.heap)
-    costs = live(late - early)
-    census.returns_to(dev, held[0])
-    peer.run(census.returns_to, peer.dev, held[1])
-    time.sleep(IDLE)
-    now = census.heap(), peer.run(census.heap)
-    blocks, nbytes = (max(now[side][i] - heaps[side][i] for side in (0, 1)) for i in (0, 1))
+    now, limit = (census.heap(), peer.run(census.heap)), min(late - early, 2000)
+    # What is made once, as by an import, falls in only one stretch. In the second, caches are full.
+    for most_blocks in (limit, limit // 2):
+        heaps, costs = now, live(late - early)
+        census.returns_to(dev, held[0])
+        peer.run(census.returns_to, peer.dev, held[1])
+        time.sleep(IDLE)
+        now = census.heap(), peer.run(census.heap)
+        blocks, nbytes = (max(now[side][i] - heaps[side][i] for side in (0, 1)) for i in (0, 1))
+        if blocks < most_blocks:
+            break
     slower, calls = (max(costs[side][i] / costs_before[side][i] for side in (0, 1)) for i in (0, 1))
     report(
-        f"from round {early:,} to {late:,}: {blocks} Python blocks, {nbytes >> 10} KiB, "
+        f"over {late - early:,} rounds: {blocks} Python blocks, {nbytes >> 10} KiB, "
         f"{slower:.2f} times the CPU time of a round, and {calls:.2f} times its calls"
     )
-    assert blocks < min(late - early, 2000), "some table keeps something of every round"
+    assert blocks < most_blocks, "some table keeps something of every round"
     assert nbytes < 8 << 20
     assert calls < 1.2
     assert slower < 2 or not long  # a short run's times say more of the machine

@@ -31,10 +31,8 @@ static void route_dealloc(Route *self) {
     free_instance(OBJECT(self));
 }
 
-static PyMemberDef route_members[] = {FIELD(Route, maker, T_OBJECT_EX),
-
-                                      FIELD(Route, stream, T_OBJECT_EX),
-                                      {0}};
+static PyMemberDef route_members[] = {
+    FIELD(Route, maker, T_OBJECT_EX), FIELD(Route, stream, T_OBJECT_EX), {0}};
 
 DEFINE_TYPE(route, Route, .name = IN_EXT("Route"), .new = route_new, .dealloc = route_dealloc,
             .members = route_members);

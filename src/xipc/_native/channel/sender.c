@@ -131,8 +131,8 @@ static int read_usual(Sending *self, PyObject *const *args, Tensors *tensors) {
     return 0;
 }
 
-/* (skeleton, leaves, meta, timeout, patient) gives the message's number; or False if it
- * is not patient and would wait; or None if it is not the usual message, or does not fit. */
+/* (skeleton, leaves, meta, timeout, patient) gives the message's number; or False if it is not
+ * patient and would wait; or None if it is not the usual message, or does not fit. */
 static PyObject *py_send(Sending *self, PyObject *const *args, Py_ssize_t given) {
     PyObject *seq = NULL;
     Deadline deadline;

@@ -3,15 +3,17 @@
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
 import xipc
 from xipc import Device
 from xipc.contract.peer import DEADLINE, WAIT, Peer
-from xipc.contract.probes import MOMENT, filled, held_stream, hold
+from xipc.contract.probes import MOMENT, eventually, filled, held_stream, hold
+from xipc.sharing.protocol import names
 from xipc.sync import timeline
-from xipc.weights import delivery
+from xipc.weights import delivery, versions
 
 
 def be_impatient(patience: float | None) -> None:
@@ -133,3 +135,25 @@ def test_a_time_out_says_that_the_publishers_stream_is_behind(dev: Device, peer:
     with pytest.raises(xipc.WaitTimeoutError, match=whom), sub.latest(timeout=MOMENT):
         pass
     gate.set(1)
+
+
+def wait_for_a_version(dev: Device) -> bytes:
+    with dev.subscriber("policy", WAIT) as sub:
+        sub.update({"w": (target := dev.alloc(4))}, timeout=WAIT)
+    return target.read()
+
+
+@pytest.mark.usefixtures("lasting_memory")
+def test_a_subscriber_that_waits_gets_the_version_of_a_publisher_that_closes_at_once(
+    dev: Device, peer: Peer, folder: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    patience = WAIT * versions.Versions.patience_with_waiters  # the machine may be slow
+    monkeypatch.setattr(versions.Versions, "patience_with_waiters", patience)
+    monkeypatch.setattr(versions, "IDLE", patience)
+    weights = {"w": filled(dev, b"once")}
+    peer.begin(wait_for_a_version, peer.dev)
+    eventually(lambda: list(folder.rglob(f"{names.stem_of('policy')}-*")), "it waits")
+    with dev.publisher("policy") as pub:
+        assert len(pub.subscribers) == 1
+        pub.publish(weights)
+    assert peer.result() == b"once"

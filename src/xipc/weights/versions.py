@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from xipc._native import ext
@@ -14,6 +15,7 @@ from xipc.runtime.deadline import Deadline
 from xipc.runtime.exiting import call_before_exit, ends_by_an_exception
 from xipc.runtime.interrupts import despite_ctrl_c, uninterrupted
 from xipc.runtime.lifetime import StreamRef
+from xipc.runtime.reaper import IDLE
 from xipc.runtime.waking import Blocker
 from xipc.runtime.weak import note_weakly, still_alive
 from xipc.service.members import READY, TicketHolder, titles
@@ -54,7 +56,7 @@ class Subscription(TicketHolder):
 class Versions(Service[Subscription]):
     """One thread at a time may `take` and `commit`."""
 
-    what = "publisher"
+    what, patience_with_waiters = "publisher", IDLE  # so that none misses a lone version
     signal: Signal
 
     def __init__(self, context: Context, site: Site, name: str, snapshots: int) -> None:
@@ -75,6 +77,8 @@ class Versions(Service[Subscription]):
     def open_for(self, publisher: object) -> None:
         self.open(publisher, self.offer([self._pages, self.signal]))
         call_before_exit(self)
+        with suppress(WaitTimeoutError):  # they are owed a version only once they are ready
+            Deadline(IDLE).poll(lambda: all(member.ready for member in self.members), "")
 
     def check_open(self) -> None:
         fork.check(self._born)

@@ -612,6 +612,7 @@ class Sending:
     slot_bytes: int
     largest: int
     latest_bytes: int
+    keeps_unheard: bool
     refit: bool
     unmapped: bool
     def __init__(self, ring: RingFields, require_receiver: bool | None, skips: bool, /) -> None: ...

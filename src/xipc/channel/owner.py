@@ -114,6 +114,8 @@ class Channel(Service[Recipient]):
         if not self._show((*self.members, member)):
             raise self._between_transfers()
         super()._add(member)
+        if not member.backlog:
+            self.ring.note_that_all_is_wanted()
         if predecessor is not None:
             self._succession.replace(predecessor, member)
             self._show(self.members)
@@ -121,6 +123,8 @@ class Channel(Service[Recipient]):
 
     def _remove(self, member: Recipient) -> None:
         member.ignored = member.exited = True
+        if member.backlog and member.has_joined():
+            self.ring.note_that_a_viewer_went()
         super()._remove(member)
         self._show(self.members)
         member.cell.raise_to(member.cell.value() + 1)  # a send may be sleeping on it

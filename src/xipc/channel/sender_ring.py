@@ -90,6 +90,16 @@ class SenderRing(Pool):
         self.joiner_waits = False
         """Whether a receiver was turned away during a transfer, and is asking again."""
         self._mapping_time = Deadline(0)
+        self._would_keep, self._is_for_all = self.keeps_unheard, False
+
+    def note_that_all_is_wanted(self) -> None:
+        """A receiver has joined that is to get every message, or a transfer begins."""
+        self.keeps_unheard, self._is_for_all = self._would_keep, True
+
+    def note_that_a_viewer_went(self) -> None:
+        """If its receivers have all skipped messages, none is kept for the next."""
+        if not self._is_for_all:
+            self.keeps_unheard = False
 
     def loan_answers(self) -> set[int]:
         """The distinct READY words of the receivers that are present. See `ring.answer_to`."""
@@ -109,6 +119,7 @@ class SenderRing(Pool):
             raise ValueError(
                 f'send_all needs policy="block": "latest"{whose} could drop part of it'
             )
+        self.note_that_all_is_wanted()
 
     def let_a_joiner_in(self) -> None:
         """Pause before a transfer, so that a receiver turned away during the last one can join."""

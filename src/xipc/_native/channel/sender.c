@@ -409,6 +409,7 @@ static PyMemberDef sending_members[] = {
     FIELD(Sending, latest_bytes, T_ULONGLONG),
     FIELD(Sending, slot_bytes, T_ULONGLONG),
     WRITABLE_FIELD(Sending, largest, T_ULONGLONG),
+    WRITABLE_FIELD(Sending, keeps_unheard, T_BOOL),
     WRITABLE_FIELD(Sending, refit, T_BOOL),
     WRITABLE_FIELD(Sending, unmapped, T_BOOL),
     WRITABLE_FIELD(Sending, carries_transfers, T_BOOL),

@@ -218,3 +218,42 @@ def test_many_tasks_each_get_their_own_reply(dev: Device, peer: Peer) -> None:
         eventually(lambda: is_empty(q), "all the room is free")
         assert q.stats().done == 60
     peer.result()
+
+
+def echo(dev: Device, q: xipc.Queue, count: int) -> None:
+    for _ in range(count):
+        with q.get(timeout=WAIT) as item:
+            item.reply(payload(dev, number := number_in(dev, item)), number, timeout=WAIT)
+
+
+@pytest.mark.parametrize("limit", [{"max_items": 8}, {"reply_nbytes": 8 * KIB}], ids=str)
+def test_replies_that_are_collected_do_not_fill_the_queue(
+    dev: Device, peer: Peer, limit: dict[str, int]
+) -> None:
+    async def one(number: int) -> Any:
+        request = await q.request_async(payload(dev, number), number, timeout=WAIT)
+        return await request.result_async(timeout=WAIT)
+
+    async def gather() -> list[xipc.Reply]:
+        return list(await asyncio.gather(*map(one, range(40))))
+
+    q, theirs = create_and_join(dev, peer.dev, 64 * KIB, **limit)
+    peer.begin(echo, peer.dev, theirs, 40)
+    replies = asyncio.run(gather())
+    peer.result()
+    assert [number_in(dev, reply) for reply in replies] == list(range(40))
+    for reply in replies:
+        reply.release()
+        assert reply.data is None
+    eventually(lambda: is_empty(q), "all the room is free")
+
+
+def test_a_time_out_names_the_replies_in_hand(dev: Device) -> None:
+    q = dev.queue("q", create=True, nbytes=4 * KIB, max_items=1)
+    request = ask(dev, q, 1)
+    echo(dev, q, 1)
+    with (
+        request.result(timeout=WAIT),
+        pytest.raises(xipc.WaitTimeoutError, match="replies in hand"),
+    ):
+        q.put(None, timeout=MOMENT)

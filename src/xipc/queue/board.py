@@ -82,6 +82,8 @@ class Board(ext.Board):
         """Where tasks wait: see waiting.py."""
         self.last_words: dict[object, tuple[str, Deadline]] = {}
         """See causes.py."""
+        self.replies: list[weakref.ref[Any]] = []
+        """The Replies that hold room, and some that have ended since."""
         self.guards: list[ext.Guard] = []
         super().__init__(
             kept=(self.control, self._marks),

@@ -56,6 +56,9 @@ def _who_must_make_room(board: Board, is_reply: bool) -> str:
     unread = ext.State.READY if is_reply else ext.State.SPENT
     if askers := _named(board, (group.asker for group in groups if group.state == unread)):
         causes.append(f"{askers} must take the replies that have come")
+    in_hand = (g.holder for g in board.groups() if g.is_reply and g.state == ext.State.TAKEN)
+    if not is_reply and (holders := _named(board, in_hand)):
+        causes.append(f"{holders} must release the replies in hand")
     if waiters := _named(board, (g.holder for g in groups if g.state == ext.State.WAITING)):
         causes = causes or [f"{waiters} asked first"]
     kept = [group for group in groups if group.state == ext.State.KEPT]

@@ -1,5 +1,6 @@
 """What a queue gives its users to hold: items, requests and replies."""
 
+import weakref
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     import torch
 
 _Held = TypeVar("_Held", bound="Reply")
+_MOST_IN_PLACE = 32
 
 
 class Reply(Generic[Data]):
@@ -31,7 +33,17 @@ class Reply(Generic[Data]):
     The arrays in `data` are yours, and keep their values after the release.
     """
 
-    __slots__ = ("_bare", "_board", "_data", "_entry", "_meta", "_released", "_users")
+    __slots__ = (
+        "__weakref__",
+        "_bare",
+        "_board",
+        "_data",
+        "_entry",
+        "_is_loose",
+        "_meta",
+        "_released",
+        "_users",
+    )
     _board: Board
     _entry: ext.Entry
     _data: Tree
@@ -40,9 +52,12 @@ class Reply(Generic[Data]):
     _users: Users | None
     _bare: bool
     """Whether no `with` will end it."""
+    _is_loose: bool
+    """It is a copy, whose entry was ended at once to make room."""
 
     def __repr__(self) -> str:
-        return f"<xipc.{type(self).__name__}{'' if self._entry.holds else ', released'}>"
+        state = "" if self._entry.holds or self._is_loose else ", released"
+        return f"<xipc.{type(self).__name__}{state}>"
 
     def __reduce__(self) -> Any:
         raise TypeError(f"a queue's {type(self).__name__} cannot be pickled; send its data")
@@ -58,7 +73,7 @@ class Reply(Generic[Data]):
     def data(self) -> Data:
         """The array, or the tree of them. `None` once it has been released."""
         self._use()
-        return self._data if self._entry.holds else None  # type: ignore[return-value]
+        return self._data if self._entry.holds or self._is_loose else None  # type: ignore[return-value]
 
     @property
     def meta(self) -> Any:
@@ -87,7 +102,10 @@ class Reply(Generic[Data]):
 
     def _end(self, why: bytes | None) -> None:
         self._released |= self._entry.holds
-        self._data = None  # first, so that only the user's arrays keep its room
+        self._is_loose, self._data = (
+            False,
+            None,
+        )  # first, so that only the user's arrays keep its room
         self._entry.release(why)
 
 
@@ -257,6 +275,7 @@ def opened(
     entry: ext.Entry,
     route: ext.Route,
     deadline: Deadline,
+    lends: bool = True,
 ) -> _Held:
     """Make the user's object for an entry that has been taken.
 
@@ -268,7 +287,7 @@ def opened(
         (layouts, offsets, skeleton), held._meta = entry.header()
         if not layouts:
             arrays = []
-        elif entry.lendable and entry.attempt >= arena.lends_from:
+        elif lends and entry.lendable and entry.attempt >= arena.lends_from:
             arrays = ext.make_arrays(entry.lend(arena.to_read), route, layouts, offsets, deadline)
         else:
             address = board.address_of(entry, route.stream)
@@ -276,7 +295,7 @@ def opened(
             copy = arena.copy_out(source, address, entry.nbytes, route.stream)
             arrays = ext.make_arrays(copy, route, layouts, offsets, deadline)
         held._data, held._board, held._entry = tree.rebuild(skeleton, arrays), board, entry
-        held._users, held._bare = None, True
+        held._users, held._bare, held._is_loose = None, True, False
         if cls is Item:
             held._users = entry.users = Users(ext.run_at(3))
     except InvalidHandleError as error:
@@ -345,6 +364,12 @@ class _BatchLoop(ext.Loop, Generic[Data]):
             self.end_held()
             raise StopIteration
         return item
+
+
+def _room_of(ref: weakref.ref[Reply]) -> int | None:
+    """The bytes that a reply holds; `None` if it has ended."""
+    entry = reply._entry if (reply := ref()) else None  # noqa: SLF001
+    return entry.nbytes if entry and entry.holds else None
 
 
 class Request:
@@ -417,7 +442,7 @@ class Request:
             self._awaiting = True
             with ext.traced("xipc.result"):
                 until(partial(entry.collect, route.stream), deadline, self._awaited)
-                return self._let_go(opened(Reply, self._board, arena, entry, route, deadline))
+                return self._reply(arena, entry, route, deadline)
         except BaseException as error:
             self._undo(entry, isinstance(error, WaitTimeoutError))
             raise
@@ -449,7 +474,7 @@ class Request:
                 )
                 if entry.arena >= ext.OVERFLOW:
                     await self._board.arena_async(entry.arena)
-                return self._let_go(opened(Reply, self._board, arena, entry, route, deadline))
+                return self._reply(arena, entry, route, deadline)
         except BaseException as error:
             self._undo(entry, isinstance(error, WaitTimeoutError | CancelledError))
             raise
@@ -469,8 +494,21 @@ class Request:
             raise ValueError("another thread or task is waiting for this request's result")
         return entry, arena, route, deadline
 
-    def _let_go(self, reply: Reply) -> Reply:
+    def _reply(self, arena: Arena, entry: ext.Entry, route: ext.Route, deadline: Deadline) -> Reply:
+        """Replies that a program collects must leave room for its other requests."""
+        board = self._board
+        board.replies = held = [ref for ref in board.replies if _room_of(ref) is not None]
+        lends = not held or (
+            len(held) < min(_MOST_IN_PLACE, board.max_items // 2)
+            and entry.nbytes + sum(_room_of(ref) or 0 for ref in held) <= board.capacities[1] // 2
+        )
+        reply = opened(Reply, board, arena, entry, route, deadline, lends)
         self._entry = None
+        if lends:
+            board.replies.append(weakref.ref(reply))
+        else:
+            reply._is_loose = True  # noqa: SLF001
+            entry.release(None)
         return reply
 
     def _undo(self, entry: ext.Entry, give_up: bool) -> None:

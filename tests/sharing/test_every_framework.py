@@ -225,3 +225,14 @@ def test_an_array_may_be_closed_while_its_put_waits(dev):
     (q := dev.queue("q", create=True, nbytes=4096, max_items=1)).put(own(dev, [1]))
     asyncio.run(put_late())
     assert q.get("numpy", DEADLINE).data.tolist() == [2]
+
+
+def test_jax_takes_weights_only_as_new_arrays(dev):
+    pub, sub = dev.publisher("policy"), dev.subscriber("policy")
+    pub.publish({"w": jnp.ones(4)})
+    with pytest.raises(TypeError, match=r"cannot receive into 'w': JAX .*latest"):
+        sub.update({"w": (target := jnp.zeros(4))}, timeout=DEADLINE)
+    with sub.latest("jax", timeout=DEADLINE) as snapshot:
+        assert (snapshot.weights["w"].tolist(), target.tolist()) == ([1] * 4, [0] * 4)
+    with pytest.raises(TypeError, match=r"cannot send 'layer': .* weights are flat"):
+        pub.publish({"layer": {"w": target}})

@@ -1,5 +1,6 @@
 """Reading named arrays. A model is moved again and again, so the work is remembered."""
 
+import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import compress
@@ -32,6 +33,13 @@ def read_one(reader: Reader, name: object, array: AnyArray, sending: bool) -> Vi
     if type(name) is not str or len(name) > ext.MAX_NAME_CHARS:
         raise TypeError(f"an array's name is a str of at most {ext.MAX_NAME_CHARS} characters")
     try:
+        if isinstance(array, dict | list):
+            raise TypeError('it is no array; weights are flat, with names such as "layer.weight"')
+        if not sending and isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
+            raise TypeError(
+                "JAX assumes that its arrays never change. Take new ones, from "
+                'sub.latest("jax") or rx.recv_all("jax")'
+            )
         if sending and (torch := frameworks.torch()) and torch.is_sharded(array):
             stream = reader.read(array.detach().to_local()).stream
             whole = layout_of(dtypes.parse(array.dtype), tuple(array.shape), None)

@@ -103,7 +103,7 @@ class Framework:
     def _refusal(self, array: TypedWindow, why: str) -> ValueError:
         return ValueError(
             f"{self.name} cannot take {array!r} as it is: {why}. "
-            "Import it with another framework, or with framework=None."
+            "Take it with another framework or framework=None, or have it sent in another form."
         )
 
 

@@ -7,7 +7,6 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -51,7 +50,6 @@ MAKERS = {
     "numpy": lambda dev, values: np.array(values, "float32"),
     "read-only": read_only,
     "bfloat16": lambda dev, values: np.array(values, ml_dtypes.bfloat16),
-    "jax": lambda dev, values: jnp.array(values, "float32"),
     "xipc.Array": own,
     "anyone's": lambda dev, values: Anyones(values),
 }
@@ -227,10 +225,23 @@ def test_an_array_may_be_closed_while_its_put_waits(dev):
     assert q.get("numpy", DEADLINE).data.tolist() == [2]
 
 
+@runs_in("peer")  # JAX's threads would make this process unsafe to fork
+def test_c_copies_jaxs_arrays_too(dev):
+    import jax.numpy as jnp
+
+    tx, receive = ends_of(dev, "channel")
+    with mock.patch.object(Outgoing, "__init__", side_effect=AssertionError):
+        tx.send([jnp.arange(3), jnp.ones(1)])
+    assert [array.tolist() for array in receive("jax", DEADLINE).data] == [[0, 1, 2], [1]]
+
+
+@runs_in("peer")
 def test_jax_takes_weights_only_as_new_arrays(dev):
+    import jax.numpy as jnp
+
     pub, sub = dev.publisher("policy"), dev.subscriber("policy")
     pub.publish({"w": jnp.ones(4)})
-    with pytest.raises(TypeError, match=r"cannot receive into 'w': JAX .*latest"):
+    with pytest.raises(ValueError, match=r"cannot receive into 'w': JAX.*latest"):
         sub.update({"w": (target := jnp.zeros(4))}, timeout=DEADLINE)
     with sub.latest("jax", timeout=DEADLINE) as snapshot:
         assert (snapshot.weights["w"].tolist(), target.tolist()) == ([1] * 4, [0] * 4)

@@ -36,8 +36,8 @@ def read_one(reader: Reader, name: object, array: AnyArray, sending: bool) -> Vi
         if isinstance(array, dict | list):
             raise TypeError('it is no array; weights are flat, with names such as "layer.weight"')
         if not sending and isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
-            raise TypeError(
-                "JAX assumes that its arrays never change. Take new ones, from "
+            raise ValueError(
+                "JAX's arrays are read-only, as it assumes they never change. Take new ones, from "
                 'sub.latest("jax") or rx.recv_all("jax")'
             )
         if sending and (torch := frameworks.torch()) and torch.is_sharded(array):

@@ -47,7 +47,8 @@ def _who_must_take(board: Board, what: str) -> str:
 
 @_kept_a_moment
 def _who_must_make_room(board: Board, is_reply: bool) -> str:
-    groups = [group for group in board.groups() if group.is_reply == is_reply]
+    both = board.groups()
+    groups = [group for group in both if group.is_reply == is_reply]
     placed = (group for group in groups if ext.State.FILLING <= group.state < ext.State.KEPT)
     held = _named(board, (g.holder for g in placed if g.state != ext.State.READY or not g.settled))
     causes = [f"{held} must finish with what is held there"] if held else []
@@ -56,7 +57,7 @@ def _who_must_make_room(board: Board, is_reply: bool) -> str:
     unread = ext.State.READY if is_reply else ext.State.SPENT
     if askers := _named(board, (group.asker for group in groups if group.state == unread)):
         causes.append(f"{askers} must take the replies that have come")
-    in_hand = (g.holder for g in board.groups() if g.is_reply and g.state == ext.State.TAKEN)
+    in_hand = (g.holder for g in both if g.is_reply and g.state == ext.State.TAKEN)
     if not is_reply and (holders := _named(board, in_hand)):
         causes.append(f"{holders} must release the replies in hand")
     if waiters := _named(board, (g.holder for g in groups if g.state == ext.State.WAITING)):

@@ -102,10 +102,8 @@ class Reply(Generic[Data]):
 
     def _end(self, why: bytes | None) -> None:
         self._released |= self._entry.holds
-        self._is_loose, self._data = (
-            False,
-            None,
-        )  # first, so that only the user's arrays keep its room
+        self._is_loose = False
+        self._data = None  # first, so that only the user's arrays keep its room
         self._entry.release(why)
 
 

@@ -208,10 +208,13 @@ class Reservation(Generic[Data]):
         if not _goes_unheard(error, self._board, self._request):
             return None
         holding = self._arena.private_holding(self._layouts[0].nbytes, self._route.stream)
-        scrap: Data = ext.make_arrays(holding, self._route, self._layouts, self._offsets, deadline)[
-            0
-        ]
-        return scrap
+        return self._array_in(holding, deadline)
+
+    def _array_in(self, holding: ext.Holding, deadline: Deadline) -> Data:
+        arrays: list[Data] = ext.make_arrays(
+            holding, self._route, self._layouts, self._offsets, deadline
+        )
+        return arrays[0]
 
     def _array_of(self, entry: ext.Entry, deadline: Deadline) -> Data:
         if entry.lendable:
@@ -219,7 +222,7 @@ class Reservation(Generic[Data]):
         else:
             holding = self._arena.private_holding(entry.nbytes, self._route.stream)
         holding.reserved = True
-        out: Data = ext.make_arrays(holding, self._route, self._layouts, self._offsets, deadline)[0]
+        out = self._array_in(holding, deadline)
         self._entry, self._holding, self._out = entry, holding, out
         return out
 

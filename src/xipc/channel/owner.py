@@ -111,6 +111,8 @@ class Channel(Service[Recipient]):
 
     def _add(self, member: Recipient) -> None:
         predecessor = self._succession.predecessor_of(member)
+        if not (member.backlog or member.owed_from or self._present()):
+            member.owed_from = self.ring.unkept_from
         if not self._show((*self.members, member)):
             raise self._between_transfers()
         super()._add(member)
@@ -124,7 +126,7 @@ class Channel(Service[Recipient]):
     def _remove(self, member: Recipient) -> None:
         member.ignored = member.exited = True
         if member.backlog and member.has_joined():
-            self.ring.note_that_a_viewer_went()
+            self.ring.note_that_a_viewer_went(member)
         super()._remove(member)
         self._show(self.members)
         member.cell.raise_to(member.cell.value() + 1)  # a send may be sleeping on it

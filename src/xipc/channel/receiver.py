@@ -91,7 +91,7 @@ class Receiver(Waitable, Generic[Data]):
 
     @property
     def dropped(self) -> int:
-        """How many messages it has skipped under `latest`, or missed as another's successor."""
+        """How many messages it has skipped under `latest`, or were no longer kept for it."""
         return self._checked().dropped
 
     @property

@@ -20,6 +20,7 @@ from xipc.runtime import exiting
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.reaper import Job
+from xipc.runtime.retirer import log
 from xipc.service.failures import has_raised, text_of
 from xipc.service.joining import Joined, join
 from xipc.service.members import READY
@@ -188,6 +189,8 @@ def join_channel(
     joined = join(
         r.ChannelWelcome, context, folder, name, deadline, check_open, terms, copy is False
     )
+    if missed := joined.welcome.missed:
+        log.warning("channel %r: this receiver has missed %d message(s)", name, missed)
     return ReceiverRing(joined, copy, deadline)
 
 

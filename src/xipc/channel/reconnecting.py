@@ -74,10 +74,6 @@ class Senders(Links[_Link]):
         place = self.context, self.folder, self.name
         ring = join_channel(*place, terms, self._copy, deadline, check_open)
         self.id = ring.id
-        if ring.dropped:
-            log.warning(
-                "channel %r: this receiver has missed %d message(s)", self.name, ring.dropped
-            )
         return _Link(ring)
 
     def _note_parting(self, link: _Link) -> None:

@@ -91,15 +91,18 @@ class SenderRing(Pool):
         """Whether a receiver was turned away during a transfer, and is asking again."""
         self._mapping_time = Deadline(0)
         self._would_keep, self._is_for_all = self.keeps_unheard, False
+        self.unkept_from = 0
+        """Unless it is 0, no message from this one on was kept when the last viewer had gone."""
 
     def note_that_all_is_wanted(self) -> None:
         """A receiver has joined that is to get every message, or a transfer begins."""
-        self.keeps_unheard, self._is_for_all = self._would_keep, True
+        self.keeps_unheard, self._is_for_all, self.unkept_from = self._would_keep, True, 0
 
-    def note_that_a_viewer_went(self) -> None:
-        """If its receivers have all skipped messages, none is kept for the next."""
-        if not self._is_for_all:
-            self.keeps_unheard = False
+    def note_that_a_viewer_went(self, viewer: Recipient) -> None:
+        """If its receivers have all skipped messages, no send is to wait for the next."""
+        if self._would_keep and not self._is_for_all:
+            self.survey()
+            self.keeps_unheard, self.unkept_from = False, max(self.unkept_from, viewer.next)
 
     def loan_answers(self) -> set[int]:
         """The distinct READY words of the receivers that are present. See `ring.answer_to`."""

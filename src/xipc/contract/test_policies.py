@@ -150,12 +150,14 @@ def test_a_message_says_when_it_was_sent_and_by_which_sender(dev: Device, peer: 
 
 @pytest.mark.parametrize("ending", ["kill", "exit"])
 def test_a_viewer_that_has_gone_holds_the_sender_up_no_more_than_before(
-    dev: Device, peer: Peer, ending: str
+    dev: Device, peer: Peer, ending: str, caplog: pytest.LogCaptureFixture
 ) -> None:
     tx, _viewer = dev.sender("camera", FRAME), peer.dev.receiver("camera", policy="latest")
     getattr(peer, ending)()
     send(dev, tx, range(10))
-    dev.receiver("camera").close()
+    with dev.receiver("camera") as recorder:
+        assert recorder.dropped == 10
+    assert "has missed 10 message(s)" in caplog.text
     dev.receiver("camera", policy="latest").close()
     eventually(lambda: not tx._checked().members, "both have gone")
     send(dev, tx, [10, 11])  # a recorder has been there, so these wait for the next

@@ -21,6 +21,7 @@ from xipc.memory.dtypes import DType
 from xipc.memory.frameworks import Framework
 from xipc.memory.layout import Layout
 from xipc.memory.storage import Storage
+from xipc.memory.torch_fields import TensorFields
 from xipc.runtime import lifetime
 from xipc.runtime.context import Context
 from xipc.runtime.hints import AnyArray, Data, Foreign, Tree
@@ -454,7 +455,7 @@ class Exchange:
         """`None` if the framework cannot take that layout as it is."""
     def stream(self, device: _Device, /) -> int: ...
     def read(self, tensor: object, /) -> _Tensor: ...
-    def scan(self, tensors: tuple[object, ...], /) -> bytes | None:
+    def scan(self, tensors: tuple[object, ...], fields: TensorFields | None, /) -> bytes | None:
         """Equal exactly when the tensors have the same addresses and layouts, if all are plain."""
 
 def pack(

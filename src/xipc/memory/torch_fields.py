@@ -51,3 +51,27 @@ def dispatch_keys_of_tensors(torch: ModuleType) -> int | None:
     at = next((n for n, word in enumerate(words) if word == keys_of(trial).raw_repr()), None)
     torch._C._set_neg(trial, True)  # noqa: SLF001
     return None if at is None or words[at] != keys_of(trial).raw_repr() else 8 * at
+
+
+class TensorFields(NamedTuple):
+    cdata: int
+    """Where the Python object points to the C++ one. This alone counts from the Python object."""
+    storage: int
+    keys: int
+    negated: int
+    """The bit among those keys that says that its elements are lazily negated."""
+
+
+def of_tensors(torch: ModuleType) -> TensorFields | None:
+    if (keys_at := dispatch_keys_of_tensors(torch)) is None:
+        return None
+    trial = torch.empty(0, device="cpu")
+    outer = list((ctypes.c_uint64 * (type(trial).__basicsize__ // 8)).from_address(id(trial)))
+    inner = list((ctypes.c_uint64 * (keys_at // 8)).from_address(trial._cdata))
+    if outer.count(trial._cdata) != 1 or (storage := trial.untyped_storage()._cdata) not in inner:
+        return None
+    keys = ctypes.c_uint64.from_address(trial._cdata + keys_at)
+    before = keys.value
+    torch._C._set_neg(trial, True)  # noqa: SLF001
+    cdata_at, storage_at = 8 * outer.index(trial._cdata), 8 * inner.index(storage)
+    return TensorFields(cdata_at, storage_at, keys_at, keys.value & ~before)

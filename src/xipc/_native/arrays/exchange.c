@@ -133,10 +133,15 @@ static int describes_truly(Exchange *self, PyObject *tensor, DLTensor *t) {
            (!ask(tensor, self->is_conj) && describes(self, tensor, t));
 }
 
+static int is_plain(Exchange *self, PyObject *tensor) {
+    for (Py_ssize_t i = 0, count = PyTuple_Size(self->plain); i < count; i++)
+        if (PyTuple_GetItem(self->plain, i) == OBJECT(Py_TYPE(tensor))) return 1;
+    return 0;
+}
+
 /* The storage of a plain tensor that has memory, which is then described in `t`; else NULL. */
 static PyObject *view_plain(Exchange *self, PyObject *tensor, DLTensor *t) {
-    if (PySequence_Contains(self->plain, OBJECT(Py_TYPE(tensor))) <= 0 || ask(tensor, self->is_neg))
-        return NULL;
+    if (!is_plain(self, tensor) || ask(tensor, self->is_neg)) return NULL;
     PyObject *storage = PyObject_CallMethodObjArgs(tensor, self->untyped_storage, NULL);
     if (storage && ask(storage, self->data_ptr) > 0 && describes_truly(self, tensor, t))
         return storage;
@@ -177,23 +182,60 @@ PyObject *exchange_read_all(PyObject *self, PyObject *tensors, Place place) {
     return result;
 }
 
-/* The addresses and layouts of a tuple of plain tensors, as bytes that are only good for comparing;
- * or None. */
-static PyObject *py_scan(PyObject *object, PyObject *tensors) {
+/* See memory/torch_fields.py. All are 0 if they were not found. */
+typedef struct {
+    unsigned long long cdata, storage, keys, negated;
+} TensorFields;
+
+static const char *pointer_at(const void *object, size_t offset) {
+    return *(const char *const *)((const char *)object + offset);
+}
+
+static int is_negated(Exchange *self, PyObject *tensor, const TensorFields *fields) {
+    if (!fields->negated) return ask(tensor, self->is_neg);
+    return !!(*(const uint64_t *)(pointer_at(tensor, fields->cdata) + fields->keys) &
+              fields->negated);
+}
+
+#define AHEAD 6
+
+/* A tensor is three objects, each found through the last, and a model's are seldom in the cache.
+ * This fetches them for the tensors after the `i`th. It returns whether those are still plain. */
+static int look_ahead(Exchange *self, PyObject *tensors, Py_ssize_t count, Py_ssize_t i,
+                      const TensorFields *fields) {
+    if (i + 3 * AHEAD < count) __builtin_prefetch(PyTuple_GetItem(tensors, i + 3 * AHEAD));
+    if (i + 2 * AHEAD < count) {
+        PyObject *tensor = PyTuple_GetItem(tensors, i + 2 * AHEAD);
+        if (!is_plain(self, tensor)) return 0;
+        for (size_t at = 0; fields->cdata && at < fields->keys + 64; at += 64)
+            __builtin_prefetch(pointer_at(tensor, fields->cdata) + at);
+    }
+    if (fields->cdata && 0 <= i + AHEAD && i + AHEAD < count) {
+        const char *inner = pointer_at(PyTuple_GetItem(tensors, i + AHEAD), fields->cdata);
+        __builtin_prefetch(pointer_at(inner, fields->storage));
+        __builtin_prefetch(pointer_at(inner, fields->storage) + 64);
+    }
+    return 1;
+}
+
+/* (tensors, fields): the addresses and layouts of a tuple of plain tensors, as bytes that are only
+ * good for comparing; or None. */
+static PyObject *py_scan(PyObject *object, PyObject *const *args, Py_ssize_t given) {
     Exchange *self = (Exchange *)object;
-    if (!expect_type(tensors, &PyTuple_Type)) return NULL;
+    TensorFields fields = {0};
+    if (!expect_arguments(given, 2) || !expect_type(args[0], &PyTuple_Type) ||
+        (args[1] != Py_None && !PyArg_ParseTuple(args[1], "KKKK", &fields.cdata, &fields.storage,
+                                                 &fields.keys, &fields.negated)))
+        return NULL;
+    PyObject *tensors = args[0];
     const Py_ssize_t count = PyTuple_Size(tensors);
     size_t used = 0, room = 0;
     int64_t *words = NULL, *more;
-    PyTypeObject *plain = NULL;
-    Py_ssize_t i = 0;
-    for (; i < count; i++) {
+    Py_ssize_t i = -2 * AHEAD;
+    for (; i < count && look_ahead(self, tensors, count, i, &fields); i++) {
+        if (i < 0) continue;
         PyObject *tensor = PyTuple_GetItem(tensors, i);
         DLTensor t = {0};
-        if (i + 8 < count) __builtin_prefetch(PyTuple_GetItem(tensors, i + 8));
-        if (Py_TYPE(tensor) != plain &&
-            PySequence_Contains(self->plain, OBJECT(plain = Py_TYPE(tensor))) <= 0)
-            break;
         if (!describes(self, tensor, &t)) break;
         if (used + 3 + 2 * (size_t)t.ndim > room) {
             room = 2 * room + 3 + 2 * (size_t)t.ndim + 7 * (size_t)(count - i);
@@ -208,7 +250,7 @@ static PyObject *py_scan(PyObject *object, PyObject *tensors) {
             words[used++] = t.shape[d];
             words[used++] = t.strides ? t.strides[d] : INT64_MIN;
         }
-        if (ask(tensor, self->is_neg)) break;
+        if (is_negated(self, tensor, &fields)) break;
         if (claims_bytes(t.dtype) && !has_bytes(self, tensor, t.dtype)) break;
     }
     PyObject *result = i < count ? none_unless_interrupted()
@@ -258,7 +300,7 @@ static PyMethodDef exchange_methods[] = {
     {"make", FAST(py_make), NULL},
     {"stream", py_stream, METH_O, NULL},
     {"read", py_read, METH_O, NULL},
-    {"scan", py_scan, METH_O, NULL},
+    {"scan", FAST(py_scan), NULL},
     {0},
 };
 

@@ -6,7 +6,7 @@ a new `state_dict` for every push, before the clock starts, and the engines chec
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -28,6 +28,7 @@ from xipc.cli.bench.sharing import (
 from xipc.cli.bench.timing import Timing, summarise
 from xipc.cli.bench.weights import SLOT_BYTES, SLOTS, plain_copies
 from xipc.cli.partner import PATIENCE, PartnerError, checked_order, on_cpu, orders, partner, receive
+from xipc.integrations.torch import shared_pool
 from xipc.runtime.hints import AnyArray, Tree
 
 _BUCKET = "copy_ each into a bucket"
@@ -108,10 +109,16 @@ class _Job:
 
 @contextmanager
 def _job(
-    dev: xipc.Device, quick: bool, shapes: Shapes, engines: int = 1, dtype: str = "bfloat16"
+    dev: xipc.Device,
+    quick: bool,
+    shapes: Shapes,
+    engines: int = 1,
+    dtype: str = "bfloat16",
+    pooled: bool = False,
 ) -> Iterator[_Job]:
     torch, place = torch_and_place(dev)
-    tensors = numbered(torch, place, shapes, 1)
+    with shared_pool(None, place) if pooled else nullcontext():
+        tensors = numbered(torch, place, shapes, 1)
     for name, tensor in tensors.items():
         tensors[name] = tensor.to(getattr(torch, dtype))
         if on_cpu(dev):  # ordinary host memory cannot be lent
@@ -130,9 +137,10 @@ def _many(dev: xipc.Device, quick: bool) -> tuple[str, Shapes]:
 
 def direct(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     model = model_shapes(16 if is_small(dev, quick) else 1)
-    for what, shapes in (_many(dev, quick), (size_of(model), model)):
-        with _job(dev, quick, shapes) as job:
-            work, free = f"{what}, direct", job.free()
+    cases = [(*_many(dev, quick), False), (size_of(model), model, False)]
+    for what, shapes, pooled in cases + [(*_many(dev, quick), True)] * (not on_cpu(dev)):
+        with _job(dev, quick, shapes, pooled=pooled) as job:
+            work, free = f"{what}, direct{' from shared_pool()' * pooled}", job.free()
             with dev.sender("weights", MIB) as tx:
                 job.join(publishes=False)
                 yield from job.ours(work, free, partial(tx.send_all, direct=True, timeout=PATIENCE))

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from types import ModuleType
 
 from xipc._native import ext
-from xipc.memory import dlpack, dtypes
+from xipc.memory import dlpack, dtypes, torch_fields
 from xipc.memory.dlpack import Described
 from xipc.memory.frameworks.aliases import OWN_REFERENCES, is_named
 from xipc.memory.frameworks.base import Framework, attributes_of, overridden
@@ -94,7 +94,11 @@ class Torch(Framework):
 
     def fingerprint(self, arrays: tuple[AnyArray, ...]) -> bytes | None:
         """Bytes that identify the tensors' addresses and layouts; `None` unless all are plain."""
-        return None if self.exchange is None else self.exchange.scan(arrays)
+        return None if self.exchange is None else self.exchange.scan(arrays, self._fields)
+
+    @cached_property
+    def _fields(self) -> torch_fields.TensorFields | None:
+        return torch_fields.of_tensors(self.module)
 
     def storages_of(self, tensors: Sequence[AnyArray]) -> list[object]:
         return list(map(self.module.Tensor.untyped_storage, tensors))

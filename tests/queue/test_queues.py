@@ -185,6 +185,14 @@ def test_what_the_framework_refuses_stays_the_next_or_fails_its_request(dev):
     assert request.result(timeout=0).meta == "as odd"
 
 
+def test_a_batch_ends_before_what_the_framework_refuses_and_the_rest_keep_their_order(dev):
+    q = dev.queue("q", create=True, nbytes=8 * KIB)
+    for number in range(6):
+        q.put(dev.empty(2, "complex32" if number == 2 else "uint8"), number)
+    assert [item.meta for item in q.get_many(6, "numpy")] == [0, 1]
+    assert [(item.meta, item.attempt) for item in q.get_many(6)] == [(n, 1) for n in range(2, 6)]
+
+
 def test_an_exception_in_a_batch_fails_those_that_have_no_reply(dev):
     q = dev.queue("q", create=True, nbytes=KIB)
     requests = [q.request(None) for _ in range(2)]

@@ -10,7 +10,9 @@ import xipc
 from holdings import Reservation, array_of, ends_of, private_array
 from in_peer import runs_in
 from test_gpu_frameworks import SMALL_JAX
+from xipc._native import ext
 from xipc.contract.peer import DEADLINE
+from xipc.contract.probes import eventually
 
 pytestmark = pytest.mark.gpu
 ROUNDS = 6
@@ -75,13 +77,28 @@ def test_pending_jax_work_keeps_a_message_and_an_import(dev):
 
 
 @runs_in("gpu")
-def test_jax_cannot_donate_a_message_and_lets_go_of_it_at_once(dev):
+def test_a_result_that_jax_puts_in_a_donated_message_keeps_its_values(dev):
     import jax
 
-    holding = private_array(dev, None)[0]
-    array = array_of(holding, "jax", 4, "float32")
+    add, model = jax.jit(lambda x: x + 1, donate_argnums=0), slow_jax()
+    for way in ("channel", "queue"):
+        ends = ends_of(dev, way, f"donated-{way}")
+        results = [add(received(ends, "jax", number)) for number in range(20)]
+        late = [model(add(received(ends, "jax", number))) for number in range(ROUNDS)]
+        gc.collect()
+        assert [x.tolist() for x in results] == [[number + 1] * 4 for number in range(20)]
+        assert [float(x[0]) for x in late] == list(range(1, ROUNDS + 1))
+        del results, late
+    eventually(lambda: (gc.collect(), not ext.reached_holdings())[1], "JAX lets go of them")
+
+
+@runs_in("gpu")
+def test_jax_cannot_donate_what_is_read_only_and_lets_go_of_a_message_at_once(dev):
+    import jax
+
+    tx, rx = dev.sender("read-only"), dev.receiver("read-only", copy=False)
     with pytest.raises(Exception, match="Donation requested"):
-        jax.jit(lambda x: x + 1, donate_argnums=0)(array).block_until_ready()
+        jax.jit(lambda x: x + 1, donate_argnums=0)(received((tx, rx.recv), "jax", 1)).tolist()
     gc.collect()
     holding = private_array(dev, None)[0]
     array = array_of(holding, "jax", 4, "float32")

@@ -18,6 +18,7 @@ import xipc
 from gpu_tensors import upload
 from in_peer import runs_in
 from weight_ends import PLACES, WAYS, Ends, runner
+from xipc.channel import loans
 from xipc.contract.peer import DEADLINE, WAIT
 from xipc.contract.probes import (
     MOMENT,
@@ -263,6 +264,18 @@ def test_a_remembered_plan_follows_the_models_and_the_options(dev):
         ends.carry({"w": torch._neg_view(source)}, {"w": target}, cast=True)
 
 
+@pytest.mark.parametrize("place", [0, 5, 6, 12, 18, 27, 39])
+def test_one_changed_tensor_among_many_is_noticed(dev, place):
+    import torch
+
+    pub, weights = dev.publisher("w"), {str(n): torch.ones(4) for n in range(40)}
+    usual = weights[name := str(place)]
+    for odd, cause in ((torch._neg_view(usual), "negated"), (None, "NoneType")):
+        pub.publish(weights)
+        with pytest.raises((TypeError, ValueError), match=f"'{name}'.*{cause}"):
+            pub.publish({**weights, name: odd})
+
+
 def test_a_direct_transfer_that_goes_through_the_ring_holds_its_tensors(dev):
     import torch
 
@@ -465,10 +478,12 @@ def test_ls_shows_a_publisher(dev, python):
 class Trainer:
     SIZES = (4096, 3 << 20, 33, 3 << 20)
 
-    def __init__(self):
+    def __init__(self, asks_ahead):
         import torch
 
         self.torch, self.tensors = torch, {}
+        if asks_ahead:
+            loans._WORTH_A_THREAD = 1
 
     def replace(self, step):
         """With new allocations, most likely at the addresses of the old."""
@@ -491,9 +506,10 @@ class Trainer:
 @pytest.mark.parametrize(
     "allocator", ["", pytest.param("expandable_segments:True", marks=pytest.mark.gpu)]
 )
-def test_a_frameworks_memory_is_lent_and_followed_when_it_is_replaced(spawn, allocator):
+@pytest.mark.parametrize("asks_ahead", [False, True])
+def test_a_frameworks_memory_is_lent_and_followed_when_it_is_replaced(spawn, allocator, asks_ahead):
     sender = spawn("cuda", **standins.gpu_pytorch(), PYTORCH_CUDA_ALLOC_CONF=allocator)
-    receiver, trainer = spawn("cuda"), sender.run(Trainer)
+    receiver, trainer = spawn("cuda"), sender.run(Trainer, asks_ahead)
     tx, rx = sender.dev.sender("w", 4 << 20), receiver.dev.receiver("w")
     targets = {str(n): receiver.dev.alloc(size) for n, size in enumerate(Trainer.SIZES)}
     slots = []

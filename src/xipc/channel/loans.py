@@ -8,6 +8,8 @@ time. During a transfer it is the sender that keeps the memory in use.
 import copy
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
+from queue import SimpleQueue
 from typing import NamedTuple
 
 import msgspec
@@ -21,6 +23,7 @@ from xipc.memory.locate import find_storage
 from xipc.memory.window import offset_of, storage_of
 from xipc.runtime.block import Block, addresses, check_room_for, new_id
 from xipc.runtime.context import Context
+from xipc.runtime.daemons import start_daemon
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.retirer import log
 from xipc.service.service import Site
@@ -34,6 +37,7 @@ from xipc.sharing.protocol.handle import meant_as_handle
 from xipc.transfer import headers
 from xipc.transfer.plan import NamedArrays, Sharded
 
+_WORTH_A_THREAD = 1000  # allocations
 _Places = list[tuple[messages.Count, messages.Count, headers.DType]]
 _PLACES = msgspec.msgpack.Decoder(_Places)
 _NOTICE = msgspec.msgpack.Decoder(tuple[messages.Count, str])
@@ -78,12 +82,41 @@ class _Survey:
                 ptr = found.base + found.nbytes
         self._found = self._identities()
 
+    @property
+    def is_slow(self) -> bool:
+        return len(self._starts) >= _WORTH_A_THREAD
+
     def holds(self) -> bool:
         return self._identities() == self._found
 
     def _identities(self) -> Sequence[object]:
         numbers = self._context.calls.identities(self._starts)
         return numbers if all(numbers) else [self._context.locate(ptr, 1) for ptr in self._starts]
+
+
+class Recheck:
+    """One transfer's question whether a survey still holds, which a thread may ask ahead.
+
+    The driver answers without the GIL, so the sender checks its arrays in the meantime.
+    """
+
+    def __init__(self) -> None:
+        self._asked: _Survey | None = None
+        self._answers = SimpleQueue[bool]()
+
+    def begin(self, survey: _Survey) -> None:
+        def ask() -> None:
+            holds = False
+            with suppress(Exception):  # making a new loan meets the error again
+                holds = survey.holds()
+            self._answers.put(holds)
+
+        with suppress(RuntimeError):
+            start_daemon("xipc-survey", ask)
+            self._asked = survey
+
+    def holds(self, survey: _Survey) -> bool:
+        return self._answers.get() if survey is self._asked else survey.holds()
 
 
 class Lender:
@@ -96,10 +129,15 @@ class Lender:
         self._surveyed: tuple[NamedArrays, _Survey] | None = None
         self._warned = False
 
-    def lend(self, named: NamedArrays) -> Loan | None:
+    def look_ahead(self, recheck: Recheck) -> None:
+        """Call it only once the transfer's arrays are held: until then, their memory can change."""
+        if (surveyed := self._surveyed) and surveyed[1].is_slow:
+            recheck.begin(surveyed[1])
+
+    def lend(self, named: NamedArrays, recheck: Recheck) -> Loan | None:
         """A loan of the arrays that are contiguous and exportable, or `None` if there are none."""
         with self._lock:
-            if self._surveyed and self._surveyed[0] is named and self._surveyed[1].holds():
+            if self._surveyed and self._surveyed[0] is named and recheck.holds(self._surveyed[1]):
                 return self._loan
             try:
                 self._renew(named)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from xipc._native import ext
 from xipc.backend.errors import ClosedError
+from xipc.channel.loans import Recheck
 from xipc.channel.owner import Channel
 from xipc.channel.parts.writer import TransferWriter
 from xipc.channel.sender_ring import SenderRing
@@ -291,8 +292,15 @@ class Sender:
             {'step': 9}
         """
         fork.check(self._born)
+        recheck = Recheck() if direct is True else None
+
+        def look_ahead() -> None:
+            if recheck and (end := self._ring_end):
+                end.lender.look_ahead(recheck)
+
+        choice = casts.parse_choice(dtype)
         with Intake(
-            self._context, named_arrays, stream, casts.parse_choice(dtype), self._recall
+            self._context, named_arrays, stream, choice, self._recall, look_ahead
         ) as intake:
             end = self._checked()
             flag("direct", direct)
@@ -302,7 +310,7 @@ class Sender:
                 intake.reading.hold()
             with ext.traced("xipc.send_all"), end.turn(deadline):
                 writer = TransferWriter(end, self._packer, intake, stream, deadline)
-                writer.send(encoded, extras, direct)
+                writer.send(encoded, extras, recheck)
 
     def release_mappings(self, timeout: float | None = 30.0) -> None:
         """Have receivers unmap the arrays of `send_all(direct=True)`, and wait until they have.

@@ -251,6 +251,19 @@ def test_get_many_waits_for_one_and_takes_what_is_there(dev: Device, peer: Peer)
         assert [number_in(dev, item) for item in q.get_many(4, timeout=WAIT)] == expected
 
 
+def test_each_item_of_a_large_batch_is_its_consumers_own(dev: Device, peer: Peer) -> None:
+    q, theirs = create_and_join(dev, peer.dev, 64 * KIB)
+    for number in range(40):
+        put(peer.dev, theirs, number, 1 + 37 * number)
+    theirs.close()
+    with q.get_many(64, timeout=WAIT) as items:
+        arrays = [item.data for item in items]
+    for _ in range(56):
+        put(dev, q, 255)
+    assert [contents(dev, a) for a in arrays] == [bytes([n]) * (1 + 37 * n) for n in range(40)]
+    assert [take(dev, q) for _ in range(56)] == [255] * 56
+
+
 def test_select_and_wait_see_items_and_the_end(dev: Device, peer: Peer) -> None:
     theirs = peer.dev.queue("q", create=True, nbytes=8 * KIB)
     q, other = dev.queue("q"), dev.queue("other", create=True, nbytes=KIB)

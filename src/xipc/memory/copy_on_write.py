@@ -204,10 +204,8 @@ def _start() -> Callable[[AnyArray], object]:
 def _watcher() -> _Watcher | None:
     """`None` for a PyTorch whose objects xipc does not know. A write then faults."""
     torch = sys.modules["torch"]
-    if not hasattr(torch.UntypedStorage, "_cdata"):
-        return None
-    keys_at, fields = torch_fields.dispatch_keys_of_tensors(torch), torch_fields.of_storages(torch)
-    if keys_at is None or fields is None:
+    keys_at = torch_fields.dispatch_keys_of_tensors(torch)
+    if keys_at is None or (fields := torch_fields.of_storages(torch)) is None:
         return None
     (watcher := _Watcher(torch, keys_at, fields)).register()
     return watcher

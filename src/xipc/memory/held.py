@@ -42,6 +42,10 @@ class Held(Storage):
     def reserved(self) -> bool:
         return self._holding.reserved
 
+    @property
+    def is_private(self) -> bool:
+        return not self.readonly
+
     def token(self) -> object:
         return self
 

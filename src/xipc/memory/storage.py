@@ -87,6 +87,11 @@ class Storage:
             return 0 if self.context.dlpack_device == CPU else None
         return self.block.memory.host_ptr
 
+    @property
+    def is_private(self) -> bool:
+        """Whether its user may write it, and nobody else sees that."""
+        return False
+
     def make_findable(self) -> None:
         """Let `find_storage` trace a framework's array in these bytes back to this storage."""
         if self.block is not None:

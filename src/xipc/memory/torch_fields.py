@@ -45,6 +45,8 @@ def of_storages(torch: ModuleType) -> StorageFields | None:
 
 def dispatch_keys_of_tensors(torch: ModuleType) -> int | None:
     """Where a tensor has the bits by which PyTorch chooses each operation's kernels."""
+    if not hasattr(torch._C, "_dispatch_keys"):
+        return None
     trial, keys_of = torch.empty(0, device="cpu"), torch._C._dispatch_keys  # noqa: SLF001
     words = (ctypes.c_uint64 * _TENSOR_WORDS).from_address(trial._cdata)
     # They are its last field, and the search must not read on beyond them.

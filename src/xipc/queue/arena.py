@@ -1,13 +1,17 @@
 """A queue's GPU memory, for its items or for their replies: copying in, and lending out."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import TypeAlias
 
 from xipc._native import ext
+from xipc.backend.errors import DriverError
 from xipc.memory import held
 from xipc.memory.buffer import Buffer
+from xipc.memory.fleeting import is_fleeting
 from xipc.memory.window import offset_of, storage_of
 from xipc.runtime.hints import Tree
-from xipc.runtime.lifetime import Lifetime
+from xipc.runtime.lifetime import Lifetime, StreamRef
 from xipc.sharing.protocol import tree
 from xipc.sharing.protocol.messages import malformed
 from xipc.transfer.area import Area
@@ -37,6 +41,26 @@ class Arena(ext.ItemMemory, Area):
         message.stream.check_not_capturing(doing)
         self.track(message.stream)
         return message
+
+    def lends(self, entry: ext.Entry) -> bool:
+        return entry.lendable and entry.attempt >= self.lends_from
+
+    def copies_of(
+        self, items: Iterable[ext.Entry], stream: StreamRef
+    ) -> dict[ext.Entry, ext.Holding]:
+        """Copy those that are not to be lent all together, which is faster than one by one.
+
+        It leaves out any that need more than a copy, or for which there is no memory.
+        """
+        copies: dict[ext.Entry, ext.Holding] = {}
+        if self.on_host or is_fleeting(self.storage):
+            return copies
+        with suppress(DriverError):
+            for entry in items:
+                if entry.arena < ext.OVERFLOW and entry.nbytes and not self.lends(entry):
+                    copies[entry] = self.private_holding(entry.nbytes, stream)
+        ext.fill_holdings(stream, [(copy, self.ptr + e.start) for e, copy in copies.items()])
+        return copies
 
     def map_to_read(self, data: Buffer) -> None:
         storage = storage_of(data)

@@ -274,8 +274,11 @@ def opened(
     route: ext.Route,
     deadline: Deadline,
     lends: bool = True,
+    copy: ext.Holding | None = None,
 ) -> _Held:
     """Make the user's object for an entry that has been taken.
+
+    `copy` has its bytes, if they have been copied already.
 
     An entry with a damaged header is released, since nobody could read it. After any other error
     the caller must put it back.
@@ -285,7 +288,9 @@ def opened(
         (layouts, offsets, skeleton), held._meta = entry.header()
         if not layouts:
             arrays = []
-        elif lends and entry.lendable and entry.attempt >= arena.lends_from:
+        elif copy is not None:
+            arrays = ext.make_arrays(copy, route, layouts, offsets, deadline)
+        elif lends and arena.lends(entry):
             arrays = ext.make_arrays(entry.lend(arena.to_read), route, layouts, offsets, deadline)
         else:
             address = board.address_of(entry, route.stream)

@@ -1,12 +1,13 @@
 """The Queue: what its owner and every other member put into and get from."""
 
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, overload
 
 from xipc._native import ext
-from xipc.backend.errors import ClosedError, WaitTimeoutError
+from xipc.backend.errors import ClosedError, WaitTimeoutError, XipcError
 from xipc.memory.array import Array
 from xipc.queue import causes, sending
 from xipc.queue.board import Board
@@ -475,11 +476,16 @@ class Queue(Waitable, Generic[Data]):
         return doorbell
 
     def _open(
-        self, board: Board, entry: ext.Entry, route: ext.Route, deadline: Deadline
+        self,
+        board: Board,
+        entry: ext.Entry,
+        route: ext.Route,
+        deadline: Deadline,
+        copy: ext.Holding | None = None,
     ) -> Item[Data] | None:
         """`None` for a request that the framework refuses: a client must not stop every worker."""
         try:
-            item = opened(Item, board, board.items, entry, route, deadline)
+            item = opened(Item, board, board.items, entry, route, deadline, True, copy)
         except ValueError as error:
             if not entry.is_request or route.stream.state() == ext.IS_CAPTURING:
                 raise
@@ -493,16 +499,22 @@ class Queue(Waitable, Generic[Data]):
         self, items: Batch[Data], count: int, framework: FrameworkName | None, stream: object
     ) -> None:
         """An error with one of these is left for the next call, which meets it again."""
-        at_once, entry = Deadline(0), None
+        at_once, entry, taken = Deadline(0), None, deque[ext.Entry]()
         try:
             board = self._checked()
             route = board.items.route(framework, stream)
-            while len(items) < count and not isinstance(entry := board.take(route.stream), list):
-                if item := self._open(board, entry, route, at_once):
+            with suppress(XipcError):
+                for _ in range(count - len(items)):
+                    if isinstance(entry := board.take(route.stream), list):
+                        break
+                    taken.append(entry)
+            copies, entry = board.items.copies_of(taken, route.stream), None
+            while taken:
+                if item := self._open(board, taken[0], route, at_once, copies.get(taken[0])):
                     items.append(item)
-                entry = None
+                taken.popleft()
         except BaseException as error:
-            put_back(entry)
+            put_back(*taken, entry)
             if not isinstance(error, Exception):
                 raise
 

@@ -48,6 +48,8 @@ class Area:
         ref, from_dlpack = maker.current_stream(context), maker.plain_from_dlpack(context)
         if context.dlpack_device == CPU:
             return ext.Route(maker, ref, True, from_dlpack)
+        if not self.on_host and (only := maker.only_stream(context)):
+            return ext.Route(maker, only, True, from_dlpack, lambda: only.handle)
         current = maker.current_handle(context)
         exchanges = maker.exchange and context.conventions.cuda_protocols and not self.on_host
         reusable = bool(current or exchanges) and not (ref.owner or ref.thread)

@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol, Self
 
@@ -62,6 +62,7 @@ class Intake:
         stream: object,
         dtype: casts.Choice,
         recall: Recall,
+        meanwhile: Callable[[], object] = bool,
     ) -> None:
         self._context, self._stream, self._dtype = context, stream, dtype
         self.reading: Reading | None = None
@@ -72,7 +73,7 @@ class Intake:
         if (state := sources_in(weights)) is None:
             self._pairs = iter(weights)
             return
-        self.reading = recall.read(Reader(context, stream), state)
+        self.reading = recall.read(Reader(context, stream), state, meanwhile)
         if (named := self.reading.named).sharded:
             distinct = (view for name, view in named.views.items() if name not in named.ties)
             self._ungathered.extend(view for view in distinct if type(view) is Sharded)

@@ -1,7 +1,7 @@
 """Reading named arrays. A model is moved again and again, so the work is remembered."""
 
 import sys
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import compress
 from operator import methodcaller
@@ -221,11 +221,13 @@ class Recall:
         self._packer, self._sending = packer, sending
         self._latest: NamedArrays | None = None
 
-    def read(self, reader: Reader, state: State) -> Reading:
+    def read(self, reader: Reader, state: State, meanwhile: Callable[[], object] = bool) -> Reading:
+        """`meanwhile` is called once the arrays exist and are held, and before they are read."""
         mapping = state.arrays
         if type(mapping).__module__ not in ("builtins", "collections"):
             mapping = dict(mapping)  # its values may be made on demand
         names, arrays = tuple(mapping), tuple(mapping.values())
+        meanwhile()
         # A named stream needs each array looked up, as it may be one that xipc has to order.
         remember = reader.given is None and self._packer.settled
         key, latest, torch = None, self._latest, frameworks.torch()

@@ -230,7 +230,28 @@ static PyObject *reached_holdings(PyObject *module, PyObject *unused) {
     return found;
 }
 
+/* (stream, pairs): fills each pair's holding from its address, in as few launches as there can be.
+ */
+static PyObject *fill_holdings(PyObject *module, PyObject *args) {
+    PyObject *stream, *pairs;
+    Copy copies[MOST_COPIES];
+    size_t count = 0;
+    if (!PyArg_ParseTuple(args, "O!O!", stream_type, &stream, &PyList_Type, &pairs)) return NULL;
+    for (Py_ssize_t i = 0; i < PyList_Size(pairs); i++) {
+        Holding *to;
+        uint64_t from;
+        if (!PyArg_ParseTuple(PyList_GetItem(pairs, i), "O!O&", holding_type, &to, as_u64, &from))
+            return NULL;
+        if (to->nbytes) copies[count++] = (Copy){to->memory->ptr + to->offset, from, to->nbytes};
+        if (count < MOST_COPIES && i + 1 < PyList_Size(pairs)) continue;
+        if (count && stream_copy((Stream *)stream, copies, count) < 0) return NULL;
+        count = 0;
+    }
+    Py_RETURN_NONE;
+}
+
 PyMethodDef holding_functions[] = {
+    {"fill_holdings", fill_holdings, METH_VARARGS, NULL},
     {"holdings_at", holdings_at, METH_O, NULL},
     {"reached_holdings", reached_holdings, METH_NOARGS, NULL},
     {0},

@@ -9,6 +9,8 @@ typedef struct {
     PyObject *token, *layout;
     const Lendable *memory; /* the token keeps it */
     uint64_t offset;
+    char is_settled; /* no stream has anything left to write, and the bytes are its user's to write
+                      */
 } Piece;
 
 static PyObject *piece_dlpack(Piece *self, PyObject *const *args, Py_ssize_t count,
@@ -39,8 +41,11 @@ static PyMethodDef piece_methods[] = {
     {0},
 };
 
+static PyMemberDef piece_members[] = {
+    FIELD(Piece, layout, T_OBJECT_EX), FIELD(Piece, is_settled, T_BOOL), {0}};
+
 DEFINE_TYPE(piece, Piece, .name = IN_EXT("Piece"), .dealloc = piece_dealloc,
-            .methods = piece_methods);
+            .methods = piece_methods, .members = piece_members);
 
 /* The CPU reads host memory at once, and a stream may still be writing it. */
 static int must_wait(const Route *route, const Lendable *memory) {
@@ -53,8 +58,9 @@ int can_make_ahead(const Route *route, const Lendable *memory) {
 }
 
 /* None if the framework does not take it so. */
-static PyObject *make_directly(const Route *route, PyObject *token, const Lendable *memory,
+static PyObject *make_directly(const Route *route, PyObject *token, const Holding *holding,
                                uint64_t offset, PyObject *layout) {
+    const Lendable *memory = holding->memory;
     if (must_wait(route, memory)) Py_RETURN_NONE;
     if (route->exchange != Py_None)
         return exchange_make(route->exchange, token, memory->tensor_ptr + offset, memory->place,
@@ -66,6 +72,7 @@ static PyObject *make_directly(const Route *route, PyObject *token, const Lendab
     piece->layout = Py_NewRef(layout);
     piece->memory = memory;
     piece->offset = offset;
+    piece->is_settled = !holding->in_order && !holding->reserved && !memory->readonly;
     PyObject *array = PyObject_CallFunctionObjArgs(route->from_dlpack, piece, NULL);
     Py_DECREF(OBJECT(piece));
     return array ? array : none_unless_interrupted();
@@ -75,8 +82,7 @@ static PyObject *make_one(Holding *holding, const Route *route, PyObject *token,
                           PyObject *layout) {
     uint64_t within;
     if (!offset || !layout || !as_u64(offset, &within)) return NULL;
-    PyObject *array =
-        make_directly(route, token, holding->memory, holding->offset + within, layout);
+    PyObject *array = make_directly(route, token, holding, holding->offset + within, layout);
     if (array == Py_None)
         REPLACE(array, PyObject_CallFunctionObjArgs(linked.held_array, holding, route->maker,
                                                     offset, layout, NULL));

@@ -6,6 +6,8 @@
 #include "sync/retirer.h"
 #include "sync/timeline.h"
 
+#define LITTLE (1 << 20) /* bytes */
+
 static PyObject *route_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *maker, *stream, *from_dlpack = Py_None, *current = Py_None;
     int reusable = 0;
@@ -205,7 +207,11 @@ int tensors_copy(const Tensors *tensors, uint64_t to, PyObject *retirer) {
         copies[i].dst += to;
     }
     const int result = stream_copy(stream, copies, tensors->count);
-    return tensors->foreign && retire_after(retirer, stream, tensors->keepers) < 0 ? -1 : result;
+    if (!tensors->foreign) return result;
+    const int kept = tensors->nbytes > LITTLE
+                         ? retire_after(retirer, stream, tensors->keepers)
+                         : retire_at_leisure(retirer, stream, tensors->keepers);
+    return kept < 0 ? -1 : result;
 }
 
 void tensors_clear(Tensors *tensors) {

@@ -9,9 +9,7 @@
  * been promised; otherwise the polling is only there for kernels and graph replays. */
 #define SPIN 60e-6
 #define SPIN_PROMISED 400e-6
-#define SPIN_WRITTEN                                                                               \
-    2e-3 /* for a stream that has a hand-off to finish: naps would slow each one                   \
-          */
+#define SPIN_WRITTEN 2e-3 /* for a stream with a hand-off to finish: naps would slow each one */
 #define SPIN_ALERTED 250e-6
 #define NAP_SHORTEST 30e-6
 #define NAP_LONGEST 10e-3
@@ -89,8 +87,10 @@ void cell_fail(Cell *cell, unsigned cause) {
     wake(cell->shared);
 }
 
+/* On average, half a nap is lost: for a promised write, under 1% of the wait. */
 double cell_nap(double waited, int promised) {
-    double span = waited / 8, longest = promised ? NAP_LONGEST_PROMISED : NAP_LONGEST;
+    const double span = waited / (promised ? 64 : 8);
+    const double longest = promised ? NAP_LONGEST_PROMISED : NAP_LONGEST;
     return span < NAP_SHORTEST ? NAP_SHORTEST : span > longest ? longest : span;
 }
 

@@ -8,6 +8,7 @@
 #define BATCH_TIME 500e-6
 #define WARM_TIME 5e-3
 #define POLL_LONGEST 20e-3
+#define LINGER_TIME 20e-3
 
 /* Follows one stream for all the items of one batch. */
 typedef struct Follower {
@@ -23,7 +24,7 @@ typedef struct Follower {
 typedef struct Item {
     struct Item *next;
     PyObject *kept, *claim;
-    int wanted_back, count;
+    int wanted_back, lingers, count;
     struct {
         Stream *stream;
         Follower *follower;
@@ -41,7 +42,7 @@ typedef struct {
     /* The following thread alone uses the rest. */
     Item *waiting, **waiting_end;
     Follower *followers;
-    double last_work;
+    double last_work, due; /* by when it is to drop those that are through */
 } Retirer;
 
 static PyTypeObject *type_of_claims;
@@ -70,7 +71,7 @@ static void add_stream(Item *item, Stream *stream) {
     if (!stream->is_inline) item->on[item->count++].stream = (Stream *)Py_NewRef(OBJECT(stream));
 }
 
-static int retire(Retirer *self, Stream *stream, PyObject *kept, PyObject *claim) {
+static int retire(Retirer *self, Stream *stream, PyObject *kept, PyObject *claim, int lingers) {
     Item *item = new_item(kept, 1);
     if (!item) {
         Py_INCREF(kept); /* a leak is safer than freeing what a stream still uses */
@@ -78,16 +79,21 @@ static int retire(Retirer *self, Stream *stream, PyObject *kept, PyObject *claim
     }
     if (stream) add_stream(item, stream);
     item->claim = Py_XNewRef(claim);
+    item->lingers = lingers;
     push(self, item);
     return 0;
 }
 
 int retire_after(PyObject *retirer, Stream *stream, PyObject *kept) {
-    return stream->is_inline ? 0 : retire((Retirer *)retirer, stream, kept, NULL);
+    return stream->is_inline ? 0 : retire((Retirer *)retirer, stream, kept, NULL, 0);
+}
+
+int retire_at_leisure(PyObject *retirer, Stream *stream, PyObject *kept) {
+    return stream->is_inline ? 0 : retire((Retirer *)retirer, stream, kept, NULL, 1);
 }
 
 void retire_claim(PyObject *retirer, Stream *stream, PyObject *kept, PyObject *claim) {
-    if (retire((Retirer *)retirer, stream, kept, claim) < 0) PyErr_Clear();
+    if (retire((Retirer *)retirer, stream, kept, claim, 0) < 0) PyErr_Clear();
 }
 
 static Follower *follower_for(Retirer *self, const Follower *older, Stream *stream) {
@@ -198,7 +204,7 @@ static int advance(Retirer *self) {
  * any is to be handed back to Python. */
 static int pass_on_finished(Retirer *self) {
     Item *finished = NULL, **end = &finished, **link = &self->waiting;
-    int wanted_back = 0;
+    int wanted_back = 0, linger = 1;
     for (Item *item; (item = *link);) {
         int through = 0;
         while (through < item->count && item->on[through].follower->through) through++;
@@ -213,10 +219,12 @@ static int pass_on_finished(Retirer *self) {
         *end = item;
         end = &item->next;
         wanted_back |= item->wanted_back;
+        linger &= item->lingers;
     }
     self->waiting_end = link;
     if (finished) {
         pthread_mutex_lock(&self->mutex);
+        if (!linger || !atomic_load(&self->through)) self->due = linger ? now() + LINGER_TIME : 0;
         if (atomic_load(&self->through)) *self->through_end = finished;
         else atomic_store(&self->through, finished);
         self->through_end = end;
@@ -238,7 +246,8 @@ static void await_finished(Retirer *self) {
             if (!atomic_load(&self->incoming)) futex_sleep(&self->asleep, 1, span);
             atomic_store(&self->asleep, 0);
         }
-        if (atomic_load(&self->through)) return; /* no send or import has dropped them */
+        /* No send or import has dropped them. */
+        if (atomic_load(&self->through) && now() >= self->due) return;
         int taken = take_batch(self), advanced = advance(self);
         if (taken || advanced) self->last_work = now();
         if ((taken || advanced) && pass_on_finished(self)) return;

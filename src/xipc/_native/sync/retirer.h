@@ -17,6 +17,9 @@ extern PyTypeObject *retirer_type;
 /* Tells it the type of the leases that it is to end, and how to end one without the GIL. */
 void retirer_ends_claims(PyTypeObject *type, void (*end)(PyObject *claim));
 int retire_after(PyObject *retirer, Stream *stream, PyObject *kept);
+/* For little memory that nobody waits for. It may wait 20 ms for a send to drop it, as the thread's
+ * taking the GIL would hold up a program that is busy launching kernels. */
+int retire_at_leisure(PyObject *retirer, Stream *stream, PyObject *kept);
 void retire_claim(PyObject *retirer, Stream *stream, PyObject *kept, PyObject *claim);
 /* Drops the finished items, so that its thread need not take the GIL. */
 void retirer_dispose(PyObject *retirer);

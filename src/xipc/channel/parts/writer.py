@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from xipc._native import ext
-from xipc.channel.loans import Loan
+from xipc.channel.loans import Loan, Recheck
 from xipc.channel.parts.part import Part
 from xipc.channel.sender_ring import SenderRing
 from xipc.memory.layout import Layout
@@ -124,7 +124,7 @@ class TransferWriter:
         self._capacity = end.room_for_parts(self._nbytes if intake.reading else None)
         self._cutter = _Cutter(packer, self._capacity)
 
-    def send(self, meta: bytes, extras: bytes, direct: bool) -> None:
+    def send(self, meta: bytes, extras: bytes, direct: Recheck | None) -> None:
         ring, reading = self._ring, self._intake.reading
         ring.admit_transfers()
         ring.let_a_joiner_in()
@@ -171,12 +171,12 @@ class TransferWriter:
             size.append(sum(layout.nbytes for name, layout in layouts.items() if name not in ties))
         return size[0]
 
-    def _send_known(self, reading: Reading, direct: bool) -> None:
+    def _send_known(self, reading: Reading, direct: Recheck | None) -> None:
         named, steps = reading.named, []
         others = self._packer.order(self.stream, named.leaders, self._named_stream)
         try:
             if direct and self._ring.loan_answers():
-                self._loan = self._agree_on_a_loan(reading)
+                self._loan = self._agree_on_a_loan(reading, direct)
             if self._loan is None:
                 reading.hold()
             options = self._intake.casting, self._loan and self._loan.number
@@ -190,10 +190,10 @@ class TransferWriter:
             keep_alive(self.stream, reading.hold())
             lead(self.stream, others)
 
-    def _agree_on_a_loan(self, reading: Reading) -> Loan | None:
+    def _agree_on_a_loan(self, reading: Reading, recheck: Recheck) -> Loan | None:
         """Offer a loan of the arrays that can be lent. `None` unless every receiver maps it."""
         ring = self._ring
-        loan = ring.lender.lend(reading.named)
+        loan = ring.lender.lend(reading.named, recheck)
         if loan is None or loan.refused in (answers := ring.loan_answers()):
             return None
         if answers != {loan.mapped}:

@@ -76,7 +76,7 @@ def unnamed_streams(context: Context, consumer: str) -> list[StreamRef]:
     """The streams that the module `consumer` will use a GPU's array on, and does not name."""
     torch()  # so that, if it is PyTorch, `record_stream` knows xipc
     jax = _load("jax") if consumer.startswith("jax.") else None
-    return [jax.compute_stream(context)] if isinstance(jax, Jax) else []
+    return [jax.only_stream(context)] if isinstance(jax, Jax) else []
 
 
 def note_written(arrays: Sequence[AnyArray], all_tensors: bool = False) -> None:

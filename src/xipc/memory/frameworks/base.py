@@ -45,8 +45,14 @@ class Framework:
         """A quick call that gives the handle of `current_stream` on a GPU, if there is one."""
         return lambda: 0
 
-    def plain_from_dlpack(self, context: Context) -> Callable[[object], AnyArray] | None:
-        """Its `from_dlpack`, if what that makes on its current stream needs none of `convert`."""
+    def only_stream(self, context: Context) -> StreamRef | None:
+        """The stream of all its kernels on a GPU, if it has no current one."""
+
+    def plain_from_dlpack(self, context: Context) -> Callable[[Foreign], AnyArray] | None:
+        """Its `from_dlpack`, if what that makes on its current stream needs none of `convert`.
+
+        It is given an `ext.Piece`. If it raises or gives `None`, `convert` is used.
+        """
         return None
 
     def describe(self, array: AnyArray, home: Context) -> Described:

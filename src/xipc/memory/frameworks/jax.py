@@ -4,13 +4,20 @@ import importlib
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from types import ModuleType
 
+from xipc._native import ext
+from xipc.memory import dtypes
 from xipc.memory.frameworks.base import Framework
-from xipc.memory.window import TypedWindow, layout_in, place_of
+from xipc.memory.layout import Layout
+from xipc.memory.storage import CPU
+from xipc.memory.window import TypedWindow, layout_in, place_of, storage_of
 from xipc.runtime.context import Context
 from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.lifetime import StreamRef
+
+_WIDE = {dtypes.parse(name) for name in ("int64", "uint64", "float64", "complex128")}
 
 
 class Jax(Framework):
@@ -20,8 +27,10 @@ class Jax(Framework):
         self._jax = module
         super().__init__(importlib.import_module("jax.dlpack"))
         self._compute_streams: dict[Context, StreamRef] = {}
+        self._donates_safely = module.__version_info__ >= (0, 11)
+        """A result that takes over a donated argument's memory also keeps its owner."""
 
-    def compute_stream(self, context: Context) -> StreamRef:
+    def only_stream(self, context: Context) -> StreamRef:
         """The stream of JAX's kernels on that GPU.
 
         XLA may let go of an argument as soon as its last kernel has been enqueued there, since its
@@ -31,6 +40,9 @@ class Jax(Framework):
         if (stream := self._compute_streams.get(context)) is None:
             stream = self._compute_streams[context] = self._ask_for_stream(context)
         return stream
+
+    def plain_from_dlpack(self, context: Context) -> Callable[[Foreign], AnyArray] | None:
+        return self._take if self._donates_safely or context.dlpack_device == CPU else None
 
     def check_writable(self) -> None:
         raise ValueError(
@@ -44,8 +56,7 @@ class Jax(Framework):
             raise self._refusal(array, "it would copy memory that is not aligned to 64 bytes")
         if not layout.gapless:
             raise self._refusal(array, "it takes only arrays with no gaps or negative strides")
-        wide = array.dtype in ("int64", "uint64", "float64", "complex128")
-        if wide and not self._jax.config.jax_enable_x64:
+        if self._would_narrow(layout):
             raise self._refusal(array, "it would narrow the dtype, as jax_enable_x64 is off")
 
     def convert(self, array: TypedWindow) -> AnyArray:
@@ -55,7 +66,17 @@ class Jax(Framework):
         _, ptr, host_ptr = place_of(array)
         if made.unsafe_buffer_pointer() != (host_ptr or ptr):
             raise self._refusal(array, "it made a copy")
-        return made if host_ptr else self._undonatable(made)
+        may_be_donated = host_ptr or (self._donates_safely and storage_of(array).is_private)
+        return made if may_be_donated else self._undonatable(made)
+
+    def _take(self, piece: "ext.Piece") -> AnyArray:
+        """JAX's copies to the host follow another stream than its kernels, so none may be owed."""
+        if piece.is_settled and not self._would_narrow(piece.layout):
+            return self.module.from_dlpack(piece)
+        return None
+
+    def _would_narrow(self, layout: Layout) -> bool:
+        return layout.dtype in _WIDE and not self._jax.config.jax_enable_x64
 
     def _ask_for_stream(self, context: Context) -> StreamRef:
         """Only a callback from a computation is told which it is."""
@@ -67,7 +88,12 @@ class Jax(Framework):
                 "Install 0.6.2 or later."
             ) from None
         jax, index, handles = self._jax, context.info.index, []
-        device = next(d for d in jax.local_devices(backend="gpu") if d.local_hardware_id == index)
+        try:
+            device = next(
+                d for d in jax.local_devices(backend="gpu") if d.local_hardware_id == index
+            )
+        except (RuntimeError, StopIteration):
+            raise ValueError(f"this JAX cannot use {context}") from None
 
         def note(execution: Foreign, *buffers: object) -> None:
             handles.append(execution.stream)

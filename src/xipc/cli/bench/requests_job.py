@@ -120,6 +120,8 @@ def requests(dev: xipc.Device, quick: bool) -> Iterator[Timing]:
     tokens, each = (8, 4 if quick else 64) if is_small(dev, quick) else (128, 800)
     clients, repeats = (1, 1) if quick else (4, 5)
     work, count = _Work(dev, tokens), clients * each
+    for size in () if is_small(dev, quick) else range(1, _BATCH + 1):
+        work.answer([work.question(0)] * size)  # libraries choose their kernels once for each size
     there, *backs = (multiprocessing.get_context("spawn").Queue() for _ in range(1 + clients))
     with dev.queue("requests", create=True, nbytes=32 * MIB) as q, ExitStack() as stack:
         pipes = [

@@ -276,6 +276,23 @@ def test_one_changed_tensor_among_many_is_noticed(dev, place):
             pub.publish({**weights, name: odd})
 
 
+@runs_in("peer")
+def test_a_process_may_first_publish_inside_a_transform(dev):
+    import torch
+
+    pub, sub = dev.publisher("w"), dev.subscriber("w")
+    weights, target = {"w": torch.ones(4)}, {"w": torch.zeros(4)}
+
+    def loss(x):
+        pub.publish(weights)
+        pub.publish(weights)
+        return x.sum()
+
+    torch.func.grad(loss)(torch.ones(1))
+    sub.update(target)
+    assert target["w"].equal(weights["w"])
+
+
 def test_a_direct_transfer_that_goes_through_the_ring_holds_its_tensors(dev):
     import torch
 

@@ -29,7 +29,7 @@ static const Named NUMBERS[] = {
     WORD("ROW_MAPPED", Row, mapped), WORD("ROW_LEFT_AT", Row, left_at),
     WORD("ROW_RETIRED", Row, retired),
     OWN(ROW_READY), OWN(MOST_ITEMS), OWN(MOST_MEMBERS), OWN(UNIT), OWN(ITEM_HEADER_ROOM),
-    OWN(MOST_BACKLOG), OWN(MOST_KEPT), OWN(ITEMS), OWN(REPLIES), OWN(OVERFLOW), {0}};
+    OWN(MOST_BACKLOG), OWN(MOST_KEPT), OWN(REPLIES), OWN(OVERFLOW), {0}};
 /* clang-format on */
 
 /* Adds `library.maker(name, members)`, and takes over the reference to `members`. */

@@ -110,7 +110,6 @@ ROW_RETIRED: int
 ROW_READY: int
 MOST_ITEMS: int
 MOST_KEPT: int
-ITEMS: int
 REPLIES: int
 OVERFLOW: int
 MOST_MEMBERS: int
@@ -267,7 +266,6 @@ class Timeline:
     written: int
     awaited: int
     awaited_early: int
-    host_waits: bool
     def __init__(
         self, cell: Cell, ptr: int, relayed: bool, stalls: bool, host_waits: bool, /
     ) -> None: ...
@@ -525,7 +523,6 @@ class Holding:
         /,
     ) -> None: ...
     def token(self) -> object: ...
-    def copy_from(self, ptr: int, nbytes: int, /) -> None: ...
     def copy_to(self, ptr: int, /) -> None: ...
     def add_stream(self, stream: StreamRef, /) -> None: ...
     def rejoin(self) -> None: ...
@@ -620,6 +617,7 @@ class Sending:
     largest: int
     latest_bytes: int
     keeps_unheard: bool
+    unkept: int
     refit: bool
     unmapped: bool
     def __init__(self, ring: RingFields, require_receiver: bool | None, skips: bool, /) -> None: ...

@@ -100,7 +100,9 @@ class Channel(Service[Recipient]):
             backlog=member.backlog,
             max_held=ring.max_held,
             first=member.first_seq,
-            missed=max(0, member.first_seq - member.owed_from) if member.owed_from else 0,
+            missed=max(0, member.first_seq - member.owed_from)
+            if member.owed_from
+            else member.unkept,
         )
 
     def _tree_of(self, welcome: Welcome) -> dict[str, object]:
@@ -111,13 +113,11 @@ class Channel(Service[Recipient]):
 
     def _add(self, member: Recipient) -> None:
         predecessor = self._succession.predecessor_of(member)
-        if not (member.backlog or member.owed_from or self._present()):
-            member.owed_from = self.ring.unkept_from
         if not self._show((*self.members, member)):
             raise self._between_transfers()
         super()._add(member)
         if not member.backlog:
-            self.ring.note_that_all_is_wanted()
+            member.unkept = self.ring.note_that_all_is_wanted()
         if predecessor is not None:
             self._succession.replace(predecessor, member)
             self._show(self.members)
@@ -126,7 +126,7 @@ class Channel(Service[Recipient]):
     def _remove(self, member: Recipient) -> None:
         member.ignored = member.exited = True
         if member.backlog and member.has_joined():
-            self.ring.note_that_a_viewer_went(member)
+            self.ring.note_that_a_viewer_went()
         super()._remove(member)
         self._show(self.members)
         member.cell.raise_to(member.cell.value() + 1)  # a send may be sleeping on it

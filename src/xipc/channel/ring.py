@@ -19,7 +19,7 @@ from xipc.transfer.area import Area
 
 FIRST_SEGMENT = ext.POOL_SLOTS
 """The number of the segment that a channel starts with, and keeps. See `SlotWords.segment`."""
-MOST_HELD = 64
+_MOST_HELD = 64
 """The messages that a receiver which may skip can hold, unless its sender gave `max_held`."""
 
 _SlotCount: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=ext.MAX_SLOTS)]
@@ -98,7 +98,7 @@ class Ring(Area):
             "kept": (self.control, kept),
             "control": self.control.address,
             "slots": self.slots,
-            "max_held": max_held or MOST_HELD,
+            "max_held": max_held or _MOST_HELD,
         }
 
     def track(self, stream: StreamRef) -> None:

@@ -44,6 +44,8 @@ class Recipient(ext.ReceiverRow, TicketHolder):
         self.terms, self.keeps_place = terms, blocks and terms.stage is not None
         self.owed_from = 0
         """Unless it is 0, the messages from this one on that it cannot get count as missed."""
+        self.unkept = 0
+        """How many were dropped before it came, because only viewers had been there."""
         self.was_given_up = self.has_a_stand_in = self.is_accounted_for = False
         """See vacancies.py and succession.py."""
 
@@ -91,18 +93,20 @@ class SenderRing(Pool):
         """Whether a receiver was turned away during a transfer, and is asking again."""
         self._mapping_time = Deadline(0)
         self._would_keep, self._is_for_all = self.keeps_unheard, False
-        self.unkept_from = 0
-        """Unless it is 0, no message from this one on was kept when the last viewer had gone."""
 
-    def note_that_all_is_wanted(self) -> None:
-        """A receiver has joined that is to get every message, or a transfer begins."""
-        self.keeps_unheard, self._is_for_all, self.unkept_from = self._would_keep, True, 0
+    def note_that_all_is_wanted(self) -> int:
+        """A receiver has joined that is to get every message, or a transfer begins.
 
-    def note_that_a_viewer_went(self, viewer: Recipient) -> None:
+        It returns how many would have been kept for that receiver, had no viewer come and gone.
+        """
+        missed = self.unkept if self._would_keep and not self._is_for_all else 0
+        self.keeps_unheard, self._is_for_all = self._would_keep, True
+        return missed
+
+    def note_that_a_viewer_went(self) -> None:
         """If its receivers have all skipped messages, no send is to wait for the next."""
-        if self._would_keep and not self._is_for_all:
-            self.survey()
-            self.keeps_unheard, self.unkept_from = False, max(self.unkept_from, viewer.next)
+        if not self._is_for_all:
+            self.keeps_unheard = False
 
     def loan_answers(self) -> set[int]:
         """The distinct READY words of the receivers that are present. See `ring.answer_to`."""

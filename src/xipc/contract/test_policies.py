@@ -162,3 +162,26 @@ def test_a_viewer_that_has_gone_holds_the_sender_up_no_more_than_before(
     eventually(lambda: not tx._checked().members, "both have gone")
     send(dev, tx, [10, 11])  # a recorder has been there, so these wait for the next
     assert take(dev, dev.receiver("camera"), 2) == [10, 11]
+
+
+def test_the_first_recorder_is_told_just_what_was_sent_between_viewers(dev: Device) -> None:
+    tx = dev.sender("camera", FRAME)
+    for unseen in (range(1, 4), range(5, 12)):
+        with dev.receiver("camera", policy="latest") as viewer:
+            send(dev, tx, [unseen.start - 1])
+            assert take(dev, viewer, 1) == [unseen.start - 1]
+        eventually(lambda: not tx._checked().members, "the viewer has gone")
+        send(dev, tx, unseen)
+    with dev.receiver("camera", policy="latest"):
+        send(dev, tx, range(12, 20))
+        with dev.receiver("camera") as first, dev.receiver("camera") as second:
+            assert (first.dropped, second.dropped) == (10, 0)
+
+
+def test_a_recorder_has_missed_nothing_that_was_sent_while_a_viewer_was_there(dev: Device) -> None:
+    tx, idle = dev.sender("camera", FRAME), dev.receiver("camera", policy="latest")
+    with dev.receiver("camera", policy="latest"):
+        idle.close()
+        eventually(lambda: len(tx._checked().members) == 1, "one viewer has gone")
+        send(dev, tx, range(10))
+    assert dev.receiver("camera").dropped == 0

@@ -128,7 +128,7 @@ def holding_of(nbytes: int, stream: StreamRef, kind: str = "auto") -> ext.Holdin
 def copy_of(ptr: int, nbytes: int, stream: StreamRef, kind: str = "auto") -> ext.Holding:
     """Enqueue a copy of those bytes. The caller must keep them until `stream` has made it."""
     holding = _pools().take(nbytes, stream, kind)
-    holding.copy_from(ptr, nbytes)
+    ext.fill_holdings(stream, [(holding, ptr)])
     return holding
 
 

@@ -7,6 +7,8 @@ import ctypes
 from types import ModuleType
 from typing import NamedTuple
 
+from xipc.runtime.hints import AnyArray
+
 _STORAGE_WORDS, _TENSOR_WORDS = 10, 26  # the most that are searched
 _DATA_PTR_WORDS = 4  # the address, its deleter and that one's argument, and the device
 _TRIAL_BYTES = 12345
@@ -47,7 +49,7 @@ def dispatch_keys_of_tensors(torch: ModuleType) -> int | None:
     """Where a tensor has the bits by which PyTorch chooses each operation's kernels."""
     if not hasattr(torch._C, "_dispatch_keys"):
         return None
-    trial, keys_of = torch.empty(0, device="cpu"), torch._C._dispatch_keys  # noqa: SLF001
+    trial, keys_of = _plain_tensor(torch), torch._C._dispatch_keys  # noqa: SLF001
     words = (ctypes.c_uint64 * _TENSOR_WORDS).from_address(trial._cdata)
     # They are its last field, and the search must not read on beyond them.
     at = next((n for n, word in enumerate(words) if word == keys_of(trial).raw_repr()), None)
@@ -67,7 +69,7 @@ class TensorFields(NamedTuple):
 def of_tensors(torch: ModuleType) -> TensorFields | None:
     if (keys_at := dispatch_keys_of_tensors(torch)) is None:
         return None
-    trial = torch.empty(0, device="cpu")
+    trial = _plain_tensor(torch)
     outer = list((ctypes.c_uint64 * (type(trial).__basicsize__ // 8)).from_address(id(trial)))
     inner = list((ctypes.c_uint64 * (keys_at // 8)).from_address(trial._cdata))
     if outer.count(trial._cdata) != 1 or (storage := trial.untyped_storage()._cdata) not in inner:
@@ -77,3 +79,9 @@ def of_tensors(torch: ModuleType) -> TensorFields | None:
     torch._C._set_neg(trial, True)  # noqa: SLF001
     cdata_at, storage_at = 8 * outer.index(trial._cdata), 8 * inner.index(storage)
     return TensorFields(cdata_at, storage_at, keys_at, keys.value & ~before)
+
+
+def _plain_tensor(torch: ModuleType) -> AnyArray:
+    """Inside `torch.func` or a dispatch mode, a new tensor would be a wrapper."""
+    with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():  # noqa: SLF001
+        return torch.empty(0, device="cpu")

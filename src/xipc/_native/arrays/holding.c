@@ -108,12 +108,6 @@ static void holding_dealloc(Holding *self) {
     free_instance(OBJECT(self));
 }
 
-int holding_copy_from(Holding *self, uint64_t ptr, uint64_t nbytes) {
-    const Copy copy = {self->memory->ptr + self->offset, ptr, nbytes};
-    if (nbytes > self->nbytes) return fail(PyExc_ValueError, "the copy does not fit");
-    return nbytes ? stream_copy(self->stream, &copy, 1) : 0;
-}
-
 int holding_rejoin(Holding *self) {
     while (self->others && PyList_Size(self->others)) {
         PyObject *first = PyList_GetSlice(self->others, 0, 1);
@@ -137,15 +131,6 @@ static PyObject *py_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     Holding *self = holding_new((Lendable *)memory, offset, nbytes, (Stream *)stream, kept);
     if (self) self->in_order = (char)in_order;
     return OBJECT(self);
-}
-
-/* (ptr, nbytes) */
-static PyObject *py_copy_from(Holding *self, PyObject *const *args, Py_ssize_t count) {
-    uint64_t ptr, nbytes;
-    if (!expect_arguments(count, 2) || !as_u64(args[0], &ptr) || !as_u64(args[1], &nbytes) ||
-        holding_copy_from(self, ptr, nbytes) < 0)
-        return NULL;
-    Py_RETURN_NONE;
 }
 
 /* Enqueues a copy of all its bytes to that address. */
@@ -186,13 +171,9 @@ static PyObject *py_settle(PyObject *self, PyObject *unused) {
 }
 
 static PyMethodDef holding_methods[] = {
-    {"token", py_token, METH_NOARGS, NULL},
-    {"copy_from", FAST(py_copy_from), NULL},
-    {"copy_to", py_copy_to, METH_O, NULL},
-    {"add_stream", py_add_stream, METH_O, NULL},
-    {"rejoin", py_rejoin, METH_NOARGS, NULL},
-    {"settle", py_settle, METH_NOARGS, NULL},
-    {0},
+    {"token", py_token, METH_NOARGS, NULL},      {"copy_to", py_copy_to, METH_O, NULL},
+    {"add_stream", py_add_stream, METH_O, NULL}, {"rejoin", py_rejoin, METH_NOARGS, NULL},
+    {"settle", py_settle, METH_NOARGS, NULL},    {0},
 };
 
 static PyMemberDef holding_members[] = {
@@ -211,15 +192,23 @@ DEFINE_TYPE(holding, Holding, .name = IN_EXT("Holding"), .new = py_new, .dealloc
             .methods = holding_methods, .members = holding_members,
             .properties = holding_properties);
 
+static int reaches(const Holding *self, uint64_t address) {
+    return self->born == forks &&
+           address - (self->memory->tensor_ptr + self->offset) < self->nbytes;
+}
+
+int is_held(uint64_t address) {
+    const Holding *each = reached;
+    while (each && !reaches(each, address)) each = each->next;
+    return each != NULL;
+}
+
 /* The holdings whose arrays can reach an address. Two readers of one message may each have one. */
 static PyObject *holdings_at(PyObject *module, PyObject *argument) {
     uint64_t address;
     PyObject *found = as_u64(argument, &address) ? PyList_New(0) : NULL;
     for (Holding *each = reached; found && each; each = each->next)
-        if (each->born == forks &&
-            address - (each->memory->tensor_ptr + each->offset) < each->nbytes &&
-            PyList_Append(found, OBJECT(each)) < 0)
-            Py_CLEAR(found);
+        if (reaches(each, address) && PyList_Append(found, OBJECT(each)) < 0) Py_CLEAR(found);
     return found;
 }
 

@@ -43,12 +43,13 @@ static inline int holding_is_reached(const Holding *holding) {
     return holding->tokens || (holding->others && PyList_Size(holding->others));
 }
 
+int is_held(uint64_t address); /* whether an array of any holding can reach it */
+
 Holding *holding_new(Lendable *memory, uint64_t offset, uint64_t nbytes, Stream *stream,
                      PyObject *kept);
 PyObject *holding_token(Holding *holding);
 /* While its arrays are made ahead, and no user has them, no search should find it. */
 void holding_hide(Holding *holding, int hidden);
-int holding_copy_from(Holding *holding, uint64_t ptr, uint64_t nbytes); /* on its stream */
 int holding_rejoin(Holding *holding); /* puts `stream` behind the others, and forgets those */
 /* For a caller that has made sure of the streams in its own way: drops `kept` now. */
 void holding_settle(Holding *holding);

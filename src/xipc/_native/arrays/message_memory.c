@@ -1,6 +1,7 @@
 /* Finding a call's stream, and copying the usual message in. */
 #include "arrays/message_memory.h"
 #include "arrays/exchange.h"
+#include "arrays/holding.h"
 #include "arrays/layout.h"
 #include "core/header.h"
 #include "sync/retirer.h"
@@ -208,9 +209,10 @@ int tensors_copy(const Tensors *tensors, uint64_t to, PyObject *retirer) {
     }
     const int result = stream_copy(stream, copies, tensors->count);
     if (!tensors->foreign) return result;
-    const int kept = tensors->nbytes > LITTLE
-                         ? retire_after(retirer, stream, tensors->keepers)
-                         : retire_at_leisure(retirer, stream, tensors->keepers);
+    int is_awaited = tensors->nbytes > LITTLE; /* or it is a slot or an item, and passed on */
+    for (size_t i = 0; !is_awaited && i < tensors->count; i++) is_awaited = is_held(copies[i].src);
+    const int kept = is_awaited ? retire_after(retirer, stream, tensors->keepers)
+                                : retire_at_leisure(retirer, stream, tensors->keepers);
     return kept < 0 ? -1 : result;
 }
 

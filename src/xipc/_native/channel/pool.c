@@ -106,7 +106,8 @@ static int is_wanted(Sending *self, const PoolSlot *slot) {
 }
 
 static void vacate(Sending *self, PoolSlot *slot) {
-    if (self->keeps_unheard && slot->owed && !slot->heard && !slot->declined) self->lost++;
+    if (slot->owed && !slot->heard && !slot->declined)
+        *(self->keeps_unheard ? &self->lost : &self->unkept) += 1;
     if (slot->seq >= self->unheard_from) self->unheard_from = slot->seq + 1;
     slot->state = FREE_SLOT;
     self->busy--;

@@ -58,6 +58,7 @@ typedef struct {
     uint64_t sent, sent_bytes; /* messages and whole transfers */
     uint64_t unheard_from;     /* no receiver has taken this message, or any later one */
     uint64_t lost;             /* messages that nobody took, and whose slots have been reused */
+    uint64_t unkept;           /* the same, while it was keeping none for the next receiver */
     uint64_t forsaken;         /* messages up to this one are kept for nobody who may skip them */
     uint64_t blamed;           /* the number of the receiver for which it is waiting, or 0 */
     double blamed_since;

@@ -402,6 +402,7 @@ static PyMemberDef sending_members[] = {
     FIELD(Sending, published, T_ULONGLONG),
     FIELD(Sending, sent, T_ULONGLONG),
     FIELD(Sending, lost, T_ULONGLONG),
+    FIELD(Sending, unkept, T_ULONGLONG),
     FIELD(Sending, total, T_INT),
     FIELD(Sending, busy, T_INT),
     FIELD(Sending, own, T_INT),

@@ -29,7 +29,7 @@ void ledger_add(Step *step, uint32_t index, int32_t amount) {
     ledger_set(step, index, ledger_get(step, index) + (uint32_t)amount);
 }
 
-uint64_t ledger_get_wide(Step *step, uint32_t index) {
+static uint64_t ledger_get_wide(Step *step, uint32_t index) {
     return (uint64_t)ledger_get(step, index + 1) << 32 | ledger_get(step, index);
 }
 

@@ -53,8 +53,7 @@ typedef struct {
 uint32_t ledger_get(Step *step, uint32_t index); /* 0 once the step is broken */
 void ledger_set(Step *step, uint32_t index, uint32_t value);
 void ledger_add(Step *step, uint32_t index, int32_t amount);
-/* These take two words, the low half first. */
-uint64_t ledger_get_wide(Step *step, uint32_t index);
+/* To two words, the low half first. */
 void ledger_add_wide(Step *step, uint32_t index, int64_t amount);
 
 /* What `body` returned in the run that counted, or BROKEN. */

@@ -70,7 +70,7 @@ static int submit(Timeline *self, Stream *stream, uint64_t value, int state, int
     return SUBMITTED;
 }
 
-int refuse_capture(void) {
+static int refuse_capture(void) {
     return fail(
         PyExc_ValueError,
         "channels and queues cannot be used on a stream that is being captured into a graph");
@@ -215,7 +215,6 @@ static PyMemberDef timeline_members[] = {
     FIELD(Timeline, ptr, T_ULONGLONG),
     FIELD(Timeline, written, T_ULONGLONG),
     {"awaited_early", T_ULONGLONG, offsetof(Timeline, waits.awaited_early), READONLY, NULL},
-    FIELD(Timeline, host_waits, T_BOOL),
     {0},
 };
 

@@ -31,6 +31,5 @@ enum { MAYBE_IDLE, BUSY };
 int write_unless_idle(Stream *stream, uint64_t ptr, uint64_t value, int state);
 /* As that, but a capture is no error: it gives IS_CAPTURING, and writes nothing. */
 int write_unless_capturing(Stream *stream, uint64_t ptr, uint64_t value, int state);
-int refuse_capture(void);                                          /* always -1 */
 int stream_copy(Stream *stream, const Copy *copies, size_t count); /* it refuses a capture */
 int timeline_submit(Timeline *timeline, Stream *stream, uint64_t value, int state);

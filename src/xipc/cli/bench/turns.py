@@ -87,10 +87,10 @@ class Outcome(NamedTuple):
 
 Turn = Callable[[int, bool], Outcome]
 """Takes the number of rounds, and whether to fill the tensors and check their values."""
-Methods = Callable[[Side], dict[str, Turn]]
+_Methods = Callable[[Side], dict[str, Turn]]
 
 
-def _follow(pipe: Connection, dev: xipc.Device, methods: Methods, nbytes: int) -> None:
+def _follow(pipe: Connection, dev: xipc.Device, methods: _Methods, nbytes: int) -> None:
     turns = methods(Side(dev, pipe, False, nbytes))
     for method, rounds, filled in orders(pipe):
         pipe.send("ready")
@@ -99,8 +99,8 @@ def _follow(pipe: Connection, dev: xipc.Device, methods: Methods, nbytes: int) -
 
 def take_turns(
     dev: xipc.Device,
-    producer: Methods,
-    consumer: Methods,
+    producer: _Methods,
+    consumer: _Methods,
     nbytes: int,
     rounds: int,
     repeats: int,

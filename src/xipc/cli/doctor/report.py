@@ -20,7 +20,7 @@ from xipc.cli.doctor.trials import Json
 from xipc.cli.terminal import plain
 from xipc.runtime.context import backend_from_environment
 
-REPORT_FORMAT = 1
+_REPORT_FORMAT = 1
 _PACKAGES = re.compile(
     r"(xipc|cuda|hip|rocm|cupy|jax)([-_].*)?|torch|jaxlib|numpy|msgspec|pluggy|pytest"
 )
@@ -37,7 +37,7 @@ def write(path: Path, backend: str | None, progress: Console) -> Json:
     if importlib.util.find_spec("pytest") is None:
         raise XipcError("a report runs the contract, which needs pytest; run `pip install pytest`")
     path.open("a").close()  # so as to fail now, and not after all the work
-    report: Json = {"format": REPORT_FORMAT, "complete": False, "ok": False}
+    report: Json = {"format": _REPORT_FORMAT, "complete": False, "ok": False}
     report |= {**_versions(), "backend": None, "doctor": None, "contract": {}, "bench": None}
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) == signal.SIG_DFL:  # nohup ignores the second

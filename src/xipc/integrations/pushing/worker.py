@@ -20,7 +20,7 @@ _SMALL = 1 << 20
 """Some loaders keep norms and biases until the end, and each would keep a whole slot."""
 
 
-def world_rank() -> int:
+def _world_rank() -> int:
     distributed = sys.modules["torch"].distributed
     return int(distributed.get_rank()) if distributed.is_initialized() else 0
 
@@ -53,7 +53,7 @@ class Report:
     """This worker's part of the trainer's report."""
 
     def __init__(self, dev: xipc.Device, name: str) -> None:
-        start = world_rank() * REPORT_BYTES
+        start = _world_rank() * REPORT_BYTES
         self._ours = dev.import_(name, timeout=_PATIENCE)[start : start + REPORT_BYTES]
 
     def write(self, text: str) -> None:
@@ -67,7 +67,7 @@ class Inlet:
         self.order, self._lost, self._in_use = order, False, threading.Lock()
         self._dev = dev = xipc.open(device)
         try:
-            source = choose(order.sources, dev, world_rank())
+            source = choose(order.sources, dev, _world_rank())
             if source.backend not in (None, dev.backend):
                 dev.close()
                 self._dev = dev = xipc.open(source.backend)

@@ -15,7 +15,7 @@ from xipc.runtime.interrupts import uninterrupted
 from xipc.runtime.owned_fds import OwnedFds
 from xipc.sharing.protocol import access, folders
 
-REMEDY = (
+_REMEDY = (
     "Set XIPC_DIR to a folder of your own, or to one of root's that you can write to. "
     + access.TO_SHARE
 )
@@ -177,4 +177,4 @@ def _explained(folder: str, error: OSError | _UnusableError) -> XipcError:
         if error.errno == errno.EMFILE:
             return os_error(f"use {folder!r}", error)
         why = error.strerror or why
-    return XipcError(f"cannot use {folder!r} for sockets and names: {why}. {REMEDY}")
+    return XipcError(f"cannot use {folder!r} for sockets and names: {why}. {_REMEDY}")

@@ -79,7 +79,7 @@ def check_failures_are_repaired(name, engine):
     push, model = engine.push, tiny_model(3)
     wrong = model.state_dict() | {"model.layers.1.mlp.up_proj.weight": torch.ones(2, 2)}
     for lock_step in (False, True):
-        with pytest.raises(xipc.RequestFailedError, match="stays paused"):
+        with pytest.raises(xipc.RequestFailedError, match=r"up_proj.*\(2, 2\).*stays paused"):
             push(wrong, engine.url, lock_step=lock_step)
     with pytest.raises(
         xipc.RequestFailedError, match=r"base_model|none of the names|not loaded all"

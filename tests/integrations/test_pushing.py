@@ -11,6 +11,7 @@ import torch
 
 import standins
 import xipc
+from in_peer import runs_in
 from xipc.contract.peer import WAIT
 from xipc.contract.probes import eventually
 from xipc.integrations.pushing import completeness, ranks, trainer, worker
@@ -210,6 +211,87 @@ def test_a_transformers_model_goes_as_in_its_checkpoint(job, peer, tmp_path):
     for rank, each in enumerate(job):
         each.begin(push_experts, str(tmp_path / str(rank)), True, True)
     assert True in [each.result() for each in job]
+
+
+def adapted(config, tied=False):
+    import peft
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 32, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 2}
+    base = LlamaForCausalLM(LlamaConfig(tie_word_embeddings=tied, **sizes))
+    if config is None:
+        prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        return peft.get_peft_model(base, prompt)
+    model = peft.get_peft_model(base, peft.LoraConfig(**{"target_modules": "all-linear"} | config))
+    for each in model.parameters():
+        each.data.add_(torch.rand_like(each) / 8 * each.requires_grad)
+    return model
+
+
+def sums_pushed(weights, lock_step=False):
+    engine = Receiving(torch.device("cpu"), False)
+    trainer.push(weights, engine, 0, lock_step, True, None, WAIT)
+    return engine.got
+
+
+def sums_of(model):
+    return pytest.approx({n: p.sum().item() for n, p in model.named_parameters()}, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("config", "tied"),
+    [({}, True), ({"use_dora": True}, False), ({"modules_to_save": ["lm_head"]}, False)],
+)
+@runs_in("peer")
+def test_a_peft_model_goes_merged_and_stays_as_it_is(config, tied):
+    model, merged = adapted(config, tied), sums_of(adapted(config, tied).merge_and_unload())
+    assert sums_pushed(torch.compile(model)) == merged
+    assert all(map(torch.equal, model.parameters(), adapted(config, tied).parameters()))
+    model.merge_adapter()
+    assert sums_pushed(model) == merged
+    with model.disable_adapter():
+        assert sums_pushed(model) == sums_of(adapted(config, tied).unload())
+
+
+def push_a_sharded_adapter():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = adapted({}), init_device_mesh("cpu", (2,))
+    for part in (*model.get_base_model().model.layers, model):
+        fully_shard(part, mesh=mesh)
+    model(torch.ones(1, 2, dtype=torch.long))
+    return sums_pushed(model, True) == sums_of(adapted({}).merge_and_unload())
+
+
+def test_a_sharded_peft_model_goes_merged(job):
+    for each in job:
+        each.begin(push_a_sharded_adapter)
+    assert True in [each.result() for each in job]
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (None, "learns a prompt"),
+        ({"target_modules": ["lm_head"]}, "lm_head.* is tied"),
+        ({"modules_to_save": ["embed_tokens"]}, "embed_tokens.* is tied"),
+    ],
+)
+@runs_in("peer")
+def test_an_adapter_that_no_weights_can_stand_for_is_refused(config, cause):
+    with pytest.raises(ValueError, match=cause):
+        sums_pushed(adapted(config, tied=True))
+
+
+@runs_in("peer")
+def test_wrappers_names_do_not_reach_the_engine():
+    inner = torch.nn.ModuleDict({"module": torch.nn.Linear(2, 2)})
+    plain = torch.nn.Sequential(inner)
+    model = torch.compile(torch.nn.DataParallel(torch.nn.Sequential(torch.compile(inner))))
+    for given in (model.state_dict(), model.named_parameters(), list(model.named_parameters())):
+        assert sums_pushed(given) == sums_of(plain)
 
 
 def join_the_job(rank, file):

@@ -22,7 +22,7 @@ from xipc.integrations.pushing import completeness, trainer
 from xipc.integrations.pushing.http import Server
 from xipc.integrations.pushing.order import DONE, REPORT_BYTES, Order
 from xipc.integrations.pushing.trainer import UNFINISHED
-from xipc.integrations.pushing.worker import Inlet, Report
+from xipc.integrations.pushing.worker import Inlet, Report, load_into
 from xipc.runtime.hints import AnyArray, Foreign
 from xipc.runtime.wording import some_of
 from xipc.sharing.protocol.messages import printable
@@ -122,7 +122,7 @@ def _serve(model: Any, request: _Request) -> None:
 
 def _load_all(model: Any, weights: Iterable[tuple[str, AnyArray]]) -> None:
     with completeness.all_written(model, partial(_is_loaded, model)):
-        model.load_weights(weights)
+        load_into(model, weights)
 
 
 def _load_some(model: Any, weights: Iterable[tuple[str, AnyArray]]) -> None:
@@ -143,7 +143,7 @@ def _load_some(model: Any, weights: Iterable[tuple[str, AnyArray]]) -> None:
             yield pair
 
     with NotingCopies():  # it misses the copies that some models make on other threads
-        model.load_weights(noting_names())
+        load_into(model, noting_names())
     if not copies and known.keys().isdisjoint(names):
         raise ValueError(f"the model knows none of the names {some_of(names)}; use a checkpoint's")
 

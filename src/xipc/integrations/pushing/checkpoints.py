@@ -1,21 +1,44 @@
 """A module's tensors as its checkpoint has them, which is how an engine's loader knows them."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import groupby
 
+from xipc.integrations.pushing import adapters
 from xipc.memory import frameworks, modules
 from xipc.runtime.hints import AnyArray, Foreign, Weights
+
+_WRAPPERS = re.compile(
+    r"^(?:(?:module|_orig_mod)\.)+|\b(?:_orig_mod|_(?:checkpoint|fsdp)_wrapped_module)\."
+)
 
 
 def state_of(module: Foreign) -> dict[str, AnyArray]:
     """A tied tensor goes under its first name alone, so the engine need not hold it for another."""
     first: dict[int, tuple[str, AnyArray]] = {}
-    for name, value in modules.state_dict(module, keep_vars=True).items():
+    for name, value in adapters.merged(module, modules.state_dict(module, keep_vars=True)).items():
         if sys.modules["torch"].is_tensor(value):
             first.setdefault(id(value), (name, value))
     return {name: tensor.detach() for name, tensor in first.values()}
+
+
+def unwrapped(weights: Foreign) -> Foreign:
+    """Named tensors, without what `torch.compile`, DDP and their like have added to the names."""
+    if isinstance(weights, dict):
+        renamed = dict(map(_unwrapped, weights.items()))
+        return renamed if len(renamed) == len(weights) else weights
+    if isinstance(weights, list):
+        return list(map(_unwrapped, weights))
+    return map(_unwrapped, weights) if isinstance(weights, Iterator) else weights
+
+
+def _unwrapped(pair: Foreign) -> Foreign:
+    match pair:
+        case (str(name), tensor):
+            return _WRAPPERS.sub("", name), tensor
+    return pair
 
 
 def as_saved(module: Foreign, state: dict[str, AnyArray]) -> tuple[Weights, Iterable[AnyArray]]:
@@ -24,8 +47,8 @@ def as_saved(module: Foreign, state: dict[str, AnyArray]) -> tuple[Weights, Iter
     transformers renames some models' tensors as it loads them, and fuses their experts.
     """
     loading = sys.modules.get("transformers.core_model_loading")
-    *_, model = (each.module for each in modules.owners(module) if not each.prefix)
-    if loading is None or not hasattr(model, "base_model_prefix") or hasattr(model, "peft_config"):
+    model = adapters.base_of(module).module
+    if loading is None or not hasattr(model, "base_model_prefix"):
         return state, ()
     revert = partial(loading.revert_weight_conversion, model)
     empty = partial(sys.modules["torch"].empty, device="meta")

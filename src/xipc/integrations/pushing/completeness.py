@@ -26,7 +26,8 @@ def is_required(name: str, parameter: AnyArray) -> bool:
 def incomplete(names: Sequence[str]) -> ValueError:
     return ValueError(
         f"xipc: the engine has not loaded all of {some_of(names)}. Push every tensor, named as in "
-        "the checkpoint. If you left those out, and they are to stay as they are, pass strict=False"
+        "the checkpoint. If you left those out, and they are to stay as they are, pass "
+        "strict=False (and start a vLLM with VLLM_RELOAD_MODE=layerwise)"
     )
 
 

@@ -94,7 +94,7 @@ def push(
         device = _device_of(state := checkpoints.state_of(weights))
         weights, tensors = checkpoints.as_saved(weights, state)
     else:
-        device = _device_of(weights)
+        device = _device_of(weights := checkpoints.unwrapped(weights))
     with xipc.open(device) as dev, xipc.open("host") as host, ExitStack() as stack:
         end: xipc.Sender | xipc.Publisher
         if lock_step:

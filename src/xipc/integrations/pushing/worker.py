@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from textwrap import shorten
 
 import xipc
 from xipc.backend.errors import EndOfStreamError, InvalidHandleError, PeerLostError, XipcError
@@ -16,6 +17,7 @@ from xipc.runtime.hints import AnyArray, Foreign
 from xipc.sharing.protocol import names
 
 _PATIENCE = 5.0
+_REASON_CHARS = 300
 _SMALL = 1 << 20
 """Some loaders keep norms and biases until the end, and each would keep a whole slot."""
 
@@ -47,6 +49,25 @@ def _guarded(pair: tuple[str, AnyArray]) -> tuple[str, AnyArray]:
         copy_on_write.watch(tensor)
         copy_on_write.spare_the_exporter([tensor])
     return pair
+
+
+def load_into(model: Foreign, weights: Iterable[tuple[str, AnyArray]]) -> Foreign:
+    """Call its loader, whose own errors may be bare assertions, or list every parameter."""
+    latest: list[str] = []
+
+    def noted() -> Iterator[tuple[str, AnyArray]]:
+        for name, tensor in weights:
+            latest[:] = [f"{name!r}, of shape {tuple(getattr(tensor, 'shape', ()))}"]
+            yield name, tensor
+        latest.clear()
+
+    try:
+        return model.load_weights(noted())
+    except Exception as error:
+        if isinstance(error, XipcError) or not latest:
+            raise
+        why = shorten(repr(error), _REASON_CHARS)
+        raise ValueError(f"xipc: the engine's loader failed at {latest[0]}: {why}") from error
 
 
 class Report:

@@ -33,11 +33,13 @@ def push(
 
     Args:
         weights: A PyTorch module, a mapping, or `(name, tensor)` pairs, named as in a checkpoint.
+            A PEFT model goes with its adapters merged.
         engine: The address of `vllm serve`, or a `vllm.LLM`. `None` on a rank that has no engine on
             its machine, and only takes part in gathers.
-        version: What the engine is to report as its weight version.
+        version: What the engine is to report as its weight version. `None` leaves that as it is.
         lock_step: Send through a ring, and not through a snapshot of all the weights.
-        strict: If false, what is left out keeps its old values, where the engine allows that.
+        strict: If false, what is left out keeps its old values. vLLM then needs
+            `VLLM_RELOAD_MODE=layerwise`.
         dtype: As for `Device.publisher`. The engine casts to its own dtype in any case.
         timeout: Seconds for each step.
         api_key: The server's, if it wants one.

@@ -17,8 +17,9 @@ from xipc.runtime.hints import Foreign
 TESTED = "0.36.0"
 _FLAGS = """--weight-transfer-config '{"backend": "xipc"}'"""
 _MISSING = (
-    f"start vllm serve with VLLM_SERVER_DEV_MODE=1 and {_FLAGS}. If you have, this vLLM has an "
-    f"interface that xipc does not know; xipc was tested with {TESTED}."
+    f"give the server's address with no route, and start vllm serve with VLLM_SERVER_DEV_MODE=1 "
+    f"and {_FLAGS}. If you have, this vLLM has an interface that xipc does not know; xipc was "
+    f"tested with {TESTED}."
 )
 
 

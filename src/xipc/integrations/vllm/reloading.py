@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import torch
 
 from xipc.integrations.pushing import completeness
+from xipc.integrations.pushing.worker import load_into
 from xipc.integrations.vllm import interface
 from xipc.runtime.hints import AnyArray, Foreign
 
@@ -24,7 +25,7 @@ def reload(
     try:
         in_place = _is_from_a_checkpoint if layers is None else _bypasses_its_layer
         with completeness.all_written(model, in_place) if strict else nullcontext():
-            if model.load_weights(weights) == set():
+            if load_into(model, weights) == set():
                 raise ValueError("xipc: the model knows none of the names; use a checkpoint's")
         if layers is not None:
             layers.check_fused()

@@ -6,9 +6,13 @@ Copies are merged. Merging in place and unmerging would round the trainer's froz
 import copy
 import sys
 from collections import Counter
+from collections.abc import Container
+from itertools import accumulate, groupby
 
 from xipc.memory import modules
 from xipc.runtime.hints import Foreign, Tree
+
+_FROZEN = "base_layer.weight", "original_module.weight"
 
 
 def base_of(module: Foreign) -> modules.Owner:
@@ -24,28 +28,32 @@ def base_of(module: Foreign) -> modules.Owner:
 
 def merged(module: Foreign, state: dict[str, Tree]) -> dict[str, Tree]:
     """`state` is the module's, with `keep_vars`."""
-    if (peft := sys.modules.get("peft")) is None:
+    if "peft" not in sys.modules:
         return state
-    start = base_of(module).prefix
-    kinds = peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.other.AuxiliaryTrainingWrapper
-    layers: dict[str, Foreign] = {}
-    for each in modules.owners(module):
-        if isinstance(each.module, kinds) and not each.prefix.startswith(tuple(layers)):
-            layers[each.prefix] = each.module
-    uses, result, prefixes = Counter(map(id, state.values())), {}, tuple(layers)
-    for name, value in state.items():
-        if not name.startswith(prefixes):
-            result[name] = value
-            continue
-        prefix = next(each for each in prefixes if name.startswith(each))
-        if uses[id(value)] > 1 and name.endswith(("base_layer.weight", "original_module.weight")):
+    start, uses = base_of(module).prefix, Counter(map(id, state.values()))
+    layers = {
+        each.prefix: each.module
+        for each in modules.owners(module)
+        if hasattr(type(each.module), "adapter_layer_names")
+    }
+    result: dict[str, Tree] = {}
+    for prefix, names in groupby(state, lambda name: _outermost(name, layers)):
+        part = {name: state[name] for name in names}
+        if prefix is None:
+            result |= part
+        elif any(uses[id(each)] > 1 and name.endswith(_FROZEN) for name, each in part.items()):
             raise ValueError(
                 f"cannot merge the adapter of {prefix[:-1]!r}: its weight is tied to another "
                 "layer's, in the engine too. Untie them in the checkpoint, or adapt neither."
             )
-        if (layer := layers.pop(prefix, None)) is not None:
-            result |= _plain_copy(layer).state_dict(prefix=prefix, keep_vars=True)
+        else:
+            result |= _plain_copy(layers[prefix]).state_dict(prefix=prefix, keep_vars=True)
     return {name.removeprefix(start): value for name, value in result.items()}
+
+
+def _outermost(name: str, prefixes: Container[str]) -> str | None:
+    parents = accumulate(f"{part}." for part in name.split(".")[:-1])
+    return next((each for each in parents if each in prefixes), None)
 
 
 def _plain_copy(layer: Foreign) -> Foreign:

@@ -79,7 +79,8 @@ def trainer():
             judge.load_state_dict(model.state_dict())
             expected[version] = generate(judge)
             if step == KILL_AT:
-                workers.popitem()[1].kill()
+                _pipe, victim = workers.popitem()
+                victim.kill()
                 workers.update([start_worker()])
                 print(f"killed and restarted a worker at version {version}")
             collect(workers, outputs, version)

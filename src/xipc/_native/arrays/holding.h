@@ -9,7 +9,8 @@
  * A holding may go in a finaliser, so it calls no driver, and leaves its streams to the retirer. */
 #pragma once
 
-#include "arrays/message_memory.h"
+#include "arrays/dlpack.h"
+#include "sync/stream.h"
 
 /* Memory that is lent out piece by piece, and used again. */
 typedef struct {

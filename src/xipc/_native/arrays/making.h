@@ -6,6 +6,7 @@
 #pragma once
 
 #include "arrays/holding.h"
+#include "arrays/message_memory.h"
 #include "sync/deadline.h"
 
 /* A list of arrays, at `offsets` from the holding's start. The caller has checked that they fit. */

@@ -28,8 +28,9 @@ from xipc.memory import side_streams as _side_streams
 from xipc.memory.array import Array
 from xipc.memory.buffer import Buffer
 from xipc.memory.locate import Inspection
-from xipc.queue.items import Batch, Item, Reply, Request
+from xipc.queue.items import Batch, Item, Reply
 from xipc.queue.queue import Queue
+from xipc.queue.requests import Request
 from xipc.runtime.context import BackendStatus
 from xipc.service.waiting import wait
 from xipc.sharing.driver_handles import NativeHandle

@@ -730,8 +730,8 @@ class Device:
             create: Whether to create it.
             nbytes: The arena in which items lie; 256 MiB by default. Each array starts at a
                 multiple of 256 bytes.
-            max_items: How many can be in it; 1,024 by default. A request counts until its reply is
-                released.
+            max_items: How many can be in it; 1,024 by default. A request counts while its reply
+                lies there.
             retries: How often an item is delivered again, if its consumer raises, closes or dies.
             timeout: Seconds to wait for it to appear.
             reply_nbytes: A second arena, so that a queue full of requests still takes replies. The

@@ -28,7 +28,17 @@ from xipc.contract.probes import (
     held_stream,
     torch_device,
 )
-from xipc.contract.queues import KIB, ask, is_accounted_for, is_empty, payload, put, take, waiters
+from xipc.contract.queues import (
+    KIB,
+    ask,
+    is_accounted_for,
+    is_empty,
+    number_in,
+    payload,
+    put,
+    take,
+    waiters,
+)
 
 
 def double(dev, count):
@@ -111,7 +121,7 @@ def move_the_storage_while_it_waits(dev, call):
     import torch
 
     q, tensor = dev.queue("q", create=True, nbytes=1 << 20), torch.full((1 << 18,), 7.0)
-    first, second = q.request(None), q.request(None)
+    first, second = dev.queue("q").request(None), q.request(None)
     q.get().reply(tensor + 1)
     item = q.get()
     q.put(tensor + 1)
@@ -393,7 +403,8 @@ def test_a_forked_child_disturbs_nothing(dev):
 
 
 def interrupt_every_step(dev, name):
-    copy = False if name in ("keep", "loop") else None
+    copy = {"keep": False, "loop": False, "copied_result": True}.get(name)
+    answered = name in ("result", "copied_result", "set_aside", "result_from_aside")
     q, stream = dev.queue("q", create=True, nbytes=4 * KIB, max_items=3, copy=copy), dev.stream()
     source, on = payload(dev, 7), {"stream": stream, "timeout": WAIT}
 
@@ -419,17 +430,24 @@ def interrupt_every_step(dev, name):
         with q.get(**on) as item:
             item.reply(source, 7, **on)
 
+    def set_aside():
+        q.put(None, **on)
+
     def is_drained():
-        with suppress(xipc.WaitTimeoutError):
-            assert take(dev, q, 0) == 7
+        with suppress(xipc.WaitTimeoutError), q.get(timeout=0) as item:
+            assert item.meta is None if "aside" in name else number_in(dev, item) == 7
         return is_empty(q) and not q._board.records()
 
     gc.disable()
     for step in itertools.count():
         got = []
-        request = q.request(source, 7, **on) if name in ("get", "serve", "result") else None
-        if name == "result":
+        request = q.request(source, 7, **on) if answered or name in ("get", "serve") else None
+        if answered:
             serve()
+        if "aside" in name:
+            q.put(None), q.put(None)
+        if name == "result_from_aside":
+            set_aside()
         if name in ("keep", "loop"):
             q.put(source, 7, **on)
         eventually(lambda: stream.done, "all is written")
@@ -442,17 +460,20 @@ def interrupt_every_step(dev, name):
             "alias": alias,
             "keep": keep,
             "loop": loop,
+            "set_aside": set_aside,
             "result": lambda got=got, request=request: got.append(request.result(**on)),
         }
-        place, error = at_step(step, ctrl_c, calls[name], ("xipc",))
+        place, error = at_step(step, ctrl_c, calls.get(name, calls["result"]), ("xipc",))
         raised = place and "__del__" not in place  # which swallows it
         assert isinstance(error, KeyboardInterrupt) if raised else error is None, (place, error)
         if name == "loop" and not got:
             assert q.poll(WAIT), f"Ctrl-C lost an item, at {place}"
         if name == "get" and not got:
             assert q.stats().depth == 1, f"Ctrl-C lost an item, at {place}"
-        if name == "result" and not got:
-            assert request.result(**on).meta == 7, place
+        if answered and not got:
+            got.append(request.result(**on))
+            stream.synchronize()
+            assert number_in(dev, got[0]) == 7, place
         got.clear()
         del error, calls, request
         gc.collect(1)  # the traceback is in a cycle
@@ -465,7 +486,11 @@ def interrupt_every_step(dev, name):
 
 @pytest.mark.parametrize("backend", ["host", "cuda"])
 @pytest.mark.parametrize(
-    "name", ["put", "reserve", "alias", "request", "get", "keep", "loop", "serve", "result"]
+    "name",
+    [
+        *["put", "reserve", "alias", "request", "get", "keep", "loop", "serve", "result"],
+        *["copied_result", "set_aside", "result_from_aside"],
+    ],
 )
 def test_ctrl_c_at_any_step_loses_and_leaks_nothing(spawn, backend, name):
     peer = spawn(backend)

@@ -249,11 +249,12 @@ def test_replies_that_are_collected_do_not_fill_the_queue(
 
 
 def test_a_time_out_names_the_replies_in_hand(dev: Device) -> None:
-    q = dev.queue("q", create=True, nbytes=4 * KIB, max_items=1)
+    q, other = create_and_join(dev, dev, 4 * KIB, max_items=2, copy=False)
     request = ask(dev, q, 1)
     echo(dev, q, 1)
+    other.put(None, timeout=WAIT)
     with (
         request.result(timeout=WAIT),
         pytest.raises(xipc.WaitTimeoutError, match="replies in hand"),
     ):
-        q.put(None, timeout=MOMENT)
+        other.put(None, timeout=MOMENT)

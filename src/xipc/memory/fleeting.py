@@ -40,5 +40,4 @@ def copy_out(
     source.track(spare := spare_stream(stream.context))
     copy = private.copy_of(ptr, nbytes, spare, kind)
     confirm(source, spare, Deadline(PATIENCE))
-    copy.memory.storage.track(stream)
-    return ext.Holding(copy.memory, copy.offset, nbytes, stream, copy)
+    return private.handed_to(copy, stream)

@@ -132,5 +132,11 @@ def copy_of(ptr: int, nbytes: int, stream: StreamRef, kind: str = "auto") -> ext
     return holding
 
 
+def handed_to(copy: ext.Holding, stream: StreamRef) -> ext.Holding:
+    """The same bytes, for work on `stream`. The copy's own stream must have finished with them."""
+    copy.memory.storage.track(stream)
+    return ext.Holding(copy.memory, copy.offset, copy.nbytes, stream, copy)
+
+
 def give_back_unused() -> None:
     _pools().trim(even_if_used=True)

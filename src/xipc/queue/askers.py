@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from xipc._native import ext
+from xipc.queue.own_replies import OwnReplies
 from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 
@@ -16,8 +17,9 @@ _HIGHEST = (1 << 64) - 1  # which only damage reaches
 
 
 class Askers:
-    def __init__(self, board: ext.Board, answers: ext.Cell) -> None:
+    def __init__(self, board: ext.Board, answers: ext.Cell, replies: OwnReplies) -> None:
         self._board, self._answers, self._seen = board, answers, answers.promised()
+        self._replies = replies
         self._asleep: dict[int, tuple[ext.Entry, Future[None]]] = {}
         """By their requests' records."""
         self._is_watched = False
@@ -63,6 +65,7 @@ class Askers:
             records = [record for record, (entry, _) in self._asleep.items() if entry.is_due]
             self._next_glance = Deadline(waking.GLANCE)
         self._wake(records)
+        self._replies.make_room(self._board, request.record)
 
     def _wake(self, records: Iterable[int]) -> None:
         for record in records:

@@ -21,6 +21,7 @@ from xipc.queue import pages
 from xipc.queue.arena import Arena
 from xipc.queue.askers import Askers
 from xipc.queue.doors import import_to_read
+from xipc.queue.own_replies import OwnReplies
 from xipc.queue.shelf import Shelf
 from xipc.queue.welcome import QueueWelcome
 from xipc.runtime.deadline import Deadline
@@ -82,8 +83,7 @@ class Board(ext.Board):
         """Where tasks wait: see waiting.py."""
         self.last_words: dict[object, tuple[str, Deadline]] = {}
         """See causes.py."""
-        self.replies: list[weakref.ref[Any]] = []
-        """The Replies that hold room, and some that have ended since."""
+        self.replies = OwnReplies(self.max_items)
         self.guards: list[ext.Guard] = []
         super().__init__(
             kept=(self.control, self._marks),
@@ -136,6 +136,12 @@ class Board(ext.Board):
         if index >= ext.OVERFLOW:  # calls have routes only in the other two
             arena.track(stream)
         return arena.ptr + entry.start
+
+    def copy_of(self, entry: ext.Entry, stream: StreamRef) -> ext.Holding:
+        """This process's own copy of what an entry holds."""
+        address, source = self.address_of(entry, stream), self.arena(entry.arena).storage
+        arena = self.arena(entry.arena % ext.OVERFLOW)
+        return arena.copy_out(source, address, entry.nbytes, stream)
 
     def let_go(self) -> None:
         """Once nothing is `live`: give up the arenas, and a member's place.

@@ -1,30 +1,25 @@
-"""What a queue gives its users to hold: items, requests and replies."""
+"""What a queue gives its users to hold: items and replies."""
 
-import weakref
 from collections.abc import Iterator
-from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 from xipc._native import ext
-from xipc.backend.errors import InvalidHandleError, WaitTimeoutError, XipcError
+from xipc.backend.errors import InvalidHandleError
 from xipc.memory.array import Array
-from xipc.queue import causes, sending, waiting
+from xipc.queue import sending
 from xipc.queue.arena import Arena
 from xipc.queue.board import Board
 from xipc.queue.rebinding import about_to_be_replaced
-from xipc.runtime import waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import Data, FrameworkName, Tree
 from xipc.service.failures import text_of
 from xipc.service.users import Users
-from xipc.service.waiting import until
 from xipc.sharing.protocol import tree
 
 if TYPE_CHECKING:
     import torch
 
 _Held = TypeVar("_Held", bound="Reply")
-_MOST_IN_PLACE = 32
 
 
 class Reply(Generic[Data]):
@@ -53,7 +48,7 @@ class Reply(Generic[Data]):
     _bare: bool
     """Whether no `with` will end it."""
     _is_loose: bool
-    """It is a copy, whose entry was ended at once to make room."""
+    """Its entry was ended early, to make room. Only a reply's can be."""
 
     def __repr__(self) -> str:
         state = "" if self._entry.holds or self._is_loose else ", released"
@@ -99,6 +94,12 @@ class Reply(Generic[Data]):
 
     def _text_of(self, error: BaseException) -> bytes | None:
         return self._users.text_of(error) if self._users else text_of(error)
+
+    def _set_aside(self) -> bool:
+        if holds := self._entry.holds:
+            self._is_loose = True
+            self._entry.release(None)
+        return holds
 
     def _end(self, why: bytes | None) -> None:
         self._released |= self._entry.holds
@@ -273,29 +274,25 @@ def opened(
     entry: ext.Entry,
     route: ext.Route,
     deadline: Deadline,
-    lends: bool = True,
     copy: ext.Holding | None = None,
+    header: "ext.ItemHeader | None" = None,
 ) -> _Held:
     """Make the user's object for an entry that has been taken.
 
-    `copy` has its bytes, if they have been copied already.
+    `copy` has its bytes, if they have been copied already. If it has ended too, `header` is needed.
 
     An entry with a damaged header is released, since nobody could read it. After any other error
     the caller must put it back.
     """
     try:
         held = cls()
-        (layouts, offsets, skeleton), held._meta = entry.header()
+        (layouts, offsets, skeleton), held._meta = header or entry.header()
         if not layouts:
             arrays = []
-        elif copy is not None:
-            arrays = ext.make_arrays(copy, route, layouts, offsets, deadline)
-        elif lends and arena.lends(entry):
+        elif copy is None and arena.lends(entry):
             arrays = ext.make_arrays(entry.lend(arena.to_read), route, layouts, offsets, deadline)
         else:
-            address = board.address_of(entry, route.stream)
-            source = (board.arenas[entry.arena] or arena).storage
-            copy = arena.copy_out(source, address, entry.nbytes, route.stream)
+            copy = copy or board.copy_of(entry, route.stream)
             arrays = ext.make_arrays(copy, route, layouts, offsets, deadline)
         held._data, held._board, held._entry = tree.rebuild(skeleton, arrays), board, entry
         held._users, held._bare, held._is_loose = None, True, False
@@ -367,159 +364,3 @@ class _BatchLoop(ext.Loop, Generic[Data]):
             self.end_held()
             raise StopIteration
         return item
-
-
-def _room_of(ref: weakref.ref[Reply]) -> int | None:
-    """The bytes that a reply holds; `None` if it has ended."""
-    entry = reply._entry if (reply := ref()) else None  # noqa: SLF001
-    return entry.nbytes if entry and entry.holds else None
-
-
-class Request:
-    """What `Queue.request` gives. Dropping it cancels the request."""
-
-    __slots__ = ("_awaiting", "_board", "_entry")
-
-    def __init__(self, board: Board, entry: ext.Entry) -> None:
-        self._board = board
-        self._entry: ext.Entry | None = entry
-        self._awaiting = False
-
-    def __repr__(self) -> str:
-        return f"<xipc.Request{'' if self._entry and self._entry.asks else ', ended'}>"
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a Request cannot be pickled; its reply comes to the process that made it")
-
-    def done(self) -> bool:
-        """Say whether `result` would return or raise at once.
-
-        Examples:
-            >>> q.request(torch.ones(3)).done()
-            False
-        """
-        try:
-            return not isinstance(self._checked().collect(None), list)
-        except XipcError:
-            return True
-
-    def cancel(self) -> None:
-        """Give it up, and free its room. A worker that has it already goes on, unheard.
-
-        Examples:
-            >>> q.request(torch.ones(3)).cancel()
-        """
-        if (entry := self._entry) is not None:
-            entry.cancel()
-
-    def result(
-        self,
-        framework: FrameworkName | None = None,
-        timeout: float | None = None,
-        *,
-        stream: object = None,
-    ) -> Reply:
-        """Wait for the reply, and take it where it lies. Use it in a `with`, or release it.
-
-        Args:
-            framework: Whose arrays to give. `None` gives `xipc.Array`.
-            timeout: Seconds to wait. `None` waits for ever.
-            stream: The stream to work in. By default, the current one of the framework in use.
-
-        Raises:
-            RequestFailedError: There will be no reply. If an exception left the worker's `with` or
-                loop, this has its text.
-            PeerLostError: The queue's owner has died or failed.
-            WaitTimeoutError: The time-out passed, which cancels the request.
-
-        Examples:
-            >>> request = q.request(torch.ones(3))
-            >>> with q.get("torch") as item:
-            ...     item.reply(item.data.sum(), meta="summed")
-            >>> with request.result("torch", timeout=10) as reply:
-            ...     reply.meta
-            'summed'
-        """
-        entry, arena, route, deadline = self._begin(framework, timeout, stream)
-        try:
-            self._awaiting = True
-            with ext.traced("xipc.result"):
-                until(partial(entry.collect, route.stream), deadline, self._awaited)
-                return self._reply(arena, entry, route, deadline)
-        except BaseException as error:
-            self._undo(entry, isinstance(error, WaitTimeoutError))
-            raise
-
-    async def result_async(
-        self,
-        framework: FrameworkName | None = None,
-        timeout: float | None = None,
-        *,
-        stream: object = None,
-    ) -> Reply:
-        """As `result`, without blocking the event loop. Cancelling it cancels the request.
-
-        Examples:
-            >>> request = q.request(torch.ones(3))
-            >>> with q.get("torch") as item:
-            ...     item.reply(item.data)
-            >>> asyncio.run(request.result_async()).release()
-        """
-        from asyncio import CancelledError
-
-        entry, arena, route, deadline = self._begin(framework, timeout, stream)
-        try:
-            self._awaiting = True
-            await waking.until_callable(route.stream, arena.on_host and bool(framework), deadline)
-            with ext.traced("xipc.result"):
-                await waiting.until_collected_async(
-                    self._board, entry, route.stream, deadline, self._awaited
-                )
-                if entry.arena >= ext.OVERFLOW:
-                    await self._board.arena_async(entry.arena)
-                return self._reply(arena, entry, route, deadline)
-        except BaseException as error:
-            self._undo(entry, isinstance(error, WaitTimeoutError | CancelledError))
-            raise
-
-    def _checked(self) -> ext.Entry:
-        if (entry := self._entry) is None:
-            raise self._board.over()
-        return entry
-
-    def _begin(
-        self, framework: FrameworkName | None, timeout: float | None, stream: object
-    ) -> tuple[ext.Entry, Arena, ext.Route, Deadline]:
-        entry, arena = self._checked(), self._board.arenas[ext.REPLIES]
-        assert arena is not None
-        route, deadline = arena.route(framework, stream), Deadline(timeout)
-        if self._awaiting:
-            raise ValueError("another thread or task is waiting for this request's result")
-        return entry, arena, route, deadline
-
-    def _reply(self, arena: Arena, entry: ext.Entry, route: ext.Route, deadline: Deadline) -> Reply:
-        """Replies that a program collects must leave room for its other requests."""
-        board = self._board
-        board.replies = held = [ref for ref in board.replies if _room_of(ref) is not None]
-        lends = not held or (
-            len(held) < min(_MOST_IN_PLACE, board.max_items // 2)
-            and entry.nbytes + sum(_room_of(ref) or 0 for ref in held) <= board.capacities[1] // 2
-        )
-        reply = opened(Reply, board, arena, entry, route, deadline, lends)
-        self._entry = None
-        if lends:
-            board.replies.append(weakref.ref(reply))
-        else:
-            reply._is_loose = True  # noqa: SLF001
-            entry.release(None)
-        return reply
-
-    def _undo(self, entry: ext.Entry, give_up: bool) -> None:
-        self._entry, self._awaiting = entry, False
-        entry.put_back()
-        if give_up:
-            entry.cancel()
-
-    def _awaited(self) -> str:
-        awaited = causes.for_a_reply(self._board, self._checked().record)
-        return f"{awaited}. The request is now cancelled"

@@ -11,9 +11,10 @@ from xipc.backend.errors import ClosedError, WaitTimeoutError, XipcError
 from xipc.memory.array import Array
 from xipc.queue import causes, sending
 from xipc.queue.board import Board
-from xipc.queue.items import Batch, Item, Request, excuse_the_previous, opened, put_back
+from xipc.queue.items import Batch, Item, excuse_the_previous, opened, put_back
 from xipc.queue.leaving import Membership
 from xipc.queue.owner import Owner
+from xipc.queue.requests import Request
 from xipc.runtime import fork, waking
 from xipc.runtime.arguments import integer
 from xipc.runtime.deadline import Deadline
@@ -485,7 +486,7 @@ class Queue(Waitable, Generic[Data]):
     ) -> Item[Data] | None:
         """`None` for a request that the framework refuses: a client must not stop every worker."""
         try:
-            item = opened(Item, board, board.items, entry, route, deadline, True, copy)
+            item = opened(Item, board, board.items, entry, route, deadline, copy)
         except ValueError as error:
             if not entry.is_request or route.stream.state() == ext.IS_CAPTURING:
                 raise

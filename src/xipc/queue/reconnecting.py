@@ -13,10 +13,11 @@ from xipc.backend.errors import (
 )
 from xipc.queue import sending
 from xipc.queue.board import Board
-from xipc.queue.items import Batch, Item, Request
+from xipc.queue.items import Batch, Item
 from xipc.queue.joining import join_queue
 from xipc.queue.leaving import unwritten
 from xipc.queue.queue import Queue
+from xipc.queue.requests import Request
 from xipc.runtime import exiting, fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import Deadline

@@ -18,7 +18,7 @@ def until_placed(
     board: Board, entry: ext.Entry, is_reply: bool, even_if_unwanted: bool, deadline: Deadline
 ) -> bool:
     """False for a reply that nobody wants."""
-    place = partial(entry.place, even_if_unwanted)
+    place = partial(board.replies.step, board, partial(entry.place, even_if_unwanted), None)
     awaited = partial(causes.for_room, board, is_reply)
     entry.patience = min(entry.patience, deadline.timeout / 2)
     while (wanted := until(place, deadline, awaited)) is None:
@@ -34,9 +34,9 @@ async def until_placed_async(
 ) -> bool:
     """A loop's tasks get room in the order in which they ask, but none waits for a far larger."""
     line = board.for_room[is_reply, (entry.nbytes // ext.UNIT).bit_length()]
-    place = partial(entry.place, even_if_unwanted)
-    if line.is_empty() and isinstance(at_once := place(), bool):
+    if line.is_empty() and isinstance(at_once := entry.place(even_if_unwanted), bool):
         return at_once
+    place = partial(board.replies.step, board, partial(entry.place, even_if_unwanted), None)
     awaited = partial(causes.for_room, board, is_reply)
     entry.patience = min(entry.patience, deadline.timeout / 2)
 
@@ -61,7 +61,7 @@ async def until_collected_async(
     """It takes time to join the `Askers`, so a member's first waiter does without."""
     import asyncio  # slow to import, and already loaded if this runs
 
-    collect = partial(request.collect, stream)
+    collect = partial(board.replies.step, board, partial(request.collect, stream), request.record)
     if not board.awaits_a_reply:
         try:
             board.awaits_a_reply = True
@@ -71,7 +71,8 @@ async def until_collected_async(
             board.awaits_a_reply = False
     askers = board.askers.get(key := id(asyncio.get_running_loop()))
     if askers is None:
-        askers = board.askers[key] = Askers(board, board.control.answers_of(board.number))
+        answers = board.control.answers_of(board.number)
+        askers = board.askers[key] = Askers(board, answers, board.replies)
     await askers.wait(request, deadline)
     await until_async(collect, deadline, awaited)
 

@@ -1,0 +1,272 @@
+"""A Request: waiting for its reply, and taking that in place or as a copy."""
+
+import threading
+import weakref
+from functools import partial
+from typing import Any, NamedTuple
+
+from xipc._native import ext
+from xipc.backend.errors import (
+    InvalidHandleError,
+    RequestFailedError,
+    WaitTimeoutError,
+    XipcError,
+)
+from xipc.memory import private
+from xipc.queue import causes, waiting
+from xipc.queue.arena import Arena
+from xipc.queue.board import Board
+from xipc.queue.items import Reply, opened
+from xipc.runtime import fork, waking
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.hints import FrameworkName
+from xipc.runtime.lifetime import StreamRef
+from xipc.runtime.reaper import GRACE
+from xipc.service.waiting import until
+from xipc.sync.stream import spare_stream
+
+_MOST_IN_PLACE = 32
+
+
+class _Aside(NamedTuple):
+    """What a request came to, once that has been taken out of the queue."""
+
+    arena: Arena
+    outcome: "tuple[ext.ItemHeader, ext.Holding | None] | XipcError"
+    born: int
+
+
+@fork.per_process
+def _moving() -> threading.RLock:
+    """Held while a reply is set aside."""
+    return threading.RLock()
+
+
+def _room_of(ref: weakref.ref[Reply]) -> int | None:
+    """The bytes that a reply holds; `None` if it has ended."""
+    entry = reply._entry if (reply := ref()) else None  # noqa: SLF001
+    return entry.nbytes if entry and entry.holds else None
+
+
+class Request:
+    """What `Queue.request` gives. Dropping it cancels the request."""
+
+    __slots__ = ("__weakref__", "_aside", "_awaiting", "_board", "_entry")
+
+    def __init__(self, board: Board, entry: ext.Entry) -> None:
+        self._board = board
+        self._entry: ext.Entry | None = entry
+        self._aside: _Aside | None = None
+        self._awaiting = False
+        board.replies.requests[entry.record] = weakref.ref(self)
+
+    def __repr__(self) -> str:
+        is_open = self._aside or (self._entry and self._entry.asks)
+        return f"<xipc.Request{'' if is_open else ', ended'}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Request cannot be pickled; its reply comes to the process that made it")
+
+    def done(self) -> bool:
+        """Say whether `result` would return or raise at once.
+
+        Examples:
+            >>> q.request(torch.ones(3)).done()
+            False
+        """
+        try:
+            if not isinstance((entry := self._checked()).collect(None), list):
+                return True
+        except XipcError:
+            return True
+        self._board.replies.make_room(self._board, entry.record)
+        return False
+
+    def cancel(self) -> None:
+        """Give it up, and free its room. A worker that has it already goes on, unheard.
+
+        Examples:
+            >>> q.request(torch.ones(3)).cancel()
+        """
+        with _moving():
+            self._aside = None
+            if (entry := self._entry) is not None:
+                entry.cancel()
+
+    def result(
+        self,
+        framework: FrameworkName | None = None,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> Reply:
+        """Wait for the reply, and take it where it lies. Use it in a `with`, or release it.
+
+        Args:
+            framework: Whose arrays to give. `None` gives `xipc.Array`.
+            timeout: Seconds to wait. `None` waits for ever.
+            stream: The stream to work in. By default, the current one of the framework in use.
+
+        Raises:
+            RequestFailedError: There will be no reply. If an exception left the worker's `with` or
+                loop, this has its text.
+            PeerLostError: The queue's owner has died or failed.
+            WaitTimeoutError: The time-out passed, which cancels the request.
+
+        Examples:
+            >>> request = q.request(torch.ones(3))
+            >>> with q.get("torch") as item:
+            ...     item.reply(item.data.sum(), meta="summed")
+            >>> with request.result("torch", timeout=10) as reply:
+            ...     reply.meta
+            'summed'
+        """
+        entry, arena, route, deadline = self._begin(framework, timeout, stream)
+        try:
+            self._awaiting = True
+            with ext.traced("xipc.result"):
+                board, collect = self._board, partial(entry.collect, route.stream)
+                if not self._is_aside():
+                    step = partial(board.replies.step, board, collect, entry.record)
+                    until(step, deadline, self._awaited)
+                board.replies.note_reading(by_a_task=False)
+                reply = self._reply(arena, entry, route, deadline)
+        except BaseException as error:
+            self._undo(entry, isinstance(error, WaitTimeoutError))
+            raise
+        self._entry = self._aside = None
+        return reply
+
+    async def result_async(
+        self,
+        framework: FrameworkName | None = None,
+        timeout: float | None = None,
+        *,
+        stream: object = None,
+    ) -> Reply:
+        """As `result`, without blocking the event loop. Cancelling it cancels the request.
+
+        Examples:
+            >>> request = q.request(torch.ones(3))
+            >>> with q.get("torch") as item:
+            ...     item.reply(item.data)
+            >>> asyncio.run(request.result_async()).release()
+        """
+        from asyncio import CancelledError
+
+        entry, arena, route, deadline = self._begin(framework, timeout, stream)
+        try:
+            self._awaiting = True
+            await waking.until_callable(route.stream, arena.on_host and bool(framework), deadline)
+            with ext.traced("xipc.result"):
+                if not self._is_aside():
+                    await waiting.until_collected_async(
+                        self._board, entry, route.stream, deadline, self._awaited
+                    )
+                    if entry.arena >= ext.OVERFLOW:
+                        await self._board.arena_async(entry.arena)
+                self._board.replies.note_reading(by_a_task=True)
+                reply = self._reply(arena, entry, route, deadline)
+        except BaseException as error:
+            self._undo(entry, isinstance(error, WaitTimeoutError | CancelledError))
+            raise
+        self._entry = self._aside = None
+        return reply
+
+    def _checked(self) -> ext.Entry:
+        if (entry := self._entry) is None:
+            raise self._board.over()
+        return entry
+
+    def _begin(
+        self, framework: FrameworkName | None, timeout: float | None, stream: object
+    ) -> tuple[ext.Entry, Arena, ext.Route, Deadline]:
+        entry, aside = self._checked(), self._aside
+        arena = aside.arena if aside else self._board.arenas[ext.REPLIES]
+        assert arena is not None
+        route, deadline = arena.route(framework, stream), Deadline(timeout)
+        if self._awaiting:
+            raise ValueError("another thread or task is waiting for this request's result")
+        return entry, arena, route, deadline
+
+    def _is_aside(self) -> bool:
+        """Once `_awaiting` is set, the answer cannot change."""
+        with _moving():
+            return self._aside is not None
+
+    def _set_aside(self) -> bool:
+        """If its outcome has come and nobody awaits it, take that out of the queue."""
+        if (entry := self._entry) is None or not (entry.asks and entry.is_due):
+            return False
+        arena, stream = self._board.arena(ext.REPLIES), spare_stream(self._board.context)
+        arena.track(stream)
+        with _moving():
+            if self._awaiting or not entry.asks:
+                return False
+            try:
+                if isinstance(entry.collect(stream), list):
+                    return False
+                self._copy_out(arena, entry, stream)
+            except RequestFailedError as error:
+                self._aside = _Aside(arena, error.with_traceback(None), fork.generation)
+            finally:
+                self._let_go_of(entry)
+        return True
+
+    def _copy_out(self, arena: Arena, entry: ext.Entry, stream: StreamRef) -> None:
+        try:
+            header = entry.header()
+            copy = self._board.copy_of(entry, stream) if header[0][0] else None
+            self._aside = _Aside(arena, (header, copy), fork.generation)
+        except InvalidHandleError as error:
+            self._aside = _Aside(arena, error.with_traceback(None), fork.generation)
+        entry.release(None)
+
+    def _reply(self, arena: Arena, entry: ext.Entry, route: ext.Route, deadline: Deadline) -> Reply:
+        board, stream = self._board, route.stream
+        if self._aside is None and self._may_lend(arena, entry):
+            reply = opened(Reply, board, arena, entry, route, deadline)
+            board.replies.in_place.append(weakref.ref(reply))
+            return reply
+        if self._aside is None:
+            self._copy_out(arena, entry, stream)
+        if (aside := self._aside) is None:  # another thread has cancelled it
+            raise board.over()
+        fork.check(aside.born)
+        if isinstance(aside.outcome, XipcError):
+            self._aside = None
+            raise type(aside.outcome)(*aside.outcome.args)
+        header, copy = aside.outcome
+        if copy is not None and copy.stream.key != stream.key:
+            copy.stream.synchronize(deadline.at_least(GRACE))
+            copy = private.handed_to(copy, stream)
+        reply = opened(Reply, board, arena, entry, route, deadline, copy, header)
+        reply._is_loose = True  # noqa: SLF001
+        return reply
+
+    def _may_lend(self, arena: Arena, entry: ext.Entry) -> bool:
+        """Replies that a program collects must leave room for other members' requests."""
+        board, replies = self._board, self._board.replies
+        replies.in_place = held = [ref for ref in replies.in_place if _room_of(ref) is not None]
+        return (
+            arena.lends(entry)
+            and len(held) < min(_MOST_IN_PLACE, board.max_items // 2)
+            and entry.nbytes + sum(filter(None, map(_room_of, held))) <= board.capacities[1] // 2
+        )
+
+    def _let_go_of(self, entry: ext.Entry) -> None:
+        """A reply that has not been copied stays in the queue, for the next call."""
+        if self._aside is None:
+            entry.put_back()
+        else:
+            entry.release(None)
+
+    def _undo(self, entry: ext.Entry, give_up: bool) -> None:
+        self._let_go_of(entry)
+        self._awaiting = False
+        if give_up:
+            self.cancel()
+
+    def _awaited(self) -> str:
+        awaited = causes.for_a_reply(self._board, self._checked().record)
+        return f"{awaited}. The request is now cancelled"

@@ -55,6 +55,12 @@ def test_it_says_who_shares_what_with_whom(spawn, ls, folder):
     assert handle[-30:] not in table + json.dumps(process)
 
 
+def test_a_queues_memory_is_not_its_address_space(dev, ls):
+    with dev.queue("jobs", create=True, nbytes=4 * MIB):
+        (queue,) = ls()[os.getpid()]["exports"]
+    assert 4 * MIB <= sum(sizes(queue["memory"]).values()) < 8 * MIB
+
+
 def test_it_shows_a_channels_receivers(dev, peer, ls):
     with dev.sender("frames", MIB):
         rx = peer.dev.receiver("frames")

@@ -42,6 +42,14 @@ def test_a_name_that_stays_bound_costs_no_copy(reserve, framework, dtype):
     assert "already sent" in repr(out)
 
 
+def test_what_has_been_sent_cannot_be_sent_again(dev, reserve, framework):
+    with reserve(framework, "float32") as out:
+        out[0][:] = 1
+    again = dev.queue("again", create=True, nbytes=4096)
+    with pytest.raises(xipc.ClosedError, match="was a reservation"):
+        again.put(out)
+
+
 def test_an_async_with_and_a_reply_cost_no_copy_either(dev, framework):
     async def fill(reservation):
         async with reservation as out:

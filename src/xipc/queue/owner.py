@@ -98,7 +98,8 @@ class Owner(Service[QueueMember]):
             handle="",
             to_read="",
         )
-        self._listed = self.offer([own.data, own.replies, own.control, own.marks])
+        self._listed = self.offer([own.data, own.replies, own.marks])
+        """`control` is left out, as nearly all of it is address space that is never touched."""
         self.board = Board(own, copy)
         self._shelf = self.board.shelf
         self.board.control.enter(pages.OWNER, own.id, listing.introduce())

@@ -1,6 +1,5 @@
 """Reading named arrays. A model is moved again and again, so the work is remembered."""
 
-import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import compress
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 from xipc._native import ext
 from xipc.memory import copy_on_write, dtypes, frameworks, modules, tensordict_weights
 from xipc.memory.copying import note_writes
+from xipc.memory.frameworks.jax import refuse_as_a_target
 from xipc.memory.layout import layout_of
 from xipc.memory.modules import State
 from xipc.memory.views import Reader, View
@@ -35,11 +35,8 @@ def read_one(reader: Reader, name: object, array: AnyArray, sending: bool) -> Vi
     try:
         if isinstance(array, dict | list):
             raise TypeError('it is no array; weights are flat, with names such as "layer.weight"')
-        if not sending and isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
-            raise ValueError(
-                "JAX's arrays are read-only, as it assumes they never change. Take new ones, from "
-                'sub.latest("jax") or rx.recv_all("jax")'
-            )
+        if not sending:
+            refuse_as_a_target(array)
         if sending and (torch := frameworks.torch()) and torch.is_sharded(array):
             stream = reader.read(array.detach().to_local()).stream
             whole = layout_of(dtypes.parse(array.dtype), tuple(array.shape), None)

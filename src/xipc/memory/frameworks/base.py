@@ -5,6 +5,7 @@ from functools import lru_cache
 from types import ModuleType
 
 from xipc._native import ext
+from xipc.backend.errors import ClosedError
 from xipc.memory import dlpack
 from xipc.memory.dlpack import Described
 from xipc.memory.layout import Layout
@@ -111,6 +112,13 @@ class Framework:
             f"{self.name} cannot take {array!r} as it is: {why}. "
             "Take it with another framework or framework=None, or have it sent in another form."
         )
+
+
+def already_sent(what: str, how_to_copy: str) -> ClosedError:
+    return ClosedError(
+        f"this {what} was a reservation, and its `with` has ended, so its memory belongs to the "
+        f"receivers. To keep its values, {how_to_copy} it inside the `with`."
+    )
 
 
 def overridden(array: AnyArray, plain: tuple[type, ...]) -> tuple[str, ...]:

@@ -20,6 +20,15 @@ from xipc.runtime.lifetime import StreamRef
 _WIDE = {dtypes.parse(name) for name in ("int64", "uint64", "float64", "complex128")}
 
 
+def refuse_as_a_target(array: AnyArray) -> None:
+    """Raise if it is JAX's, whose DLPack does not say that it is read-only."""
+    if isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
+        raise ValueError(
+            "JAX's arrays are read-only, as it assumes they never change. Take new ones, from "
+            'sub.latest("jax") or rx.recv_all("jax")'
+        )
+
+
 class Jax(Framework):
     name = "jax"
 

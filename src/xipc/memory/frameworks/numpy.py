@@ -9,7 +9,7 @@ from types import ModuleType
 from xipc.memory import dlpack, dtypes
 from xipc.memory.dlpack import Described
 from xipc.memory.frameworks.aliases import OWN_REFERENCES, is_named
-from xipc.memory.frameworks.base import Framework
+from xipc.memory.frameworks.base import Framework, already_sent
 from xipc.memory.layout import layout_of
 from xipc.memory.storage import CPU
 from xipc.memory.window import TypedWindow, layout_in, storage_of
@@ -31,7 +31,8 @@ class NumPy(Framework):
         return self.module.from_dlpack if context.dlpack_device == CPU else None
 
     def describe(self, array: AnyArray, home: Context) -> Described:
-        dtype = array.dtype
+        if (dtype := array.dtype).names == self._sent.names:
+            raise already_sent("array", "copy")
         if dtype.type.__module__ != "ml_dtypes":
             return super().describe(array, home)
         real = dtypes.parse(dtype)

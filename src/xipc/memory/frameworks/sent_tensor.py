@@ -6,8 +6,8 @@ A meta tensor would not do: PyTorch computes `x @ meta` from uninitialised memor
 from types import ModuleType
 from typing import NoReturn
 
-from xipc.backend.errors import ClosedError
 from xipc.memory import dtypes
+from xipc.memory.frameworks.base import already_sent
 from xipc.memory.layout import Layout
 
 
@@ -26,9 +26,6 @@ def sent_tensor_class(torch: ModuleType) -> type:
 
         @classmethod
         def __torch_function__(cls, *call: object, **options: object) -> NoReturn:
-            raise ClosedError(
-                "this tensor was a reservation, and its `with` has ended, so its memory belongs to "
-                "the receivers. To keep its values, clone it inside the `with`."
-            )
+            raise already_sent("tensor", "clone")
 
     return SentTensor

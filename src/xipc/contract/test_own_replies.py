@@ -2,12 +2,14 @@
 
 import asyncio
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import xipc
 from xipc import Device
+from xipc._native import ext
 from xipc.contract.peer import WAIT, Peer
 from xipc.contract.probes import MOMENT, eventually
 from xipc.contract.queues import (
@@ -21,9 +23,11 @@ from xipc.contract.queues import (
     payload,
     put,
     result,
+    take,
     waiters,
 )
 from xipc.contract.reuse import reused_peer
+from xipc.queue import own_replies
 
 pytestmark = pytest.mark.asan
 peer = pytest.fixture(reused_peer)
@@ -109,19 +113,25 @@ def test_a_slow_worker_finds_room_and_until_then_holds_the_others_back(
     third.result()
 
 
-def test_a_thread_that_takes_results_holds_back_one_that_makes_requests(dev: Device) -> None:
+@pytest.mark.parametrize("fails", [False, True], ids=["replied", "failed"])
+def test_a_thread_that_takes_results_holds_back_one_that_makes_requests(
+    dev: Device, monkeypatch: pytest.MonkeyPatch, fails: bool
+) -> None:
     q = dev.queue("q", create=True, nbytes=4 * KIB, max_items=2)
     requests = [ask(dev, q, 0)]
     with ThreadPoolExecutor(1) as reader:
-        answer(dev, q)
-        assert reader.submit(result, dev, requests.pop()).result(WAIT) == 100
+        if fails:
+            q.get(timeout=WAIT).release()
+        else:
+            answer(dev, q)
+        assert bool(reader.submit(result, dev, requests.pop()).exception(WAIT)) == fails
         for number in (1, 2):
             requests.append(ask(dev, q, number))
             answer(dev, q)
-        q._checked().replies._read_at += WAIT  # however slowly this test has run
+        monkeypatch.setattr(own_replies, "_PATIENCE", 10 * WAIT)  # however slowly this has run
         with pytest.raises(xipc.WaitTimeoutError, match="must take the replies that have come"):
             ask(dev, q, 3, timeout=MOMENT)
-        q._checked().replies._read_at -= WAIT
+        monkeypatch.setattr(own_replies, "_PATIENCE", MOMENT)
         put(dev, q, 3)  # once the reader has stopped
         assert [reader.submit(result, dev, each).result(WAIT) for each in requests] == [101, 102]
 
@@ -181,3 +191,75 @@ def test_a_reply_in_hand_leaves_room_for_the_next(dev: Device, peer: Peer, first
         reply.release()
         assert reply.data is None
     eventually(lambda: is_empty(q), "all the room is free")
+
+
+@pytest.fixture
+def endless_patience(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(own_replies, "_PATIENCE", 10 * WAIT)
+
+
+@pytest.mark.usefixtures("endless_patience")
+def test_a_task_that_takes_its_own_results_is_no_reader(dev: Device, peer: Peer) -> None:
+    async def batch() -> list[int]:
+        requests = [await q.request_async(payload(dev, n), n, timeout=WAIT) for n in range(6)]
+        return [number_in(dev, await each.result_async(timeout=WAIT)) for each in requests]
+
+    async def main() -> list[int]:
+        return await batch() + await batch()
+
+    q, theirs = create_and_join(dev, peer.dev, 8 * KIB, max_items=4)
+    peer.begin(serve, peer.dev, theirs, 12)
+    assert asyncio.run(main()) == 2 * list(range(100, 106))
+    peer.result()
+
+
+@pytest.mark.usefixtures("endless_patience")
+def test_a_reader_holds_back_no_result(dev: Device, peer: Peer) -> None:
+    q, theirs = create_and_join(dev, peer.dev, 4 * KIB, reply_nbytes=KIB)
+    requests = [ask(dev, q, number) for number in range(3)]
+    peer.begin(serve, peer.dev, theirs, 3)
+    with ThreadPoolExecutor(1) as reader:
+        assert reader.submit(result, dev, requests[0]).result(WAIT) == 100
+    assert [result(dev, request) for request in requests[:0:-1]] == [102, 101]
+    peer.result()
+
+
+def test_a_worker_that_puts_before_it_replies(dev: Device, peer: Peer) -> None:
+    q, theirs = create_and_join(dev, peer.dev, 4 * KIB, max_items=2)
+    first, second = ask(dev, q, 1), ask(dev, q, 2)
+    peer.run(answer, peer.dev, theirs)
+    peer.begin(put_and_reply, peer.dev, theirs)
+    assert (result(dev, second), result(dev, first), take(dev, q)) == (2, 101, 9)
+    peer.result()
+
+
+def put_and_reply(dev: Device, q: xipc.Queue) -> None:
+    with q.get(timeout=WAIT) as item:
+        put(dev, q, 9)
+        item.reply(item.data, item.meta, timeout=WAIT)
+
+
+def reply_and_put(dev: Device, q: xipc.Queue, items: list[xipc.Item]) -> None:
+    for item in items:
+        item.reply(item.data, item.meta, timeout=WAIT)
+        item.release()
+    put(dev, q, 9)
+
+
+def test_waiting_for_an_item_makes_room(dev: Device, peer: Peer) -> None:
+    q, theirs = create_and_join(dev, peer.dev, 4 * KIB, reply_nbytes=KIB)
+    requests = [ask(dev, q, number) for number in range(3)]
+    peer.begin(reply_and_put, peer.dev, theirs, [theirs.get(timeout=WAIT) for _ in requests])
+    assert (take(dev, q), [result(dev, request) for request in requests]) == (9, [0, 1, 2])
+    peer.result()
+
+
+def test_what_is_set_aside_keeps_no_arena(dev: Device) -> None:
+    with dev.queue("q", create=True, nbytes=4 * KIB, max_items=1) as q:
+        request = ask(dev, q, 1)
+        answer(dev, q)
+        put(dev, q, 2)
+        take(dev, q)
+        arena = weakref.ref(q._checked().arena(ext.REPLIES).storage.lifetime)
+    eventually(lambda: arena() is None, "the arena has gone")
+    assert result(dev, request) == 101

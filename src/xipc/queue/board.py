@@ -61,6 +61,7 @@ class Board(ext.Board):
         self._marks = storage_of(marks)
         self.items = Arena(welcome.data, self.capacities[0], self._marks.lifetime)
         self.context, block = self.items.context, self.items.storage.block
+        self.on_host = self.items.on_host
         self.lasting = bool(block and block.kind.outlives_exporter)
         self.items.lends_from = self._first_lent(self.retries + 1)
         self.knows_of_failure = False

@@ -270,7 +270,7 @@ class Item(Reply[Data]):
 def opened(
     cls: type[_Held],
     board: Board,
-    arena: Arena,
+    arena: Arena | None,
     entry: ext.Entry,
     route: ext.Route,
     deadline: Deadline,
@@ -279,7 +279,8 @@ def opened(
 ) -> _Held:
     """Make the user's object for an entry that has been taken.
 
-    `copy` has its bytes, if they have been copied already. If it has ended too, `header` is needed.
+    `copy` has its bytes, if they have been copied already. If it has ended too, `header` takes
+    the place of `arena`.
 
     An entry with a damaged header is released, since nobody could read it. After any other error
     the caller must put it back.
@@ -289,7 +290,7 @@ def opened(
         (layouts, offsets, skeleton), held._meta = header or entry.header()
         if not layouts:
             arrays = []
-        elif copy is None and arena.lends(entry):
+        elif copy is None and arena is not None and arena.lends(entry):
             arrays = ext.make_arrays(entry.lend(arena.to_read), route, layouts, offsets, deadline)
         else:
             copy = copy or board.copy_of(entry, route.stream)

@@ -2,8 +2,8 @@
 
 A program may make all of its requests before it takes any result, and keep every reply. So a call
 that waits sets them aside: it copies out those not yet taken, and leaves the room of the others to
-their arrays. It does neither while another thread or task goes on taking results, so that a slow
-reader still holds back whoever makes the requests.
+their arrays. But while one thread or task goes on taking the results of another's requests, that
+*reader* is left to hold the other back, as a slow consumer would.
 """
 
 import math
@@ -15,12 +15,12 @@ from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from xipc._native import ext
-from xipc.backend.errors import ClosedError, PeerLostError
-from xipc.runtime.waking import Blocker
+from xipc.backend.errors import ClosedError, DriverError, PeerLostError
+from xipc.runtime.waking import Blocker, running_task
 
 _T = TypeVar("_T")
 _PATIENCE = 1.0
-"""For another thread or task to take its next result."""
+"""For a reader to take its next result."""
 _BETWEEN_SURVEYS = 0.01
 
 
@@ -30,6 +30,11 @@ class _Holder(Protocol):
     def _set_aside(self) -> bool: ...
 
 
+def caller() -> int:
+    """A number for this task, or else for this thread."""
+    return id(task) if (task := running_task()) else threading.get_ident()
+
+
 class OwnReplies:
     """Its board is passed in each time, as a cycle would keep the queue's memory."""
 
@@ -37,43 +42,63 @@ class OwnReplies:
         self._max_items = max_items
         self.requests: dict[int, weakref.ref[_Holder]] = {}
         """The last that this member made with each record."""
-        self.in_place: list[weakref.ref[Any]] = []
+        self.in_place: set[weakref.ref[Any]] = set()
         """The Replies that hold room, and some that have ended since."""
-        self._reader: int | None = None
+        self._reader = 0
         self._read_at = self._surveyed_at = -math.inf
 
-    def note_reading(self, by_a_task: bool) -> None:
-        self._reader = None if by_a_task else threading.get_ident()
-        self._read_at = time.monotonic()
+    def note_reading(self, maker: int) -> None:
+        """The caller is taking the result of a request that `maker` made."""
+        if (reader := caller()) != maker:
+            self._reader, self._read_at = reader, time.monotonic()
 
     def step(
-        self, board: ext.Board, step: Callable[[], _T | list[Blocker]], request: int | None
+        self, board: ext.Board, step: Callable[[], _T | list[Blocker]], request: int | None = None
     ) -> _T | list[Blocker]:
         """Take a step; and again, if it was blocked and room has been made."""
         got = step()
         return step() if isinstance(got, list) and self.make_room(board, request) else got
 
     def make_room(self, board: ext.Board, request: int | None) -> bool:
-        """For a call that waits for the reply to the `request` of that record, or else for room."""
-        if not self.requests:
-            return False
-        if self._reader != threading.get_ident() and time.monotonic() < self._read_at + _PATIENCE:
-            return False
+        """`request` is the record of the one whose reply the caller waits for, if any."""
         with suppress(ClosedError, PeerLostError):  # the caller's next step raises these
-            lacks_a_record = request is None and board.counts().in_use >= self._max_items
-            if lacks_a_record or self._a_worker_waits(board, request):
-                holders = (ref() for ref in [*self.requests.copy().values(), *self.in_place])
-                return sum(each._set_aside() for each in holders if each) > 0  # noqa: SLF001
+            if self.requests and self._are_in_the_way(board, request):
+                return self._set_all_aside()
         return False
 
-    def _a_worker_waits(self, board: ext.Board, request: int | None) -> bool:
-        """Whether one has no room for its reply. If a worker holds `request`, only that counts."""
-        if (now := time.monotonic()) < self._surveyed_at + _BETWEEN_SURVEYS:
+    def _are_in_the_way(self, board: ext.Board, request: int | None) -> bool:
+        now = time.monotonic()
+        is_read = now < self._read_at + _PATIENCE
+        if request is None:
+            if is_read and self._reader != caller():
+                return False
+            if self._is_full(board):
+                return True
+        if now < self._surveyed_at + _BETWEEN_SURVEYS:
             return False
         self._surveyed_at = now
-        waiting = {g.holder for g in board.groups() if g.is_reply and g.state < ext.State.FILLING}
-        if waiting and request is not None:
-            for record in board.records(request):
-                if record.state == ext.State.TAKEN:
-                    return record.holder in waiting
-        return bool(waiting)
+        return (not is_read and self._is_full(board)) or _a_worker_waits(board, request)
+
+    def _is_full(self, board: ext.Board) -> bool:
+        return board.counts().in_use >= self._max_items
+
+    def _set_all_aside(self) -> bool:
+        made_room = False
+        try:
+            for ref in [*self.in_place.copy(), *self.requests.copy().values()]:
+                if holder := ref():
+                    made_room |= holder._set_aside()  # noqa: SLF001
+        except DriverError:
+            if not made_room:
+                raise
+        return made_room
+
+
+def _a_worker_waits(board: ext.Board, request: int | None) -> bool:
+    """Whether one has no room for its reply. If a worker holds `request`, only that one counts."""
+    waiting = {g.holder for g in board.groups() if g.is_reply and g.state < ext.State.FILLING}
+    if waiting and request is not None:
+        for record in board.records(request):
+            if record.state == ext.State.TAKEN:
+                return record.holder in waiting
+    return bool(waiting)

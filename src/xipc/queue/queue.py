@@ -253,7 +253,7 @@ class Queue(Waitable, Generic[Data]):
                 while item is None:
                     if isinstance(entry := board.take(route.stream), list):
                         awaited = partial(causes.for_an_item, board)
-                        entry = until(lambda: board.take(route.stream), deadline, awaited)
+                        entry = until(lambda: _take(board, route), deadline, awaited)
                     item = self._open(board, entry, route, deadline)
         except BaseException:
             put_back(entry)
@@ -282,7 +282,7 @@ class Queue(Waitable, Generic[Data]):
             with ext.traced("xipc.get"):
                 while item is None:
                     entry = await board.for_an_item.until(
-                        lambda: board.take(route.stream), deadline, awaited
+                        lambda: _take(board, route), deadline, awaited
                     )
                     if entry.arena >= ext.OVERFLOW:
                         await board.arena_async(entry.arena)
@@ -400,7 +400,11 @@ class Queue(Waitable, Generic[Data]):
         """
         board = self._checked()
         try:
-            until(partial(board.take, None), Deadline(timeout), str)
+            until(
+                partial(board.replies.step, board, partial(board.take, None)),
+                Deadline(timeout),
+                str,
+            )
         except WaitTimeoutError:
             return None
         finally:
@@ -433,7 +437,7 @@ class Queue(Waitable, Generic[Data]):
         return self._checked().stats()
 
     def close(self) -> None:
-        """Give back the items that it holds, cancel its requests, and leave.
+        """Give back the items that it holds, cancel its requests in the queue, and leave.
 
         It waits for its streams to write what it has put. If this is the owner, nothing more can
         be put: consumers get what is left, and then `EndOfStreamError`.
@@ -518,6 +522,10 @@ class Queue(Waitable, Generic[Data]):
             put_back(*taken, entry)
             if not isinstance(error, Exception):
                 raise
+
+
+def _take(board: Board, route: ext.Route) -> ext.Entry | list[waking.Blocker]:
+    return board.replies.step(board, lambda: board.take(route.stream))
 
 
 def board_of(queue: Queue[Data]) -> Board:

@@ -17,6 +17,7 @@ from xipc.queue import causes, waiting
 from xipc.queue.arena import Arena
 from xipc.queue.board import Board
 from xipc.queue.items import Reply, opened
+from xipc.queue.own_replies import caller
 from xipc.runtime import fork, waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import FrameworkName
@@ -24,6 +25,7 @@ from xipc.runtime.lifetime import StreamRef
 from xipc.runtime.reaper import GRACE
 from xipc.service.waiting import until
 from xipc.sync.stream import spare_stream
+from xipc.transfer.area import route_for
 
 _MOST_IN_PLACE = 32
 
@@ -31,7 +33,6 @@ _MOST_IN_PLACE = 32
 class _Aside(NamedTuple):
     """What a request came to, once that has been taken out of the queue."""
 
-    arena: Arena
     outcome: "tuple[ext.ItemHeader, ext.Holding | None] | XipcError"
     born: int
 
@@ -51,13 +52,13 @@ def _room_of(ref: weakref.ref[Reply]) -> int | None:
 class Request:
     """What `Queue.request` gives. Dropping it cancels the request."""
 
-    __slots__ = ("__weakref__", "_aside", "_awaiting", "_board", "_entry")
+    __slots__ = ("__weakref__", "_aside", "_awaiting", "_board", "_entry", "_maker")
 
     def __init__(self, board: Board, entry: ext.Entry) -> None:
         self._board = board
         self._entry: ext.Entry | None = entry
         self._aside: _Aside | None = None
-        self._awaiting = False
+        self._awaiting, self._maker = False, caller()
         board.replies.requests[entry.record] = weakref.ref(self)
 
     def __repr__(self) -> str:
@@ -121,7 +122,7 @@ class Request:
             ...     reply.meta
             'summed'
         """
-        entry, arena, route, deadline = self._begin(framework, timeout, stream)
+        entry, route, deadline = self._begin(framework, timeout, stream)
         try:
             self._awaiting = True
             with ext.traced("xipc.result"):
@@ -129,8 +130,7 @@ class Request:
                 if not self._is_aside():
                     step = partial(board.replies.step, board, collect, entry.record)
                     until(step, deadline, self._awaited)
-                board.replies.note_reading(by_a_task=False)
-                reply = self._reply(arena, entry, route, deadline)
+                reply = self._reply(entry, route, deadline)
         except BaseException as error:
             self._undo(entry, isinstance(error, WaitTimeoutError))
             raise
@@ -154,10 +154,12 @@ class Request:
         """
         from asyncio import CancelledError
 
-        entry, arena, route, deadline = self._begin(framework, timeout, stream)
+        entry, route, deadline = self._begin(framework, timeout, stream)
         try:
             self._awaiting = True
-            await waking.until_callable(route.stream, arena.on_host and bool(framework), deadline)
+            await waking.until_callable(
+                route.stream, self._board.on_host and bool(framework), deadline
+            )
             with ext.traced("xipc.result"):
                 if not self._is_aside():
                     await waiting.until_collected_async(
@@ -165,8 +167,7 @@ class Request:
                     )
                     if entry.arena >= ext.OVERFLOW:
                         await self._board.arena_async(entry.arena)
-                self._board.replies.note_reading(by_a_task=True)
-                reply = self._reply(arena, entry, route, deadline)
+                reply = self._reply(entry, route, deadline)
         except BaseException as error:
             self._undo(entry, isinstance(error, WaitTimeoutError | CancelledError))
             raise
@@ -180,14 +181,17 @@ class Request:
 
     def _begin(
         self, framework: FrameworkName | None, timeout: float | None, stream: object
-    ) -> tuple[ext.Entry, Arena, ext.Route, Deadline]:
-        entry, aside = self._checked(), self._aside
-        arena = aside.arena if aside else self._board.arenas[ext.REPLIES]
-        assert arena is not None
-        route, deadline = arena.route(framework, stream), Deadline(timeout)
+    ) -> tuple[ext.Entry, ext.Route, Deadline]:
+        entry, board, deadline = self._checked(), self._board, Deadline(timeout)
+        if (aside := self._aside) is None:
+            route = board.arena(ext.REPLIES).route(framework, stream)
+        else:  # the queue may have closed since, and let go of its arenas
+            fork.check(aside.born)
+            route = route_for(board.context, board.on_host, framework, stream)
         if self._awaiting:
             raise ValueError("another thread or task is waiting for this request's result")
-        return entry, arena, route, deadline
+        board.replies.note_reading(self._maker)
+        return entry, route, deadline
 
     def _is_aside(self) -> bool:
         """Once `_awaiting` is set, the answer cannot change."""
@@ -198,41 +202,39 @@ class Request:
         """If its outcome has come and nobody awaits it, take that out of the queue."""
         if (entry := self._entry) is None or not (entry.asks and entry.is_due):
             return False
-        arena, stream = self._board.arena(ext.REPLIES), spare_stream(self._board.context)
-        arena.track(stream)
+        self._board.arena(ext.REPLIES).track(stream := spare_stream(self._board.context))
         with _moving():
             if self._awaiting or not entry.asks:
                 return False
             try:
                 if isinstance(entry.collect(stream), list):
                     return False
-                self._copy_out(arena, entry, stream)
+                self._copy_out(entry, stream)
             except RequestFailedError as error:
-                self._aside = _Aside(arena, error.with_traceback(None), fork.generation)
+                self._aside = _Aside(error.with_traceback(None), fork.generation)
             finally:
                 self._let_go_of(entry)
         return True
 
-    def _copy_out(self, arena: Arena, entry: ext.Entry, stream: StreamRef) -> None:
+    def _copy_out(self, entry: ext.Entry, stream: StreamRef) -> None:
         try:
             header = entry.header()
             copy = self._board.copy_of(entry, stream) if header[0][0] else None
-            self._aside = _Aside(arena, (header, copy), fork.generation)
+            self._aside = _Aside((header, copy), fork.generation)
         except InvalidHandleError as error:
-            self._aside = _Aside(arena, error.with_traceback(None), fork.generation)
+            self._aside = _Aside(error.with_traceback(None), fork.generation)
         entry.release(None)
 
-    def _reply(self, arena: Arena, entry: ext.Entry, route: ext.Route, deadline: Deadline) -> Reply:
+    def _reply(self, entry: ext.Entry, route: ext.Route, deadline: Deadline) -> Reply:
         board, stream = self._board, route.stream
-        if self._aside is None and self._may_lend(arena, entry):
-            reply = opened(Reply, board, arena, entry, route, deadline)
-            board.replies.in_place.append(weakref.ref(reply))
-            return reply
         if self._aside is None:
-            self._copy_out(arena, entry, stream)
+            if self._may_lend(arena := board.arena(ext.REPLIES), entry):
+                reply = opened(Reply, board, arena, entry, route, deadline)
+                board.replies.in_place.add(weakref.ref(reply))
+                return reply
+            self._copy_out(entry, stream)
         if (aside := self._aside) is None:  # another thread has cancelled it
             raise board.over()
-        fork.check(aside.born)
         if isinstance(aside.outcome, XipcError):
             self._aside = None
             raise type(aside.outcome)(*aside.outcome.args)
@@ -240,18 +242,22 @@ class Request:
         if copy is not None and copy.stream.key != stream.key:
             copy.stream.synchronize(deadline.at_least(GRACE))
             copy = private.handed_to(copy, stream)
-        reply = opened(Reply, board, arena, entry, route, deadline, copy, header)
+        reply = opened(Reply, board, None, entry, route, deadline, copy, header)
         reply._is_loose = True  # noqa: SLF001
         return reply
 
     def _may_lend(self, arena: Arena, entry: ext.Entry) -> bool:
         """Replies that a program collects must leave room for other members' requests."""
-        board, replies = self._board, self._board.replies
-        replies.in_place = held = [ref for ref in replies.in_place if _room_of(ref) is not None]
+        board, held = self._board, []
+        for ref in (in_place := board.replies.in_place).copy():
+            if (nbytes := _room_of(ref)) is None:
+                in_place.discard(ref)
+            else:
+                held.append(nbytes)
         return (
             arena.lends(entry)
             and len(held) < min(_MOST_IN_PLACE, board.max_items // 2)
-            and entry.nbytes + sum(filter(None, map(_room_of, held))) <= board.capacities[1] // 2
+            and entry.nbytes + sum(held) <= board.capacities[1] // 2
         )
 
     def _let_go_of(self, entry: ext.Entry) -> None:

@@ -8,6 +8,7 @@ from xipc.memory import fleeting, frameworks, private, sources
 from xipc.memory.buffer import Buffer
 from xipc.memory.storage import CPU, Storage
 from xipc.memory.window import storage_of
+from xipc.runtime.context import Context
 from xipc.runtime.lifetime import Lifetime, StreamRef
 from xipc.sync.stream import stream_of
 
@@ -33,27 +34,7 @@ class Area:
         }
 
     def resolve(self, framework: str | None, stream: object) -> ext.Route:
-        """A call's framework and stream, and whether C may use that answer again.
-
-        C may do so if it can tell by itself when the current stream has changed.
-        """
-        context = self.context
-        if framework is None:
-            return ext.Route(None, stream_of(context, stream), stream is None)
-        maker = frameworks.named(framework)
-        context.admit(framework)
-        frameworks.torch()  # so that it knows xipc, if it is given one of these arrays
-        if stream is not None:
-            return ext.Route(maker, stream_of(context, stream))
-        ref, from_dlpack = maker.current_stream(context), maker.plain_from_dlpack(context)
-        if context.dlpack_device == CPU:
-            return ext.Route(maker, ref, True, from_dlpack)
-        if not self.on_host and (only := maker.only_stream(context)):
-            return ext.Route(maker, only, True, from_dlpack, lambda: only.handle)
-        current = maker.current_handle(context)
-        exchanges = maker.exchange and context.conventions.cuda_protocols and not self.on_host
-        reusable = bool(current or exchanges) and not (ref.owner or ref.thread)
-        return ext.Route(maker, ref, reusable, from_dlpack, current)
+        return route_for(self.context, self.on_host, framework, stream)
 
     def source_of(self, cls: type) -> sources.Source | None:
         """A GPU's stream copies pinned memory, which is for `Outgoing` to order."""
@@ -69,3 +50,26 @@ class Area:
     def track(self, stream: StreamRef) -> None:
         for lifetime in self._lifetimes:
             lifetime.track(stream)
+
+
+def route_for(context: Context, on_host: bool, framework: str | None, stream: object) -> ext.Route:
+    """A call's framework and stream, and whether C may use that answer again.
+
+    C may do so if it can tell by itself when the current stream has changed.
+    """
+    if framework is None:
+        return ext.Route(None, stream_of(context, stream), stream is None)
+    maker = frameworks.named(framework)
+    context.admit(framework)
+    frameworks.torch()  # so that it knows xipc, if it is given one of these arrays
+    if stream is not None:
+        return ext.Route(maker, stream_of(context, stream))
+    ref, from_dlpack = maker.current_stream(context), maker.plain_from_dlpack(context)
+    if context.dlpack_device == CPU:
+        return ext.Route(maker, ref, True, from_dlpack)
+    if not on_host and (only := maker.only_stream(context)):
+        return ext.Route(maker, only, True, from_dlpack, lambda: only.handle)
+    current = maker.current_handle(context)
+    exchanges = maker.exchange and context.conventions.cuda_protocols and not on_host
+    reusable = bool(current or exchanges) and not (ref.owner or ref.thread)
+    return ext.Route(maker, ref, reusable, from_dlpack, current)

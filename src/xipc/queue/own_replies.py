@@ -52,12 +52,16 @@ class OwnReplies:
         if (reader := caller()) != maker:
             self._reader, self._read_at = reader, time.monotonic()
 
-    def step(
+    def making_room(
         self, board: ext.Board, step: Callable[[], _T | list[Blocker]], request: int | None = None
-    ) -> _T | list[Blocker]:
-        """Take a step; and again, if it was blocked and room has been made."""
-        got = step()
-        return step() if isinstance(got, list) and self.make_room(board, request) else got
+    ) -> Callable[[], _T | list[Blocker]]:
+        """The same step, but taken again if it was blocked and room has been made."""
+
+        def twice() -> "_T | list[Blocker]":
+            got = step()
+            return step() if isinstance(got, list) and self.make_room(board, request) else got
+
+        return twice
 
     def make_room(self, board: ext.Board, request: int | None) -> bool:
         """`request` is the record of the one whose reply the caller waits for, if any."""

@@ -1,7 +1,7 @@
 """The Queue: what its owner and every other member put into and get from."""
 
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, overload
@@ -253,7 +253,7 @@ class Queue(Waitable, Generic[Data]):
                 while item is None:
                     if isinstance(entry := board.take(route.stream), list):
                         awaited = partial(causes.for_an_item, board)
-                        entry = until(lambda: _take(board, route), deadline, awaited)
+                        entry = until(_taking(board, route), deadline, awaited)
                     item = self._open(board, entry, route, deadline)
         except BaseException:
             put_back(entry)
@@ -281,9 +281,7 @@ class Queue(Waitable, Generic[Data]):
         try:
             with ext.traced("xipc.get"):
                 while item is None:
-                    entry = await board.for_an_item.until(
-                        lambda: _take(board, route), deadline, awaited
-                    )
+                    entry = await board.for_an_item.until(_taking(board, route), deadline, awaited)
                     if entry.arena >= ext.OVERFLOW:
                         await board.arena_async(entry.arena)
                     item = self._open(board, entry, route, deadline)
@@ -401,7 +399,7 @@ class Queue(Waitable, Generic[Data]):
         board = self._checked()
         try:
             until(
-                partial(board.replies.step, board, partial(board.take, None)),
+                board.replies.making_room(board, partial(board.take, None)),
                 Deadline(timeout),
                 str,
             )
@@ -524,8 +522,11 @@ class Queue(Waitable, Generic[Data]):
                 raise
 
 
-def _take(board: Board, route: ext.Route) -> ext.Entry | list[waking.Blocker]:
-    return board.replies.step(board, lambda: board.take(route.stream))
+def _taking(board: Board, route: ext.Route) -> Callable[[], ext.Entry | list[waking.Blocker]]:
+    def take() -> "ext.Entry | list[waking.Blocker]":
+        return board.take(route.stream)
+
+    return board.replies.making_room(board, take) if board.replies.requests else take
 
 
 def board_of(queue: Queue[Data]) -> Board:

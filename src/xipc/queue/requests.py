@@ -128,7 +128,7 @@ class Request:
             with ext.traced("xipc.result"):
                 board, collect = self._board, partial(entry.collect, route.stream)
                 if not self._is_aside():
-                    step = partial(board.replies.step, board, collect, entry.record)
+                    step = board.replies.making_room(board, collect, entry.record)
                     until(step, deadline, self._awaited)
                 reply = self._reply(entry, route, deadline)
         except BaseException as error:

@@ -18,7 +18,7 @@ def until_placed(
     board: Board, entry: ext.Entry, is_reply: bool, even_if_unwanted: bool, deadline: Deadline
 ) -> bool:
     """False for a reply that nobody wants."""
-    place = partial(board.replies.step, board, partial(entry.place, even_if_unwanted))
+    place = board.replies.making_room(board, partial(entry.place, even_if_unwanted))
     awaited = partial(causes.for_room, board, is_reply)
     entry.patience = min(entry.patience, deadline.timeout / 2)
     while (wanted := until(place, deadline, awaited)) is None:
@@ -36,7 +36,7 @@ async def until_placed_async(
     line = board.for_room[is_reply, (entry.nbytes // ext.UNIT).bit_length()]
     if line.is_empty() and isinstance(at_once := entry.place(even_if_unwanted), bool):
         return at_once
-    place = partial(board.replies.step, board, partial(entry.place, even_if_unwanted))
+    place = board.replies.making_room(board, partial(entry.place, even_if_unwanted))
     awaited = partial(causes.for_room, board, is_reply)
     entry.patience = min(entry.patience, deadline.timeout / 2)
 
@@ -61,7 +61,7 @@ async def until_collected_async(
     """It takes time to join the `Askers`, so a member's first waiter does without."""
     import asyncio  # slow to import, and already loaded if this runs
 
-    collect = partial(board.replies.step, board, partial(request.collect, stream), request.record)
+    collect = board.replies.making_room(board, partial(request.collect, stream), request.record)
     if not board.awaits_a_reply:
         try:
             board.awaits_a_reply = True

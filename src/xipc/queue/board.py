@@ -138,6 +138,12 @@ class Board(ext.Board):
             arena.track(stream)
         return arena.ptr + entry.start
 
+    def bytes_of(self, entry: ext.Entry, route: ext.Route) -> ext.Holding:
+        """What an entry holds: in place if its arena lends that, and else as a copy."""
+        if (arena := self.arenas[entry.arena % ext.OVERFLOW]) and arena.lends(entry):
+            return entry.lend(arena.to_read)
+        return self.copy_of(entry, route.stream)
+
     def copy_of(self, entry: ext.Entry, stream: StreamRef) -> ext.Holding:
         """This process's own copy of what an entry holds."""
         address, source = self.address_of(entry, stream), self.arena(entry.arena).storage

@@ -7,7 +7,6 @@ from xipc._native import ext
 from xipc.backend.errors import InvalidHandleError
 from xipc.memory.array import Array
 from xipc.queue import sending
-from xipc.queue.arena import Arena
 from xipc.queue.board import Board
 from xipc.queue.rebinding import about_to_be_replaced
 from xipc.runtime.deadline import Deadline
@@ -270,7 +269,6 @@ class Item(Reply[Data]):
 def opened(
     cls: type[_Held],
     board: Board,
-    arena: Arena | None,
     entry: ext.Entry,
     route: ext.Route,
     deadline: Deadline,
@@ -279,8 +277,7 @@ def opened(
 ) -> _Held:
     """Make the user's object for an entry that has been taken.
 
-    `copy` has its bytes, if they have been copied already. If it has ended too, `header` takes
-    the place of `arena`.
+    `copy` has its bytes, if they have been copied already. If it has ended too, `header` is needed.
 
     An entry with a damaged header is released, since nobody could read it. After any other error
     the caller must put it back.
@@ -288,13 +285,11 @@ def opened(
     try:
         held = cls()
         (layouts, offsets, skeleton), held._meta = header or entry.header()
-        if not layouts:
-            arrays = []
-        elif copy is None and arena is not None and arena.lends(entry):
-            arrays = ext.make_arrays(entry.lend(arena.to_read), route, layouts, offsets, deadline)
-        else:
-            copy = copy or board.copy_of(entry, route.stream)
-            arrays = ext.make_arrays(copy, route, layouts, offsets, deadline)
+        arrays = (
+            ext.make_arrays(copy or board.bytes_of(entry, route), route, layouts, offsets, deadline)
+            if layouts
+            else []
+        )
         held._data, held._board, held._entry = tree.rebuild(skeleton, arrays), board, entry
         held._users, held._bare, held._is_loose = None, True, False
         if cls is Item:

@@ -488,7 +488,7 @@ class Queue(Waitable, Generic[Data]):
     ) -> Item[Data] | None:
         """`None` for a request that the framework refuses: a client must not stop every worker."""
         try:
-            item = opened(Item, board, board.items, entry, route, deadline, copy)
+            item = opened(Item, board, entry, route, deadline, copy)
         except ValueError as error:
             if not entry.is_request or route.stream.state() == ext.IS_CAPTURING:
                 raise

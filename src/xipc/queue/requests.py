@@ -3,7 +3,7 @@
 import threading
 import weakref
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from xipc._native import ext
 from xipc.backend.errors import (
@@ -14,7 +14,6 @@ from xipc.backend.errors import (
 )
 from xipc.memory import private
 from xipc.queue import causes, waiting
-from xipc.queue.arena import Arena
 from xipc.queue.board import Board
 from xipc.queue.items import Reply, opened
 from xipc.queue.own_replies import caller
@@ -28,13 +27,8 @@ from xipc.sync.stream import spare_stream
 from xipc.transfer.area import route_for
 
 _MOST_IN_PLACE = 32
-
-
-class _Aside(NamedTuple):
-    """What a request came to, once that has been taken out of the queue."""
-
-    outcome: "tuple[ext.ItemHeader, ext.Holding | None] | XipcError"
-    born: int
+_Aside: TypeAlias = "tuple[ext.ItemHeader, ext.Holding | None] | XipcError"
+"""What a request came to, once that has been taken out of the queue."""
 
 
 @fork.per_process
@@ -183,10 +177,10 @@ class Request:
         self, framework: FrameworkName | None, timeout: float | None, stream: object
     ) -> tuple[ext.Entry, ext.Route, Deadline]:
         entry, board, deadline = self._checked(), self._board, Deadline(timeout)
-        if (aside := self._aside) is None:
+        if self._aside is None:
             route = board.arena(ext.REPLIES).route(framework, stream)
         else:  # the queue may have closed since, and let go of its arenas
-            fork.check(aside.born)
+            fork.check(board.context.reaper.born)
             route = route_for(board.context, board.on_host, framework, stream)
         if self._awaiting:
             raise ValueError("another thread or task is waiting for this request's result")
@@ -211,7 +205,7 @@ class Request:
                     return False
                 self._copy_out(entry, stream)
             except RequestFailedError as error:
-                self._aside = _Aside(error.with_traceback(None), fork.generation)
+                self._aside = error.with_traceback(None)
             finally:
                 self._let_go_of(entry)
         return True
@@ -220,33 +214,33 @@ class Request:
         try:
             header = entry.header()
             copy = self._board.copy_of(entry, stream) if header[0][0] else None
-            self._aside = _Aside((header, copy), fork.generation)
+            self._aside = header, copy
         except InvalidHandleError as error:
-            self._aside = _Aside(error.with_traceback(None), fork.generation)
+            self._aside = error.with_traceback(None)
         entry.release(None)
 
     def _reply(self, entry: ext.Entry, route: ext.Route, deadline: Deadline) -> Reply:
         board, stream = self._board, route.stream
         if self._aside is None:
-            if self._may_lend(arena := board.arena(ext.REPLIES), entry):
-                reply = opened(Reply, board, arena, entry, route, deadline)
+            if self._may_lend(entry):
+                reply = opened(Reply, board, entry, route, deadline)
                 board.replies.in_place.add(weakref.ref(reply))
                 return reply
             self._copy_out(entry, stream)
         if (aside := self._aside) is None:  # another thread has cancelled it
             raise board.over()
-        if isinstance(aside.outcome, XipcError):
+        if isinstance(aside, XipcError):
             self._aside = None
-            raise type(aside.outcome)(*aside.outcome.args)
-        header, copy = aside.outcome
+            raise type(aside)(*aside.args)
+        header, copy = aside
         if copy is not None and copy.stream.key != stream.key:
             copy.stream.synchronize(deadline.at_least(GRACE))
             copy = private.handed_to(copy, stream)
-        reply = opened(Reply, board, None, entry, route, deadline, copy, header)
+        reply = opened(Reply, board, entry, route, deadline, copy, header)
         reply._is_loose = True  # noqa: SLF001
         return reply
 
-    def _may_lend(self, arena: Arena, entry: ext.Entry) -> bool:
+    def _may_lend(self, entry: ext.Entry) -> bool:
         """Replies that a program collects must leave room for other members' requests."""
         board, held = self._board, []
         for ref in (in_place := board.replies.in_place).copy():
@@ -255,7 +249,7 @@ class Request:
             else:
                 held.append(nbytes)
         return (
-            arena.lends(entry)
+            board.arena(ext.REPLIES).lends(entry)
             and len(held) < min(_MOST_IN_PLACE, board.max_items // 2)
             and entry.nbytes + sum(held) <= board.capacities[1] // 2
         )

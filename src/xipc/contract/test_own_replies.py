@@ -35,6 +35,12 @@ peer = pytest.fixture(reused_peer)
 LIMITS = [{"max_items": 4}, {"reply_nbytes": 4 * KIB}, {"max_items": 4, "reply_nbytes": KIB}]
 
 
+@pytest.fixture(autouse=True)
+def endless_patience(monkeypatch: pytest.MonkeyPatch) -> None:
+    """So that only the calls make room, however slowly a test runs."""
+    monkeypatch.setattr(own_replies, "_PATIENCE", 10 * WAIT)
+
+
 def serve(dev: Device, q: xipc.Queue, count: int) -> None:
     for _ in range(count):
         answer(dev, q)
@@ -128,7 +134,6 @@ def test_a_thread_that_takes_results_holds_back_one_that_makes_requests(
         for number in (1, 2):
             requests.append(ask(dev, q, number))
             answer(dev, q)
-        monkeypatch.setattr(own_replies, "_PATIENCE", 10 * WAIT)  # however slowly this has run
         with pytest.raises(xipc.WaitTimeoutError, match="must take the replies that have come"):
             ask(dev, q, 3, timeout=MOMENT)
         monkeypatch.setattr(own_replies, "_PATIENCE", MOMENT)
@@ -193,12 +198,6 @@ def test_a_reply_in_hand_leaves_room_for_the_next(dev: Device, peer: Peer, first
     eventually(lambda: is_empty(q), "all the room is free")
 
 
-@pytest.fixture
-def endless_patience(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(own_replies, "_PATIENCE", 10 * WAIT)
-
-
-@pytest.mark.usefixtures("endless_patience")
 def test_a_task_that_takes_its_own_results_is_no_reader(dev: Device, peer: Peer) -> None:
     async def batch() -> list[int]:
         requests = [await q.request_async(payload(dev, n), n, timeout=WAIT) for n in range(6)]
@@ -213,7 +212,6 @@ def test_a_task_that_takes_its_own_results_is_no_reader(dev: Device, peer: Peer)
     peer.result()
 
 
-@pytest.mark.usefixtures("endless_patience")
 def test_a_reader_holds_back_no_result(dev: Device, peer: Peer) -> None:
     q, theirs = create_and_join(dev, peer.dev, 4 * KIB, reply_nbytes=KIB)
     requests = [ask(dev, q, number) for number in range(3)]
@@ -263,3 +261,26 @@ def test_what_is_set_aside_keeps_no_arena(dev: Device) -> None:
         arena = weakref.ref(q._checked().arena(ext.REPLIES).storage.lifetime)
     eventually(lambda: arena() is None, "the arena has gone")
     assert result(dev, request) == 101
+
+
+@pytest.mark.parametrize("waits_on", ["another queue", "a pipe"])
+def test_a_client_that_waits_elsewhere_holds_up_no_worker(
+    dev: Device, peer: Peer, monkeypatch: pytest.MonkeyPatch, waits_on: str
+) -> None:
+    monkeypatch.setattr(own_replies, "_PATIENCE", MOMENT)
+    q, theirs = create_and_join(dev, peer.dev, 4 * KIB, reply_nbytes=KIB)
+    other = dev.queue("other", create=True, nbytes=4 * KIB)
+    requests = [ask(dev, q, number) for number in range(4)]
+    last = ask(dev, other, 7)
+    peer.begin(serve_two, peer.dev, theirs, peer.dev.queue("other"))
+    if waits_on == "a pipe":
+        peer.result()
+    assert [result(dev, each) for each in (last, *requests)] == [107, 100, 101, 102, 103]
+    if waits_on != "a pipe":
+        peer.result()
+    eventually(lambda: is_empty(q), "all the room is free")
+
+
+def serve_two(dev: Device, first: xipc.Queue, second: xipc.Queue) -> None:
+    serve(dev, first, 4)
+    serve(dev, second, 1)

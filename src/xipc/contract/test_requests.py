@@ -23,6 +23,7 @@ from xipc.contract.queues import (
     waiters,
 )
 from xipc.contract.reuse import reused_peer
+from xipc.queue import own_replies
 
 pytestmark = pytest.mark.asan
 peer = pytest.fixture(reused_peer)
@@ -162,7 +163,10 @@ def test_a_time_out_names_the_worker(dev: Device, peer: Peer) -> None:
     assert item.meta == 1
 
 
-def test_replies_that_nobody_takes_make_workers_wait(dev: Device, peer: Peer) -> None:
+def test_cancelling_a_request_makes_room_for_a_worker(
+    dev: Device, peer: Peer, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(own_replies, "_PATIENCE", 10 * WAIT)
     q, theirs = create_and_join(dev, peer.dev, 4 * KIB, reply_nbytes=KIB)
     requests = [ask(dev, q, number) for number in range(3)]
     peer.run(answer, peer.dev, theirs)

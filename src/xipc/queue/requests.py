@@ -1,6 +1,5 @@
 """A Request: waiting for its reply, and taking that in place or as a copy."""
 
-import threading
 import weakref
 from functools import partial
 from typing import Any, TypeAlias
@@ -16,7 +15,7 @@ from xipc.memory import private
 from xipc.queue import causes, waiting
 from xipc.queue.board import Board
 from xipc.queue.items import Reply, opened
-from xipc.queue.own_replies import caller
+from xipc.queue.own_replies import caller, moving
 from xipc.runtime import fork, waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import FrameworkName
@@ -29,12 +28,6 @@ from xipc.transfer.area import route_for
 _MOST_IN_PLACE = 32
 _Aside: TypeAlias = "tuple[ext.ItemHeader, ext.Holding | None] | XipcError"
 """What a request came to, once that has been taken out of the queue."""
-
-
-@fork.per_process
-def _moving() -> threading.RLock:
-    """Held while a reply is set aside."""
-    return threading.RLock()
 
 
 def _room_of(ref: weakref.ref[Reply]) -> int | None:
@@ -53,7 +46,7 @@ class Request:
         self._entry: ext.Entry | None = entry
         self._aside: _Aside | None = None
         self._awaiting, self._maker = False, caller()
-        board.replies.requests[entry.record] = weakref.ref(self)
+        board.replies.note_request(board, entry.record, self)
 
     def __repr__(self) -> str:
         is_open = self._aside or (self._entry and self._entry.asks)
@@ -83,7 +76,7 @@ class Request:
         Examples:
             >>> q.request(torch.ones(3)).cancel()
         """
-        with _moving():
+        with moving():
             self._aside = None
             if (entry := self._entry) is not None:
                 entry.cancel()
@@ -189,7 +182,7 @@ class Request:
 
     def _is_aside(self) -> bool:
         """Once `_awaiting` is set, the answer cannot change."""
-        with _moving():
+        with moving():
             return self._aside is not None
 
     def _set_aside(self) -> bool:
@@ -197,7 +190,7 @@ class Request:
         if (entry := self._entry) is None or not (entry.asks and entry.is_due):
             return False
         self._board.arena(ext.REPLIES).track(stream := spare_stream(self._board.context))
-        with _moving():
+        with moving():
             if self._awaiting or not entry.asks:
                 return False
             try:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import sys
+from pathlib import PurePath
 
 from xipc.service.failures import users_frame
 from xipc.sharing.exporting import listing
@@ -26,6 +27,13 @@ def identify() -> tuple[str, str]:
     function = f"{os.path.basename(code.co_filename)} {code.co_qualname}" if code else ""
     stage = printable(f"{listing.introduce().program} {function}")
     variables = sorted(item for item in os.environ.items() if item[0] not in _NEW_AT_EACH_START)
-    name = _NUMBERED.sub("", multiprocessing.current_process().name)
-    given = stage, sys.argv, variables, os.path.realpath("/proc/self/cwd"), name
+    given = stage, sys.argv, variables, os.path.realpath("/proc/self/cwd"), _given_by_a_parent()
     return stage, hashlib.sha256(ascii(given).encode()).hexdigest()
+
+
+def _given_by_a_parent() -> list[object]:
+    """A `multiprocessing.Process`'s name, and those of its arguments that a restart can repeat."""
+    process = multiprocessing.current_process()
+    arguments = *getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values()
+    plain = (each for each in arguments if isinstance(each, str | int | PurePath))
+    return [_NUMBERED.sub("", process.name), *plain]

@@ -226,6 +226,20 @@ def test_jax_consumes_forwards_and_produces(dev, spawn):
     assert dev.import_(doubled, framework="numpy").tolist() == (2 * source).tolist()
 
 
+def copy_into_jax(dev):
+    import jax.numpy as jnp
+
+    target = jnp.zeros(16, "int8")
+    with pytest.raises(ValueError, match="JAX's arrays are read-only"):
+        dev.copy(target, np.ones(16, "int8"))
+    return int(target.sum())
+
+
+def test_a_copy_does_not_write_into_jax(spawn):
+    peer = spawn(JAX_PLATFORMS="cpu")
+    assert peer.run(copy_into_jax, peer.dev) == 0
+
+
 def test_a_copy_ignores_the_stride_of_a_dimension_of_one(dev):
     source, target = np.arange(6).reshape(2, 3).T[:, None], np.zeros((2, 1, 3), int).T
     assert source.strides != target.strides

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from xipc.memory import dtypes, frameworks
 from xipc.memory.buffer import Buffer
+from xipc.memory.frameworks.jax import refuse_as_a_target
 from xipc.memory.layout import Layout
 from xipc.memory.locate import find_storage
 from xipc.memory.storage import CPU, Storage
@@ -26,6 +27,7 @@ def copy(home: Context, dst: AnyArray, src: AnyArray, stream: object) -> None:
     reader = Reader(home, stream)
     pairs = []
     for index, (target, source) in enumerate(zip(targets, sources, strict=True)):
+        refuse_as_a_target(target)
         pair = reader.read(target), reader.read(source, as_source=True)
         for view in pair:
             find_storage(view, addresses())

@@ -24,7 +24,7 @@ def refuse_as_a_target(array: AnyArray) -> None:
     """Raise if it is JAX's, whose DLPack does not say that it is read-only."""
     if isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
         raise ValueError(
-            "JAX's arrays are read-only, as it assumes they never change. Take new ones, from "
+            "JAX's arrays are read-only, as it assumes they never change. Take new ones, as from "
             'sub.latest("jax") or rx.recv_all("jax")'
         )
 

@@ -15,7 +15,8 @@ import test_hip
 import xipc
 from in_peer import runs_in
 from xipc.contract.peer import DEADLINE
-from xipc.contract.probes import MOMENT, filled
+from xipc.contract.probes import MOMENT, eventually, filled
+from xipc.contract.queues import KIB, answer, ask, result
 from xipc.contract.waits import assert_held
 
 WAIT = DEADLINE / 8
@@ -221,3 +222,18 @@ def test_a_copy_can_be_waited_for_while_its_stream_has_begun_to_capture(dev):
     gate.set(1)
     user.synchronize(WAIT)
     assert bytes(target.__array__()) == b"data"
+
+
+def capture_until_a_reply_is_set_aside(dev):
+    q, stream = dev.queue("q"), users_stream(dev, blocking=False)
+    requests = ask(dev, q, 1), ask(dev, q, 2)
+    capture(dev, stream, lambda: eventually(lambda: requests[0]._aside, "it is set aside"))
+    return [result(dev, request) for request in requests]
+
+
+def test_setting_a_reply_aside_spares_a_capture(start):
+    client, worker = start(), start()
+    q = worker.dev.queue("q", create=True, nbytes=4 * KIB, reply_nbytes=KIB)
+    client.begin(capture_until_a_reply_is_set_aside, client.dev)
+    assert [worker.run(answer, worker.dev, q) for _ in range(2)] == [1, 2]
+    assert client.result() == [101, 102]

@@ -38,7 +38,7 @@ LIMITS = [{"max_items": 4}, {"reply_nbytes": 4 * KIB}, {"max_items": 4, "reply_n
 @pytest.fixture(autouse=True)
 def endless_patience(monkeypatch: pytest.MonkeyPatch) -> None:
     """So that only the calls make room, however slowly a test runs."""
-    monkeypatch.setattr(own_replies, "_PATIENCE", 10 * WAIT)
+    monkeypatch.setattr(own_replies, "PATIENCE", 10 * WAIT)
 
 
 def serve(dev: Device, q: xipc.Queue, count: int) -> None:
@@ -136,7 +136,7 @@ def test_a_thread_that_takes_results_holds_back_one_that_makes_requests(
             answer(dev, q)
         with pytest.raises(xipc.WaitTimeoutError, match="must take the replies that have come"):
             ask(dev, q, 3, timeout=MOMENT)
-        monkeypatch.setattr(own_replies, "_PATIENCE", MOMENT)
+        monkeypatch.setattr(own_replies, "PATIENCE", MOMENT)
         put(dev, q, 3)  # once the reader has stopped
         assert [reader.submit(result, dev, each).result(WAIT) for each in requests] == [101, 102]
 
@@ -267,7 +267,7 @@ def test_what_is_set_aside_keeps_no_arena(dev: Device) -> None:
 def test_a_client_that_waits_elsewhere_holds_up_no_worker(
     dev: Device, peer: Peer, monkeypatch: pytest.MonkeyPatch, waits_on: str
 ) -> None:
-    monkeypatch.setattr(own_replies, "_PATIENCE", MOMENT)
+    monkeypatch.setattr(own_replies, "PATIENCE", MOMENT)
     q, theirs = create_and_join(dev, peer.dev, 4 * KIB, reply_nbytes=KIB)
     other = dev.queue("other", create=True, nbytes=4 * KIB)
     requests = [ask(dev, q, number) for number in range(4)]

@@ -166,7 +166,7 @@ def test_a_time_out_names_the_worker(dev: Device, peer: Peer) -> None:
 def test_cancelling_a_request_makes_room_for_a_worker(
     dev: Device, peer: Peer, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(own_replies, "_PATIENCE", 10 * WAIT)
+    monkeypatch.setattr(own_replies, "PATIENCE", 10 * WAIT)
     q, theirs = create_and_join(dev, peer.dev, 4 * KIB, reply_nbytes=KIB)
     requests = [ask(dev, q, number) for number in range(3)]
     peer.run(answer, peer.dev, theirs)

@@ -17,7 +17,6 @@ from xipc.backend.errors import (
 )
 from xipc.queue import losses
 from xipc.queue.board import Board
-from xipc.queue.own_replies import moving
 from xipc.queue.pages import OWNER
 from xipc.runtime import exiting, fork
 from xipc.runtime.deadline import Deadline, await_progress
@@ -79,12 +78,11 @@ class Membership:
                 self._answer(board)
 
     def _leave(self, board: Board, why: bytes | None) -> None:
-        with moving():
-            for entry in board.entries():
-                if entry.asks:
-                    entry.cancel()
-                with suppress(InvalidHandleError):
-                    entry.release(None if entry.excused else why or _CLOSED)
+        for entry in board.entries():
+            if entry.asks:
+                entry.cancel()
+            with suppress(InvalidHandleError):
+                entry.release(None if entry.excused else why or _CLOSED)
         if why is None and sys.exception() is None and not board.fault:
             losses.decline_the_rest(board)
         self._finish_writing(board, patiently=why is None)

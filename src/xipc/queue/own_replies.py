@@ -4,9 +4,6 @@ A program may make all of its requests before it takes any result, and keep ever
 that waits sets them aside: it copies out those not yet taken, and leaves the room of the others to
 their arrays. But while one thread or task goes on taking the results of another's requests, that
 *reader* is left to hold the other back, as a slow consumer would.
-
-A program may also wait elsewhere, as on a pipe or another queue, for a worker that has no room for
-its reply. So if it takes no result for a while, they are set aside in the background.
 """
 
 import math
@@ -18,22 +15,13 @@ from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from xipc._native import ext
-from xipc.backend.errors import ClosedError, DriverError, PeerLostError, XipcError
-from xipc.runtime import fork
-from xipc.runtime.daemons import start_daemon
-from xipc.runtime.reaper import Job, the_reaper
+from xipc.backend.errors import ClosedError, DriverError, PeerLostError
 from xipc.runtime.waking import Blocker, running_task
 
 _T = TypeVar("_T")
-_PATIENCE = 1.0
+PATIENCE = 1.0
 """For a reader to take its next result."""
 _BETWEEN_SURVEYS = 0.01
-
-
-@fork.per_process
-def moving() -> threading.RLock:
-    """Held while a reply is set aside."""
-    return threading.RLock()
 
 
 class _Holder(Protocol):
@@ -58,17 +46,12 @@ class OwnReplies:
         """The Replies that hold room, and some that have ended since."""
         self._reader = 0
         self._read_at = self._surveyed_at = -math.inf
-        self._is_watched = self._is_taking = self._is_rescuing = False
-
-    def note_request(self, board: ext.Board, record: int, request: _Holder) -> None:
-        self.requests[record] = weakref.ref(request)
-        if not self._is_watched:
-            the_reaper().start(self._watch(weakref.ref(board)))
-            self._is_watched = True  # only now, in case Ctrl-C came first
+        self.is_watched = self.is_taking = False
+        """See rescue.py."""
 
     def note_reading(self, maker: int) -> None:
         """The caller is taking the result of a request that `maker` made."""
-        self._is_taking = True
+        self.is_taking = True
         if (reader := caller()) != maker:
             self._reader, self._read_at = reader, time.monotonic()
 
@@ -87,37 +70,12 @@ class OwnReplies:
         """`request` is the record of the one whose reply the caller waits for, if any."""
         with suppress(ClosedError, PeerLostError):  # the caller's next step raises these
             if self.requests and self._are_in_the_way(board, request):
-                return self._set_all_aside()
+                return self.set_all_aside()
         return False
-
-    def _watch(self, ref: weakref.ref[ext.Board]) -> Job:
-        while True:
-            self._is_taking = False
-            yield _PATIENCE
-            if (board := ref()) is None or board.closed:
-                return
-            with suppress(XipcError, RuntimeError):  # the latter if there is no thread to be had
-                if board.live and not (self._is_taking or self._is_rescuing):
-                    self._rescue_a_worker(board)
-            del board
-
-    def _rescue_a_worker(self, board: ext.Board) -> None:
-        """It takes a thread, since an allocation could hold up the reaper."""
-
-        def rescue() -> None:
-            try:
-                self._is_rescuing = True
-                with suppress(XipcError):  # the next attempt may find memory
-                    self._set_all_aside()
-            finally:
-                self._is_rescuing = False
-
-        if _a_worker_waits(board, None):
-            start_daemon("xipc-replies", rescue)
 
     def _are_in_the_way(self, board: ext.Board, request: int | None) -> bool:
         now = time.monotonic()
-        is_read = now < self._read_at + _PATIENCE
+        is_read = now < self._read_at + PATIENCE
         if request is None:
             if is_read and self._reader != caller():
                 return False
@@ -126,12 +84,12 @@ class OwnReplies:
         if now < self._surveyed_at + _BETWEEN_SURVEYS:
             return False
         self._surveyed_at = now
-        return (not is_read and self._is_full(board)) or _a_worker_waits(board, request)
+        return (not is_read and self._is_full(board)) or a_worker_waits(board, request)
 
     def _is_full(self, board: ext.Board) -> bool:
         return board.counts().in_use >= self._max_items
 
-    def _set_all_aside(self) -> bool:
+    def set_all_aside(self) -> bool:
         made_room = False
         try:
             for ref in [*self.in_place.copy(), *self.requests.copy().values()]:
@@ -143,7 +101,7 @@ class OwnReplies:
         return made_room
 
 
-def _a_worker_waits(board: ext.Board, request: int | None) -> bool:
+def a_worker_waits(board: ext.Board, request: int | None) -> bool:
     """Whether one has no room for its reply. If a worker holds `request`, only that one counts."""
     waiting = {g.holder for g in board.groups() if g.is_reply and g.state < ext.State.FILLING}
     if waiting and request is not None:

@@ -1,5 +1,6 @@
 """A Request: waiting for its reply, and taking that in place or as a copy."""
 
+import threading
 import weakref
 from functools import partial
 from typing import Any, TypeAlias
@@ -12,10 +13,10 @@ from xipc.backend.errors import (
     XipcError,
 )
 from xipc.memory import private
-from xipc.queue import causes, waiting
+from xipc.queue import causes, rescue, waiting
 from xipc.queue.board import Board
 from xipc.queue.items import Reply, opened
-from xipc.queue.own_replies import caller, moving
+from xipc.queue.own_replies import caller
 from xipc.runtime import fork, waking
 from xipc.runtime.deadline import Deadline
 from xipc.runtime.hints import FrameworkName
@@ -28,6 +29,12 @@ from xipc.transfer.area import route_for
 _MOST_IN_PLACE = 32
 _Aside: TypeAlias = "tuple[ext.ItemHeader, ext.Holding | None] | XipcError"
 """What a request came to, once that has been taken out of the queue."""
+
+
+@fork.per_process
+def _moving() -> threading.RLock:
+    """Held while a reply is set aside."""
+    return threading.RLock()
 
 
 def _room_of(ref: weakref.ref[Reply]) -> int | None:
@@ -46,7 +53,9 @@ class Request:
         self._entry: ext.Entry | None = entry
         self._aside: _Aside | None = None
         self._awaiting, self._maker = False, caller()
-        board.replies.note_request(board, entry.record, self)
+        board.replies.requests[entry.record] = weakref.ref(self)
+        if not board.replies.is_watched:
+            rescue.stand_by(board)
 
     def __repr__(self) -> str:
         is_open = self._aside or (self._entry and self._entry.asks)
@@ -76,7 +85,7 @@ class Request:
         Examples:
             >>> q.request(torch.ones(3)).cancel()
         """
-        with moving():
+        with _moving():
             self._aside = None
             if (entry := self._entry) is not None:
                 entry.cancel()
@@ -182,7 +191,7 @@ class Request:
 
     def _is_aside(self) -> bool:
         """Once `_awaiting` is set, the answer cannot change."""
-        with moving():
+        with _moving():
             return self._aside is not None
 
     def _set_aside(self) -> bool:
@@ -190,7 +199,7 @@ class Request:
         if (entry := self._entry) is None or not (entry.asks and entry.is_due):
             return False
         self._board.arena(ext.REPLIES).track(stream := spare_stream(self._board.context))
-        with moving():
+        with _moving():
             if self._awaiting or not entry.asks:
                 return False
             try:
@@ -207,7 +216,8 @@ class Request:
         try:
             header = entry.header()
             copy = self._board.copy_of(entry, stream) if header[0][0] else None
-            self._aside = header, copy
+            if entry.holds:  # else another thread has closed the queue, and freed its room
+                self._aside = header, copy
         except InvalidHandleError as error:
             self._aside = error.with_traceback(None)
         entry.release(None)
@@ -255,8 +265,11 @@ class Request:
             entry.release(None)
 
     def _undo(self, entry: ext.Entry, give_up: bool) -> None:
-        self._let_go_of(entry)
-        self._awaiting = False
+        try:
+            with _moving():
+                self._let_go_of(entry)
+        finally:
+            self._awaiting = False
         if give_up:
             self.cancel()
 

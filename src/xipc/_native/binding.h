@@ -25,7 +25,7 @@
                 each(encode_special) each(decode_special) each(take_apart) each(restore)           \
                     each(get_handler) each(set_handler) each(ties_by_keeper) each(retirer)         \
                         each(held_array) each(follow) each(runners) each(take_segment)             \
-                            each(own_packages)
+                            each(own_packages) each(seconds)
 #define AS_FIELD(name) PyObject *name;
 extern struct Linked {
     LINKED(AS_FIELD)

@@ -33,15 +33,18 @@ from xipc.sharing.protocol.messages import Skeleton
 from xipc.sync.fence import Fence
 from xipc.transfer.intake import Room
 
-class _Deadline(Protocol):
-    start: float
-    timeout: float
+class TimeLimit:
+    @property
+    def start(self) -> float: ...
+    @property
+    def timeout(self) -> float: ...
+    def __init__(self, timeout: float | None, start: float | None = None, /) -> None: ...
 
 class _File(Protocol):
     def fileno(self) -> int: ...
 
 _T = TypeVar("_T")
-_Timeout: TypeAlias = float | _Deadline | None
+_Timeout: TypeAlias = float | TimeLimit | None
 _Check: TypeAlias = Callable[[], object] | None
 _Device: TypeAlias = tuple[int, int]
 _Tensor: TypeAlias = tuple[int, _Device, Layout, int]  # the last is DLPack's flags

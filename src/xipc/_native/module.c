@@ -29,7 +29,7 @@
                 each(reservation) each(receiving) each(message) each(item_memory) each(route)      \
                     each(mapped_region) each(usual) each(board) each(entry) each(lendable)         \
                         each(holding) each(token) each(piece) each(loop) each(run) each(tag)       \
-                            each(traced)
+                            each(traced) each(time_limit)
 #define DECLARE_TYPE(name) extern TypeDefinition name##_definition;
 TYPES(DECLARE_TYPE)
 

@@ -1,6 +1,5 @@
 """Time-outs, and polling for what cannot be slept on."""
 
-import math
 import os
 import time
 from collections.abc import Callable
@@ -15,12 +14,8 @@ Awaited: TypeAlias = str | Callable[[], str]
 _SPIN = 300e-6
 
 
-class Deadline:
-    __slots__ = ("start", "timeout")
-
-    def __init__(self, timeout: float | None, start: float | None = None) -> None:
-        self.timeout = math.inf if timeout is None else seconds("timeout", timeout)
-        self.start = time.monotonic() if start is None else start
+class Deadline(ext.TimeLimit):
+    __slots__ = ()
 
     def elapsed(self) -> float:
         return time.monotonic() - self.start
@@ -56,4 +51,4 @@ def await_progress(left: Callable[[], object], patience: float, awaited: Awaited
 
 FOREVER = Deadline(None)
 
-ext.link(deadline=Deadline)
+ext.link(deadline=Deadline, seconds=seconds)

@@ -4,11 +4,13 @@
 
 #include <math.h>
 
-static int read_seconds(PyObject *object, const char *name, double *out) {
-    PyObject *number = attribute(object, name);
-    if (number) *out = PyFloat_AsDouble(number);
-    return discard(number) < 0 || PyErr_Occurred() ? -1 : 0;
-}
+/* The base of Python's Deadline, of which every call makes one. */
+typedef struct {
+    PyObject_HEAD
+    Deadline is;
+} TimeLimit;
+
+extern PyTypeObject *time_limit_type;
 
 int deadline_from(PyObject *timeout, Deadline *deadline) {
     if (timeout == Py_None) {
@@ -19,16 +21,35 @@ int deadline_from(PyObject *timeout, Deadline *deadline) {
         *deadline = (Deadline){now(), PyFloat_AsDouble(timeout)};
         if (deadline->timeout >= 0) return 0;
         PyErr_Clear();
+    } else if (PyObject_TypeCheck(timeout, time_limit_type)) {
+        *deadline = ((TimeLimit *)timeout)->is;
+        return 0;
     }
-    /* Python's Deadline takes the other kinds of number, and says what is wrong with the rest. */
-    PyObject *made = OBJECT(Py_TYPE(timeout)) == linked.deadline
-                         ? Py_NewRef(timeout)
-                         : PyObject_CallFunctionObjArgs(linked.deadline, timeout, NULL);
-    int failed = !made || read_seconds(made, "start", &deadline->start) ||
-                 read_seconds(made, "timeout", &deadline->timeout);
-    Py_XDECREF(made);
-    return -failed;
+    /* Python takes the other kinds of number, and says what is wrong with the rest. */
+    if (discard(PyObject_CallFunction(linked.seconds, "sO", "timeout", timeout)) < 0) return -1;
+    *deadline = (Deadline){now(), PyFloat_AsDouble(timeout)};
+    return PyErr_Occurred() ? -1 : 0;
 }
+
+/* (timeout, start=None) */
+static int time_limit_init(TimeLimit *self, PyObject *args, PyObject *unused) {
+    PyObject *timeout, *start = Py_None;
+    if (!PyArg_UnpackTuple(args, "Deadline", 1, 2, &timeout, &start) ||
+        deadline_from(timeout, &self->is) < 0)
+        return -1;
+    if (start != Py_None) self->is.start = PyFloat_AsDouble(start);
+    else if (timeout == Py_None) self->is.start = now();
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+static PyMemberDef time_limit_members[] = {
+    {"start", T_DOUBLE, offsetof(TimeLimit, is.start), READONLY, NULL},
+    {"timeout", T_DOUBLE, offsetof(TimeLimit, is.timeout), READONLY, NULL},
+    {0},
+};
+
+DEFINE_TYPE(time_limit, TimeLimit, .name = IN_EXT("TimeLimit"), .init = time_limit_init,
+            .dealloc = free_instance, .members = time_limit_members);
 
 double deadline_left(const Deadline *deadline, double at_most) {
     double left = deadline->start + deadline->timeout - now();

@@ -41,7 +41,9 @@ def copying(dev, peer, monkeypatch):
     gate.set()
 
 
-def test_ctrl_c_in_result_strands_no_room(dev, peer, copying):
+def test_ctrl_c_in_result_strands_no_room(dev, peer, copying, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     q, requests, gate = copying
     main = threading.main_thread().ident
     threading.Timer(MOMENT, signal.pthread_kill, (main, signal.SIGINT)).start()

@@ -11,7 +11,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from xipc._native import ext
@@ -68,10 +67,14 @@ class OwnReplies:
 
     def make_room(self, board: ext.Board, request: int | None) -> bool:
         """`request` is the record of the one whose reply the caller waits for, if any."""
-        with suppress(ClosedError, PeerLostError):  # the caller's next step raises these
-            if self.requests and self._are_in_the_way(board, request):
-                return self.set_all_aside()
-        return False
+        try:
+            return (
+                bool(self.requests)
+                and self._are_in_the_way(board, request)
+                and self.set_all_aside()
+            )
+        except (ClosedError, PeerLostError):  # the caller's next step raises these
+            return False
 
     def _are_in_the_way(self, board: ext.Board, request: int | None) -> bool:
         now = time.monotonic()

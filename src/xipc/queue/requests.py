@@ -37,22 +37,29 @@ def _moving() -> threading.RLock:
     return threading.RLock()
 
 
-def _room_of(ref: weakref.ref[Reply]) -> int | None:
-    """The bytes that a reply holds; `None` if it has ended."""
-    entry = reply._entry if (reply := ref()) else None  # noqa: SLF001
-    return entry.nbytes if entry and entry.holds else None
+def _leaves_room(board: Board, spare: int) -> bool:
+    """Whether the replies in place are few enough for one more, and fit in `spare` bytes."""
+    count = 0
+    for ref in (in_place := board.replies.in_place).copy():
+        if (reply := ref()) and (entry := reply._entry).holds:  # noqa: SLF001
+            count, spare = count + 1, spare - entry.nbytes
+        else:
+            in_place.discard(ref)
+    return count < _MOST_IN_PLACE and count < board.max_items // 2 and spare >= 0
 
 
 class Request:
     """What `Queue.request` gives. Dropping it cancels the request."""
 
-    __slots__ = ("__weakref__", "_aside", "_awaiting", "_board", "_entry", "_maker")
+    __slots__ = ("__weakref__", "_aside", "_awaiting", "_board", "_entry", "_maker", "_moved")
 
     def __init__(self, board: Board, entry: ext.Entry) -> None:
         self._board = board
         self._entry: ext.Entry | None = entry
         self._aside: _Aside | None = None
         self._awaiting, self._maker = False, caller()
+        self._moved = False
+        """Whether setting it aside may have begun. Until then, `result` takes no lock."""
         board.replies.requests[entry.record] = weakref.ref(self)
         if not board.replies.is_watched:
             rescue.stand_by(board)
@@ -122,8 +129,11 @@ class Request:
         try:
             self._awaiting = True
             with ext.traced("xipc.result"):
-                board, collect = self._board, partial(entry.collect, route.stream)
-                if not self._is_aside():
+                if (
+                    not (self._moved and self._is_aside())
+                    and entry.collect(route.stream) is not True
+                ):
+                    board, collect = self._board, partial(entry.collect, route.stream)
                     step = board.replies.making_room(board, collect, entry.record)
                     until(step, deadline, self._awaited)
                 reply = self._reply(entry, route, deadline)
@@ -157,7 +167,7 @@ class Request:
                 route.stream, self._board.on_host and bool(framework), deadline
             )
             with ext.traced("xipc.result"):
-                if not self._is_aside():
+                if not (self._moved and self._is_aside()):
                     await waiting.until_collected_async(
                         self._board, entry, route.stream, deadline, self._awaited
                     )
@@ -180,7 +190,7 @@ class Request:
     ) -> tuple[ext.Entry, ext.Route, Deadline]:
         entry, board, deadline = self._checked(), self._board, Deadline(timeout)
         if self._aside is None:
-            route = board.arena(ext.REPLIES).route(framework, stream)
+            route = (board.arenas[ext.REPLIES] or board.arena(ext.REPLIES)).route(framework, stream)
         else:  # the queue may have closed since, and let go of its arenas
             fork.check(board.context.reaper.born)
             route = route_for(board.context, board.on_host, framework, stream)
@@ -200,6 +210,7 @@ class Request:
             return False
         self._board.arena(ext.REPLIES).track(stream := spare_stream(self._board.context))
         with _moving():
+            self._moved = True  # before the look at `_awaiting`, which `result` sets before its own
             if self._awaiting or not entry.asks:
                 return False
             try:
@@ -213,6 +224,7 @@ class Request:
         return True
 
     def _copy_out(self, entry: ext.Entry, stream: StreamRef) -> None:
+        self._moved = True
         try:
             header = entry.header()
             copy = self._board.copy_of(entry, stream) if header[0][0] else None
@@ -227,7 +239,8 @@ class Request:
         if self._aside is None:
             if self._may_lend(entry):
                 reply = opened(Reply, board, entry, route, deadline)
-                board.replies.in_place.add(weakref.ref(reply))
+                in_place = board.replies.in_place
+                in_place.add(weakref.ref(reply, in_place.discard))
                 return reply
             self._copy_out(entry, stream)
         if (aside := self._aside) is None:  # another thread has cancelled it
@@ -245,17 +258,12 @@ class Request:
 
     def _may_lend(self, entry: ext.Entry) -> bool:
         """Replies that a program collects must leave room for other members' requests."""
-        board, held = self._board, []
-        for ref in (in_place := board.replies.in_place).copy():
-            if (nbytes := _room_of(ref)) is None:
-                in_place.discard(ref)
-            else:
-                held.append(nbytes)
-        return (
-            board.arena(ext.REPLIES).lends(entry)
-            and len(held) < min(_MOST_IN_PLACE, board.max_items // 2)
-            and entry.nbytes + sum(held) <= board.capacities[1] // 2
-        )
+        board = self._board
+        if not (board.arenas[ext.REPLIES] or board.arena(ext.REPLIES)).lends(entry):
+            return False
+        spare = board.capacities[1] // 2 - entry.nbytes
+        is_alone = board.live == 1 and board.max_items > 1
+        return spare >= 0 if is_alone else _leaves_room(board, spare)
 
     def _let_go_of(self, entry: ext.Entry) -> None:
         """A reply that has not been copied stays in the queue, for the next call."""

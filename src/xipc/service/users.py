@@ -47,7 +47,7 @@ class Users:
 
     def __init__(self, run: ext.Run | None) -> None:
         self.runs = [run] if run else []
-        self._generators = watch_generators(run)
+        self._generators = watch_generators(run) if run and run.in_generator else []
         self._stored: bytes | None = None
 
     def note(self, run: ext.Run | None) -> None:

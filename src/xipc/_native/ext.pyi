@@ -260,6 +260,7 @@ class StreamRef:
     def handle(self) -> int:
         """As the calling thread must name it."""
     def state(self) -> int: ...
+    def is_capturing(self) -> bool: ...
     def is_named(self, handle: int, /) -> bool:
         """Whether the handle means this stream, in the calling thread's present context."""
 

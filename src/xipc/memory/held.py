@@ -59,7 +59,7 @@ class Held(Storage):
     def use(self, stream: StreamRef) -> None:
         self.track(stream)
         first = self._holding.stream
-        if stream.key != first.key and not first.inline and stream.state() != ext.IS_CAPTURING:
+        if stream.key != first.key and not first.inline and not stream.is_capturing():
             StreamMarker(first).wait_on(stream, FOREVER)
 
     def is_ready_for(self, stream: StreamRef) -> bool:

@@ -66,13 +66,17 @@ class Reply(Generic[Data]):
     @property
     def data(self) -> Data:
         """The array, or the tree of them. `None` once it has been released."""
-        self._use()
-        return self._data if self._entry.holds or self._is_loose else None  # type: ignore[return-value]
+        (entry := self._entry).seen = True
+        if self._bare:
+            self._note_a_user()
+        return self._data if entry.holds or self._is_loose else None  # type: ignore[return-value]
 
     @property
     def meta(self) -> Any:
         """The plain values that were sent with it."""
-        self._use()
+        self._entry.seen = True
+        if self._bare:
+            self._note_a_user()
         return self._meta
 
     def release(self) -> None:
@@ -84,9 +88,8 @@ class Reply(Generic[Data]):
         """
         self._end(None)
 
-    def _use(self) -> None:
-        self._entry.seen = True
-        if self._bare and self._users:
+    def _note_a_user(self) -> None:
+        if self._users:
             self._users.note(ext.run_at(2))
             if self._entry.is_request:
                 self._users.keep_the_jobs_text()
@@ -143,7 +146,9 @@ class Item(Reply[Data]):
             ...     item.confirm()
         """
         Deadline(timeout)
-        self._use()
+        self._entry.seen = True
+        if self._bare:
+            self._note_a_user()
         self._board.check_owner()
         if not (self._entry.holds or self._released):
             raise self._board.closed_error()
@@ -272,12 +277,12 @@ def opened(
     entry: ext.Entry,
     route: ext.Route,
     deadline: Deadline,
-    copy: ext.Holding | None = None,
+    holding: ext.Holding | None = None,
     header: "ext.ItemHeader | None" = None,
 ) -> _Held:
     """Make the user's object for an entry that has been taken.
 
-    `copy` has its bytes, if they have been copied already. If it has ended too, `header` is needed.
+    `holding` has its bytes, if they are lent or copied already. An ended one needs its `header`.
 
     An entry with a damaged header is released, since nobody could read it. After any other error
     the caller must put it back.
@@ -285,11 +290,11 @@ def opened(
     try:
         held = cls()
         (layouts, offsets, skeleton), held._meta = header or entry.header()
-        arrays = (
-            ext.make_arrays(copy or board.bytes_of(entry, route), route, layouts, offsets, deadline)
-            if layouts
-            else []
-        )
+        if layouts:
+            holding = holding or board.bytes_of(entry, route)
+            arrays = ext.make_arrays(holding, route, layouts, offsets, deadline)
+        else:
+            arrays = []
         held._data, held._board, held._entry = tree.rebuild(skeleton, arrays), board, entry
         held._users, held._bare, held._is_loose = None, True, False
         if cls is Item:

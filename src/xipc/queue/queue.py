@@ -490,7 +490,7 @@ class Queue(Waitable, Generic[Data]):
         try:
             item = opened(Item, board, entry, route, deadline, copy)
         except ValueError as error:
-            if not entry.is_request or route.stream.state() == ext.IS_CAPTURING:
+            if not entry.is_request or route.stream.is_capturing():
                 raise
             entry.release(text_of(error))
             return None

@@ -37,15 +37,17 @@ def _moving() -> threading.RLock:
     return threading.RLock()
 
 
-def _leaves_room(board: Board, spare: int) -> bool:
-    """Whether the replies in place are few enough for one more, and fit in `spare` bytes."""
-    count = 0
-    for ref in (in_place := board.replies.in_place).copy():
-        if (reply := ref()) and (entry := reply._entry).holds:  # noqa: SLF001
-            count, spare = count + 1, spare - entry.nbytes
-        else:
-            in_place.discard(ref)
-    return count < _MOST_IN_PLACE and count < board.max_items // 2 and spare >= 0
+def _leaves_room(board: Board, nbytes: int) -> bool:
+    """Replies that a program collects must leave room for other members' requests."""
+    count = 1
+    if board.live > 1:  # else it has no other
+        for ref in (in_place := board.replies.in_place).copy():
+            if (reply := ref()) and (entry := reply._entry).holds:  # noqa: SLF001
+                count, nbytes = count + 1, nbytes + entry.nbytes
+            else:
+                in_place.discard(ref)
+    is_few = count <= _MOST_IN_PLACE and 2 * count <= board.max_items
+    return is_few and 2 * nbytes <= board.capacities[1]
 
 
 class Request:
@@ -237,8 +239,9 @@ class Request:
     def _reply(self, entry: ext.Entry, route: ext.Route, deadline: Deadline) -> Reply:
         board, stream = self._board, route.stream
         if self._aside is None:
-            if self._may_lend(entry):
-                reply = opened(Reply, board, entry, route, deadline)
+            arena = board.arenas[ext.REPLIES] or board.arena(ext.REPLIES)
+            if arena.lends(entry) and _leaves_room(board, entry.nbytes):
+                reply = opened(Reply, board, entry, route, deadline, entry.lend(arena.to_read))
                 in_place = board.replies.in_place
                 in_place.add(weakref.ref(reply, in_place.discard))
                 return reply
@@ -255,15 +258,6 @@ class Request:
         reply = opened(Reply, board, entry, route, deadline, copy, header)
         reply._is_loose = True  # noqa: SLF001
         return reply
-
-    def _may_lend(self, entry: ext.Entry) -> bool:
-        """Replies that a program collects must leave room for other members' requests."""
-        board = self._board
-        if not (board.arenas[ext.REPLIES] or board.arena(ext.REPLIES)).lends(entry):
-            return False
-        spare = board.capacities[1] // 2 - entry.nbytes
-        is_alone = board.live == 1 and board.max_items > 1
-        return spare >= 0 if is_alone else _leaves_room(board, spare)
 
     def _let_go_of(self, entry: ext.Entry) -> None:
         """A reply that has not been copied stays in the queue, for the next call."""

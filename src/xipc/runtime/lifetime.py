@@ -28,7 +28,7 @@ class StreamRef(ext.StreamRef):
         return self.state() == ext.IS_IDLE
 
     def check_not_capturing(self, doing: str) -> None:
-        if self.state() == ext.IS_CAPTURING:
+        if self.is_capturing():
             raise ValueError(f"cannot {doing} on a stream that is being captured into a graph")
 
     def synchronize(self, deadline: Deadline = FOREVER) -> None:

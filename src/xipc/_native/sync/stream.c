@@ -80,14 +80,27 @@ static PyObject *py_state(PyObject *self, PyObject *unused) {
     return state < 0 ? NULL : PyLong_FromLong(state);
 }
 
+static PyObject *py_is_capturing(PyObject *object, PyObject *unused) {
+    Stream *self = (Stream *)object;
+    int capturing = 0;
+    if (!self->is_inline) {
+        Py_BEGIN_ALLOW_THREADS
+        capturing = driver_capturing(self->calls, stream_handle(self));
+        Py_END_ALLOW_THREADS
+    }
+    return capturing < 0 ? NULL : PyBool_FromLong(capturing);
+}
+
 static PyObject *py_is_named(PyObject *self, PyObject *given) {
     uint64_t handle;
     const int named = as_u64(given, &handle) ? stream_is_named((Stream *)self, handle) : -1;
     return named < 0 ? NULL : PyBool_FromLong(named);
 }
 
-static PyMethodDef stream_methods[] = {
-    {"state", py_state, METH_NOARGS, NULL}, {"is_named", py_is_named, METH_O, NULL}, {0}};
+static PyMethodDef stream_methods[] = {{"state", py_state, METH_NOARGS, NULL},
+                                       {"is_capturing", py_is_capturing, METH_NOARGS, NULL},
+                                       {"is_named", py_is_named, METH_O, NULL},
+                                       {0}};
 static PyGetSetDef stream_properties[] = {{"handle", stream_get_handle, NULL, NULL, NULL}, {0}};
 
 static PyMemberDef stream_members[] = {

@@ -5,7 +5,6 @@ import traceback
 from multiprocessing.pool import Pool
 from multiprocessing.queues import Queue
 
-from xipc._native import ext
 from xipc.runtime import fork
 from xipc.runtime.context import Context
 from xipc.runtime.deadline import FOREVER
@@ -40,4 +39,4 @@ def wait_for_the_default_stream(context: Context) -> None:
     Only a queue's or a pool's thread waits, since any other could be the one that captures.
     """
     if any(frame.f_code in _FEEDERS for frame, _ in traceback.walk_stack(None)):
-        FOREVER.poll(lambda: StreamRef(context).state() != ext.IS_CAPTURING, "a graph capture")
+        FOREVER.poll(lambda: not StreamRef(context).is_capturing(), "a graph capture")

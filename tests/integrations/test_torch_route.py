@@ -43,10 +43,14 @@ def programs(spawn_for_module):
     """By place."""
 
     @cache
-    def program(place):
+    def start(place):
         peer = spawn_for_module("host" if place == "cpu" else "cuda")
         peer.run(set_up)
         return peer
+
+    def program(place):
+        assert start(place).run(abs, -7) == 7, "that is its late answer to an earlier test"
+        return start(place)
 
     return program
 
@@ -97,7 +101,8 @@ class Worker:
 
     def __exit__(self, *exc_info):
         self.inbox.put(None)
-        self.process.join(DEADLINE)
+        self.process.join(DEADLINE / 2)  # sooner than the test gives up on this process
+        assert not self.process.is_alive(), "the worker did not exit"
 
 
 def keep(kept, name, value):

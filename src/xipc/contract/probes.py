@@ -14,6 +14,8 @@ from typing import Any
 import xipc
 from xipc.contract.peer import DEADLINE
 from xipc.memory.storage import CPU
+from xipc.runtime.deadline import Deadline
+from xipc.runtime.lifetime import StreamRef
 from xipc.sharing.exporting.server import local_servers
 from xipc.sharing.protocol import messages
 from xipc.sharing.protocol.handle import open_handle
@@ -42,6 +44,11 @@ def contents(dev: xipc.Device, array: Any) -> bytes:
     with dev.alloc(array.nbytes) as landed:
         dev.copy(landed, array)
         return landed.read()
+
+
+def finish_work(dev: xipc.Device) -> None:
+    """Wait for the default stream. It ends with its process, and may also stop with it."""
+    StreamRef(dev._context).synchronize(Deadline(DEADLINE))
 
 
 def eventually(condition: Callable[[], object], what: str, within: float = DEADLINE / 4) -> None:

@@ -9,7 +9,7 @@ import pytest
 import xipc
 from xipc import Device
 from xipc.contract.peer import WAIT, Peer
-from xipc.contract.probes import MOMENT, contents, eventually, filled, held_stream
+from xipc.contract.probes import MOMENT, contents, eventually, filled, finish_work, held_stream
 from xipc.contract.reuse import reused_peer
 from xipc.memory.storage import Storage
 from xipc.runtime.hints import Policy
@@ -122,6 +122,7 @@ def test_a_kept_frame_leaves_the_sender_every_slot_while_its_receiver_makes_no_c
     tx, rx = dev.sender("frames", FRAME, slots=2), peer.dev.receiver("frames")
     send(dev, tx, 0)
     first = peer.run(take, rx)
+    peer.run(finish_work, peer.dev)
     with peer.stopped():
         for value in (1, 2):
             send(dev, tx, value)

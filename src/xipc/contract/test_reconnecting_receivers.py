@@ -22,6 +22,7 @@ from xipc.contract.probes import (
     contents,
     eventually,
     filled,
+    finish_work,
     footprint,
     footprint_within,
     held_stream,
@@ -33,6 +34,7 @@ from xipc.sharing.protocol import names
 def camera(side: Peer, *numbers: int, **options: Any) -> Any:
     tx = side.dev.sender("camera", **options)
     side.run(send, side.dev, tx, numbers)
+    side.run(finish_work, side.dev)
     return tx
 
 
@@ -154,7 +156,6 @@ def test_a_viewer_skips_to_the_new_sender_and_keeps_nothing_of_the_old(
     for number in range(20):
         tx.close()
         tx = camera(peer, number)
-    peer.dev.alloc(1).read()  # which waits for the last frame
     eventually(lambda: footprint_within((before[0] + 8, before[1] + 8)), "the old ones have gone")
     assert (take(dev, rx, 1), rx.dropped) == ([19], 19)
 

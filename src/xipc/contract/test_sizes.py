@@ -14,7 +14,7 @@ from xipc import Device
 from xipc.channel import sender_ring, sizing
 from xipc.contract.frames import number_in, send, take
 from xipc.contract.peer import WAIT, Peer, PeerDiedError
-from xipc.contract.probes import MOMENT, contents, eventually, filled, pattern
+from xipc.contract.probes import MOMENT, contents, eventually, filled, finish_work, pattern
 from xipc.runtime.block import Block
 
 MIB = 1 << 20
@@ -112,7 +112,7 @@ def test_a_transfer_needs_no_size_either(dev: Device, peer: Peer, form: Any) -> 
 
 def send_and_die(dev: Device, tx: xipc.Sender) -> None:
     send(dev, tx, [1], MIB)
-    dev.alloc(1).read()  # which waits for the stream
+    finish_work(dev)
     os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -20,13 +20,12 @@ from xipc.contract.probes import (
     MOMENT,
     eventually,
     filled,
+    finish_work,
     held_stream,
     hold,
     pattern,
 )
 from xipc.contract.waits import assert_held
-from xipc.runtime.deadline import Deadline
-from xipc.runtime.lifetime import StreamRef
 from xipc.sharing.importing.client import Connection
 from xipc.sharing.protocol import tree
 
@@ -43,13 +42,8 @@ def theirs(dev: Device, peer: Peer) -> Iterator[Any]:
         yield buffer
 
 
-def drain(dev: Device) -> None:
-    """An import waits for the exporter's stream, which may stop with its process."""
-    StreamRef(dev._context).synchronize(Deadline(DEADLINE))
-
-
 def import_unasked(dev: Device, exporter: Peer, handle: str, **options: Any) -> Any:
-    exporter.run(drain, exporter.dev)
+    exporter.run(finish_work, exporter.dev)
     with exporter.stopped():
         return dev.import_(handle, timeout=PATIENCE, **options)
 
@@ -120,7 +114,7 @@ def test_such_an_import_counts_as_the_first(dev: Device, peer: Peer, theirs: Any
 
 def test_a_ttl_runs_out_while_the_exporter_is_stopped(dev: Device, peer: Peer, theirs: Any) -> None:
     lasting, brief = peer.dev.export(theirs, ttl=DEADLINE), peer.dev.export(theirs, ttl=MOMENT)
-    peer.run(drain, peer.dev)
+    peer.run(finish_work, peer.dev)
     with peer.stopped():
         time.sleep(MOMENT)
         imported = dev.import_(lasting, timeout=PATIENCE)

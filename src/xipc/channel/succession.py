@@ -5,7 +5,8 @@ of their places. It then counts for one that closed, or else for the one with th
 whichever it really is, no later joiner misses a message.
 
 A copy (see identity.py) replaces itself if it can. If it takes another copy's place, it is only a
-stand-in: the place stays open, but for that copy alone.
+stand-in: the place stays open for that copy. As a restart may change a copy, a joiner that has no
+other to make up for starts there too.
 """
 
 from collections import deque
@@ -24,6 +25,7 @@ class _Gone(NamedTuple):
     terms: Terms
     next: int
     remembered: Deadline
+    has_a_stand_in: bool = False
 
 
 class Succession:
@@ -58,18 +60,26 @@ class Succession:
             predecessor = max(places, key=lambda member: member.next)
             joiner.is_heir, joiner.owed_from = True, predecessor.next
             return predecessor
-        else:  # its place may have gone to another, and it is then told what it has missed
-            taken = (gone for gone in _recent(self._replaced) if gone.terms.copy == terms.copy)
-            joiner.next = joiner.owed_from = max((gone.next for gone in taken), default=joiner.next)
+        else:
+            joiner.next = joiner.owed_from = self._taken_by_another(terms) or joiner.next
         return None
 
     def replace(self, predecessor: Recipient, joiner: Recipient) -> None:
         """Call it once the joiner has its own claim on the messages."""
-        self._replaced.append(_Gone(predecessor.terms, predecessor.next, Deadline(PATIENCE)))
-        if predecessor.terms.copy == joiner.terms.copy or not predecessor.keeps_place:
-            predecessor.retire()
-        else:
+        terms, stands_in = predecessor.terms, predecessor.terms.copy != joiner.terms.copy
+        self._replaced.append(_Gone(terms, predecessor.next, Deadline(PATIENCE), stands_in))
+        if stands_in and predecessor.keeps_place:
             predecessor.has_a_stand_in = True
+        else:
+            predecessor.retire()
+
+    def _taken_by_another(self, terms: Terms) -> int:
+        """The first message of a place that has been filled, but may be this joiner's; or 0."""
+        taken = [gone for gone in _recent(self._replaced) if gone.terms.stage == terms.stage]
+        own = (gone.next for gone in taken if gone.terms.copy == terms.copy)
+        last_of_each = {gone.terms.copy: gone for gone in taken}.values()
+        awaited = (gone.next for gone in last_of_each if gone.has_a_stand_in)
+        return max(own, default=min(awaited, default=0))
 
     def _candidates(self, terms: Terms) -> tuple[list[Recipient], list[_Gone]]:
         """Those of its own copy, if there are any; else those of its stage."""

@@ -294,6 +294,31 @@ def kill_a_recorder(dev: Device, tx: xipc.Sender, side: Peer, numbers: range, *c
     send(dev, tx, numbers)
 
 
+def test_a_recorder_that_is_new_at_each_start_gets_its_messages_after_another_copy_has(
+    dev: Device, spawn: Callable[..., Peer]
+) -> None:
+    tx = dev.sender("camera", FRAME, policy="latest")
+    kill_a_recorder(dev, tx, spawn(), range(1, 11), "first pod", "a variable")
+    recorders = []
+    for newest, pod in (11, "an extra pod"), (12, "the restarted pod"):
+        recorders.append(rx := (side := spawn()).run(record_to, side.dev, pod, "a variable"))
+        send(dev, tx, [newest])
+        assert (side.run(take, side.dev, rx, newest), rx.dropped) == ([*range(1, newest + 1)], 0)
+
+
+def test_a_new_copy_is_owed_nothing_once_the_one_that_died_is_back(
+    dev: Device, spawn: Callable[..., Peer]
+) -> None:
+    tx, recorders = dev.sender("camera", FRAME, policy="latest"), []
+    kill_a_recorder(dev, tx, spawn(), range(1, 4), "a")
+    for disk, owed in ("b", [1, 2, 3]), ("a", [1, 2, 3]), ("c", []):
+        recorders.append(rx := (side := spawn()).run(record_to, side.dev, disk))
+        assert side.run(take, side.dev, rx, len(owed)) == owed
+    send(dev, tx, [4])
+    (first,) = side.run(take, side.dev, rx, 1)  # the newest, unless that was written on
+    assert (first >= 3, rx.dropped) == (True, 0)
+
+
 @pytest.mark.parametrize("given_by", ["an argument", "a variable", "its name"])
 def test_another_copy_of_a_recorder_does_not_take_its_place_away(
     dev: Device, third: Peer, spawn: Callable[..., Peer], given_by: str
@@ -368,20 +393,20 @@ def release(rx: xipc.Receiver, count: int) -> None:
         rx.recv(timeout=WAIT).release()
 
 
-@pytest.mark.parametrize("rival", ["a", "b"])
+@pytest.mark.parametrize("disks", ["aaa", "aba", "abc"])
 def test_a_recorder_whose_place_has_gone_to_another_is_told_what_it_missed(
-    dev: Device, spawn: Callable[..., Peer], caplog: pytest.LogCaptureFixture, rival: str
+    dev: Device, spawn: Callable[..., Peer], caplog: pytest.LogCaptureFixture, disks: str
 ) -> None:
     tx = dev.sender("camera", 8, policy="latest")
-    kill_a_recorder(dev, tx, spawn(), range(0), "a")
-    other = (third := spawn()).run(record_to, third.dev, rival)
+    kill_a_recorder(dev, tx, spawn(), range(0), disks[0])
+    other = (third := spawn()).run(record_to, third.dev, disks[1])
     third.begin(release, other, 1100)
     with dev.alloc(8) as frame:
         for _ in range(1100):
             tx.send(frame, timeout=WAIT)
     third.result()
     eventually(lambda: tx.stats().used_bytes <= 256, "nothing is kept")
-    successor = (side := spawn()).run(record_to, side.dev, "a")
+    successor = (side := spawn()).run(record_to, side.dev, disks[2])
     send(dev, tx, [1], 8)
     missed = successor.recv(timeout=WAIT).seq - 1  # it gets the newest, unless that was written on
     assert (successor.dropped, caplog.text) == (missed, "")

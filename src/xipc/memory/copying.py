@@ -40,7 +40,7 @@ def copy(home: Context, dst: AnyArray, src: AnyArray, stream: object) -> None:
     for pair in pairs:
         _check_reach(ref.context, pair)
     others = others_among(streams_of(views), ref)
-    if others and ref.context.driver.stream_capturing(ref.handle):
+    if others and ref.is_capturing():
         others = [other for other in others if other.handle]  # a default stream cannot join a graph
     follow(ref, others)
     frameworks.note_written(targets)
@@ -116,7 +116,7 @@ def _enqueue(stream: StreamRef, pairs: Sequence[tuple[View, View]]) -> None:
 
 def note_writes(stream: StreamRef, written: Sequence[Storage]) -> None:
     """Make later consumers of `written` wait for the work that is on `stream` now."""
-    if written and not stream.inline and not stream.context.driver.stream_capturing(stream.handle):
+    if written and not stream.inline and not stream.is_capturing():
         with _noting():  # or another thread's older marker could replace this one
             marker = StreamMarker(stream)
             for storage in written:

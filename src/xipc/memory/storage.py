@@ -148,6 +148,6 @@ class Storage:
                 copy.wait(FOREVER)
             return
         self.use(stream)
-        if copies and not stream.context.driver.stream_capturing(stream.handle):
+        if copies and not stream.is_capturing():
             for copy in copies:
                 copy.wait_on(stream, FOREVER)

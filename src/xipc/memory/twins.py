@@ -98,7 +98,7 @@ class Twins:
         return filter(None, (self.members[number]() for number in numbers))
 
     def _waited_for(self, stream: StreamRef) -> list[Storage]:
-        if not self._copied_into or stream.context.driver.stream_capturing(stream.handle):
+        if not self._copied_into or stream.is_capturing():
             return []
         with _lock():
             waited_for = [s for s in self._alive(self._copied_into) if s.awaits_a_copy()]

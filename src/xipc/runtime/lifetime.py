@@ -174,7 +174,7 @@ class Lifetime:
         """Order `stream` after the allocation, and keep the memory until its work is done."""
         allocated = self.allocated
         # A graph cannot depend on work outside its capture.
-        ordered = allocated and not stream.context.driver.stream_capturing(stream.handle)
+        ordered = allocated and not stream.is_capturing()
         if allocated and ordered and not allocated.done():
             allocated.wait_on(stream, FOREVER)
         self.track(stream)

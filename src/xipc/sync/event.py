@@ -50,7 +50,7 @@ class Event(Shareable):
         """
         counter = self._writable("record the event")
         timeline, ref = counter.timeline, counter.stream(stream)
-        if timeline.context.driver.stream_capturing(ref.handle):
+        if ref.is_capturing():
             raise ValueError("an Event cannot be recorded in a graph; use Signal.set_on")
         # Another thread's wait for this ticket must not get into the stream ahead of its write.
         with nullcontext() if ref.inline else _recording(timeline.offset):

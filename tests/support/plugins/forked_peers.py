@@ -21,7 +21,7 @@ import pytest
 from xipc.contract import peer
 
 SET_CHILD_SUBREAPER = 36
-READ_AT_START = ("LD_", "PYTHON", "PYTORCH_")
+READ_AT_START = ("LD_", "OMP_", "PYTHON", "PYTORCH_")
 
 fresh_launch, templates, uses_torch = peer.launch, {}, False
 adopting = threading.Lock()

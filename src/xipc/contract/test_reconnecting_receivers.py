@@ -6,7 +6,8 @@ import multiprocessing
 import os
 import select
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -414,13 +415,19 @@ def test_a_recorder_whose_place_has_gone_to_another_is_told_what_it_missed(
     assert f"has missed {missed} message(s)" in side.output()
 
 
-def test_a_recorder_that_only_reconnects_takes_no_place(
-    dev: Device, peer: Peer, spawn: Callable[..., Peer]
-) -> None:
-    first = dev.sender("camera", policy="latest")
-    late = peer.run(record_to, peer.dev, "b")
-    with peer.stopped():
+@contextmanager
+def late_for_the_next_sender(side: Peer, elsewhere: Peer) -> Iterator[Any]:
+    """The first is `elsewhere`, or the next could answer a request that was under way to it."""
+    first, recorder = camera(elsewhere, policy="latest"), side.run(record_to, side.dev, "b")
+    with side.stopped():
         first.close()
+        yield recorder
+
+
+def test_a_recorder_that_only_reconnects_takes_no_place(
+    dev: Device, peer: Peer, third: Peer, spawn: Callable[..., Peer]
+) -> None:
+    with late_for_the_next_sender(peer, third) as late:
         send(dev, tx := dev.sender("camera", policy="latest"), range(1, 11))
         kill_a_recorder(dev, tx, spawn(), range(11, 13), "a")
     (got,) = peer.run(take, peer.dev, late, 1)
@@ -428,12 +435,9 @@ def test_a_recorder_that_only_reconnects_takes_no_place(
 
 
 def test_a_recorder_that_joins_the_next_sender_late_is_told_what_it_missed(
-    dev: Device, peer: Peer
+    dev: Device, peer: Peer, third: Peer
 ) -> None:
-    first = dev.sender("camera", policy="latest")
-    recorder = peer.run(record, peer.dev)
-    with peer.stopped():
-        first.close()
+    with late_for_the_next_sender(peer, third) as recorder:
         send(dev, tx := dev.sender("camera", policy="latest"), range(1, 11))
     (got,) = peer.run(take, peer.dev, recorder, 1)
     assert (got, recorder.dropped, tx.stats().peers[0].dropped) == (10, 9, 9)

@@ -11,10 +11,11 @@ SIDE_BY_SIDE := $(if $(wildcard /dev/nvidiactl),,-n 4 --dist worksteal)
 # there is no NVIDIA GPU, a stand-in libcuda.
 ON := $(BIN)/python tests/support/standins.py
 C_FILES := $(shell find src tests -name '*.[ch]' -o -name '*.cc')
-# Each of these takes minutes.
+# These would take `make test` past a quarter of an hour.
 SLOW := $(addprefix tests/,project/test_cuda_12.py cli/test_bench.py integrations/test_torchrun_and_ray.py \
 	integrations/test_architectures.py integrations/test_torch_route_is_invisible.py \
-	project/test_packaging.py project/test_sanitizers.py)
+	project/test_packaging.py project/test_sanitizers.py project/test_examples.py \
+	backends/test_contract_can_fail.py sharing/test_fuzz.py)
 ENGINES := build/engines
 # The oldest glibc that the core's wheel runs on. It is that of PyTorch's wheels.
 GLIBC := 2.28

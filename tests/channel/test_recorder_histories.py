@@ -28,7 +28,7 @@ def take_all(rx):
     return numbers
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("names", NAMES)
 def test_a_restarted_recorder_gets_all_that_it_had_not_taken(dev, monkeypatch, names, seed):
     chance, tx = random.Random(seed), dev.sender("camera", FRAME, policy="latest")

@@ -144,7 +144,7 @@ def test_small_items_do_not_starve_a_large_one(dev: Device, peer: Peer) -> None:
     theirs = peer.dev.queue("q")
     for _ in range(4):
         put(dev, q, 1)
-    peer.begin(put, peer.dev, theirs, 2, 7 * KIB)
+    peer.begin(put, peer.dev, theirs, 2, 8 * KIB)  # so none can pass while it wakes
     eventually(lambda: waiters(q), "it waits")
     while 2 not in taken:  # this tries to keep four small ones there at all times
         try:

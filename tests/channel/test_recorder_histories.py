@@ -1,4 +1,8 @@
-"""Recorders fail, restart, close and join in a random order, and none misses a message."""
+"""Recorders fail, restart, close and join in a random order, and none misses a message.
+
+Unless their names are fixed, none goes between an extra one's joining and the last restart. There
+a restarted one can miss messages: see docs/pipelines.md.
+"""
 
 import itertools
 import random

@@ -1,7 +1,7 @@
 """Recorders fail, restart, close and join in a random order, and none misses a message.
 
-Unless their names are fixed, none goes between an extra one's joining and the last restart. There
-a restarted one can miss messages: see docs/pipelines.md.
+Where nothing that lasts tells them apart, an extra one that joins in a gap is the successor. It is
+then not made to go again, as the next to come would be its own successor.
 """
 
 import itertools
@@ -13,11 +13,15 @@ import pytest
 from xipc.contract.frames import FRAME, send
 from xipc.contract.probes import eventually
 
-NAMES = {
-    "fixed": lambda recorder, start: f"recorder {recorder}",
-    "new at each start": lambda recorder, start: f"start {start}",
-    "mixed": lambda recorder, start: f"recorder {recorder}" if recorder % 2 else f"start {start}",
+GIVEN = {
+    "fixed": lambda recorder, start: ([f"disk {recorder}"], {}),
+    "a new pod": lambda recorder, start: ([f"disk {recorder}"], {"POD": start}),
+    "a new file": lambda recorder, start: ([f"file {start}"], {"DISK": recorder}),
+    "variables only": lambda recorder, start: ([], {"DISK": recorder, "POD": start}),
+    "mixed": lambda recorder, start: ([f"disk {recorder}"], {"POD": recorder % 2 and start}),
+    "nothing that lasts": lambda recorder, start: ([], {"POD": start}),
 }
+"""The arguments and variables of a recorder at one of its starts."""
 
 
 def record(dev):
@@ -32,23 +36,26 @@ def take_all(rx):
     return numbers
 
 
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("names", NAMES)
-def test_a_restarted_recorder_gets_all_that_it_had_not_taken(dev, monkeypatch, names, seed):
+@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 3))))
+@pytest.mark.parametrize("given", GIVEN)
+def test_a_restarted_recorder_gets_all_that_it_had_not_taken(dev, monkeypatch, given, seed):
     chance, tx = random.Random(seed), dev.sender("camera", FRAME, policy="latest")
     recorders, starts, sent = itertools.count(), itertools.count(), 0
     running, owed_from, history, joined_in_a_gap = {}, {}, [], False
 
     def start(recorder):
-        monkeypatch.setattr(sys, "argv", ["recorder.py", NAMES[names](recorder, next(starts))])
+        arguments, variables = GIVEN[given](recorder, next(starts))
+        monkeypatch.setattr(sys, "argv", ["recorder.py", *arguments])
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
         running[recorder] = record(dev)
         return take_all(running[recorder])
 
     for _ in range(30):
         step = chance.choice(["add", "close", "fail", "fail", "restart", "restart"])
         among = {"add": [next(recorders)], "restart": list(owed_from)}.get(step, list(running))
-        # Else the sender sees one recorder that restarts and goes again, and is owed nothing more.
-        if not among or (step in ("close", "fail") and joined_in_a_gap and names != "fixed"):
+        must_stay = joined_in_a_gap and given == "nothing that lasts"
+        if not among or (step in ("close", "fail") and must_stay):
             continue
         history.append((step, recorder := chance.choice(among)))
         if step == "add":

@@ -18,7 +18,7 @@ from xipc._native import ext
 from xipc.sharing.protocol import handle, transport, tree, version
 from xipc.weights import pages
 
-DIGESTS = {2: "81c0172fd24d4921"}
+DIGESTS = {2: "53d3ae421e05883f"}
 """Add a line for each new protocol. Change one only while no release has that protocol."""
 SHARING_LAYERS = ("sharing", "transfer", "service", "channel", "queue", "weights")
 

@@ -47,7 +47,7 @@ def receiver_terms(policy: Policy | None, backlog: int, reconnect: bool) -> Term
     backlog = integer("backlog", backlog, ext.MOST_BACKLOG + 1, least=1)
     if policy == "block" and backlog > 1:
         raise ValueError(NO_BACKLOG)
-    stage, copy = identify() if reconnect else (None, "")
+    stage, copy = identify() if reconnect else (None, frozenset())
     return Terms(stage=stage, copy=copy, policy=policy, backlog=backlog)
 
 

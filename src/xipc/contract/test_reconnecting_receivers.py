@@ -307,6 +307,27 @@ def test_a_recorder_that_is_new_at_each_start_gets_its_messages_after_another_co
         assert (side.run(take, side.dev, rx, newest), rx.dropped) == ([*range(1, newest + 1)], 0)
 
 
+def record_in_a_new_pod(dev: Device, disk: str, given_by: str) -> xipc.Receiver:
+    os.environ["HOSTNAME"] = str(os.getpid())
+    return record_to(dev, disk, given_by)
+
+
+@pytest.mark.parametrize("given_by", ["an argument", "a variable", "its name"])
+@pytest.mark.parametrize("killed", [True, False])
+def test_a_recorder_in_a_new_pod_gets_its_messages_once_though_another_copy_came_and_went(
+    dev: Device, spawn: Callable[..., Peer], given_by: str, killed: bool
+) -> None:
+    tx = dev.sender("camera", FRAME, policy="latest")
+    starts = ("a", [1]), ("b", [2, 3]), ("a", [2, 3, 4, 5]), ("a", [6, 7])
+    for disk, owed in starts:
+        rx = (side := spawn()).run(record_in_a_new_pod, side.dev, disk, given_by)
+        send(dev, tx, owed[-1:])
+        assert (side.run(take, side.dev, rx, len(owed)), rx.dropped) == (owed, 0)
+        (side.kill if killed or disk == "a" else rx.close)()
+        eventually(lambda: not tx.receivers, "it has gone")
+        send(dev, tx, [owed[-1] + 1])
+
+
 def test_a_new_copy_is_owed_nothing_once_the_one_that_died_is_back(
     dev: Device, spawn: Callable[..., Peer]
 ) -> None:

@@ -135,8 +135,8 @@ class Terms(_Row):
     """The epoch of a service of which it is a member already, and which will not do."""
     stage: str | None = None
     """For a receiver that reconnects: what it has in common with its successor, if it dies."""
-    copy: str = ""
-    """With `stage`: a digest of what tells its copies apart."""
+    copy: frozenset[bytes] = frozenset()
+    """With `stage`: digests of what tells its copies apart."""
     policy: Literal["block", "latest"] | None = None
     backlog: Annotated[int, Meta(ge=1, le=ext.MOST_BACKLOG)] = 1
 

@@ -17,7 +17,7 @@ from functools import partial
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer, logging
 
 import xipc
 
@@ -27,6 +27,7 @@ TEXTS = [f"Request {n} says " + "more and " * (n % 9) + "no more." for n in rang
 
 def load_model(place):
     torch.set_num_threads(1)
+    logging.disable_progress_bar()  # a killed process would leave its semaphore behind
     return AutoModel.from_pretrained(MODEL).to(place).eval()
 
 

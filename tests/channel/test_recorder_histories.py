@@ -36,7 +36,7 @@ def take_all(rx):
     return numbers
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 3))))
+@pytest.mark.parametrize("seed", range(7, 10))  # in 7 and 9, an extra one comes and goes in a gap
 @pytest.mark.parametrize("given", GIVEN)
 def test_a_restarted_recorder_gets_all_that_it_had_not_taken(dev, monkeypatch, given, seed):
     chance, tx = random.Random(seed), dev.sender("camera", FRAME, policy="latest")

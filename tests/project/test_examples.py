@@ -34,8 +34,8 @@ def test_an_example_runs(python, example, printed):
 
 def test_every_request_is_answered_although_a_worker_and_the_owner_are_killed(python, need_model):
     need_model("sentence-transformers/all-MiniLM-L6-v2")
-    result = python(EXAMPLES / "model_server.py", timeout=400, HF_HUB_DISABLE_PROGRESS_BARS="1")
-    assert result.returncode == 0, result.stderr
+    result = python(EXAMPLES / "model_server.py", timeout=400)
+    assert result.returncode == 0 and "leaked" not in result.stderr, result.stderr
     assert re.fullmatch(
         r"killed a worker, whose \d requests were redelivered, and the queue's owner\n"
         r"\d+0 answers, and 0 wrong\n",

@@ -650,7 +650,8 @@ class Device:
             InvalidHandleError: The name is not a channel's.
 
         Examples:
-            >>> dev.receiver("frames", policy="latest").id in tx.receivers
+            >>> viewer = dev.receiver("frames", policy="latest")
+            >>> viewer.id in tx.receivers
             True
         """
         context, deadline, copy = self._checked(), Deadline(timeout), choice("copy", copy)

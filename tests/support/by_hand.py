@@ -40,7 +40,7 @@ def visit(handle, pidfd=()):
 
 
 def importing(secret, table_id=None):
-    return ["import", LEASE, secret, None, "export", table_id, [0, None, "", None, 1]]
+    return ["import", LEASE, secret, None, "export", table_id, [0, None, [], None, 1]]
 
 
 def send(sock, message, fds=()):

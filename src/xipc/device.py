@@ -702,7 +702,8 @@ class Device:
             WaitTimeoutError: No such publisher appeared.
 
         Examples:
-            >>> dev.subscriber("policy").id in pub.subscribers
+            >>> engine = dev.subscriber("policy")
+            >>> engine.id in pub.subscribers
             True
         """
         context = self._checked()
